@@ -1,0 +1,1 @@
+//! The two-pool RocksDB disk cache and its spill.

@@ -1,0 +1,1 @@
+//! The typed gRPC client, which finds the leader.

@@ -1,0 +1,1 @@
+//! Stored encodings of keys and rows, and the vnode hash.

@@ -1,0 +1,1 @@
+//! The compactor: merges state and collects garbage.

@@ -1,0 +1,1 @@
+//! The connector contract; file, bucket and HTTP connectors.

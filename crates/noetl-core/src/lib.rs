@@ -1,0 +1,42 @@
+//! What every other crate shares: the error type, ids, settings, credentials and metrics.
+
+mod credentials;
+mod error;
+pub mod metrics;
+mod settings;
+
+pub use credentials::{Credential, Credentials, Secret};
+pub use error::{Context, Error, ErrorKind, Result};
+pub use settings::{CloudTier, PoolSettings, RecoverMode, Settings};
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+/// Names everything between two barriers. Epochs rise, with gaps.
+pub type Epoch = u64;
+
+/// A shard of every keyed relation, below `NOETL_SHARD_COUNT`.
+pub type Vnode = u16;
+
+/// A state table.
+pub type TableId = u64;
+
+pub const KB: u64 = 1024;
+pub const MB: u64 = 1024 * KB;
+
+const TABLES_PER_NODE: u64 = 4;
+
+/// One of the four state tables that a plan node owns.
+pub fn table_id(node: u64, slot: u8) -> TableId {
+    assert!(u64::from(slot) < TABLES_PER_NODE, "a node has four state tables");
+    node * TABLES_PER_NODE + u64::from(slot)
+}
+
+/// The plan node that owns a state table.
+pub fn table_node(table: TableId) -> u64 {
+    table / TABLES_PER_NODE
+}
+
+/// Microseconds since 1970.
+pub fn now_micros() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64)
+}

@@ -1,0 +1,1 @@
+//! Scalar expressions with PostgreSQL's meaning.

@@ -1,0 +1,1 @@
+//! CSV, JSON, NDJSON and Parquet, read and written.

@@ -1,0 +1,1 @@
+//! The catalog and barrier coordinator, on Raft.

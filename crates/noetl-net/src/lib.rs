@@ -1,0 +1,1 @@
+//! Listeners, authentication, TLS and telemetry.

@@ -1,0 +1,1 @@
+//! The object store: S3, GCS or a durable directory.

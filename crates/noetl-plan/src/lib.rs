@@ -1,0 +1,1 @@
+//! SQL to stream plans, through DataFusion.

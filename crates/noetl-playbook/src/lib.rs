@@ -1,0 +1,1 @@
+//! YAML to a validated graph of steps; templates; JSON Schema.

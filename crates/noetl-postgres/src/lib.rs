@@ -1,0 +1,1 @@
+//! The PostgreSQL source, change capture and sink.

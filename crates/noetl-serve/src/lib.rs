@@ -1,0 +1,1 @@
+//! The Postgres protocol, the HTTP API and the console.

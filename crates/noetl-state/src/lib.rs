@@ -1,0 +1,1 @@
+//! The epoch-versioned LSM on the object store.

@@ -1,0 +1,1 @@
+//! Result refs, the router, the eight tiers, scopes and migration.

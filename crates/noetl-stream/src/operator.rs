@@ -1,0 +1,118 @@
+//! The one shape that every operator has: changes and barriers go in, and changes come out.
+//!
+//! An operator sees a barrier before its first change. It writes state only at a barrier, and what
+//! it has written by the end of that call is all that it will find after a crash.
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use async_trait::async_trait;
+use noetl_core::{Result, Vnode, table_id};
+use noetl_proto::{Barrier, Column, Node, TimeBound};
+use noetl_state::{PipelineState, StateTable};
+
+use crate::{Change, Signals};
+
+#[async_trait]
+pub trait Operator: Send {
+    async fn change(&mut self, input: usize, change: Change, out: &mut dyn Output) -> Result<()>;
+
+    /// Emits what was held back, and writes what is dirty under `barrier.epoch`. `frontier` comes
+    /// in as that of the inputs together, and goes on as the operator leaves it.
+    async fn barrier(
+        &mut self,
+        _barrier: &Barrier,
+        _frontier: &mut Frontier,
+        _out: &mut dyn Output,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    /// About how much memory its state takes. Asked often, so it must not walk the state.
+    fn memory_bytes(&self) -> usize {
+        0
+    }
+
+    /// Frees the state that can be read back. Called only straight after a barrier.
+    fn evict(&mut self) {}
+
+    /// For an operator that works of its own accord: ready when [`Self::produce`] has work.
+    fn poll_ready(&mut self, _context: &mut Context<'_>) -> Poll<()> {
+        Poll::Pending
+    }
+
+    async fn produce(&mut self, _out: &mut dyn Output) -> Result<()> {
+        Ok(())
+    }
+
+    /// Keeps barriers out, for a source in the middle of a transaction.
+    fn holds_barrier(&self) -> bool {
+        false
+    }
+}
+
+/// Where an operator's changes go. It waits while downstream has no room, and drops empty changes.
+#[async_trait]
+pub trait Output: Send {
+    async fn emit(&mut self, change: Change) -> Result<()>;
+}
+
+#[async_trait]
+impl Output for Vec<Change> {
+    async fn emit(&mut self, change: Change) -> Result<()> {
+        self.extend((change.rows > 0).then_some(change));
+        Ok(())
+    }
+}
+
+/// How far the current reads have got on an edge, at a barrier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Frontier {
+    /// The edge has carried all that they will bring.
+    pub complete: bool,
+    /// They set a row aside.
+    pub faulty: bool,
+    /// They returned at least one row.
+    pub any_rows: bool,
+}
+
+impl Frontier {
+    /// That of no inputs at all.
+    pub const COMPLETE: Self = Self { complete: true, faulty: false, any_rows: false };
+
+    pub fn merge(self, other: Self) -> Self {
+        Self {
+            complete: self.complete && other.complete,
+            faulty: self.faulty || other.faulty,
+            any_rows: self.any_rows || other.any_rows,
+        }
+    }
+}
+
+/// What one actor's operator is built from.
+#[derive(Clone)]
+pub struct OperatorContext {
+    pub node: Arc<Node>,
+    /// The columns of each input.
+    pub inputs: Vec<Vec<Column>>,
+    /// The vnodes that this actor owns, ascending; just vnode 0 for a single node.
+    pub vnodes: Arc<[Vnode]>,
+    pub vnode_count: u16,
+    pub state: PipelineState,
+    pub signals: Signals,
+}
+
+impl OperatorContext {
+    /// One of the node's four state tables. An actor touches only the keys of its own vnodes.
+    pub fn table(&self, slot: u8) -> StateTable {
+        self.state.table(table_id(self.node.id, slot))
+    }
+}
+
+/// The value, in microseconds, below which a bounded column is closed as of this barrier.
+pub fn closed_below(bound: &TimeBound, barrier: &Barrier) -> Option<i64> {
+    let least = bound.watermark_nodes.iter().map(|node| barrier.watermarks.get(node)).min()??;
+    Some(least.saturating_sub(bound.lag_micros))
+}

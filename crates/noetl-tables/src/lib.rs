@@ -1,0 +1,1 @@
+//! Operators that store relations, and their readers.

@@ -1,0 +1,1 @@
+//! PostgreSQL's types on Arrow, and their text and binary forms.

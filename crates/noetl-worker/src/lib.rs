@@ -1,0 +1,1 @@
+//! The worker: runs pipelines and drives executions.
