@@ -1,0 +1,77 @@
+# shellcheck shell=bash
+# Installs what building, linting and testing need, if it is missing. System packages come from
+# apt; everything else goes under $NOETL_DEV_HOME.
+
+ci_dir=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+# shellcheck source=ci/env.sh
+. "$ci_dir/env.sh"
+
+install_apt() {
+    if ! command -v apt-get >/dev/null; then
+        echo "ci/dev: no apt here; make sure that you have the equivalents of: $*" >&2
+        return
+    fi
+    local package missing=() as_root=()
+    for package in "$@"; do
+        dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    [ "$(id -u)" = 0 ] || as_root=(sudo)
+    echo "ci/dev: installing ${missing[*]}" >&2
+    "${as_root[@]}" apt-get update -qq >&2
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+# install_conda FOLDER PACKAGE...
+install_conda() {
+    local prefix=$NOETL_DEV_HOME/$1 package verb=create
+    shift
+    for package in "$@"; do
+        compgen -G "$prefix/conda-meta/${package%%=*}-[0-9]*.json" >/dev/null && continue
+        [ -d "$prefix/conda-meta" ] && verb=install
+        echo "ci/dev: installing $* from conda-forge" >&2
+        micromamba "$verb" -y -q -p "$prefix" -c conda-forge "$@" >&2
+        return
+    done
+}
+
+install_python() {
+    local venv=$NOETL_DEV_HOME/venv
+    if [ ! -x "$venv/bin/pip" ]; then
+        install_apt python3-venv
+        python3 -m venv "$venv"
+    fi
+    "$venv/bin/pip" install -q --disable-pip-version-check "$@" >&2
+}
+
+install_for_build() {
+    if ! command -v cargo >/dev/null; then
+        echo "ci/dev: Rust 1.95 or later is needed: https://rustup.rs" >&2
+        exit 1
+    fi
+    install_apt build-essential libclang-dev
+    if command -v micromamba >/dev/null; then
+        install_conda rocksdb rocksdb=11.8.1 || echo "ci/dev: RocksDB will be built from source" >&2
+    fi
+    # shellcheck source=ci/env.sh
+    . "$ci_dir/env.sh"
+}
+
+install_for_lint() {
+    install_for_build
+    install_apt shellcheck
+    install_python ruff mypy
+}
+
+install_for_tests() {
+    install_apt postgresql nats-server chromium default-jdk-headless libpostgresql-jdbc-java
+    install_python gcp-storage-emulator 'psycopg[binary]' diskcache
+    if command -v micromamba >/dev/null; then
+        install_conda tools minio-server libduckdb duckdb-cli grpcurl just \
+            kubernetes-helm kubernetes-server kubernetes-client etcd
+    else
+        echo "ci/dev: without micromamba, the tests that need MinIO, DuckDB, grpcurl or" \
+            "Kubernetes fail unless those are on PATH" >&2
+    fi
+    install_for_build
+}
