@@ -1,0 +1,340 @@
+//! The rules that span keys and steps, and the order in which steps are built.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::{diagnostics::choices, template::is_template, yaml::Node, *};
+
+/// A step's place in the graph, which is known even if the rest of it could not be read.
+pub(crate) struct Declared {
+    pub name: String,
+    pub line: usize,
+    /// None for a plain step.
+    pub kind: Option<String>,
+    /// The steps that it names, each with the line.
+    reads: Vec<(String, usize)>,
+}
+
+impl Declared {
+    pub(crate) fn new(name: &str, node: &Node) -> Self {
+        let named = ["upstream", "for_each"].into_iter().filter_map(|key| node.get(key));
+        let named = named.flat_map(|value| value.items().iter().chain([value]));
+        Self {
+            name: name.to_owned(),
+            line: node.line,
+            kind: node.get("kind").map(|kind| kind.text().unwrap_or_default().to_owned()),
+            reads: named.filter_map(|item| Some((item.text()?.to_owned(), item.line))).collect(),
+        }
+    }
+}
+
+pub(crate) fn apply(playbook: &mut Playbook, declared: &[Declared], diagnostics: &mut Diagnostics) {
+    let by_name = declared.iter().map(|step| (step.name.as_str(), step)).collect();
+    let mut rules = Rules { declared, by_name, diagnostics };
+    let unsound: HashSet<&str> =
+        declared.iter().filter(|step| !rules.edges(step)).map(|step| step.name.as_str()).collect();
+    for step in &playbook.steps {
+        match &step.kind {
+            StepKind::Source(source) => rules.source(step, source),
+            StepKind::Table(table) => rules.table(step, table, playbook),
+            StepKind::Sink(sink) => rules.sink(step, sink),
+            StepKind::View(_) => {}
+        }
+        rules.cdc_consumer(step, playbook);
+    }
+    for step in playbook.before.iter().chain(&playbook.after) {
+        if let PlainTool::Http(request) = &step.tool {
+            rules.request(step.line, request);
+        }
+    }
+    playbook.tests.iter().for_each(|test| rules.test(test));
+
+    let mut steps: HashMap<String, Step> =
+        playbook.steps.drain(..).map(|step| (step.name.clone(), step)).collect();
+    for name in rules.order() {
+        let Some(mut step) = steps.remove(name).filter(|_| !unsound.contains(name)) else {
+            continue;
+        };
+        if step.upstream().iter().all(|input| playbook.step(input).is_some()) {
+            if let StepKind::Table(table) = &mut step.kind
+                && partial_read(table, playbook).is_some()
+            {
+                table.load = Load::Upsert;
+            }
+            playbook.steps.push(step);
+        }
+    }
+    rules.pops(playbook);
+}
+
+/// The key, if there is one, that makes a table's source return only some of its rows.
+fn partial_read(table: &TableStep, playbook: &Playbook) -> Option<&'static str> {
+    let source = playbook.step(table.upstream.as_ref()?)?.source()?;
+    source.drain.then_some("drain").or(source.incremental.as_ref().map(|_| "incremental"))
+}
+
+struct Rules<'a> {
+    declared: &'a [Declared],
+    by_name: HashMap<&'a str, &'a Declared>,
+    diagnostics: &'a mut Diagnostics,
+}
+
+impl<'a> Rules<'a> {
+    fn error(&mut self, line: usize, message: impl ToString, hint: impl ToString) {
+        self.diagnostics.error(line, message.to_string()).hint(hint.to_string());
+    }
+
+    /// The names of the steps of these kinds.
+    fn names(&self, kinds: &[&str]) -> Vec<&'a str> {
+        let wanted = |step: &&Declared| step.kind.as_deref().is_some_and(|k| kinds.contains(&k));
+        self.declared.iter().filter(wanted).map(|step| step.name.as_str()).collect()
+    }
+
+    /// Whether everything that the step reads exists, and may be read by it.
+    fn edges(&mut self, step: &Declared) -> bool {
+        let name = &step.name;
+        let errors = self.diagnostics.errors().len();
+        for (input, line) in &step.reads {
+            let Some(found) = self.by_name.get(input.as_str()) else {
+                let mut others = self.names(&["source", "table", "mv"]);
+                others.retain(|other| other != name);
+                let message = format!("`{name}` has an unknown upstream, `{input}`");
+                self.error(*line, message, choices(input, &others));
+                continue;
+            };
+            let table =
+                format!("put a step with `kind: table` and `upstream: {input}` between them");
+            let (problem, hint) = match (step.kind.as_deref(), found.kind.as_deref()) {
+                (_, None) => ("is a plain step, and has no rows", "give it `kind: source`"),
+                (_, Some("sink")) => ("is a sink, and has no rows", "read the sink's own upstream"),
+                (Some("sink"), Some("source")) => {
+                    ("is a source: a sink's upstream must be a table or an mv", table.as_str())
+                }
+                (Some("source"), Some("source")) => {
+                    ("is a source: `for_each` takes a table or an mv", table.as_str())
+                }
+                _ => continue,
+            };
+            self.error(*line, format!("`{name}` reads `{input}`, which {problem}"), hint);
+        }
+        errors == self.diagnostics.errors().len()
+    }
+
+    /// Upstream first, and otherwise as written. Cycles are reported.
+    fn order(&mut self) -> Vec<&'a str> {
+        let (mut order, mut seen) = (Vec::new(), HashSet::new());
+        for start in self.declared {
+            let mut path = Vec::new();
+            if seen.insert(&start.name) {
+                path.push((start, start.reads.iter()));
+            }
+            while let Some((step, inputs)) = path.last_mut() {
+                let Some((input, line)) = inputs.next() else {
+                    order.push(step.name.as_str());
+                    path.pop();
+                    continue;
+                };
+                if let Some(first) = path.iter().position(|(step, _)| step.name == *input) {
+                    let names = path[first..].iter().map(|(step, _)| step.name.as_str());
+                    let cycle = names.chain([input.as_str()]).collect::<Vec<_>>().join(" reads ");
+                    let hint = "to loop, use a source with `drain: true` and a sink with `pop`";
+                    self.error(*line, format!("these steps form a cycle: {cycle}"), hint);
+                } else if let Some(&next) = self.by_name.get(input.as_str())
+                    && seen.insert(&next.name)
+                {
+                    path.push((next, next.reads.iter()));
+                }
+            }
+        }
+        order
+    }
+
+    fn source(&mut self, step: &Step, source: &SourceStep) {
+        let has = |key| step.lines.contains_key(key);
+        if has("concurrency") && !has("for_each") {
+            let message = "`concurrency` applies only to `for_each`";
+            self.error(step.line_of("concurrency"), message, "remove it, or add `for_each`");
+        }
+        if source.drain && source.for_each.is_some() {
+            let message = "a source cannot have both `drain` and `for_each`";
+            self.error(step.line_of("drain"), message, "drain the source that feeds its parent");
+        }
+        match &source.tool {
+            SourceTool::Postgres(postgres) => self.postgres_source(step, source, postgres),
+            SourceTool::Http(http) => {
+                self.request(step.line_of("url"), &http.request);
+                http.paginate.iter().for_each(|p| self.paginate(step.line_of("paginate"), p));
+            }
+            SourceTool::S3(bucket) | SourceTool::Gcs(bucket)
+                if !has("format") && bucket.reading != Reading::default() =>
+            {
+                let message = "with no `format`, objects are listed and not read";
+                self.error(step.line_of("tool"), message, "add `format`, such as `csv`");
+            }
+            _ => {}
+        }
+        let schema = source.schema.as_deref();
+        if let Some(incremental) = &source.incremental {
+            self.column(step, "incremental", &incremental.column, schema);
+        }
+        self.watermark(step, source.watermark.as_ref(), schema);
+    }
+
+    fn postgres_source(&mut self, step: &Step, source: &SourceStep, tool: &PostgresSource) {
+        let has = |key| step.lines.contains_key(key);
+        if has("query") == tool.cdc || has("table") != tool.cdc {
+            let message = "a postgres source has either `query`, or `table` with `cdc: true`";
+            let hint = "to read a table once, write `query: SELECT * FROM …`";
+            self.error(step.line_of("tool"), message, hint);
+        }
+        let repeats = [("poll", has("poll")), ("incremental", has("incremental"))];
+        let passes = [("for_each", has("for_each")), ("drain", source.drain)];
+        for (key, _) in repeats.into_iter().chain(passes).filter(|(_, set)| *set && tool.cdc) {
+            let message = format!("`{key}` does not apply to a CDC source");
+            self.error(step.line_of(key), message, "remove it: CDC follows every change by itself");
+        }
+    }
+
+    fn cdc_consumer(&mut self, step: &Step, playbook: &Playbook) {
+        let StepKind::View(view) = &step.kind else { return };
+        for input in &view.upstream {
+            if playbook.step(input).and_then(Step::source).is_some_and(|s| s.tool.is_cdc()) {
+                let message = format!("`{input}` is a CDC source, which only a table may read");
+                let hint = format!("put a step with `kind: table` and `upstream: {input}` between");
+                self.error(step.line_of("upstream"), message, hint);
+            }
+        }
+    }
+
+    fn request(&mut self, line: usize, request: &HttpRequest) {
+        let url = request.url.trim_start().to_ascii_lowercase();
+        if !["http://", "https://", "{{", "{%"].iter().any(|start| url.starts_with(start)) {
+            self.error(line, "`url` is not an HTTP URL", "start it with http:// or https://");
+        }
+    }
+
+    fn paginate(&mut self, line: usize, paginate: &Paginate) {
+        let (message, hint) = match paginate.kind {
+            PageKind::Cursor if paginate.next.is_none() => {
+                ("cursor pagination has no `next`", "add the dotted path to the next cursor")
+            }
+            PageKind::Page | PageKind::Offset if paginate.next.is_some() => {
+                ("`next` applies only to `cursor` and `link`", "use `while` to say when to stop")
+            }
+            PageKind::Link if paginate.param.is_some() || paginate.start.is_some() => {
+                ("link pagination has no `param` or `start`", "each link is a whole URL")
+            }
+            _ => return,
+        };
+        self.error(line, message, hint);
+    }
+
+    fn table(&mut self, step: &Step, table: &TableStep, playbook: &Playbook) {
+        let schema = table.schema.as_deref();
+        if table.upstream.is_none() && schema.is_none() {
+            let message = format!("table `{}` has neither `upstream` nor `schema`", step.name);
+            self.error(step.line, message, "name the step that feeds it, or list its columns");
+        }
+        for column in &table.primary_key {
+            self.column(step, "primary_key", column, schema);
+        }
+        self.watermark(step, table.watermark.as_ref(), schema);
+        if let Some(key) = partial_read(table, playbook)
+            && step.lines.contains_key("load")
+            && table.load == Load::Mirror
+        {
+            let message = format!("`load: mirror` needs every row, but the source has `{key}`");
+            self.error(step.line_of("load"), message, "remove `load`, or write `load: upsert`");
+        }
+    }
+
+    /// The type of a column that a key names, if there is a schema and it has the column.
+    fn column<'s>(
+        &mut self,
+        step: &Step,
+        key: &str,
+        name: &str,
+        schema: Option<&'s [ColumnSpec]>,
+    ) -> Option<&'s str> {
+        let found = schema?.iter().find(|column| column.name == name);
+        if found.is_none() {
+            let names: Vec<&str> = schema?.iter().map(|column| column.name.as_str()).collect();
+            let message = format!("`{key}` names `{name}`, which is not in `schema`");
+            self.error(step.line_of(key), message, choices(name, &names));
+        }
+        found.map(|column| column.r#type.as_str())
+    }
+
+    fn watermark(&mut self, step: &Step, mark: Option<&Watermark>, schema: Option<&[ColumnSpec]>) {
+        if let Some(Watermark { column, .. }) = mark
+            && let Some(found) = self.column(step, "watermark", column, schema)
+            && (!found.starts_with("timestamp") || found.ends_with(']'))
+        {
+            let message = format!("the watermark's column `{column}` is of type {found}");
+            self.error(step.line_of("watermark"), message, "use a timestamp or timestamptz column");
+        }
+    }
+
+    fn sink(&mut self, step: &Step, sink: &SinkStep) {
+        match &sink.tool {
+            SinkTool::Http(http) => {
+                self.request(step.line_of("url"), &http.request);
+                if http.request.body.is_some() {
+                    let hint = "its body is the rows; shape them in an `mv`";
+                    self.error(step.line_of("body"), "an http sink has no `body`", hint);
+                }
+            }
+            SinkTool::File(FileSink { path, .. })
+                if !step.lines.contains_key("format")
+                    && !is_template(path)
+                    && Format::of_name(path).is_none() =>
+            {
+                let message = format!("the name `{path}` does not tell its format");
+                self.error(step.line_of("path"), message, "add `format`, such as `csv`");
+            }
+            _ => {}
+        }
+    }
+
+    fn pops(&mut self, playbook: &Playbook) {
+        let mut popped = HashMap::new();
+        for step in &playbook.steps {
+            if !matches!(&step.kind, StepKind::Sink(sink) if sink.tool.pop().is_some()) {
+                continue;
+            }
+            let mut queues = playbook.sources_of(&step.name);
+            queues.retain(|step| step.source().is_some_and(|source| source.drain));
+            let line = step.line_of("pop");
+            let [queue] = queues[..] else {
+                let message =
+                    format!("`pop` needs one draining source upstream, not {}", queues.len());
+                self.error(line, message, "set `drain: true` on the source that reads the queue");
+                continue;
+            };
+            if let Some(other) = popped.insert(&queue.name, &step.name) {
+                let message = format!("`{}` is already popped by `{other}`", queue.name);
+                self.error(line, message, "keep one `pop`: it waits for every other sink");
+            }
+        }
+    }
+
+    fn test(&mut self, test: &Test) {
+        let mut inputs = self.names(&["source", "table"]);
+        inputs.retain(|name| {
+            let step = self.by_name[name];
+            step.kind.as_deref() == Some("source") || step.reads.is_empty()
+        });
+        let outputs = self.names(&["table", "mv"]);
+        let parts = [("given", &test.given, inputs), ("expect", &test.expect, outputs)];
+        for (key, rows, names) in parts {
+            for name in rows.keys().filter(|name| !names.contains(&name.as_str())) {
+                let wanted = if key == "given" { "a source" } else { "a table or an mv" };
+                let message = format!("`{key}` names `{name}`, which is not {wanted}");
+                self.error(test.line, message, choices(name, &names));
+            }
+        }
+        if test.expect.is_empty() {
+            let message = format!("test `{}` expects nothing", test.name);
+            self.error(test.line, message, "list a view's rows under `expect`");
+        }
+    }
+}
