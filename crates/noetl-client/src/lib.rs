@@ -1,1 +1,215 @@
-//! The typed gRPC client, which finds the leader.
+//! The typed gRPC client for meta. It finds the leader from any member's address.
+//!
+//! Every call is safe to repeat: it carries a request id, and meta applies each id once. So a call
+//! is retried until it gets an answer or the client's patience runs out.
+
+mod calls;
+mod watch;
+
+use std::{collections::VecDeque, future::pending, sync::Arc, time::Duration};
+
+use futures::future::BoxFuture;
+use noetl_core::{Error, Result};
+use noetl_net::{Channel, LEADER_METADATA, REQUEST_METADATA, Security};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+use tonic::{Code, Request, Response, Status};
+
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(20);
+/// A member that takes longer over a short call may be frozen, so the others are asked.
+const FIRST_ATTEMPT_LIMIT: Duration = Duration::from_secs(1);
+const MAX_PAUSE: Duration = Duration::from_millis(100);
+/// Given addresses and learned ones together.
+const MAX_MEMBERS: usize = 16;
+
+#[derive(Clone)]
+pub struct Client {
+    shared: Arc<Shared>,
+    patience: Duration,
+}
+
+struct Shared {
+    security: Security,
+    /// Channels are made on first use.
+    members: Mutex<Vec<(String, Option<Channel>)>>,
+    /// The last member that answered as leader.
+    leader: tokio::sync::watch::Sender<String>,
+}
+
+/// Whether an answer can be slow in coming from a healthy leader.
+#[derive(Clone, Copy, PartialEq)]
+enum Pace {
+    Quick,
+    Waits,
+}
+
+type Attempt<T> = BoxFuture<'static, Result<Response<T>, Status>>;
+
+impl Client {
+    pub fn new(addresses: &[String], security: Security) -> Self {
+        let members: Vec<_> = addresses.iter().map(|at| (at.trim().to_owned(), None)).collect();
+        let first = members.first().map(|(address, _)| address.clone()).unwrap_or_default();
+        let leader = tokio::sync::watch::Sender::new(first);
+        let shared = Shared { security, members: Mutex::new(members), leader };
+        Self { shared: Arc::new(shared), patience: DEFAULT_PATIENCE }
+    }
+
+    /// A client on the same connections that looks for a leader this long before it gives up.
+    pub fn with_patience(&self, patience: Duration) -> Self {
+        Self { shared: self.shared.clone(), patience }
+    }
+
+    pub fn security(&self) -> &Security {
+        &self.shared.security
+    }
+
+    async fn call<M: Clone, T>(
+        &self,
+        pace: Pace,
+        message: M,
+        send: fn(Channel, Request<M>) -> Attempt<T>,
+    ) -> Result<T> {
+        let id = rand::random::<u64>().max(1);
+        let mut search = Search::new(self);
+        loop {
+            let address = search.next().await?;
+            let mut request = Request::new(message.clone());
+            request.metadata_mut().insert(REQUEST_METADATA, id.into());
+            let attempt = send(self.channel(&address)?, request);
+            let limit = search.attempt_limit(pace);
+            let status = tokio::select! {
+                answer = timeout(limit, attempt) => match answer {
+                    Ok(Ok(response)) => {
+                        self.found_leader(address);
+                        return Ok(response.into_inner());
+                    }
+                    Ok(Err(status)) => status,
+                    Err(_) => Status::deadline_exceeded("no answer"),
+                },
+                leader = self.replacement_of(&address) => {
+                    search.queue.push_front(leader);
+                    continue;
+                }
+            };
+            search.failed(address, status)?;
+        }
+    }
+
+    fn channel(&self, address: &str) -> Result<Channel> {
+        let mut members = self.shared.members.lock();
+        let known = members.iter().position(|(known, _)| known == address);
+        if let Some(channel) = known.and_then(|index| members[index].1.clone()) {
+            return Ok(channel);
+        }
+        let channel = self.shared.security.channel(address)?;
+        match known {
+            Some(index) => members[index].1 = Some(channel.clone()),
+            None => {
+                members.truncate(MAX_MEMBERS - 1);
+                members.push((address.to_owned(), Some(channel.clone())));
+            }
+        }
+        Ok(channel)
+    }
+
+    fn found_leader(&self, address: String) {
+        if *self.shared.leader.borrow() != address {
+            self.shared.leader.send_replace(address);
+        }
+    }
+
+    /// Resolves when some other call finds that another member leads.
+    async fn replacement_of(&self, address: &str) -> String {
+        let mut leader = self.shared.leader.subscribe();
+        while leader.changed().await.is_ok() {
+            let now = leader.borrow_and_update().clone();
+            if now != address {
+                return now;
+            }
+        }
+        pending().await
+    }
+}
+
+/// One call's way through the members, in rounds.
+struct Search<'a> {
+    client: &'a Client,
+    queue: VecDeque<String>,
+    /// The members that have failed in this round.
+    tried: Vec<String>,
+    rounds: u32,
+    failing_since: Option<Instant>,
+    /// The most telling failure so far.
+    cause: Option<Error>,
+}
+
+impl<'a> Search<'a> {
+    fn new(client: &'a Client) -> Self {
+        let queue = VecDeque::from([client.shared.leader.borrow().clone()]);
+        Self { client, queue, tried: Vec::new(), rounds: 0, failing_since: None, cause: None }
+    }
+
+    async fn next(&mut self) -> Result<String> {
+        loop {
+            if self.failing_since.is_some_and(|since| since.elapsed() >= self.client.patience) {
+                return Err(self.cause.take().unwrap_or_else(|| Error::unavailable("no answer")));
+            }
+            let untried = self.queue.pop_front().or_else(|| {
+                let members = self.client.shared.members.lock();
+                members.iter().map(|(at, _)| at).find(|at| !self.tried.contains(at)).cloned()
+            });
+            match untried {
+                Some(address) if address.is_empty() => {
+                    return Err(Error::invalid("meta's address is empty"));
+                }
+                Some(address) => return Ok(address),
+                None => {
+                    self.rounds += 1;
+                    // A member that has just failed to answer goes last.
+                    self.queue.extend(self.tried.drain(..).rev());
+                    sleep(MAX_PAUSE.min(Duration::from_millis(10) * self.rounds)).await;
+                }
+            }
+        }
+    }
+
+    fn attempt_limit(&self, pace: Pace) -> Duration {
+        match pace {
+            Pace::Waits => Duration::MAX,
+            Pace::Quick if self.client.shared.members.lock().len() == 1 => self.client.patience,
+            Pace::Quick => {
+                let waited = self.failing_since.map_or(Duration::ZERO, |since| since.elapsed());
+                FIRST_ATTEMPT_LIMIT.max(waited / 3)
+            }
+        }
+    }
+
+    /// Notes a failure, or returns it if another attempt would get the same answer.
+    fn failed(&mut self, address: String, status: Status) -> Result<()> {
+        let hint = status.metadata().get(LEADER_METADATA).and_then(|at| at.to_str().ok());
+        let hint = hint.map(str::to_owned);
+        let silent = status.code() == Code::DeadlineExceeded;
+        let error = Error::from(status);
+        if !error.is_transient() {
+            return Err(error);
+        }
+        if self.failing_since.is_none() {
+            let waited = if silent { self.attempt_limit(Pace::Quick) } else { Duration::ZERO };
+            self.failing_since = Some(Instant::now() - waited);
+        }
+        // A member that says why it cannot serve tells more than one that is down.
+        if hint.is_some() {
+            self.cause = Some(error);
+        } else if self.cause.is_none() {
+            self.cause = Some(error.context(format!("cannot reach meta at {address}")));
+        }
+        self.queue.retain(|queued| *queued != address);
+        if !self.tried.contains(&address) {
+            self.tried.push(address);
+        }
+        if let Some(leader) = hint.filter(|at| !at.is_empty() && !self.tried.contains(at)) {
+            self.queue.push_front(leader);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,69 @@
+//! One method for each of meta's calls. `proto/` describes them.
+
+use noetl_core::Result;
+use noetl_net::MAX_MESSAGE_BYTES;
+use noetl_proto::{
+    catalog_client::CatalogClient, cluster_client::ClusterClient,
+    compaction_client::CompactionClient, executions_client::ExecutionsClient,
+    registry_client::RegistryClient, *,
+};
+use tonic::Streaming;
+
+use crate::{Client, Pace};
+
+macro_rules! calls {
+    ($($service:ident {
+        $($visibility:vis $pace:ident $name:ident $(= $rpc:ident)? ($request:ty) -> $response:ty;)*
+    })*) => {
+        impl Client {$($(
+            $visibility async fn $name(&self, request: $request) -> Result<$response> {
+                self.call(Pace::$pace, request, |channel, request| {
+                    let mut client =
+                        $service::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+                    Box::pin(async move { calls!(@send client request $($rpc)? $name).await })
+                })
+                .await
+            }
+        )*)*}
+    };
+    (@send $client:ident $request:ident $rpc:ident $($method:ident)?) => { $client.$rpc($request) };
+}
+
+calls! {
+    CatalogClient {
+        pub Quick list_pipelines(ListPipelinesRequest) -> ListPipelinesResponse;
+        pub Quick allocate_ids(AllocateIdsRequest) -> AllocateIdsResponse;
+        pub Quick apply(ApplyRequest) -> ApplyResponse;
+    }
+    ClusterClient {
+        pub Quick register(RegisterRequest) -> RegisterResponse;
+        pub Quick heartbeat(HeartbeatRequest) -> HeartbeatResponse;
+        pub Waits leave(LeaveRequest) -> LeaveResponse;
+        pub(crate) Quick open_views = watch_view(WatchViewRequest) -> Streaming<View>;
+        pub Quick request_barrier(RequestBarrierRequest) -> RequestBarrierResponse;
+        pub Waits flush(FlushRequest) -> FlushResponse;
+        pub Quick get_revision(GetRevisionRequest) -> FlushResponse;
+        pub Quick status(StatusRequest) -> ClusterStatus;
+    }
+    RegistryClient {
+        pub Quick lookup(LookupRequest) -> LookupResponse;
+        pub Quick transact(TransactRequest) -> TransactResponse;
+    }
+    ExecutionsClient {
+        pub Quick submit(SubmitRequest) -> SubmitResponse;
+        pub Quick get(ExecutionRequest) -> Execution;
+        pub Quick list(ListExecutionsRequest) -> ListExecutionsResponse;
+        pub(crate) Quick open_execution = watch(ExecutionRequest) -> Streaming<Execution>;
+        pub Waits pause(ExecutionRequest) -> Execution;
+        pub Quick resume(ExecutionRequest) -> Execution;
+        pub Quick cancel(ExecutionRequest) -> Execution;
+        pub Quick history(HistoryRequest) -> HistoryResponse;
+        pub Quick drive(DriveRequest) -> DriveResponse;
+    }
+    CompactionClient {
+        pub Waits lease_task(LeaseTaskRequest) -> LeaseTaskResponse;
+        pub Quick renew_task(RenewTaskRequest) -> RenewTaskResponse;
+        pub Waits finish_task(FinishTaskRequest) -> FinishTaskResponse;
+        pub Quick find_garbage(FindGarbageRequest) -> FindGarbageResponse;
+    }
+}

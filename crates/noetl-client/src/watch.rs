@@ -1,0 +1,71 @@
+//! Streams that carry on at the new leader when the old one is lost.
+
+use std::time::Duration;
+
+use async_stream::try_stream;
+use futures::{future::BoxFuture, stream::BoxStream};
+use noetl_core::{Error, Result};
+use noetl_proto::{Execution, ExecutionRequest, View, WatchViewRequest};
+use tonic::Streaming;
+
+use crate::Client;
+
+/// Keeps a stream that breaks as soon as it opens from spinning.
+const REOPEN_PAUSE: Duration = Duration::from_millis(10);
+
+type Open<M, T> = for<'a> fn(&'a Client, M) -> BoxFuture<'a, Result<Streaming<T>>>;
+
+impl Client {
+    /// The committed view, now and after each change. It ends only after an error, when no leader
+    /// could be found.
+    pub async fn watch_view(
+        &self,
+        request: WatchViewRequest,
+    ) -> Result<BoxStream<'static, Result<View>>> {
+        self.follow(request, |client, request| Box::pin(client.open_views(request)), |_| false)
+            .await
+    }
+
+    /// The execution, now and after each change, until its status is final.
+    pub async fn watch(
+        &self,
+        request: ExecutionRequest,
+    ) -> Result<BoxStream<'static, Result<Execution>>> {
+        let open: Open<_, _> = |client, request| Box::pin(client.open_execution(request));
+        self.follow(request, open, |execution: &Execution| execution.status().is_final()).await
+    }
+
+    async fn follow<M: Copy + Send + 'static, T: Send + 'static>(
+        &self,
+        request: M,
+        open: Open<M, T>,
+        is_last: fn(&T) -> bool,
+    ) -> Result<BoxStream<'static, Result<T>>> {
+        let client = self.clone();
+        let mut stream = open(self, request).await?;
+        let mut leader = self.shared.leader.subscribe();
+        Ok(Box::pin(try_stream! {
+            loop {
+                let next = tokio::select! {
+                    next = stream.message() => next.map_err(Error::from),
+                    _ = leader.changed() => Ok(None),
+                };
+                match next {
+                    Ok(Some(message)) => {
+                        let last = is_last(&message);
+                        yield message;
+                        if last {
+                            break;
+                        }
+                    }
+                    Err(error) if !error.is_transient() => Err(error)?,
+                    _ => {
+                        tokio::time::sleep(REOPEN_PAUSE).await;
+                        stream = open(&client, request).await?;
+                        leader.mark_unchanged();
+                    }
+                }
+            }
+        }))
+    }
+}

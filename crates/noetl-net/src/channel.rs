@@ -1,0 +1,77 @@
+//! Outgoing gRPC connections. They connect on first use, and look the name up again whenever they
+//! reconnect, so a peer may come back at another IP address.
+
+use std::time::Duration;
+
+use noetl_core::{Error, ErrorKind, Result};
+use tonic::{
+    Request, Status,
+    metadata::AsciiMetadataValue,
+    service::{Interceptor, interceptor::InterceptedService},
+    transport::{self, ClientTlsConfig, Endpoint},
+};
+
+use crate::{CONNECTION_WINDOW_BYTES, STREAM_WINDOW_BYTES, Security, traceparent};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const PING_INTERVAL: Duration = Duration::from_secs(3);
+const PING_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// What a generated client is built on. Clones share one connection.
+pub type Channel = InterceptedService<transport::Channel, Stamp>;
+
+/// Adds the token and the current trace to each call.
+#[derive(Clone)]
+pub struct Stamp {
+    authorization: Option<AsciiMetadataValue>,
+}
+
+impl Interceptor for Stamp {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(authorization) = &self.authorization {
+            request.metadata_mut().insert("authorization", authorization.clone());
+        }
+        let parent = traceparent().parse::<AsciiMetadataValue>();
+        if let Some(parent) = parent.ok().filter(|parent| !parent.is_empty()) {
+            request.metadata_mut().insert("traceparent", parent);
+        }
+        Ok(request)
+    }
+}
+
+impl Security {
+    /// `address` is `HOST:PORT`. With no authority of our own, `https://` trusts the system's.
+    pub fn channel(&self, address: &str) -> Result<Channel> {
+        let tls = match &self.tls {
+            Some(tls) => Some(tls.client.clone()),
+            None if address.starts_with("https://") => {
+                Some(ClientTlsConfig::new().with_native_roots())
+            }
+            None => None,
+        };
+        let authority = address.split_once("://").map_or(address, |(_, rest)| rest);
+        let scheme = if tls.is_some() { "https" } else { "http" };
+        let mut endpoint = Endpoint::from_shared(format!("{scheme}://{authority}"))
+            .map_err(|_| Error::invalid(format!("`{address}` is not HOST:PORT")))?
+            .tcp_nodelay(true)
+            .connect_timeout(CONNECT_TIMEOUT)
+            .http2_keep_alive_interval(PING_INTERVAL)
+            .keep_alive_timeout(PING_TIMEOUT)
+            .initial_stream_window_size(STREAM_WINDOW_BYTES)
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
+        if let Some(tls) = tls {
+            let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']);
+            let tls = tls.domain_name(host).timeout(CONNECT_TIMEOUT);
+            endpoint = endpoint
+                .tls_config(tls)
+                .map_err(|error| Error::with_causes(ErrorKind::Invalid, &error).context(address))?;
+        }
+        let authorization = self.token().and_then(|token| {
+            let mut value: AsciiMetadataValue =
+                format!("Bearer {}", token.expose()).parse().ok()?;
+            value.set_sensitive(true);
+            Some(value)
+        });
+        Ok(InterceptedService::new(endpoint.connect_lazy(), Stamp { authorization }))
+    }
+}

@@ -1,0 +1,76 @@
+//! One process's token and certificates, and the rule about where it may listen.
+
+use std::sync::Arc;
+
+use noetl_core::{Error, Result, Secret, Settings};
+use subtle::ConstantTimeEq;
+use tokio::net::{TcpListener, lookup_host};
+
+use crate::tls::Tls;
+
+#[derive(Clone)]
+pub struct Security {
+    token: Option<Secret>,
+    insecure: bool,
+    pub(crate) tls: Option<Arc<Tls>>,
+}
+
+impl Security {
+    pub fn from_settings(settings: &Settings) -> Result<Self> {
+        // A token read from a file or a Secret often ends in a newline.
+        let token = settings.api_token.as_ref().map(|token| token.expose().trim());
+        let token = token.filter(|token| !token.is_empty());
+        if token.is_some_and(|token| !token.bytes().all(|byte| matches!(byte, b' '..=b'~'))) {
+            return Err(Error::invalid("NOETL_API_TOKEN must be printable ASCII"));
+        }
+        let tls = Tls::load(settings)?.map(Arc::new);
+        Ok(Self { token: token.map(Secret::new), insecure: settings.insecure, tls })
+    }
+
+    /// For roles in one process: a token that nothing else on the machine knows, and no TLS.
+    pub fn private() -> Self {
+        let token = Secret::new(hex::encode(rand::random::<[u8; 24]>()));
+        Self { token: Some(token), insecure: false, tls: None }
+    }
+
+    pub fn token(&self) -> Option<&Secret> {
+        self.token.as_ref()
+    }
+
+    /// This process's certificate, for a protocol that starts TLS itself.
+    pub fn server_tls(&self) -> Option<Arc<rustls::ServerConfig>> {
+        Some(self.tls.as_ref()?.server.as_ref()?.plain.clone())
+    }
+
+    pub async fn bind(&self, address: &str) -> Result<TcpListener> {
+        if self.tls.as_ref().is_some_and(|tls| tls.server.is_none()) {
+            return Err(Error::invalid(
+                "NOETL_TLS_CA is set, so listening needs NOETL_TLS_CERT and NOETL_TLS_KEY too",
+            ));
+        }
+        let resolved: Vec<_> = lookup_host(address)
+            .await
+            .map_err(|error| Error::invalid(format!("`{address}` is not HOST:PORT: {error}")))?
+            .collect();
+        let exposed = resolved.iter().any(|address| !address.ip().is_loopback());
+        if exposed && self.token.is_none() && !self.insecure {
+            return Err(Error::invalid(format!(
+                "refusing to listen on {address} with no token: set NOETL_API_TOKEN, listen on \
+                 127.0.0.1, or pass --insecure"
+            )));
+        }
+        TcpListener::bind(resolved.as_slice())
+            .await
+            .map_err(|error| Error::failed(format!("cannot listen on {address}: {error}")))
+    }
+
+    /// Whether a request with these headers carries the token, if there is one.
+    pub(crate) fn admits(&self, headers: &http::HeaderMap) -> bool {
+        let Some(token) = &self.token else { return true };
+        headers
+            .get(http::header::AUTHORIZATION)
+            .and_then(|value| value.to_str().ok()?.split_once(' '))
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+            .is_some_and(|(_, given)| given.as_bytes().ct_eq(token.expose().as_bytes()).into())
+    }
+}
