@@ -1,10 +1,23 @@
 //! Runs a plan on one worker: the operator contract, actors, and the exchanges between them.
 //! It knows no particular operator and no connector.
 
+mod actor;
+mod chain;
 mod change;
+mod dataflow;
+mod exchange;
+mod fragment;
+mod memory;
 mod operator;
+mod report;
 mod signals;
+mod wire;
+mod wiring;
 
 pub use change::{BATCH_ROWS, Change};
+pub use dataflow::{Alarm, Dataflow, DataflowOptions};
+pub use exchange::Message;
+pub use memory::MemoryBudget;
 pub use operator::{Frontier, Operator, OperatorContext, Output, closed_below};
 pub use signals::Signals;
+pub use wiring::RemoteEdges;

@@ -1,0 +1,180 @@
+//! An actor runs one fragment for one slot's vnodes.
+//!
+//! It aligns on barriers: a channel that has delivered one is not read again until all have, so an
+//! epoch's state reflects exactly the input before its barrier.
+
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use noetl_core::Result;
+use noetl_proto::{Barrier, BarrierReport};
+use noetl_state::PipelineState;
+use tokio::sync::mpsc::Receiver;
+
+use crate::{
+    Message, Signals,
+    chain::{self, Link},
+    exchange::closed,
+    memory::MemoryShare,
+    report::merge,
+};
+
+/// How often a source that is held back for memory looks again.
+const MEMORY_RECHECK: Duration = Duration::from_millis(5);
+
+pub(crate) struct Inlet {
+    receiver: Receiver<Message>,
+    link: usize,
+    input: usize,
+    at_barrier: bool,
+}
+
+impl Inlet {
+    pub(crate) fn new(receiver: Receiver<Message>, link: usize, input: usize) -> Self {
+        Self { receiver, link, input, at_barrier: false }
+    }
+}
+
+pub(crate) struct Actor {
+    links: Vec<Link>,
+    inlets: Vec<Inlet>,
+    signals: Signals,
+    state: PipelineState,
+    memory: MemoryShare,
+    /// Where the next look for work starts, so that no inlet or source starves.
+    turn: usize,
+    started: bool,
+    produced_in_epoch: bool,
+}
+
+enum Work {
+    Received(usize, Option<Message>),
+    Produce(usize),
+}
+
+impl Actor {
+    pub(crate) fn new(
+        links: Vec<Link>,
+        inlets: Vec<Inlet>,
+        signals: Signals,
+        state: PipelineState,
+        memory: MemoryShare,
+    ) -> Self {
+        Self {
+            links,
+            inlets,
+            signals,
+            state,
+            memory,
+            turn: 0,
+            started: false,
+            produced_in_epoch: false,
+        }
+    }
+
+    /// Works until a barrier has passed through every operator.
+    pub(crate) async fn run_epoch(&mut self) -> Result<(Arc<Barrier>, BarrierReport)> {
+        loop {
+            match self.next_work().await {
+                Work::Received(_, None) => return Err(closed()),
+                Work::Received(inlet, Some(Message::Change(change))) => {
+                    let Inlet { link, input, .. } = self.inlets[inlet];
+                    chain::push(&mut self.links[link..], input, change).await?;
+                }
+                Work::Received(inlet, Some(Message::Barrier(barrier, frontier))) => {
+                    let link = &mut self.links[self.inlets[inlet].link];
+                    link.frontier = link.frontier.merge(frontier);
+                    self.inlets[inlet].at_barrier = true;
+                    if self.inlets.iter().all(|inlet| inlet.at_barrier) {
+                        let report = self.pass_barrier(&barrier).await?;
+                        return Ok((barrier, report));
+                    }
+                    continue;
+                }
+                Work::Produce(link) => {
+                    self.produced_in_epoch = true;
+                    chain::produce(&mut self.links[link..]).await?;
+                }
+            }
+            self.count_memory();
+            // One message can take milliseconds, and other actors share this thread.
+            tokio::task::yield_now().await;
+        }
+    }
+
+    async fn next_work(&mut self) -> Work {
+        while self.produced_in_epoch
+            && !self.holds_barrier()
+            && self.memory.is_spent(self.state.buffered_bytes() as usize)
+        {
+            self.signals.request_barrier();
+            let received = poll_fn(|context| self.poll_inlets(context));
+            if let Ok(work) = tokio::time::timeout(MEMORY_RECHECK, received).await {
+                return work;
+            }
+        }
+        poll_fn(|context| {
+            let received =
+                if self.holds_barrier() { Poll::Pending } else { self.poll_inlets(context) };
+            if received.is_ready() { received } else { self.poll_sources(context) }
+        })
+        .await
+    }
+
+    fn holds_barrier(&self) -> bool {
+        self.links.iter().any(|link| link.operator.holds_barrier())
+    }
+
+    fn poll_inlets(&mut self, context: &mut Context<'_>) -> Poll<Work> {
+        for offset in 1..=self.inlets.len() {
+            let index = (self.turn + offset) % self.inlets.len();
+            let inlet = &mut self.inlets[index];
+            if !inlet.at_barrier
+                && let Poll::Ready(message) = inlet.receiver.poll_recv(context)
+            {
+                self.turn = index;
+                return Poll::Ready(Work::Received(index, message));
+            }
+        }
+        Poll::Pending
+    }
+
+    fn poll_sources(&mut self, context: &mut Context<'_>) -> Poll<Work> {
+        if !self.started {
+            return Poll::Pending;
+        }
+        let ready =
+            self.links.iter_mut().rposition(|link| link.operator.poll_ready(context).is_ready());
+        ready.map_or(Poll::Pending, |link| Poll::Ready(Work::Produce(link)))
+    }
+
+    async fn pass_barrier(&mut self, barrier: &Arc<Barrier>) -> Result<BarrierReport> {
+        let mut report = BarrierReport { complete: true, ..BarrierReport::default() };
+        for link in 0..self.links.len() {
+            chain::pass_barrier(&mut self.links[link..], barrier, &mut report).await?;
+        }
+        merge(&mut report, BarrierReport { complete: true, ..self.signals.take_report() });
+
+        self.count_memory();
+        if self.memory.should_evict() {
+            for link in &mut self.links {
+                if self.memory.is_worth_evicting(link.operator.memory_bytes()) {
+                    link.operator.evict();
+                }
+            }
+            self.count_memory();
+        }
+        self.inlets.iter_mut().for_each(|inlet| inlet.at_barrier = false);
+        self.started = true;
+        self.produced_in_epoch = false;
+        Ok(report)
+    }
+
+    fn count_memory(&mut self) {
+        self.memory.set(self.links.iter().map(|link| link.operator.memory_bytes()).sum());
+    }
+}

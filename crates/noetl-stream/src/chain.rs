@@ -1,0 +1,92 @@
+//! The fused operators of one actor, which hand changes to each other by direct calls.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use noetl_core::Result;
+use noetl_proto::{Barrier, BarrierReport, Node};
+
+use crate::{Change, Frontier, Message, Operator, Output, exchange::Exchange};
+
+/// One operator, and where its output goes.
+pub(crate) struct Link {
+    pub(crate) node: Arc<Node>,
+    pub(crate) operator: Box<dyn Operator>,
+    pub(crate) outputs: Outputs,
+    /// That of the inputs that have passed the current barrier.
+    pub(crate) frontier: Frontier,
+}
+
+#[derive(Default)]
+pub(crate) struct Outputs {
+    /// How many links further on the reader is, and which of its inputs this is.
+    pub(crate) fused: Vec<(usize, usize)>,
+    pub(crate) exchanges: Vec<Exchange>,
+    rows: u64,
+}
+
+struct Emitter<'a> {
+    outputs: &'a mut Outputs,
+    later: &'a mut [Link],
+}
+
+#[async_trait]
+impl Output for Emitter<'_> {
+    async fn emit(&mut self, change: Change) -> Result<()> {
+        if change.rows == 0 {
+            return Ok(());
+        }
+        self.outputs.rows += change.rows as u64;
+        for exchange in &mut self.outputs.exchanges {
+            exchange.send(&change).await?;
+        }
+        for (distance, input) in &self.outputs.fused {
+            push(&mut self.later[distance - 1..], *input, change.clone()).await?;
+        }
+        Ok(())
+    }
+}
+
+/// The first link's operator and node, with an output that leads to the rest.
+fn first(links: &mut [Link]) -> (&mut dyn Operator, &Node, Emitter<'_>) {
+    let (link, later) = links.split_first_mut().expect("an edge leads to a link");
+    (link.operator.as_mut(), &link.node, Emitter { outputs: &mut link.outputs, later })
+}
+
+pub(crate) async fn push(links: &mut [Link], input: usize, change: Change) -> Result<()> {
+    let (operator, node, mut out) = first(links);
+    operator.change(input, change, &mut out).await.map_err(|error| error.in_step(&node.step))
+}
+
+pub(crate) async fn produce(links: &mut [Link]) -> Result<()> {
+    let (operator, node, mut out) = first(links);
+    operator.produce(&mut out).await.map_err(|error| error.in_step(&node.step))
+}
+
+/// Takes a barrier through the first link, whose inputs have all passed it.
+pub(crate) async fn pass_barrier(
+    links: &mut [Link],
+    barrier: &Arc<Barrier>,
+    report: &mut BarrierReport,
+) -> Result<()> {
+    let mut frontier = std::mem::replace(&mut links[0].frontier, Frontier::COMPLETE);
+    let (operator, node, mut out) = first(links);
+    let passed = operator.barrier(barrier, &mut frontier, &mut out).await;
+    passed.map_err(|error| error.in_step(&node.step))?;
+
+    let Emitter { outputs, later } = out;
+    for (distance, _) in &outputs.fused {
+        let reader = &mut later[distance - 1];
+        reader.frontier = reader.frontier.merge(frontier);
+    }
+    let mut blocked_micros = 0;
+    for exchange in &mut outputs.exchanges {
+        exchange.send_to_all(Message::Barrier(barrier.clone(), frontier)).await?;
+        blocked_micros += exchange.take_blocked_micros();
+    }
+    report.complete &= frontier.complete;
+    report.blocked_micros.extend((blocked_micros > 0).then_some((node.id, blocked_micros)));
+    let rows = std::mem::take(&mut outputs.rows);
+    report.rows.extend((rows > 0).then_some((node.id, rows)));
+    Ok(())
+}

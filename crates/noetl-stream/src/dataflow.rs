@@ -1,0 +1,208 @@
+//! One worker's actors of one deployment: starts them, takes barriers through them, and stops them
+//! when dropped.
+
+use std::{panic::AssertUnwindSafe, sync::Arc};
+
+use futures::FutureExt;
+use noetl_core::{Error, Result, Vnode};
+use noetl_proto::{Barrier, BarrierReport, Node, Pipeline, Placement};
+use noetl_state::PipelineState;
+use tokio::{
+    runtime::Handle,
+    sync::{Mutex, Notify, mpsc, watch},
+    task::JoinSet,
+};
+
+use crate::{
+    Frontier, MemoryBudget, Message, Operator, OperatorContext, RemoteEdges, Signals,
+    actor::{Actor, Inlet},
+    chain::{Link, Outputs},
+    exchange::closed,
+    fragment::Fragments,
+    report::merge,
+    wiring::{Site, Wiring},
+};
+
+pub struct DataflowOptions<'a> {
+    pub pipeline: &'a Pipeline,
+    pub placement: &'a Placement,
+    /// The slots of this worker are started.
+    pub worker: u64,
+    pub vnode_count: u16,
+    pub state: PipelineState,
+    pub memory: MemoryBudget,
+    /// Where the actors run.
+    pub runtime: &'a Handle,
+    pub build_operator: &'a dyn Fn(&OperatorContext) -> Result<Box<dyn Operator>>,
+}
+
+pub struct Dataflow {
+    /// Into the actors that no exchange feeds.
+    entrances: Vec<mpsc::Sender<Message>>,
+    reports: Mutex<mpsc::Receiver<BarrierReport>>,
+    alarm: Alarm,
+    actors: JoinSet<()>,
+}
+
+/// Holds a deployment's first failure.
+#[derive(Clone, Default)]
+pub struct Alarm {
+    failure: watch::Sender<Option<Error>>,
+    barrier_wanted: Arc<Notify>,
+}
+
+impl Alarm {
+    /// Fails the deployment, and asks for the barrier that will report it.
+    pub fn raise(&self, error: Error) {
+        self.failure.send_modify(|first| _ = first.get_or_insert(error));
+        self.barrier_wanted.notify_one();
+    }
+
+    pub async fn failure(&self) -> Error {
+        let mut failures = self.failure.subscribe();
+        let failure = failures.wait_for(Option::is_some).await.ok().and_then(|first| first.clone());
+        failure.unwrap_or_else(closed)
+    }
+
+    /// Waits until an actor wants a barrier before the next tick.
+    pub async fn barrier_wanted(&self) {
+        self.barrier_wanted.notified().await;
+    }
+}
+
+impl Dataflow {
+    pub fn start(options: &DataflowOptions<'_>) -> Result<(Self, RemoteEdges)> {
+        let nodes: Vec<Arc<Node>> = options.pipeline.nodes().cloned().map(Arc::new).collect();
+        let fragments = Fragments::of(&nodes)?;
+        let site = Site {
+            pipeline: options.pipeline.id,
+            placement: options.placement,
+            worker: options.worker,
+            vnode_count: options.vnode_count,
+        };
+        let mut wiring = Wiring::of(&fragments, &site)?;
+        let alarm = Alarm::default();
+        let mut entrances = Vec::new();
+        let mut built = Vec::new();
+        for members in &fragments.members {
+            for slot in site.slots_of(&members[0]).filter(|slot| site.is_here(*slot)) {
+                let signals = Signals::new(alarm.barrier_wanted.clone());
+                let links = link_up(options, &fragments, members, slot, &signals, &mut wiring)?;
+                let mut inlets = inlets_of(members, slot, &mut wiring);
+                if inlets.is_empty() {
+                    let (entrance, receiver) = mpsc::channel(1);
+                    entrances.push(entrance);
+                    inlets.push(Inlet::new(receiver, 0, 0));
+                }
+                let memory = options.memory.share();
+                built.push(Actor::new(links, inlets, signals, options.state.clone(), memory));
+            }
+        }
+
+        let (report, reports) = mpsc::channel(built.len() + 1);
+        let mut actors = JoinSet::new();
+        for actor in built {
+            actors.spawn_on(run(actor, report.clone(), alarm.clone()), options.runtime);
+        }
+        Ok((Self { entrances, reports: Mutex::new(reports), alarm, actors }, wiring.remote))
+    }
+
+    pub fn alarm(&self) -> &Alarm {
+        &self.alarm
+    }
+
+    /// Returns once every actor here has passed the barrier and written its state.
+    pub async fn pass_barrier(&self, barrier: Barrier) -> Result<BarrierReport> {
+        let collect = async {
+            let mut reports = self.reports.lock().await;
+            let message = Message::Barrier(Arc::new(barrier), Frontier::COMPLETE);
+            for entrance in &self.entrances {
+                entrance.send(message.clone()).await.map_err(|_| closed())?;
+            }
+            let mut total = BarrierReport { complete: true, ..BarrierReport::default() };
+            for _ in 0..self.actors.len() {
+                merge(&mut total, reports.recv().await.ok_or_else(closed)?);
+            }
+            total.busy_nodes.sort_unstable();
+            total.busy_nodes.dedup();
+            Ok(total)
+        };
+        tokio::select! {
+            biased;
+            failure = self.alarm.failure() => Err(failure),
+            total = collect => total,
+        }
+    }
+}
+
+fn link_up(
+    options: &DataflowOptions<'_>,
+    fragments: &Fragments,
+    members: &[Arc<Node>],
+    slot: usize,
+    signals: &Signals,
+    wiring: &mut Wiring,
+) -> Result<Vec<Link>> {
+    let mut vnodes: Vec<Vnode> = match members[0].single {
+        true => vec![0],
+        false => options.placement.slots[slot].vnodes.iter().map(|v| *v as Vnode).collect(),
+    };
+    vnodes.sort_unstable();
+    let vnodes: Arc<[Vnode]> = vnodes.into();
+
+    let mut links: Vec<Link> = Vec::new();
+    for node in members {
+        let position = links.len();
+        for (index, input) in node.inputs.iter().enumerate() {
+            if let Some(from) = links.iter().position(|link| link.node.id == input.node) {
+                links[from].outputs.fused.push((position - from, index));
+            }
+        }
+        let context = OperatorContext {
+            node: node.clone(),
+            inputs: node
+                .inputs
+                .iter()
+                .map(|input| fragments.node(input.node).columns.clone())
+                .collect(),
+            vnodes: vnodes.clone(),
+            vnode_count: options.vnode_count,
+            state: options.state.clone(),
+            signals: signals.clone(),
+        };
+        let operator = (options.build_operator)(&context).map_err(|e| e.in_step(&node.step))?;
+        let mut outputs = Outputs::default();
+        outputs.exchanges = wiring.exchanges.remove(&(node.id, slot)).unwrap_or_default();
+        links.push(Link { node: node.clone(), operator, outputs, frontier: Frontier::COMPLETE });
+    }
+    Ok(links)
+}
+
+fn inlets_of(members: &[Arc<Node>], slot: usize, wiring: &mut Wiring) -> Vec<Inlet> {
+    let mut inlets = Vec::new();
+    for (link, node) in members.iter().enumerate() {
+        let receivers = wiring.receivers.remove(&(node.id, slot)).unwrap_or_default();
+        inlets.extend(receivers.into_iter().map(|(input, from)| Inlet::new(from, link, input)));
+    }
+    inlets
+}
+
+async fn run(mut actor: Actor, reports: mpsc::Sender<BarrierReport>, alarm: Alarm) {
+    let epochs = async {
+        loop {
+            let (barrier, report) = actor.run_epoch().await?;
+            if reports.send(report).await.is_err() || barrier.last {
+                return Ok(());
+            }
+        }
+    };
+    match AssertUnwindSafe(epochs).catch_unwind().await {
+        Ok(Ok(())) => {}
+        Ok(Err(error)) => alarm.raise(error),
+        Err(_) => {
+            alarm.raise(Error::internal("an operator panicked; the worker's log has the place"))
+        }
+    }
+    // Its channels stay open, so that no neighbour reports their closing in place of the cause.
+    std::future::pending::<()>().await;
+}

@@ -1,0 +1,127 @@
+//! Makes the channels of one deployment, and hands each end to the actor or the peer that uses it.
+
+use std::{collections::HashMap, sync::Arc};
+
+use noetl_core::{Error, Result};
+use noetl_proto::{Edge, Input, Node, Placement, Route};
+use tokio::sync::mpsc::{self, Receiver, Sender};
+
+use crate::{
+    Message,
+    exchange::{CHANNEL_MESSAGES, Exchange, Routing},
+    fragment::Fragments,
+};
+
+/// The ends of channels whose other end is on another worker.
+#[derive(Default)]
+pub struct RemoteEdges {
+    pub outgoing: Vec<(Edge, Receiver<Message>)>,
+    pub incoming: HashMap<Edge, Sender<Message>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Wiring {
+    /// By sending node and slot.
+    pub(crate) exchanges: HashMap<(u64, usize), Vec<Exchange>>,
+    /// By receiving node and slot, each with the input that it feeds.
+    pub(crate) receivers: HashMap<(u64, usize), Vec<(usize, Receiver<Message>)>>,
+    pub(crate) remote: RemoteEdges,
+}
+
+/// Where a deployment runs, as one worker sees it.
+pub(crate) struct Site<'a> {
+    pub(crate) pipeline: u64,
+    pub(crate) placement: &'a Placement,
+    pub(crate) worker: u64,
+    pub(crate) vnode_count: u16,
+}
+
+impl Site<'_> {
+    pub(crate) fn slots_of(&self, node: &Node) -> std::ops::Range<usize> {
+        0..if node.single { 1 } else { self.placement.slots.len() }
+    }
+
+    pub(crate) fn is_here(&self, slot: usize) -> bool {
+        self.placement.slots[slot].worker == self.worker
+    }
+
+    fn slot_of_vnode(&self) -> Result<Arc<[u32]>> {
+        let owners: HashMap<u32, u32> = (self.placement.slots.iter().zip(0..))
+            .flat_map(|(slot, index)| slot.vnodes.iter().map(move |vnode| (*vnode, index)))
+            .collect();
+        let slots = (0..self.vnode_count.into()).map(|vnode| owners.get(&vnode).copied());
+        slots.collect::<Option<_>>().ok_or_else(|| Error::invalid("a vnode has no slot"))
+    }
+}
+
+impl Wiring {
+    pub(crate) fn of(fragments: &Fragments, site: &Site<'_>) -> Result<Self> {
+        let mut wiring = Self::default();
+        let slot_of_vnode = site.slot_of_vnode()?;
+        for to in fragments.members.iter().flatten() {
+            for (index, input) in to.inputs.iter().enumerate() {
+                if fragments.fused(input.node, to.id) {
+                    continue;
+                }
+                for from_slot in site.slots_of(fragments.node(input.node)) {
+                    let to_slots = match input.route() {
+                        Route::Local => from_slot..from_slot + 1,
+                        _ => site.slots_of(to),
+                    };
+                    let senders: Vec<_> = to_slots
+                        .filter_map(|to_slot| wiring.channel(site, to, index, from_slot, to_slot))
+                        .collect();
+                    if site.is_here(from_slot) {
+                        let exchange = Exchange::new(routing(input, &slot_of_vnode), senders);
+                        wiring.exchanges.entry((input.node, from_slot)).or_default().push(exchange);
+                    }
+                }
+            }
+        }
+        Ok(wiring)
+    }
+
+    /// Makes the channel if either end is here, and returns its sender if that end is.
+    fn channel(
+        &mut self,
+        site: &Site<'_>,
+        to: &Node,
+        input: usize,
+        from_slot: usize,
+        to_slot: usize,
+    ) -> Option<Sender<Message>> {
+        if !site.is_here(from_slot) && !site.is_here(to_slot) {
+            return None;
+        }
+        let edge = Edge {
+            pipeline: site.pipeline,
+            generation: site.placement.generation,
+            node: to.id,
+            input: input as u32,
+            from_slot: from_slot as u32,
+            to_slot: to_slot as u32,
+        };
+        let (sender, receiver) = mpsc::channel(CHANNEL_MESSAGES);
+        if site.is_here(to_slot) {
+            self.receivers.entry((to.id, to_slot)).or_default().push((input, receiver));
+        } else {
+            self.remote.outgoing.push((edge, receiver));
+        }
+        if site.is_here(from_slot) {
+            return Some(sender);
+        }
+        self.remote.incoming.insert(edge, sender);
+        None
+    }
+}
+
+fn routing(input: &Input, slot_of_vnode: &Arc<[u32]>) -> Routing {
+    match input.route() {
+        Route::Local | Route::Gather | Route::Broadcast => Routing::All,
+        Route::Spread => Routing::Spread,
+        Route::Hash => Routing::Hash {
+            columns: input.hash_columns.clone(),
+            slot_of_vnode: slot_of_vnode.clone(),
+        },
+    }
+}
