@@ -1,0 +1,137 @@
+//! Writes values. Each starts with a byte that is `00` or `FF` only for NULL.
+
+use arrow::{array::ArrayRef, compute::SortOptions, datatypes::i256};
+use noetl_core::{Error, Result};
+use noetl_types::Type;
+
+use crate::{
+    Form, Rows,
+    column::{Column, Values, canonical_bits, interval_nanos, span},
+    integer,
+};
+
+pub(crate) const NULL_FIRST: u8 = 0x00;
+pub(crate) const NULL_LAST: u8 = 0xFF;
+/// Starts a value that is not written as an integer.
+pub(crate) const PRESENT: u8 = 0x01;
+/// Ends an array, and a string in a key.
+pub(crate) const END: u8 = 0x00;
+/// In a key's string, `00` is written `01 01` and `01` is written `01 02`.
+pub(crate) const ESCAPE: u8 = 0x01;
+pub(crate) const SIGN: u64 = 1 << 63;
+
+/// A batch of columns, ready to be written row by row.
+pub struct Encoder<'a> {
+    form: Form,
+    columns: Vec<(Column<'a>, SortOptions)>,
+}
+
+impl<'a> Encoder<'a> {
+    pub(crate) fn new(
+        form: Form,
+        types: &[Type],
+        orders: &[SortOptions],
+        arrays: &'a [ArrayRef],
+    ) -> Result<Self> {
+        let fits = |(of, array): (&Type, &ArrayRef)| of.arrow().equals_datatype(array.data_type());
+        if types.len() != arrays.len() || !types.iter().zip(arrays).all(fits) {
+            let found: Vec<_> = arrays.iter().map(|array| array.data_type()).collect();
+            return Err(Error::internal(format!("cannot store {found:?} as {types:?}")));
+        }
+        let columns = arrays.iter().zip(orders).map(|(a, order)| Ok((Column::new(a)?, *order)));
+        Ok(Self { form, columns: columns.collect::<Result<_>>()? })
+    }
+
+    /// Appends one row.
+    #[inline]
+    pub fn write(&self, row: usize, out: &mut Vec<u8>) {
+        for (column, order) in &self.columns {
+            if column.is_null(row) {
+                out.push(if order.nulls_first { NULL_FIRST } else { NULL_LAST });
+                continue;
+            }
+            let start = out.len();
+            put_value(column, self.form, row, out);
+            if order.descending {
+                out[start..].iter_mut().for_each(|byte| *byte = !*byte);
+            }
+        }
+    }
+
+    pub(crate) fn write_all(&self, rows: usize, out: &mut Rows) {
+        out.clear();
+        (0..rows).for_each(|row| out.push_with(|bytes| self.write(row, bytes)));
+    }
+}
+
+#[inline(always)]
+fn put_value(column: &Column<'_>, form: Form, row: usize, out: &mut Vec<u8>) {
+    match &column.values {
+        Values::Bool(values) => integer::put(values.value(row).into(), out),
+        Values::Int16(values) => integer::put(values[row].into(), out),
+        Values::Int32(values) => integer::put(values[row].into(), out),
+        Values::Int64(values) => integer::put(values[row], out),
+        Values::Int128(values) => match i64::try_from(values[row]) {
+            Ok(narrow) => integer::put(narrow, out),
+            Err(_) => integer::put_wide(i256::from_i128(values[row]), out),
+        },
+        Values::Int256(values) => integer::put_wide(values[row], out),
+        Values::Float32(values) if form == Form::Row => put_fixed(values[row].to_be_bytes(), out),
+        Values::Float64(values) if form == Form::Row => put_fixed(values[row].to_be_bytes(), out),
+        Values::Float32(values) => put_float_key(values[row].into(), out),
+        Values::Float64(values) => put_float_key(values[row], out),
+        Values::Interval(values) if form == Form::Key => {
+            integer::put_wide(i256::from_i128(interval_nanos(values[row])), out);
+        }
+        Values::Interval(values) => {
+            let interval = values[row];
+            for part in [interval.months.into(), interval.days.into(), interval.nanoseconds] {
+                integer::put(part, out);
+            }
+        }
+        Values::Uuid(values) => put_fixed(values[row], out),
+        Values::Bytes(offsets, data) => put_bytes(&data[span(offsets, row)], form, out),
+        Values::LargeBytes(offsets, data) => put_bytes(&data[span(offsets, row)], form, out),
+        Values::List(offsets, elements) => put_list(elements, span(offsets, row), form, out),
+    }
+}
+
+#[inline(always)]
+fn put_fixed<const N: usize>(bytes: [u8; N], out: &mut Vec<u8>) {
+    out.push(PRESENT);
+    out.extend_from_slice(&bytes);
+}
+
+fn put_float_key(value: f64, out: &mut Vec<u8>) {
+    let bits = canonical_bits(value);
+    put_fixed(if bits & SIGN == 0 { bits | SIGN } else { !bits }.to_be_bytes(), out);
+}
+
+#[inline(always)]
+fn put_bytes(bytes: &[u8], form: Form, out: &mut Vec<u8>) {
+    if form == Form::Row {
+        integer::put(bytes.len() as i64, out);
+        return out.extend_from_slice(bytes);
+    }
+    out.push(PRESENT);
+    if bytes.iter().fold(u8::MAX, |least, byte| least.min(*byte)) > ESCAPE {
+        out.extend_from_slice(bytes);
+    } else {
+        for &byte in bytes {
+            if byte > ESCAPE { out.push(byte) } else { out.extend([ESCAPE, byte + 1]) }
+        }
+    }
+    out.push(END);
+}
+
+fn put_list(elements: &Column<'_>, rows: std::ops::Range<usize>, form: Form, out: &mut Vec<u8>) {
+    out.push(PRESENT);
+    for row in rows {
+        if elements.is_null(row) {
+            out.push(NULL_LAST);
+        } else {
+            put_value(elements, form, row, out);
+        }
+    }
+    out.push(END);
+}

@@ -1,0 +1,260 @@
+//! Ordered reads: a merge of segments and runs, in which the newest entry for a key wins.
+//!
+//! A run is not opened until the merge reaches its first key, and is read a few blocks at a time,
+//! so memory follows the number of runs that overlap, not their size.
+
+use std::{collections::VecDeque, ops::Range, sync::Arc};
+
+use bytes::Bytes;
+use noetl_codec::Rows;
+use noetl_core::Result;
+
+use crate::{
+    Entry, Snapshot, lookup,
+    run::{Block, Directory, Index},
+    segment::Segment,
+    table::View,
+};
+
+/// Read-ahead doubles up to this, which all the overlapping runs share.
+const READ_AHEAD_BLOCKS: usize = 256;
+const READ_AHEAD_BYTES_PER_RUN: u64 = 1 << 20;
+/// A read of more blocks than this is part of a long scan.
+const SHORT_READ_BLOCKS: usize = 2;
+/// One call returns little more than this, however many entries were asked for.
+const ENTRIES_BYTES: usize = 8 << 20;
+
+#[derive(Debug, Default)]
+pub struct Entries {
+    pub keys: Rows,
+    pub values: Rows,
+}
+
+/// Reads a table in ascending order, as it was when the cursor was made.
+pub struct Cursor {
+    view: View,
+    from: Vec<u8>,
+    below: Option<Vec<u8>>,
+    merger: Option<Merger>,
+}
+
+impl Cursor {
+    pub(crate) fn new(view: View, from: &[u8], below: Option<&[u8]>) -> Self {
+        Self { view, from: from.to_vec(), below: below.map(<[u8]>::to_vec), merger: None }
+    }
+
+    /// At least one entry, or `None` at the end. It may return fewer than asked for before then.
+    /// If it fails or is dropped half way, the cursor must not be used again.
+    pub async fn next(&mut self, max_entries: usize) -> Result<Option<Entries>> {
+        let mut entries = Entries::default();
+        self.visit(|(key, value)| {
+            let Some(value) = value else { return true };
+            entries.keys.push(key);
+            entries.values.push(value);
+            let bytes = entries.keys.bytes().len() + entries.values.bytes().len();
+            entries.keys.len() < max_entries && bytes < ENTRIES_BYTES
+        })
+        .await?;
+        Ok((!entries.keys.is_empty()).then_some(entries))
+    }
+
+    /// Passes on entries, deleted ones too, until `take` says false. False at the end.
+    pub(crate) async fn visit(&mut self, mut take: impl FnMut(Entry<'_>) -> bool) -> Result<bool> {
+        let below = self.below.as_deref();
+        let merger = match &mut self.merger {
+            Some(merger) => merger,
+            unopened => unopened.insert(Merger::open(&self.view, &self.from, below).await?),
+        };
+        loop {
+            match merger.drain(&mut take) {
+                Stop::Enough => return Ok(true),
+                Stop::End => return Ok(false),
+                Stop::Starved => merger.load(&self.view.snapshot, &self.from, below).await?,
+            }
+        }
+    }
+}
+
+pub(crate) enum Stop {
+    Enough,
+    End,
+    /// The next entry may be in a block that is not loaded.
+    Starved,
+}
+
+enum Page {
+    Segment(Arc<Segment>),
+    Block(Arc<Block>),
+    /// Nothing is loaded, and no key to come is below this.
+    Pending(Bytes),
+}
+
+struct Source {
+    /// Lower is newer.
+    age: usize,
+    page: Page,
+    unread: Range<usize>,
+    run: Option<Box<RunScan>>,
+}
+
+/// What is left of a run.
+struct RunScan {
+    place: usize,
+    index: Arc<Index>,
+    sections: Range<usize>,
+    /// The section being read, with its blocks that are not loaded yet.
+    section: Option<(usize, Arc<Directory>, Range<usize>)>,
+    loaded: VecDeque<Arc<Block>>,
+    read_ahead: usize,
+}
+
+impl Source {
+    #[inline]
+    fn entry(&self) -> Entry<'_> {
+        match &self.page {
+            Page::Segment(segment) => segment.entry(self.unread.start),
+            Page::Block(block) => block.entry(self.unread.start),
+            Page::Pending(bound) => (bound, None),
+        }
+    }
+
+    /// Among equal keys, a pending source comes first, so that it is loaded before any is chosen.
+    #[inline]
+    fn rank(&self) -> (&[u8], bool, usize) {
+        (self.entry().0, !self.unread.is_empty(), self.age)
+    }
+}
+
+pub(crate) struct Merger {
+    /// By descending rank, so the next entry is the last source's.
+    sources: Vec<Source>,
+}
+
+impl Merger {
+    pub(crate) fn of_segments(
+        segments: &[Arc<Segment>],
+        from: &[u8],
+        below: Option<&[u8]>,
+    ) -> Self {
+        let mut merger = Self { sources: Vec::new() };
+        for (age, segment) in segments.iter().enumerate() {
+            let unread = segment.seek(from)..below.map_or(segment.len(), |key| segment.seek(key));
+            merger.insert(Source { age, page: Page::Segment(segment.clone()), unread, run: None });
+        }
+        merger
+    }
+
+    async fn open(view: &View, from: &[u8], below: Option<&[u8]>) -> Result<Self> {
+        let mut merger = Self::of_segments(&view.segments, from, below);
+        let runs = view.snapshot.runs_of(view.table);
+        for (&place, index) in runs.iter().zip(lookup::indexes(&view.snapshot, &runs).await?) {
+            let sections = index.overlapping(view.table, from, below);
+            let Some(first) = index.sections[sections.clone()].first() else { continue };
+            let page = Page::Pending(first.start.clone());
+            let loaded = VecDeque::new();
+            let run = RunScan { place, index, sections, section: None, loaded, read_ahead: 1 };
+            let age = view.segments.len() + place;
+            merger.place(Source { age, page, unread: 0..0, run: Some(Box::new(run)) });
+        }
+        Ok(merger)
+    }
+
+    pub(crate) fn drain(&mut self, mut take: impl FnMut(Entry<'_>) -> bool) -> Stop {
+        loop {
+            let Some((first, rest)) = self.sources.split_last_mut() else { return Stop::End };
+            if first.unread.is_empty() {
+                return Stop::Starved;
+            }
+            let limit = rest.last().map(|second| second.entry().0);
+            if limit == Some(first.entry().0) {
+                let mut older = self.sources.remove(self.sources.len() - 2);
+                older.unread.start += 1;
+                self.insert(older);
+                continue;
+            }
+            let mut more = true;
+            while more && !first.unread.is_empty() {
+                if let Page::Segment(segment) = &first.page {
+                    segment.prefetch_after(first.unread.start);
+                }
+                let entry = first.entry();
+                if limit.is_some_and(|limit| entry.0 >= limit) {
+                    break;
+                }
+                more = take(entry);
+                first.unread.start += 1;
+            }
+            if let Some(moved) = self.sources.pop() {
+                self.insert(moved);
+            }
+            if !more {
+                return Stop::Enough;
+            }
+        }
+    }
+
+    /// Puts a source back in order, unless it has ended.
+    fn insert(&mut self, mut source: Source) {
+        if source.unread.is_empty() {
+            if source.run.is_none() {
+                return;
+            }
+            source.page = Page::Pending(Bytes::new());
+        }
+        self.place(source);
+    }
+
+    fn place(&mut self, source: Source) {
+        let rank = source.rank();
+        let at = self.sources.partition_point(|other| other.rank() > rank);
+        self.sources.insert(at, source);
+    }
+
+    /// Gives the starved source its next block.
+    async fn load(&mut self, snapshot: &Snapshot, from: &[u8], below: Option<&[u8]>) -> Result<()> {
+        let open = self.sources.iter().filter(|source| !source.unread.is_empty()).count();
+        let Some(mut source) = self.sources.pop() else { return Ok(()) };
+        let Some(run) = &mut source.run else { return Ok(()) };
+        run.read_ahead = run.read_ahead.min(READ_AHEAD_BLOCKS / (open + 1)).max(1);
+        if let Some(block) = run.next_block(snapshot, from, below).await? {
+            source.unread = block.seek(from)..below.map_or(block.len(), |key| block.seek(key));
+            source.page = Page::Block(block);
+            self.insert(source);
+        }
+        Ok(())
+    }
+}
+
+impl RunScan {
+    async fn next_block(
+        &mut self,
+        snapshot: &Snapshot,
+        from: &[u8],
+        below: Option<&[u8]>,
+    ) -> Result<Option<Arc<Block>>> {
+        let reader = snapshot.reader(self.place);
+        while self.loaded.is_empty() {
+            match &mut self.section {
+                Some((section, directory, blocks)) if blocks.start < blocks.end => {
+                    let (mut wanted, mut bytes) = (Vec::new(), 0);
+                    while wanted.len() < self.read_ahead && bytes < READ_AHEAD_BYTES_PER_RUN {
+                        let Some(block) = blocks.next() else { break };
+                        bytes += directory.blocks[block].bytes;
+                        wanted.push(block);
+                    }
+                    let short = self.read_ahead <= SHORT_READ_BLOCKS;
+                    let section = &self.index.sections[*section];
+                    self.loaded = reader.blocks(section, directory, &wanted, short).await?.into();
+                    self.read_ahead *= 2;
+                }
+                _ => {
+                    let Some(section) = self.sections.next() else { return Ok(None) };
+                    let directory = reader.directory(&self.index.sections[section]).await?;
+                    let blocks = directory.overlapping(from, below);
+                    self.section = Some((section, directory, blocks));
+                }
+            }
+        }
+        Ok(self.loaded.pop_front())
+    }
+}

@@ -1,0 +1,123 @@
+//! Point reads in batches. Each run is asked once, newest first, for the keys still undecided,
+//! and each of its blocks is read at most once.
+
+use std::{
+    ops::Range,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use noetl_codec::Rows;
+use noetl_core::{Result, TableId};
+
+use crate::{
+    Entry, Snapshot,
+    run::{Block, Index, RunReader, key_hash},
+    table::View,
+};
+
+const CONCURRENT_INDEXES: usize = 16;
+/// Bounds the blocks held at once, to about a megabyte for each.
+const CONCURRENT_SECTIONS: usize = 4;
+
+/// Values copied end to end, so that they keep no block in memory.
+pub(crate) struct Found {
+    pub(crate) values: Vec<u8>,
+    pub(crate) places: Vec<Option<Range<usize>>>,
+    decided: Vec<bool>,
+}
+
+impl Found {
+    fn decide(&mut self, key: usize, (_, value): Entry<'_>) {
+        self.decided[key] = true;
+        self.places[key] = value.map(|value| {
+            self.values.extend_from_slice(value);
+            self.values.len() - value.len()..self.values.len()
+        });
+    }
+}
+
+pub(crate) async fn find(view: &View, keys: &Rows) -> Result<Found> {
+    let count = keys.len();
+    let mut found =
+        Found { values: Vec::new(), places: vec![None; count], decided: vec![false; count] };
+    let mut pending: Vec<usize> = (0..count).collect();
+    for segment in &view.segments {
+        pending.retain(|key| segment.find(keys.get(*key)).map(|e| found.decide(*key, e)).is_none());
+    }
+    let runs = view.snapshot.runs_of(view.table);
+    if pending.is_empty() || runs.is_empty() {
+        return Ok(found);
+    }
+    view.snapshot.counters().lookups.fetch_add(pending.len() as u64, Relaxed);
+    // In key order, those of one section and of one block are neighbours.
+    pending.sort_unstable_by_key(|key| keys.get(*key));
+    let hashes: Vec<u64> = keys.iter().map(key_hash).collect();
+    for (run, index) in runs.iter().zip(indexes(&view.snapshot, &runs).await?) {
+        let probe =
+            Probe { reader: view.snapshot.reader(*run), index: &index, keys, hashes: &hashes };
+        probe.run(view.table, &pending, &mut found).await?;
+        pending.retain(|key| !found.decided[*key]);
+    }
+    Ok(found)
+}
+
+pub(crate) async fn indexes(snapshot: &Snapshot, runs: &[usize]) -> Result<Vec<Arc<Index>>> {
+    let reads: Vec<_> = runs.iter().map(|run| snapshot.reader(*run).index()).collect();
+    stream::iter(reads).buffered(CONCURRENT_INDEXES).try_collect().await
+}
+
+#[derive(Clone, Copy)]
+struct Probe<'a> {
+    reader: RunReader<'a>,
+    index: &'a Index,
+    keys: &'a Rows,
+    hashes: &'a [u64],
+}
+
+/// The blocks read from a section, and each key that passed its filter with its block among them.
+type Candidates = (Vec<Arc<Block>>, Vec<(usize, usize)>);
+
+impl Probe<'_> {
+    async fn run(self, table: TableId, mut pending: &[usize], found: &mut Found) -> Result<()> {
+        let mut reads = Vec::new();
+        let below = pending.last().map(|key| [self.keys.get(*key), &[0]].concat());
+        let from = pending.first().map_or(&[][..], |key| self.keys.get(*key));
+        for section in self.index.overlapping(table, from, below.as_deref()) {
+            let start = &self.index.sections[section].start[..];
+            pending = &pending[pending.partition_point(|key| self.keys.get(*key) < start)..];
+            let inside =
+                |key: &usize| self.index.section_of(table, self.keys.get(*key)) == Some(section);
+            let wanted = &pending[..pending.partition_point(inside)];
+            if !wanted.is_empty() {
+                self.reader.counters.runs_probed.fetch_add(wanted.len() as u64, Relaxed);
+                reads.push(self.section(section, wanted));
+            }
+        }
+        let mut reads = stream::iter(reads).buffer_unordered(CONCURRENT_SECTIONS);
+        while let Some((blocks, candidates)) = reads.try_next().await? {
+            for (key, block) in candidates {
+                if let Some(entry) = blocks[block].find(self.keys.get(key)) {
+                    found.decide(key, entry);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn section(self, section: usize, wanted: &[usize]) -> Result<Candidates> {
+        let section = &self.index.sections[section];
+        let directory = self.reader.directory(section).await?;
+        let (mut blocks, mut candidates) = (Vec::new(), Vec::new());
+        for &key in wanted {
+            if directory.may_contain(self.hashes[key]) {
+                let block = directory.block_of(self.keys.get(key));
+                if blocks.last() != Some(&block) {
+                    blocks.push(block);
+                }
+                candidates.push((key, blocks.len() - 1));
+            }
+        }
+        Ok((self.reader.blocks(section, &directory, &blocks, true).await?, candidates))
+    }
+}

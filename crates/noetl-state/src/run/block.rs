@@ -1,0 +1,81 @@
+//! A block: entries in key order, each a key length, a value length (-1 if deleted), and both.
+
+use bytes::Bytes;
+use noetl_codec::integer;
+use noetl_core::{Error, Result};
+
+use crate::Entry;
+
+#[inline]
+pub(super) fn put_entry((key, value): Entry<'_>, out: &mut Vec<u8>) {
+    integer::put(key.len() as i64, out);
+    integer::put(value.map_or(-1, |value| value.len() as i64), out);
+    out.extend_from_slice(key);
+    out.extend_from_slice(value.unwrap_or_default());
+}
+
+/// Where an entry's key starts and ends, and where its value ends, or 0 if it has none.
+#[derive(Clone, Copy)]
+struct Span {
+    key: u32,
+    value: u32,
+    end: u32,
+}
+
+pub(crate) struct Block {
+    bytes: Bytes,
+    spans: Vec<Span>,
+}
+
+impl Block {
+    pub(super) fn parse(bytes: Bytes) -> Result<Self> {
+        let spans =
+            spans(&bytes).ok_or_else(|| Error::corrupt("a block's entries are cut short"))?;
+        Ok(Self { bytes, spans })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.spans.len()
+    }
+
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.bytes.len() + self.spans.capacity() * size_of::<Span>()
+    }
+
+    #[inline]
+    pub(crate) fn entry(&self, index: usize) -> Entry<'_> {
+        let span = self.spans[index];
+        let value = (span.end > 0).then(|| &self.bytes[span.value as usize..span.end as usize]);
+        (self.key(span), value)
+    }
+
+    /// The place of the first key that is not below this one.
+    pub(crate) fn seek(&self, key: &[u8]) -> usize {
+        self.spans.partition_point(|span| self.key(*span) < key)
+    }
+
+    pub(crate) fn find(&self, key: &[u8]) -> Option<Entry<'_>> {
+        let index = self.seek(key);
+        (index < self.len()).then(|| self.entry(index)).filter(|entry| entry.0 == key)
+    }
+
+    #[inline]
+    fn key(&self, span: Span) -> &[u8] {
+        &self.bytes[span.key as usize..span.value as usize]
+    }
+}
+
+fn spans(bytes: &[u8]) -> Option<Vec<Span>> {
+    let mut spans = Vec::new();
+    let mut rest = bytes;
+    let at = |rest: &[u8]| (bytes.len() - rest.len()) as u32;
+    while !rest.is_empty() {
+        let (key_length, value_length) = (integer::take(&mut rest)?, integer::take(&mut rest)?);
+        let key = at(rest);
+        rest = rest.get(key_length.try_into().ok()?..)?;
+        let value = at(rest);
+        rest = rest.get(value_length.max(0) as usize..)?;
+        spans.push(Span { key, value, end: if value_length < 0 { 0 } else { at(rest) } });
+    }
+    Some(spans)
+}

@@ -1,0 +1,210 @@
+//! Turns entries, given in order of table and key, into the bytes of runs.
+
+use std::{mem::take, ops::Range};
+
+use bytes::Bytes;
+use noetl_cache::Pool;
+use noetl_core::{Epoch, TableId};
+use noetl_proto::{Run, RunTable};
+use prost::Message;
+
+use super::{
+    MAGIC, VERSION, block, filter,
+    frame::{self, Compressor},
+    index::{BOUND_BYTES, BlockPlace, Directory, Index, Section},
+};
+use crate::Entry;
+
+const BLOCK_BYTES: usize = 16 << 10;
+const SECTION_BLOCKS: usize = 64;
+/// A run ends with the section that takes it past this.
+const RUN_BYTES: u64 = 16 << 20;
+
+pub(crate) struct BuiltRun {
+    pub(crate) run: Run,
+    /// The object's bytes, in pieces.
+    pub(crate) pieces: Vec<Bytes>,
+    /// The frames that the disk cache may keep, each with its pool and its offset.
+    pub(crate) frames: Vec<(Pool, u64, Bytes)>,
+}
+
+pub(crate) struct RunBuilder {
+    compressor: Compressor,
+    run: Run,
+    index: Index,
+    pieces: Vec<Bytes>,
+    frames: Vec<(Pool, u64, Bytes)>,
+    table: RunTable,
+    uncached: bool,
+    section: Vec<u8>,
+    places: Vec<BlockPlace>,
+    hashes: Vec<u64>,
+    block: Vec<u8>,
+    block_start: Bytes,
+    last_key_in_block: Range<usize>,
+    /// The last key of the table's previous block in this run.
+    previous_key: Vec<u8>,
+    finished: Vec<BuiltRun>,
+}
+
+impl RunBuilder {
+    pub(crate) fn new(lease: u64, level: u32, max_epoch: Epoch) -> Self {
+        Self {
+            compressor: Compressor::for_level(level),
+            run: Run { lease, level, max_epoch, ..Run::default() },
+            index: Index::default(),
+            pieces: Vec::new(),
+            frames: Vec::new(),
+            table: RunTable::default(),
+            uncached: false,
+            section: Vec::new(),
+            places: Vec::new(),
+            hashes: Vec::new(),
+            block: Vec::new(),
+            block_start: Bytes::new(),
+            last_key_in_block: 0..0,
+            previous_key: Vec::new(),
+            finished: Vec::new(),
+        }
+    }
+
+    pub(crate) fn start_table(&mut self, table: TableId, uncached: bool) {
+        self.end_table();
+        self.table.table = table;
+        self.uncached = uncached;
+        self.compressor.reset();
+    }
+
+    #[inline]
+    pub(crate) fn add(&mut self, (key, value): Entry<'_>) {
+        if self.block.is_empty() {
+            self.block_start = self.separator(key);
+        }
+        block::put_entry((key, value), &mut self.block);
+        self.hashes.push(filter::key_hash(key));
+        self.table.tombstones += u64::from(value.is_none());
+        let key_end = self.block.len() - value.map_or(0, <[u8]>::len);
+        self.last_key_in_block = key_end - key.len()..key_end;
+        if self.block.len() >= BLOCK_BYTES {
+            self.end_full_block();
+        }
+    }
+
+    /// The runs that are complete so far.
+    pub(crate) fn take_finished(&mut self) -> Vec<BuiltRun> {
+        take(&mut self.finished)
+    }
+
+    pub(crate) fn finish(mut self) -> Vec<BuiltRun> {
+        self.end_run();
+        self.finished
+    }
+
+    /// A short prefix of a block's first key that is above all keys before it.
+    #[cold]
+    fn separator(&self, key: &[u8]) -> Bytes {
+        let shared = key.iter().zip(&self.previous_key).take_while(|(a, b)| a == b).count();
+        Bytes::copy_from_slice(&key[..key.len().min(BOUND_BYTES.max(shared + 1))])
+    }
+
+    #[cold]
+    fn end_full_block(&mut self) {
+        if self.places.is_empty() {
+            self.section.reserve(SECTION_BLOCKS * (BLOCK_BYTES + BLOCK_BYTES / 8));
+        }
+        self.end_block();
+        if self.places.len() == SECTION_BLOCKS
+            || self.section.len() > 2 * SECTION_BLOCKS * BLOCK_BYTES
+        {
+            self.end_section();
+            if self.run.bytes >= RUN_BYTES {
+                self.end_run();
+            }
+        }
+    }
+
+    fn end_block(&mut self) {
+        if self.block.is_empty() {
+            return;
+        }
+        let start = self.section.len();
+        self.compressor.put(&self.block, &mut self.section);
+        self.places.push(BlockPlace {
+            start: take(&mut self.block_start),
+            offset: self.run.bytes + start as u64,
+            bytes: (self.section.len() - start) as u64,
+        });
+        self.block[self.last_key_in_block.clone()].clone_into(&mut self.previous_key);
+        self.block.clear();
+    }
+
+    fn end_section(&mut self) {
+        self.end_block();
+        let Some(first) = self.places.first() else { return };
+        let start = first.start.clone();
+        let filter = filter::build(&self.hashes).into();
+        let directory = Directory { blocks: take(&mut self.places), filter };
+        let blocks_bytes = self.section.len();
+        frame::put_raw(&directory.encode_to_vec(), &mut self.section);
+        self.section.shrink_to_fit();
+
+        let (piece, offset) = (Bytes::from(take(&mut self.section)), self.run.bytes);
+        let directory_offset = offset + blocks_bytes as u64;
+        self.frames.push((Pool::Meta, directory_offset, piece.slice(blocks_bytes..)));
+        for place in directory.blocks.iter().filter(|_| !self.uncached) {
+            let at = (place.offset - offset) as usize;
+            self.frames.push((
+                Pool::Data,
+                place.offset,
+                piece.slice(at..at + place.bytes as usize),
+            ));
+        }
+        let last = &self.previous_key[..self.previous_key.len().min(BOUND_BYTES)];
+        self.index.sections.push(Section {
+            table: self.table.table,
+            start,
+            last: Bytes::copy_from_slice(last),
+            directory_offset,
+            directory_bytes: (piece.len() - blocks_bytes) as u64,
+            uncached: self.uncached,
+        });
+        self.table.entries += self.hashes.len() as u64;
+        self.table.bytes += piece.len() as u64;
+        self.run.bytes += piece.len() as u64;
+        self.hashes.clear();
+        self.pieces.push(piece);
+    }
+
+    fn end_table(&mut self) {
+        self.end_section();
+        self.previous_key.clear();
+        if self.table.entries > 0 {
+            self.run.tables.push(self.table);
+        }
+        self.table = RunTable { table: self.table.table, ..RunTable::default() };
+    }
+
+    fn end_run(&mut self) {
+        self.end_table();
+        if self.pieces.is_empty() {
+            return;
+        }
+        let mut tail = Vec::new();
+        frame::put_raw(&take(&mut self.index).encode_to_vec(), &mut tail);
+        tail.extend(VERSION.to_le_bytes().into_iter().chain(MAGIC));
+        let (tail, index_offset) = (Bytes::from(tail), take(&mut self.run.bytes));
+        let run = Run {
+            // Workers share a lease, and a disk cache may outlive its cluster, so nothing that
+            // counts would be unique.
+            sequence: rand::random::<u64>() >> 1,
+            bytes: index_offset + tail.len() as u64,
+            index_offset,
+            tables: take(&mut self.run.tables),
+            ..self.run
+        };
+        self.frames.push((Pool::Meta, index_offset, tail.clone()));
+        self.pieces.push(tail);
+        let (pieces, frames) = (take(&mut self.pieces), take(&mut self.frames));
+        self.finished.push(BuiltRun { run, pieces, frames });
+    }
+}

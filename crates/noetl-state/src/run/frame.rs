@@ -1,0 +1,77 @@
+//! The checksummed, optionally compressed wrapper around each part of a run.
+
+use bytes::Bytes;
+use noetl_core::{Error, Result};
+
+const RAW: u8 = 0;
+const LZ4: u8 = 1;
+/// How many blocks are stored raw, untried, after one that did not compress well.
+const UNTRIED_BLOCKS: u32 = 15;
+
+pub(super) fn put_raw(payload: &[u8], out: &mut Vec<u8>) {
+    put(payload, payload.len(), RAW, out);
+}
+
+fn put(payload: &[u8], raw_length: usize, codec: u8, out: &mut Vec<u8>) {
+    let start = out.len();
+    out.extend_from_slice(payload);
+    out.extend_from_slice(&(raw_length as u32).to_le_bytes());
+    out.push(codec);
+    let checksum = crc32fast::hash(&out[start..]);
+    out.extend_from_slice(&checksum.to_le_bytes());
+}
+
+/// Checks a frame, and gives its payload in a buffer of its own.
+pub(super) fn open(frame: &[u8]) -> Result<Bytes> {
+    let damaged = || Error::corrupt("its checksum does not match");
+    let (checked, checksum) = frame.split_last_chunk().ok_or_else(damaged)?;
+    if crc32fast::hash(checked) != u32::from_le_bytes(*checksum) {
+        return Err(damaged());
+    }
+    let (payload, [length @ .., codec]) = checked.split_last_chunk::<5>().ok_or_else(damaged)?;
+    match *codec {
+        RAW => Ok(Bytes::copy_from_slice(payload)),
+        LZ4 => lz4_flex::block::decompress(payload, u32::from_le_bytes(*length) as usize)
+            .map(Bytes::from)
+            .map_err(Error::corrupt),
+        other => Err(Error::corrupt(format!("compression {other} is unknown"))),
+    }
+}
+
+/// Compresses blocks for as long as that pays.
+pub(super) struct Compressor {
+    least_saving_percent: usize,
+    untried: u32,
+    scratch: Vec<u8>,
+}
+
+impl Compressor {
+    /// Level 0 is written while the pipeline waits and is soon rewritten, so it asks for more.
+    pub(super) fn for_level(level: u32) -> Self {
+        let least_saving_percent = if level == 0 { 50 } else { 12 };
+        Self { least_saving_percent, untried: 0, scratch: Vec::new() }
+    }
+
+    /// The next blocks are of another kind.
+    pub(super) fn reset(&mut self) {
+        self.untried = 0;
+    }
+
+    pub(super) fn put(&mut self, block: &[u8], out: &mut Vec<u8>) {
+        if self.untried > 0 {
+            self.untried -= 1;
+            return put_raw(block, out);
+        }
+        self.scratch.resize(lz4_flex::block::get_maximum_output_size(block.len()), 0);
+        let length =
+            lz4_flex::block::compress_into(block, &mut self.scratch).unwrap_or(block.len());
+        if length * 100 > block.len() * (100 - self.least_saving_percent) {
+            self.untried = UNTRIED_BLOCKS;
+        }
+        if length < block.len() {
+            put(&self.scratch[..length], block.len(), LZ4, out);
+        } else {
+            put_raw(block, out);
+        }
+    }
+}

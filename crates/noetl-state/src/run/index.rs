@@ -1,0 +1,134 @@
+//! The two levels of a run's index, stored as protobuf messages.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use noetl_core::{Error, Result, TableId};
+use prost::Message;
+
+use super::{MAGIC, VERSION, filter, frame};
+
+/// A section's outer keys are cut to this length, so that large keys leave the index small.
+pub(super) const BOUND_BYTES: usize = 64;
+
+#[derive(Message)]
+pub(crate) struct Index {
+    /// By table, then by key.
+    #[prost(message, repeated, tag = "1")]
+    pub(crate) sections: Vec<Section>,
+}
+
+#[derive(Message)]
+pub(crate) struct Section {
+    #[prost(uint64, tag = "1")]
+    pub(crate) table: TableId,
+    /// Not above any key here, and above every key of the table's earlier sections.
+    #[prost(bytes = "bytes", tag = "2")]
+    pub(crate) start: Bytes,
+    /// The first [`BOUND_BYTES`] of the last key.
+    #[prost(bytes = "bytes", tag = "3")]
+    pub(crate) last: Bytes,
+    #[prost(uint64, tag = "4")]
+    pub(crate) directory_offset: u64,
+    #[prost(uint64, tag = "5")]
+    pub(crate) directory_bytes: u64,
+    /// Its blocks stay out of the disk cache.
+    #[prost(bool, tag = "6")]
+    pub(crate) uncached: bool,
+}
+
+#[derive(Message)]
+pub(crate) struct Directory {
+    /// End to end in the run.
+    #[prost(message, repeated, tag = "1")]
+    pub(crate) blocks: Vec<BlockPlace>,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub(crate) filter: Bytes,
+}
+
+#[derive(Message)]
+pub(crate) struct BlockPlace {
+    /// Not above any key here, and above every key of earlier blocks.
+    #[prost(bytes = "bytes", tag = "1")]
+    pub(crate) start: Bytes,
+    #[prost(uint64, tag = "2")]
+    pub(crate) offset: u64,
+    #[prost(uint64, tag = "3")]
+    pub(crate) bytes: u64,
+}
+
+impl Index {
+    /// Reads the end of a run.
+    pub(super) fn parse(tail: &[u8]) -> Result<Self> {
+        let (frame, version) = tail
+            .strip_suffix(&MAGIC)
+            .and_then(|rest| rest.split_last_chunk())
+            .ok_or_else(|| Error::corrupt("it does not end as a run does"))?;
+        match u32::from_le_bytes(*version) {
+            VERSION => Self::decode(frame::open(frame)?).map_err(Error::corrupt),
+            other => Err(Error::corrupt(format!(
+                "it has format version {other}, and this NoETL reads version {VERSION}"
+            ))),
+        }
+    }
+
+    /// The sections that may have keys in a range.
+    pub(crate) fn overlapping(
+        &self,
+        table: TableId,
+        from: &[u8],
+        below: Option<&[u8]>,
+    ) -> Range<usize> {
+        let sections = &self.sections;
+        let first = sections.partition_point(|s| (s.table, &s.start[..]) <= (table, from));
+        let reaches = |index: &usize| sections[*index].reaches(table, from);
+        let first = first.checked_sub(1).filter(reaches).unwrap_or(first);
+        let starts_below = |s: &Section| below.is_none_or(|below| &s.start[..] < below);
+        first..first + sections[first..].partition_point(|s| s.table == table && starts_below(s))
+    }
+
+    /// The one section that may have a key.
+    #[inline]
+    pub(crate) fn section_of(&self, table: TableId, key: &[u8]) -> Option<usize> {
+        let after = self.sections.partition_point(|s| (s.table, &s.start[..]) <= (table, key));
+        after.checked_sub(1).filter(|index| self.sections[*index].reaches(table, key))
+    }
+}
+
+impl Section {
+    pub(super) fn directory(&self) -> Range<u64> {
+        self.directory_offset..self.directory_offset + self.directory_bytes
+    }
+
+    fn reaches(&self, table: TableId, key: &[u8]) -> bool {
+        self.table == table && key[..key.len().min(BOUND_BYTES)] <= self.last[..]
+    }
+}
+
+impl Directory {
+    pub(super) fn parse(frame: &[u8]) -> Result<Self> {
+        Self::decode(frame::open(frame)?).map_err(Error::corrupt)
+    }
+
+    #[inline]
+    pub(crate) fn may_contain(&self, key_hash: u64) -> bool {
+        filter::may_contain(&self.filter, key_hash)
+    }
+
+    /// The one block that may have a key.
+    pub(crate) fn block_of(&self, key: &[u8]) -> usize {
+        self.blocks.partition_point(|block| &block.start[..] <= key).saturating_sub(1)
+    }
+
+    /// The blocks that may have keys in a range.
+    pub(crate) fn overlapping(&self, from: &[u8], below: Option<&[u8]>) -> Range<usize> {
+        let starts_below = |block: &BlockPlace| below.is_none_or(|below| &block.start[..] < below);
+        self.block_of(from)..self.blocks.partition_point(starts_below)
+    }
+}
+
+impl BlockPlace {
+    pub(super) fn extent(&self) -> Range<u64> {
+        self.offset..self.offset + self.bytes
+    }
+}

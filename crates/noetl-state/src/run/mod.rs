@@ -1,0 +1,46 @@
+//! The run format, version 1.
+//!
+//! ```text
+//! run     = section* frame(Index) version:u32 "NRUN"
+//! section = frame(block)+ frame(Directory)
+//! frame   = payload raw_length:u32 codec:u8 crc32:u32
+//! ```
+//! A section holds a range of one table's keys. A reader needs the small index, and then only the
+//! directories and blocks of the keys that it wants.
+
+mod block;
+mod builder;
+mod filter;
+mod frame;
+mod index;
+mod reader;
+
+use noetl_proto::{Run, RunId};
+use object_store::path::Path;
+
+pub(crate) use block::Block;
+pub(crate) use builder::{BuiltRun, RunBuilder};
+pub(crate) use filter::key_hash;
+pub(crate) use index::{Directory, Index};
+pub(crate) use reader::{Cached, PartId, RunReader};
+
+/// Where runs are kept in the object store.
+pub const RUN_FOLDER: &str = "state";
+
+const VERSION: u32 = 1;
+const MAGIC: [u8; 4] = *b"NRUN";
+
+pub fn run_path(id: RunId) -> Path {
+    Path::from(format!("{RUN_FOLDER}/{}-{}.run", id.lease, id.sequence))
+}
+
+/// `None` for an object that is not a run.
+pub fn parse_run_path(path: &Path) -> Option<RunId> {
+    let (lease, sequence) = path.filename()?.strip_suffix(".run")?.split_once('-')?;
+    let id = RunId { lease: lease.parse().ok()?, sequence: sequence.parse().ok()? };
+    (run_path(id) == *path).then_some(id)
+}
+
+pub(crate) fn id_of(run: &Run) -> RunId {
+    RunId { lease: run.lease, sequence: run.sequence }
+}

@@ -1,0 +1,269 @@
+//! Reads the parts of a run: from memory, else the disk cache, else the object store.
+//!
+//! Every part is checked wherever it came from. A bad cached copy is dropped and fetched again.
+
+use std::{
+    ops::Range,
+    slice,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, future::join_all, stream};
+use noetl_cache::{DiskCache, Pool};
+use noetl_core::{Error, ErrorKind, Result};
+use noetl_proto::Run;
+use object_store::{ObjectStoreExt, PutPayload};
+use prost::Message;
+
+use super::{Block, BuiltRun, Directory, Index, frame, id_of, index::Section, run_path};
+use crate::store::{ReadCounters, Shared};
+
+/// A run of at most this size is fetched in one request.
+const SMALL_RUN_BYTES: u64 = 64 << 10;
+/// Parts with no more than this between them are fetched in one request.
+const COALESCE_GAP_BYTES: u64 = 64 << 10;
+const CONCURRENT_REQUESTS: usize = 16;
+/// Stands in a [`PartId`] for all of a small run.
+const WHOLE: u64 = u64::MAX;
+
+/// A run's lease and sequence, and an offset in it.
+pub(crate) type PartId = [u64; 3];
+
+/// What the memory cache holds.
+#[derive(Clone)]
+pub(crate) enum Cached {
+    Index(Arc<Index>),
+    Directory(Arc<Directory>),
+    Block(Arc<Block>),
+    Whole(Bytes),
+}
+
+impl Cached {
+    pub(crate) fn memory_bytes(&self) -> usize {
+        match self {
+            Self::Index(index) => index.encoded_len() + size_of_val(&index.sections[..]),
+            Self::Directory(d) => d.encoded_len() + size_of_val(&d.blocks[..]),
+            Self::Block(block) => block.memory_bytes(),
+            Self::Whole(bytes) => bytes.len(),
+        }
+    }
+}
+
+/// One kind of part, and where its copies go.
+#[derive(Clone, Copy)]
+struct Kind {
+    parse: fn(&[u8]) -> Result<Cached>,
+    pool: Option<Pool>,
+    keep_in_memory: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct RunReader<'a> {
+    pub(crate) store: &'a Shared,
+    pub(crate) counters: &'a ReadCounters,
+    pub(crate) run: &'a Run,
+}
+
+impl RunReader<'_> {
+    pub(crate) async fn index(self) -> Result<Arc<Index>> {
+        let parse = |bytes: &[u8]| Ok(Cached::Index(Arc::new(Index::parse(bytes)?)));
+        match self.metadata(self.run.index_offset..self.run.bytes, parse).await? {
+            Cached::Index(index) => Ok(index),
+            _ => Err(self.overlapping_parts()),
+        }
+    }
+
+    pub(crate) async fn directory(self, section: &Section) -> Result<Arc<Directory>> {
+        let parse = |bytes: &[u8]| Ok(Cached::Directory(Arc::new(Directory::parse(bytes)?)));
+        match self.metadata(section.directory(), parse).await? {
+            Cached::Directory(directory) => Ok(directory),
+            _ => Err(self.overlapping_parts()),
+        }
+    }
+
+    /// Reads blocks, named in ascending order. A long scan passes `keep_in_memory: false`, so as
+    /// not to push out what lookups use.
+    pub(crate) async fn blocks(
+        self,
+        section: &Section,
+        directory: &Directory,
+        blocks: &[usize],
+        keep_in_memory: bool,
+    ) -> Result<Vec<Arc<Block>>> {
+        let parse = |bytes: &[u8]| Ok(Cached::Block(Arc::new(Block::parse(frame::open(bytes)?)?)));
+        let kind = Kind { parse, pool: (!section.uncached).then_some(Pool::Data), keep_in_memory };
+        let extents: Vec<_> =
+            blocks.iter().map(|block| directory.blocks[*block].extent()).collect();
+        let block = |part| match part {
+            Cached::Block(block) => Ok(block),
+            _ => Err(self.overlapping_parts()),
+        };
+        self.parts(&extents, kind).await?.into_iter().map(block).collect()
+    }
+
+    /// Gives the disk cache the parts that it wants for this run's level.
+    pub(crate) async fn refill(self, disk: &DiskCache) -> Result<()> {
+        let data = disk.refills(Pool::Data, self.run.level);
+        if !data && !disk.refills(Pool::Meta, self.run.level) {
+            return Ok(());
+        }
+        for section in &self.index().await?.sections {
+            let directory = self.directory(section).await?;
+            if data && !section.uncached {
+                let extents: Vec<_> = directory.blocks.iter().map(|block| block.extent()).collect();
+                for (extent, bytes) in extents.iter().zip(self.fetch(&extents).await?) {
+                    disk.insert(Pool::Data, &disk_key(self.run, extent.start), bytes).await;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn metadata(self, at: Range<u64>, parse: fn(&[u8]) -> Result<Cached>) -> Result<Cached> {
+        if let Some(part) = self.store.memory.get(&part_id(self.run, at.start)) {
+            return Ok(part);
+        }
+        let kind = Kind { parse, pool: Some(Pool::Meta), keep_in_memory: true };
+        Ok(self.parts(slice::from_ref(&at), kind).await?.remove(0))
+    }
+
+    async fn parts(self, extents: &[Range<u64>], kind: Kind) -> Result<Vec<Cached>> {
+        let memory = &self.store.memory;
+        let mut parts: Vec<_> =
+            extents.iter().map(|extent| memory.get(&part_id(self.run, extent.start))).collect();
+        let mut missing: Vec<_> = (0..parts.len()).filter(|i| parts[*i].is_none()).collect();
+        if !missing.is_empty() {
+            // Boxed, so that the callers' futures stay small where everything is in memory.
+            Box::pin(self.load(extents, kind, &mut missing, &mut parts)).await?;
+        }
+        Ok(parts.into_iter().flatten().collect())
+    }
+
+    async fn load(
+        self,
+        extents: &[Range<u64>],
+        kind: Kind,
+        missing: &mut Vec<usize>,
+        parts: &mut [Option<Cached>],
+    ) -> Result<()> {
+        let mut found = |index: usize, part: Cached| {
+            if kind.keep_in_memory {
+                self.store.memory.insert(part_id(self.run, extents[index].start), part.clone());
+            }
+            parts[index] = Some(part);
+        };
+        let key = |index: usize| disk_key(self.run, extents[index].start);
+        let in_memory = self.store.memory.contains_key(&part_id(self.run, WHOLE));
+        let disk = self.store.disk.as_ref().zip(kind.pool).filter(|_| !in_memory);
+        if let Some((disk, pool)) = disk {
+            let keys: Vec<_> = missing.iter().map(|index| key(*index)).collect();
+            let reads: Vec<_> = keys.iter().map(|key| disk.get(pool, key)).collect();
+            for (index, copy) in std::mem::take(missing).into_iter().zip(join_all(reads).await) {
+                match copy.map(|bytes| (kind.parse)(&bytes)) {
+                    Some(Ok(part)) => found(index, part),
+                    Some(Err(_)) => {
+                        disk.remove(pool, &key(index));
+                        missing.push(index);
+                    }
+                    None => missing.push(index),
+                }
+            }
+        }
+        if !in_memory {
+            self.counters.cache_misses.fetch_add(missing.len() as u64, Relaxed);
+        }
+        let wanted: Vec<_> = missing.iter().map(|index| extents[*index].clone()).collect();
+        for (index, bytes) in missing.iter().zip(self.fetch(&wanted).await?) {
+            let part = (kind.parse)(&bytes).map_err(|error| {
+                self.store.memory.remove(&part_id(self.run, WHOLE));
+                self.placed(error.context(format!("at byte {}", extents[*index].start)))
+            })?;
+            found(*index, part);
+            if let Some((disk, pool)) = disk {
+                disk.offer(pool, &key(*index), bytes);
+            }
+        }
+        Ok(())
+    }
+
+    /// Gets ascending extents from the object store, in few requests.
+    async fn fetch(self, extents: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let close = |a: &Range<u64>, b: &Range<u64>| b.start <= a.end + COALESCE_GAP_BYTES;
+        let requests: Vec<_> = extents.chunk_by(close).map(|near| self.fetch_near(near)).collect();
+        stream::iter(requests).buffered(CONCURRENT_REQUESTS).try_concat().await
+    }
+
+    async fn fetch_near(self, extents: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let small = self.run.bytes <= SMALL_RUN_BYTES;
+        let span = if small {
+            0..self.run.bytes
+        } else {
+            extents[0].start..extents[extents.len() - 1].end
+        };
+        let bytes = match self.store.memory.get(&part_id(self.run, WHOLE)) {
+            Some(Cached::Whole(bytes)) => bytes,
+            _ => {
+                let path = run_path(id_of(self.run));
+                let read = self.store.objects.get_range(&path, span.clone()).await;
+                let bytes = read.map_err(|error| self.placed(error.into()))?;
+                if small && bytes.len() as u64 == self.run.bytes {
+                    self.store
+                        .memory
+                        .insert(part_id(self.run, WHOLE), Cached::Whole(bytes.clone()));
+                }
+                bytes
+            }
+        };
+        let cut = |extent: &Range<u64>| {
+            let within = (extent.start - span.start) as usize..(extent.end - span.start) as usize;
+            let part = bytes.get(within).ok_or_else(|| Error::corrupt("it is cut short"));
+            part.map(|part| bytes.slice_ref(part)).map_err(|error| self.placed(error))
+        };
+        extents.iter().map(cut).collect()
+    }
+
+    fn overlapping_parts(self) -> Error {
+        self.placed(Error::corrupt("two of its parts are at one offset"))
+    }
+
+    fn placed(self, error: Error) -> Error {
+        let kind =
+            if error.kind() == ErrorKind::NotFound { ErrorKind::Corrupt } else { error.kind() };
+        error.with_kind(kind).context(format!("cannot read {}", run_path(id_of(self.run))))
+    }
+}
+
+impl BuiltRun {
+    /// Makes the run durable, and offers its parts to the caches.
+    pub(crate) async fn upload(self, store: &Shared) -> Result<Run> {
+        let Self { run, pieces, frames } = self;
+        let path = run_path(id_of(&run));
+        let whole = (run.bytes <= SMALL_RUN_BYTES).then(|| Bytes::from(pieces.concat()));
+        let put = store.objects.put(&path, PutPayload::from_iter(pieces)).await;
+        put.map_err(|error| Error::from(error).context(format!("cannot write {path}")))?;
+        if let Some(whole) = whole {
+            store.memory.insert(part_id(&run, WHOLE), Cached::Whole(whole));
+        }
+        if let Some(disk) = &store.disk {
+            for (pool, offset, bytes) in frames {
+                if disk.refills(pool, run.level) {
+                    disk.offer(pool, &disk_key(&run, offset), bytes);
+                }
+            }
+        }
+        Ok(run)
+    }
+}
+
+fn part_id(run: &Run, offset: u64) -> PartId {
+    [run.lease, run.sequence, offset]
+}
+
+fn disk_key(run: &Run, offset: u64) -> Vec<u8> {
+    b"run/"
+        .iter()
+        .copied()
+        .chain(part_id(run, offset).into_iter().flat_map(u64::to_be_bytes))
+        .collect()
+}

@@ -1,0 +1,157 @@
+//! A process's access to runs, and the committed snapshots that read through it.
+
+use std::{
+    any::Any,
+    collections::HashMap,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use noetl_cache::DiskCache;
+use noetl_core::{Result, TableId};
+use noetl_proto::{ReadStats, Run, Tree};
+use object_store::ObjectStore;
+use parking_lot::Mutex;
+use quick_cache::{DefaultHashBuilder, OptionsBuilder, Weighter, sync::Cache};
+
+use crate::{
+    StateTable,
+    run::{Cached, PartId, RunReader},
+};
+
+const TYPICAL_PART_BYTES: u64 = 16 << 10;
+const PART_OVERHEAD_BYTES: u64 = 160;
+/// Few, so that a small cache still has room for a large part in each.
+const CACHE_SHARDS: usize = 4;
+
+#[derive(Clone)]
+pub struct StateStore(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub(crate) objects: Arc<dyn ObjectStore>,
+    pub(crate) disk: Option<DiskCache>,
+    pub(crate) memory: Cache<PartId, Cached, ByMemory>,
+    /// By pipeline, for as long as it has a snapshot.
+    counters: Mutex<HashMap<u64, Weak<ReadCounters>>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct ByMemory;
+
+impl Weighter<PartId, Cached> for ByMemory {
+    fn weight(&self, _: &PartId, part: &Cached) -> u64 {
+        part.memory_bytes() as u64 + PART_OVERHEAD_BYTES
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct ReadCounters {
+    pub(crate) lookups: AtomicU64,
+    pub(crate) runs_probed: AtomicU64,
+    pub(crate) cache_misses: AtomicU64,
+}
+
+impl StateStore {
+    /// Keeps up to `memory_bytes` of decoded indexes, filters and blocks, above the disk cache.
+    pub fn new(objects: Arc<dyn ObjectStore>, cache: Option<DiskCache>, memory_bytes: u64) -> Self {
+        let options = OptionsBuilder::new()
+            .estimated_items_capacity((memory_bytes / TYPICAL_PART_BYTES).max(64) as usize)
+            .weight_capacity(memory_bytes)
+            .shards(CACHE_SHARDS)
+            .build()
+            .expect("both capacities are given");
+        let memory = Cache::with_options(
+            options,
+            ByMemory,
+            DefaultHashBuilder::default(),
+            Default::default(),
+        );
+        Self(Arc::new(Shared { objects, disk: cache, memory, counters: Mutex::default() }))
+    }
+
+    /// `pin` is held for as long as the snapshot, or any cursor made from it, may read the tree.
+    pub fn snapshot(&self, pipeline: u64, tree: Tree, pin: Arc<dyn Any + Send + Sync>) -> Snapshot {
+        let mut all = self.0.counters.lock();
+        let entry = all.entry(pipeline).or_default();
+        let counters = entry.upgrade().unwrap_or_default();
+        *entry = Arc::downgrade(&counters);
+        Snapshot(Arc::new(Version { store: self.clone(), runs: tree.runs, counters, _pin: pin }))
+    }
+
+    pub fn read_stats(&self) -> Vec<ReadStats> {
+        let mut stats = Vec::new();
+        self.0.counters.lock().retain(|pipeline, counters| {
+            let Some(counters) = counters.upgrade() else { return false };
+            stats.push(ReadStats {
+                pipeline: *pipeline,
+                lookups: counters.lookups.load(Relaxed),
+                runs_probed: counters.runs_probed.load(Relaxed),
+                cache_misses: counters.cache_misses.load(Relaxed),
+            });
+            true
+        });
+        stats
+    }
+
+    /// What the memory cache holds now.
+    pub fn memory_bytes(&self) -> u64 {
+        self.0.memory.weight()
+    }
+
+    /// Loads runs into the disk cache, for the levels that each pool refills. A pipeline that has
+    /// no snapshot here is not read here, and is left alone.
+    pub async fn refill(&self, pipeline: u64, runs: &[Run]) -> Result<()> {
+        let read_here = self.0.counters.lock().get(&pipeline).is_some_and(|c| c.strong_count() > 0);
+        let Some(disk) = self.0.disk.as_ref().filter(|_| read_here) else { return Ok(()) };
+        // These reads are not the pipeline's, so they stay out of its figures.
+        let counters = ReadCounters::default();
+        for run in runs {
+            RunReader { store: &self.0, counters: &counters, run }.refill(disk).await?;
+        }
+        Ok(())
+    }
+}
+
+/// One pipeline's committed state.
+#[derive(Clone)]
+pub struct Snapshot(Arc<Version>);
+
+struct Version {
+    store: StateStore,
+    runs: Vec<Run>,
+    counters: Arc<ReadCounters>,
+    _pin: Arc<dyn Any + Send + Sync>,
+}
+
+impl Snapshot {
+    /// A table that can only be read.
+    pub fn table(&self, table: TableId) -> StateTable {
+        StateTable::committed(table, self.clone())
+    }
+
+    /// The bytes that a table takes in the object store, with rows that were since replaced.
+    pub fn stored_bytes(&self, table: TableId) -> u64 {
+        let tables = self.0.runs.iter().flat_map(|run| &run.tables);
+        tables.filter(|stored| stored.table == table).map(|stored| stored.bytes).sum()
+    }
+
+    pub(crate) fn store(&self) -> &StateStore {
+        &self.0.store
+    }
+
+    pub(crate) fn counters(&self) -> &ReadCounters {
+        &self.0.counters
+    }
+
+    /// The places in the tree of the runs that hold some of a table, newest first.
+    pub(crate) fn runs_of(&self, table: TableId) -> Vec<usize> {
+        let holds = |run: &Run| run.tables.iter().any(|stored| stored.table == table);
+        (0..self.0.runs.len()).filter(|place| holds(&self.0.runs[*place])).collect()
+    }
+
+    pub(crate) fn reader(&self, place: usize) -> RunReader<'_> {
+        RunReader { store: &self.0.store.0, counters: &self.0.counters, run: &self.0.runs[place] }
+    }
+}

@@ -1,0 +1,92 @@
+//! The handle through which one state table is read and written.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use noetl_codec::Rows;
+use noetl_core::{Epoch, Result, TableId};
+
+use crate::{Cursor, PipelineState, Snapshot, WriteBatch, lookup, segment::Segment};
+
+#[derive(Clone)]
+pub struct StateTable {
+    id: TableId,
+    owner: Owner,
+}
+
+#[derive(Clone)]
+enum Owner {
+    Live(PipelineState),
+    Committed(Snapshot),
+}
+
+/// A table as of one moment.
+pub(crate) struct View {
+    pub(crate) table: TableId,
+    /// Newest first, and all newer than the snapshot.
+    pub(crate) segments: Vec<Arc<Segment>>,
+    pub(crate) snapshot: Snapshot,
+}
+
+impl StateTable {
+    pub(crate) fn live(id: TableId, state: PipelineState) -> Self {
+        Self { id, owner: Owner::Live(state) }
+    }
+
+    pub(crate) fn committed(id: TableId, snapshot: Snapshot) -> Self {
+        Self { id, owner: Owner::Committed(snapshot) }
+    }
+
+    /// Visible at once through every handle. Later writes win.
+    ///
+    /// # Panics
+    /// If the table is a [`Snapshot`]'s.
+    pub fn write(&self, epoch: Epoch, batch: WriteBatch) {
+        let Owner::Live(state) = &self.owner else { panic!("a snapshot cannot be written") };
+        if !batch.is_empty() {
+            state.write(self.id, epoch, batch);
+        }
+    }
+
+    /// True only if nothing is stored in any vnode. A table of deleted keys may say false.
+    pub fn is_empty(&self) -> bool {
+        let view = self.view();
+        view.segments.is_empty() && view.snapshot.runs_of(self.id).is_empty()
+    }
+
+    /// Each key's value. Keys may repeat, and come in any order.
+    pub async fn get_many(&self, keys: &Rows) -> Result<Vec<Option<Bytes>>> {
+        let found = lookup::find(&self.view(), keys).await?;
+        let values = Bytes::from(found.values);
+        Ok(found.places.into_iter().map(|place| Some(values.slice(place?))).collect())
+    }
+
+    pub async fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        Ok(self.get_many(&Rows::from_iter([key])).await?.pop().flatten())
+    }
+
+    pub fn scan(&self, from: &[u8], below: Option<&[u8]>) -> Cursor {
+        Cursor::new(self.view(), from, below)
+    }
+
+    pub fn scan_prefix(&self, prefix: &[u8]) -> Cursor {
+        self.scan(prefix, prefix_end(prefix).as_deref())
+    }
+
+    fn view(&self) -> View {
+        match &self.owner {
+            Owner::Live(state) => state.view(self.id),
+            Owner::Committed(snapshot) => {
+                View { table: self.id, segments: Vec::new(), snapshot: snapshot.clone() }
+            }
+        }
+    }
+}
+
+/// The least key above all those with a prefix, if there is one.
+pub fn prefix_end(prefix: &[u8]) -> Option<Vec<u8>> {
+    let last = prefix.iter().rposition(|byte| *byte < u8::MAX)?;
+    let mut end = prefix[..=last].to_vec();
+    end[last] += 1;
+    Some(end)
+}

@@ -1,0 +1,1 @@
+//! The LSM against a model.
