@@ -1,0 +1,167 @@
+//! Stores a stream's rows. An epoch's changes are netted first, so a keyed relation is written
+//! without being read, and a row that comes and goes is not written at all.
+
+use std::hash::BuildHasher;
+
+use async_trait::async_trait;
+use foldhash::fast::RandomState;
+use hashbrown::{HashTable, hash_table::Entry};
+use noetl_codec::{Rows, integer};
+use noetl_core::{Epoch, Error, Result};
+use noetl_proto::Barrier;
+use noetl_state::{StateTable, WriteBatch};
+use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
+
+use crate::layout::{RelationCodec, Stamp};
+
+pub(crate) struct Materialize(RowWriter);
+
+impl Materialize {
+    pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Materialize) -> Result<Self> {
+        let codec = RelationCodec::new(plan.layout.as_ref(), context.vnode_count)?;
+        Ok(Self(RowWriter::new(codec, context.table(0))))
+    }
+}
+
+#[async_trait]
+impl Operator for Materialize {
+    async fn change(&mut self, _: usize, change: Change, out: &mut dyn Output) -> Result<()> {
+        self.0.add(&change)?;
+        out.emit(change).await
+    }
+
+    async fn barrier(
+        &mut self,
+        barrier: &Barrier,
+        _: &mut Frontier,
+        _: &mut dyn Output,
+    ) -> Result<()> {
+        self.0.write(barrier.epoch).await
+    }
+
+    fn memory_bytes(&self) -> usize {
+        self.0.memory_bytes()
+    }
+}
+
+pub(crate) struct RowWriter {
+    pub(crate) codec: RelationCodec,
+    pub(crate) table: StateTable,
+    tally: Tally,
+    keys: Rows,
+}
+
+impl RowWriter {
+    pub(crate) fn new(codec: RelationCodec, table: StateTable) -> Self {
+        Self { codec, table, tally: Tally::default(), keys: Rows::default() }
+    }
+
+    pub(crate) fn add(&mut self, change: &Change) -> Result<()> {
+        self.codec.keys(&change.columns, change.rows, &mut self.keys)?;
+        let rest = self.codec.rest_columns(&change.columns);
+        let encoder = self.codec.rest_encoder(&rest)?;
+        let mut bytes = Vec::new();
+        for (row, key) in self.keys.iter().enumerate() {
+            key.clone_into(&mut bytes);
+            if !self.codec.multiset {
+                encoder.write(row, &mut bytes);
+            }
+            self.tally.add(&bytes, key.len(), change.weight(row));
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn write(&mut self, epoch: Epoch) -> Result<()> {
+        let tally = std::mem::take(&mut self.tally);
+        let batch = if self.codec.multiset { self.recount(&tally).await? } else { replace(&tally) };
+        drop(tally);
+        self.table.write(epoch, batch);
+        Ok(())
+    }
+
+    pub(crate) fn memory_bytes(&self) -> usize {
+        let Tally { index, rows, nets, .. } = &self.tally;
+        index.allocation_size() + rows.memory_bytes() + nets.capacity() * size_of::<Net>()
+    }
+
+    async fn recount(&self, tally: &Tally) -> Result<WriteBatch> {
+        let mut batch = WriteBatch::default();
+        for start in (0..tally.nets.len()).step_by(8 * BATCH_ROWS) {
+            let changed = tally.changed(start..tally.nets.len().min(start + 8 * BATCH_ROWS));
+            let keys: Rows = changed.clone().map(|(key, ..)| key).collect();
+            for ((key, _, weight), stored) in changed.zip(self.table.get_many(&keys).await?) {
+                let count = stored.map_or(Ok(0), |value| self.codec.open(&value).map(|v| v.1))?;
+                match count.checked_add(weight) {
+                    Some(0) => batch.delete(key),
+                    Some(count @ 1..) => batch.put_with(key, |value| integer::put(count, value)),
+                    Some(_) => {
+                        let row = self.codec.key_text(key)?;
+                        return Err(Error::internal(format!("{row} was retracted but not stored")));
+                    }
+                    None => return Err(Error::exhausted("a row has more than 2^63 copies")),
+                }
+            }
+        }
+        Ok(batch)
+    }
+}
+
+/// A key that has a new row keeps it, whenever its old row was retracted.
+fn replace(tally: &Tally) -> WriteBatch {
+    let mut batch = WriteBatch::default();
+    let changed = tally.changed(0..tally.nets.len());
+    changed.clone().filter(|(.., weight)| *weight < 0).for_each(|(key, ..)| batch.delete(key));
+    for (key, rest, _) in changed.filter(|(.., weight)| *weight > 0) {
+        batch.put_with(key, |value| {
+            Stamp::default().put(value);
+            value.extend_from_slice(rest);
+        });
+    }
+    batch
+}
+
+/// The net weight of each distinct row in this epoch.
+#[derive(Default)]
+struct Tally {
+    hasher: RandomState,
+    /// Each row's number, with enough of its hash to move it without reading it.
+    index: HashTable<(u32, u32)>,
+    /// The storage key, then the other columns.
+    rows: Rows,
+    nets: Vec<Net>,
+}
+
+struct Net {
+    key_bytes: usize,
+    weight: i64,
+}
+
+impl Tally {
+    #[inline]
+    fn add(&mut self, row: &[u8], key_bytes: usize, weight: i64) {
+        let widen = |hash: u32| u64::from(hash) << 32 | u64::from(hash);
+        let hash = self.hasher.hash_one(row) as u32;
+        let same =
+            |(number, other): &(u32, u32)| *other == hash && self.rows.get(*number as usize) == row;
+        match self.index.entry(widen(hash), same, |(_, hash)| widen(*hash)) {
+            Entry::Occupied(found) => self.nets[found.get().0 as usize].weight += weight,
+            Entry::Vacant(free) => {
+                free.insert((self.nets.len() as u32, hash));
+                self.rows.push(row);
+                self.nets.push(Net { key_bytes, weight });
+            }
+        }
+    }
+
+    /// The key, the other columns and the weight of the rows whose weight is not 0.
+    fn changed(
+        &self,
+        numbers: std::ops::Range<usize>,
+    ) -> impl Iterator<Item = (&[u8], &[u8], i64)> + Clone {
+        numbers.filter_map(|number| {
+            let Net { key_bytes, weight } = self.nets[number];
+            let (key, rest) = self.rows.get(number).split_at(key_bytes);
+            (weight != 0).then_some((key, rest, weight))
+        })
+    }
+}

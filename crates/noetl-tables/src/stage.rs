@@ -1,0 +1,184 @@
+//! Lets a relation be computed again from nothing, while its readers see only the difference.
+//!
+//! Rows are kept in the stage's own table until the input is complete. A walk then compares that
+//! table with the target's, emits what differs, and empties it. Changes to keys behind the walk
+//! pass straight through.
+
+use std::{cmp::Ordering, sync::Arc, time::Duration};
+
+use arrow::compute::not;
+use async_trait::async_trait;
+use noetl_codec::Rows;
+use noetl_core::{Result, table_id};
+use noetl_proto::{Barrier, Node};
+use noetl_state::{Cursor, Entries, StateTable, WriteBatch};
+use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output, Signals};
+
+use crate::{
+    layout::{RelationCodec, StoredRows},
+    materialize::RowWriter,
+    walk::{Allowance, Walk},
+};
+
+// Generous, so that all but very large relations change from old to new in one epoch.
+const SLICE_TIME: Duration = Duration::from_secs(2);
+const SLICE_ROWS: usize = 128 * BATCH_ROWS;
+
+pub(crate) struct Stage {
+    node: Arc<Node>,
+    signals: Signals,
+    staged: RowWriter,
+    target: StateTable,
+    /// Nothing was stored, here or in the target, when the actor started.
+    started_empty: bool,
+    walk: Walk,
+}
+
+impl Stage {
+    pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Stage) -> Result<Self> {
+        let codec = RelationCodec::new(plan.layout.as_ref(), context.vnode_count)?;
+        let (staged, target) =
+            (context.table(0), context.state.table(table_id(plan.target_node, 0)));
+        Ok(Self {
+            node: context.node.clone(),
+            signals: context.signals.clone(),
+            started_empty: staged.is_empty() && target.is_empty(),
+            walk: Walk::new(context.table(1), codec.vnodes_of(context)),
+            staged: RowWriter::new(codec, staged),
+            target,
+        })
+    }
+
+    async fn emit_slice(&mut self, unstaged: &mut WriteBatch, out: &mut dyn Output) -> Result<()> {
+        let mut allowance = Allowance::new(SLICE_TIME, SLICE_ROWS);
+        while let Some(vnode) = self.walk.vnode() {
+            let mut old = Side::new(self.walk.scan(vnode, &self.target));
+            let mut new = Side::new(self.walk.scan(vnode, &self.staged.table));
+            while old.fill().await? | new.fill().await? {
+                let step = difference(&self.staged.codec, &mut old, &mut new, unstaged)?;
+                out.emit(step.change).await?;
+                if !allowance.spend(step.keys) {
+                    self.walk.pass_key(&step.last_key);
+                    return Ok(());
+                }
+            }
+            self.walk.finish_vnode(vnode);
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Operator for Stage {
+    async fn change(&mut self, _: usize, change: Change, out: &mut dyn Output) -> Result<()> {
+        self.walk.load(0).await?;
+        if self.walk.is_done() {
+            return out.emit(change).await;
+        }
+        if !self.walk.has_begun() {
+            return self.staged.add(&change);
+        }
+        let mut keys = Rows::default();
+        self.staged.codec.keys(&change.columns, change.rows, &mut keys)?;
+        let reached = self.walk.reached(&keys);
+        self.staged.add(&change.filter(&not(&reached)?)?)?;
+        out.emit(change.filter(&reached)?).await
+    }
+
+    async fn barrier(
+        &mut self,
+        barrier: &Barrier,
+        frontier: &mut Frontier,
+        out: &mut dyn Output,
+    ) -> Result<()> {
+        self.walk.load(0).await?;
+        if self.walk.is_done() {
+            return Ok(());
+        }
+        self.staged.write(barrier.epoch).await?;
+        if frontier.complete || self.started_empty || self.walk.has_begun() {
+            let mut unstaged = WriteBatch::default();
+            self.emit_slice(&mut unstaged, out).await?;
+            self.staged.table.write(barrier.epoch, unstaged);
+            self.walk.save(barrier.epoch);
+            if !self.walk.is_done() {
+                frontier.complete = false;
+                self.signals.busy(&self.node);
+            }
+        }
+        Ok(())
+    }
+
+    fn memory_bytes(&self) -> usize {
+        self.staged.memory_bytes()
+    }
+}
+
+/// One of the two tables being compared.
+struct Side {
+    cursor: Cursor,
+    entries: Entries,
+    next: usize,
+    ended: bool,
+}
+
+impl Side {
+    fn new(cursor: Cursor) -> Self {
+        Self { cursor, entries: Entries::default(), next: 0, ended: false }
+    }
+
+    /// False at the end.
+    async fn fill(&mut self) -> Result<bool> {
+        if self.next == self.entries.keys.len() && !self.ended {
+            let entries = self.cursor.next(BATCH_ROWS).await?;
+            (self.ended, self.next) = (entries.is_none(), 0);
+            self.entries = entries.unwrap_or_default();
+        }
+        Ok(!self.ended)
+    }
+}
+
+struct Step {
+    change: Change,
+    keys: usize,
+    last_key: Vec<u8>,
+}
+
+/// Compares the sides until one of them needs filling.
+fn difference(
+    codec: &RelationCodec,
+    old: &mut Side,
+    new: &mut Side,
+    unstaged: &mut WriteBatch,
+) -> Result<Step> {
+    let (mut rows, mut keys, mut last_key) = (StoredRows::default(), 0, &[][..]);
+    loop {
+        let old_key = (old.next < old.entries.keys.len()).then(|| old.entries.keys.get(old.next));
+        let new_key = (new.next < new.entries.keys.len()).then(|| new.entries.keys.get(new.next));
+        let (key, order) = match (old_key, new_key) {
+            (Some(old), Some(new)) => (old.min(new), old.cmp(new)),
+            (Some(old), None) if new.ended => (old, Ordering::Less),
+            (None, Some(new)) if old.ended => (new, Ordering::Greater),
+            _ => break,
+        };
+        let (mut before, mut after) = ((&[][..], 0), (&[][..], 0));
+        if order.is_le() {
+            before = codec.open(old.entries.values.get(old.next))?;
+            old.next += 1;
+        }
+        if order.is_ge() {
+            after = codec.open(new.entries.values.get(new.next))?;
+            new.next += 1;
+            unstaged.delete(key);
+        }
+        let weighted = match before.0 == after.0 {
+            true => [(after.0, after.1 - before.1), (after.0, 0)],
+            false => [(before.0, -before.1), after],
+        };
+        for (rest, weight) in weighted.into_iter().filter(|(_, weight)| *weight != 0) {
+            rows.push(key, rest, weight);
+        }
+        (keys, last_key) = (keys + 1, key);
+    }
+    Ok(Step { change: codec.decode(rows)?, keys, last_key: last_key.to_vec() })
+}

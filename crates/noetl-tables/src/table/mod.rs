@@ -1,0 +1,332 @@
+//! A keyed table: turns upserts and deletes into changes, and stores the rows.
+//!
+//! A row with a new key is emitted at once, in the arrays that it came in. Any other change is
+//! [held](held) until the barrier, or until many are, and is emitted only if it is a difference.
+
+mod feed;
+mod held;
+mod hot;
+mod remove;
+
+use std::sync::Arc;
+
+use arrow::array::{BooleanArray, BooleanBufferBuilder};
+use async_trait::async_trait;
+use bytes::Bytes;
+use noetl_codec::{Encoder, Rows};
+use noetl_core::{Error, Result};
+use noetl_proto::{Barrier, Node};
+use noetl_state::StateTable;
+use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output, Signals};
+
+use self::{
+    feed::{Action, Control, keep_unchanged},
+    held::Held,
+    hot::{HotRows, Place},
+};
+use crate::{
+    layout::{RelationCodec, Stamp},
+    walk::Walk,
+};
+
+/// How many rows ahead the index is asked into the processor's cache.
+const PREFETCH_ROWS: usize = 16;
+/// An epoch that has added this much is ended early.
+const EPOCH_BYTES: usize = 512 << 20;
+const NOT_NULL_VIOLATION: &str = "23502";
+
+pub(crate) struct Table {
+    node: Arc<Node>,
+    plan: noetl_proto::Table,
+    signals: Signals,
+    codec: RelationCodec,
+    stored: StateTable,
+    hot: HotRows,
+    held: Held,
+    /// Deletes what a read did not return. Its pass number is the read's id.
+    sweep: Walk,
+    /// The read that arriving rows belong to.
+    read: u64,
+    /// The columns of the row whose key has just been deleted by a move.
+    moved: Option<Vec<u8>>,
+    bytes_at_barrier: usize,
+    keys: Rows,
+    old_row: Vec<u8>,
+    new_row: Vec<u8>,
+}
+
+/// A key about to be written, with what storage has for it if it is not hot.
+#[derive(Clone, Copy)]
+struct Target<'a> {
+    key: &'a [u8],
+    place: Place,
+    cold: Option<&'a [u8]>,
+}
+
+impl Table {
+    pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Table) -> Result<Self> {
+        let codec = RelationCodec::new(plan.layout.as_ref(), context.vnode_count)?;
+        if codec.multiset {
+            return Err(Error::internal("a table needs a key"));
+        }
+        let stored = context.table(0);
+        Ok(Self {
+            node: context.node.clone(),
+            plan: plan.clone(),
+            signals: context.signals.clone(),
+            hot: HotRows::new(stored.is_empty()),
+            held: Held::default(),
+            sweep: Walk::new(context.table(1), codec.vnodes_of(context)),
+            codec,
+            stored,
+            read: 0,
+            moved: None,
+            bytes_at_barrier: 0,
+            keys: Rows::default(),
+            old_row: Vec::new(),
+            new_row: Vec::new(),
+        })
+    }
+
+    fn control<'a>(&self, change: &'a Change) -> Result<Control<'a>> {
+        let columns = change.columns.get(self.codec.columns.len()..).unwrap_or_default();
+        Control::new(self.plan.feed(), self.read, columns)
+    }
+
+    /// Fails, or under `on_error: continue` records the error.
+    fn refuse(&self, error: Error, row: &str) -> Result<()> {
+        if !self.node.continue_on_error {
+            return Err(error);
+        }
+        self.signals.row_error(&self.node, &error, row);
+        Ok(())
+    }
+
+    fn without_null_keys(&self, mut change: Change) -> Result<Change> {
+        for &column in &self.codec.key {
+            let nulls = change.columns[column].nulls().filter(|nulls| nulls.null_count() > 0);
+            let Some(valid) = nulls.map(|nulls| nulls.inner().clone()) else { continue };
+            let declared =
+                change.columns.iter().zip(&self.codec.columns).filter(|(_, c)| !c.hidden);
+            let visible: Vec<_> = declared.map(|(array, _)| array.clone()).collect();
+            for row in (!&valid).set_indices() {
+                let (name, text) =
+                    (&self.codec.columns[column].name, noetl_types::row_text(&visible, row));
+                let error =
+                    Error::failed(format!("primary key column `{name}` is NULL in row {text}"));
+                self.refuse(error.with_sqlstate(NOT_NULL_VIOLATION), &text)?;
+            }
+            change = change.filter(&BooleanArray::new(valid, None))?;
+        }
+        Ok(change)
+    }
+
+    /// What storage has for each key that is not hot. Empty if there can be nothing.
+    async fn read_cold(&self, keys: &Rows, hashes: &[u32]) -> Result<Vec<Option<Bytes>>> {
+        if self.hot.complete {
+            return Ok(Vec::new());
+        }
+        let is_cold = |row: &usize| {
+            hashes.get(row + PREFETCH_ROWS).into_iter().for_each(|hash| self.hot.prefetch(*hash));
+            self.hot.find(keys.get(*row), hashes[*row]).version.is_none()
+        };
+        let rows: Vec<_> = (0..keys.len()).filter(is_cold).collect();
+        let cold_keys: Rows = rows.iter().map(|row| keys.get(*row)).collect();
+        let mut values = vec![None; keys.len()];
+        for (row, value) in rows.into_iter().zip(self.stored.get_many(&cold_keys).await?) {
+            values[row] = value;
+        }
+        Ok(values)
+    }
+
+    /// Applies each row, and gives those that are to be emitted as they are.
+    fn apply(
+        &mut self,
+        change: &Change,
+        keys: &Rows,
+        hashes: &[u32],
+        cold: &[Option<Bytes>],
+    ) -> Result<Change> {
+        let control = self.control(change)?;
+        let rest = self.codec.rest_columns(&change.columns);
+        let encoder = self.codec.rest_encoder(&rest)?;
+        let mut inserted = BooleanBufferBuilder::new(change.rows);
+        inserted.append_n(change.rows, true);
+        for (row, key) in keys.iter().enumerate() {
+            if let Some(hash) = hashes.get(row + PREFETCH_ROWS) {
+                self.hot.prefetch(*hash);
+            }
+            let place = self.hot.find(key, hashes[row]);
+            let target = Target { key, place, cold: cold.get(row).and_then(Option::as_deref) };
+            match control.action(row)? {
+                Action::Upsert { stamp, unchanged: None } if self.is_new(target) => {
+                    self.moved = None;
+                    self.hot.put_with(place, key, |value| {
+                        stamp.put(value);
+                        encoder.write(row, value);
+                    })?;
+                    continue;
+                }
+                Action::Upsert { stamp, unchanged } => {
+                    self.replace(target, stamp, unchanged, &encoder, row)?;
+                }
+                Action::Delete { moves } => {
+                    let deleted = self.delete(target)?;
+                    self.moved = (moves && deleted).then(|| self.old_row.clone());
+                }
+            }
+            inserted.set_bit(row, false);
+        }
+        let rows = change.with_columns(change.columns[..self.codec.columns.len()].to_vec());
+        rows.filter(&BooleanArray::new(inserted.finish(), None))
+    }
+
+    /// Neither the table nor its readers have a row with this key.
+    #[inline]
+    fn is_new(&self, target: Target<'_>) -> bool {
+        match target.place.version {
+            None => target.cold.is_none(),
+            Some(version) => self.hot.get(version).1.is_none() && !self.held.holds(Some(version)),
+        }
+    }
+
+    /// Copies a key's row to `old_row`, and gives its stamp. `None` if it has no row.
+    fn load_old_row(&mut self, target: Target<'_>) -> Result<Option<Stamp>> {
+        let value = target.place.version.map_or(target.cold, |version| self.hot.get(version).1);
+        let Some((stamp, rest)) = value.map(Stamp::split).transpose()? else { return Ok(None) };
+        rest.clone_into(&mut self.old_row);
+        Ok(Some(stamp))
+    }
+
+    fn replace(
+        &mut self,
+        target: Target<'_>,
+        stamp: Stamp,
+        unchanged: Option<&[u8]>,
+        encoder: &Encoder<'_>,
+        row: usize,
+    ) -> Result<()> {
+        let old_stamp = self.load_old_row(target)?;
+        if old_stamp.is_some_and(|old| old.read == stamp.read && old.position > stamp.position) {
+            return Ok(());
+        }
+        self.new_row.clear();
+        encoder.write(row, &mut self.new_row);
+        let moved = self.moved.take();
+        if let Some(unchanged) = unchanged.filter(|bits| bits.iter().any(|byte| *byte != 0)) {
+            let Some(base) = moved.as_ref().or(old_stamp.map(|_| &self.old_row)) else {
+                let key = self.codec.key_text(target.key)?;
+                let cause = "keeps some of its values, but the table has no such row";
+                return self.refuse(Error::failed(format!("an update of {key} {cause}")), &key);
+            };
+            self.new_row = keep_unchanged(&self.codec, unchanged, base, &self.new_row)?;
+        }
+        let mut differs = old_stamp.is_none() || self.old_row != self.new_row;
+        if differs && old_stamp.is_some() && self.plan.append_only {
+            self.refuse_change(target.key, "changed")?;
+            self.new_row.clone_from(&self.old_row);
+            differs = false;
+        }
+        if !differs && old_stamp == Some(stamp) && !self.plan.touch {
+            return Ok(());
+        }
+        let version = self.hot.put_with(target.place, target.key, |value| {
+            stamp.put(value);
+            value.extend_from_slice(&self.new_row);
+        })?;
+        if !self.held.follow(target.place.version, version) && (differs || self.plan.touch) {
+            self.held.hold(version, old_stamp.map(|_| &self.old_row[..]));
+        }
+        Ok(())
+    }
+
+    /// Whether it deleted a row, which is then in `old_row`.
+    fn delete(&mut self, target: Target<'_>) -> Result<bool> {
+        if self.load_old_row(target)?.is_none() {
+            return Ok(false);
+        }
+        if self.plan.append_only {
+            return self.refuse_change(target.key, "deleted").map(|()| false);
+        }
+        let version = self.hot.delete(target.place, target.key)?;
+        if !self.held.follow(target.place.version, version) {
+            self.held.hold(version, Some(&self.old_row));
+        }
+        Ok(true)
+    }
+
+    fn refuse_change(&self, key: &[u8], how: &str) -> Result<()> {
+        let key = self.codec.key_text(key)?;
+        let message = format!("the table is `append_only`, but the row {key} would be {how}");
+        self.refuse(Error::failed(message), &key)
+    }
+
+    async fn release(&mut self, out: &mut dyn Output) -> Result<()> {
+        for change in self.held.release(&self.hot, &self.codec, self.plan.touch)? {
+            out.emit(change).await?;
+        }
+        Ok(())
+    }
+
+    async fn write(&mut self, barrier: &Barrier, out: &mut dyn Output) -> Result<()> {
+        self.release(out).await?;
+        self.stored.write(barrier.epoch, self.hot.take_batch());
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Operator for Table {
+    async fn change(&mut self, _: usize, mut change: Change, out: &mut dyn Output) -> Result<()> {
+        if change.weights.take().is_some_and(|weights| weights.iter().any(|weight| *weight < 0)) {
+            return Err(Error::internal("a table's input retracted a row"));
+        }
+        if let Some(row) = self.control(&change)?.last_truncate() {
+            self.truncate(out).await?;
+            change = change.slice(row + 1, change.rows - row - 1);
+        }
+        let change = self.without_null_keys(change)?;
+        let mut keys = std::mem::take(&mut self.keys);
+        self.codec.keys(&change.columns, change.rows, &mut keys)?;
+        self.hot.reserve(change.rows);
+        let hashes: Vec<_> = keys.iter().map(|key| self.hot.hash(key)).collect();
+        let cold = self.read_cold(&keys, &hashes).await?;
+        let inserted = self.apply(&change, &keys, &hashes, &cold)?;
+        self.keys = keys;
+        out.emit(inserted).await?;
+        if self.held.is_full() {
+            self.release(out).await?;
+        }
+        if self.hot.memory_bytes() > self.bytes_at_barrier + EPOCH_BYTES {
+            self.signals.request_barrier();
+        }
+        Ok(())
+    }
+
+    async fn barrier(
+        &mut self,
+        barrier: &Barrier,
+        frontier: &mut Frontier,
+        out: &mut dyn Output,
+    ) -> Result<()> {
+        self.write(barrier, out).await?;
+        if let Some(read) = barrier.reads.get(&self.plan.source_node) {
+            self.read = *read;
+            if self.plan.mirror {
+                self.mirror(barrier, frontier, out).await?;
+            }
+        }
+        self.hot.tidy();
+        self.bytes_at_barrier = self.hot.memory_bytes();
+        Ok(())
+    }
+
+    fn memory_bytes(&self) -> usize {
+        self.hot.memory_bytes()
+    }
+
+    fn evict(&mut self) {
+        self.hot.evict();
+        self.bytes_at_barrier = 0;
+    }
+}
