@@ -1,0 +1,269 @@
+//! Writes a column's values in PostgreSQL's text or binary form, or as JSON.
+
+use arrow::{array::*, buffer::NullBuffer, datatypes::*};
+use noetl_core::{Error, Result};
+
+use crate::{NUMERIC_SCALE, Type, calendar, datetime, errors, interval, json, numeric, scalar};
+
+pub struct ColumnWriter<'a> {
+    nulls: Option<NullBuffer>,
+    values: Values<'a>,
+}
+
+enum Values<'a> {
+    Null,
+    Bool(&'a BooleanArray),
+    Int2(&'a [i16]),
+    Int4(&'a [i32]),
+    Int8(&'a [i64]),
+    Float4(&'a [f32]),
+    Float8(&'a [f64]),
+    Decimal(&'a [i128], u8),
+    Numeric(&'a [i256]),
+    Text(&'a StringArray),
+    Bytea(&'a BinaryArray),
+    Uuid(&'a FixedSizeBinaryArray),
+    Jsonb(&'a LargeStringArray),
+    Date(&'a [i32]),
+    Time(&'a [i64]),
+    Timestamp { micros: &'a [i64], zoned: bool },
+    Interval(&'a [IntervalMonthDayNano]),
+    Array { lists: &'a ListArray, elements: Box<ColumnWriter<'a>>, element_oid: u32 },
+}
+
+fn values<T: ArrowPrimitiveType>(array: &dyn Array) -> &[T::Native] {
+    array.as_primitive::<T>().values()
+}
+
+fn write_integer(value: impl itoa::Integer, out: &mut Vec<u8>) {
+    out.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
+}
+
+impl<'a> ColumnWriter<'a> {
+    /// The array has one of the SQL types' own Arrow types; `cast` any other first.
+    pub fn new(array: &'a dyn Array) -> Result<Self> {
+        let ty = Type::from_arrow(array.data_type())?;
+        let values = match ty {
+            _ if array.data_type().is_null() => Values::Null,
+            Type::Array(element) if matches!(array.data_type(), DataType::List(_)) => {
+                let lists = array.as_list();
+                let elements = Box::new(Self::new(lists.values())?);
+                Values::Array { lists, elements, element_oid: element.oid() }
+            }
+            _ if *array.data_type() != ty.arrow() => {
+                let found = array.data_type();
+                return Err(Error::internal(format!("a {found} column was not cast to {ty}")));
+            }
+            Type::Bool => Values::Bool(array.as_boolean()),
+            Type::Int2 => Values::Int2(values::<Int16Type>(array)),
+            Type::Int4 => Values::Int4(values::<Int32Type>(array)),
+            Type::Int8 => Values::Int8(values::<Int64Type>(array)),
+            Type::Float4 => Values::Float4(values::<Float32Type>(array)),
+            Type::Float8 => Values::Float8(values::<Float64Type>(array)),
+            Type::Decimal { scale, .. } => Values::Decimal(values::<Decimal128Type>(array), scale),
+            Type::Numeric => Values::Numeric(values::<Decimal256Type>(array)),
+            Type::Text => Values::Text(array.as_string()),
+            Type::Bytea => Values::Bytea(array.as_binary()),
+            Type::Uuid => Values::Uuid(array.as_fixed_size_binary()),
+            Type::Jsonb => Values::Jsonb(array.as_string()),
+            Type::Date => Values::Date(values::<Date32Type>(array)),
+            Type::Time => Values::Time(values::<Time64MicrosecondType>(array)),
+            Type::Timestamp | Type::TimestampTz => Values::Timestamp {
+                micros: values::<TimestampMicrosecondType>(array),
+                zoned: ty == Type::TimestampTz,
+            },
+            Type::Interval => Values::Interval(values::<IntervalMonthDayNanoType>(array)),
+            Type::Array(_) => unreachable!("an array of the right Arrow type is a list"),
+        };
+        Ok(Self { nulls: array.logical_nulls(), values })
+    }
+
+    #[inline]
+    pub fn is_null(&self, row: usize) -> bool {
+        self.nulls.as_ref().is_some_and(|nulls| nulls.is_null(row))
+    }
+
+    /// Appends the text form of a value that is not NULL.
+    pub fn text(&self, row: usize, out: &mut Vec<u8>) {
+        match &self.values {
+            Values::Null => {}
+            Values::Bool(values) => out.push(if values.value(row) { b't' } else { b'f' }),
+            Values::Int2(values) => write_integer(values[row], out),
+            Values::Int4(values) => write_integer(values[row], out),
+            Values::Int8(values) => write_integer(values[row], out),
+            Values::Float4(values) => scalar::write_float(values[row], 1e6, out),
+            Values::Float8(values) => scalar::write_float(values[row], 1e15, out),
+            Values::Decimal(values, scale) => {
+                numeric::write_text(i256::from_i128(values[row]), *scale, false, out);
+            }
+            Values::Numeric(values) => numeric::write_text(values[row], NUMERIC_SCALE, true, out),
+            Values::Text(values) => out.extend_from_slice(values.value(row).as_bytes()),
+            Values::Bytea(values) => scalar::write_bytea(values.value(row), out),
+            Values::Uuid(values) => {
+                let uuid = uuid::Uuid::from_slice(values.value(row)).unwrap_or_default();
+                out.extend_from_slice(uuid.hyphenated().encode_lower(&mut [0; 36]).as_bytes());
+            }
+            Values::Jsonb(values) => out.extend_from_slice(values.value(row).as_bytes()),
+            Values::Date(values) => datetime::write_date(values[row], out),
+            Values::Time(values) => datetime::write_time(values[row].max(0), out),
+            Values::Timestamp { micros, zoned } => {
+                datetime::write_timestamp(
+                    micros[row],
+                    b' ',
+                    if *zoned { b"+00" } else { b"" },
+                    out,
+                );
+            }
+            Values::Interval(values) => interval::write(values[row], out),
+            Values::Array { lists, elements, .. } => {
+                write_list(lists, row, *b"{}", out, |element, out| {
+                    if elements.is_null(element) {
+                        return out.extend_from_slice(b"NULL");
+                    }
+                    let start = out.len();
+                    elements.text(element, out);
+                    scalar::quote_element(start, out);
+                });
+            }
+        }
+    }
+
+    /// The text form, or nothing for NULL. For single values, not for loops.
+    pub fn string(&self, row: usize) -> Option<String> {
+        (!self.is_null(row)).then(|| {
+            let mut text = Vec::new();
+            self.text(row, &mut text);
+            String::from_utf8_lossy(&text).into_owned()
+        })
+    }
+
+    /// Appends the wire form of a value that is not NULL, without its length.
+    pub fn binary(&self, row: usize, out: &mut Vec<u8>) {
+        match &self.values {
+            Values::Null | Values::Text(_) => self.text(row, out),
+            Values::Bool(values) => out.push(values.value(row).into()),
+            Values::Int2(values) => out.extend(values[row].to_be_bytes()),
+            Values::Int4(values) => out.extend(values[row].to_be_bytes()),
+            Values::Int8(values) | Values::Time(values) => out.extend(values[row].to_be_bytes()),
+            Values::Float4(values) => out.extend(values[row].to_be_bytes()),
+            Values::Float8(values) => out.extend(values[row].to_be_bytes()),
+            Values::Decimal(values, scale) => {
+                numeric::write_binary(i256::from_i128(values[row]), *scale, false, out);
+            }
+            Values::Numeric(values) => numeric::write_binary(values[row], NUMERIC_SCALE, true, out),
+            Values::Bytea(values) => out.extend_from_slice(values.value(row)),
+            Values::Uuid(values) => out.extend_from_slice(values.value(row)),
+            Values::Jsonb(values) => {
+                out.push(1);
+                out.extend_from_slice(values.value(row).as_bytes());
+            }
+            Values::Date(values) => {
+                let finite = calendar::is_finite_date(values[row]);
+                let shift = if finite { calendar::DAYS_TO_2000 } else { 0 };
+                out.extend(values[row].saturating_sub(shift).to_be_bytes());
+            }
+            Values::Timestamp { micros, .. } => {
+                let finite = calendar::is_finite(micros[row]);
+                let shift = if finite { calendar::MICROS_TO_2000 } else { 0 };
+                out.extend(micros[row].saturating_sub(shift).to_be_bytes());
+            }
+            Values::Interval(values) => {
+                out.extend((values[row].nanoseconds / 1000).to_be_bytes());
+                out.extend(values[row].days.to_be_bytes());
+                out.extend(values[row].months.to_be_bytes());
+            }
+            Values::Array { lists, elements, element_oid } => {
+                let range = element_range(lists, row);
+                let has_null = range.clone().any(|element| elements.is_null(element));
+                let dimensions = u32::from(!range.is_empty());
+                let header = [dimensions, has_null.into(), *element_oid, range.len() as u32, 1];
+                let words = 3 + 2 * dimensions as usize;
+                out.extend(header[..words].iter().flat_map(|word| word.to_be_bytes()));
+                range.for_each(|element| elements.binary_field(element, out));
+            }
+        }
+    }
+
+    /// Appends the wire form after its length, which is -1 for NULL.
+    pub fn binary_field(&self, row: usize, out: &mut Vec<u8>) {
+        out.extend((-1_i32).to_be_bytes());
+        if !self.is_null(row) {
+            let start = out.len();
+            self.binary(row, out);
+            let length = (out.len() - start) as u32;
+            out[start - 4..start].copy_from_slice(&length.to_be_bytes());
+        }
+    }
+
+    /// Appends any value, NULL too, as `to_json` gives it, with no spaces.
+    pub fn json(&self, row: usize, out: &mut Vec<u8>) {
+        if self.is_null(row) {
+            return out.extend_from_slice(b"null");
+        }
+        match &self.values {
+            Values::Bool(values) => {
+                out.extend_from_slice(if values.value(row) { b"true" } else { b"false" });
+            }
+            Values::Int2(_)
+            | Values::Int4(_)
+            | Values::Int8(_)
+            | Values::Decimal(..)
+            | Values::Numeric(_) => self.text(row, out),
+            Values::Float4(values) if values[row].is_finite() => self.text(row, out),
+            Values::Float8(values) if values[row].is_finite() => self.text(row, out),
+            Values::Text(values) => json::write_string(values.value(row), out),
+            Values::Jsonb(values) => json::write_compact(values.value(row), out),
+            Values::Array { lists, elements, .. } => {
+                write_list(lists, row, *b"[]", out, |element, out| elements.json(element, out));
+            }
+            other => {
+                out.push(b'"');
+                match other {
+                    Values::Timestamp { micros, zoned } => {
+                        let zone: &[u8] = if *zoned { b"+00:00" } else { b"" };
+                        datetime::write_timestamp(micros[row], b'T', zone, out);
+                    }
+                    Values::Bytea(_) => {
+                        out.push(b'\\');
+                        self.text(row, out);
+                    }
+                    _ => self.text(row, out),
+                }
+                out.push(b'"');
+            }
+        }
+    }
+}
+
+/// Where a list's elements lie among the array's values.
+pub fn element_range(lists: &ListArray, row: usize) -> std::ops::Range<usize> {
+    let offsets = lists.value_offsets();
+    offsets[row] as usize..offsets[row + 1] as usize
+}
+
+fn write_list(
+    lists: &ListArray,
+    row: usize,
+    [open, close]: [u8; 2],
+    out: &mut Vec<u8>,
+    write: impl Fn(usize, &mut Vec<u8>),
+) {
+    out.push(open);
+    for (index, element) in element_range(lists, row).enumerate() {
+        if index > 0 {
+            out.push(b',');
+        }
+        write(element, out);
+    }
+    out.push(close);
+}
+
+/// A row as `(1, abc, NULL)`, with long values cut short, for error messages.
+pub fn row_text(columns: &[ArrayRef], row: usize) -> String {
+    let value = |column: &ArrayRef| match ColumnWriter::new(column).map(|w| w.string(row)) {
+        Ok(Some(text)) => errors::excerpt(&text),
+        Ok(None) => "NULL".to_owned(),
+        Err(_) => "?".to_owned(),
+    };
+    format!("({})", columns.iter().map(value).collect::<Vec<_>>().join(", "))
+}
