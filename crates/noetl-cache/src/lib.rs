@@ -1,1 +1,178 @@
-//! The two-pool RocksDB disk cache and its spill.
+//! A worker's disk cache: two RocksDB pools, and the spill of writes that await their upload.
+//!
+//! The pools hold only copies, so they keep no write-ahead log and are thrown away if damaged.
+//! Only copies are in the [`Spill`], as plain synced files that count against the data pool's
+//! capacity. A key's value never changes.
+
+mod database;
+mod index;
+mod metrics;
+mod pool;
+mod spill;
+#[cfg(test)]
+mod tests;
+mod throttle;
+mod writer;
+
+use std::{
+    fs::{self, File, TryLockError},
+    path::{Path, PathBuf},
+    str::FromStr,
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use noetl_core::{Context, Error, Result, Settings};
+use noetl_proto::PoolStats;
+
+use pool::PoolHandle;
+pub use spill::{Spill, SpillWriter};
+
+/// The stored format's version. Another version's folder is left alone.
+const FORMAT_FOLDER: &str = "v1";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pool {
+    /// Indexes, filters and other small records.
+    Meta,
+    /// Blocks and payloads.
+    Data,
+}
+
+impl Pool {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Meta => "meta",
+            Self::Data => "data",
+        }
+    }
+}
+
+impl FromStr for Pool {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let found = [Self::Meta, Self::Data].into_iter().find(|pool| pool.name() == name);
+        found.ok_or_else(|| Error::invalid(format!("a pool is `meta` or `data`, not `{name}`")))
+    }
+}
+
+#[derive(Clone)]
+pub struct DiskCache(Arc<Opened>);
+
+struct Opened {
+    dir: PathBuf,
+    meta: PoolHandle,
+    data: PoolHandle,
+    spill: Spill,
+    /// Last, so that it is released after the pools have closed.
+    _lock: File,
+}
+
+impl DiskCache {
+    /// Opens a worker's private folder. The pools load in the background, and reads wait for that.
+    pub fn open(dir: &Path, settings: &Settings) -> Result<Self> {
+        let dir = dir.join(FORMAT_FOLDER);
+        let place = || format!("disk cache {}", dir.display());
+        fs::create_dir_all(&dir).with_context(place)?;
+        let lock = File::create(dir.join("lock")).with_context(place)?;
+        match lock.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                return Err(Error::conflict(format!("{} is in use by another worker", place())));
+            }
+            Err(TryLockError::Error(error)) => return Err(error).with_context(place),
+        }
+        let meta = PoolHandle::open(Pool::Meta, &dir, settings.meta_pool())?;
+        let data = PoolHandle::open(Pool::Data, &dir, settings.data_pool())?;
+        let spill = Spill::open(dir.join("spill"), data.shared()).with_context(place)?;
+        Ok(Self(Arc::new(Opened { dir, meta, data, spill, _lock: lock })))
+    }
+
+    /// The folder that is this worker's alone.
+    pub fn dir(&self) -> &Path {
+        &self.0.dir
+    }
+
+    /// A damaged entry is dropped, and reads as a miss.
+    pub async fn get(&self, pool: Pool, key: &[u8]) -> Option<Bytes> {
+        self.pool(pool).shared().get(key).await
+    }
+
+    /// On a miss, awaits `fetch` and offers what it returns. Concurrent callers share one fetch.
+    pub async fn get_or_fetch(
+        &self,
+        pool: Pool,
+        key: &[u8],
+        fetch: impl Future<Output = Result<Bytes>> + Send,
+    ) -> Result<Bytes> {
+        self.pool(pool).shared().get_or_fetch(key, fetch).await
+    }
+
+    /// Whether the key is cached. It counts as neither a hit nor a miss.
+    pub fn contains(&self, pool: Pool, key: &[u8]) -> bool {
+        self.pool(pool).shared().contains(key)
+    }
+
+    /// Caches a value in the background, unless the pool is behind or over its insert rate.
+    pub fn offer(&self, pool: Pool, key: &[u8], value: Bytes) {
+        self.pool(pool).shared().offer(key, value);
+    }
+
+    /// Like `offer`, but waits for its turn instead of giving up. For loading ahead of use.
+    pub async fn insert(&self, pool: Pool, key: &[u8], value: Bytes) {
+        let pool = self.pool(pool).shared();
+        if pool.admits(value.len() as u64) && !pool.contains(key) {
+            pool.throttle.pass(value.len() as u64).await;
+            pool.insert(key, value).await;
+        }
+    }
+
+    pub fn remove(&self, pool: Pool, key: &[u8]) {
+        self.pool(pool).shared().remove(key);
+    }
+
+    /// Whether the pool wants new runs of this LSM level loaded ahead of use.
+    pub fn refills(&self, pool: Pool, level: u32) -> bool {
+        level < u8::BITS && self.pool(pool).shared().settings.refill_levels >> level & 1 == 1
+    }
+
+    pub fn spill(&self) -> &Spill {
+        &self.0.spill
+    }
+
+    /// The meta pool's figures, then the data pool's.
+    pub fn stats(&self) -> Vec<PoolStats> {
+        vec![self.0.meta.shared().stats(), self.0.data.shared().stats()]
+    }
+
+    /// Gives back the space of removed entries, and merges the pool's files.
+    pub async fn compact(&self, pool: Pool) {
+        self.pool(pool).shared().ask(writer::Command::Compact).await;
+    }
+
+    /// Returns once everything offered so far would survive a crash.
+    pub async fn persist(&self) {
+        let [meta, data] = [&self.0.meta, &self.0.data].map(PoolHandle::shared);
+        tokio::join!(meta.ask(writer::Command::Persist), data.ask(writer::Command::Persist));
+    }
+
+    /// Persists the pools and stops their threads, as dropping the last handle does. Call it before
+    /// the process exits. Afterwards every read misses.
+    pub async fn close(&self) {
+        let cache = self.clone();
+        let closing = tokio::task::spawn_blocking(move || {
+            cache.0.meta.begin_close();
+            cache.0.data.close();
+            cache.0.meta.close();
+        });
+        let _ = closing.await;
+    }
+
+    fn pool(&self, pool: Pool) -> &PoolHandle {
+        match pool {
+            Pool::Meta => &self.0.meta,
+            Pool::Data => &self.0.data,
+        }
+    }
+}

@@ -1,1 +1,69 @@
-//! The object store: S3, GCS or a durable directory.
+//! The object store: S3, GCS, or a directory that is as durable as they are.
+
+mod bucket;
+mod directory;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use noetl_core::{CloudTier, Context, Error, Result, Settings};
+use object_store::{ObjectStore, ObjectStoreExt, PutMode, path::Path};
+
+pub use bucket::{gcs, s3};
+pub use directory::Directory;
+
+const CLAIM_PATH: &str = "cluster-id";
+const CLAIM_FORMAT: &str = "noetl-cluster v1 ";
+
+/// The cloud tier, or the durable directory if that tier has no bucket. It makes no request.
+pub fn cloud(settings: &Settings) -> Result<Arc<dyn ObjectStore>> {
+    if let Some(store) = tier_bucket(settings, settings.cloud_tier)? {
+        return Ok(store);
+    }
+    let dir = settings.object_dir();
+    if settings.s3_bucket.is_some() || settings.gcs_bucket.is_some() {
+        tracing::warn!(
+            "the tier that NOETL_STORAGE_CLOUD_TIER picks has no bucket, so data is kept in {}",
+            dir.display()
+        );
+    }
+    Ok(Arc::new(Directory::open(&dir)?))
+}
+
+/// The bucket that the settings give a provider, if they give one.
+pub fn tier_bucket(settings: &Settings, tier: CloudTier) -> Result<Option<Arc<dyn ObjectStore>>> {
+    let named = |bucket: &Option<String>| bucket.clone().filter(|bucket| !bucket.is_empty());
+    match tier {
+        CloudTier::S3 => named(&settings.s3_bucket).map(|bucket| s3(settings, &bucket, None)),
+        CloudTier::Gcs => named(&settings.gcs_bucket).map(|bucket| gcs(settings, &bucket, None)),
+    }
+    .transpose()
+}
+
+/// Marks the store as this cluster's on first use, and refuses one that is another's: each
+/// cluster would collect the other's objects as garbage.
+pub async fn claim(store: &dyn ObjectStore, cluster_id: &str) -> Result<()> {
+    let path = Path::from(CLAIM_PATH);
+    let place = || format!("object store {store}");
+    let found = match store.get(&path).await {
+        Err(object_store::Error::NotFound { .. }) => {
+            let ours = format!("{CLAIM_FORMAT}{cluster_id}\n");
+            match store.put_opts(&path, ours.into(), PutMode::Create.into()).await {
+                Err(object_store::Error::AlreadyExists { .. }) => store.get(&path).await,
+                written => return written.map(drop).with_context(place),
+            }
+        }
+        found => found,
+    };
+    let text = found.with_context(place)?.bytes().await.with_context(place)?;
+    match String::from_utf8_lossy(&text).trim_end().strip_prefix(CLAIM_FORMAT) {
+        Some(owner) if owner == cluster_id => Ok(()),
+        Some(owner) => Err(Error::failed(format!(
+            "{} belongs to cluster {owner}, and this is cluster {cluster_id}: use that cluster's \
+             data directory, or give this one its own bucket, prefix or folder",
+            place()
+        ))),
+        None => Err(Error::corrupt(format!("{}: `{CLAIM_PATH}` has an unknown format", place()))),
+    }
+}

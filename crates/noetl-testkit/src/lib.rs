@@ -1,1 +1,23 @@
-//! Real servers and processes for tests and benchmarks.
+//! Real servers for tests and benchmarks. Each listens on a free loopback port, keeps its files in
+//! a temporary folder, and is killed when it is dropped or the test process dies.
+//!
+//! Everything here blocks, and panics with the server's log if it cannot do its job.
+
+mod gcs;
+mod minio;
+mod nats;
+mod postgres;
+mod process;
+
+pub use gcs::Gcs;
+pub use minio::Minio;
+pub use nats::Nats;
+pub use postgres::Postgres;
+pub use process::{Process, free_port, http_status, program, spawn, wait_until};
+
+/// The bucket that `Minio` and `Gcs` start with.
+pub const BUCKET: &str = "noetl";
+
+fn owned(pairs: &[(&str, &str)]) -> Vec<(String, String)> {
+    pairs.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect()
+}

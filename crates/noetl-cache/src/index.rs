@@ -1,0 +1,182 @@
+//! What a pool holds, and what it gives up next. No I/O.
+//!
+//! Entries are appended to segments, and space comes back a segment at a time. An entry that has
+//! been read since it was written is hot. When a segment goes, its hot entries move to a new one
+//! and the rest are evicted, so a scan that reads everything once displaces only cold entries.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+pub(crate) type Key = Arc<[u8]>;
+pub(crate) type SegmentId = u64;
+
+/// The share of the capacity that may be hot. Beyond it, the least recently read entries cool.
+const HOT_PERCENT: u64 = 70;
+/// A segment hotter than this frees too little to be worth rewriting.
+const KEEP_PERCENT: u64 = 80;
+/// A segment with less than this still live is reclaimed first, and evicts nothing.
+const SPARSE_PERCENT: u64 = 50;
+/// How many small segments are merged at once.
+const MERGE_WIDTH: usize = 32;
+
+/// The space that an entry takes: its key is stored twice, with some framing.
+pub(crate) fn charge(key: &[u8], value_bytes: u64) -> u64 {
+    value_bytes + 2 * key.len() as u64 + 96
+}
+
+struct Entry {
+    segment: SegmentId,
+    bytes: u64,
+    /// The tick of its last read, while it is hot.
+    hot_since: Option<u64>,
+}
+
+#[derive(Default)]
+struct Segment {
+    /// Some may have been removed or moved since.
+    keys: Vec<Key>,
+    written_bytes: u64,
+    live_bytes: u64,
+    hot_bytes: u64,
+}
+
+/// Segments to drop, after moving `survivors` out of them.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Cleaning {
+    pub(crate) segments: Vec<SegmentId>,
+    pub(crate) survivors: Vec<(SegmentId, Key)>,
+}
+
+#[derive(Default)]
+pub(crate) struct Index {
+    hot_limit_bytes: u64,
+    entries: HashMap<Key, Entry>,
+    segments: BTreeMap<SegmentId, Segment>,
+    hot: BTreeMap<u64, Key>,
+    hot_bytes: u64,
+    tick: u64,
+}
+
+impl Index {
+    pub(crate) fn new(capacity_bytes: u64) -> Self {
+        Self { hot_limit_bytes: capacity_bytes * HOT_PERCENT / 100, ..Self::default() }
+    }
+
+    pub(crate) fn entry_count(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub(crate) fn segment_count(&self) -> usize {
+        self.segments.len()
+    }
+
+    pub(crate) fn live_bytes(&self) -> u64 {
+        self.segments.values().map(|segment| segment.live_bytes).sum()
+    }
+
+    pub(crate) fn segment_of(&self, key: &[u8]) -> Option<SegmentId> {
+        self.entries.get(key).map(|entry| entry.segment)
+    }
+
+    /// Records a write. An entry that was hot stays hot.
+    pub(crate) fn insert(&mut self, key: Key, segment: SegmentId, bytes: u64) {
+        let hot_since = self.entries.get(&key).and_then(|entry| entry.hot_since);
+        self.remove(&key);
+        let into = self.segments.entry(segment).or_default();
+        into.keys.push(key.clone());
+        into.written_bytes += bytes;
+        into.live_bytes += bytes;
+        self.entries.insert(key.clone(), Entry { segment, bytes, hot_since: None });
+        self.set_heat(&key, hot_since);
+    }
+
+    /// Records a read.
+    pub(crate) fn touch(&mut self, key: &[u8]) {
+        self.tick += 1;
+        self.set_heat(key, Some(self.tick));
+        while self.hot_bytes > self.hot_limit_bytes && self.cool_one() {}
+    }
+
+    pub(crate) fn remove(&mut self, key: &[u8]) -> Option<SegmentId> {
+        self.set_heat(key, None);
+        let entry = self.entries.remove(key)?;
+        self.segments.get_mut(&entry.segment)?.live_bytes -= entry.bytes;
+        Some(entry.segment)
+    }
+
+    /// Forgets a segment, and returns how many entries that evicts.
+    pub(crate) fn drop_segment(&mut self, id: SegmentId) -> u64 {
+        let evicted = self.residents(id, false);
+        for (_, key) in &evicted {
+            self.remove(key);
+        }
+        self.segments.remove(&id);
+        evicted.len() as u64
+    }
+
+    /// The cheapest way to free some space, or `None` if the pool is empty.
+    pub(crate) fn choose_for_space(&mut self) -> Option<Cleaning> {
+        if let Some(sparse) = self.choose_emptier_than(SPARSE_PERCENT) {
+            return Some(sparse);
+        }
+        loop {
+            let mostly_cold = |s: &Segment| s.hot_bytes * 100 <= s.written_bytes * KEEP_PERCENT;
+            if let Some((&id, _)) = self.segments.iter().find(|(_, s)| mostly_cold(s)) {
+                return Some(Cleaning { segments: vec![id], survivors: self.residents(id, true) });
+            }
+            if !self.cool_one() {
+                return None;
+            }
+        }
+    }
+
+    /// A segment of which less than `percent` is live, keeping all of that.
+    pub(crate) fn choose_emptier_than(&self, percent: u64) -> Option<Cleaning> {
+        let (&id, _) = (self.segments.iter())
+            .filter(|(_, segment)| segment.live_bytes * 100 < segment.written_bytes * percent)
+            .min_by_key(|(_, segment)| segment.live_bytes)?;
+        Some(Cleaning { segments: vec![id], survivors: self.residents(id, false) })
+    }
+
+    /// The smallest segments, to be merged into one.
+    pub(crate) fn choose_smallest(&self) -> Cleaning {
+        let mut segments: Vec<_> = self.segments.keys().copied().collect();
+        segments.sort_by_key(|id| self.segments[id].live_bytes);
+        segments.truncate(MERGE_WIDTH);
+        let survivors = segments.iter().flat_map(|id| self.residents(*id, false)).collect();
+        Cleaning { segments, survivors }
+    }
+
+    fn residents(&self, id: SegmentId, only_hot: bool) -> Vec<(SegmentId, Key)> {
+        let wanted =
+            |entry: &Entry| entry.segment == id && (entry.hot_since.is_some() || !only_hot);
+        let keys = self.segments.get(&id).into_iter().flat_map(|segment| &segment.keys);
+        keys.filter(|key| self.entries.get(*key).is_some_and(wanted))
+            .map(|key| (id, key.clone()))
+            .collect()
+    }
+
+    fn cool_one(&mut self) -> bool {
+        let Some(key) = self.hot.values().next().cloned() else { return false };
+        self.set_heat(&key, None);
+        true
+    }
+
+    fn set_heat(&mut self, key: &[u8], hot_since: Option<u64>) {
+        let Some(entry) = self.entries.get_mut(key) else { return };
+        let Some(segment) = self.segments.get_mut(&entry.segment) else { return };
+        let mut shared_key = None;
+        if let Some(tick) = std::mem::replace(&mut entry.hot_since, hot_since) {
+            shared_key = self.hot.remove(&tick);
+            segment.hot_bytes -= entry.bytes;
+            self.hot_bytes -= entry.bytes;
+        }
+        if let Some(tick) = hot_since {
+            self.hot.insert(tick, shared_key.unwrap_or_else(|| key.into()));
+            segment.hot_bytes += entry.bytes;
+            self.hot_bytes += entry.bytes;
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! A pool's insert rate. Each write books the next free stretch of time.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+/// Unused time that may be made up, so that a late wake-up does not lower the rate.
+const CREDIT: Duration = Duration::from_millis(50);
+
+pub(crate) struct Throttle {
+    /// 0 for no limit.
+    bytes_per_second: u64,
+    free_from: Mutex<Instant>,
+}
+
+impl Throttle {
+    pub(crate) fn new(bytes_per_second: u64) -> Self {
+        Self { bytes_per_second, free_from: Mutex::new(Instant::now()) }
+    }
+
+    /// When the write may start, or `None` if that is further off than `patience`.
+    pub(crate) fn book(&self, bytes: u64, now: Instant, patience: Duration) -> Option<Instant> {
+        if self.bytes_per_second == 0 {
+            return Some(now);
+        }
+        let mut free_from = self.free_from.lock();
+        let start = now.checked_sub(CREDIT).unwrap_or(now).max(*free_from);
+        if start.saturating_duration_since(now) > patience {
+            return None;
+        }
+        *free_from = start + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);
+        Some(start)
+    }
+
+    /// Waits until the write may start.
+    pub(crate) async fn pass(&self, bytes: u64) {
+        let now = Instant::now();
+        if let Some(start) = self.book(bytes, now, Duration::MAX).filter(|start| *start > now) {
+            tokio::time::sleep(start - now).await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn writes_are_spaced_by_their_size_and_idle_time_is_not_saved_up() {
+        let throttle = Throttle::new(1000);
+        let now = Instant::now() + Duration::from_secs(60);
+        let book = |bytes| throttle.book(bytes, now, Duration::from_secs(2));
+        let first = book(500).unwrap();
+        assert_eq!(first, now - CREDIT);
+        assert_eq!(book(2000), Some(first + Duration::from_millis(500)));
+        assert_eq!(book(1), None);
+    }
+}

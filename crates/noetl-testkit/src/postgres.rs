@@ -1,0 +1,139 @@
+//! PostgreSQL, with logical replication on and the C collation.
+
+use std::{
+    fs,
+    io::Write,
+    os::unix::{fs::chown, process::CommandExt},
+    path::PathBuf,
+    process::{Command, Stdio},
+    sync::Mutex,
+};
+
+use tempfile::TempDir;
+
+use crate::{Process, free_port, owned, process::user_id, program};
+
+/// PostgreSQL refuses to run as root.
+const NOBODY: u32 = 65534;
+const SETTINGS: &[&str] = &[
+    "listen_addresses=127.0.0.1",
+    "unix_socket_directories=",
+    "wal_level=logical",
+    "max_replication_slots=64",
+    "max_wal_senders=64",
+    "max_connections=200",
+    "fsync=off",
+    "full_page_writes=off",
+    "timezone=UTC",
+    "jit=off",
+];
+
+pub struct Postgres {
+    process: Mutex<Option<Process>>,
+    port: u16,
+    dir: TempDir,
+}
+
+impl Postgres {
+    /// A new cluster. The user `postgres` needs no password.
+    pub fn start() -> Self {
+        let dir = tempfile::Builder::new().prefix("noetl-postgres-").tempdir().unwrap();
+        if user_id() == 0 {
+            chown(dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
+        }
+        let server = Self { process: Mutex::new(None), port: free_port(), dir };
+        let mut initdb = server.command("initdb");
+        initdb.args(["-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync"]);
+        let output = initdb.output().unwrap();
+        assert!(output.status.success(), "initdb: {}", String::from_utf8_lossy(&output.stderr));
+        server.restart();
+        server
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    pub fn data_dir(&self) -> PathBuf {
+        self.dir.path().join("data")
+    }
+
+    pub fn url(&self) -> String {
+        format!("postgres://postgres@127.0.0.1:{}/postgres", self.port)
+    }
+
+    /// The DB tier, and the credential that a Postgres tool uses by default.
+    pub fn env(&self) -> Vec<(String, String)> {
+        owned(&[("NOETL_POSTGRES_URL", &self.url()), ("NOETL_CREDENTIAL_POSTGRES", &self.url())])
+    }
+
+    /// Runs a script, and returns its rows one a line, with `|` between columns and no final line
+    /// break. Panics on an error.
+    pub fn psql(&self, sql: &str) -> String {
+        self.try_psql(sql).unwrap_or_else(|error| panic!("{error}\nin: {sql}"))
+    }
+
+    pub fn try_psql(&self, sql: &str) -> Result<String, String> {
+        let mut psql = Command::new(binary("psql"))
+            .args(["-XAtq", "-v", "ON_ERROR_STOP=1", &self.url()])
+            .env("PGCLIENTENCODING", "UTF8")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut script = psql.stdin.take().unwrap();
+        let output = std::thread::scope(|scope| {
+            scope.spawn(move || script.write_all(sql.as_bytes()));
+            psql.wait_with_output().unwrap()
+        });
+        let text = |bytes: &[u8]| {
+            let text = String::from_utf8_lossy(bytes);
+            text.strip_suffix('\n').unwrap_or(&text).to_owned()
+        };
+        if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+    }
+
+    /// Stops it at once, as a crash would. What was committed stays.
+    pub fn stop(&self) {
+        if let Some(mut process) = self.process.lock().unwrap().take() {
+            process.stop(libc::SIGQUIT);
+        }
+    }
+
+    /// Starts it again on the same port and data, stopping it first if it runs.
+    pub fn restart(&self) {
+        self.stop();
+        let mut command = self.command("postgres");
+        command.args(["-p", &self.port.to_string()]);
+        command.args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));
+        let mut process = Process::start(command, &self.dir.path().join("log"));
+        let status_file = self.data_dir().join("postmaster.pid");
+        let id = process.id().to_string();
+        process.wait_until("PostgreSQL", || {
+            let status = fs::read_to_string(&status_file).unwrap_or_default();
+            status.starts_with(&id) && status.trim_end().ends_with("ready")
+        });
+        *self.process.lock().unwrap() = Some(process);
+    }
+
+    fn command(&self, name: &str) -> Command {
+        let mut command = Command::new(binary(name));
+        command.arg("-D").arg(self.data_dir()).current_dir(self.dir.path());
+        if user_id() == 0 {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+/// The one beside `initdb`, which skips Debian's slow wrapper and keeps the versions together.
+fn binary(name: &str) -> PathBuf {
+    program("initdb").canonicalize().unwrap().with_file_name(name)
+}

@@ -1,0 +1,155 @@
+//! Starting programs that cannot outlive the test, and waiting for them.
+
+use std::{
+    env,
+    fs::{self, File},
+    io::{self, Read, Write},
+    net::{TcpListener, TcpStream},
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+    sync::{LazyLock, Mutex, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+const PATIENCE: Duration = Duration::from_secs(120);
+/// Below the range that the system takes the ports of outgoing connections from.
+const PORTS: std::ops::Range<u16> = 20000..32000;
+
+/// A loopback port that is free, and that no other test process will be given while this one runs.
+pub fn free_port() -> u16 {
+    static CLAIMS: Mutex<Vec<File>> = Mutex::new(Vec::new());
+    let dir = env::temp_dir().join(format!("noetl-test-ports-{}", user_id()));
+    fs::create_dir_all(&dir).expect("a folder for port claims");
+    let mut claims = CLAIMS.lock().unwrap();
+    let start = std::process::id() as usize * 61 % PORTS.len() + claims.len();
+    for port in PORTS.cycle().skip(start).take(PORTS.len()) {
+        let claim = File::create(dir.join(port.to_string())).expect("a port claim");
+        if claim.try_lock().is_ok() && TcpListener::bind(("127.0.0.1", port)).is_ok() {
+            claims.push(claim);
+            return port;
+        }
+    }
+    panic!("no loopback port is free");
+}
+
+pub(crate) fn user_id() -> u32 {
+    // SAFETY: the call takes nothing and cannot fail.
+    unsafe { libc::geteuid() }
+}
+
+/// Polls until the condition holds, and panics after two minutes.
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}");
+        thread::sleep((started.elapsed() / 10).clamp(ms(5), ms(200)));
+    }
+}
+
+fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+/// Finds a program on the path, or where `ci/dev` or Debian puts it.
+pub fn program(name: &str) -> PathBuf {
+    let home = env::var_os("NOETL_DEV_HOME")
+        .map(PathBuf::from)
+        .unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".cache/noetl"));
+    let mut dirs: Vec<_> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
+    dirs.extend([home.join("tools/bin"), home.join("venv/bin"), "/usr/sbin".into()]);
+    let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+    dirs.extend(versions.map(|version| version.path().join("bin")));
+    let found = dirs.iter().map(|dir| dir.join(name)).find(|path| path.is_file());
+    found.unwrap_or_else(|| panic!("`{name}` is not installed: `ci/dev test` installs it"))
+}
+
+/// The status of a plain GET on loopback, or `None` if nothing answers.
+pub fn http_status(port: u16, path: &str) -> Option<u16> {
+    let mut socket = TcpStream::connect(("127.0.0.1", port)).ok()?;
+    socket.set_read_timeout(Some(Duration::from_secs(10))).ok()?;
+    let request = format!("GET {path} HTTP/1.0\r\nHost: 127.0.0.1:{port}\r\n\r\n");
+    socket.write_all(request.as_bytes()).ok()?;
+    let mut start = [0; 12];
+    socket.read_exact(&mut start).ok()?;
+    str::from_utf8(&start[9..]).ok()?.parse().ok()
+}
+
+/// Starts a child that Linux kills when this process dies.
+pub fn spawn(mut command: Command) -> Child {
+    type Request = (Command, mpsc::Sender<io::Result<Child>>);
+    // The signal comes when the starting thread ends, so one thread that never ends starts them all.
+    static STARTER: LazyLock<mpsc::Sender<Request>> = LazyLock::new(|| {
+        let (requests, inbox) = mpsc::channel::<Request>();
+        thread::spawn(move || {
+            for (mut command, answer) in inbox {
+                let _ = answer.send(command.spawn());
+            }
+        });
+        requests
+    });
+    #[cfg(target_os = "linux")]
+    // SAFETY: the closure makes one system call, which is safe between fork and exec.
+    unsafe {
+        std::os::unix::process::CommandExt::pre_exec(&mut command, || {
+            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+            Ok(())
+        });
+    }
+    let name = command.get_program().to_owned();
+    let (answer, answered) = mpsc::channel();
+    STARTER.send((command, answer)).unwrap();
+    answered.recv().unwrap().unwrap_or_else(|error| panic!("cannot start {name:?}: {error}"))
+}
+
+/// A running program whose output goes to a log file. Dropping it is `kill -9`.
+pub struct Process {
+    child: Child,
+    log: PathBuf,
+}
+
+impl Process {
+    pub fn start(mut command: Command, log: &Path) -> Self {
+        let file = File::options().create(true).append(true).open(log).expect("a log file");
+        command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file);
+        Self { child: spawn(command), log: log.to_owned() }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
+    }
+
+    /// Like `wait_until`, but panics with the log as soon as the program exits.
+    pub fn wait_until(&mut self, what: &str, mut condition: impl FnMut() -> bool) {
+        wait_until(what, || {
+            if let Some(status) = self.child.try_wait().unwrap() {
+                panic!("waiting for {what}, it ended with {status}:\n{}", self.log());
+            }
+            condition()
+        });
+    }
+
+    /// Sends a signal such as `libc::SIGSTOP`, unless the program has ended.
+    pub fn signal(&mut self, signal: i32) {
+        if let Ok(None) = self.child.try_wait() {
+            // SAFETY: the child has not been reaped, so the id is still its own.
+            unsafe { libc::kill(self.child.id() as i32, signal) };
+        }
+    }
+
+    /// Sends a signal and waits for the program to end.
+    pub fn stop(&mut self, signal: i32) -> std::process::ExitStatus {
+        self.signal(signal);
+        self.child.wait().unwrap()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.stop(libc::SIGKILL);
+    }
+}
