@@ -5,7 +5,7 @@ use noetl_net::MAX_MESSAGE_BYTES;
 use noetl_proto::{
     catalog_client::CatalogClient, cluster_client::ClusterClient,
     compaction_client::CompactionClient, executions_client::ExecutionsClient,
-    registry_client::RegistryClient, *,
+    raft_client::RaftClient, registry_client::RegistryClient, *,
 };
 use tonic::Streaming;
 
@@ -59,6 +59,9 @@ calls! {
         pub Quick cancel(ExecutionRequest) -> Execution;
         pub Quick history(HistoryRequest) -> HistoryResponse;
         pub Quick drive(DriveRequest) -> DriveResponse;
+    }
+    RaftClient {
+        pub(crate) Waits open_export = export(ExportRequest) -> Streaming<RaftMessage>;
     }
     CompactionClient {
         pub Waits lease_task(LeaseTaskRequest) -> LeaseTaskResponse;

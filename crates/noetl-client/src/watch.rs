@@ -1,11 +1,11 @@
-//! Streams that carry on at the new leader when the old one is lost.
+//! The streaming calls. A watch carries on at the new leader when the old one is lost.
 
 use std::time::Duration;
 
 use async_stream::try_stream;
 use futures::{future::BoxFuture, stream::BoxStream};
 use noetl_core::{Error, Result};
-use noetl_proto::{Execution, ExecutionRequest, View, WatchViewRequest};
+use noetl_proto::{Execution, ExecutionRequest, ExportRequest, View, WatchViewRequest};
 use tonic::Streaming;
 
 use crate::Client;
@@ -33,6 +33,16 @@ impl Client {
     ) -> Result<BoxStream<'static, Result<Execution>>> {
         let open: Open<_, _> = |client, request| Box::pin(client.open_execution(request));
         self.follow(request, open, |execution: &Execution| execution.status().is_final()).await
+    }
+
+    /// Meta's whole state, for a backup.
+    pub async fn export(&self) -> Result<Vec<u8>> {
+        let mut pieces = self.open_export(ExportRequest {}).await?;
+        let mut image = Vec::new();
+        while let Some(piece) = pieces.message().await? {
+            image.extend_from_slice(&piece.data);
+        }
+        Ok(image)
     }
 
     async fn follow<M: Copy + Send + 'static, T: Send + 'static>(

@@ -1,1 +1,138 @@
-//! The catalog and barrier coordinator, on Raft.
+//! Meta: the catalog and the barrier coordinator, on Raft.
+//!
+//! `state` is the deterministic state machine, and `raft` replicates it. The member that leads runs
+//! `leader`: one coordinator for each pipeline, the watch on workers, and compaction leases. All
+//! that lives in memory and starts afresh with each tenure. `service` turns calls into proposals.
+//! No row passes through meta.
+
+pub mod backup;
+mod leader;
+mod metrics;
+mod mirror;
+mod node;
+mod raft;
+mod service;
+mod state;
+
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
+
+use axum::Router;
+use noetl_core::{Error, Result, Settings};
+use noetl_net::{Security, serve_grpc, serve_http};
+pub use state::FORMAT_VERSION;
+use tokio::time::{sleep, timeout};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::{
+    node::Node,
+    raft::{Disk, Machine, Members},
+};
+
+/// How long shutting down waits for history to be copied out, and for the directory to close.
+const SHUTDOWN_LIMIT: Duration = Duration::from_secs(5);
+
+pub struct MetaOptions {
+    pub settings: Settings,
+    pub security: Security,
+    pub id: u16,
+    pub listen: String,
+    /// Every member's address by id, with this one's. Empty for a meta of one.
+    pub peers: BTreeMap<u16, String>,
+    pub http_listen: Option<String>,
+    /// Leave unfinished executions alone until they are submitted again.
+    pub standby: bool,
+}
+
+impl MetaOptions {
+    /// A meta of one on a free loopback port.
+    pub fn local(settings: Settings, security: Security) -> Self {
+        let listen = "127.0.0.1:0".to_owned();
+        let peers = BTreeMap::new();
+        Self { settings, security, id: 1, listen, peers, http_listen: None, standby: false }
+    }
+}
+
+pub struct Meta {
+    node: Arc<Node>,
+    disk: Disk,
+    address: SocketAddr,
+    http_address: Option<SocketAddr>,
+    tasks: TaskTracker,
+    stop: CancellationToken,
+}
+
+impl Meta {
+    /// A meta of one leads by the time this returns. Others go on to find their peers.
+    pub async fn start(options: MetaOptions) -> Result<Self> {
+        let MetaOptions { settings, security, id, listen, mut peers, http_listen, standby } =
+            options;
+        if !peers.is_empty() && !peers.contains_key(&id) {
+            return Err(Error::invalid(format!("--peers must name this member, {id}, too")));
+        }
+        let data_dir = settings.data_dir.clone();
+        let disk = tokio::task::spawn_blocking(move || Disk::open(&data_dir, id)).await??;
+        let listener = security.bind(&listen).await?;
+        let address = listener.local_addr()?;
+        let http = match &http_listen {
+            Some(address) => Some(security.bind(address).await?),
+            None => None,
+        };
+        let http_address = http.as_ref().map(|listener| listener.local_addr()).transpose()?;
+
+        peers.entry(id).or_insert_with(|| address.to_string());
+        let members = Members::new(disk.node(), peers, security.clone());
+        let machine = Machine::open(disk.clone())?;
+        let replica = machine.replica();
+        let raft = raft::start(&disk, machine, &members).await?;
+        let node = Arc::new(Node::new(settings, security.clone(), raft, replica, members, standby));
+        let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());
+        let meta = Self { node: node.clone(), disk, address, http_address, tasks, stop };
+
+        meta.tasks.spawn(node.clone().supervise(meta.stop.clone()));
+        if node.members.is_alone()
+            && let Err(error) = node.lead_alone().await
+        {
+            meta.shutdown().await;
+            return Err(error);
+        }
+        let routes = service::routes(&node);
+        meta.tasks.spawn(serve_grpc(listener, routes, security.clone(), meta.stop.clone()));
+        if let Some(http) = http {
+            let ready = Arc::new(move || node.is_ready());
+            let (none, stop) = (Router::new, meta.stop.clone());
+            meta.tasks.spawn(serve_http(http, none(), none(), security, ready, stop));
+        }
+        Ok(meta)
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn http_address(&self) -> Option<SocketAddr> {
+        self.http_address
+    }
+
+    /// Resolves if this member can go on no longer, as when its disk fails.
+    pub async fn failed(&self) -> Error {
+        self.node.failed().await
+    }
+
+    /// Returns once the data directory is free.
+    pub async fn shutdown(self) {
+        if let Ok(leader) = self.node.leader() {
+            let _ = timeout(SHUTDOWN_LIMIT, mirror::caught_up(&leader)).await;
+        }
+        self.stop.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+        let _ = self.node.raft.shutdown().await;
+        // openraft's own tasks end a moment after it does, and there is no handle to wait on.
+        let closed = async {
+            while !self.disk.is_last() {
+                sleep(Duration::from_millis(1)).await;
+            }
+        };
+        let _ = timeout(SHUTDOWN_LIMIT, closed).await;
+    }
+}

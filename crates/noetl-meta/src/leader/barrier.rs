@@ -1,0 +1,138 @@
+//! One generation of a pipeline on its workers: deploying it, and sending barriers through it.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use noetl_core::{Error, ErrorKind};
+use noetl_net::Channel;
+use noetl_proto::{
+    Barrier, BarrierReport, DeployRequest, Failure, InjectBarrierRequest, UndeployRequest,
+    WorkerInfo, worker_client::WorkerClient,
+};
+use tokio::time::timeout;
+use tonic::{Response, Status};
+
+use super::{Leader, retry::PATIENCE};
+
+/// Row errors past this many in one epoch are left out of the history.
+const ERRORS_PER_EPOCH: usize = 1001;
+
+pub(super) struct Crew {
+    leader: Arc<Leader>,
+    pipeline: u64,
+    pub generation: u64,
+    pub workers: Vec<WorkerInfo>,
+}
+
+impl Crew {
+    pub(super) fn new(
+        leader: Arc<Leader>,
+        pipeline: u64,
+        generation: u64,
+        workers: Vec<WorkerInfo>,
+    ) -> Self {
+        Self { leader, pipeline, generation, workers }
+    }
+
+    pub(super) async fn deploy(&self, request: DeployRequest) -> Result<(), Failure> {
+        let deploy = |mut client: WorkerClient<Channel>| {
+            let request = request.clone();
+            async move { client.deploy(request).await }
+        };
+        self.ask_all(deploy, |_| Ok(())).await
+    }
+
+    /// Every worker's report as one. It stops at the first failure, since the other workers then
+    /// never finish the barrier.
+    pub(super) async fn inject(&self, barrier: &Barrier) -> Result<BarrierReport, Failure> {
+        let inject = |mut client: WorkerClient<Channel>| {
+            let (pipeline, generation) = (self.pipeline, self.generation);
+            let request =
+                InjectBarrierRequest { pipeline, generation, barrier: Some(barrier.clone()) };
+            async move { client.inject_barrier(request).await }
+        };
+        let mut total = BarrierReport { complete: true, ..BarrierReport::default() };
+        self.ask_all(inject, |report| add(&mut total, report)).await?;
+        total.busy_nodes.sort_unstable();
+        total.busy_nodes.dedup();
+        total.errors.truncate(ERRORS_PER_EPOCH);
+        total.log_bytes.retain(|_, bytes| *bytes > 0);
+        Ok(total)
+    }
+
+    /// In the background, and at best effort: whatever the generation still says is refused.
+    pub(super) fn dismiss(&self, keep: &[WorkerInfo]) {
+        let request = UndeployRequest { pipeline: self.pipeline, generation: self.generation };
+        for worker in self.workers.iter().filter(|old| !keep.iter().any(|new| new.id == old.id)) {
+            if let Ok(mut client) = self.leader.roster.client(worker) {
+                self.leader.spawn(async move { timeout(PATIENCE, client.undeploy(request)).await });
+            }
+        }
+    }
+
+    async fn ask_all<T, F: Future<Output = Result<Response<T>, Status>>>(
+        &self,
+        ask: impl Fn(WorkerClient<Channel>) -> F,
+        mut accept: impl FnMut(T) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        let mut calls = FuturesUnordered::new();
+        for worker in &self.workers {
+            let client = self.leader.roster.client(worker);
+            let call = ask(client.map_err(|error| self.blame(worker, error))?);
+            calls.push(async move { (worker, call.await) });
+        }
+        while let Some((worker, answer)) = calls.next().await {
+            accept(answer.map_err(|status| self.blame(worker, status.into()))?.into_inner())?;
+        }
+        Ok(())
+    }
+
+    fn blame(&self, worker: &WorkerInfo, error: Error) -> Failure {
+        // A worker that has restarted, or is stopping, does not know the generation.
+        let transient = matches!(
+            error.kind(),
+            ErrorKind::Unavailable
+                | ErrorKind::Conflict
+                | ErrorKind::Cancelled
+                | ErrorKind::NotFound
+        );
+        let mut message = error.to_string();
+        if transient {
+            self.leader.roster.suspect(worker.id);
+            message = format!("worker `{}` at {}: {message}", worker.name, worker.address);
+        }
+        Failure {
+            message,
+            transient,
+            invalid: error.kind() == ErrorKind::Invalid,
+            step: String::new(),
+        }
+    }
+}
+
+fn add(total: &mut BarrierReport, report: BarrierReport) -> Result<(), Failure> {
+    if let Some(failure) = report.failure {
+        return Err(failure);
+    }
+    total.runs.extend(report.runs);
+    total.complete &= report.complete;
+    total.busy_nodes.extend(report.busy_nodes);
+    total.errors.extend(report.errors);
+    total.followed.extend(report.followed);
+    total.cache_hits += report.cache_hits;
+    total.cache_misses += report.cache_misses;
+    for (sums, amounts) in [
+        (&mut total.rows, report.rows),
+        (&mut total.log_bytes, report.log_bytes),
+        (&mut total.blocked_micros, report.blocked_micros),
+    ] {
+        for (node, amount) in amounts {
+            *sums.entry(node).or_default() += amount;
+        }
+    }
+    for (node, reached) in report.watermarks {
+        let highest = total.watermarks.entry(node).or_insert(reached);
+        *highest = reached.max(*highest);
+    }
+    Ok(())
+}

@@ -1,0 +1,215 @@
+//! Compaction leases. They live in the leader's memory, so none outlasts its tenure.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::future::join_all;
+use noetl_core::{Error, Result, now_micros};
+use noetl_proto::{
+    ClusterStatus, CompactionRecord, CompactionTask, FinishTaskRequest, Merge, RefillRequest, Run,
+    RunId, compaction_task::Work,
+};
+use noetl_state::policy::{self, Situation};
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::Leader;
+use crate::state::{Forget, Op, Swap, run_id};
+
+const LEASE: Duration = Duration::from_secs(15);
+/// How long a request for a task waits for one.
+const LEASE_WAIT: Duration = Duration::from_secs(3);
+/// A pool is not compacted again, nor a merge that failed tried again, for this long.
+const POOL_REST: Duration = Duration::from_secs(60);
+const FAILURE_REST: Duration = Duration::from_secs(1);
+/// Refilling only saves time, so a merge waits no longer for it.
+const REFILL_LIMIT: Duration = Duration::from_secs(10);
+const KEPT_RECORDS: usize = 50;
+const KEPT_COMPACTORS: usize = 100;
+
+#[derive(Default)]
+pub(super) struct Leases {
+    /// Each with when it lapses. One that is being committed never does.
+    running: BTreeMap<u64, (CompactionTask, Option<Instant>)>,
+    resting: Vec<(CompactionTask, Instant)>,
+    /// Until when each counts as present.
+    compactors: BTreeMap<String, Instant>,
+    records: VecDeque<CompactionRecord>,
+}
+
+impl Leases {
+    fn current(&mut self) -> &mut Self {
+        let now = Instant::now();
+        self.running.retain(|_, (_, lapses)| lapses.is_none_or(|at| at > now));
+        self.resting.retain(|(_, until)| *until > now);
+        self.compactors.retain(|_, until| *until > now);
+        self
+    }
+
+    fn held(&mut self, lease: u64) -> Result<(&CompactionTask, &mut Instant)> {
+        match self.current().running.get_mut(&lease) {
+            Some((task, Some(lapses))) => Ok((task, lapses)),
+            _ => Err(Error::not_found(format!("the lease on task {lease} has lapsed"))),
+        }
+    }
+}
+
+fn total_bytes(runs: &[Run]) -> u64 {
+    runs.iter().map(|run| run.bytes).sum()
+}
+
+impl Leader {
+    pub(crate) async fn lease_task(&self, compactor: String) -> Result<Option<CompactionTask>> {
+        let deadline = Instant::now() + LEASE_WAIT;
+        {
+            let mut leases = self.leases.lock();
+            let present = &mut leases.current().compactors;
+            if present.len() < KEPT_COMPACTORS || present.contains_key(&compactor) {
+                present.insert(compactor, Instant::now() + 2 * LEASE);
+            }
+        }
+        let mut changes = self.node.replica.subscribe();
+        loop {
+            // The number is drawn only for a task that exists, and the task then chosen afresh, so
+            // that nothing is awaited between leasing it and answering.
+            if self.choose(&mut self.leases.lock()).is_some() {
+                let lease = self.next_number().await?;
+                let mut leases = self.leases.lock();
+                if let Some(task) = self.choose(&mut leases) {
+                    let task = CompactionTask { lease, ..task };
+                    leases.running.insert(lease, (task.clone(), Some(Instant::now() + LEASE)));
+                    return Ok(Some(task));
+                }
+            }
+            let woken = async { Ok(timeout_at(deadline, changes.changed()).await.is_ok()) };
+            if !self.during(woken).await? || Instant::now() >= deadline {
+                return Ok(None);
+            }
+        }
+    }
+
+    fn choose(&self, leases: &mut Leases) -> Option<CompactionTask> {
+        let leases = leases.current();
+        let state = self.state();
+        let heartbeats: Vec<_> = state
+            .staying_workers()
+            .filter_map(|worker| Some((worker, self.roster.heartbeat(worker.id)?)))
+            .collect();
+        // A generation on its way out still reads the state of nodes that the catalog has dropped.
+        let steady = state.pipelines.values().filter(|record| {
+            record.generation().is_none() || record.deployed_revision == record.definition.revision
+        });
+        let running = leases.running.values().map(|(task, _)| task);
+        policy::choose(&Situation {
+            pipelines: steady.map(|record| (&record.definition, &record.progress)).collect(),
+            leased: running.chain(leases.resting.iter().map(|(task, _)| task)).collect(),
+            workers: heartbeats.iter().map(|(worker, heartbeat)| (*worker, heartbeat)).collect(),
+        })
+    }
+
+    pub(crate) fn renew_task(&self, lease: u64) -> Result<()> {
+        *self.leases.lock().held(lease)?.1 = Instant::now() + LEASE;
+        Ok(())
+    }
+
+    pub(crate) async fn finish_task(
+        self: &Arc<Self>,
+        call: u64,
+        end: FinishTaskRequest,
+    ) -> Result<()> {
+        if self.state().answers.contains_key(&call) {
+            return Ok(());
+        }
+        let task = {
+            let mut leases = self.leases.lock();
+            let task = leases.held(end.lease)?.0.clone();
+            leases.running.insert(end.lease, (task.clone(), None));
+            task
+        };
+        // In a task of its own: the lease must be held until the outcome is known, even if the
+        // caller has gone.
+        let leader = self.clone();
+        tokio::spawn(async move { leader.conclude(call, task, end).await }).await?
+    }
+
+    async fn conclude(
+        &self,
+        call: u64,
+        task: CompactionTask,
+        end: FinishTaskRequest,
+    ) -> Result<()> {
+        let mut record = CompactionRecord { reason: task.reason.clone(), ..Default::default() };
+        let (outcome, rest) = match (&task.work, end.failure) {
+            (Some(Work::Merge(merge)), None) => {
+                record.input_bytes = total_bytes(&merge.inputs);
+                record.output_bytes = total_bytes(&end.outputs);
+                record.target_level = merge.target_level;
+                (self.commit_merge(call, merge, end.outputs).await, Duration::ZERO)
+            }
+            (work, failure) => {
+                if let Some(failure) = failure {
+                    record.reason = format!("{}; failed: {failure}", task.reason);
+                }
+                (
+                    Ok(()),
+                    if matches!(work, Some(Work::Merge(_))) { FAILURE_REST } else { POOL_REST },
+                )
+            }
+        };
+        if outcome.as_ref().is_err_and(Error::is_transient) {
+            return outcome;
+        }
+        let mut leases = self.leases.lock();
+        leases.running.remove(&task.lease);
+        leases.resting.push((task, Instant::now() + rest));
+        if outcome.is_ok() {
+            leases.records.push_front(CompactionRecord { ended_micros: now_micros(), ..record });
+            leases.records.truncate(KEPT_RECORDS);
+        }
+        outcome
+    }
+
+    async fn commit_merge(&self, call: u64, merge: &Merge, outputs: Vec<Run>) -> Result<()> {
+        let pipeline = merge.pipeline;
+        let clients: Vec<_> = {
+            let state = self.state();
+            let record = state.pipelines.get(&pipeline).filter(|_| !outputs.is_empty());
+            let readers =
+                state.staying_workers().filter(|w| record.is_some_and(|r| r.runs_on(w.id)));
+            readers.filter_map(|worker| self.roster.client(worker).ok()).collect()
+        };
+        let refills = clients.into_iter().map(|mut client| {
+            let request = RefillRequest { runs: outputs.clone(), pipeline };
+            async move { client.refill(request).await }
+        });
+        let _ = timeout(REFILL_LIMIT, join_all(refills)).await;
+        let inputs = merge.inputs.iter().map(run_id).collect();
+        self.propose_for(call, Op::Swap(Swap { pipeline, inputs, outputs })).await.map(drop)
+    }
+
+    pub(crate) async fn find_garbage(&self, listed: &[RunId]) -> Result<Vec<RunId>> {
+        self.confirm().await?;
+        // Tasks first: one that is gone by now has put its outputs in the state already, or never will.
+        let tasks: Vec<_> =
+            self.leases.lock().current().running.values().map(|(task, _)| task.clone()).collect();
+        let (garbage, runs) = {
+            let state = self.state();
+            let pin = self.roster.oldest_pin(&state);
+            let garbage = state.garbage(listed, pin, &tasks);
+            let runs = state.forgettable(pin, &garbage);
+            (garbage, runs)
+        };
+        if !runs.is_empty() {
+            self.propose(Op::Forget(Forget { runs })).await?;
+        }
+        Ok(garbage)
+    }
+
+    pub(crate) fn describe_compaction(&self, status: &mut ClusterStatus) {
+        let mut leases = self.leases.lock();
+        status.compactors = leases.current().compactors.keys().cloned().collect();
+        status.compactions = leases.records.iter().cloned().collect();
+    }
+}

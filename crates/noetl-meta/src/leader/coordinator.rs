@@ -1,0 +1,359 @@
+//! The task that keeps one pipeline running: deploy, barriers, and deploy again.
+//!
+//! There is one way to change a running pipeline. A planned change sends a last barrier and commits
+//! it; a failure just ends the generation. Either way, the next one starts from the committed epoch.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use noetl_core::{Result, now_micros};
+use noetl_net::traceparent;
+use noetl_proto::{
+    Barrier, BarrierReport, DeployRequest, Failure, Pipeline, Placement, WorkerInfo,
+};
+use tokio::time::{Instant, sleep, sleep_until};
+use tracing::{Instrument, info_span};
+
+use super::{
+    Desk, Leader,
+    barrier::Crew,
+    placement::place,
+    retry::{PATIENCE, Streak},
+};
+use crate::{
+    metrics,
+    state::{Commit, Deploy, Halt, Op, PipelineRecord, State},
+};
+
+/// The first wait for a Follow node that has not yet emitted what its log holds.
+const FOLLOW_PAUSE: Duration = Duration::from_millis(1);
+
+pub(super) struct Coordinator {
+    leader: Arc<Leader>,
+    id: u64,
+    desk: Arc<Desk>,
+    streak: Streak,
+    /// The last barrier's clock.
+    time_micros: i64,
+}
+
+/// What a generation was made from.
+struct Basis {
+    definition: Pipeline,
+    workers: Vec<WorkerInfo>,
+}
+
+/// Why a generation ended.
+enum Ending {
+    /// Its basis changed.
+    Outdated,
+    Failed(Failure),
+}
+
+/// What the last barrier carried and found.
+struct Last {
+    reads: BTreeMap<u64, u64>,
+    paused: bool,
+    injected: Instant,
+    busy: bool,
+    follow_pause: Duration,
+}
+
+impl Basis {
+    fn holds(&self, state: &State) -> bool {
+        let stored = state.pipelines.get(&self.definition.id);
+        stored.is_some_and(|record| record.definition.revision == self.definition.revision)
+            && state.staying_workers().eq(&self.workers)
+    }
+
+    /// Whether the generation is over, or can commit nothing that the next would keep.
+    fn is_moot(&self, state: &State, generation: u64) -> bool {
+        let stored = state.pipelines.get(&self.definition.id);
+        stored.filter(|record| record.generation() == Some(generation)).is_none_or(|record| {
+            record.definition.revision != self.definition.revision && {
+                let running: HashSet<_> = self.definition.nodes().map(|node| node.id).collect();
+                !record.definition.nodes().any(|node| running.contains(&node.id))
+            }
+        })
+    }
+}
+
+impl Coordinator {
+    pub(super) fn new(leader: Arc<Leader>, id: u64, desk: Arc<Desk>) -> Self {
+        Self { leader, id, desk, streak: Streak::default(), time_micros: 0 }
+    }
+
+    /// Returns when the pipeline is dropped, or the tenure has ended.
+    pub(super) async fn run(mut self) {
+        let mut crew = None;
+        let mut revision = 0;
+        while let Some(basis) = self.next_basis(&mut crew).await {
+            if revision != basis.definition.revision {
+                revision = basis.definition.revision;
+                self.streak = Streak::default();
+            }
+            let (next, request) = match self.begin_generation(&basis).await {
+                Ok(begun) => begun,
+                Err(error) if error.is_transient() => return,
+                Err(_) => continue,
+            };
+            if let Some(previous) = crew.take() {
+                previous.dismiss(&next.workers);
+            }
+            let (leader, generation) = (self.leader.clone(), next.generation);
+            let moot = leader.node.replica.until(|s| basis.is_moot(s, generation).then_some(()));
+            let ending = tokio::select! {
+                biased;
+                () = moot => Ending::Outdated,
+                ending = self.operate(&basis, &next, request) => ending,
+            };
+            crew = Some(next);
+            if let Ending::Failed(failure) = ending {
+                self.recover(&basis, &mut crew, failure).await;
+            }
+        }
+        crew.inspect(|crew| crew.dismiss(&[]));
+    }
+
+    /// Waits until the pipeline can be deployed, with its old generation stopped meanwhile.
+    async fn next_basis(&self, crew: &mut Option<Crew>) -> Option<Basis> {
+        let mut changes = self.leader.node.replica.subscribe();
+        let mut arrivals = self.leader.roster.arrivals();
+        loop {
+            let ticket = self.desk.last_ticket();
+            let (wanted, placed) = {
+                let state = self.leader.state();
+                let record = state.pipelines.get(&self.id)?;
+                let wanted = state.should_run(self.id);
+                let workers: Vec<_> = state.staying_workers().cloned().collect();
+                // A worker that this leader has not heard from may be long gone from its address.
+                if wanted && !workers.is_empty() && self.leader.roster.has_heard(&workers) {
+                    return Some(Basis { definition: record.definition.clone(), workers });
+                }
+                (wanted, record.generation().is_some())
+            };
+            crew.take().inspect(|crew| crew.dismiss(&[]));
+            if placed {
+                let halt = Halt { pipeline: self.id, ..Halt::default() };
+                self.leader.propose(Op::Halt(halt)).await.ok()?;
+            }
+            self.desk.set_trouble(wanted.then(|| "waiting for a worker".to_owned()));
+            if !wanted {
+                self.desk.serve(ticket);
+            }
+            tokio::select! {
+                _ = changes.changed() => {}
+                _ = arrivals.changed() => {}
+                () = self.desk.until_requested(), if !wanted => {}
+            }
+        }
+    }
+
+    async fn begin_generation(&self, basis: &Basis) -> Result<(Crew, DeployRequest)> {
+        let (placement, seats) = {
+            let state = self.leader.state();
+            let previous = state.pipelines.get(&self.id).map_or(&[][..], |record| &record.seats);
+            let driver = state.execution_of(self.id).map_or(0, |e| e.execution.driver_worker);
+            place(previous, &basis.workers, driver, state.vnode_count)
+        };
+        let mut workers = basis.workers.clone();
+        workers.retain(|worker| placement.slots.iter().any(|slot| slot.worker == worker.id));
+        let deploy = Deploy {
+            pipeline: self.id,
+            pipeline_revision: basis.definition.revision,
+            placement: placement.clone(),
+            seats,
+        };
+        let outcome = self.leader.propose(Op::Deploy(deploy)).await?;
+        let (pipeline, generation) = (&basis.definition.name, outcome.id);
+        tracing::debug!(pipeline, generation, workers = workers.len(), "deploying");
+        let request = DeployRequest {
+            pipeline: Some(basis.definition.clone()),
+            placement: Some(Placement { generation, ..placement }),
+            revision: outcome.revision,
+        };
+        Ok((Crew::new(self.leader.clone(), self.id, generation, workers), request))
+    }
+
+    async fn operate(&mut self, basis: &Basis, crew: &Crew, request: DeployRequest) -> Ending {
+        if let Err(failure) = crew.deploy(request).await {
+            return Ending::Failed(failure);
+        }
+        let deployed = Instant::now();
+        let mut last = None;
+        loop {
+            let span = info_span!(
+                parent: None, "barrier", pipeline = basis.definition.name, epoch = tracing::field::Empty
+            );
+            let done = match self.checkpoint(basis, crew, last.as_ref()).instrument(span).await {
+                Ok(done) => done,
+                Err(ending) => return ending,
+            };
+            if deployed.elapsed() > PATIENCE / 2 {
+                self.streak = Streak::default();
+            }
+            self.until_due(basis, &done).await;
+            last = Some(done);
+        }
+    }
+
+    /// Sends one barrier, and commits its epoch.
+    async fn checkpoint(
+        &mut self,
+        basis: &Basis,
+        crew: &Crew,
+        last: Option<&Last>,
+    ) -> Result<Last, Ending> {
+        let epoch = self.leader.next_number().await.map_err(|_| Ending::Outdated)?;
+        tracing::Span::current().record("epoch", epoch);
+        // Taken before the state is read, so that the barrier carries what its askers changed.
+        let ticket = self.desk.last_ticket();
+        let barrier = self.compose(basis, epoch, last).ok_or(Ending::Outdated)?;
+        let injected = Instant::now();
+        let mut report = crew.inject(&barrier).await.map_err(Ending::Failed)?;
+
+        let lasted = last.map_or(injected, |last| last.injected).elapsed();
+        let back_pressure = self.back_pressure(basis, &mut report, lasted);
+        let (busy, wrote) = (!report.busy_nodes.is_empty(), !report.runs.is_empty());
+        let Barrier { reads, time_micros, paused, .. } = barrier;
+        let (pipeline, generation) = (self.id, crew.generation);
+        let commit =
+            Commit { pipeline, generation, epoch, time_micros, reads: reads.clone(), report };
+        let asked = barrier.last || !self.desk.is_served(ticket);
+        let news = self.leader.state().is_news(&commit);
+        if news || asked || last.is_none() {
+            let proposal = self.leader.propose(Op::Commit(commit));
+            proposal.instrument(info_span!("commit")).await.map_err(|_| Ending::Outdated)?;
+        }
+
+        let latency = injected.elapsed();
+        let labels = metrics::of_pipeline(&basis.definition.name);
+        metrics::BARRIER_SECONDS.get_or_create(&labels).observe(latency.as_secs_f64());
+        self.desk.note_barrier(latency, back_pressure);
+        // Sources stand still until the first barrier, so it says little about their health.
+        if last.is_some() || reads.is_empty() {
+            self.desk.set_trouble(None);
+        }
+        if last.is_some() && wrote {
+            self.streak = Streak::default();
+        }
+        // A change that ends the generation may be what its asker wants to see committed.
+        if barrier.last {
+            return Err(Ending::Outdated);
+        }
+        self.desk.serve(ticket);
+        let follow_pause = match last {
+            Some(last) if !news && self.with_record(State::is_behind) => {
+                (last.follow_pause * 2).clamp(FOLLOW_PAUSE, self.interval().max(FOLLOW_PAUSE))
+            }
+            _ => Duration::ZERO,
+        };
+        Ok(Last { reads, paused, injected, busy, follow_pause })
+    }
+
+    fn compose(&mut self, basis: &Basis, epoch: u64, last: Option<&Last>) -> Option<Barrier> {
+        let state = self.leader.state();
+        let record = state.pipelines.get(&self.id)?;
+        self.time_micros = now_micros().max(self.time_micros).max(record.time_micros);
+        let mut barrier = Barrier {
+            epoch,
+            time_micros: self.time_micros,
+            reads: record.progress.reads.clone(),
+            watermarks: record.progress.watermarks.clone(),
+            paused: state.hold_reason(record).is_some(),
+            last: !basis.holds(&state),
+            traceparent: traceparent(),
+        };
+        if barrier.last {
+            // New reads are for the new definition. With no barrier yet, there is nothing to keep.
+            barrier.reads = last?.reads.clone();
+        }
+        Some(barrier)
+    }
+
+    fn back_pressure(
+        &self,
+        basis: &Basis,
+        report: &mut BarrierReport,
+        epoch: Duration,
+    ) -> BTreeMap<u64, f32> {
+        let blocked = std::mem::take(&mut report.blocked_micros);
+        let slots: u32 = basis.workers.iter().map(|worker| worker.parallelism).sum();
+        let shares = basis.definition.nodes().filter_map(|node| {
+            let actors = if node.single { 1 } else { slots.max(1) };
+            let share = *blocked.get(&node.id)? as f32 / (epoch * actors).as_micros().max(1) as f32;
+            Some((node.id, share.min(1.0)))
+        });
+        shares.collect()
+    }
+
+    async fn until_due(&self, basis: &Basis, last: &Last) {
+        if last.busy {
+            return;
+        }
+        let replica = &self.leader.node.replica;
+        let changed = replica.until(|state| {
+            let record = state.pipelines.get(&self.id)?;
+            let paused = state.hold_reason(record).is_some();
+            (!basis.holds(state) || record.progress.reads != last.reads || paused != last.paused)
+                .then_some(())
+        });
+        let behind = async {
+            if !last.follow_pause.is_zero() {
+                sleep(last.follow_pause).await;
+            }
+            replica
+                .until(|state| state.is_behind(state.pipelines.get(&self.id)?).then_some(()))
+                .await;
+        };
+        tokio::select! {
+            () = changed => {}
+            () = behind => {}
+            () = self.desk.until_requested() => {}
+            () = sleep_until(last.injected + self.interval()) => {}
+        }
+    }
+
+    /// Ends a generation that failed, and waits before the next.
+    async fn recover(&mut self, basis: &Basis, crew: &mut Option<Crew>, failure: Failure) {
+        let Pipeline { name: pipeline, revision, is_playbook, .. } = &basis.definition;
+        let verdict = self.streak.judge(&failure, Instant::now());
+        let cause = match failure.step.as_str() {
+            "" => failure.message.clone(),
+            step => format!("step `{step}`: {}", failure.message),
+        };
+        if verdict.fatal.is_some() && *is_playbook {
+            tracing::info!(pipeline, "stopped at its last checkpoint: {cause}");
+        } else {
+            tracing::warn!(pipeline, "restarting from its last checkpoint: {cause}");
+        }
+        metrics::FAILURES.get_or_create(&metrics::of_pipeline(pipeline)).inc();
+        self.desk.set_trouble(Some(format!("restarting: {cause}")));
+        let halt = Halt {
+            pipeline: self.id,
+            pipeline_revision: *revision,
+            failure: verdict.fatal,
+            give_up: verdict.repeated && *is_playbook,
+        };
+        let _ = self.leader.propose(Op::Halt(halt)).await;
+        crew.take().inspect(|crew| crew.dismiss(&[]));
+        let changed =
+            |state: &State| (!basis.holds(state) || !state.should_run(self.id)).then_some(());
+        tokio::select! {
+            () = self.leader.node.replica.until(changed) => {}
+            () = sleep(verdict.pause) => {}
+        }
+    }
+
+    fn with_record(&self, test: fn(&State, &PipelineRecord) -> bool) -> bool {
+        let state = self.leader.state();
+        state.pipelines.get(&self.id).is_some_and(|record| test(&state, record))
+    }
+
+    fn interval(&self) -> Duration {
+        self.leader.node.settings.barrier_interval()
+    }
+}

@@ -1,0 +1,90 @@
+//! Where others ask a pipeline's coordinator for a barrier, and read how it is doing.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use noetl_proto::PipelineStatus;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+const KEPT_LATENCIES: usize = 300;
+
+/// Each request takes a ticket. A barrier serves every ticket taken before it was injected.
+#[derive(Default)]
+pub(crate) struct Desk {
+    taken: watch::Sender<u64>,
+    served: watch::Sender<u64>,
+    figures: Mutex<Figures>,
+}
+
+#[derive(Default)]
+struct Figures {
+    barrier_micros: VecDeque<u32>,
+    back_pressure: BTreeMap<u64, f32>,
+    trouble: Option<String>,
+}
+
+impl Desk {
+    pub(crate) fn request(&self) -> u64 {
+        let mut ticket = 0;
+        self.taken.send_modify(|taken| {
+            *taken += 1;
+            ticket = *taken;
+        });
+        ticket
+    }
+
+    pub(super) async fn until_served(&self, ticket: u64) {
+        let _ = self.served.subscribe().wait_for(|served| *served >= ticket).await;
+    }
+
+    pub(super) fn last_ticket(&self) -> u64 {
+        *self.taken.borrow()
+    }
+
+    pub(super) fn is_served(&self, ticket: u64) -> bool {
+        *self.served.borrow() >= ticket
+    }
+
+    pub(super) async fn until_requested(&self) {
+        let _ = self.taken.subscribe().wait_for(|taken| !self.is_served(*taken)).await;
+    }
+
+    pub(super) fn serve(&self, ticket: u64) {
+        self.served.send_replace(ticket);
+    }
+
+    /// The pipeline is gone, so nobody has anything to wait for.
+    pub(super) fn close(&self) {
+        self.serve(u64::MAX);
+    }
+
+    pub(super) fn note_barrier(&self, latency: Duration, back_pressure: BTreeMap<u64, f32>) {
+        let mut figures = self.figures.lock();
+        if figures.barrier_micros.len() == KEPT_LATENCIES {
+            figures.barrier_micros.pop_front();
+        }
+        figures.barrier_micros.push_back(latency.as_micros().try_into().unwrap_or(u32::MAX));
+        figures.back_pressure = back_pressure;
+    }
+
+    /// Why the pipeline is not running as it should.
+    pub(super) fn trouble(&self) -> Option<String> {
+        self.figures.lock().trouble.clone()
+    }
+
+    pub(super) fn set_trouble(&self, trouble: Option<String>) {
+        self.figures.lock().trouble = trouble;
+    }
+
+    pub(crate) fn describe(&self, status: &mut PipelineStatus) {
+        let figures = self.figures.lock();
+        status.barrier_micros = figures.barrier_micros.iter().copied().collect();
+        status.back_pressure = figures.back_pressure.clone();
+        if let Some(trouble) = &figures.trouble {
+            status.throttled = trouble.clone();
+        }
+    }
+}

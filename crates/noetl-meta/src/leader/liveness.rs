@@ -1,0 +1,150 @@
+//! Which workers are alive. Silence is counted in the leader's own ticks, so that a leader that was
+//! itself stalled gives nobody up.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use noetl_core::{Error, Result};
+use noetl_net::{Channel, MAX_MESSAGE_BYTES, Security};
+use noetl_proto::{HeartbeatRequest, WorkerInfo, worker_client::WorkerClient};
+use parking_lot::Mutex;
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+
+use super::Leader;
+use crate::{
+    metrics,
+    state::{Op, State},
+};
+
+const TICK: Duration = Duration::from_millis(250);
+/// Silent ticks after which a worker is given up: one that a call has failed to reach,
+const SUSPECT_TICKS: u32 = 3;
+/// any other,
+const SILENT_TICKS: u32 = 8;
+/// and the only one, whose work has nowhere else to go.
+const SOLE_WORKER_TICKS: u32 = 60;
+const LEAVE_LIMIT: Duration = Duration::from_secs(20);
+
+pub(crate) struct Roster {
+    security: Security,
+    workers: Mutex<BTreeMap<u64, Entry>>,
+    arrivals: watch::Sender<()>,
+}
+
+#[derive(Default)]
+struct Entry {
+    /// Absent until the worker is heard from in this tenure.
+    heartbeat: Option<HeartbeatRequest>,
+    silent_ticks: u32,
+    suspect: bool,
+    client: Option<WorkerClient<Channel>>,
+}
+
+impl Roster {
+    pub(super) fn new(security: Security) -> Self {
+        Self { security, workers: Mutex::default(), arrivals: watch::Sender::new(()) }
+    }
+
+    pub(crate) fn hear(&self, heartbeat: HeartbeatRequest) {
+        let mut workers = self.workers.lock();
+        let entry = workers.entry(heartbeat.worker).or_default();
+        (entry.silent_ticks, entry.suspect) = (0, false);
+        if entry.heartbeat.replace(heartbeat).is_none() {
+            self.arrivals.send_replace(());
+        }
+    }
+
+    pub(crate) fn heartbeat(&self, worker: u64) -> Option<HeartbeatRequest> {
+        self.workers.lock().get(&worker)?.heartbeat.clone()
+    }
+
+    pub(super) fn has_heard(&self, workers: &[WorkerInfo]) -> bool {
+        let known = self.workers.lock();
+        workers.iter().all(|w| known.get(&w.id).is_some_and(|entry| entry.heartbeat.is_some()))
+    }
+
+    /// Wakes when a worker is first heard from.
+    pub(super) fn arrivals(&self) -> watch::Receiver<()> {
+        self.arrivals.subscribe()
+    }
+
+    pub(super) fn suspect(&self, worker: u64) {
+        self.workers.lock().entry(worker).and_modify(|entry| entry.suspect = true);
+    }
+
+    pub(super) fn client(&self, worker: &WorkerInfo) -> Result<WorkerClient<Channel>> {
+        let mut workers = self.workers.lock();
+        let cached = &mut workers.entry(worker.id).or_default().client;
+        if let Some(client) = cached {
+            return Ok(client.clone());
+        }
+        let client = WorkerClient::new(self.security.channel(&worker.address)?);
+        Ok(cached.insert(client.max_decoding_message_size(MAX_MESSAGE_BYTES)).clone())
+    }
+
+    /// The oldest view that any worker may still read.
+    pub(super) fn oldest_pin(&self, state: &State) -> u64 {
+        let known = self.workers.lock();
+        let pins = state.workers.iter().map(|(id, worker)| {
+            let heartbeat = known.get(id).and_then(|entry| entry.heartbeat.as_ref());
+            heartbeat.map_or(0, |beat| beat.pinned_revision).max(worker.joined_revision)
+        });
+        pins.min().unwrap_or(state.revision)
+    }
+
+    /// Counts a tick, and returns the workers that have been silent too long.
+    fn tick(&self, state: &State) -> Vec<WorkerInfo> {
+        let mut known = self.workers.lock();
+        known.retain(|id, _| state.workers.contains_key(id));
+        let mut lost = Vec::new();
+        for (id, worker) in &state.workers {
+            let entry = known.entry(*id).or_default();
+            entry.silent_ticks += 1;
+            let limit = match entry.suspect {
+                true => SUSPECT_TICKS,
+                false if state.workers.len() == 1 => SOLE_WORKER_TICKS,
+                false => SILENT_TICKS,
+            };
+            if entry.silent_ticks > limit {
+                lost.push(worker.info.clone());
+            }
+        }
+        lost
+    }
+}
+
+impl Leader {
+    pub(super) async fn watch_workers(self: Arc<Self>) -> Result<()> {
+        let mut shown = 0;
+        loop {
+            sleep(TICK).await;
+            metrics::show_cluster(&self.state(), &mut shown);
+            let lost = self.roster.tick(&self.state());
+            for worker in lost {
+                tracing::warn!(worker = worker.name, "a worker has gone silent; its work moves on");
+                self.propose(Op::RemoveWorker(worker.id)).await?;
+            }
+        }
+    }
+
+    pub(crate) fn heartbeat(&self, heartbeat: HeartbeatRequest) -> Result<()> {
+        if !self.state().workers.contains_key(&heartbeat.worker) {
+            return Err(Error::not_found("meta has given this worker up"));
+        }
+        self.roster.hear(heartbeat);
+        Ok(())
+    }
+
+    /// Lets each pipeline on the worker reach a last barrier, then removes the worker.
+    pub(crate) async fn leave(&self, worker: u64) -> Result<()> {
+        self.propose(Op::BeginLeave(worker)).await?;
+        let relieved = self.node.replica.until(|state| {
+            state.pipelines.values().all(|pipeline| !pipeline.runs_on(worker)).then_some(())
+        });
+        // Past the limit, its pipelines restart from their last checkpoint instead.
+        self.during(async { Ok(timeout(LEAVE_LIMIT, relieved).await.is_ok()) }).await?;
+        self.propose(Op::RemoveWorker(worker)).await.map(drop)
+    }
+}

@@ -1,0 +1,161 @@
+//! One tenure as leader: what is kept in memory, and the tasks that end with it.
+
+mod barrier;
+mod compaction;
+mod coordinator;
+mod desk;
+mod flush;
+mod liveness;
+mod placement;
+mod retry;
+
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
+
+pub(crate) use desk::Desk;
+use noetl_core::{Error, Result, now_micros};
+use parking_lot::{Mutex, RwLockReadGuard};
+use tokio_util::sync::CancellationToken;
+
+use self::{compaction::Leases, coordinator::Coordinator, liveness::Roster};
+use crate::{
+    mirror,
+    node::Node,
+    state::{Lead, Op, Outcome, Proposal, State},
+};
+
+/// Epochs and task leases are reserved this many at a time, so that a barrier needs one entry.
+const NUMBERS_PER_BLOCK: u64 = 4096;
+
+pub(crate) struct Leader {
+    pub node: Arc<Node>,
+    pub ended: CancellationToken,
+    pub roster: Roster,
+    tenure: u64,
+    numbers: tokio::sync::Mutex<Range<u64>>,
+    desks: Mutex<BTreeMap<u64, Arc<Desk>>>,
+    leases: Mutex<Leases>,
+}
+
+fn deposed() -> Error {
+    Error::unavailable("meta's leader changed")
+}
+
+impl Leader {
+    /// Once its first entry is applied, so is everything that any earlier leader committed.
+    pub(crate) async fn begin(node: Arc<Node>) -> Result<Arc<Self>> {
+        let configured_vnodes = node.settings.shard_count.into();
+        let lead = Lead {
+            cluster_id: uuid::Uuid::new_v4().to_string(),
+            vnode_count: configured_vnodes,
+            standby: node.standby,
+        };
+        let leader = Arc::new(Self {
+            roster: Roster::new(node.security.clone()),
+            node,
+            ended: CancellationToken::new(),
+            tenure: rand::random(),
+            numbers: Default::default(),
+            desks: Mutex::default(),
+            leases: Mutex::default(),
+        });
+        leader.propose(Op::Lead(lead)).await?;
+        let vnodes = leader.state().vnode_count;
+        if vnodes != configured_vnodes {
+            tracing::info!(
+                "this catalog keeps its {vnodes} vnodes, whatever NOETL_SHARD_COUNT says"
+            );
+        }
+        leader.spawn(leader.clone().staff_pipelines());
+        leader.spawn(leader.clone().watch_workers());
+        mirror::start(&leader);
+        Ok(leader)
+    }
+
+    pub(crate) fn state(&self) -> RwLockReadGuard<'_, State> {
+        self.node.replica.read()
+    }
+
+    /// Runs a task until the tenure ends.
+    pub(crate) fn spawn(&self, task: impl Future<Output: Send> + Send + 'static) {
+        let ended = self.ended.clone();
+        tokio::spawn(async move { drop(ended.run_until_cancelled(task).await) });
+    }
+
+    /// Waits for something that cannot happen once the tenure has ended.
+    pub(crate) async fn during<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.ended.run_until_cancelled(work).await.unwrap_or_else(|| Err(deposed()))
+    }
+
+    pub(crate) async fn propose(&self, op: Op) -> Result<Outcome> {
+        self.propose_for(0, op).await
+    }
+
+    /// A transient error leaves the outcome unknown, and ends the tenure.
+    pub(crate) async fn propose_for(&self, request: u64, op: Op) -> Result<Outcome> {
+        let proposal =
+            Proposal { tenure: self.tenure, request, at_micros: now_micros(), op: Some(op) };
+        let written = self.during(async {
+            self.node.raft.client_write(proposal).await.map_err(|_| deposed())?.data.0
+        });
+        written.await.inspect_err(|error| {
+            if error.is_transient() {
+                self.ended.cancel();
+            }
+        })
+    }
+
+    /// Makes sure that no other leader has committed anything, so the state can be read as current.
+    pub(crate) async fn confirm(&self) -> Result<()> {
+        self.during(async {
+            let confirmed = self.node.raft.ensure_linearizable().await;
+            confirmed.map(drop).map_err(|_| Error::unavailable("meta has no quorum"))
+        })
+        .await
+    }
+
+    /// A number from the one counter, higher than any that this returned before.
+    async fn next_number(&self) -> Result<u64> {
+        let mut block = self.numbers.lock().await;
+        loop {
+            if let Some(number) = block.next() {
+                return Ok(number);
+            }
+            let first = self.propose(Op::Allocate(NUMBERS_PER_BLOCK)).await?.id;
+            *block = first..first + NUMBERS_PER_BLOCK;
+        }
+    }
+
+    /// The line to a pipeline's coordinator, which is started if there is none yet.
+    pub(crate) fn desk(self: &Arc<Self>, pipeline: u64) -> Option<Arc<Desk>> {
+        let mut desks = self.desks.lock();
+        if !desks.contains_key(&pipeline) && self.state().pipelines.contains_key(&pipeline) {
+            let desk = Arc::new(Desk::default());
+            desks.insert(pipeline, desk.clone());
+            let leader = self.clone();
+            self.spawn(async move {
+                Coordinator::new(leader.clone(), pipeline, desk.clone()).run().await;
+                if !leader.ended.is_cancelled() {
+                    leader.desks.lock().remove(&pipeline);
+                    desk.close();
+                }
+            });
+        }
+        desks.get(&pipeline).cloned()
+    }
+
+    async fn staff_pipelines(self: Arc<Self>) {
+        let mut changes = self.node.replica.subscribe();
+        loop {
+            let (catalog, pipelines) = {
+                let state = self.state();
+                (state.catalog_revision, state.pipelines.keys().copied().collect::<Vec<_>>())
+            };
+            for pipeline in pipelines {
+                self.desk(pipeline);
+            }
+            while self.state().catalog_revision == catalog {
+                let _ = changes.changed().await;
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Shares vnodes evenly among actor slots, moving as few as it can. Pure.
+
+use std::cmp::Reverse;
+
+use noetl_proto::{Placement, Slot, WorkerInfo};
+
+use crate::state::Seat;
+
+/// How many seats of absent workers are remembered, in case they come back to a warm cache.
+const KEPT_VACANT_SEATS: usize = 256;
+
+/// The owner, in the first seat, stays the owner while it lives; else it is `preferred`.
+/// `workers` must not be empty.
+pub(super) fn place(
+    previous: &[Seat],
+    workers: &[WorkerInfo],
+    preferred: u64,
+    vnode_count: u32,
+) -> (Placement, Vec<Seat>) {
+    let owner = previous.first().map(|seat| &seat.worker);
+    let mut slots: Vec<_> =
+        workers.iter().flat_map(|w| (0..w.parallelism.max(1)).map(move |i| (w, i))).collect();
+    let rank = |w: &WorkerInfo| (Some(&w.name) != owner, w.id != preferred, w.name.clone());
+    // With more slots than vnodes, each worker gives up its last ones.
+    slots.sort_by_cached_key(|(worker, index)| (*index, rank(worker)));
+    slots.truncate(vnode_count as usize);
+    slots.sort_by_cached_key(|(worker, index)| (rank(worker), *index));
+
+    let is_of = |seat: &Seat, (worker, index): &(&WorkerInfo, u32)| {
+        seat.worker == worker.name && seat.index == *index
+    };
+    let before: Vec<_> =
+        slots.iter().map(|slot| previous.iter().find(|seat| is_of(seat, slot))).collect();
+    let shares = share(&before, vnode_count as usize);
+
+    let mut placement = Placement::default();
+    let mut seats = Vec::new();
+    for ((worker, index), vnodes) in slots.iter().zip(shares) {
+        let address = worker.address.clone();
+        placement.slots.push(Slot { worker: worker.id, address, vnodes: vnodes.clone() });
+        seats.push(Seat { worker: worker.name.clone(), index: *index, vnodes, vacant: false });
+    }
+    let absent = previous.iter().filter(|seat| !slots.iter().any(|slot| is_of(seat, slot)));
+    seats.extend(absent.take(KEPT_VACANT_SEATS).map(|seat| Seat { vacant: true, ..seat.clone() }));
+    (placement, seats)
+}
+
+/// Each slot's vnodes, given the seat that it had before, if any.
+fn share(before: &[Option<&Seat>], vnode_count: usize) -> Vec<Vec<u32>> {
+    let slots = before.len();
+    let mut holder = vec![None; vnode_count];
+    let mut held = vec![0; slots];
+    for (slot, seat) in before.iter().enumerate() {
+        for vnode in seat.iter().filter(|seat| !seat.vacant).flat_map(|seat| &seat.vnodes) {
+            holder[*vnode as usize] = Some(slot);
+            held[slot] += 1;
+        }
+    }
+    // The odd vnodes go to the slots that have most already.
+    let mut quota = vec![vnode_count / slots; slots];
+    let mut by_holding: Vec<_> = (0..slots).collect();
+    by_holding.sort_by_key(|slot| Reverse(held[*slot]));
+    for slot in &by_holding[..vnode_count % slots] {
+        quota[*slot] += 1;
+    }
+
+    // False once the slot is full.
+    let mut offer = |vnode: usize, slot: usize| {
+        if held[slot] < quota[slot] && holder[vnode].is_none_or(|by| held[by] > quota[by]) {
+            if let Some(giver) = holder[vnode].replace(slot) {
+                held[giver] -= 1;
+            }
+            held[slot] += 1;
+        }
+        held[slot] < quota[slot]
+    };
+    for (slot, seat) in before.iter().enumerate() {
+        for vnode in seat.iter().flat_map(|seat| &seat.vnodes) {
+            offer(*vnode as usize, slot);
+        }
+    }
+    // A vnode that one slot was refused is refused to every slot, so one pass is enough.
+    let mut vnodes = 0..vnode_count;
+    let mut next = vnodes.next();
+    for slot in 0..slots {
+        while next.is_some_and(|vnode| offer(vnode, slot)) {
+            next = vnodes.next();
+        }
+    }
+
+    let mut shares = vec![Vec::new(); slots];
+    for (vnode, slot) in (0..).zip(holder) {
+        shares[slot.expect("the quotas add up to every vnode")].push(vnode);
+    }
+    shares
+}

@@ -1,0 +1,52 @@
+//! What to do about a deployment that failed. Pure: the caller supplies the time.
+
+use std::time::Duration;
+
+use noetl_proto::Failure;
+use tokio::time::Instant;
+
+/// A transient failure that lasts this long with no progress is treated as permanent.
+pub(super) const PATIENCE: Duration = Duration::from_secs(60);
+const FIRST_PAUSE: Duration = Duration::from_millis(25);
+const MAX_PAUSE: Duration = Duration::from_secs(2);
+
+/// The failures since the pipeline last made progress or was changed.
+#[derive(Default)]
+pub(super) struct Streak {
+    since: Option<Instant>,
+    failures: u32,
+    was_fatal: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) struct Verdict {
+    /// Fails the running execution.
+    pub fatal: Option<Failure>,
+    /// It was fatal before too, so deploying again is of no use.
+    pub repeated: bool,
+    pub pause: Duration,
+}
+
+impl Streak {
+    pub(super) fn judge(&mut self, failure: &Failure, now: Instant) -> Verdict {
+        let lasted = now - *self.since.get_or_insert(now);
+        let pause = match self.failures {
+            0 => Duration::ZERO,
+            earlier => MAX_PAUSE.min(FIRST_PAUSE * (1 << earlier.min(10))),
+        };
+        self.failures += 1;
+        if failure.transient && lasted < PATIENCE {
+            return Verdict { fatal: None, repeated: false, pause };
+        }
+        let mut fatal = Failure { transient: false, ..failure.clone() };
+        if failure.transient {
+            fatal.message = format!("{} (tried for {} s)", failure.message, lasted.as_secs());
+        }
+        self.since = None;
+        Verdict {
+            fatal: Some(fatal),
+            repeated: std::mem::replace(&mut self.was_fatal, true),
+            pause,
+        }
+    }
+}

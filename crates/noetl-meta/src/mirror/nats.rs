@@ -1,0 +1,85 @@
+//! Publishes each event on `noetl.events.<type>`, into the JetStream stream `NOETL_EVENTS`.
+
+use std::time::Duration;
+
+use async_nats::{ConnectOptions, HeaderMap, header::NATS_MESSAGE_ID, jetstream};
+use noetl_core::{Error, Result};
+use serde_json::json;
+
+use super::{Target, after, payload, timestamp};
+use crate::{
+    leader::Leader,
+    state::{History, Mirrored},
+};
+
+const STREAM: &str = "NOETL_EVENTS";
+const SUBJECTS: &str = "noetl.events";
+/// For a stream that does not exist yet. One that does keeps its own limits.
+const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+
+pub(super) struct Events(jetstream::Context);
+
+impl Target for Events {
+    const NAME: &str = "NATS";
+
+    fn is_behind(history: &History) -> bool {
+        after(&history.events, history.mirrored.nats_event).next().is_some()
+    }
+
+    async fn connect(leader: &Leader) -> Result<Self> {
+        let settings = &leader.node.settings;
+        let url = settings.nats_url.as_ref().map_or("", |url| url.expose());
+        // The parser's own message could quote a password.
+        let servers =
+            url.split(',').map(str::parse).collect::<Result<Vec<async_nats::ServerAddr>, _>>();
+        let servers = servers.map_err(|_| Error::invalid("NATS_URL is not a NATS address"))?;
+        let in_url = servers.first().and_then(|server| server.username().zip(server.password()));
+        let password = settings.nats_password.as_ref().map_or("", |password| password.expose());
+        let mut options = ConnectOptions::new();
+        if let Some((user, password)) = settings.nats_user.as_deref().zip(Some(password)).or(in_url)
+        {
+            options = options.user_and_password(user.to_owned(), password.to_owned());
+        }
+        let context = jetstream::new(options.connect(servers).await.map_err(Error::unavailable)?);
+        let stream = jetstream::stream::Config {
+            name: STREAM.to_owned(),
+            subjects: vec![format!("{SUBJECTS}.>")],
+            max_age: KEPT_FOR,
+            ..Default::default()
+        };
+        context.get_or_create_stream(stream).await.map_err(Error::unavailable)?;
+        Ok(Self(context))
+    }
+
+    async fn copy(&mut self, leader: &Leader) -> Result<Mirrored> {
+        let (cluster, events) = {
+            let state = leader.state();
+            let events = after(&state.history.events, state.history.mirrored.nats_event);
+            (state.cluster_id.clone(), events.map(|(_, event)| event.clone()).collect::<Vec<_>>())
+        };
+        let mut acknowledgements = Vec::new();
+        for event in &events {
+            let body = json!({
+                "cluster_id": cluster, "event_id": event.id, "execution_id": event.execution,
+                "event_type": event.r#type, "step": event.step,
+                "created_at": timestamp(event.at_micros), "payload": payload(&event.payload_json),
+            });
+            let mut headers = HeaderMap::new();
+            headers.insert(NATS_MESSAGE_ID, format!("{cluster}-{}", event.id));
+            let body = body.to_string().into();
+            let sent = self.0.publish_with_headers(subject(&event.r#type), headers, body);
+            acknowledgements.push(sent.await.map_err(Error::unavailable)?);
+        }
+        for acknowledgement in acknowledgements {
+            acknowledgement.await.map_err(Error::unavailable)?;
+        }
+        Ok(Mirrored { nats_event: events.last().map_or(0, |last| last.id), ..Mirrored::default() })
+    }
+}
+
+fn subject(event_type: &str) -> String {
+    let plain = |word: &str| {
+        !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    };
+    format!("{SUBJECTS}.{}", if event_type.split('.').all(plain) { event_type } else { "other" })
+}

@@ -1,0 +1,144 @@
+//! The Raft log and vote. Whatever Raft relies on is synced before it is acknowledged.
+
+use std::{
+    fmt::Debug,
+    ops::{Bound, RangeBounds},
+};
+
+use noetl_core::{Error, Result};
+use openraft::{
+    Entry, LogId, LogState, RaftLogReader, StorageError, StorageIOError, Vote,
+    storage::{LogFlushed, RaftLogStorage},
+};
+use rocksdb::{IteratorMode, ReadOptions, WriteBatch};
+
+use super::{Disk, Types, decode, disk::storage_error, encode};
+
+pub(super) const VOTE: &[u8] = b"vote";
+const COMMITTED: &[u8] = b"committed";
+pub(super) const PURGED: &[u8] = b"purged";
+/// An entry's key is a zero byte and then its index, so every entry sorts below this.
+const AFTER_ENTRIES: &[u8] = &[1];
+/// Keeps an append to a follower well inside its timeout and gRPC's message limit.
+const APPEND_BYTES: usize = 1 << 20;
+
+pub(super) type Stored<T> = std::result::Result<T, StorageError<u64>>;
+
+pub(super) fn unreadable(error: Error) -> StorageError<u64> {
+    StorageIOError::read(&error).into()
+}
+
+pub(super) fn unwritable(error: Error) -> StorageError<u64> {
+    StorageIOError::write(&error).into()
+}
+
+fn entry_key(index: u64) -> Vec<u8> {
+    [&[0], &index.to_be_bytes()[..]].concat()
+}
+
+impl Disk {
+    /// Entries from `start` and below `end`. It stops after the one that passes `max_bytes`.
+    fn entries(
+        &self,
+        (start, end): (u64, u64),
+        mode: IteratorMode,
+        max_bytes: usize,
+    ) -> Result<Vec<Entry<Types>>> {
+        let mut options = ReadOptions::default();
+        options.set_iterate_lower_bound(entry_key(start));
+        options.set_iterate_upper_bound(entry_key(end.max(start)));
+        let (mut entries, mut bytes) = (Vec::new(), 0);
+        for stored in self.db().iterator_opt(mode, options) {
+            let (_, json) = stored.map_err(storage_error)?;
+            entries.push(decode(&json)?);
+            bytes += json.len();
+            if bytes > max_bytes {
+                break;
+            }
+        }
+        Ok(entries)
+    }
+}
+
+impl RaftLogReader<Types> for Disk {
+    async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
+        &mut self,
+        range: R,
+    ) -> Stored<Vec<Entry<Types>>> {
+        let start = match range.start_bound() {
+            Bound::Included(index) => *index,
+            Bound::Excluded(index) => index.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(index) => index.saturating_add(1),
+            Bound::Excluded(index) => *index,
+            Bound::Unbounded => u64::MAX,
+        };
+        self.entries((start, end), IteratorMode::Start, usize::MAX).map_err(unreadable)
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> Stored<Vec<Entry<Types>>> {
+        self.entries((start, end), IteratorMode::Start, APPEND_BYTES).map_err(unreadable)
+    }
+}
+
+impl RaftLogStorage<Types> for Disk {
+    type LogReader = Self;
+
+    async fn get_log_state(&mut self) -> Stored<LogState<Types>> {
+        let last_purged_log_id = self.get(PURGED).map_err(unreadable)?;
+        let last = self.entries((0, u64::MAX), IteratorMode::End, 0).map_err(unreadable)?;
+        let last_log_id = last.first().map(|entry| entry.log_id).or(last_purged_log_id);
+        Ok(LogState { last_purged_log_id, last_log_id })
+    }
+
+    async fn get_log_reader(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &Vote<u64>) -> Stored<()> {
+        let mut batch = WriteBatch::default();
+        batch.put(VOTE, encode(vote));
+        self.write(batch).await.map_err(unwritable)
+    }
+
+    async fn read_vote(&mut self) -> Stored<Option<Vote<u64>>> {
+        self.get(VOTE).map_err(unreadable)
+    }
+
+    /// Not synced: a leader serves nothing until an entry of its own has been applied.
+    async fn save_committed(&mut self, committed: Option<LogId<u64>>) -> Stored<()> {
+        self.db().put(COMMITTED, encode(&committed)).map_err(storage_error).map_err(unwritable)
+    }
+
+    async fn read_committed(&mut self) -> Stored<Option<LogId<u64>>> {
+        self.get(COMMITTED).map(Option::flatten).map_err(unreadable)
+    }
+
+    async fn append<I>(&mut self, entries: I, flushed: LogFlushed<Types>) -> Stored<()>
+    where
+        I: IntoIterator<Item = Entry<Types>> + Send,
+    {
+        let mut batch = WriteBatch::default();
+        for entry in entries {
+            batch.put(entry_key(entry.log_id.index), encode(&entry));
+        }
+        self.write(batch).await.map_err(unwritable)?;
+        flushed.log_io_completed(Ok(()));
+        Ok(())
+    }
+
+    async fn truncate(&mut self, since: LogId<u64>) -> Stored<()> {
+        let mut batch = WriteBatch::default();
+        batch.delete_range(entry_key(since.index).as_slice(), AFTER_ENTRIES);
+        self.write(batch).await.map_err(unwritable)
+    }
+
+    async fn purge(&mut self, upto: LogId<u64>) -> Stored<()> {
+        let mut batch = WriteBatch::default();
+        batch.put(PURGED, encode(&upto));
+        batch.delete_range(entry_key(0), entry_key(upto.index + 1));
+        self.write(batch).await.map_err(unwritable)
+    }
+}

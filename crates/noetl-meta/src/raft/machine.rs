@@ -1,0 +1,204 @@
+//! The state in memory. A restart loads the last snapshot and applies the log after it.
+
+use std::{collections::BTreeMap, io::Cursor, sync::Arc};
+
+use noetl_core::{Error, Result};
+use openraft::{
+    BasicNode, CommittedLeaderId, Entry, EntryPayload, LogId, RaftSnapshotBuilder, Snapshot,
+    SnapshotMeta, StoredMembership, Vote, storage::RaftStateMachine,
+};
+use parking_lot::{RwLock, RwLockReadGuard};
+use rocksdb::WriteBatch;
+use tokio::sync::{Mutex, watch};
+
+use super::{
+    Answer, Disk, Types, decode,
+    disk::storage_error,
+    encode,
+    log::{PURGED, Stored, VOTE, unreadable, unwritable},
+};
+use crate::state::{Outcome, State};
+
+const SNAPSHOT_HEADER: &[u8] = b"snapshot-header";
+const SNAPSHOT_IMAGE: &[u8] = b"snapshot-image";
+
+type Header = SnapshotMeta<u64, BasicNode>;
+
+/// This member's copy of the state, for reading.
+pub(crate) struct Replica {
+    state: RwLock<State>,
+    changed: watch::Sender<()>,
+}
+
+impl Replica {
+    /// Hold it briefly, never across an await, and never twice at once.
+    pub(crate) fn read(&self) -> RwLockReadGuard<'_, State> {
+        self.state.read()
+    }
+
+    /// Wakes after each change from now on. Subscribe before reading, and none is missed.
+    pub(crate) fn subscribe(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    /// Waits until the state gives an answer.
+    pub(crate) async fn until<T>(&self, mut answer: impl FnMut(&State) -> Option<T>) -> T {
+        let mut changes = self.subscribe();
+        loop {
+            if let Some(found) = answer(&self.read()) {
+                return found;
+            }
+            // The sender lives as long as `self`.
+            let _ = changes.changed().await;
+        }
+    }
+}
+
+pub(crate) struct Machine {
+    shelf: Shelf,
+    replica: Arc<Replica>,
+    /// Where the state is in the log.
+    position: Header,
+}
+
+/// Where the one snapshot is kept.
+#[derive(Clone)]
+struct Shelf {
+    disk: Disk,
+    /// A snapshot that is being built may finish after a newer one has been installed.
+    writing: Arc<Mutex<()>>,
+}
+
+impl Shelf {
+    fn load(&self) -> Result<Option<(Header, Vec<u8>)>> {
+        let view = self.disk.db().snapshot();
+        let get = |key| view.get(key).map_err(storage_error);
+        let Some(header) = get(SNAPSHOT_HEADER)? else { return Ok(None) };
+        let image = get(SNAPSHOT_IMAGE)?.ok_or_else(|| Error::corrupt("a snapshot has no body"))?;
+        Ok(Some((decode(&header)?, image)))
+    }
+
+    async fn save(&self, header: &Header, image: &[u8]) -> Result<()> {
+        let _turn = self.writing.lock().await;
+        let saved = self.disk.get::<Header>(SNAPSHOT_HEADER)?;
+        if saved.is_some_and(|saved| saved.last_log_id > header.last_log_id) {
+            return Ok(());
+        }
+        let mut batch = WriteBatch::default();
+        batch.put(SNAPSHOT_HEADER, encode(header));
+        batch.put(SNAPSHOT_IMAGE, image);
+        self.disk.write(batch).await
+    }
+}
+
+impl Machine {
+    pub(crate) fn open(disk: Disk) -> Result<Self> {
+        let shelf = Shelf { disk, writing: Arc::default() };
+        let (position, state) = match shelf.load()? {
+            Some((header, image)) => (header, State::from_image(&image)?),
+            None => Default::default(),
+        };
+        let replica = Replica { state: RwLock::new(state), changed: watch::Sender::new(()) };
+        Ok(Self { shelf, replica: Arc::new(replica), position })
+    }
+
+    /// Makes an empty disk the only voter of a group that starts from this state. No log leads up
+    /// to it, so members that join are sent it as a snapshot.
+    pub(crate) async fn seed(disk: Disk, state: &State) -> Result<()> {
+        let node = disk.node();
+        let last_log_id = Some(LogId::new(CommittedLeaderId::new(1, node), 1));
+        let nodes = BTreeMap::from([(node, BasicNode::default())]);
+        let last_membership = StoredMembership::new(last_log_id, nodes.into());
+        let header = Header { last_log_id, last_membership, snapshot_id: "restored".to_owned() };
+        let mut batch = WriteBatch::default();
+        batch.put(SNAPSHOT_HEADER, encode(&header));
+        batch.put(SNAPSHOT_IMAGE, state.to_image());
+        batch.put(PURGED, encode(&last_log_id));
+        batch.put(VOTE, encode(&Vote::new_committed(1, node)));
+        disk.write(batch).await
+    }
+
+    pub(crate) fn replica(&self) -> Arc<Replica> {
+        self.replica.clone()
+    }
+}
+
+impl RaftStateMachine<Types> for Machine {
+    type SnapshotBuilder = Draft;
+
+    async fn applied_state(
+        &mut self,
+    ) -> Stored<(Option<LogId<u64>>, StoredMembership<u64, BasicNode>)> {
+        Ok((self.position.last_log_id, self.position.last_membership.clone()))
+    }
+
+    async fn apply<I>(&mut self, entries: I) -> Stored<Vec<Answer>>
+    where
+        I: IntoIterator<Item = Entry<Types>> + Send,
+    {
+        let mut answers = Vec::new();
+        let mut state = self.replica.state.write();
+        for Entry { log_id, payload } in entries {
+            let mut answer = Ok(Outcome::default());
+            match payload {
+                EntryPayload::Blank => {}
+                EntryPayload::Membership(members) => {
+                    self.position.last_membership = StoredMembership::new(Some(log_id), members);
+                }
+                // Skipping it would leave this member with another state than its peers.
+                EntryPayload::Normal(proposal) if proposal.op.is_none() => {
+                    return Err(unreadable(Error::corrupt("a log entry is from a newer NoETL")));
+                }
+                EntryPayload::Normal(proposal) => answer = state.apply(proposal),
+            }
+            self.position.last_log_id = Some(log_id);
+            answers.push(Answer(answer));
+        }
+        drop(state);
+        self.replica.changed.send_replace(());
+        Ok(answers)
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Draft {
+        let snapshot_id = format!("{:016x}", rand::random::<u64>());
+        let header = Header { snapshot_id, ..self.position.clone() };
+        Draft { shelf: self.shelf.clone(), header, image: self.replica.read().to_image() }
+    }
+
+    async fn begin_receiving_snapshot(&mut self) -> Stored<Box<Cursor<Vec<u8>>>> {
+        Ok(Box::default())
+    }
+
+    async fn install_snapshot(
+        &mut self,
+        header: &Header,
+        image: Box<Cursor<Vec<u8>>>,
+    ) -> Stored<()> {
+        let state = State::from_image(image.get_ref()).map_err(unreadable)?;
+        self.shelf.save(header, image.get_ref()).await.map_err(unwritable)?;
+        self.position = header.clone();
+        *self.replica.state.write() = state;
+        self.replica.changed.send_replace(());
+        Ok(())
+    }
+
+    async fn get_current_snapshot(&mut self) -> Stored<Option<Snapshot<Types>>> {
+        let saved = self.shelf.load().map_err(unreadable)?;
+        Ok(saved.map(|(meta, image)| Snapshot { meta, snapshot: Box::new(Cursor::new(image)) }))
+    }
+}
+
+/// A snapshot that has been taken and not yet saved.
+pub(crate) struct Draft {
+    shelf: Shelf,
+    header: Header,
+    image: Vec<u8>,
+}
+
+impl RaftSnapshotBuilder<Types> for Draft {
+    async fn build_snapshot(&mut self) -> Stored<Snapshot<Types>> {
+        self.shelf.save(&self.header, &self.image).await.map_err(unwritable)?;
+        let snapshot = Box::new(Cursor::new(self.image.clone()));
+        Ok(Snapshot { meta: self.header.clone(), snapshot })
+    }
+}

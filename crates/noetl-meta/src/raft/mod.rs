@@ -1,0 +1,75 @@
+//! Consensus: openraft over a RocksDB log and gRPC.
+
+mod disk;
+mod log;
+mod machine;
+mod membership;
+mod network;
+
+use std::{io::Cursor, sync::Arc};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+pub(crate) use disk::Disk;
+pub(crate) use machine::{Machine, Replica};
+pub(crate) use membership::{Members, member_of};
+pub(crate) use network::{decode, encode};
+use noetl_core::{Error, Result};
+use openraft::{Config, SnapshotPolicy};
+use prost::Message;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+
+use crate::state::{Outcome, Proposal};
+
+openraft::declare_raft_types!(pub(crate) Types: D = Proposal, R = Answer);
+
+pub(crate) type Raft = openraft::Raft<Types>;
+
+/// What the state machine tells the proposer, which is always in the same process.
+#[derive(Debug)]
+pub(crate) struct Answer(pub Result<Outcome>);
+
+pub(crate) async fn start(disk: &Disk, machine: Machine, members: &Members) -> Result<Raft> {
+    let config = Config {
+        cluster_name: "noetl".to_owned(),
+        // It is also how long a follower has to answer an append.
+        heartbeat_interval: 200,
+        // A follower waits for the longest timeout and then its own: 1.3 to 1.6 s in all.
+        election_timeout_min: 500,
+        election_timeout_max: 800,
+        install_snapshot_timeout: 30_000,
+        max_payload_entries: 64,
+        snapshot_policy: SnapshotPolicy::LogsSinceLast(1000),
+        max_in_snapshot_log_to_keep: 500,
+        ..Config::default()
+    };
+    let config = Arc::new(config.validate().map_err(Error::internal)?);
+    Raft::new(disk.node(), config, members.clone(), disk.clone(), machine)
+        .await
+        .map_err(|error| Error::corrupt(format!("cannot recover meta's log: {error}")))
+}
+
+impl Serialize for Proposal {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&BASE64_STANDARD.encode(self.encode_to_vec()))
+    }
+}
+
+impl<'de> Deserialize<'de> for Proposal {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let bytes = BASE64_STANDARD.decode(String::deserialize(deserializer)?);
+        Self::decode(bytes.map_err(de::Error::custom)?.as_slice()).map_err(de::Error::custom)
+    }
+}
+
+// openraft asks for these two, and never calls them.
+impl Serialize for Answer {
+    fn serialize<S: Serializer>(&self, _: S) -> Result<S::Ok, S::Error> {
+        Err(ser::Error::custom("an answer stays in its process"))
+    }
+}
+
+impl<'de> Deserialize<'de> for Answer {
+    fn deserialize<D: Deserializer<'de>>(_: D) -> Result<Self, D::Error> {
+        Err(de::Error::custom("an answer stays in its process"))
+    }
+}

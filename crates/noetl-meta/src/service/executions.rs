@@ -1,0 +1,123 @@
+//! The Executions service.
+
+use noetl_core::{Error, MB, Result};
+use noetl_net::{set_parent, traceparent};
+use noetl_proto::{executions_server::Executions, *};
+use prost::Message;
+use tonic::Request;
+use tracing::{Instrument, info_span};
+
+use super::{Replies, Reply, Service, call_id, catalog::within, reply, settle};
+use crate::state::{Op, SetStatus, State, Submit};
+
+const MAX_REQUEST_BYTES: u64 = 4 * MB;
+
+/// The name that the execution goes by. It refuses a playbook that does not parse.
+fn playbook_name(request: &SubmitRequest) -> Result<String> {
+    let file_name = Some(request.file_name.as_str()).filter(|name| !name.is_empty());
+    let (playbook, diagnostics) =
+        noetl_playbook::parse(&request.playbook, file_name.unwrap_or("playbook.yaml"));
+    diagnostics.into_result()?;
+    Ok(if request.replay { format!("{}__replay", playbook.name) } else { playbook.name })
+}
+
+fn summary(state: &State, id: u64) -> Result<Execution> {
+    Ok(state.describe(state.execution(id)?, false))
+}
+
+impl Service {
+    async fn set_status(
+        &self,
+        request: Request<ExecutionRequest>,
+        status: ExecutionStatus,
+    ) -> Reply<Execution> {
+        let (leader, execution) = (self.leader()?, request.get_ref().id);
+        let change = request.map(|_| SetStatus { execution, status: status.into() });
+        self.propose(change, Op::SetStatus).await?;
+        if status == ExecutionStatus::Paused {
+            let pipeline = summary(&leader.state(), execution)?.pipeline;
+            settle(leader.checkpoint(pipeline).await)?;
+        }
+        reply(summary(&leader.state(), execution))
+    }
+}
+
+#[tonic::async_trait]
+impl Executions for Service {
+    async fn submit(&self, request: Request<SubmitRequest>) -> Reply<SubmitResponse> {
+        let (leader, call) = (self.leader()?, call_id(&request));
+        within(
+            "the playbook with its workload",
+            request.get_ref().encoded_len(),
+            MAX_REQUEST_BYTES,
+        )?;
+        let span = info_span!("submit", playbook = tracing::field::Empty);
+        let caller = request.metadata().get("traceparent").and_then(|value| value.to_str().ok());
+        set_parent(&span, caller.unwrap_or_default());
+
+        let request = request.into_inner();
+        let parsed =
+            tokio::task::spawn_blocking(|| playbook_name(&request).map(|name| (name, request)));
+        let (playbook, request) = parsed.await.map_err(Error::from)??;
+        span.record("playbook", &playbook);
+        let submit = Submit { playbook, request, traceparent: span.in_scope(traceparent) };
+        let outcome = settle(leader.propose_for(call, Op::Submit(submit)).instrument(span).await)?;
+        let execution = Some(summary(&leader.state(), outcome.id)?);
+        let (resumed, submit_again) = (outcome.resumed, outcome.submit_again);
+        reply(Ok(SubmitResponse { execution, resumed, submit_again }))
+    }
+
+    async fn get(&self, request: Request<ExecutionRequest>) -> Reply<Execution> {
+        self.read(|state| Ok(state.describe(state.execution(request.get_ref().id)?, true))).await
+    }
+
+    async fn list(&self, _: Request<ListExecutionsRequest>) -> Reply<ListExecutionsResponse> {
+        self.read(|state| {
+            let newest_first = state.executions.values().rev();
+            let executions = newest_first.map(|record| state.describe(record, false)).collect();
+            Ok(ListExecutionsResponse { executions })
+        })
+        .await
+    }
+
+    type WatchStream = Replies<Execution>;
+
+    async fn watch(&self, request: Request<ExecutionRequest>) -> Reply<Replies<Execution>> {
+        let id = request.get_ref().id;
+        let mut sent = None;
+        self.stream(move |state| {
+            let now = summary(state, id);
+            let last = !now.as_ref().is_ok_and(|execution| !execution.status().is_final());
+            (sent.replace(now.clone()).as_ref() != Some(&now)).then_some((now, last))
+        })
+        .await
+    }
+
+    async fn pause(&self, request: Request<ExecutionRequest>) -> Reply<Execution> {
+        self.set_status(request, ExecutionStatus::Paused).await
+    }
+
+    async fn resume(&self, request: Request<ExecutionRequest>) -> Reply<Execution> {
+        self.set_status(request, ExecutionStatus::Running).await
+    }
+
+    async fn cancel(&self, request: Request<ExecutionRequest>) -> Reply<Execution> {
+        self.set_status(request, ExecutionStatus::Cancelled).await
+    }
+
+    async fn history(&self, _: Request<HistoryRequest>) -> Reply<HistoryResponse> {
+        self.read(|State { history, .. }| {
+            Ok(HistoryResponse {
+                events: history.events.values().cloned().collect(),
+                commands: history.commands.values().cloned().collect(),
+                errors: history.errors.values().cloned().collect(),
+            })
+        })
+        .await
+    }
+
+    async fn drive(&self, request: Request<DriveRequest>) -> Reply<DriveResponse> {
+        within("the driver's report", request.get_ref().encoded_len(), MAX_REQUEST_BYTES)?;
+        reply(Ok(DriveResponse { revision: self.propose(request, Op::Drive).await?.revision }))
+    }
+}

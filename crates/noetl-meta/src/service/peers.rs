@@ -1,0 +1,77 @@
+//! The Raft service, which the other members call.
+
+use bytes::Bytes;
+use noetl_core::{Error, MB, Result};
+use noetl_proto::{raft_server::Raft, *};
+use openraft::raft::InstallSnapshotRequest;
+use serde::{Serialize, de::DeserializeOwned};
+use tonic::Request;
+
+use super::{Replies, Reply, Service, reply};
+use crate::raft::{Types, decode, encode};
+
+const EXPORT_PIECE_BYTES: usize = MB as usize;
+
+impl Service {
+    fn open<T: DeserializeOwned>(&self, message: &RaftMessage) -> Result<T> {
+        if message.node != self.0.members.node {
+            return Err(Error::unavailable("the node that was at this address is gone"));
+        }
+        decode(&message.json)
+    }
+}
+
+fn answer(result: &impl Serialize) -> Reply<RaftMessage> {
+    reply(Ok(RaftMessage { json: encode(result).into(), ..RaftMessage::default() }))
+}
+
+#[tonic::async_trait]
+impl Raft for Service {
+    async fn append(&self, request: Request<RaftMessage>) -> Reply<RaftMessage> {
+        answer(&self.0.raft.append_entries(self.open(request.get_ref())?).await)
+    }
+
+    async fn vote(&self, request: Request<RaftMessage>) -> Reply<RaftMessage> {
+        answer(&self.0.raft.vote(self.open(request.get_ref())?).await)
+    }
+
+    async fn install_snapshot(&self, request: Request<RaftMessage>) -> Reply<RaftMessage> {
+        let mut piece: InstallSnapshotRequest<Types> = self.open(request.get_ref())?;
+        piece.data = request.into_inner().data.into();
+        answer(&self.0.raft.install_snapshot(piece).await)
+    }
+
+    async fn greet(&self, _: Request<GreetRequest>) -> Reply<GreetResponse> {
+        let holds_log = self
+            .0
+            .raft
+            .with_raft_state(|state| state.membership_state.effective().log_id().is_some());
+        let formed = holds_log.await.map_err(Error::unavailable)?;
+        reply(Ok(GreetResponse { node: self.0.members.node, formed }))
+    }
+
+    async fn join(&self, request: Request<JoinRequest>) -> Reply<JoinResponse> {
+        let leader = self.leader()?;
+        // In a task of its own, so that a caller that leaves does not strand a joint configuration.
+        let admitted = tokio::spawn(async move {
+            let node = &leader.node;
+            let Ok(_turn) = node.admitting.try_lock() else {
+                return Err(Error::unavailable("another member is joining"));
+            };
+            leader.during(node.members.admit(&node.raft, request.into_inner())).await
+        });
+        reply(admitted.await.map_err(Error::from)?.map(|()| JoinResponse {}))
+    }
+
+    type ExportStream = Replies<RaftMessage>;
+
+    async fn export(&self, _: Request<ExportRequest>) -> Reply<Replies<RaftMessage>> {
+        let image = self.read(|state| Ok(Bytes::from(state.to_image()))).await?;
+        Ok(image.map(|image| -> Replies<_> {
+            let piece =
+                |data| Ok(RaftMessage { data: image.slice_ref(data), ..Default::default() });
+            let pieces: Vec<_> = image.chunks(EXPORT_PIECE_BYTES).map(piece).collect();
+            Box::pin(futures::stream::iter(pieces))
+        }))
+    }
+}

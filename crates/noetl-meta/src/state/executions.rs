@@ -1,0 +1,245 @@
+//! Executions: at most one unfinished for each playbook, and a bounded history of the rest.
+
+use std::collections::BTreeMap;
+
+use noetl_core::{Error, Result};
+use noetl_proto::{
+    DriveRequest, DriverLease, Event, Execution, ExecutionStatus, Failure, StepKind, StepProgress,
+    SubmitRequest, drive_request::End,
+};
+use serde_json::json;
+
+use super::{ExecutionRecord, Outcome, State, Submit};
+
+const KEPT_EXECUTIONS: usize = 200;
+const KEPT_NOTICES: usize = 100;
+
+impl ExecutionRecord {
+    pub(crate) fn is_unfinished(&self) -> bool {
+        !self.execution.status().is_final()
+    }
+}
+
+fn asks_the_same(a: &SubmitRequest, b: &SubmitRequest) -> bool {
+    (&a.playbook, &a.base_dir, &a.set, a.follow) == (&b.playbook, &b.base_dir, &b.set, b.follow)
+}
+
+impl State {
+    pub(crate) fn unfinished(&self) -> impl Iterator<Item = &ExecutionRecord> {
+        self.executions.values().filter(|record| record.is_unfinished())
+    }
+
+    /// The unfinished execution that has planned this pipeline.
+    pub(crate) fn execution_of(&self, pipeline: u64) -> Option<&ExecutionRecord> {
+        self.unfinished().find(|record| record.execution.pipeline == pipeline)
+    }
+
+    pub(crate) fn execution(&self, id: u64) -> Result<&ExecutionRecord> {
+        self.executions.get(&id).ok_or_else(|| Error::not_found(format!("no execution {id}")))
+    }
+
+    /// The execution as callers see it, with its figures.
+    pub(crate) fn describe(&self, record: &ExecutionRecord, with_request: bool) -> Execution {
+        let mut execution = record.execution.clone();
+        if !with_request {
+            execution.request = None;
+        }
+        let pipeline = self.pipelines.get(&execution.pipeline).filter(|_| record.is_unfinished());
+        let Some(pipeline) = pipeline else { return execution };
+        let rows = |nodes: &[u64]| nodes.iter().filter_map(|n| pipeline.progress.rows.get(n)).sum();
+        let steps = pipeline.definition.steps.iter().filter(|step| step.kind() != StepKind::Tap);
+        execution.epoch = pipeline.progress.epoch;
+        execution.steps = steps
+            .map(|step| {
+                let delivered = step.sink.as_ref().and_then(|f| record.delivered.get(&f.node));
+                StepProgress {
+                    name: step.name.clone(),
+                    kind: step.kind,
+                    rows_in: rows(&step.rows_in_nodes),
+                    rows_out: delivered.copied().unwrap_or_else(|| rows(&step.rows_out_nodes)),
+                }
+            })
+            .collect();
+        execution
+    }
+
+    pub(super) fn submit(&mut self, submit: Submit, now: i64, outcome: &mut Outcome) {
+        let Submit { playbook, request, traceparent } = submit;
+        let existing = self.unfinished().find(|record| record.execution.playbook == playbook);
+        if let Some(Execution { id, request: Some(earlier), .. }) = existing.map(|r| &r.execution) {
+            let (id, same) = (*id, asks_the_same(earlier, &request));
+            // One that follows its sources would never end and make way.
+            if !request.fresh && (same || !earlier.follow) {
+                self.resume(id, now);
+                *outcome = Outcome { id, resumed: true, submit_again: !same, ..*outcome };
+                return;
+            }
+            self.end(id, ExecutionStatus::Cancelled, None, now);
+        }
+
+        self.last_execution += 1;
+        outcome.id = self.last_execution;
+        self.history.record(
+            outcome.id,
+            "execution.started",
+            "",
+            json!({"playbook": playbook}),
+            now,
+        );
+        let execution = Execution {
+            id: outcome.id,
+            playbook,
+            request: Some(request),
+            started_micros: now,
+            traceparent,
+            ..Execution::default()
+        };
+        self.executions.insert(outcome.id, ExecutionRecord { execution, ..Default::default() });
+        self.trim_executions();
+        self.grant_drivers();
+    }
+
+    /// Keeps the last finished execution of each pipeline, which a replay starts from, and few
+    /// others, without their playbook's text.
+    fn trim_executions(&mut self) {
+        let mut latest = BTreeMap::new();
+        let finished = self.executions.values().filter(|record| !record.is_unfinished());
+        for ExecutionRecord { execution, .. } in finished {
+            if self.pipelines.contains_key(&execution.pipeline) {
+                latest.insert(execution.pipeline, execution.id);
+            }
+        }
+        let mut excess = self.executions.len().saturating_sub(KEPT_EXECUTIONS);
+        self.executions.retain(|id, record| {
+            if record.is_unfinished() || latest.get(&record.execution.pipeline) == Some(id) {
+                return true;
+            }
+            if let Some(request) = &mut record.execution.request {
+                request.playbook = String::new();
+            }
+            let dropped = excess > 0;
+            excess -= usize::from(dropped);
+            !dropped
+        });
+    }
+
+    fn resume(&mut self, id: u64, now: i64) {
+        let Some(record) = self.executions.get_mut(&id) else { return };
+        if record.dormant || record.execution.status() == ExecutionStatus::Paused {
+            record.dormant = false;
+            record.execution.set_status(ExecutionStatus::Running);
+            self.history.record(id, "execution.resumed", "", json!({}), now);
+            self.grant_drivers();
+        }
+    }
+
+    pub(super) fn set_status(&mut self, id: u64, wanted: ExecutionStatus, now: i64) -> Result<()> {
+        let status = self.execution(id)?.execution.status();
+        match wanted {
+            _ if status.is_final() && status != wanted => {
+                let word = status.word();
+                return Err(Error::failed(format!("execution {id} has already ended: {word}")));
+            }
+            ExecutionStatus::Running => self.resume(id, now),
+            _ if status == wanted => {}
+            ExecutionStatus::Paused => {
+                self.executions.entry(id).and_modify(|record| record.execution.set_status(wanted));
+                self.history.record(id, "execution.paused", "", json!({}), now);
+            }
+            _ => self.end(id, wanted, None, now),
+        }
+        Ok(())
+    }
+
+    pub(super) fn end(
+        &mut self,
+        id: u64,
+        status: ExecutionStatus,
+        failure: Option<Failure>,
+        now: i64,
+    ) {
+        let Some(record) = self.executions.get(&id) else { return };
+        let mut execution = Execution {
+            ended_micros: Some(now),
+            failure,
+            driver_worker: 0,
+            driver_lease: 0,
+            ..self.describe(record, true)
+        };
+        execution.set_status(status);
+        if let Some(pipeline) = self.pipelines.get_mut(&execution.pipeline) {
+            pipeline.clear_reads();
+        }
+        self.history.end_commands(id, status.word(), now);
+        let (step, payload) = match &execution.failure {
+            Some(failure) => (failure.step.as_str(), json!({"error": failure.message})),
+            None => ("", json!({})),
+        };
+        self.history.record(id, &format!("execution.{}", status.word()), step, payload, now);
+        self.executions.insert(id, ExecutionRecord { execution, ..Default::default() });
+    }
+
+    /// The execution, if this is still its lease.
+    pub(super) fn leased(&self, lease: &DriverLease) -> Result<u64> {
+        let held = self.executions.get(&lease.execution).map(|r| r.execution.driver_lease);
+        if lease.lease == 0 || held != Some(lease.lease) {
+            let id = lease.execution;
+            return Err(Error::conflict(format!("execution {id} has ended or has a new driver")));
+        }
+        Ok(lease.execution)
+    }
+
+    pub(super) fn drive(&mut self, request: DriveRequest, now: i64) -> Result<()> {
+        let Some(lease) = &request.lease else {
+            for delivery in request.delivered {
+                self.read_log(delivery.node, delivery.epoch);
+            }
+            return Ok(());
+        };
+        let id = self.leased(lease)?;
+        self.start_reads(self.execution(id)?.execution.pipeline, &request.start_reads)?;
+        let advances: Vec<_> =
+            request.delivered.iter().filter(|sent| self.read_log(sent.node, sent.epoch)).collect();
+
+        let record = self.executions.entry(id).or_default();
+        for delivery in advances {
+            *record.delivered.entry(delivery.node).or_default() += delivery.rows;
+        }
+        if let Some(driver_state) = request.driver_state {
+            record.execution.driver_state = driver_state;
+        }
+        let notices = &mut record.execution.notices;
+        for notice in request.notices {
+            if notices.len() < KEPT_NOTICES && !notices.contains(&notice) {
+                notices.push(notice);
+            }
+        }
+        for event in request.events {
+            self.history.add_event(Event { execution: id, at_micros: now, ..event });
+        }
+        match request.end {
+            Some(End::Completed(_)) => self.end(id, ExecutionStatus::Completed, None, now),
+            Some(End::Failed(failure)) => self.end(id, ExecutionStatus::Failed, Some(failure), now),
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn start_reads(&mut self, pipeline: u64, nodes: &[u64]) -> Result<()> {
+        let known = |node: &u64| {
+            let record = self.pipelines.get(&pipeline);
+            record.is_some_and(|record| record.definition.nodes().any(|known| known.id == *node))
+        };
+        if let Some(node) = nodes.iter().find(|node| !known(node)) {
+            return Err(Error::invalid(format!("the execution's pipeline has no node {node}")));
+        }
+        for node in nodes {
+            let read = self.allocate(1);
+            self.pipelines.entry(pipeline).and_modify(|record| {
+                record.progress.reads.insert(*node, read);
+                record.progress.settled_epoch = 0;
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,173 @@
+//! The catalog, and the start and end of each generation.
+
+use std::collections::{BTreeSet, HashSet};
+
+use noetl_core::{Error, Result};
+use noetl_proto::{
+    ApplyRequest, ExecutionStatus, Follow, Pipeline, Placement, Progress, Tree, node::Op,
+};
+
+use super::{Deploy, Halt, PipelineRecord, State};
+
+impl PipelineRecord {
+    pub(crate) fn generation(&self) -> Option<u64> {
+        self.progress.placement.as_ref().map(|placement| placement.generation)
+    }
+
+    pub(crate) fn runs_on(&self, worker: u64) -> bool {
+        self.progress.placement.iter().flat_map(|p| &p.slots).any(|slot| slot.worker == worker)
+    }
+
+    pub(crate) fn follows(&self) -> impl Iterator<Item = &Follow> {
+        self.definition.nodes().filter_map(|node| match &node.op {
+            Some(Op::Follow(follow)) => Some(follow),
+            _ => None,
+        })
+    }
+
+    /// Drops what was known about nodes that the definition does not have.
+    pub(super) fn prune(&mut self) {
+        let nodes: HashSet<_> = self.definition.nodes().map(|node| node.id).collect();
+        let progress = &mut self.progress;
+        progress.reads.retain(|node, _| nodes.contains(node));
+        progress.logs.retain(|node, _| nodes.contains(node));
+        progress.rows.retain(|node, _| nodes.contains(node));
+        progress.watermarks.retain(|node, _| nodes.contains(node));
+        progress.busy_nodes.retain(|node| nodes.contains(node));
+        self.backlogs.retain(|node, _| nodes.contains(node));
+    }
+
+    pub(super) fn clear_reads(&mut self) {
+        if !self.progress.reads.is_empty() {
+            self.progress.reads.clear();
+            self.progress.settled_epoch = 0;
+        }
+    }
+}
+
+impl State {
+    pub(crate) fn pipeline_named(&self, name: &str) -> Option<&PipelineRecord> {
+        self.pipelines.values().find(|record| record.definition.name == name)
+    }
+
+    /// Whether the pipeline is meant to be deployed.
+    pub(crate) fn should_run(&self, id: u64) -> bool {
+        self.pipelines.get(&id).is_some_and(|record| record.progress.failure.is_none())
+            && self.execution_of(id).is_none_or(|execution| !execution.dormant)
+    }
+
+    pub(super) fn change_catalog(&mut self, request: ApplyRequest, now: i64) -> Result<()> {
+        let driver = request.driver.map(|lease| self.leased(&lease)).transpose()?;
+        self.check_change(&request)?;
+        for id in request.drop {
+            self.drop_pipeline(id, driver, now);
+        }
+        let mut ids = Vec::new();
+        for mut definition in request.put {
+            if definition.id == 0 {
+                definition.id = self.allocate(1);
+            }
+            ids.push(definition.id);
+            self.put_pipeline(definition);
+        }
+        self.catalog_revision = self.revision;
+
+        if let Some(record) = driver.and_then(|id| self.executions.get_mut(&id))
+            && let Some(pipeline) = ids.first().and_then(|id| self.pipelines.get_mut(id))
+            && record.execution.pipeline != pipeline.definition.id
+        {
+            record.execution.pipeline = pipeline.definition.id;
+            pipeline.progress.rows.clear();
+        }
+        Ok(())
+    }
+
+    fn check_change(&self, request: &ApplyRequest) -> Result<()> {
+        let mut ids = BTreeSet::new();
+        for put in &request.put {
+            let name = &put.name;
+            if put.id != 0 && (request.drop.contains(&put.id) || !ids.insert(put.id)) {
+                return Err(Error::invalid(format!("pipeline `{name}` is changed twice")));
+            }
+            let stored = self.pipelines.get(&put.id).map_or(0, |record| record.definition.revision);
+            if stored != put.revision {
+                return Err(Error::conflict(format!("pipeline `{name}` was changed meanwhile")));
+            }
+        }
+        let untouched = self.pipelines.values().map(|record| &record.definition);
+        let untouched = untouched.filter(|p| !request.drop.contains(&p.id) && !ids.contains(&p.id));
+        let mut names = BTreeSet::new();
+        match untouched.chain(&request.put).find(|pipeline| !names.insert(&pipeline.name)) {
+            Some(Pipeline { name, .. }) => {
+                Err(Error::conflict(format!("a pipeline named `{name}` exists already")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn drop_pipeline(&mut self, id: u64, driver: Option<u64>, now: i64) {
+        match self.execution_of(id).map(|record| record.execution.id) {
+            Some(execution) if driver == Some(execution) => {
+                self.executions.entry(execution).and_modify(|own| own.execution.pipeline = 0);
+            }
+            Some(execution) => self.end(execution, ExecutionStatus::Cancelled, None, now),
+            None => {}
+        }
+        if let Some(tree) = self.pipelines.remove(&id).and_then(|record| record.progress.tree) {
+            self.retire(&tree.runs);
+        }
+    }
+
+    fn put_pipeline(&mut self, definition: Pipeline) {
+        let record = self.pipelines.entry(definition.id).or_insert_with(|| PipelineRecord {
+            progress: Progress { tree: Some(Tree::default()), ..Progress::default() },
+            ..PipelineRecord::default()
+        });
+        record.definition = Pipeline { revision: self.revision, ..definition };
+        record.progress.settled_epoch = 0;
+        record.progress.failure = None;
+        record.prune();
+        for node in record.definition.nodes() {
+            if matches!(node.op, Some(Op::Log(_) | Op::Discard(_))) {
+                record.progress.logs.entry(node.id).or_default();
+            }
+        }
+    }
+
+    /// Starts a generation, and returns its number.
+    pub(super) fn deploy(&mut self, deploy: Deploy, now: i64) -> Result<u64> {
+        let Deploy { pipeline: id, pipeline_revision, placement, seats } = deploy;
+        let stale = || Error::conflict("the pipeline or its workers changed meanwhile");
+        let current = self.pipelines.get(&id).ok_or_else(stale)?.definition.revision;
+        let staffed = placement.slots.iter().all(|slot| self.workers.contains_key(&slot.worker));
+        if current != pipeline_revision || !staffed || !self.should_run(id) {
+            return Err(stale());
+        }
+        let generation = self.allocate(1);
+        let placement = Placement { generation, ..placement };
+        let execution = self.execution_of(id).map(|record| record.execution.id);
+        let record = self.pipelines.get_mut(&id).ok_or_else(stale)?;
+        if let Some(execution) = execution {
+            self.history.issue_commands(execution, &record.definition, &placement, now);
+        }
+        record.progress.placement = Some(placement);
+        record.deployed_revision = pipeline_revision;
+        record.seats = seats;
+        Ok(generation)
+    }
+
+    pub(super) fn halt(&mut self, halt: Halt, now: i64) {
+        let execution = self.execution_of(halt.pipeline).map(|record| record.execution.id);
+        let Some(record) = self.pipelines.get_mut(&halt.pipeline) else { return };
+        record.progress.placement = None;
+        // A newer definition may have mended it, and its execution is not to blame.
+        if halt.failure.is_none() || record.definition.revision != halt.pipeline_revision {
+            return;
+        }
+        match execution {
+            Some(execution) => self.end(execution, ExecutionStatus::Failed, halt.failure, now),
+            None if halt.give_up => record.progress.failure = halt.failure,
+            None => {}
+        }
+    }
+}

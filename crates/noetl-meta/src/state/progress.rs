@@ -1,0 +1,172 @@
+//! Committing an epoch, and how far each change log has been written and read.
+
+use noetl_core::{Error, MB, Result};
+use noetl_proto::{ExecutionStatus, LogProgress, RowError, StepKind};
+
+use super::{Commit, PipelineRecord, State};
+
+/// Sources pause while a log's reader is further behind than this.
+const BACKLOG_LIMIT_BYTES: u64 = 256 * MB;
+/// Older epochs of a backlog are counted together.
+const BACKLOG_EPOCHS: usize = 64;
+
+impl PipelineRecord {
+    fn extend_log(&mut self, node: u64, epoch: u64, bytes: u64) {
+        let Some(log) = self.progress.logs.get_mut(&node) else { return };
+        log.written_epoch = epoch;
+        log.backlog_bytes += bytes;
+        let backlog = &mut self.backlogs.entry(node).or_default().bytes;
+        backlog.insert(epoch, bytes);
+        if backlog.len() > BACKLOG_EPOCHS
+            && let Some((_, oldest)) = backlog.pop_first()
+            && let Some(mut next) = backlog.first_entry()
+        {
+            *next.get_mut() += oldest;
+        }
+    }
+
+    /// Moves a log's reader on. False if it was there already.
+    pub(super) fn read_log(&mut self, node: u64, epoch: u64) -> bool {
+        // What is not committed cannot have been read, and must not be trimmed.
+        let epoch = epoch.min(self.progress.epoch);
+        let Some(log) = self.progress.logs.get_mut(&node).filter(|log| log.read_epoch < epoch)
+        else {
+            return false;
+        };
+        log.read_epoch = epoch;
+        if let Some(backlog) = self.backlogs.get_mut(&node) {
+            backlog.bytes.retain(|written, _| *written > epoch);
+            log.backlog_bytes = backlog.bytes.values().sum();
+        }
+        true
+    }
+}
+
+impl State {
+    pub(crate) fn log(&self, node: u64) -> Option<&LogProgress> {
+        self.pipelines.values().find_map(|record| record.progress.logs.get(&node))
+    }
+
+    pub(super) fn read_log(&mut self, node: u64, epoch: u64) -> bool {
+        self.pipelines.values_mut().any(|record| record.read_log(node, epoch))
+    }
+
+    pub(super) fn commit(&mut self, commit: Commit, now: i64) -> Result<()> {
+        let settled_epoch = self.settled_epoch_after(&commit);
+        let Commit { pipeline: id, generation, epoch, time_micros, report, .. } = commit;
+        let execution = self.execution_of(id).map(|record| record.execution.id);
+        let record = self
+            .pipelines
+            .get_mut(&id)
+            .filter(|record| record.generation() == Some(generation))
+            .filter(|record| record.progress.epoch < epoch)
+            .ok_or_else(|| Error::conflict(format!("generation {generation} is over")))?;
+
+        record.time_micros = time_micros;
+        let progress = &mut record.progress;
+        progress.epoch = epoch;
+        progress.pipeline_revision = record.deployed_revision;
+        progress.settled_epoch = settled_epoch;
+        progress.busy_nodes = report.busy_nodes;
+        progress.tree.get_or_insert_default().runs.splice(0..0, report.runs);
+        for (node, rows) in report.rows {
+            *progress.rows.entry(node).or_default() += rows;
+        }
+        for (node, reached) in report.watermarks {
+            let watermark = progress.watermarks.entry(node).or_insert(reached);
+            *watermark = reached.max(*watermark);
+        }
+        for (node, bytes) in report.log_bytes {
+            record.extend_log(node, epoch, bytes);
+        }
+        if record.deployed_revision != record.definition.revision {
+            record.prune();
+        }
+        for error in report.errors {
+            self.history.add_error(RowError {
+                pipeline: record.definition.name.clone(),
+                execution: execution.unwrap_or_default(),
+                epoch,
+                at_micros: now,
+                ..error
+            });
+        }
+        for (node, followed) in report.followed {
+            self.read_log(node, followed);
+        }
+        if let Some(record) = execution.and_then(|id| self.executions.get_mut(&id)) {
+            record.execution.cache_hits += report.cache_hits;
+            record.execution.cache_misses += report.cache_misses;
+        }
+        Ok(())
+    }
+
+    fn settled_epoch_after(&self, commit: &Commit) -> u64 {
+        let Some(record) = self.pipelines.get(&commit.pipeline) else { return 0 };
+        let settles = commit.report.complete
+            && commit.report.busy_nodes.is_empty()
+            && commit.reads == record.progress.reads
+            && record.deployed_revision == record.definition.revision;
+        match record.progress.settled_epoch {
+            0 if settles => commit.epoch,
+            earlier => earlier,
+        }
+    }
+
+    /// Whether committing this would do more than move the epoch on.
+    pub(crate) fn is_news(&self, commit: &Commit) -> bool {
+        let Some(PipelineRecord { progress, .. }) = self.pipelines.get(&commit.pipeline) else {
+            return true;
+        };
+        let report = &commit.report;
+        let reads_on = |(node, epoch): (&u64, &u64)| {
+            self.log(*node).is_some_and(|log| log.read_epoch < log.written_epoch.min(*epoch))
+        };
+        !report.runs.is_empty()
+            || !report.errors.is_empty()
+            || !report.log_bytes.is_empty()
+            || report.rows.values().any(|rows| *rows > 0)
+            || report.busy_nodes != progress.busy_nodes
+            || report.watermarks.iter().any(|(node, at)| progress.watermarks.get(node) < Some(at))
+            || report.followed.iter().any(reads_on)
+            || self.settled_epoch_after(commit) != progress.settled_epoch
+            || report.cache_hits + report.cache_misses > 0
+                && self.execution_of(commit.pipeline).is_some()
+    }
+
+    /// Whether a log that the pipeline follows holds changes that it has not committed.
+    pub(crate) fn is_behind(&self, record: &PipelineRecord) -> bool {
+        let mut logs = record.follows().filter_map(|follow| self.log(follow.log_node));
+        logs.any(|log| log.read_epoch < log.written_epoch)
+    }
+
+    /// Why the pipeline's sources must stand still, if they must.
+    pub(crate) fn hold_reason(&self, record: &PipelineRecord) -> Option<String> {
+        let execution = self.execution_of(record.definition.id).map(|record| &record.execution);
+        if let Some(paused) = execution.filter(|e| e.status() == ExecutionStatus::Paused) {
+            return Some(format!("execution {} is paused", paused.id));
+        }
+        let logs = record.progress.logs.iter();
+        logs.filter(|(_, log)| log.backlog_bytes > BACKLOG_LIMIT_BYTES)
+            .find_map(|(node, log)| {
+                let reader = self.active_reader(record, *node)?;
+                Some(format!("{reader} is {} MB behind", log.backlog_bytes / MB))
+            })
+            .or_else(|| record.progress.tree.as_ref().and_then(noetl_state::policy::stall))
+    }
+
+    /// The log's reader, if waiting for it can help.
+    fn active_reader(&self, record: &PipelineRecord, log: u64) -> Option<String> {
+        let mut sinks = record.definition.steps.iter().filter(|s| s.kind() == StepKind::Sink);
+        if let Some(sink) = sinks.find(|step| step.sink.as_ref().is_some_and(|f| f.node == log)) {
+            return self
+                .execution_of(record.definition.id)
+                .map(|_| format!("sink `{}`", sink.name));
+        }
+        self.pipelines
+            .values()
+            .filter(|other| self.should_run(other.definition.id))
+            .find(|other| other.follows().any(|follow| follow.log_node == log))
+            .map(|follower| format!("a view in `{}`", follower.definition.name))
+    }
+}
