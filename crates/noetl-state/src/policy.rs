@@ -58,6 +58,11 @@ pub fn stall(tree: &Tree) -> Option<String> {
     })
 }
 
+/// Whether a merge has been put off for so long that it should be finished before stopping.
+pub fn is_overdue(merge: &Merge) -> bool {
+    merge.inputs.chunk_by(same_layer).count() >= MOST_LAYERS
+}
+
 fn same_layer(a: &Run, b: &Run) -> bool {
     (a.max_epoch, a.level) == (b.max_epoch, b.level)
 }

@@ -30,17 +30,17 @@ pub const RUN_FOLDER: &str = "state";
 const VERSION: u32 = 1;
 const MAGIC: [u8; 4] = *b"NRUN";
 
-pub fn run_path(id: RunId) -> Path {
-    Path::from(format!("{RUN_FOLDER}/{}-{}.run", id.lease, id.sequence))
+pub fn run_path(lease: u64, sequence: u64) -> Path {
+    Path::from(format!("{RUN_FOLDER}/{lease}-{sequence}.run"))
 }
 
 /// `None` for an object that is not a run.
 pub fn parse_run_path(path: &Path) -> Option<RunId> {
     let (lease, sequence) = path.filename()?.strip_suffix(".run")?.split_once('-')?;
     let id = RunId { lease: lease.parse().ok()?, sequence: sequence.parse().ok()? };
-    (run_path(id) == *path).then_some(id)
+    (run_path(id.lease, id.sequence) == *path).then_some(id)
 }
 
-pub(crate) fn id_of(run: &Run) -> RunId {
-    RunId { lease: run.lease, sequence: run.sequence }
+fn path_of(run: &Run) -> Path {
+    run_path(run.lease, run.sequence)
 }

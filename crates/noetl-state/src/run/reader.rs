@@ -16,7 +16,7 @@ use noetl_proto::Run;
 use object_store::{ObjectStoreExt, PutPayload};
 use prost::Message;
 
-use super::{Block, BuiltRun, Directory, Index, frame, id_of, index::Section, run_path};
+use super::{Block, BuiltRun, Directory, Index, frame, index::Section, path_of};
 use crate::store::{ReadCounters, Shared};
 
 /// A run of at most this size is fetched in one request.
@@ -204,7 +204,7 @@ impl RunReader<'_> {
         let bytes = match self.store.memory.get(&part_id(self.run, WHOLE)) {
             Some(Cached::Whole(bytes)) => bytes,
             _ => {
-                let path = run_path(id_of(self.run));
+                let path = path_of(self.run);
                 let read = self.store.objects.get_range(&path, span.clone()).await;
                 let bytes = read.map_err(|error| self.placed(error.into()))?;
                 if small && bytes.len() as u64 == self.run.bytes {
@@ -230,7 +230,7 @@ impl RunReader<'_> {
     fn placed(self, error: Error) -> Error {
         let kind =
             if error.kind() == ErrorKind::NotFound { ErrorKind::Corrupt } else { error.kind() };
-        error.with_kind(kind).context(format!("cannot read {}", run_path(id_of(self.run))))
+        error.with_kind(kind).context(format!("cannot read {}", path_of(self.run)))
     }
 }
 
@@ -238,7 +238,7 @@ impl BuiltRun {
     /// Makes the run durable, and offers its parts to the caches.
     pub(crate) async fn upload(self, store: &Shared) -> Result<Run> {
         let Self { run, pieces, frames } = self;
-        let path = run_path(id_of(&run));
+        let path = path_of(&run);
         let whole = (run.bytes <= SMALL_RUN_BYTES).then(|| Bytes::from(pieces.concat()));
         let put = store.objects.put(&path, PutPayload::from_iter(pieces)).await;
         put.map_err(|error| Error::from(error).context(format!("cannot write {path}")))?;

@@ -1,0 +1,165 @@
+//! Leases one task at a time, keeps the lease alive, and reports the outcome.
+//!
+//! A merge's output counts only once meta has swapped it in. Whatever is uploaded and never swapped
+//! in is left to garbage collection, since a call that failed may yet have succeeded.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use futures::future::join_all;
+use noetl_core::{Error, MB, Result};
+use noetl_proto::{
+    CompactCacheRequest, CompactionTask, FinishTaskRequest, LeaseTaskRequest, Merge, RefillRequest,
+    RenewTaskRequest, Run, StatusRequest, compaction_task::Work, worker_client::WorkerClient,
+};
+use noetl_state::policy;
+use tokio::time::{sleep, timeout};
+use tracing::{debug, info, warn};
+
+use crate::{Shared, metrics::METRICS};
+
+const RENEW_EVERY: Duration = Duration::from_secs(3);
+/// Tasks start no closer together than this, so that tiny runs gather into fewer merges.
+const LEAST_TASK_TIME: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// A slow worker delays a swap by no more than this.
+const REFILL_LIMIT: Duration = Duration::from_secs(5);
+const POOL_COMPACTION_LIMIT: Duration = Duration::from_secs(600);
+
+/// How long a merge may delay a shutdown. Without these, a series of short-lived processes would
+/// each begin the same merge, and none would end it.
+const SMALL_MERGE_GRACE: Duration = Duration::from_millis(250);
+const OVERDUE_MERGE_GRACE: Duration = Duration::from_secs(20);
+const SMALL_MERGE_BYTES: u64 = 8 * MB;
+const REPORT_GRACE: Duration = Duration::from_millis(500);
+
+pub(crate) async fn work(shared: Arc<Shared>) {
+    let mut pause_after_failure = LEAST_TASK_TIME;
+    while let Some(leased) = shared.stop.run_until_cancelled(lease(&shared)).await {
+        let started = Instant::now();
+        let outcome = match leased {
+            Ok(None) => continue,
+            Ok(Some(task)) => run(&shared, &task).await,
+            Err(error) => {
+                shared.ready.store(false, Relaxed);
+                Err(error.context("cannot lease a task"))
+            }
+        };
+        let pause = match outcome {
+            Ok(()) => {
+                pause_after_failure = LEAST_TASK_TIME;
+                LEAST_TASK_TIME.saturating_sub(started.elapsed())
+            }
+            Err(_) if shared.stop.is_cancelled() => return,
+            Err(error) => {
+                warn!(%error, "compaction failed");
+                METRICS.failures.inc();
+                pause_after_failure = LONGEST_PAUSE.min(pause_after_failure * 2);
+                pause_after_failure
+            }
+        };
+        shared.stop.run_until_cancelled(sleep(pause)).await;
+    }
+}
+
+async fn lease(shared: &Shared) -> Result<Option<CompactionTask>> {
+    let answer =
+        shared.client.lease_task(LeaseTaskRequest { compactor: shared.name.clone() }).await?;
+    shared.check_store(&answer.cluster_id).await?;
+    Ok(answer.task)
+}
+
+async fn run(shared: &Shared, task: &CompactionTask) -> Result<()> {
+    let (lease, reason, started) = (task.lease, &task.reason, Instant::now());
+    let grace = match &task.work {
+        Some(Work::Merge(merge)) if policy::is_overdue(merge) => OVERDUE_MERGE_GRACE,
+        Some(Work::Merge(merge)) if bytes(&merge.inputs) <= SMALL_MERGE_BYTES => SMALL_MERGE_GRACE,
+        _ => Duration::ZERO,
+    };
+    let outcome = tokio::select! {
+        outputs = perform(shared, task) => outputs,
+        lapsed = keep_lease(shared, lease) => return Err(lapsed.context(reason)),
+        () = shared.stopped_for(grace) => Err(Error::cancelled("the compactor is stopping")),
+    };
+    let request = FinishTaskRequest {
+        lease,
+        outputs: outcome.clone().unwrap_or_default(),
+        failure: outcome.as_ref().err().map(Error::to_string),
+    };
+    let reported = tokio::select! {
+        reported = shared.client.finish_task(request) => reported,
+        () = shared.stopped_for(REPORT_GRACE) => Err(Error::cancelled("the compactor is stopping")),
+    };
+    let outputs =
+        outcome.and_then(|outputs| reported.map(|_| outputs)).map_err(|e| e.context(reason))?;
+
+    let seconds = started.elapsed().as_secs_f64();
+    METRICS.task_seconds.observe(seconds);
+    if let Some(Work::Merge(merge)) = &task.work {
+        let (input_bytes, output_bytes) = (bytes(&merge.inputs), bytes(&outputs));
+        let (runs, level) = (merge.inputs.len(), merge.target_level);
+        info!(reason, lease, runs, level, input_bytes, output_bytes, seconds, "merged");
+        METRICS.merges.inc();
+        METRICS.read_bytes.inc_by(input_bytes);
+        METRICS.written_bytes.inc_by(output_bytes);
+        shared.merged.notify_one();
+    } else {
+        info!(reason, lease, seconds, "compacted a cache pool");
+        METRICS.pool_compactions.inc();
+    }
+    Ok(())
+}
+
+async fn perform(shared: &Shared, task: &CompactionTask) -> Result<Vec<Run>> {
+    match &task.work {
+        Some(Work::Merge(merge)) => {
+            let outputs = shared.state.merge(task.lease, merge).await?;
+            // The swap is right without it, only slower to read.
+            let refilled = timeout(REFILL_LIMIT, refill(shared, merge, &outputs));
+            if let Some(Ok(Err(error))) = shared.stop.run_until_cancelled(refilled).await {
+                debug!(%error, "a worker did not load a merge's output");
+            }
+            Ok(outputs)
+        }
+        Some(Work::CompactPool(pool)) => {
+            let mut worker =
+                WorkerClient::new(shared.client.security().channel(&pool.worker_address)?);
+            let compacted = worker.compact_cache(CompactCacheRequest { pool: pool.pool.clone() });
+            let late = |_| Error::unavailable("the worker did not answer");
+            timeout(POOL_COMPACTION_LIMIT, compacted).await.map_err(late)??;
+            Ok(Vec::new())
+        }
+        None => Err(Error::failed("this compactor is too old for the task")),
+    }
+}
+
+async fn refill(shared: &Shared, merge: &Merge, outputs: &[Run]) -> Result<()> {
+    if outputs.is_empty() {
+        return Ok(());
+    }
+    let workers = shared.client.status(StatusRequest {}).await?.workers;
+    let refills = workers.into_iter().filter_map(|status| status.worker).map(|worker| async move {
+        let request = RefillRequest { runs: outputs.to_vec(), pipeline: merge.pipeline };
+        WorkerClient::new(shared.client.security().channel(&worker.address)?)
+            .refill(request)
+            .await?;
+        Ok(())
+    });
+    join_all(refills).await.into_iter().collect()
+}
+
+/// Resolves only when the lease is lost.
+async fn keep_lease(shared: &Shared, lease: u64) -> Error {
+    loop {
+        sleep(RENEW_EVERY).await;
+        if let Err(error) = shared.client.renew_task(RenewTaskRequest { lease }).await {
+            return error.context("the lease was lost");
+        }
+    }
+}
+
+fn bytes(runs: &[Run]) -> u64 {
+    runs.iter().map(|run| run.bytes).sum()
+}
