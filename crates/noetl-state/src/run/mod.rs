@@ -22,6 +22,8 @@ pub(crate) use block::Block;
 pub(crate) use builder::{BuiltRun, RunBuilder};
 pub(crate) use filter::key_hash;
 pub(crate) use index::{Directory, Index};
+#[cfg(test)]
+pub(crate) use reader::disk_key;
 pub(crate) use reader::{Cached, PartId, RunReader};
 
 /// Where runs are kept in the object store.

@@ -260,7 +260,7 @@ fn part_id(run: &Run, offset: u64) -> PartId {
     [run.lease, run.sequence, offset]
 }
 
-fn disk_key(run: &Run, offset: u64) -> Vec<u8> {
+pub(crate) fn disk_key(run: &Run, offset: u64) -> Vec<u8> {
     b"run/"
         .iter()
         .copied()

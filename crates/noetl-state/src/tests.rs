@@ -1,1 +1,0 @@
-//! The LSM against a model.

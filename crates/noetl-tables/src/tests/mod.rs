@@ -1,0 +1,193 @@
+//! What the suites share: actors on real state, with a stand-in for meta's barriers and commits.
+
+mod relations;
+mod table;
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
+
+use arrow::array::ArrayRef;
+use futures::TryStreamExt;
+use noetl_core::{MB, Result};
+use noetl_proto::{Barrier, Column, Layout, Node, Relation, Run, Tree, node::Op};
+use noetl_state::{PipelineState, Snapshot, StateStore};
+use noetl_stream::{Change, Frontier, Operator, OperatorContext, Signals};
+use noetl_types::{ColumnBuilder, row_text};
+use object_store::memory::InMemory;
+
+use crate::RelationReader;
+
+const VNODES: u16 = 8;
+const SOURCE: u64 = 9;
+const READING: Frontier = Frontier { complete: false, faulty: false, any_rows: true };
+const READ: Frontier = Frontier { complete: true, ..READING };
+
+/// Rows as `(1, a)`, with their net weights.
+type Bag = BTreeMap<String, i64>;
+
+fn bag<T: ToString>(rows: impl IntoIterator<Item = (T, i64)>) -> Bag {
+    let mut bag = Bag::new();
+    rows.into_iter().for_each(|(row, weight)| *bag.entry(row.to_string()).or_default() += weight);
+    bag.retain(|_, weight| *weight != 0);
+    bag
+}
+
+fn listed(changes: &[Change]) -> Vec<(String, i64)> {
+    let rows = |c: &Change| {
+        (0..c.rows).map(|r| (row_text(&c.columns, r), c.weight(r))).collect::<Vec<_>>()
+    };
+    changes.iter().flat_map(rows).collect()
+}
+
+/// Columns from rows of space-separated values, where `-` is NULL.
+fn columns(types: &[&str], rows: &[impl AsRef<str>]) -> Vec<ArrayRef> {
+    let column = |(index, of): (usize, &&str)| {
+        let mut builder = ColumnBuilder::new(&of.parse().unwrap(), rows.len());
+        for row in rows {
+            match row.as_ref().split(' ').nth(index).unwrap() {
+                "-" => builder.push_null(),
+                text => builder.push_text(text).unwrap(),
+            }
+        }
+        builder.finish()
+    };
+    types.iter().enumerate().map(column).collect()
+}
+
+/// Keyed by `k`, or a multiset.
+fn layout(types: &[&str], multiset: bool) -> Layout {
+    Layout {
+        columns: ["k", "v", "w"]
+            .iter()
+            .zip(types)
+            .map(|(name, of)| Column::new(*name, of))
+            .collect(),
+        key: if multiset { (0..types.len() as u32).collect() } else { vec![0] },
+        multiset,
+        distribution: vec![0],
+    }
+}
+
+fn node(id: u64, op: Op) -> Node {
+    Node { id, op: Some(op), ..Node::default() }
+}
+
+/// A chain of nodes, run by one or more actors.
+struct Rig {
+    nodes: Vec<Node>,
+    store: StateStore,
+    runs: Vec<Run>,
+    state: PipelineState,
+    actors: Vec<Vec<Box<dyn Operator>>>,
+    signals: Signals,
+    barrier: Barrier,
+    /// What the last node has emitted since this was last taken.
+    emitted: Vec<Change>,
+}
+
+impl Rig {
+    async fn new(nodes: Vec<Node>) -> Self {
+        let mut rig = Self {
+            nodes,
+            store: StateStore::new(Arc::new(InMemory::new()), None, 16 * MB),
+            runs: Vec::new(),
+            state: PipelineState::in_memory(),
+            actors: Vec::new(),
+            signals: Signals::default(),
+            barrier: Barrier { reads: [(SOURCE, 1)].into(), ..Barrier::default() },
+            emitted: Vec::new(),
+        };
+        rig.deploy(1).await;
+        rig
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        self.store.snapshot(1, Tree { runs: self.runs.clone() }, Arc::new(()))
+    }
+
+    /// Starts again from the last commit.
+    async fn deploy(&mut self, actors: u16) {
+        self.state = PipelineState::new(self.snapshot(), 1, HashSet::new());
+        let build = |actor: u16, node: &Node| {
+            let context = OperatorContext {
+                node: Arc::new(node.clone()),
+                inputs: Vec::new(),
+                vnodes: (0..VNODES).filter(|vnode| vnode % actors == actor).collect(),
+                vnode_count: VNODES,
+                state: self.state.clone(),
+                signals: self.signals.clone(),
+            };
+            crate::build(&context).unwrap().unwrap()
+        };
+        let chain = |actor| self.nodes.iter().map(|node| build(actor, node)).collect();
+        self.actors = (0..actors).map(chain).collect();
+        self.barrier(READING).await.unwrap();
+    }
+
+    async fn send(&mut self, change: Change) -> Result<()> {
+        let (mut vnodes, count) = (Vec::new(), self.actors.len());
+        noetl_codec::vnodes(&change.columns[..1], change.rows, VNODES, &mut vnodes)?;
+        for (actor, chain) in self.actors.iter_mut().enumerate() {
+            let own = vnodes.iter().map(|vnode| Some(usize::from(*vnode) % count == actor));
+            let mut changes = vec![change.filter(&own.collect())?];
+            for operator in chain {
+                changes = feed(operator, changes).await?;
+            }
+            self.emitted.extend(changes);
+        }
+        Ok(())
+    }
+
+    /// Commits an epoch, and says whether every actor was complete.
+    async fn barrier(&mut self, input: Frontier) -> Result<bool> {
+        self.barrier.epoch += 1;
+        let mut complete = true;
+        for chain in &mut self.actors {
+            let (mut changes, mut frontier) = (Vec::new(), input);
+            for operator in chain {
+                changes = feed(operator, changes).await?;
+                operator.barrier(&self.barrier, &mut frontier, &mut changes).await?;
+            }
+            self.emitted.extend(changes);
+            complete &= frontier.complete;
+        }
+        self.runs.splice(..0, self.state.upload(self.barrier.epoch).await?);
+        self.state.advance(self.snapshot(), self.barrier.epoch);
+        Ok(complete)
+    }
+
+    async fn settle(&mut self) {
+        while !self.barrier(READ).await.unwrap() {
+            assert!(!self.signals.take_report().busy_nodes.is_empty());
+        }
+    }
+
+    fn take(&mut self) -> Vec<(String, i64)> {
+        listed(&std::mem::take(&mut self.emitted))
+    }
+
+    fn reader(&self, node: u64, layout: &Layout) -> RelationReader {
+        let relation = Relation { node, layout: Some(layout.clone()), ..Relation::default() };
+        RelationReader::new(self.snapshot(), &relation, VNODES).unwrap()
+    }
+
+    async fn stored(&self, node: u64, layout: &Layout) -> Bag {
+        let (reader, mut changes) = (self.reader(node, layout), Vec::new());
+        let all: Vec<_> = (0..layout.columns.len()).collect();
+        for part in 0..3 {
+            let batches: Vec<_> = reader.scan(&all, part, 3).try_collect().await.unwrap();
+            changes.extend(batches.into_iter().map(Change::from_batch));
+        }
+        bag(listed(&changes))
+    }
+}
+
+async fn feed(operator: &mut Box<dyn Operator>, changes: Vec<Change>) -> Result<Vec<Change>> {
+    let mut out = Vec::new();
+    for change in changes.into_iter().filter(|change| change.rows > 0) {
+        operator.change(0, change, &mut out).await?;
+    }
+    Ok(out)
+}
