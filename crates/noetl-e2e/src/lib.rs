@@ -1,1 +1,1 @@
-//! Tests of whole processes.
+//! Holds no code: the tests are in `tests/e2e`.

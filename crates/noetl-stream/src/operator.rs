@@ -1,7 +1,8 @@
 //! The one shape that every operator has: changes and barriers go in, and changes come out.
 //!
-//! An operator sees a barrier before its first change. It writes state only at a barrier, and what
-//! it has written by the end of that call is all that it will find after a crash.
+//! Sources stand still until their first barrier, but what an operator emits at that barrier
+//! reaches the next one ahead of it. An operator writes state only at a barrier, and what it has
+//! written by the end of that call is all that it will find after a crash.
 
 use std::{
     sync::Arc,

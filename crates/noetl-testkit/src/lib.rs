@@ -6,12 +6,14 @@
 mod gcs;
 mod minio;
 mod nats;
+mod noetl;
 mod postgres;
 mod process;
 
 pub use gcs::Gcs;
 pub use minio::Minio;
 pub use nats::Nats;
+pub use noetl::{Finished, Noetl, Server, binary, in_repository};
 pub use postgres::Postgres;
 pub use process::{Process, free_port, http_status, program, spawn, wait_until};
 

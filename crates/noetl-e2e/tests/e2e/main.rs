@@ -1,0 +1,1 @@
+//! Tests of whole processes, which use NoETL only as its users can.

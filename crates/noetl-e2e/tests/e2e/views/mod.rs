@@ -1,0 +1,9 @@
+//! Views made over SQL, compared with what PostgreSQL computes from scratch.
+
+mod client;
+mod differential;
+mod generate;
+mod logic;
+mod nexmark;
+mod pair;
+mod tpch;

@@ -1,0 +1,120 @@
+//! NoETL and PostgreSQL side by side, taking the same writes.
+
+use noetl_testkit::{Noetl, Postgres, Served};
+
+use super::client::{Client, Row};
+
+pub(super) struct Pair {
+    pub(super) engine: Client,
+    pub(super) postgres: Client,
+    /// Each view that has agreed so far: its name, and its query as PostgreSQL takes it.
+    views: Vec<(String, String)>,
+    failures: Vec<String>,
+    served: Served,
+    _home: Noetl,
+    _server: Postgres,
+}
+
+impl Pair {
+    pub(super) fn start() -> Self {
+        let (server, home) = (Postgres::start(), Noetl::new());
+        let served = home.serve();
+        Self {
+            engine: Client::connect(&served.pg_url()),
+            postgres: Client::connect(&server.url()),
+            views: Vec::new(),
+            failures: Vec::new(),
+            served,
+            _home: home,
+            _server: server,
+        }
+    }
+
+    /// Kills the engine, and starts it again on the same data.
+    pub(super) fn crash(&mut self) {
+        self.served.restart();
+        self.engine = Client::connect(&self.served.pg_url());
+    }
+
+    pub(super) fn both(&mut self, sql: &str) {
+        self.postgres.run(sql);
+        self.engine.run(sql);
+    }
+
+    pub(super) fn copy(&mut self, table: &str, lines: &str) {
+        self.postgres.copy(table, lines);
+        self.engine.copy(table, lines);
+    }
+
+    /// `reference` is `query` as PostgreSQL spells it.
+    pub(super) fn create_view(&mut self, name: &str, query: &str, reference: &str) {
+        match self.engine.try_run(&format!("CREATE MATERIALIZED VIEW {name} AS {query}")) {
+            Ok(_) => self.views.push((name.to_owned(), reference.to_owned())),
+            Err(error) => self.failures.push(format!("{name} is refused: {error}\n  {query}")),
+        }
+    }
+
+    /// Compares every view, and gives the names of those that have rows.
+    pub(super) fn compare_views(&mut self, when: &str) -> Vec<String> {
+        self.engine.run("FLUSH");
+        let mut with_rows = Vec::new();
+        for (name, query) in std::mem::take(&mut self.views) {
+            let place = format!("{name}, {when}");
+            if let Some(rows) = self.compare(&place, &format!("SELECT * FROM {name}"), &query) {
+                with_rows.extend((rows > 0).then(|| name.clone()));
+                self.views.push((name, query));
+            }
+        }
+        with_rows
+    }
+
+    /// The number of rows, if both sides give the same ones.
+    pub(super) fn compare(&mut self, place: &str, query: &str, reference: &str) -> Option<usize> {
+        let expected = self.postgres.run(reference);
+        let rows = expected.len();
+        let problem = match self.engine.try_run(query) {
+            Ok(found) => difference(found, expected),
+            Err(error) => Some(error.to_string()),
+        };
+        let Some(problem) = problem else { return Some(rows) };
+        self.failures.push(format!("{place}: {problem}\n  {reference}"));
+        None
+    }
+
+    pub(super) fn assert_agreed(&mut self) {
+        let failures = std::mem::take(&mut self.failures);
+        assert!(failures.is_empty(), "{} failures:\n{}", failures.len(), failures.join("\n\n"));
+    }
+}
+
+/// A failure that stops the test should not hide those before it.
+impl Drop for Pair {
+    fn drop(&mut self) {
+        self.failures.iter().for_each(|failure| eprintln!("{failure}\n"));
+    }
+}
+
+/// Numbers with a fraction are compared to 12 digits, and without trailing zeros.
+fn canonical(mut row: Row) -> Row {
+    for text in row.iter_mut().flatten() {
+        if let Some(number) = text.parse::<f64>().ok().filter(|_| text.contains(['.', 'e'])) {
+            *text = (format!("{number:.11e}").parse::<f64>().unwrap() + 0.0).to_string();
+        }
+    }
+    row
+}
+
+fn difference(found: Vec<Row>, expected: Vec<Row>) -> Option<String> {
+    let mut surplus = std::collections::BTreeMap::<Row, i64>::new();
+    for (rows, sign) in [(found, 1), (expected, -1)] {
+        rows.into_iter().for_each(|row| *surplus.entry(canonical(row)).or_default() += sign);
+    }
+    let describe = |(row, count): (&Row, &i64)| {
+        let values: Vec<_> = row.iter().map(|value| value.as_deref().unwrap_or("NULL")).collect();
+        let fault = if *count > 0 { "extra" } else { "missing" };
+        format!("{} {fault} ({})", count.abs(), values.join(", "))
+    };
+    let wrong: Vec<_> =
+        surplus.iter().filter(|(_, count)| **count != 0).take(4).map(describe).collect();
+    (!wrong.is_empty()).then(|| wrong.join("; "))
+}
