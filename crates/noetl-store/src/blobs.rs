@@ -1,0 +1,246 @@
+//! The disk tier: payloads under their hash, in the spill, then the cache and the cloud tier.
+//!
+//! A put makes the bytes safe first, and then maps its ref to them. Bytes that are mapped already
+//! are shared. A copy that ends up unmapped is deleted by whoever made it.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+};
+
+use async_stream::try_stream;
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+use noetl_cache::{DiskCache, Pool};
+use noetl_core::{Context, Error, ErrorKind, Result};
+use object_store::{ObjectStore, ObjectStoreExt, path::Path};
+use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
+
+use crate::{
+    ByteStream, grpc,
+    payload::{self, Fingerprint, Hasher, PIECE_BYTES, Payload, once, pieces, verified},
+    records::{Attempts, Blob, Change, Entry, Records},
+    uploader::{Backlog, Pinned},
+};
+
+pub(crate) const FOLDER: &str = "blobs";
+
+pub(crate) struct Blobs {
+    pub(crate) cache: DiskCache,
+    pub(crate) objects: Arc<dyn ObjectStore>,
+    pub(crate) records: Records,
+    pub(crate) worker: String,
+    pub(crate) backlog: Backlog,
+    /// By hash, so that equal payloads that arrive together are written once.
+    pub(crate) turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+}
+
+/// A safe copy that this put has made.
+struct Written<'a> {
+    object: String,
+    /// Hands the copy to the uploader when the put ends, however it ends.
+    pinned: Option<Pinned<'a>>,
+}
+
+impl Blobs {
+    /// Stores the payload and registers the entry. With `upload_now`, it skips the spill.
+    pub(crate) async fn put(
+        &self,
+        entry: &mut Entry,
+        payload: Payload,
+        upload_now: bool,
+    ) -> Result<()> {
+        let (fingerprint, whole, mut written) = match payload {
+            Payload::Whole(bytes) => (Fingerprint::of(&bytes).await?, bytes, None),
+            Payload::Long(stream) => {
+                let (fingerprint, written) = self.write_long(stream, upload_now).await?;
+                (fingerprint, Bytes::new(), Some(written))
+            }
+        };
+        let sha256 = fingerprint.sha256.clone();
+        entry.set_fingerprint(fingerprint);
+        let _turn = self.turn(&sha256).await;
+        let mut attempts = Attempts::default();
+        loop {
+            let found = self.records.blob(&sha256).await?;
+            let (revision, refs) = found.as_ref().map_or((0, 0), |b| (b.revision, b.value.refs));
+            // Another worker's only copy may be lost with that worker, so this put makes its own.
+            let shared = found.map(|blob| blob.value).filter(|blob| {
+                let file = Backlog::file_name(&sha256, &blob.object);
+                blob.holder.is_none() || !upload_now && self.cache.spill().holds(&file)
+            });
+            if shared.is_none() && written.is_none() {
+                written = Some(self.write_whole(&sha256, whole.clone(), upload_now).await?);
+            }
+            let own = written.as_ref().map(|written| Blob {
+                object: written.object.clone(),
+                holder: written.pinned.as_ref().map(|_| self.worker.clone()),
+                refs,
+            });
+            let Some(mut blob) = shared.or(own) else { continue };
+            blob.refs += 1;
+            let mut change = Change::default();
+            change.add_entry(entry)?;
+            change.set_blob(&sha256, revision, &blob)?;
+            if self.records.apply(change).await? {
+                if let Some(spare) =
+                    written.filter(|w| w.pinned.is_none() && w.object != blob.object)
+                {
+                    self.delete_object(&spare.object).await;
+                }
+                return Ok(());
+            }
+            attempts.lost().await?;
+        }
+    }
+
+    async fn turn(&self, sha256: &str) -> OwnedMutexGuard<()> {
+        let turn = {
+            let mut turns = self.turns.lock();
+            turns.retain(|_, turn| turn.strong_count() > 0);
+            let turn = turns.get(sha256).and_then(Weak::upgrade).unwrap_or_default();
+            turns.insert(sha256.to_owned(), Arc::downgrade(&turn));
+            turn
+        };
+        turn.lock_owned().await
+    }
+
+    async fn write_whole(
+        &self,
+        sha256: &str,
+        bytes: Bytes,
+        upload_now: bool,
+    ) -> Result<Written<'_>> {
+        let (object, spill) = (new_object_name(), self.cache.spill());
+        if upload_now || !spill.admits(bytes.len() as u64) {
+            let sent = self.objects.put(&object_path(&object), bytes.clone().into()).await;
+            sent.context("uploading to the cloud tier")?;
+            self.cache.offer(Pool::Data, &cache_key(sha256, 0), bytes);
+            return Ok(Written { object, pinned: None });
+        }
+        let pinned = self.backlog.expect(sha256, &object);
+        spill.create(pinned.file()).finish(bytes, pinned.file().to_owned()).await?;
+        Ok(Written { object, pinned: Some(pinned) })
+    }
+
+    /// Spools to the spill for as long as the payload fits there, and else streams it through.
+    async fn write_long(
+        &self,
+        mut stream: ByteStream,
+        upload_now: bool,
+    ) -> Result<(Fingerprint, Written<'_>)> {
+        let (object, spill) = (new_object_name(), self.cache.spill());
+        let (mut draft, mut hasher) = (spill.create(&object), Hasher::new());
+        while !upload_now {
+            let Some(chunk) = stream.try_next().await? else {
+                let fingerprint = hasher.finish();
+                let pinned = self.backlog.expect(&fingerprint.sha256, &object);
+                draft.finish(Bytes::new(), pinned.file().to_owned()).await?;
+                return Ok((fingerprint, Written { object, pinned: Some(pinned) }));
+            };
+            if !spill.admits(hasher.bytes + chunk.len() as u64) {
+                stream = once(chunk).chain(stream).boxed();
+                break;
+            }
+            (hasher, draft) = tokio::try_join!(hasher.update(&chunk), draft.write(chunk.clone()))?;
+        }
+        if hasher.bytes > 0 {
+            let spooled = payload::read_file(tokio::fs::File::open(spill.path(&object)).await?);
+            stream = verified(spooled, hasher.finish().sha256).chain(stream).boxed();
+        }
+        let fingerprint =
+            payload::upload_and_hash(&self.objects, &object_path(&object), stream).await?;
+        Ok((fingerprint, Written { object, pinned: None }))
+    }
+
+    /// The payload, checked: from this worker's disk, else its holder, else the cloud tier.
+    pub(crate) async fn read(self: &Arc<Self>, entry: &Entry) -> Result<ByteStream> {
+        let Fingerprint { sha256, bytes } = entry.fingerprint();
+        if let Some(pinned) = self.read_pinned(&sha256).await {
+            self.cache.spill().count_hit();
+            return Ok(pinned);
+        }
+        if bytes > PIECE_BYTES {
+            return self.read_remote(entry).await;
+        }
+        let fetch = async { payload::collect(self.read_remote(entry).await?, u64::MAX).await };
+        Ok(once(self.cache.get_or_fetch(Pool::Data, &cache_key(&sha256, 0), fetch).await?))
+    }
+
+    pub(crate) async fn read_pinned(&self, sha256: &str) -> Option<ByteStream> {
+        let path = self.cache.spill().path(&self.backlog.file_of(sha256)?);
+        let file = tokio::fs::File::open(path).await.ok()?;
+        Some(verified(payload::read_file(file), sha256.to_owned()))
+    }
+
+    async fn read_remote(self: &Arc<Self>, entry: &Entry) -> Result<ByteStream> {
+        let fingerprint = entry.fingerprint();
+        let mapped = || async {
+            let blob = self.records.blob(&fingerprint.sha256).await?;
+            blob.map(|blob| blob.value).ok_or_else(|| Error::not_found("it has been deleted"))
+        };
+        let mut blob = mapped().await?;
+        if let Some(holder) = blob.holder.clone() {
+            let failure = match grpc::read_held(&self.records, &holder, entry).await {
+                Ok(stream) => return Ok(verified(stream, fingerprint.sha256)),
+                Err(failure) => failure,
+            };
+            // The holder may have uploaded it since, even without saying so.
+            blob = mapped().await?;
+            if blob.holder.is_some() && self.objects.head(&object_path(&blob.object)).await.is_err()
+            {
+                let place = format!("it was not yet uploaded, and only worker `{holder}` had it");
+                return Err(failure.context(place));
+            }
+        }
+        let path = object_path(&blob.object);
+        if fingerprint.bytes > PIECE_BYTES && self.cache.spill().admits(fingerprint.bytes) {
+            return Ok(self.clone().read_pieces(path, fingerprint));
+        }
+        Ok(verified(payload::download(self.objects.clone(), path).await?, fingerprint.sha256))
+    }
+
+    /// Only the whole can be checked, so a failed check drops every piece from the cache.
+    fn read_pieces(self: Arc<Self>, path: Path, fingerprint: Fingerprint) -> ByteStream {
+        let (blobs, Fingerprint { sha256, bytes }) = (self.clone(), fingerprint.clone());
+        let stream = Box::pin(try_stream! {
+            for range in pieces(bytes) {
+                let key = cache_key(&sha256, range.start);
+                let fetch = async { Ok(blobs.objects.get_range(&path, range).await?) };
+                yield blobs.cache.get_or_fetch(Pool::Data, &key, fetch).await?;
+            }
+        });
+        let checked = verified(stream, fingerprint.sha256.clone()).inspect_err(move |error| {
+            if error.kind() == ErrorKind::Corrupt {
+                self.uncache(&fingerprint);
+            }
+        });
+        checked.boxed()
+    }
+
+    pub(crate) fn uncache(&self, fingerprint: &Fingerprint) {
+        for range in pieces(fingerprint.bytes) {
+            self.cache.remove(Pool::Data, &cache_key(&fingerprint.sha256, range.start));
+        }
+    }
+
+    /// If this fails, collection finds the object later.
+    pub(crate) async fn delete_object(&self, object: &str) {
+        if let Err(error) = self.objects.delete(&object_path(object)).await {
+            tracing::debug!("left {object} for collection: {error}");
+        }
+    }
+}
+
+fn new_object_name() -> String {
+    format!("{:032x}", rand::random::<u128>())
+}
+
+pub(crate) fn object_path(object: &str) -> Path {
+    Path::from_iter([FOLDER, object])
+}
+
+pub(crate) fn cache_key(sha256: &str, offset: u64) -> Vec<u8> {
+    format!("result/{sha256}/{offset}").into_bytes()
+}

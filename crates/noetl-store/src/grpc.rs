@@ -1,0 +1,195 @@
+//! The `Results` service, and the call that one worker makes on another's.
+
+use std::time::Duration;
+
+use async_stream::try_stream;
+use async_trait::async_trait;
+use futures::{
+    Stream, StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
+use noetl_core::{Error, MB, Result};
+use noetl_net::MAX_MESSAGE_BYTES;
+use noetl_proto::{
+    self as proto, DeletedResults, ResultChunk, ResultEnvelope, ResultRequest,
+    results_client::ResultsClient,
+    results_server::{Results, ResultsServer},
+};
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::{
+    ByteStream, Opened, PutOptions, ResultStore, Scope, Tier,
+    payload::once,
+    read::gone,
+    records::{Entry, Records},
+    uri::Uri,
+};
+
+const PEER_PATIENCE: Duration = Duration::from_secs(30);
+
+type Answer<T> = Result<Response<T>, Status>;
+type Answers<T> = BoxStream<'static, Result<T, Status>>;
+
+impl ResultStore {
+    pub fn grpc_service(&self) -> ResultsServer<Self> {
+        ResultsServer::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+}
+
+#[async_trait]
+impl Results for ResultStore {
+    type GetStream = Answers<ResultChunk>;
+    type GetHeldStream = Answers<ResultChunk>;
+    type ListStream = Answers<ResultEnvelope>;
+    type MigrateStream = Answers<proto::Migrated>;
+
+    async fn put(
+        &self,
+        request: Request<Streaming<proto::PutResultRequest>>,
+    ) -> Answer<ResultEnvelope> {
+        let mut messages = request.into_inner();
+        let first = messages.message().await?.unwrap_or_default();
+        let options = put_options(first.options)?;
+        let bytes = once(first.data).chain(messages.map_ok(|message| message.data).err_into());
+        let bytes = of_size(bytes.boxed(), options.size_hint);
+        Ok(Response::new(self.put_stream(options, bytes).await?.into()))
+    }
+
+    async fn get(&self, request: Request<ResultRequest>) -> Answer<Self::GetStream> {
+        Ok(chunks(self.open_result(&request.get_ref().r#ref).await?))
+    }
+
+    async fn get_held(&self, request: Request<ResultRequest>) -> Answer<Self::GetHeldStream> {
+        let entry = self.tiers.records.entry(&Uri::parse(&request.get_ref().r#ref)?).await?;
+        let bytes = self.tiers.read_held(&entry.ok_or_else(gone)?.value).await?;
+        Ok(chunks(Opened { content_type: String::new(), bytes }))
+    }
+
+    async fn list(&self, request: Request<proto::ListResultsRequest>) -> Answer<Self::ListStream> {
+        let execution = given(request.into_inner().execution);
+        Ok(answers(ResultStore::list(self, execution.as_deref())?.map_ok(Into::into)))
+    }
+
+    async fn delete(&self, request: Request<ResultRequest>) -> Answer<DeletedResults> {
+        let count = ResultStore::delete(self, &request.get_ref().r#ref).await?.into();
+        Ok(Response::new(DeletedResults { count }))
+    }
+
+    async fn end_scope(&self, request: Request<proto::EndScopeRequest>) -> Answer<DeletedResults> {
+        let proto::EndScopeRequest { execution, scope, step } = request.into_inner();
+        let scope = scope.parse()?;
+        let step = (scope == Scope::Step).then_some(step.as_str());
+        let count = ResultStore::end_scope(self, &execution, scope, step).await?;
+        Ok(Response::new(DeletedResults { count }))
+    }
+
+    async fn put_manifest(
+        &self,
+        request: Request<proto::PutManifestRequest>,
+    ) -> Answer<ResultEnvelope> {
+        let proto::PutManifestRequest { options, parts, strategy } = request.into_inner();
+        let envelope =
+            ResultStore::put_manifest(self, put_options(options)?, &parts, &strategy).await?;
+        Ok(Response::new(envelope.into()))
+    }
+
+    async fn collect(
+        &self,
+        _: Request<proto::CollectResultsRequest>,
+    ) -> Answer<proto::CollectResultsResponse> {
+        Ok(Response::new(ResultStore::collect(self).await?))
+    }
+
+    async fn stats(&self, _: Request<proto::ResultStatsRequest>) -> Answer<proto::ResultStats> {
+        Ok(Response::new(ResultStore::stats(self).await?))
+    }
+
+    async fn upload(
+        &self,
+        _: Request<proto::UploadResultsRequest>,
+    ) -> Answer<proto::UploadResultsResponse> {
+        self.flush().await?;
+        Ok(Response::new(proto::UploadResultsResponse {}))
+    }
+
+    async fn migrate(
+        &self,
+        request: Request<proto::MigrateRequest>,
+    ) -> Answer<Self::MigrateStream> {
+        let proto::MigrateRequest { dry_run, uris } = request.into_inner();
+        Ok(answers(ResultStore::migrate(self, uris, dry_run)))
+    }
+}
+
+fn given(text: String) -> Option<String> {
+    Some(text).filter(|text| !text.is_empty())
+}
+
+fn put_options(options: Option<proto::ResultOptions>) -> Result<PutOptions> {
+    let options =
+        options.ok_or_else(|| Error::invalid("the first message must carry `options`"))?;
+    Ok(PutOptions {
+        scope: given(options.scope).map(|scope| scope.parse()).transpose()?,
+        tier: given(options.tier).map(|tier| Tier::parse(&tier, &options.name)).transpose()?,
+        queryable: match options.access_pattern.as_str() {
+            "" => false,
+            "query" => true,
+            other => {
+                return Err(Error::invalid(format!("`{other}` is not the access pattern `query`")));
+            }
+        },
+        ttl: (options.ttl_millis > 0).then(|| Duration::from_millis(options.ttl_millis)),
+        execution: options.execution,
+        name: options.name,
+        step: given(options.step),
+        durable: options.durable,
+        content_type: given(options.content_type),
+        size_hint: options.bytes,
+    })
+}
+
+/// A client that is cancelled can look like one that has finished, and only the size tells.
+fn of_size(mut bytes: ByteStream, promised: Option<u64>) -> ByteStream {
+    let Some(promised) = promised else { return bytes };
+    Box::pin(try_stream! {
+        let mut sent = 0;
+        while let Some(chunk) = bytes.try_next().await? {
+            sent += chunk.len() as u64;
+            if sent > promised {
+                break;
+            }
+            yield chunk;
+        }
+        if sent != promised {
+            Err(Error::failed(format!("{promised} bytes were announced, but {sent} were sent")))?;
+        }
+    })
+}
+
+fn answers<T>(items: impl Stream<Item = Result<T>> + Send + 'static) -> Response<Answers<T>> {
+    Response::new(items.err_into().boxed())
+}
+
+fn chunks(Opened { content_type, bytes }: Opened) -> Response<Answers<ResultChunk>> {
+    let cut = |mut rest: bytes::Bytes| {
+        stream::iter(std::iter::from_fn(move || {
+            let data = rest.split_to(rest.len().min(MB as usize));
+            (!data.is_empty()).then(|| Ok(ResultChunk { data, ..Default::default() }))
+        }))
+    };
+    let first = stream::iter([Ok(ResultChunk { content_type, ..Default::default() })]);
+    answers(first.chain(bytes.map_ok(cut).try_flatten()))
+}
+
+/// Fetches, unchecked, what only another worker has.
+pub(crate) async fn read_held(
+    records: &Records,
+    worker: &str,
+    entry: &Entry,
+) -> Result<ByteStream> {
+    let mut client = ResultsClient::new(records.0.worker(worker).await?);
+    let call = client.get_held(ResultRequest { r#ref: entry.envelope.uri.clone() });
+    let silent = |_| Error::unavailable(format!("worker `{worker}` does not answer"));
+    let chunks = tokio::time::timeout(PEER_PATIENCE, call).await.map_err(silent)??.into_inner();
+    Ok(chunks.map_ok(|chunk| chunk.data).err_into().boxed())
+}

@@ -1,0 +1,339 @@
+//! Listing results, and ending them: by request, with their scope, or when they expire.
+//!
+//! A result's own bytes go before its entry, so a failed delete can be repeated. Shared bytes go
+//! after they are unmapped, so no put can come to rely on an object that is being deleted.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    fmt::Display,
+    future::ready,
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
+use noetl_core::{Error, Result, now_micros};
+use noetl_proto::{CollectResultsResponse, ResultStats};
+use object_store::{ObjectStore, ObjectStoreExt, path::Path};
+
+use crate::{
+    Envelope, ResultStore, Scope, Tier, blobs,
+    records::{Attempts, BLOBS, Blob, Change, ENTRIES, EXPIRIES, Entry, Place, Versioned},
+    store::{Reference, Tiers},
+    tiers::bucket,
+    uri::{Uri, ends_in_native_id, execution_path, is_plain_key},
+};
+
+const ENTRIES_PER_CHANGE: usize = 100;
+const DELETES_AT_ONCE: usize = 8;
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(5);
+/// In rounds of expiry.
+const HELD_SWEEP_ROUNDS: u64 = 12;
+const OBJECT_SWEEP_ROUNDS: u64 = 720;
+/// Unregistered bytes that are younger than this may belong to a put that is still going.
+const HELD_GRACE: Duration = Duration::from_secs(120);
+pub(crate) const OBJECT_GRACE: Duration = Duration::from_secs(24 * 3600);
+
+impl ResultStore {
+    /// The live results of one execution, or of all, in the order of their refs.
+    pub fn list(&self, execution: Option<&str>) -> Result<BoxStream<'static, Result<Envelope>>> {
+        Ok(self.tiers.live_entries(execution)?.map_ok(|entry| entry.envelope).boxed())
+    }
+
+    /// The result that a step stored last.
+    pub async fn latest(&self, execution: &str, step: &str) -> Result<Option<Envelope>> {
+        let mut entries = self.tiers.live_entries(Some(execution))?;
+        let mut latest: Option<Entry> = None;
+        while let Some(entry) = entries.try_next().await? {
+            if entry.step == step
+                && latest.as_ref().is_none_or(|l| l.created_micros < entry.created_micros)
+            {
+                latest = Some(entry);
+            }
+        }
+        Ok(latest.map(|entry| entry.envelope))
+    }
+
+    /// Whether there was such a result.
+    pub async fn delete(&self, reference: &str) -> Result<bool> {
+        let uri = match Reference::parse(reference)? {
+            Reference::Result(uri, _) => uri,
+            Reference::Manifest(json) => Uri::parse(json["ref"].as_str().unwrap_or_default())?,
+        };
+        match self.tiers.records.entry(&uri).await? {
+            Some(entry) => Ok(self.tiers.remove(vec![entry]).await? > 0),
+            None if uri.is_native() => Ok(false),
+            None => self.tiers.remove_pythons(&uri).await,
+        }
+    }
+
+    /// Deletes the step's results of scope `step`, and counts them.
+    pub async fn end_step(&self, execution: impl Display, step: &str) -> Result<u64> {
+        self.end_scope(&execution.to_string(), Scope::Step, Some(step)).await
+    }
+
+    /// Deletes the execution's results of scope `step` and `execution`.
+    pub async fn end_execution(&self, execution: impl Display) -> Result<u64> {
+        self.end_scope(&execution.to_string(), Scope::Execution, None).await
+    }
+
+    /// Deletes all but the permanent results of these executions.
+    pub async fn end_workflow(&self, executions: &[u64]) -> Result<u64> {
+        let mut count = 0;
+        for execution in executions {
+            count += self.end_scope(&execution.to_string(), Scope::Workflow, None).await?;
+        }
+        Ok(count)
+    }
+
+    pub(crate) async fn end_scope(
+        &self,
+        execution: &str,
+        scope: Scope,
+        step: Option<&str>,
+    ) -> Result<u64> {
+        if scope == Scope::Forever {
+            return Err(Error::invalid("scope `forever` never ends: delete its results by ref"));
+        }
+        let step = step.map(str::to_owned);
+        let entries =
+            self.tiers.records.scan::<Entry>(format!("{ENTRIES}{}", execution_path(execution)?));
+        let ended = entries.try_filter(move |Versioned { value: entry, .. }| {
+            ready(
+                entry.envelope.scope <= scope
+                    && step.as_ref().is_none_or(|step| *step == entry.step),
+            )
+        });
+        self.tiers.remove_all(ended.boxed()).await
+    }
+
+    /// Does now what the background task does from time to time.
+    pub async fn collect(&self) -> Result<CollectResultsResponse> {
+        Ok(CollectResultsResponse {
+            expired_results: self.tiers.expire().await?,
+            orphaned_objects: self.tiers.sweep_held(HELD_GRACE).await?
+                + self.tiers.sweep_objects(OBJECT_GRACE).await?,
+        })
+    }
+
+    pub async fn stats(&self) -> Result<ResultStats> {
+        let mut stats = ResultStats { pools: self.tiers.blobs.cache.stats(), ..Default::default() };
+        let mut results = self.list(None)?;
+        while let Some(envelope) = results.try_next().await? {
+            let usage = stats.tiers.entry(envelope.store.name().to_owned()).or_default();
+            usage.results += 1;
+            usage.bytes += envelope.meta.bytes;
+        }
+        Ok(stats)
+    }
+}
+
+impl Tiers {
+    fn live_entries(&self, execution: Option<&str>) -> Result<BoxStream<'static, Result<Entry>>> {
+        let folder = execution.map(execution_path).transpose()?.unwrap_or_default();
+        let entries = self.records.scan::<Entry>(format!("{ENTRIES}{folder}")).map_ok(|e| e.value);
+        Ok(entries.try_filter(|entry| ready(!entry.envelope.has_expired())).boxed())
+    }
+
+    pub(crate) async fn keep_tidy(self: Arc<Self>) {
+        for round in 1.. {
+            tokio::time::sleep(EXPIRY_INTERVAL).await;
+            let mut outcome = self.expire().await;
+            if round % HELD_SWEEP_ROUNDS == 0 {
+                outcome = outcome.and(self.sweep_held(HELD_GRACE).await);
+            }
+            if round % OBJECT_SWEEP_ROUNDS == HELD_SWEEP_ROUNDS {
+                outcome = outcome.and(self.sweep_objects(OBJECT_GRACE).await);
+            }
+            if let Err(error) = outcome
+                && round % HELD_SWEEP_ROUNDS == 0
+            {
+                tracing::warn!("clearing out results failed, and will be tried again: {error}");
+            }
+        }
+    }
+
+    async fn expire(&self) -> Result<u64> {
+        let records = self.records.clone();
+        let entries = self.records.scan::<String>(EXPIRIES.to_owned()).try_filter_map(move |uri| {
+            let records = records.clone();
+            async move { records.entry(&Uri::parse(&uri.value)?).await }
+        });
+        let due = entries.try_take_while(|entry| ready(Ok(entry.value.envelope.has_expired())));
+        self.remove_all(due.boxed()).await
+    }
+
+    /// Goes on past a batch that fails, so that a tier that is down holds up no other.
+    async fn remove_all(
+        &self,
+        entries: BoxStream<'static, Result<Versioned<Entry>>>,
+    ) -> Result<u64> {
+        let (mut batches, mut count, mut failure) = (entries.chunks(ENTRIES_PER_CHANGE), 0, None);
+        while let Some(batch) = batches.next().await {
+            let mut by_tier = BTreeMap::<_, Vec<_>>::new();
+            for entry in batch {
+                let entry = entry?;
+                by_tier.entry(entry.value.envelope.store).or_default().push(entry);
+            }
+            for entries in by_tier.into_values() {
+                match self.remove(entries).await {
+                    Ok(removed) => count += removed,
+                    Err(error) => failure = Some(error),
+                }
+            }
+        }
+        failure.map_or(Ok(count), Err)
+    }
+
+    async fn remove(&self, mut entries: Vec<Versioned<Entry>>) -> Result<u64> {
+        let here = Place::Worker(self.blobs.worker.clone());
+        let in_duckdb: Vec<_> = (entries.iter().map(|entry| &entry.value))
+            .filter(|entry| entry.envelope.store == Tier::DuckDb && entry.place == here)
+            .map(|entry| entry.envelope.uri.clone())
+            .collect();
+        self.duckdb.delete(&in_duckdb).await?;
+        let deletes: Vec<_> =
+            entries.iter().map(|entry| Ok(self.delete_own_bytes(&entry.value))).collect();
+        stream::iter(deletes).try_buffer_unordered(DELETES_AT_ONCE).try_collect::<()>().await?;
+
+        let mut attempts = Attempts::default();
+        while !entries.is_empty() && !self.unregister(&entries).await? {
+            attempts.lost().await?;
+            for entry in std::mem::take(&mut entries) {
+                entries.extend(self.records.entry(&entry.value.uri()?).await?);
+            }
+        }
+        Ok(entries.len() as u64)
+    }
+
+    /// Another worker's bytes are left to that worker's own sweep.
+    async fn delete_own_bytes(&self, entry: &Entry) -> Result<()> {
+        match (&entry.place, entry.envelope.store) {
+            (Place::Key(key), Tier::Kv) => self.kv.delete(key).await?,
+            (Place::Key(key), tier) => {
+                delete_object(&self.buckets.of(tier).await?, &bucket::path(key)?).await?
+            }
+            (Place::Row, _) => self.postgres.delete(&entry.envelope.uri).await?,
+            (Place::Worker(_), Tier::Memory) => self.memory.delete(&entry.envelope.uri),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// False if it lost a race.
+    async fn unregister(&self, entries: &[Versioned<Entry>]) -> Result<bool> {
+        let (mut change, mut released, mut unmapped) =
+            (Change::default(), BTreeMap::new(), Vec::new());
+        for entry in entries {
+            change.remove_entry(entry)?;
+            if entry.value.place == Place::Blob {
+                let fingerprint = entry.value.fingerprint();
+                released.entry(fingerprint.sha256.clone()).or_insert((fingerprint, 0)).1 += 1;
+            }
+        }
+        for (sha256, (fingerprint, refs)) in released {
+            let Some(Versioned { value: mut blob, revision }) = self.records.blob(&sha256).await?
+            else {
+                continue;
+            };
+            blob.refs = blob.refs.saturating_sub(refs);
+            change.set_blob(&sha256, revision, &blob)?;
+            if blob.refs == 0 {
+                unmapped.push((fingerprint, blob));
+            }
+        }
+        if !self.records.apply(change).await? {
+            return Ok(false);
+        }
+        let deletes = stream::iter(unmapped).for_each_concurrent(
+            DELETES_AT_ONCE,
+            |(fingerprint, blob)| async move {
+                self.blobs.uncache(&fingerprint);
+                // If it has a holder, the holder finds it unmapped and deletes it.
+                if blob.holder.is_none() {
+                    self.blobs.delete_object(&blob.object).await;
+                }
+            },
+        );
+        deletes.await;
+        Ok(true)
+    }
+
+    async fn remove_pythons(&self, uri: &Uri) -> Result<bool> {
+        let (key, mut found) = (uri.python_key(), false);
+        if self.kv.is_set_up() && is_plain_key(&key) && self.kv.get(&key).await?.is_some() {
+            self.kv.delete(&key).await?;
+            found = true;
+        }
+        let path = bucket::path(&key)?;
+        for store in self.buckets.all().await? {
+            match store.head(&path).await {
+                Err(object_store::Error::NotFound { .. }) => continue,
+                other => other?,
+            };
+            delete_object(&store, &path).await?;
+            found = true;
+        }
+        Ok(found)
+    }
+
+    /// Deletes what this worker holds for refs that another worker has deleted.
+    pub(crate) async fn sweep_held(&self, grace: Duration) -> Result<u64> {
+        let before = now_micros() - grace.as_micros() as i64;
+        let in_memory = self.unregistered(self.memory.refs_before(before)).await?;
+        in_memory.iter().for_each(|uri| self.memory.delete(uri));
+        let in_duckdb = self.unregistered(self.duckdb.refs_before(before).await?).await?;
+        self.duckdb.delete(&in_duckdb).await?;
+        Ok((in_memory.len() + in_duckdb.len()) as u64)
+    }
+
+    async fn unregistered(&self, uris: Vec<String>) -> Result<Vec<String>> {
+        let mut unregistered = Vec::new();
+        for uri in uris {
+            if self.records.entry(&Uri::parse(&uri)?).await?.is_none() {
+                unregistered.push(uri);
+            }
+        }
+        Ok(unregistered)
+    }
+
+    /// Deletes the objects that a crash left with no record. Python's are never touched.
+    pub(crate) async fn sweep_objects(&self, grace: Duration) -> Result<u64> {
+        let (cloud, before) = (&self.buckets.cloud, now_micros() - grace.as_micros() as i64);
+        let mut old = HashSet::new();
+        for folder in [blobs::FOLDER, bucket::FOLDER] {
+            let mut objects = cloud.list(Some(&folder.into()));
+            while let Some(object) = objects.try_next().await? {
+                let ours = folder == blobs::FOLDER || ends_in_native_id(object.location.as_ref());
+                if ours && object.last_modified.timestamp_micros() < before {
+                    old.insert(object.location);
+                }
+            }
+        }
+        // Read after the listing, so that whatever was registered by then is seen.
+        let mut mapped = self.records.scan::<Blob>(BLOBS.to_owned());
+        while let Some(blob) = mapped.try_next().await? {
+            old.remove(&blobs::object_path(&blob.value.object));
+        }
+        let mut entries = self.records.scan::<Entry>(ENTRIES.to_owned());
+        while let Some(entry) = entries.try_next().await? {
+            if let Place::Key(key) = entry.value.place {
+                old.remove(&bucket::path(&key)?);
+            }
+        }
+        for path in &old {
+            delete_object(cloud, path).await?;
+        }
+        Ok(old.len() as u64)
+    }
+}
+
+async fn delete_object(store: &dyn ObjectStore, path: &Path) -> Result<()> {
+    match store.delete(path).await {
+        Err(object_store::Error::NotFound { .. }) => Ok(()),
+        deleted => Ok(deleted?),
+    }
+}

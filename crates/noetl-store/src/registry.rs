@@ -1,0 +1,98 @@
+//! What the store needs from the rest of the cluster: a consistent map, and a way to other workers.
+
+use std::{collections::BTreeMap, ops::Bound};
+
+use async_trait::async_trait;
+use noetl_client::Client;
+use noetl_core::{Error, Result};
+use noetl_net::{Channel, Security};
+use noetl_proto::{
+    LookupRequest, LookupResponse, Record, StatusRequest, TransactRequest, TransactResponse,
+};
+use parking_lot::Mutex;
+
+const PAGE_RECORDS: usize = 1000;
+
+/// The first two calls are those of meta's `Registry` service.
+#[async_trait]
+pub trait Registry: Send + Sync {
+    async fn lookup(&self, request: LookupRequest) -> Result<LookupResponse>;
+    async fn transact(&self, request: TransactRequest) -> Result<TransactResponse>;
+    /// Reaches a worker by name, since its address may change when it restarts.
+    async fn worker(&self, name: &str) -> Result<Channel>;
+}
+
+#[async_trait]
+impl Registry for Client {
+    async fn lookup(&self, request: LookupRequest) -> Result<LookupResponse> {
+        Client::lookup(self, request).await
+    }
+
+    async fn transact(&self, request: TransactRequest) -> Result<TransactResponse> {
+        Client::transact(self, request).await
+    }
+
+    async fn worker(&self, name: &str) -> Result<Channel> {
+        let workers = self.status(StatusRequest {}).await?.workers;
+        let found = workers.into_iter().filter_map(|status| status.worker).find(|w| w.name == name);
+        self.security().channel(&found.ok_or_else(|| absent(name))?.address)
+    }
+}
+
+fn absent(worker: &str) -> Error {
+    Error::unavailable(format!("worker `{worker}` is not in the cluster"))
+}
+
+/// A registry in this process's memory, for using the store with no meta.
+#[derive(Default)]
+pub struct LocalRegistry {
+    records: Mutex<(u64, BTreeMap<String, Record>)>,
+    workers: Mutex<BTreeMap<String, (String, Security)>>,
+}
+
+impl LocalRegistry {
+    pub fn add_worker(&self, name: &str, address: &str, security: Security) {
+        self.workers.lock().insert(name.to_owned(), (address.to_owned(), security));
+    }
+}
+
+#[async_trait]
+impl Registry for LocalRegistry {
+    async fn lookup(&self, request: LookupRequest) -> Result<LookupResponse> {
+        let (_, records) = &*self.records.lock();
+        if !request.prefix {
+            let records = records.get(&request.key).cloned().into_iter().collect();
+            return Ok(LookupResponse { records, more: false });
+        }
+        let from = match request.after >= request.key {
+            true => Bound::Excluded(request.after),
+            false => Bound::Included(request.key.clone()),
+        };
+        let mut found = (records.range((from, Bound::Unbounded)).map(|(_, record)| record))
+            .take_while(|record| record.key.starts_with(&request.key));
+        let records = found.by_ref().take(PAGE_RECORDS).cloned().collect();
+        Ok(LookupResponse { records, more: found.next().is_some() })
+    }
+
+    async fn transact(&self, request: TransactRequest) -> Result<TransactResponse> {
+        let (revision, records) = &mut *self.records.lock();
+        let applied = (request.expect.iter())
+            .all(|(key, expected)| records.get(key).map_or(0, |found| found.revision) == *expected);
+        if applied {
+            *revision += 1;
+            for (key, value) in request.put {
+                records.insert(key.clone(), Record { key, value, revision: *revision });
+            }
+            for key in &request.delete {
+                records.remove(key);
+            }
+        }
+        Ok(TransactResponse { applied, revision: *revision })
+    }
+
+    async fn worker(&self, name: &str) -> Result<Channel> {
+        let workers = self.workers.lock();
+        let (address, security) = workers.get(name).ok_or_else(|| absent(name))?;
+        security.channel(address)
+    }
+}

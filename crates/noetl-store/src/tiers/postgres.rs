@@ -1,0 +1,123 @@
+//! The DB tier: one row of `noetl.result_data` for each result. `payload` has its exact bytes, and
+//! `data` has them as `jsonb`, for queries, if Postgres can read them as that.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use noetl_core::{Error, ErrorKind, Result, Settings};
+use sqlx::{
+    Connection, PgConnection, PgPool,
+    postgres::{PgConnectOptions, PgPoolOptions},
+};
+use tokio::sync::OnceCell;
+
+use crate::{PutOptions, records::Entry};
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+const CREATE: &str = "
+    CREATE SCHEMA IF NOT EXISTS noetl;
+    CREATE TABLE IF NOT EXISTS noetl.result_data (
+        ref text NOT NULL,
+        execution_id text NOT NULL,
+        name text NOT NULL,
+        content_type text NOT NULL,
+        created_at timestamptz NOT NULL DEFAULT now(),
+        data jsonb,
+        payload bytea NOT NULL,
+        -- A hash index takes refs of any length.
+        EXCLUDE USING hash (ref WITH =)
+    )";
+const INSERT: &str = "
+    INSERT INTO noetl.result_data (ref, execution_id, name, content_type, payload, data)
+    VALUES ($1, $2, $3, $4, $5, CASE WHEN $6 THEN convert_from($5, 'UTF8')::jsonb END)";
+
+pub(crate) struct Postgres {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) pool: OnceCell<PgPool>,
+}
+
+impl Postgres {
+    pub(crate) fn is_set_up(&self) -> bool {
+        self.options().is_some()
+    }
+
+    fn options(&self) -> Option<Result<PgConnectOptions>> {
+        let url = self.settings.postgres_url.as_ref().filter(|url| !url.expose().is_empty())?;
+        let invalid = |_| Error::invalid("NOETL_POSTGRES_URL is not a postgres:// URL");
+        Some(url.expose().parse().map_err(invalid))
+    }
+
+    fn required_options(&self) -> Result<PgConnectOptions> {
+        let unset = || Error::failed("the `db` tier needs PostgreSQL: set NOETL_POSTGRES_URL");
+        self.options().ok_or_else(unset)?
+    }
+
+    /// Unlike the pool, this says why it failed.
+    pub(crate) async fn connect(&self) -> Result<PgConnection> {
+        let options = self.required_options()?;
+        let connected = tokio::time::timeout(CONNECT_LIMIT, PgConnection::connect_with(&options));
+        connected.await.map_err(|_| Error::unavailable("PostgreSQL: no answer"))?.map_err(failure)
+    }
+
+    async fn pool(&self) -> Result<&PgPool> {
+        let open = || async {
+            let mut connection = self.connect().await?;
+            let exists = sqlx::query_scalar("SELECT to_regclass('noetl.result_data') IS NOT NULL");
+            let exists: bool = exists.fetch_one(&mut connection).await.map_err(failure)?;
+            // Of two processes that create it at once, one fails, and finds it there next time.
+            if !exists && sqlx::raw_sql(CREATE).execute(&mut connection).await.is_err() {
+                sqlx::raw_sql(CREATE).execute(&mut connection).await.map_err(failure)?;
+            }
+            let _ = connection.close().await;
+            let pool = PgPoolOptions::new().max_connections(4).acquire_timeout(CONNECT_LIMIT);
+            Ok(pool.connect_lazy_with(self.required_options()?))
+        };
+        self.pool.get_or_try_init(open).await
+    }
+
+    pub(crate) async fn put(
+        &self,
+        entry: &Entry,
+        options: &PutOptions,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let (pool, envelope) = (self.pool().await?, &entry.envelope);
+        let insert = |as_json: bool| {
+            let names =
+                [&envelope.uri, &options.execution, &options.name, &envelope.meta.content_type];
+            let query = names.into_iter().fold(sqlx::query(INSERT), |query, name| query.bind(name));
+            query.bind(bytes).bind(as_json).execute(pool)
+        };
+        match insert(envelope.meta.content_type.contains("json")).await {
+            // Classes 22 and 54: not JSON after all, or JSON that `jsonb` cannot hold.
+            Err(error) if has_class(&error, &["22", "54"]) => insert(false).await,
+            inserted => inserted,
+        }
+        .map(drop)
+        .map_err(failure)
+    }
+
+    pub(crate) async fn get(&self, uri: &str) -> Result<Option<Bytes>> {
+        let query = sqlx::query_scalar("SELECT payload FROM noetl.result_data WHERE ref = $1");
+        let found: Option<Vec<u8>> =
+            query.bind(uri).fetch_optional(self.pool().await?).await.map_err(failure)?;
+        Ok(found.map(Bytes::from))
+    }
+
+    pub(crate) async fn delete(&self, uri: &str) -> Result<()> {
+        let query = sqlx::query("DELETE FROM noetl.result_data WHERE ref = $1");
+        query.bind(uri).execute(self.pool().await?).await.map(drop).map_err(failure)
+    }
+}
+
+fn has_class(error: &sqlx::Error, classes: &[&str]) -> bool {
+    let code = error.as_database_error().and_then(|error| error.code());
+    code.is_some_and(|code| classes.iter().any(|class| code.starts_with(class)))
+}
+
+pub(crate) fn failure(error: sqlx::Error) -> Error {
+    let passing =
+        error.as_database_error().is_none() || has_class(&error, &["08", "40", "53", "57"]);
+    let kind = if passing { ErrorKind::Unavailable } else { ErrorKind::Failed };
+    Error::with_causes(kind, &error).context("PostgreSQL")
+}
