@@ -1,5 +1,9 @@
 //! NoETL's benchmarks, one subcommand each. Figures mean something only in a release build.
 
+mod churn;
+mod groupby;
+mod measure;
+mod memory;
 mod store;
 
 use clap::Parser;
@@ -10,12 +14,18 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 #[command(name = "noetl-bench", about = "NoETL's benchmarks")]
 enum Benchmark {
+    Groupby(groupby::Options),
+    Memory(memory::Options),
+    Churn(churn::Options),
     /// The result store and its disk cache, against plain files
     Store(store::Options),
 }
 
 fn main() -> anyhow::Result<()> {
     match Benchmark::parse() {
+        Benchmark::Groupby(options) => groupby::run(options),
+        Benchmark::Memory(options) => memory::run(options),
+        Benchmark::Churn(options) => churn::run(options),
         Benchmark::Store(options) => store::run(&options),
     }
 }
