@@ -1,5 +1,26 @@
 //! CSV, JSON, NDJSON and Parquet, read and written.
+//!
+//! Reading has two stages. A [`Chunker`] goes through one input in order and only finds where
+//! records end. A [`decoder`] turns any of its chunks, on any thread, into the wanted columns:
+//! the text formats find each column's `cells`, and `convert` parses them a column at a time.
 
+mod cells;
 mod chunk;
+mod chunker;
+mod convert;
+mod csv;
+mod decode;
+mod digits;
+mod infer;
+pub mod json;
+mod parquet;
+#[cfg(test)]
+mod tests;
+mod window;
+mod write;
 
 pub use chunk::{Chunk, DecodeOptions, Decoded, Decoder};
+pub use chunker::{Chunker, Input, Place};
+pub use decode::decoder;
+pub use infer::infer;
+pub use write::{JsonRows, Writer};

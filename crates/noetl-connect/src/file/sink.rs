@@ -1,0 +1,159 @@
+//! The file sink. A whole file is drafted beside its target, synced and renamed, so that a reader
+//! sees the old file or the new one.
+
+use std::{
+    fs::{self, File, Permissions},
+    io::Write,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use arrow::{array::RecordBatch, datatypes::SchemaRef};
+use async_trait::async_trait;
+use futures::{TryStreamExt, stream::BoxStream};
+use noetl_core::{Context, Error, Result};
+use noetl_playbook::{FileSink, Format};
+use tempfile::NamedTempFile;
+use tokio::task::spawn_blocking;
+
+use super::append;
+use crate::{
+    Environment, Mode, Sink, SinkBatch, SinkSetup,
+    changes::{Encoding, labelled},
+    guard,
+};
+
+#[derive(Clone)]
+pub(crate) struct FileTarget {
+    pub(super) path: PathBuf,
+    pub(super) encoding: Encoding,
+    pub(super) incarnation: String,
+    schema: SchemaRef,
+}
+
+impl FileTarget {
+    pub(crate) fn new(
+        tool: &FileSink,
+        setup: SinkSetup,
+        environment: &Environment,
+    ) -> Result<Self> {
+        let name = environment.workload_scope().text(&tool.path)?;
+        let encoding = Encoding::of(&name, tool.format).ok_or_else(|| {
+            Error::invalid(format!("the name `{name}` does not tell its format; add `format`"))
+        })?;
+        let path = std::path::absolute(guard::file_path(environment, &name)?)?;
+        let path = path.canonicalize().unwrap_or(path);
+        if name.ends_with('/') || path.exists() && !path.is_file() {
+            return Err(Error::invalid(format!("{} is not a regular file", path.display())));
+        }
+        let schema = noetl_types::schema(&setup.columns)?;
+        Ok(Self { path, encoding, incarnation: setup.incarnation, schema })
+    }
+
+    fn folder(&self) -> &Path {
+        self.path.parent().unwrap_or(Path::new("/"))
+    }
+
+    fn file_name(&self) -> String {
+        self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    /// A hidden file beside the target.
+    pub(super) fn companion(&self, suffix: &str) -> PathBuf {
+        self.folder().join(format!(".{}.{suffix}", self.file_name()))
+    }
+
+    fn draft_prefix(&self) -> String {
+        format!(".{}.noetl-draft-", self.file_name())
+    }
+
+    fn draft(&self) -> Result<NamedTempFile> {
+        let mut builder = tempfile::Builder::new();
+        let prefix = self.draft_prefix();
+        let draft = builder.prefix(&prefix).permissions(Permissions::from_mode(0o666));
+        let draft = draft.tempfile_in(self.folder())?;
+        if let Ok(existing) = self.path.metadata() {
+            draft.as_file().set_permissions(existing.permissions())?;
+        }
+        Ok(draft)
+    }
+
+    fn publish(&self, mut draft: NamedTempFile, last_part: &[u8], path: &Path) -> Result<()> {
+        draft.write_all(last_part)?;
+        draft.as_file().sync_all()?;
+        draft.persist(path).map_err(|error| error.error)?;
+        Ok(File::open(self.folder())?.sync_all()?)
+    }
+
+    pub(super) fn put(&self, path: &Path, contents: &[u8]) -> Result<()> {
+        self.publish(self.draft()?, contents, path)
+    }
+
+    /// Makes the folder, and removes drafts that a crash left.
+    fn tidy(&self) -> Result<()> {
+        fs::create_dir_all(self.folder())?;
+        let prefix = self.draft_prefix();
+        for entry in fs::read_dir(self.folder())?.flatten() {
+            if entry.file_name().to_string_lossy().starts_with(&prefix) {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+        self.draft().map(drop)
+    }
+
+    fn add(&self, batch: &SinkBatch) -> Result<()> {
+        match self.encoding {
+            // These cannot grow, so each batch is a file, named after it.
+            Encoding { format: Format::Parquet, .. }
+            | Encoding { format: Format::Json, zipped: true } => {
+                let rows = labelled(batch, Mode::Append)?;
+                let name = self.file_name();
+                let (stem, extension) = name.split_at(name.find('.').unwrap_or(name.len()));
+                let path = self
+                    .folder()
+                    .join(format!("{stem}-{}{extension}", batch.name.replace('/', "-")));
+                self.put(&path, &self.encoding.start(&rows.schema())?.finish_with(&rows)?)
+            }
+            _ => append::append(self, batch),
+        }
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let target = self.clone();
+        let done = spawn_blocking(move || work(&target)).await?;
+        done.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+#[async_trait]
+impl Sink for FileTarget {
+    async fn prepare(&mut self) -> Result<()> {
+        self.blocking(Self::tidy).await
+    }
+
+    async fn write(&mut self, batch: &SinkBatch) -> Result<()> {
+        if batch.weights.is_empty() {
+            return Ok(());
+        }
+        let batch = batch.clone();
+        self.blocking(move |target| target.add(&batch)).await
+    }
+
+    async fn replace(&mut self, mut rows: BoxStream<'static, Result<RecordBatch>>) -> Result<u64> {
+        let mut parts = (self.blocking(Self::draft).await?, self.encoding.start(&self.schema)?);
+        let mut written = 0;
+        while let Some(batch) = rows.try_next().await? {
+            written += batch.num_rows() as u64;
+            let write = move |_: &Self| {
+                parts.0.write_all(&parts.1.write(&batch)?)?;
+                Ok(parts)
+            };
+            parts = self.blocking(write).await?;
+        }
+        self.blocking(|target| target.publish(parts.0, &parts.1.finish()?, &target.path)).await?;
+        Ok(written)
+    }
+}

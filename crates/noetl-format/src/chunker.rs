@@ -1,0 +1,140 @@
+//! Cuts one input into chunks of whole records. The same input is always cut at the same places.
+
+use std::{io::Read, sync::Arc};
+
+use bytes::Bytes;
+use noetl_core::{Context, Error, Result};
+use noetl_playbook::{Format, Reading};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Chunk,
+    chunk::{Layout, Origin},
+    csv, json,
+    parquet::RowGroups,
+    window::{CHUNK_BYTES, Window},
+};
+
+/// A file or an object. Its methods block.
+pub trait Input: Send + Sync {
+    fn name(&self) -> &str;
+    fn size(&self) -> u64;
+    fn read_from(&self, offset: u64) -> Result<Box<dyn Read + Send>>;
+    fn read_range(&self, offset: u64, length: usize) -> Result<Bytes>;
+}
+
+/// A point between two chunks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place {
+    /// Bytes of text, or rows of Parquet; 0 at the start of an input.
+    pub offset: u64,
+    /// The lines before it.
+    pub lines: u64,
+    /// The position of the next record.
+    pub position: i64,
+}
+
+impl Place {
+    /// The start of the input that follows.
+    pub fn next_input(self) -> Self {
+        Self { position: self.position, ..Self::default() }
+    }
+}
+
+/// The whole records at the start of some text.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Cut {
+    pub bytes: usize,
+    pub records: u64,
+    pub lines: u64,
+}
+
+pub struct Chunker {
+    name: String,
+    place: Place,
+    reader: Reader,
+}
+
+enum Reader {
+    Csv(Window, csv::Header),
+    Json(Window, json::Framing),
+    Parquet(Box<RowGroups>),
+    Empty,
+}
+
+impl Chunker {
+    pub fn open(input: Arc<dyn Input>, format: Format, how: &Reading, at: Place) -> Result<Self> {
+        let name = input.name().to_owned();
+        let mut place = at;
+        let reader = Reader::open(input, format, how, &mut place).context(&name)?;
+        Ok(Self { name, place, reader })
+    }
+
+    /// Where the next chunk starts.
+    pub fn place(&self) -> Place {
+        self.place
+    }
+
+    pub fn next_chunk(&mut self) -> Result<Option<Chunk>> {
+        let Place { lines, position, .. } = self.place;
+        let next = self.advance().context(&self.name)?;
+        let chunk =
+            |(data, layout)| Origin::new(&self.name, lines + 1, layout).chunk(data, position);
+        next.map(chunk).transpose()
+    }
+
+    fn advance(&mut self) -> Result<Option<(Bytes, Layout)>> {
+        let line = self.place.lines + 1;
+        let (cut, window, layout) = match &mut self.reader {
+            Reader::Empty => return Ok(None),
+            Reader::Parquet(groups) => return groups.next(&mut self.place),
+            Reader::Csv(window, header) => {
+                let cut = |text: &[u8], last| header.dialect.cut(text, last, line);
+                (window.search(CHUNK_BYTES, cut)?, window, Layout::Csv(header.clone()))
+            }
+            Reader::Json(window, framing) => {
+                let cut = |text: &[u8], last| framing.cut(text, last, line);
+                (window.search(CHUNK_BYTES, cut)?, window, framing.layout())
+            }
+        };
+        let cut = cut.ok_or_else(|| {
+            Error::exhausted(format!(
+                "line {line}: a record is longer than the limit of 16 MB; is a quote left open?"
+            ))
+        })?;
+        if cut.bytes == 0 {
+            return Ok(None);
+        }
+        let data = window.take(cut.bytes);
+        self.place.offset = window.offset;
+        self.place.lines += cut.lines;
+        self.place.position += cut.records as i64;
+        Ok(Some((data, layout)))
+    }
+}
+
+impl Reader {
+    fn open(input: Arc<dyn Input>, format: Format, how: &Reading, at: &mut Place) -> Result<Self> {
+        if format == Format::Parquet {
+            return Ok(Self::Parquet(Box::new(RowGroups::open(input)?)));
+        }
+        let mut window = Window::open(input.clone(), how.encoding.as_deref())?;
+        let mut go_on = |window: &mut Window, lines| {
+            if at.offset > 0 {
+                return window.skip_to(at.offset);
+            }
+            at.lines = lines;
+            Ok(())
+        };
+        if format != Format::Csv {
+            let (framing, lines) = json::Framing::read(&mut window, format, how.rows.as_deref())?;
+            go_on(&mut window, lines)?;
+            return Ok(Self::Json(window, framing));
+        }
+        let Some((header, lines)) = csv::Header::read(&mut window, how, input.name())? else {
+            return Ok(Self::Empty);
+        };
+        go_on(&mut window, lines)?;
+        Ok(Self::Csv(window, header))
+    }
+}

@@ -1,0 +1,162 @@
+//! Infers column types from a sample. A type is chosen only if it keeps what every value says:
+//! `007` is text, an integer past 64 bits is numeric, and only ISO dates are dates.
+
+use std::collections::HashMap;
+
+use noetl_core::{Error, Result};
+use noetl_proto::Column;
+use noetl_types::Type;
+
+use crate::{
+    Chunk,
+    cells::Rows,
+    chunk::{Layout, Origin},
+    csv, digits, json, parquet,
+};
+
+const MAX_COLUMNS: usize = 10_000;
+
+/// The columns of these chunks, in the order first seen. One with no value is text.
+pub fn infer(chunks: &[Chunk]) -> Result<Vec<Column>> {
+    let mut seen = Seen::default();
+    for chunk in chunks {
+        let origin = Origin::of(chunk)?;
+        match &origin.layout {
+            Layout::Csv(header) => seen.csv(&chunk.data, header, &origin.name)?,
+            Layout::JsonLines | Layout::JsonValues => {
+                json::each_member(&chunk.data, &origin, |key, value| {
+                    seen.add(key, json_type(value))
+                })?;
+            }
+            Layout::RowGroup { .. } | Layout::Batch => return parquet::columns(chunk, &origin),
+        }
+    }
+    if seen.columns.len() > MAX_COLUMNS {
+        return Err(Error::exhausted(format!("the rows have more than {MAX_COLUMNS} keys")));
+    }
+    let column = |(name, ty): (String, Option<Type>)| Column::new(name, ty.unwrap_or(Type::Text));
+    Ok(seen.columns.into_iter().map(column).collect())
+}
+
+#[derive(Default)]
+struct Seen {
+    columns: Vec<(String, Option<Type>)>,
+    places: HashMap<String, usize>,
+}
+
+impl Seen {
+    fn add(&mut self, name: &str, ty: Option<Type>) {
+        let place = self.places.get(name).copied().unwrap_or_else(|| {
+            self.places.insert(name.to_owned(), self.columns.len());
+            self.columns.push((name.to_owned(), None));
+            self.columns.len() - 1
+        });
+        let so_far = &mut self.columns[place].1;
+        *so_far = so_far.take().into_iter().chain(ty).reduce(widen);
+    }
+
+    fn csv(&mut self, text: &[u8], header: &csv::Header, file: &str) -> Result<()> {
+        let mut index = csv::Index::default();
+        let records = index.split(text, header, &mut Rows::default());
+        for (column, name) in header.names.iter().enumerate() {
+            if header.names[..column].contains(name) {
+                return Err(Error::failed(format!("{file}: the header has `{name}` twice")));
+            }
+            let cells = records.cells(column, false);
+            let mut ty: Option<Type> = None;
+            for value in cells.spans.iter().filter_map(|span| cells.get(*span)) {
+                ty = ty.into_iter().chain(text_type(value)).reduce(widen);
+                if ty == Some(Type::Text) {
+                    break;
+                }
+            }
+            self.add(name, ty);
+        }
+        Ok(())
+    }
+}
+
+/// Whether a value belongs in a column that was inferred to be of this type.
+pub(crate) fn fits(text: &str, ty: &Type) -> bool {
+    use Type::*;
+    let special = || ["nan", "infinity", "-infinity"].iter().any(|s| text.eq_ignore_ascii_case(s));
+    match ty {
+        Float8 if special() => true,
+        Bool | Int8 | Float8 | Numeric | Date | Timestamp | TimestampTz => {
+            text_type(text.as_bytes()).is_none_or(|found| widen(found, ty.clone()) == *ty)
+        }
+        _ => true,
+    }
+}
+
+fn widen(a: Type, b: Type) -> Type {
+    use Type::*;
+    match (a, b) {
+        (a, b) if a == b => a,
+        (Jsonb, _) | (_, Jsonb) => Jsonb,
+        (Int8, Float8) | (Float8, Int8) => Float8,
+        (Int8 | Float8, Numeric) | (Numeric, Int8 | Float8) => Numeric,
+        (Date, Timestamp) | (Timestamp, Date) => Timestamp,
+        (Date | Timestamp, TimestampTz) | (TimestampTz, Date | Timestamp) => TimestampTz,
+        _ => Text,
+    }
+}
+
+fn json_type(value: &str) -> Option<Type> {
+    match value.as_bytes() {
+        b"null" | b"\"\"" => None,
+        [b'{' | b'[', ..] => Some(Type::Jsonb),
+        [b'"', inner @ .., b'"'] => Some(time_type(inner).unwrap_or(Type::Text)),
+        other => text_type(other),
+    }
+}
+
+fn text_type(text: &[u8]) -> Option<Type> {
+    let text = Some(text.trim_ascii()).filter(|text| !text.is_empty())?;
+    if text.eq_ignore_ascii_case(b"true") || text.eq_ignore_ascii_case(b"false") {
+        return Some(Type::Bool);
+    }
+    Some(number_type(text).or_else(|| time_type(text)).unwrap_or(Type::Text))
+}
+
+fn number_type(text: &[u8]) -> Option<Type> {
+    let split = |text: &'_ [u8]| text.iter().take_while(|byte| byte.is_ascii_digit()).count();
+    let unsigned = text.strip_prefix(b"-").unwrap_or(text);
+    let (whole, rest) = unsigned.split_at(split(unsigned));
+    let (fraction, exponent) = match rest {
+        [b'.', rest @ ..] if split(rest) > 0 => rest.split_at(split(rest)),
+        _ => (&[][..], rest),
+    };
+    if matches!(whole, [b'0', _, ..]) || whole.len() + fraction.len() == 0 {
+        return None;
+    }
+    let fraction_digits = fraction.iter().rposition(|digit| *digit != b'0').map_or(0, |at| at + 1);
+    let significant = whole.iter().chain(&fraction[..fraction_digits]).skip_while(|d| **d == b'0');
+    match exponent {
+        [] if rest.is_empty() && lexical_core::parse::<i64>(text).is_ok() => Some(Type::Int8),
+        [] if !rest.is_empty() && significant.count() <= 17 => Some(Type::Float8),
+        [] => (whole.len() <= 46 && fraction_digits <= 30).then_some(Type::Numeric),
+        // `12E345` is more likely a code than a number.
+        [b'e' | b'E', sign, ..]
+            if !fraction.is_empty() || b"+-".contains(sign) || whole.len() == 1 =>
+        {
+            lexical_core::parse::<f64>(text).is_ok_and(f64::is_finite).then_some(Type::Float8)
+        }
+        _ => None,
+    }
+}
+
+fn time_type(text: &[u8]) -> Option<Type> {
+    let (day, clock) = text.split_at_checked(10)?;
+    digits::date(day)?;
+    let ty = match clock {
+        [] => return Some(Type::Date),
+        _ if digits::timestamp(text).is_some() => return Some(Type::Timestamp),
+        [b' ' | b'T', _, _, b':', rest @ ..] => {
+            let local = rest.iter().all(|byte| byte.is_ascii_digit() || b":.".contains(byte));
+            if local { Type::Timestamp } else { Type::TimestampTz }
+        }
+        _ => return None,
+    };
+    noetl_types::literal(&ty, Some(str::from_utf8(text).ok()?)).is_ok().then_some(ty)
+}
