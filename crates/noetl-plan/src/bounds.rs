@@ -1,0 +1,86 @@
+//! Follows watermarks through a plan, to learn when state can be freed.
+
+use noetl_proto::{Expr, TimeBound};
+
+use crate::scalar::{self, MICROS_PER_DAY, as_call, as_micros};
+
+/// Says that an expression lies within `column + least ..= column + most`, in microseconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Near {
+    pub(crate) column: u32,
+    pub(crate) least: i64,
+    pub(crate) most: i64,
+}
+
+impl Near {
+    fn shifted(self, least: i64, most: i64) -> Option<Self> {
+        let (least, most) = (self.least.checked_add(least)?, self.most.checked_add(most)?);
+        Some(Self { least, most, ..self })
+    }
+}
+
+pub(crate) fn near(expr: &Expr) -> Option<Near> {
+    if !scalar::is_timestamp(expr) {
+        return None;
+    }
+    if let Some(column) = scalar::as_column(expr) {
+        return Some(Near { column, least: 0, most: 0 });
+    }
+    let shift = |time, micros| near(time)?.shifted(micros, micros);
+    match as_call(expr)? {
+        ("cast", [time]) => near(time),
+        ("+", [time, length]) if scalar::is_timestamp(time) => shift(time, as_micros(length)?),
+        ("+", [length, time]) => shift(time, as_micros(length)?),
+        ("-", [time, length]) => shift(time, as_micros(length)?.checked_neg()?),
+        ("tumble", [time, size]) => near(time)?.shifted(-as_micros(size)?.max(0), 0),
+        ("date_trunc", [unit, time]) => {
+            near(time)?.shifted(-longest_micros(scalar::as_literal(unit)??)?, 0)
+        }
+        _ => None,
+    }
+}
+
+fn longest_micros(unit: &str) -> Option<i64> {
+    Some(match unit.to_ascii_lowercase().as_str() {
+        "second" => 1_000_000,
+        "minute" => 60_000_000,
+        "hour" => 3_600_000_000,
+        "day" => MICROS_PER_DAY,
+        "week" => 7 * MICROS_PER_DAY,
+        "month" => 31 * MICROS_PER_DAY,
+        _ => return None,
+    })
+}
+
+pub(crate) fn on(bounds: &[TimeBound], column: u32) -> Option<&TimeBound> {
+    bounds.iter().find(|bound| bound.column == column)
+}
+
+/// The bound of a column that is never more than `behind_micros` below the bounded one.
+pub(crate) fn trailing(bound: &TimeBound, column: u32, behind_micros: i64) -> TimeBound {
+    let lag_micros = bound.lag_micros.saturating_add(behind_micros);
+    TimeBound { column, lag_micros, watermark_nodes: bound.watermark_nodes.clone() }
+}
+
+/// The bounds of the columns that `exprs` compute.
+pub(crate) fn projected(bounds: &[TimeBound], exprs: &[Expr]) -> Vec<TimeBound> {
+    let derive = |(column, expr)| {
+        let near = near(expr)?;
+        Some(trailing(on(bounds, near.column)?, column, near.least.checked_neg()?))
+    };
+    if bounds.is_empty() { Vec::new() } else { (0..).zip(exprs).filter_map(derive).collect() }
+}
+
+/// The bounds of the given columns, renumbered from 0.
+pub(crate) fn picked(bounds: &[TimeBound], columns: &[u32]) -> Vec<TimeBound> {
+    let pick = |(to, &from)| Some(trailing(on(bounds, from)?, to, 0));
+    (0..).zip(columns).filter_map(pick).collect()
+}
+
+/// A bound that holds wherever either of the two does.
+pub(crate) fn weaker(a: &TimeBound, b: &TimeBound) -> TimeBound {
+    let mut watermark_nodes = [a.watermark_nodes.as_slice(), &b.watermark_nodes].concat();
+    watermark_nodes.sort_unstable();
+    watermark_nodes.dedup();
+    TimeBound { column: a.column, watermark_nodes, lag_micros: a.lag_micros.max(b.lag_micros) }
+}

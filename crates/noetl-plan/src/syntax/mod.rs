@@ -1,0 +1,88 @@
+//! Parses SQL, and prepares its syntax tree for DataFusion.
+
+mod check;
+mod limits;
+mod names;
+mod rewrite;
+mod walk;
+
+use datafusion::sql::{
+    parser::Statement as AnyStatement,
+    resolve::resolve_table_references,
+    sqlparser::{
+        ast::Statement,
+        dialect::PostgreSqlDialect,
+        parser::{Parser, ParserError},
+        tokenizer::{TokenWithSpan, Tokenizer},
+    },
+};
+pub use names::{column_name, folded, last_part, output_name};
+use noetl_core::{Error, Result};
+
+use crate::{too_complex, with_deep_stack};
+
+/// Parses PostgreSQL's dialect, within the limits.
+pub fn parse(sql: &str) -> Result<Vec<Statement>> {
+    parser(tokenize(sql)?).parse_statements().map_err(parser_error)
+}
+
+/// Refuses SQL that would make too deep a tree.
+pub fn tokenize(sql: &str) -> Result<Vec<TokenWithSpan>> {
+    let tokens = Tokenizer::new(&PostgreSqlDialect {}, sql).tokenize_with_location();
+    let tokens = tokens.map_err(syntax_error)?;
+    limits::check_depth(&tokens)?;
+    Ok(tokens)
+}
+
+pub fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {
+    let parser = Parser::new(&PostgreSqlDialect {}).with_recursion_limit(limits::MAX_RECURSION);
+    parser.with_tokens_with_locations(tokens)
+}
+
+pub fn parser_error(error: ParserError) -> Error {
+    match error {
+        ParserError::RecursionLimitExceeded => too_complex("it is nested too deeply"),
+        ParserError::TokenizerError(message) | ParserError::ParserError(message) => {
+            syntax_error(message)
+        }
+    }
+}
+
+fn syntax_error(message: impl std::fmt::Display) -> Error {
+    Error::invalid(format!("syntax error: {message}")).with_sqlstate("42601")
+}
+
+/// Respells what DataFusion lacks or reads differently from PostgreSQL, such as TUMBLE and HOP, and
+/// gives columns PostgreSQL's names.
+pub fn rewrite_statement(statement: &mut Statement) -> Result<()> {
+    limits::check_expansion(statement)?;
+    rewrite::rewrite(statement)?;
+    noetl_expr::rewrite_statement(statement)
+}
+
+/// The one query of a view, checked and rewritten.
+pub(crate) fn view_query(sql: &str) -> Result<Statement> {
+    if sql.len() > limits::MAX_VIEW_BYTES {
+        return Err(too_complex(format!("it is longer than {} bytes", limits::MAX_VIEW_BYTES)));
+    }
+    let Ok([mut statement @ Statement::Query(_)]) = <[Statement; 1]>::try_from(parse(sql)?) else {
+        return Err(syntax_error("a view takes one SELECT query"));
+    };
+    check::maintainable(&mut statement)?;
+    rewrite_statement(&mut statement)?;
+    Ok(statement)
+}
+
+/// The schema and name of each relation that a view's query reads. It refuses bad syntax, and the
+/// unmaintainable constructs that show without knowing any column's type.
+pub fn relations_in(sql: &str) -> Result<Vec<(Option<String>, String)>> {
+    with_deep_stack(|| {
+        let statement = AnyStatement::Statement(Box::new(view_query(sql)?));
+        let (relations, _) =
+            resolve_table_references(&statement, true).map_err(noetl_expr::error)?;
+        Ok(relations
+            .iter()
+            .map(|r| (r.schema().map(str::to_owned), r.table().to_owned()))
+            .collect())
+    })
+}

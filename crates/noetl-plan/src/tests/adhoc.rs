@@ -1,0 +1,84 @@
+use std::sync::Arc;
+
+use datafusion::{
+    execution::{context::SessionContext, runtime_env::RuntimeEnv},
+    sql::parser::Statement,
+};
+use noetl_core::Result;
+use noetl_types::ColumnWriter;
+
+use crate::{correct_plan, functions, parse, rewrite_statement};
+
+const TABLES: &str = "WITH l(k, v) AS (VALUES (1, 10), (1, 10), (1, 10), (2, 20), (NULL, 30)),
+                           r(k, w) AS (VALUES (1, 5), (3, 6), (3, 7), (NULL, 8))";
+
+/// The rows in order, with `;` between them.
+async fn run(query: &str) -> Result<String> {
+    let state = noetl_expr::session_state(Arc::new(RuntimeEnv::default())).build();
+    let context = SessionContext::new_with_state(state);
+    functions().into_iter().for_each(|function| context.register_udf(function));
+    let mut statement = parse(&format!("{TABLES} {query}"))?.remove(0);
+    rewrite_statement(&mut statement)?;
+    let state = context.state();
+    let plan = state.statement_to_plan(Statement::Statement(Box::new(statement))).await;
+    let plan = correct_plan(plan.map_err(noetl_expr::error)?, &state)?;
+    let frame = context.execute_logical_plan(plan).await.map_err(noetl_expr::error)?;
+    let mut rows = Vec::new();
+    for batch in frame.collect().await.map_err(noetl_expr::error)? {
+        for row in 0..batch.num_rows() {
+            let mut values = Vec::new();
+            for column in batch.columns() {
+                let writer = ColumnWriter::new(column.as_ref())?;
+                values.push(writer.string(row).unwrap_or_else(|| "-".to_owned()));
+            }
+            rows.push(values.join(" "));
+        }
+    }
+    Ok(rows.join("; "))
+}
+
+#[tokio::test]
+async fn ad_hoc_queries_mean_what_they_do_in_postgres() {
+    for (query, rows) in [
+        ("SELECT k FROM l EXCEPT ALL SELECT k FROM r ORDER BY 1", "1; 1; 2"),
+        ("SELECT k FROM l INTERSECT ALL SELECT k FROM r ORDER BY 1", "1; -"),
+        ("SELECT v FROM l WHERE k NOT IN (SELECT k FROM r)", ""),
+        ("SELECT v FROM l WHERE k NOT IN (SELECT k FROM r WHERE w < 8)", "20"),
+        (
+            "SELECT DISTINCT v, k IN (SELECT k FROM r WHERE w < 8) FROM l ORDER BY 1",
+            "10 t; 20 f; 30 -",
+        ),
+        ("SELECT v FROM l WHERE (k, 5) NOT IN (SELECT k, w FROM r)", "20"),
+        (
+            "SELECT w, (SELECT count(*) FROM l WHERE l.k = r.k) FROM r ORDER BY 1",
+            "5 3; 6 0; 7 0; 8 0",
+        ),
+        (
+            "SELECT w, (SELECT count(*) FROM l WHERE l.k < r.k) FROM r ORDER BY 1",
+            "5 0; 6 4; 7 4; 8 0",
+        ),
+        (
+            "SELECT DISTINCT v, (SELECT w FROM r WHERE r.k = l.k) FROM l ORDER BY 1",
+            "10 5; 20 -; 30 -",
+        ),
+        (
+            "SELECT w FROM r WHERE w = 8 OR EXISTS (SELECT 1 FROM l WHERE l.k = r.k) ORDER BY 1",
+            "5; 8",
+        ),
+        ("SELECT k, l.k FROM l FULL JOIN r USING (k) WHERE w = 6", "3 -"),
+        ("SELECT x, n FROM unnest(ARRAY['a', 'b']) WITH ORDINALITY t(x, n)", "a 1; b 2"),
+        (
+            "SELECT h.window_end FROM (WITH t(at) AS (VALUES (TIMESTAMP '2025-01-01 10:20:00'))
+             SELECT * FROM HOP(t, at, INTERVAL '1 hour', INTERVAL '2 hours')) h ORDER BY 1",
+            "2025-01-01 11:00:00; 2025-01-01 12:00:00",
+        ),
+    ] {
+        assert_eq!(run(query).await.as_deref(), Ok(rows), "{query}");
+    }
+}
+
+#[tokio::test]
+async fn a_second_row_from_a_scalar_subquery_is_an_error() {
+    let error = run("SELECT (SELECT v FROM l WHERE l.k = r.k) FROM r").await.unwrap_err();
+    assert_eq!(error.sqlstate(), Some("21000"), "{error}");
+}
