@@ -1,0 +1,184 @@
+//! The calls of one aggregate, for every group in memory.
+
+use arrow::array::ArrayRef;
+use noetl_core::{Epoch, Result};
+use noetl_proto::AggregateCall;
+use noetl_stream::{Change, OperatorContext};
+use noetl_types::Type;
+
+use super::{distinct::Distinct, ordered::Ordered};
+use crate::{
+    accumulator::{self, Accumulator, Failures, Feed, filter_mask},
+    pick,
+    state::{Groups, Reader, put_int, renumbering, retain, vec_bytes},
+};
+
+enum Function {
+    Folded(Box<dyn Accumulator>),
+    Ordered(Box<Ordered>),
+}
+
+impl Function {
+    fn get(&self) -> &dyn Accumulator {
+        match self {
+            Self::Folded(accumulator) => accumulator.as_ref(),
+            Self::Ordered(ordered) => ordered.as_ref(),
+        }
+    }
+
+    fn get_mut(&mut self) -> &mut dyn Accumulator {
+        match self {
+            Self::Folded(accumulator) => accumulator.as_mut(),
+            Self::Ordered(ordered) => ordered.as_mut(),
+        }
+    }
+}
+
+struct Call {
+    function: Function,
+    /// The arguments, then the columns that order them.
+    columns: Vec<u32>,
+    filter: Option<u32>,
+    /// It is fed by one of the `distincts`, and not by the input.
+    distinct: bool,
+}
+
+pub(super) struct Calls {
+    calls: Vec<Call>,
+    /// Each with the calls that it feeds.
+    distincts: Vec<(Distinct, Vec<usize>)>,
+    rows: Vec<i64>,
+}
+
+impl Calls {
+    pub(super) fn new(
+        context: &OperatorContext,
+        plans: &[AggregateCall],
+        input: &[Type],
+        append_only: bool,
+    ) -> Result<Self> {
+        let mut calls = Vec::new();
+        let mut distinct_calls: Vec<(Vec<u32>, Vec<usize>)> = Vec::new();
+        for (index, plan) in plans.iter().enumerate() {
+            let extreme = matches!(plan.function.as_str(), "min" | "max");
+            let mut columns = plan.arguments.clone();
+            let function = match accumulator::build(plan, append_only)? {
+                Some(accumulator) => Function::Folded(accumulator),
+                None => {
+                    columns.extend(plan.order.iter().map(|key| key.column));
+                    let types = pick(input, &columns);
+                    Function::Ordered(Box::new(Ordered::new(
+                        context.table(1),
+                        index,
+                        plan,
+                        &types,
+                    )?))
+                }
+            };
+            let distinct = plan.distinct && !extreme;
+            if distinct {
+                match distinct_calls.iter_mut().find(|(shared, _)| *shared == columns) {
+                    Some((_, sharing)) => sharing.push(index),
+                    None => distinct_calls.push((columns.clone(), vec![index])),
+                }
+            }
+            calls.push(Call { function, columns, filter: plan.filter, distinct });
+        }
+        let distincts = distinct_calls.into_iter().map(|(columns, calls)| {
+            let types = pick(input, &columns);
+            (Distinct::new(context.table(2), calls[0], &types, calls.len(), append_only), calls)
+        });
+        Ok(Self { distincts: distincts.collect(), calls, rows: Vec::new() })
+    }
+
+    #[inline]
+    pub(super) fn rows(&self, group: u32) -> i64 {
+        self.rows[group as usize]
+    }
+
+    pub(super) fn resize(&mut self, groups: usize) {
+        self.rows.resize(groups, 0);
+        self.calls.iter_mut().for_each(|call| call.function.get_mut().resize(groups));
+    }
+
+    /// Feeds the calls that are not DISTINCT.
+    pub(super) fn update(&mut self, change: &Change, groups: &[u32]) -> Result<()> {
+        let weights = change.weights.as_deref();
+        let all = Feed { groups, arguments: &[], weights, mask: None };
+        all.for_each(|_, group, weight| self.rows[group] += weight);
+        for call in self.calls.iter_mut().filter(|call| !call.distinct) {
+            let mask = call.filter.and_then(|column| filter_mask(&change.columns[column as usize]));
+            let arguments = &change.pick(&call.columns);
+            call.function.get_mut().update(Feed { groups, arguments, weights, mask })?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn update_distinct(
+        &mut self,
+        change: &Change,
+        ids: &[u32],
+        groups: &Groups,
+    ) -> Result<()> {
+        for (distinct, calls) in &mut self.distincts {
+            distinct.find(&change.pick(&self.calls[calls[0]].columns), ids, groups).await?;
+            for (slot, call) in calls.iter().enumerate() {
+                let call = &mut self.calls[*call];
+                let mask =
+                    call.filter.and_then(|column| filter_mask(&change.columns[column as usize]));
+                distinct.update(slot, change.weights.as_deref(), mask, call.function.get_mut())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Stores the values that calls keep beside their state, and brings their results up to date.
+    pub(super) async fn settle(&mut self, groups: &mut Groups, epoch: Epoch) -> Result<()> {
+        let mut tables = [None, None];
+        for call in &mut self.calls {
+            if let Function::Ordered(ordered) = &mut call.function {
+                ordered.settle(groups, epoch).await?;
+                tables[0] = Some(ordered.table());
+            }
+        }
+        for (distinct, _) in &mut self.distincts {
+            distinct.store(groups, epoch);
+            tables[1] = Some(distinct.table());
+        }
+        for table in tables.into_iter().flatten() {
+            groups.sweep(table, epoch).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn save(&self, group: u32, out: &mut Vec<u8>) {
+        put_int(out, self.rows(group));
+        self.calls.iter().for_each(|call| call.function.get().save(group, out));
+    }
+
+    pub(super) fn merge(&mut self, group: u32, saved: &mut Reader<'_>) -> Result<()> {
+        self.rows[group as usize] += saved.int()?;
+        self.calls.iter_mut().try_for_each(|call| call.function.get_mut().merge(group, saved))
+    }
+
+    pub(super) fn finish(&self, groups: &[u32], failures: &mut Failures) -> Result<Vec<ArrayRef>> {
+        self.calls.iter().map(|call| call.function.get().finish(groups, failures)).collect()
+    }
+
+    pub(super) fn retain(&mut self, kept: &[u32]) {
+        if !self.distincts.is_empty() {
+            let new_ids = renumbering(kept, self.rows.len());
+            self.distincts
+                .iter_mut()
+                .for_each(|(distinct, _)| distinct.compact(|id| new_ids[id as usize]));
+        }
+        retain(&mut self.rows, kept);
+        self.calls.iter_mut().for_each(|call| call.function.get_mut().retain(kept));
+    }
+
+    pub(super) fn memory_bytes(&self) -> usize {
+        let calls = self.calls.iter().map(|call| call.function.get().memory_bytes());
+        let distincts = self.distincts.iter().map(|(distinct, _)| distinct.memory_bytes());
+        vec_bytes(&self.rows) + calls.chain(distincts).sum::<usize>()
+    }
+}

@@ -1,0 +1,104 @@
+//! Operators with no input. Each stores what it has emitted, so that recovery repeats nothing.
+
+use std::sync::Arc;
+
+use arrow::array::TimestampMicrosecondArray;
+use async_trait::async_trait;
+use noetl_core::{Error, Result};
+use noetl_proto::Barrier;
+use noetl_state::{StateTable, WriteBatch};
+use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
+
+use crate::{
+    state::{Reader, put_int},
+    stateless::Project,
+};
+
+const KEY: [u8; 2] = [0, 0];
+
+pub(crate) struct Values {
+    rows: Vec<Project>,
+    table: StateTable,
+}
+
+impl Values {
+    pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Values) -> Result<Self> {
+        let rows = plan.rows.iter().map(|row| Project::new(context, row));
+        Ok(Self { rows: rows.collect::<Result<_>>()?, table: context.table(0) })
+    }
+}
+
+#[async_trait]
+impl Operator for Values {
+    async fn change(&mut self, _: usize, _: Change, _: &mut dyn Output) -> Result<()> {
+        Err(Error::internal("VALUES has no input"))
+    }
+
+    async fn barrier(
+        &mut self,
+        at: &Barrier,
+        _: &mut Frontier,
+        out: &mut dyn Output,
+    ) -> Result<()> {
+        let rows = std::mem::take(&mut self.rows);
+        if rows.is_empty() || self.table.get(&KEY).await?.is_some() {
+            return Ok(());
+        }
+        let nothing = Change::inserts(Vec::new(), 1);
+        for rows in rows.chunks(BATCH_ROWS) {
+            let rows = rows.iter().map(|row| row.apply(&nothing)).collect::<Result<Vec<_>>>()?;
+            let column = |index: usize| {
+                let values: Vec<_> = rows.iter().map(|row| row.columns[index].as_ref()).collect();
+                Ok(arrow::compute::concat(&values)?)
+            };
+            let columns = (0..rows[0].columns.len()).map(column).collect::<Result<_>>()?;
+            out.emit(Change::inserts(columns, rows.len())).await?;
+        }
+        let mut writes = WriteBatch::default();
+        writes.put(&KEY, &[1]);
+        self.table.write(at.epoch, writes);
+        Ok(())
+    }
+}
+
+pub(crate) struct Now {
+    emitted: Option<i64>,
+    table: StateTable,
+}
+
+impl Now {
+    pub(crate) fn new(context: &OperatorContext) -> Self {
+        Self { emitted: None, table: context.table(0) }
+    }
+}
+
+#[async_trait]
+impl Operator for Now {
+    async fn change(&mut self, _: usize, _: Change, _: &mut dyn Output) -> Result<()> {
+        Err(Error::internal("now() has no input"))
+    }
+
+    async fn barrier(
+        &mut self,
+        at: &Barrier,
+        _: &mut Frontier,
+        out: &mut dyn Output,
+    ) -> Result<()> {
+        if self.emitted.is_none() {
+            let stored = self.table.get(&KEY).await?;
+            self.emitted = stored.map(|value| Reader::new(&value).int()).transpose()?;
+        }
+        let now = at.time_micros;
+        let (times, weights) = match self.emitted {
+            Some(before) if before >= now => return Ok(()),
+            Some(before) => (vec![before, now], vec![-1, 1]),
+            None => (vec![now], vec![1]),
+        };
+        self.emitted = Some(now);
+        let mut writes = WriteBatch::default();
+        writes.put_with(&KEY, |value| put_int(value, now));
+        self.table.write(at.epoch, writes);
+        let times = TimestampMicrosecondArray::from(times).with_timezone("UTC");
+        out.emit(Change::weighted(vec![Arc::new(times)], weights)).await
+    }
+}

@@ -1,0 +1,365 @@
+//! One side of a join in memory: for each key, a linked list of encoded rows with their counts.
+
+use noetl_codec::{RowCodec, Rows};
+use noetl_core::Result;
+use noetl_state::StateTable;
+use noetl_stream::{Change, OperatorContext};
+
+use super::{LEFT, output::Shape};
+use crate::{
+    ordinal::{is_timestamp, times},
+    state::{Arena, Dirty, Expiry, KeyTable, Span, vec_bytes, worth_compacting},
+};
+
+const END: u32 = u32::MAX;
+
+/// A key's rows.
+#[derive(Clone, Copy)]
+pub(super) struct List {
+    /// The sum of their counts, in memory or not.
+    pub(super) total: i64,
+    head: u32,
+    /// All are in memory.
+    pub(super) loaded: bool,
+    /// Storage had some at the last barrier.
+    stored: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Entry {
+    pub(super) count: i64,
+    next: u32,
+    /// A list drops an entry of no copies when it next passes it.
+    linked: bool,
+    /// Whether storage has the row. Until that is known, `count` is only the change to its count.
+    pub(super) stored: Option<bool>,
+}
+
+pub(super) enum Contents {
+    /// Equal rows share an entry, which a retraction can find. The scope is the key.
+    Unique(KeyTable),
+    /// Each row has its own entry, and never changes.
+    Appended(Arena, Vec<Span>),
+}
+
+/// The rows in memory, by entry.
+pub(super) struct Entries {
+    pub(super) contents: Contents,
+    pub(super) entries: Vec<Entry>,
+    /// How many rows of the other side meet the condition with each. Empty unless needed.
+    pub(super) degrees: Vec<i64>,
+    /// Empty unless rows expire.
+    pub(super) times: Vec<i64>,
+}
+
+pub(super) struct Side {
+    pub(super) number: u8,
+    pub(super) table: StateTable,
+    pub(super) time_index: StateTable,
+    /// With the place of its column among those stored.
+    pub(super) expiry: Option<(Expiry, usize)>,
+    codec: RowCodec,
+    has_degrees: bool,
+    pub(super) lists: Vec<List>,
+    pub(super) rows: Entries,
+    /// Entries if the contents are unique. Otherwise keys, whose lists start with their new rows.
+    pub(super) dirty: Dirty,
+    pub(super) garbage: usize,
+    scratch: Rows,
+}
+
+impl Entries {
+    fn new(appended: bool) -> Self {
+        let contents = match appended {
+            true => Contents::Appended(Arena::default(), Vec::new()),
+            false => Contents::Unique(KeyTable::default()),
+        };
+        Self { contents, entries: Vec::new(), degrees: Vec::new(), times: Vec::new() }
+    }
+
+    pub(super) fn are_appended(&self) -> bool {
+        matches!(self.contents, Contents::Appended(..))
+    }
+
+    #[inline]
+    pub(super) fn bytes(&self, entry: u32) -> &[u8] {
+        match &self.contents {
+            Contents::Unique(rows) => rows.key(entry),
+            Contents::Appended(arena, spans) => arena.get(spans[entry as usize]),
+        }
+    }
+
+    pub(super) fn time(&self, entry: u32) -> i64 {
+        self.times.get(entry as usize).copied().unwrap_or(i64::MAX)
+    }
+}
+
+impl Side {
+    pub(super) fn new(
+        context: &OperatorContext,
+        plan: &noetl_proto::Join,
+        shape: &Shape,
+        side: usize,
+    ) -> Self {
+        let (append_only, expire) = match side {
+            LEFT => (plan.left_append_only, &plan.left_expire),
+            _ => (plan.right_append_only, &plan.right_expire),
+        };
+        let types = &shape.stored_types[side];
+        let expiry = expire.as_ref().and_then(|bound| {
+            let place = shape.stored[side].iter().position(|column| *column == bound.column)?;
+            is_timestamp(&types[place]).then(|| (Expiry::new(context, bound), place))
+        });
+        let has_degrees = shape.has_condition() && shape.is_outer(side);
+        Self {
+            number: side as u8,
+            table: context.table(side as u8),
+            time_index: context.table(3),
+            expiry,
+            codec: RowCodec::new(types),
+            has_degrees,
+            lists: Vec::new(),
+            rows: Entries::new(append_only && !has_degrees && !types.is_empty()),
+            dirty: Dirty::default(),
+            garbage: 0,
+            scratch: Rows::default(),
+        }
+    }
+
+    pub(super) fn resize(&mut self, keys: usize) {
+        self.lists.resize(keys, List { total: 0, head: END, loaded: true, stored: false });
+    }
+
+    /// For a key that is new in memory.
+    pub(super) fn set_stored(&mut self, key: u32, total: i64) {
+        self.lists[key as usize] =
+            List { total, head: END, loaded: total == 0, stored: total != 0 };
+    }
+
+    /// Notes that the key's total is being stored, and returns whether it had rows before.
+    pub(super) fn note_stored(&mut self, key: u32) -> bool {
+        let list = &mut self.lists[key as usize];
+        std::mem::replace(&mut list.stored, list.total != 0)
+    }
+
+    #[inline]
+    pub(super) fn total(&self, key: u32) -> i64 {
+        self.lists[key as usize].total
+    }
+
+    /// Takes off what expired in storage. Appended rows linger in memory until a compaction, but a
+    /// unique row goes at once, since an equal row may yet arrive.
+    pub(super) fn forget(&mut self, key: u32, count: i64, row: &[u8]) {
+        self.lists[key as usize].total -= count;
+        self.garbage += count as usize;
+        if !self.rows.are_appended() {
+            let entry = self.restore(key, row, [0, 0, i64::MIN]);
+            let entry = &mut self.rows.entries[entry as usize];
+            (entry.count, entry.stored) = (0, Some(false));
+        }
+    }
+
+    #[inline]
+    pub(super) fn count(&self, entry: u32) -> i64 {
+        self.rows.entries[entry as usize].count
+    }
+
+    pub(super) fn degree(&self, entry: u32) -> i64 {
+        self.rows.degrees.get(entry as usize).copied().unwrap_or(0)
+    }
+
+    /// Returns the entry with its former degree, if that or the new one is 0.
+    #[inline]
+    pub(super) fn add_degree(&mut self, entry: u32, matches: i64) -> Option<(u32, i64)> {
+        let degree = self.rows.degrees.get_mut(entry as usize)?;
+        let before = std::mem::replace(degree, *degree + matches);
+        self.dirty.mark(entry);
+        (before == 0 || before + matches == 0).then_some((entry, before))
+    }
+
+    #[inline]
+    pub(super) fn first(&mut self, key: u32) -> Option<u32> {
+        let first = self.live_from(self.lists[key as usize].head);
+        self.lists[key as usize].head = first;
+        (first != END).then_some(first)
+    }
+
+    #[inline]
+    pub(super) fn next(&mut self, entry: u32) -> Option<u32> {
+        let next = self.live_from(self.rows.entries[entry as usize].next);
+        self.rows.entries[entry as usize].next = next;
+        (next != END).then_some(next)
+    }
+
+    #[inline]
+    fn live_from(&mut self, mut at: u32) -> u32 {
+        while let Some(entry) =
+            self.rows.entries.get_mut(at as usize).filter(|entry| entry.count == 0)
+        {
+            entry.linked = false;
+            at = entry.next;
+        }
+        at
+    }
+
+    /// The stored columns of these entries, weighted by their counts.
+    pub(super) fn rows(&self, entries: &[u32]) -> Result<Change> {
+        let mut rows: Vec<&[u8]> = entries.iter().map(|entry| self.rows.bytes(*entry)).collect();
+        let counts = entries.iter().map(|entry| self.count(*entry)).collect();
+        Ok(Change::weighted(self.codec.decode(&mut rows)?, counts))
+    }
+
+    pub(super) fn insert(&mut self, change: &Change, keys: &[u32], degrees: &[i64]) -> Result<()> {
+        let times = self.expiry.as_ref().map(|(_, place)| times(&change.columns[*place]));
+        let mut encoded = std::mem::take(&mut self.scratch);
+        self.codec.encode(&change.columns, change.rows, &mut encoded)?;
+        let mut ids = Vec::new();
+        match &mut self.rows.contents {
+            Contents::Unique(rows) => rows.intern_all(&encoded, Some(keys), &mut ids),
+            Contents::Appended(arena, spans) => {
+                ids.extend(spans.len() as u32..(spans.len() + change.rows) as u32);
+                spans.extend(encoded.iter().map(|row| arena.push(row)));
+            }
+        }
+        self.scratch = encoded;
+        let appended = self.rows.are_appended();
+        for (row, (entry, key)) in ids.into_iter().zip(keys.iter().copied()).enumerate() {
+            if entry as usize == self.rows.entries.len() {
+                let stored = (appended || self.lists[key as usize].loaded).then_some(false);
+                self.push_entry(stored, times.as_ref().map_or(0, |times| times[row]));
+            }
+            self.add(key, entry, change.weight(row));
+            self.lists[key as usize].total += change.weight(row);
+            self.dirty.mark(if appended { key } else { entry });
+            if self.has_degrees {
+                self.rows.degrees[entry as usize] = degrees[row];
+            }
+        }
+        Ok(())
+    }
+
+    /// The keys that an inserted change has given their first row, or left with none.
+    pub(super) fn flipped_keys(&self, keys: &[u32], change: &Change) -> Vec<u32> {
+        let mut weights: Vec<_> =
+            keys.iter().enumerate().map(|(row, key)| (*key, change.weight(row))).collect();
+        weights.sort_unstable_by_key(|(key, _)| *key);
+        let flipped = weights.chunk_by(|a, b| a.0 == b.0).filter(|rows| {
+            let after = self.total(rows[0].0);
+            (after == 0) != (after == rows.iter().map(|(_, weight)| weight).sum::<i64>())
+        });
+        flipped.map(|rows| rows[0].0).collect()
+    }
+
+    /// Brings a stored row into memory, unless it is there.
+    pub(super) fn restore(&mut self, key: u32, row: &[u8], [count, degree, time]: [i64; 3]) -> u32 {
+        let entry = match &mut self.rows.contents {
+            Contents::Unique(rows) => rows.intern(row, key),
+            Contents::Appended(arena, spans) => {
+                spans.push(arena.push(row));
+                spans.len() as u32 - 1
+            }
+        };
+        if entry as usize == self.rows.entries.len() {
+            self.push_entry(None, time);
+            self.rows.degrees.last_mut().into_iter().for_each(|last| *last = degree);
+        }
+        self.resolve(key, entry, count);
+        entry
+    }
+
+    /// Learns an entry's stored count, unless it is known.
+    pub(super) fn resolve(&mut self, key: u32, entry: u32, stored_count: i64) {
+        let stored = &mut self.rows.entries[entry as usize].stored;
+        if stored.is_none() {
+            *stored = Some(stored_count != 0);
+            self.add(key, entry, stored_count);
+        }
+    }
+
+    /// Empties a list of appended rows, and returns those that storage does not have yet.
+    pub(super) fn detach_new_rows(&mut self, key: u32) -> Vec<u32> {
+        let mut new = Vec::new();
+        let mut at = std::mem::replace(&mut self.lists[key as usize].head, END);
+        while let Some(entry) = self.rows.entries.get_mut(at as usize) {
+            entry.linked = false;
+            if entry.stored == Some(false) && entry.count != 0 {
+                new.push(at);
+            } else {
+                self.garbage += 1;
+            }
+            at = entry.next;
+        }
+        new
+    }
+
+    #[inline]
+    pub(super) fn add(&mut self, key: u32, id: u32, count: i64) {
+        let entry = &mut self.rows.entries[id as usize];
+        entry.count += count;
+        if !entry.linked {
+            entry.linked = true;
+            entry.next = std::mem::replace(&mut self.lists[key as usize].head, id);
+        }
+    }
+
+    #[inline]
+    fn push_entry(&mut self, stored: Option<bool>, time: i64) {
+        self.rows.entries.push(Entry { count: 0, next: END, linked: false, stored });
+        if self.has_degrees {
+            self.rows.degrees.push(0);
+        }
+        if self.expiry.is_some() {
+            self.rows.times.push(time);
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_closed(&self, time: i64) -> bool {
+        self.expiry.as_ref().is_some_and(|(expiry, _)| expiry.is_closed(time))
+    }
+
+    pub(super) fn wants_compaction(&self) -> bool {
+        worth_compacting(self.garbage, self.rows.entries.len())
+    }
+
+    /// Keeps the live rows of the `kept` keys, and numbers those afresh. Nothing may be dirty.
+    pub(super) fn compact(&mut self, kept: &[u32]) {
+        let old = self.take_rows();
+        let lists = kept.iter().map(|key| self.lists[*key as usize]).collect::<Vec<_>>();
+        self.lists = lists.iter().map(|list| List { head: END, ..*list }).collect();
+        for (key, list) in lists.into_iter().enumerate() {
+            let mut at = list.head;
+            while let Some(entry) = old.entries.get(at as usize) {
+                if entry.count != 0 && !self.is_closed(old.time(at)) {
+                    let degree = old.degrees.get(at as usize).copied().unwrap_or(0);
+                    self.restore(key as u32, old.bytes(at), [entry.count, degree, old.time(at)]);
+                }
+                at = entry.next;
+            }
+        }
+    }
+
+    pub(super) fn evict_rows(&mut self) {
+        self.take_rows();
+        (0..self.lists.len() as u32).for_each(|key| self.set_stored(key, self.total(key)));
+    }
+
+    fn take_rows(&mut self) -> Entries {
+        (self.dirty, self.garbage) = (Dirty::default(), 0);
+        let empty = Entries::new(self.rows.are_appended());
+        std::mem::replace(&mut self.rows, empty)
+    }
+
+    pub(super) fn row_bytes(&self) -> usize {
+        let Entries { contents, entries, degrees, times } = &self.rows;
+        let contents = match contents {
+            Contents::Unique(rows) => rows.memory_bytes(),
+            Contents::Appended(arena, spans) => arena.memory_bytes() + vec_bytes(spans),
+        };
+        contents + vec_bytes(entries) + vec_bytes(degrees) + vec_bytes(times)
+    }
+
+    pub(super) fn memory_bytes(&self) -> usize {
+        self.row_bytes() + vec_bytes(&self.lists)
+    }
+}

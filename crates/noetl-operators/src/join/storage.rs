@@ -1,0 +1,229 @@
+//! How one side of a join is stored.
+//!
+//! - A unique row is `key | row` → time, count, degree.
+//! - Appended rows are packed, as `key | epoch | part` → latest time, then each count and row.
+//! - What will expire is listed as `vnode | side | time | the rest of its key` → count, key length.
+
+use noetl_codec::Rows;
+use noetl_core::{Epoch, Result};
+use noetl_proto::Barrier;
+use noetl_state::WriteBatch;
+
+use super::side::{Contents, Side};
+use crate::state::{Groups, Reader, SCAN_ENTRIES, put_bytes, put_int};
+
+const PACK_BYTES: usize = if cfg!(test) { 16 } else { 32 << 10 };
+/// Packs are large, so a scan takes few at a time.
+const SCAN_PACKS: usize = 64;
+const VNODE_BYTES: usize = 2;
+
+#[derive(Default)]
+struct Writes {
+    rows: WriteBatch,
+    index: WriteBatch,
+    key: Vec<u8>,
+    /// How much of `key` is the join key.
+    prefix: usize,
+}
+
+impl Writes {
+    fn start(&mut self, keys: &Groups, key: u32) {
+        keys.storage_key(key, &mut self.key);
+        self.prefix = self.key.len();
+    }
+
+    /// Lists the current key under its time, or with no count takes it off the list.
+    fn index(&mut self, side: u8, time: i64, count: i64) {
+        if time == i64::MAX {
+            return;
+        }
+        let (vnode, rest) = self.key.split_at(VNODE_BYTES);
+        let key = [vnode, &time_prefix(side, time), rest].concat();
+        if count == 0 {
+            return self.index.delete(&key);
+        }
+        self.index.put_with(&key, |out| {
+            [count, self.prefix as i64].into_iter().for_each(|n| put_int(out, n))
+        });
+    }
+}
+
+fn time_prefix(side: u8, time: i64) -> [u8; 9] {
+    let mut prefix = [side; 9];
+    prefix[1..].copy_from_slice(&(time ^ i64::MIN).to_be_bytes());
+    prefix
+}
+
+impl Side {
+    /// Brings all the rows of these keys into memory.
+    pub(super) async fn load(&mut self, keys: &Groups, wanted: &[u32]) -> Result<()> {
+        let mut prefix = Vec::new();
+        for &key in wanted {
+            if self.lists[key as usize].loaded {
+                continue;
+            }
+            let appended = self.rows.are_appended();
+            let new_rows = if appended { self.detach_new_rows(key) } else { Vec::new() };
+            keys.storage_key(key, &mut prefix);
+            let mut cursor = self.table.scan_prefix(&prefix);
+            while let Some(entries) =
+                cursor.next(if appended { SCAN_PACKS } else { SCAN_ENTRIES }).await?
+            {
+                for (stored_key, value) in entries.keys.iter().zip(entries.values.iter()) {
+                    let mut value = Reader::new(value);
+                    let time = value.int()?;
+                    if !appended {
+                        self.restore(
+                            key,
+                            &stored_key[prefix.len()..],
+                            [value.int()?, value.int()?, time],
+                        );
+                    }
+                    while !value.is_empty() {
+                        let count = value.int()?;
+                        self.restore(key, value.bytes()?, [count, 0, time]);
+                    }
+                }
+            }
+            new_rows.into_iter().for_each(|entry| self.add(key, entry, 0));
+            self.lists[key as usize].loaded = true;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn store(&mut self, keys: &Groups, barrier: &Barrier) -> Result<()> {
+        if let Some((expiry, _)) = &mut self.expiry {
+            expiry.advance(barrier);
+        }
+        let (dirty, mut writes) = (self.dirty.take(), Writes::default());
+        if let Contents::Unique(rows) = &self.rows.contents {
+            let dirty: Vec<_> = dirty.into_iter().map(|entry| (rows.scope(entry), entry)).collect();
+            self.read_counts(keys, &dirty).await?;
+            for (key, entry) in dirty {
+                writes.start(keys, key);
+                self.store_unique(key, entry, &mut writes);
+            }
+        } else {
+            let mut pack = Vec::new();
+            for key in dirty {
+                writes.start(keys, key);
+                self.store_appended(key, barrier.epoch, &mut pack, &mut writes);
+            }
+        }
+        self.table.write(barrier.epoch, writes.rows);
+        self.time_index.write(barrier.epoch, writes.index);
+        Ok(())
+    }
+
+    /// Reads the stored counts of the rows that changed while their key was not loaded.
+    async fn read_counts(&mut self, keys: &Groups, dirty: &[(u32, u32)]) -> Result<()> {
+        let (mut unknown, mut storage_keys, mut storage_key) =
+            (Vec::new(), Rows::default(), Vec::new());
+        for &(key, entry) in dirty {
+            if self.lists[key as usize].loaded {
+                self.resolve(key, entry, 0);
+            } else if self.rows.entries[entry as usize].stored.is_none() {
+                keys.storage_key(key, &mut storage_key);
+                storage_key.extend_from_slice(self.rows.bytes(entry));
+                storage_keys.push(&storage_key);
+                unknown.push((key, entry));
+            }
+        }
+        if unknown.is_empty() {
+            return Ok(());
+        }
+        for ((key, entry), stored) in
+            unknown.into_iter().zip(self.table.get_many(&storage_keys).await?)
+        {
+            let count = stored.map_or(Ok(0), |value| {
+                let mut value = Reader::new(&value);
+                value.int().and_then(|_time| value.int())
+            })?;
+            self.resolve(key, entry, count);
+        }
+        Ok(())
+    }
+
+    /// Drops a row that has expired before it was stored.
+    fn discard(&mut self, key: u32, entry: u32) {
+        self.lists[key as usize].total -=
+            std::mem::take(&mut self.rows.entries[entry as usize].count);
+    }
+
+    fn store_unique(&mut self, key: u32, entry: u32, writes: &mut Writes) {
+        let time = self.rows.time(entry);
+        let was_stored = self.rows.entries[entry as usize].stored == Some(true);
+        if !was_stored && self.is_closed(time) {
+            self.discard(key, entry);
+        }
+        let count = self.count(entry);
+        self.rows.entries[entry as usize].stored = Some(count != 0);
+        self.garbage += usize::from(count == 0);
+        writes.key.extend_from_slice(self.rows.bytes(entry));
+        if count != 0 {
+            let value = [time, count, self.degree(entry)];
+            writes
+                .rows
+                .put_with(&writes.key, |out| value.into_iter().for_each(|n| put_int(out, n)));
+        } else if was_stored {
+            writes.rows.delete(&writes.key);
+        } else {
+            return;
+        }
+        writes.index(self.number, time, count);
+    }
+
+    fn store_appended(&mut self, key: u32, epoch: Epoch, pack: &mut Vec<u8>, writes: &mut Writes) {
+        let (mut part, mut latest, mut total) = (0, i64::MIN, 0);
+        let mut next = self.first(key);
+        while let Some(entry) = next {
+            next = self
+                .next(entry)
+                .filter(|next| self.rows.entries[*next as usize].stored == Some(false));
+            let time = self.rows.time(entry);
+            self.rows.entries[entry as usize].stored = Some(true);
+            if self.is_closed(time) {
+                self.discard(key, entry);
+                self.garbage += 1;
+            } else {
+                put_int(pack, self.count(entry));
+                put_bytes(pack, self.rows.bytes(entry));
+                (latest, total) = (latest.max(time), total + self.count(entry));
+            }
+            if pack.len() >= PACK_BYTES || (next.is_none() && !pack.is_empty()) {
+                writes.key.truncate(writes.prefix);
+                [epoch as i64, part].into_iter().for_each(|n| put_int(&mut writes.key, n));
+                writes.rows.put_with(&writes.key, |out| {
+                    put_int(out, latest);
+                    out.append(pack);
+                });
+                writes.index(self.number, latest, total);
+                (part, latest, total) = (part + 1, i64::MIN, 0);
+            }
+        }
+    }
+
+    /// Deletes the stored rows that this barrier closed, and returns the key, count and rest of the storage key of each entry.
+    pub(super) async fn sweep(
+        &self,
+        keys: &mut Groups,
+        epoch: Epoch,
+    ) -> Result<Vec<(u32, i64, Vec<u8>)>> {
+        let (mut expired, mut deletes) = (Vec::new(), WriteBatch::default());
+        let Some((expiry, _)) = &self.expiry else { return Ok(expired) };
+        let Some(closing) = expiry.closing() else { return Ok(expired) };
+        let [from, below] = closing.map(|time| time_prefix(self.number, time));
+        let delete = |listed: &[u8], value: &[u8]| {
+            let key = [&listed[..VNODE_BYTES], &listed[VNODE_BYTES + from.len()..]].concat();
+            let mut value = Reader::new(value);
+            let count = value.int()?;
+            let (join_key, rest) = key.split_at(value.int()? as usize);
+            expired.push((keys.assign_stored(join_key), count, rest.to_vec()));
+            deletes.delete(&key);
+            Ok(())
+        };
+        expiry.sweep(&self.time_index, [&from, &below], epoch, delete).await?;
+        self.table.write(epoch, deletes);
+        Ok(expired)
+    }
+}

@@ -1,0 +1,275 @@
+//! One sorted bag for each group, kept in a state table as `group's prefix | entry` → count.
+//!
+//! Changes wait in a list until the barrier, and are then sorted, netted and merged in. A change
+//! beyond what a bag has in memory costs one point read, and loads nothing else.
+
+use std::ops::Range;
+
+use noetl_codec::Rows;
+use noetl_core::{Epoch, Result};
+use noetl_state::{StateTable, WriteBatch, prefix_end};
+
+use super::{Arena, Bag, Groups, Reader, SCAN_ENTRIES, Span, put_int, retain, vec_bytes};
+
+/// Net changes to the counts of entries, sorted by group and entry.
+#[derive(Default)]
+pub(crate) struct Deltas {
+    keys: Rows,
+    weights: Vec<i64>,
+    groups: Vec<(u32, Range<usize>)>,
+}
+
+impl Deltas {
+    pub(crate) fn push(&mut self, group: u32, key: &[u8], weight: i64) {
+        if weight == 0 {
+            return;
+        }
+        let index = self.weights.len();
+        match self.groups.last_mut() {
+            Some((last, range)) if *last == group => range.end = index + 1,
+            _ => self.groups.push((group, index..index + 1)),
+        }
+        self.keys.push(key);
+        self.weights.push(weight);
+    }
+
+    pub(crate) fn runs(&self) -> impl Iterator<Item = (u32, Run<'_>)> {
+        let run = |range: &Range<usize>| Run { deltas: self, start: range.start, end: range.end };
+        self.groups.iter().map(move |(group, range)| (*group, run(range)))
+    }
+}
+
+/// Consecutive deltas of one group.
+#[derive(Clone, Copy)]
+pub(crate) struct Run<'a> {
+    deltas: &'a Deltas,
+    start: usize,
+    end: usize,
+}
+
+impl<'a> Run<'a> {
+    pub(crate) fn len(self) -> usize {
+        self.end - self.start
+    }
+
+    pub(crate) fn iter(self) -> impl DoubleEndedIterator<Item = (&'a [u8], i64)> {
+        let Deltas { keys, weights, .. } = self.deltas;
+        (self.start..self.end).map(move |index| (keys.get(index), weights[index]))
+    }
+
+    pub(crate) fn first(self) -> Option<(&'a [u8], i64)> {
+        self.iter().next()
+    }
+
+    pub(crate) fn pop_first(&mut self) -> Option<(&'a [u8], i64)> {
+        self.first().inspect(|_| self.start += 1)
+    }
+
+    /// Splits off the leading deltas whose keys pass.
+    pub(crate) fn take_while(&mut self, mut passes: impl FnMut(&[u8]) -> bool) -> Self {
+        let start = self.start;
+        self.start += self.iter().take_while(|(key, _)| passes(key)).count();
+        Self { start, end: self.start, ..*self }
+    }
+
+    /// This run with the one that follows it.
+    pub(crate) fn through(self, later: Self) -> Self {
+        Self { end: later.end, ..self }
+    }
+
+    pub(super) fn key_bytes(self) -> usize {
+        self.iter().map(|(key, _)| key.len()).sum()
+    }
+}
+
+struct Pending {
+    /// The group, then the first bytes of the entry: enough to settle most comparisons.
+    rank: (u64, u64),
+    entry: Span,
+    weight: i64,
+}
+
+pub(crate) struct Bags {
+    table: StateTable,
+    /// Follows the group's key, to tell apart the bags that share a table.
+    tag: Vec<u8>,
+    bags: Vec<Bag>,
+    bag_bytes: usize,
+    pending: Vec<Pending>,
+    pending_entries: Arena,
+}
+
+impl Bags {
+    pub(crate) fn new(table: StateTable, tag: &[u8]) -> Self {
+        Self {
+            table,
+            tag: tag.to_vec(),
+            bags: Vec::new(),
+            bag_bytes: 0,
+            pending: Vec::new(),
+            pending_entries: Arena::default(),
+        }
+    }
+
+    pub(crate) fn table(&self) -> &StateTable {
+        &self.table
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, group: u32) -> &Bag {
+        &self.bags[group as usize]
+    }
+
+    /// Makes room for new groups, which are either known to be empty or wholly unknown.
+    pub(crate) fn resize(&mut self, groups: usize, empty: bool) {
+        self.bags
+            .resize_with(groups, || if empty { Bag::default() } else { Bag::unknown_from(&[]) });
+    }
+
+    /// Says that a new group has stored entries, and none below `least`.
+    pub(crate) fn stored_from(&mut self, group: u32, least: &[u8]) {
+        self.bags[group as usize] = Bag::unknown_from(least);
+    }
+
+    #[inline]
+    pub(crate) fn add(&mut self, group: u32, bytes: &[u8], weight: i64) {
+        let entry = self.pending_entries.push(bytes);
+        let mut rank = [0; 16];
+        rank[..4].copy_from_slice(&group.to_be_bytes());
+        let len = bytes.len().min(12);
+        rank[4..4 + len].copy_from_slice(&bytes[..len]);
+        let rank = u128::from_be_bytes(rank);
+        self.pending.push(Pending { rank: ((rank >> 64) as u64, rank as u64), entry, weight });
+    }
+
+    pub(crate) fn take_deltas(&mut self) -> Deltas {
+        let mut pending = std::mem::take(&mut self.pending);
+        let entries = std::mem::take(&mut self.pending_entries);
+        pending.sort_unstable_by_key(|change| change.rank);
+        let mut deltas = Deltas::default();
+        for alike in pending.chunk_by_mut(|a, b| a.rank == b.rank) {
+            alike.sort_unstable_by_key(|change| entries.get(change.entry));
+            for equal in alike.chunk_by(|a, b| entries.get(a.entry) == entries.get(b.entry)) {
+                let weight = equal.iter().map(|change| change.weight).sum();
+                deltas.push((equal[0].rank.0 >> 32) as u32, entries.get(equal[0].entry), weight);
+            }
+        }
+        deltas
+    }
+
+    /// Applies the deltas, in memory and in the table.
+    pub(crate) async fn apply(
+        &mut self,
+        deltas: &Deltas,
+        groups: &Groups,
+        epoch: Epoch,
+    ) -> Result<()> {
+        let mut writes = WriteBatch::default();
+        let (mut unknown_keys, mut unknown_weights) = (Rows::default(), Vec::new());
+        let mut key = Vec::new();
+        for (group, mut run) in deltas.runs() {
+            self.prefix(groups, group, &mut key);
+            let prefix = key.len();
+            let bag = &mut self.bags[group as usize];
+            // A closed bag is never read back, unless part of it is still to be loaded.
+            let store = !groups.is_closed(group) || bag.horizon().is_some();
+            self.bag_bytes -= bag.memory_bytes();
+            bag.apply(run.take_while(|entry| bag.knows(entry)), |entry, count| {
+                if store {
+                    key.truncate(prefix);
+                    key.extend_from_slice(entry);
+                    write_count(&mut writes, &key, count);
+                }
+            });
+            self.bag_bytes += bag.memory_bytes();
+            for (entry, weight) in run.iter() {
+                key.truncate(prefix);
+                key.extend_from_slice(entry);
+                unknown_keys.push(&key);
+                unknown_weights.push(weight);
+            }
+        }
+        if !unknown_keys.is_empty() {
+            let stored = self.table.get_many(&unknown_keys).await?;
+            for ((key, weight), stored) in unknown_keys.iter().zip(unknown_weights).zip(stored) {
+                let stored = stored.map_or(Ok(0), |value| Reader::new(&value).int())?;
+                write_count(&mut writes, key, stored + weight);
+            }
+        }
+        self.table.write(epoch, writes);
+        Ok(())
+    }
+
+    /// Brings the next `wanted` stored entries of a bag into memory, or as many as there are.
+    pub(crate) async fn load(
+        &mut self,
+        groups: &Groups,
+        group: u32,
+        mut wanted: usize,
+    ) -> Result<()> {
+        let Some(horizon) = self.get(group).horizon() else { return Ok(()) };
+        let mut prefix = Vec::new();
+        self.prefix(groups, group, &mut prefix);
+        let mut cursor =
+            self.table.scan(&[&prefix, horizon].concat(), prefix_end(&prefix).as_deref());
+        let bag = &mut self.bags[group as usize];
+        self.bag_bytes -= bag.memory_bytes();
+        let mut horizon = None;
+        while let Some(entries) = cursor.next(wanted.min(SCAN_ENTRIES)).await? {
+            for (key, value) in entries.keys.iter().zip(entries.values.iter()) {
+                bag.push(&key[prefix.len()..], Reader::new(value).int()?);
+            }
+            wanted = wanted.saturating_sub(entries.keys.len());
+            if wanted == 0 {
+                horizon = bag.last().map(|last| [last, &[0]].concat().into());
+                break;
+            }
+        }
+        bag.set_horizon(horizon);
+        self.bag_bytes += bag.memory_bytes();
+        Ok(())
+    }
+
+    /// For groups that have nothing but a bag: frees those that the deltas emptied or the barrier
+    /// closed. If that renumbers the groups, it returns the old ids of those that remain.
+    pub(crate) async fn free(
+        &mut self,
+        applied: &Deltas,
+        groups: &mut Groups,
+        epoch: Epoch,
+    ) -> Result<Option<Vec<u32>>> {
+        let ended = |group: u32| groups.is_closed(group) || !self.is_live(group as usize);
+        groups.add_garbage(applied.runs().filter(|(group, _)| ended(*group)).count());
+        groups.sweep(&self.table, epoch).await?;
+        let kept = groups.wants_compaction().then(|| groups.compact(|group| self.is_live(group)));
+        Ok(kept.inspect(|kept| self.retain(kept)))
+    }
+
+    /// Whether a group may have any entry.
+    fn is_live(&self, group: usize) -> bool {
+        self.bags[group].total() != 0 || self.bags[group].horizon().is_some()
+    }
+
+    pub(crate) fn retain(&mut self, kept: &[u32]) {
+        retain(&mut self.bags, kept);
+        self.bag_bytes = self.bags.iter().map(Bag::memory_bytes).sum();
+    }
+
+    pub(crate) fn memory_bytes(&self) -> usize {
+        let pending = vec_bytes(&self.pending) + self.pending_entries.memory_bytes();
+        vec_bytes(&self.bags) + self.bag_bytes + pending
+    }
+
+    fn prefix(&self, groups: &Groups, group: u32, out: &mut Vec<u8>) {
+        groups.storage_key(group, out);
+        out.extend_from_slice(&self.tag);
+    }
+}
+
+fn write_count(writes: &mut WriteBatch, key: &[u8], count: i64) {
+    if count == 0 {
+        writes.delete(key);
+    } else {
+        writes.put_with(key, |value| put_int(value, count));
+    }
+}

@@ -1,0 +1,63 @@
+//! Follows a time bound, and deletes the stored entries that it has closed.
+
+use std::{ops::Range, sync::Arc};
+
+use noetl_core::{Epoch, Result, Vnode};
+use noetl_proto::{Barrier, TimeBound};
+use noetl_state::{StateTable, WriteBatch};
+use noetl_stream::{OperatorContext, closed_below};
+
+use super::SCAN_ENTRIES;
+
+pub(crate) struct Expiry {
+    bound: TimeBound,
+    vnodes: Arc<[Vnode]>,
+    /// The times that the latest barrier closed.
+    closing: Range<i64>,
+}
+
+impl Expiry {
+    pub(crate) fn new(context: &OperatorContext, bound: &TimeBound) -> Self {
+        Self { bound: bound.clone(), vnodes: context.vnodes.clone(), closing: i64::MIN..i64::MIN }
+    }
+
+    pub(crate) fn advance(&mut self, barrier: &Barrier) {
+        let closed = closed_below(&self.bound, barrier).unwrap_or(i64::MIN);
+        self.closing = self.closing.end..closed.max(self.closing.end);
+    }
+
+    #[inline]
+    pub(crate) fn is_closed(&self, time: i64) -> bool {
+        time < self.closing.end
+    }
+
+    pub(crate) fn closing(&self) -> Option<[i64; 2]> {
+        (!self.closing.is_empty()).then_some([self.closing.start, self.closing.end])
+    }
+
+    /// In each vnode, deletes the keys that go on with at least `from` and less than `below`.
+    pub(crate) async fn sweep(
+        &self,
+        table: &StateTable,
+        [from, below]: [&[u8]; 2],
+        epoch: Epoch,
+        mut deleted: impl FnMut(&[u8], &[u8]) -> Result<()> + Send,
+    ) -> Result<()> {
+        if table.is_empty() {
+            return Ok(());
+        }
+        let mut writes = WriteBatch::default();
+        for vnode in self.vnodes.iter() {
+            let [from, below] = [from, below].map(|rest| [&vnode.to_be_bytes(), rest].concat());
+            let mut cursor = table.scan(&from, Some(&below));
+            while let Some(entries) = cursor.next(SCAN_ENTRIES).await? {
+                for (key, value) in entries.keys.iter().zip(entries.values.iter()) {
+                    writes.delete(key);
+                    deleted(key, value)?;
+                }
+            }
+        }
+        table.write(epoch, writes);
+        Ok(())
+    }
+}

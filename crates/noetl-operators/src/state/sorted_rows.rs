@@ -1,0 +1,130 @@
+//! Rows as entries that sort by an ORDER BY: the sort key, the exact row, and the key's length.
+
+use std::sync::Arc;
+
+use arrow::{
+    array::{ArrayRef, Int64Array},
+    compute::SortOptions,
+};
+use noetl_codec::{Encoder, KeyCodec, RowCodec, Rows};
+use noetl_core::Result;
+use noetl_proto::SortKey;
+use noetl_stream::{BATCH_ROWS, Change, Output};
+use noetl_types::Type;
+
+use crate::pick;
+
+const LENGTH_BYTES: usize = 4;
+
+#[inline]
+pub(crate) fn order_of(entry: &[u8]) -> &[u8] {
+    let length = entry.last_chunk::<LENGTH_BYTES>().map_or(0, |length| u32::from_le_bytes(*length));
+    &entry[..length as usize]
+}
+
+#[inline]
+pub(crate) fn row_of(entry: &[u8]) -> &[u8] {
+    &entry[order_of(entry).len()..entry.len() - LENGTH_BYTES]
+}
+
+pub(crate) struct SortedRows {
+    order_columns: Vec<u32>,
+    order_codec: KeyCodec,
+    pub(crate) row_codec: RowCodec,
+    orders: Rows,
+}
+
+impl SortedRows {
+    pub(crate) fn new(types: &[Type], order: &[SortKey]) -> Self {
+        let order_columns: Vec<u32> = order.iter().map(|key| key.column).collect();
+        let options = order.iter().map(|key| SortOptions::new(key.descending, key.nulls_first));
+        let options: Vec<_> = options.collect();
+        Self {
+            order_codec: KeyCodec::ordered(&pick(types, &order_columns), &options),
+            order_columns,
+            row_codec: RowCodec::new(types),
+            orders: Rows::default(),
+        }
+    }
+
+    pub(crate) fn encode<'a>(
+        &'a mut self,
+        columns: &'a [ArrayRef],
+        rows: usize,
+    ) -> Result<Encoded<'a>> {
+        self.order_codec.encode(&pick(columns, &self.order_columns), rows, &mut self.orders)?;
+        Ok(Encoded {
+            orders: &self.orders,
+            rows: self.row_codec.encoder(columns)?,
+            entry: Vec::new(),
+        })
+    }
+}
+
+/// A batch whose sort keys are ready, and whose rows are encoded only if they are wanted.
+pub(crate) struct Encoded<'a> {
+    orders: &'a Rows,
+    rows: Encoder<'a>,
+    entry: Vec<u8>,
+}
+
+impl Encoded<'_> {
+    #[inline]
+    pub(crate) fn order(&self, row: usize) -> &[u8] {
+        self.orders.get(row)
+    }
+
+    /// `extra` follows the row, and counts as part of it.
+    #[inline]
+    pub(crate) fn entry(&mut self, row: usize, extra: &[u8]) -> &[u8] {
+        let order = self.orders.get(row);
+        self.entry.clear();
+        self.entry.extend_from_slice(order);
+        self.rows.write(row, &mut self.entry);
+        self.entry.extend_from_slice(extra);
+        self.entry.extend_from_slice(&(order.len() as u32).to_le_bytes());
+        &self.entry
+    }
+}
+
+type Decode<'a> = dyn Fn(&mut [&[u8]]) -> Result<Vec<ArrayRef>> + Sync + 'a;
+
+/// Encoded rows on their way out.
+#[derive(Default)]
+pub(crate) struct Outbox {
+    rows: Rows,
+    weights: Vec<i64>,
+    /// Empty, or a last column.
+    ranks: Vec<i64>,
+}
+
+impl Outbox {
+    pub(crate) fn len(&self) -> usize {
+        self.weights.len()
+    }
+
+    #[inline]
+    pub(crate) fn push(&mut self, row: &[u8], rank: Option<i64>, weight: i64) {
+        if weight != 0 {
+            self.rows.push(row);
+            self.weights.push(weight);
+            self.ranks.extend(rank);
+        }
+    }
+
+    pub(crate) async fn flush(&mut self, decode: &Decode<'_>, out: &mut dyn Output) -> Result<()> {
+        for start in (0..self.len()).step_by(BATCH_ROWS) {
+            let range = start..self.len().min(start + BATCH_ROWS);
+            let mut rows: Vec<&[u8]> = range.clone().map(|row| self.rows.get(row)).collect();
+            let mut columns = decode(&mut rows)?;
+            if let Some(ranks) = self.ranks.get(range.clone()) {
+                columns.push(Arc::new(Int64Array::from(ranks.to_vec())));
+            }
+            out.emit(Change::weighted(columns, self.weights[range].to_vec())).await?;
+        }
+        self.rows.clear();
+        self.weights.clear();
+        self.ranks.clear();
+        Ok(())
+    }
+}

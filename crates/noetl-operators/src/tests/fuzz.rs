@@ -1,0 +1,126 @@
+//! Feeds random changes, and compares the result with a model's at every barrier.
+
+use rand::{Rng, SeedableRng, rngs::StdRng};
+
+use super::{Row, Text, rig::Rig};
+
+const EPOCHS: i64 = 14;
+
+/// How to make up a column's values.
+#[derive(Clone, Copy)]
+pub(super) enum Values {
+    /// From 0 to below this, or sometimes NULL.
+    Below(i64),
+    /// At or a little past the watermark.
+    Time,
+}
+
+pub(super) struct Fuzz {
+    pub(super) random: StdRng,
+    seed: u64,
+}
+
+impl Fuzz {
+    pub(super) fn new(seed: u64) -> Self {
+        Self { random: StdRng::seed_from_u64(seed), seed }
+    }
+
+    pub(super) fn flip(&mut self) -> bool {
+        self.random.random()
+    }
+
+    pub(super) fn one_of<T: Clone>(&mut self, choices: &[T]) -> T {
+        choices[self.random.random_range(0..choices.len())].clone()
+    }
+
+    /// `inputs` has each input's columns, and whether it is append-only. At the end, every row is
+    /// deleted or expired if it can be, and then nothing may be left in storage but `constant`.
+    pub(super) async fn run(
+        &mut self,
+        rig: &mut Rig,
+        inputs: &[(&[Values], bool)],
+        constant: usize,
+        model: impl Fn(&[Vec<Row>]) -> Vec<Text>,
+    ) {
+        let seed = self.seed;
+        let check = |rig: &Rig, tables: &[Vec<Row>]| {
+            let mut expected = model(tables);
+            expected.sort();
+            assert_eq!(rig.result(), expected, "seed {seed}, epoch {}", rig.barrier.epoch);
+        };
+        let expires = inputs[0].0.iter().any(|values| matches!(values, Values::Time));
+        let undisturbed = seed.is_multiple_of(5);
+        let mut tables = vec![Vec::new(); inputs.len()];
+        check(rig, &tables);
+        let lookups = rig.lookups();
+        for now in 0..EPOCHS {
+            let deletions = self.one_of(&[0.0, 0.3, 0.3, 0.9]);
+            for _ in 0..self.random.random_range(1..4) {
+                let input = self.random.random_range(0..inputs.len());
+                let (columns, append_only) = inputs[input];
+                let deletions = if append_only { 0.0 } else { deletions };
+                let changes = (0..self.one_of(&[1, 2, 6, 15]))
+                    .map(|_| self.change(&mut tables[input], columns, now, deletions));
+                rig.push(input, &changes.collect::<Vec<_>>()).await;
+            }
+            rig.set_watermark(now + 1);
+            rig.barrier().await;
+            check(rig, &tables);
+            match self.random.random_range(0..8) {
+                0 | 1 => drop(rig.commit().await),
+                2 if !undisturbed => rig.evict(),
+                3 if !undisturbed => rig.restart(),
+                _ => {}
+            }
+        }
+        if undisturbed && !expires {
+            assert_eq!(rig.lookups(), lookups, "seed {seed} read what it had in memory");
+        }
+        rig.commit().await;
+        rig.barrier().await;
+        assert!(!rig.commit().await, "seed {seed} wrote while idle");
+
+        if expires {
+            rig.set_watermark(2 * EPOCHS);
+        } else if inputs.iter().any(|(_, append_only)| *append_only) {
+            return;
+        } else {
+            for (input, table) in
+                tables.iter_mut().enumerate().filter(|(_, table)| !table.is_empty())
+            {
+                rig.push(input, &table.drain(..).map(|row| (row, -1)).collect::<Vec<_>>()).await;
+            }
+        }
+        rig.barrier().await;
+        check(rig, &tables);
+        assert_eq!(rig.stored_entries().await, constant, "seed {seed} left state behind");
+    }
+
+    fn change(
+        &mut self,
+        table: &mut Vec<Row>,
+        columns: &[Values],
+        now: i64,
+        deletions: f64,
+    ) -> (Row, i64) {
+        if !table.is_empty() && self.random.random_bool(deletions) {
+            let index = self.random.random_range(0..table.len());
+            let closed = |(values, value): (&Values, &Option<i64>)| {
+                matches!(values, Values::Time) && *value < Some(now)
+            };
+            if !columns.iter().zip(&table[index]).any(closed) {
+                return (table.swap_remove(index), -1);
+            }
+        }
+        let value = |values: &Values| match values {
+            Values::Below(end) => {
+                self.random.random_bool(0.9).then(|| self.random.random_range(0..*end))
+            }
+            Values::Time => Some(now + self.random.random_range(0..4)),
+        };
+        let row: Row = columns.iter().map(value).collect();
+        let copies = self.one_of(&[1, 1, 1, 1, 1, 3]);
+        table.extend(std::iter::repeat_n(row.clone(), copies));
+        (row, copies as i64)
+    }
+}

@@ -1,0 +1,69 @@
+//! Top-N, with offsets, ties and ranks.
+
+use noetl_proto::{SortKey, TopN, node::Op};
+
+use super::{
+    Row, compare,
+    fuzz::{Fuzz, Values},
+    grouped,
+    rig::{Rig, bound},
+    row, sorted, text,
+};
+
+#[tokio::test]
+async fn equals_recomputation() {
+    for seed in 0..300 {
+        let mut fuzz = Fuzz::new(seed);
+        let expires = seed % 6 == 1;
+        let plan = TopN {
+            partition: if expires {
+                vec![0, 1]
+            } else {
+                fuzz.one_of(&[vec![], vec![0], vec![0, 1]])
+            },
+            order: vec![SortKey { column: 2, descending: fuzz.flip(), nulls_first: fuzz.flip() }],
+            offset: fuzz.one_of(&[0, 0, 1, 14]),
+            limit: fuzz.one_of(&[Some(1), Some(1), Some(3), Some(20), Some(0), None]),
+            with_ties: fuzz.one_of(&[true, false, false]),
+            emit_rank: fuzz.flip(),
+            append_only: fuzz.flip(),
+            expire: bound(1).filter(|_| expires),
+        };
+        let model = |tables: &[Vec<Row>]| {
+            let mut shown = Vec::new();
+            for rows in grouped(&tables[0], &plan.partition).into_values() {
+                let rows = sorted(rows, &plan.order);
+                for (place, row) in rows.iter().enumerate() {
+                    let ahead =
+                        rows.partition_point(|other| compare(&plan.order, other, row).is_lt());
+                    let rank = if plan.with_ties { ahead } else { place } as u64 + 1;
+                    if rank > plan.offset
+                        && plan.limit.is_none_or(|limit| rank <= plan.offset + limit)
+                    {
+                        let rank = plan.emit_rank.then(|| Some(rank.to_string()));
+                        shown.push(text(row).into_iter().chain(rank).collect());
+                    }
+                }
+            }
+            shown
+        };
+        let types = ["bigint", if expires { "timestamp" } else { "bigint" }, "bigint"];
+        let mut rig = Rig::new(Op::TopN(plan.clone()), &[&types]).await;
+        let second = if expires { Values::Time } else { Values::Below(8) };
+        let columns = [Values::Below(3), second, Values::Below(fuzz.one_of(&[3, 40]))];
+        fuzz.run(&mut rig, &[(&columns, plan.append_only)], 0, model).await;
+    }
+}
+
+#[tokio::test]
+async fn deleting_a_leader_loads_little_of_the_partition() {
+    let plan = TopN { order: vec![SortKey::default()], limit: Some(3), ..TopN::default() };
+    let mut rig = Rig::new(Op::TopN(plan), &[&["bigint"]]).await;
+    rig.push(0, &(0..5000).map(|value| (row(&[value]), 1)).collect::<Vec<_>>()).await;
+    rig.barrier().await;
+    let whole = rig.memory_bytes();
+    rig.evict();
+    rig.step(&["1"], -1).await.unwrap();
+    assert_eq!((rig.shown(), rig.emitted), ("0;2;3".into(), 5));
+    assert!(rig.memory_bytes() < whole / 50);
+}

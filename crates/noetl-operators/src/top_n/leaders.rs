@@ -1,0 +1,206 @@
+//! Top-N of a few rows that are never retracted, such as the latest row of each key.
+//!
+//! A partition has a fixed number of places, and is stored as one value. A row that takes no place
+//! is not even encoded.
+
+use async_trait::async_trait;
+use noetl_core::Result;
+use noetl_proto::Barrier;
+use noetl_state::{StateTable, WriteBatch};
+use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
+
+use super::ranks::Ranks;
+use crate::{
+    input_types,
+    state::{
+        Arena, Dirty, Groups, Outbox, Reader, SortedRows, Span, order_of, put_bytes, row_of,
+        vec_bytes, worth_compacting,
+    },
+};
+
+pub(super) const MAX_PLACES: i64 = 16;
+
+pub(super) struct Leaders {
+    partition: Vec<u32>,
+    ranks: Ranks,
+    codec: SortedRows,
+    groups: Groups,
+    table: StateTable,
+    places: Places,
+    dirty: Dirty,
+    /// The places of the dirty partitions as they were at the last barrier, in their order.
+    previous: Vec<Span>,
+    ids: Vec<u32>,
+}
+
+/// Each partition's entries in order, then empty spans.
+#[derive(Default)]
+struct Places {
+    per_group: usize,
+    spans: Vec<Span>,
+    entries: Arena,
+    garbage_bytes: usize,
+}
+
+impl Places {
+    #[inline]
+    fn of(&self, group: u32) -> &[Span] {
+        &self.spans[group as usize * self.per_group..][..self.per_group]
+    }
+
+    fn entries<'a>(&'a self, spans: &'a [Span]) -> impl Iterator<Item = &'a [u8]> {
+        spans.iter().take_while(|span| span.len() > 0).map(|span| self.entries.get(*span))
+    }
+
+    /// The entry to beat, if the partition is full.
+    #[inline]
+    fn last(&self, group: u32) -> Option<&[u8]> {
+        self.of(group).last().filter(|span| span.len() > 0).map(|span| self.entries.get(*span))
+    }
+
+    /// The entry is less than `last`.
+    #[inline]
+    fn insert(&mut self, group: u32, entry: &[u8]) {
+        let spans = &mut self.spans[group as usize * self.per_group..][..self.per_group];
+        let (others, last) = spans.split_at(spans.len() - 1);
+        let place =
+            others.partition_point(|span| span.len() > 0 && self.entries.get(*span) <= entry);
+        self.garbage_bytes += last[0].len();
+        spans.copy_within(place..spans.len() - 1, place + 1);
+        spans[place] = self.entries.push(entry);
+    }
+
+    fn retain(&mut self, kept: impl Iterator<Item = u32>) {
+        let mut new = Self { per_group: self.per_group, ..Self::default() };
+        for span in kept.flat_map(|group| self.of(group)) {
+            let taken = span.len() > 0;
+            new.spans.push(if taken { new.entries.push(self.entries.get(*span)) } else { *span });
+        }
+        *self = new;
+    }
+}
+
+impl Leaders {
+    pub(super) fn new(
+        context: &OperatorContext,
+        plan: &noetl_proto::TopN,
+        ranks: Ranks,
+    ) -> Result<Self> {
+        let (types, table) = (input_types(context, 0)?, context.table(0));
+        Ok(Self {
+            partition: plan.partition.clone(),
+            ranks,
+            codec: SortedRows::new(&types, &plan.order),
+            groups: Groups::partitions(
+                context,
+                &types,
+                &plan.partition,
+                plan.expire.as_ref(),
+                &table,
+            ),
+            table,
+            places: Places { per_group: ranks.end as usize, ..Places::default() },
+            dirty: Dirty::default(),
+            previous: Vec::new(),
+            ids: Vec::new(),
+        })
+    }
+
+    fn compare(&self, old: &[Span], new: &[Span], changes: &mut Outbox) {
+        let offset = self.ranks.offset;
+        let (old, new) = (&old[offset as usize..], &new[offset as usize..]);
+        for (these, others, weight) in [(old, new, -1), (new, old, 1)] {
+            for (place, entry) in self.places.entries(these).enumerate() {
+                let stays = match self.ranks.emit_rank {
+                    true => others[place] == these[place],
+                    false => others.contains(&these[place]),
+                };
+                if !stays {
+                    let rank = self.ranks.emit_rank.then_some(offset + place as i64 + 1);
+                    changes.push(row_of(entry), rank, weight);
+                }
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Operator for Leaders {
+    async fn change(&mut self, _: usize, change: Change, _: &mut dyn Output) -> Result<()> {
+        let places = &mut self.places;
+        let new = self.groups.assign(&change.pick(&self.partition), change.rows, &mut self.ids)?;
+        places.spans.resize(self.groups.len() * places.per_group, Span::default());
+        for (group, stored) in self.groups.load(&self.table, new).await? {
+            let mut stored = Reader::new(&stored);
+            while !stored.is_empty() {
+                places.insert(group, stored.bytes()?);
+            }
+        }
+        let mut rows = self.codec.encode(&change.columns, change.rows)?;
+        for (row, group) in self.ids.iter().copied().enumerate() {
+            if places.last(group).is_some_and(|last| rows.order(row) > order_of(last)) {
+                continue;
+            }
+            let entry = rows.entry(row, &[]);
+            for _ in 0..change.weight(row) {
+                if places.last(group).is_some_and(|last| entry >= last) {
+                    break;
+                }
+                if self.dirty.mark(group) {
+                    self.previous.extend_from_slice(places.of(group));
+                }
+                places.insert(group, entry);
+            }
+        }
+        Ok(())
+    }
+
+    async fn barrier(
+        &mut self,
+        at: &Barrier,
+        _: &mut Frontier,
+        out: &mut dyn Output,
+    ) -> Result<()> {
+        self.groups.advance(at);
+        let (dirty, previous) = (self.dirty.take(), std::mem::take(&mut self.previous));
+        let (mut changes, mut writes, mut key) =
+            (Outbox::default(), WriteBatch::default(), Vec::new());
+        let decode = |rows: &mut [&[u8]]| self.codec.row_codec.decode(rows);
+        for (group, old) in dirty.into_iter().zip(previous.chunks(self.places.per_group)) {
+            let new = self.places.of(group);
+            self.compare(old, new, &mut changes);
+            if self.groups.is_closed(group) {
+                self.groups.add_garbage(1);
+            } else {
+                self.groups.storage_key(group, &mut key);
+                writes.put_with(&key, |out| {
+                    self.places.entries(new).for_each(|entry| put_bytes(out, entry))
+                });
+            }
+            if changes.len() + 2 * new.len() > BATCH_ROWS {
+                changes.flush(&decode, out).await?;
+            }
+        }
+        changes.flush(&decode, out).await?;
+        self.table.write(at.epoch, writes);
+        self.groups.sweep(&self.table, at.epoch).await?;
+
+        if self.groups.wants_compaction() {
+            self.places.retain(self.groups.compact(|_| true).into_iter());
+        } else if worth_compacting(self.places.garbage_bytes, self.places.entries.memory_bytes()) {
+            self.places.retain(0..self.groups.len() as u32);
+        }
+        Ok(())
+    }
+
+    fn memory_bytes(&self) -> usize {
+        let places = vec_bytes(&self.places.spans) + self.places.entries.memory_bytes();
+        self.groups.memory_bytes() + places + vec_bytes(&self.previous)
+    }
+
+    fn evict(&mut self) {
+        self.groups.evict();
+        self.places.retain(0..0);
+        self.dirty = Dirty::default();
+    }
+}

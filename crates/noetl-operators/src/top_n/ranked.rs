@@ -1,0 +1,128 @@
+//! Top-N in general. Every row is stored, in order, and only a partition's first rows are loaded.
+//! With no retractions, rows past the last rank can never return, and are dropped.
+
+use async_trait::async_trait;
+use noetl_core::Result;
+use noetl_proto::Barrier;
+use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
+
+use super::ranks::{Difference, Ranks};
+use crate::{
+    input_types,
+    state::{Bags, Deltas, Groups, Outbox, Run, SortedRows, order_of, row_of},
+};
+
+/// Loaded beyond the last rank, so that most deletions find the row that moves up.
+const SPARE_ROWS: usize = if cfg!(test) { 1 } else { 32 };
+const MAX_FIRST_LOAD: usize = 1024;
+
+pub(super) struct Ranked {
+    partition: Vec<u32>,
+    ranks: Ranks,
+    append_only: bool,
+    codec: SortedRows,
+    groups: Groups,
+    rows: Bags,
+    ids: Vec<u32>,
+}
+
+impl Ranked {
+    pub(super) fn new(
+        context: &OperatorContext,
+        plan: &noetl_proto::TopN,
+        ranks: Ranks,
+    ) -> Result<Self> {
+        let (types, table) = (input_types(context, 0)?, context.table(0));
+        Ok(Self {
+            partition: plan.partition.clone(),
+            ranks,
+            append_only: plan.append_only,
+            codec: SortedRows::new(&types, &plan.order),
+            groups: Groups::partitions(
+                context,
+                &types,
+                &plan.partition,
+                plan.expire.as_ref(),
+                &table,
+            ),
+            rows: Bags::new(table, &[]),
+            ids: Vec::new(),
+        })
+    }
+
+    /// Whether enough of the partition was in memory.
+    fn compare(
+        &self,
+        group: u32,
+        deltas: Run<'_>,
+        changes: &mut Outbox,
+        trimmed: &mut Deltas,
+    ) -> bool {
+        let mut difference = Difference::default();
+        let bag = self.rows.get(group);
+        if self.ranks.difference(bag, deltas, self.append_only, &mut difference).is_none() {
+            return false;
+        }
+        for (entry, rank, weight) in difference.output {
+            changes.push(row_of(entry), rank, weight);
+        }
+        difference
+            .trimmed
+            .into_iter()
+            .for_each(|(entry, weight)| trimmed.push(group, entry, weight));
+        true
+    }
+}
+
+#[async_trait]
+impl Operator for Ranked {
+    async fn change(&mut self, _: usize, change: Change, _: &mut dyn Output) -> Result<()> {
+        self.groups.assign(&change.pick(&self.partition), change.rows, &mut self.ids)?;
+        self.rows.resize(self.groups.len(), self.groups.is_complete());
+        let mut rows = self.codec.encode(&change.columns, change.rows)?;
+        for (row, group) in self.ids.iter().enumerate() {
+            let bag = self.rows.get(*group);
+            let full = self.append_only && bag.total() >= self.ranks.end;
+            if !full || bag.last().is_some_and(|last| rows.order(row) <= order_of(last)) {
+                self.rows.add(*group, rows.entry(row, &[]), change.weight(row));
+            }
+        }
+        Ok(())
+    }
+
+    async fn barrier(
+        &mut self,
+        at: &Barrier,
+        _: &mut Frontier,
+        out: &mut dyn Output,
+    ) -> Result<()> {
+        self.groups.advance(at);
+        let deltas = self.rows.take_deltas();
+        let (mut changes, mut trimmed) = (Outbox::default(), Deltas::default());
+        let decode = |rows: &mut [&[u8]]| self.codec.row_codec.decode(rows);
+        for (group, run) in deltas.runs() {
+            let mut more = (self.ranks.end as usize).min(MAX_FIRST_LOAD) + SPARE_ROWS;
+            while !self.compare(group, run, &mut changes, &mut trimmed) {
+                self.rows.load(&self.groups, group, more).await?;
+                more *= 2;
+            }
+            if changes.len() >= BATCH_ROWS {
+                changes.flush(&decode, out).await?;
+            }
+        }
+        changes.flush(&decode, out).await?;
+        self.rows
+            .apply(if self.append_only { &trimmed } else { &deltas }, &self.groups, at.epoch)
+            .await?;
+        self.rows.free(&deltas, &mut self.groups, at.epoch).await.map(drop)
+    }
+
+    fn memory_bytes(&self) -> usize {
+        self.groups.memory_bytes() + self.rows.memory_bytes()
+    }
+
+    fn evict(&mut self) {
+        self.groups.evict();
+        self.rows.retain(&[]);
+    }
+}

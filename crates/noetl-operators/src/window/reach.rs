@@ -1,0 +1,157 @@
+//! How far a change reaches: which rows of a partition must be computed again.
+
+use arrow::array::ArrayRef;
+
+use super::{
+    Stretch,
+    call::Call,
+    frames::{Axis, Checkpoint, Units},
+};
+use crate::state::{Bag, Position, Run, order_of, row_of};
+
+const POSITION_BYTES: usize = 8;
+
+/// The furthest that any call looks, in either direction.
+#[derive(Default)]
+pub(super) struct Reach {
+    rows: u64,
+    /// Groups of peers beyond the row's own.
+    peer_groups: Option<u64>,
+    /// Along the order column. Each entry then ends with its whole position on that axis.
+    distance: Option<(u64, Axis)>,
+    /// Some call sees every earlier row.
+    running: bool,
+    /// Some call sees every later row, or cannot resume from a checkpoint.
+    whole: bool,
+}
+
+impl Reach {
+    pub(super) fn new(calls: &[Call]) -> Self {
+        let mut reach = Self::default();
+        for call in calls {
+            let frame = &call.frame;
+            let furthest =
+                [frame.start, frame.end].into_iter().flatten().map(i64::unsigned_abs).max();
+            let furthest = furthest.unwrap_or(0);
+            match &frame.units {
+                Units::Rows => reach.rows = reach.rows.max(furthest),
+                Units::Groups => reach.peer_groups = reach.peer_groups.max(Some(furthest)),
+                Units::Range(axis) => {
+                    let known = reach.distance.as_ref().map_or(0, |(distance, _)| *distance);
+                    reach.distance = Some((known.max(furthest), axis.clone()));
+                    reach.peer_groups.get_or_insert(0);
+                }
+            }
+            reach.running |= frame.start.is_none();
+            reach.whole |= frame.end.is_none() || (frame.start.is_none() && !call.resumes());
+        }
+        reach
+    }
+
+    pub(super) fn resumes(&self) -> bool {
+        self.running && !self.whole
+    }
+
+    pub(super) fn has_peers(&self) -> bool {
+        self.peer_groups.is_some()
+    }
+
+    /// What to add to each row's entry. Empty if no call needs it.
+    pub(super) fn positions(&self, columns: &[ArrayRef]) -> Vec<[u8; POSITION_BYTES]> {
+        let Some((_, axis)) = &self.distance else { return Vec::new() };
+        axis.whole_positions(columns).into_iter().map(i64::to_le_bytes).collect()
+    }
+
+    pub(super) fn without_position<'a>(&self, row: &'a [u8]) -> &'a [u8] {
+        &row[..row.len() - if self.distance.is_some() { POSITION_BYTES } else { 0 }]
+    }
+
+    /// Adds the stretches for a partition's deltas, and drops the checkpoints that they outdate.
+    pub(super) fn stretches<'a>(
+        &self,
+        group: u32,
+        bag: &Bag,
+        mut deltas: Run<'a>,
+        checkpoints: &mut Vec<Checkpoint>,
+        stretches: &mut Vec<Stretch<'a>>,
+    ) {
+        if self.whole {
+            return stretches.push(Stretch {
+                group,
+                entries: Position::default()..bag.end(),
+                deltas,
+                from: None,
+            });
+        }
+        while let Some((first, _)) = deltas.first() {
+            let start = self.widen(bag, first, false);
+            if self.running {
+                let least = bag.get(start).map_or(first, |(entry, _)| entry.min(first));
+                checkpoints.truncate(
+                    checkpoints.partition_point(|checkpoint| &checkpoint.below[..] <= least),
+                );
+                let from = checkpoints.last().cloned();
+                let start = from.as_ref().map_or(Position::default(), |from| bag.seek(&from.below));
+                return stretches.push(Stretch { group, entries: start..bag.end(), deltas, from });
+            }
+            let (mut own, mut end) = (deltas.take_while(|entry| entry == first), start);
+            let mut last = Some(first);
+            while let Some(changed) = last {
+                end = self.widen(bag, changed, true);
+                let within = deltas
+                    .take_while(|entry| bag.get(end).is_none_or(|(beyond, _)| entry < beyond));
+                (own, last) =
+                    (own.through(within), within.iter().next_back().map(|(entry, _)| entry));
+            }
+            match stretches
+                .last_mut()
+                .filter(|last| last.group == group && last.entries.end >= start)
+            {
+                Some(last) => (last.entries.end, last.deltas) = (end, last.deltas.through(own)),
+                None => {
+                    stretches.push(Stretch { group, entries: start..end, deltas: own, from: None })
+                }
+            }
+        }
+    }
+
+    /// Steps from a changed entry over the rows that it affects, then over those that they see.
+    fn widen(&self, bag: &Bag, changed: &[u8], forward: bool) -> Position {
+        let mut at = bag.seek(changed);
+        if forward && bag.get(at).is_some_and(|(entry, _)| entry == changed) {
+            at = bag.after(at);
+        }
+        let mut edge = changed;
+        for _ in 0..2 {
+            let (origin, mut rows, mut peer_groups) = (edge, 0, 0);
+            // A frame that is open on one side ends with the first row out of range.
+            let mut in_range = self.distance.is_some();
+            while let Some(next) = if forward { Some(at) } else { bag.before(at) }
+                && let Some((entry, count)) = bag.get(next)
+            {
+                peer_groups += u64::from(order_of(entry) != order_of(edge));
+                if rows >= self.rows
+                    && self.peer_groups.is_none_or(|most| peer_groups > most)
+                    && !in_range
+                {
+                    break;
+                }
+                in_range &= self.is_near(origin, entry);
+                (edge, rows) = (entry, rows + count as u64);
+                at = if forward { bag.after(next) } else { next };
+            }
+        }
+        at
+    }
+
+    fn is_near(&self, one: &[u8], other: &[u8]) -> bool {
+        let position =
+            |entry| row_of(entry).last_chunk().map_or(0, |bytes| i64::from_le_bytes(*bytes));
+        let (one, other) = (position(one), position(other));
+        // Whole positions are rounded down, and floats round as they are added to.
+        let slack = 1 + (one.unsigned_abs() >> 50);
+        self.distance
+            .as_ref()
+            .is_some_and(|(distance, _)| one.abs_diff(other) <= distance.saturating_add(slack))
+    }
+}
