@@ -1,1 +1,24 @@
-//! The Postgres protocol, the HTTP API and the console.
+//! SQL over the Postgres protocol, gRPC and HTTP, and the console.
+//!
+//! The three fronts share one executor, `Session`. A query reads one [`Committed`] version. A write
+//! runs on the worker that owns the table's pipeline, and is acknowledged once it is committed.
+
+mod catalog;
+mod console;
+mod copy;
+mod ddl;
+mod engine;
+mod grpc;
+mod http;
+mod postgres;
+mod query;
+mod server;
+mod session;
+mod sql;
+mod system;
+mod variables;
+mod write;
+
+pub use engine::{Committed, Engine, NewTable, Owner};
+pub use grpc::SqlService;
+pub use server::Server;

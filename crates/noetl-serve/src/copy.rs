@@ -1,0 +1,373 @@
+//! COPY's text and CSV formats, from and to the client.
+
+use std::sync::Arc;
+
+use arrow::{array::RecordBatch, compute::concat_batches, datatypes::SchemaRef};
+use bytes::Bytes;
+use datafusion::{
+    execution::memory_pool::MemoryReservation,
+    sql::sqlparser::ast::{
+        CopyLegacyCsvOption, CopyLegacyOption, CopyOption, CopySource, CopyTarget, Query,
+    },
+};
+use noetl_core::{Error, Result};
+use noetl_net::MAX_MESSAGE_BYTES;
+use noetl_types::ColumnBuilder;
+
+use crate::{
+    query::{self, Batch, Scope},
+    sql::{self, Name, folded, quoted, unsupported},
+    write,
+};
+
+const BATCH_ROWS: usize = 4096;
+const BATCH_BYTES: usize = 4 << 20;
+/// A line that ends the data.
+const END_MARK: &[u8] = b"\\.";
+/// The control characters that the text format writes as a letter after a backslash.
+const ESCAPES: [(u8, u8); 6] =
+    [(8, b'b'), (12, b'f'), (b'\n', b'n'), (b'\r', b'r'), (b'\t', b't'), (11, b'v')];
+
+pub(crate) struct CopyFormat {
+    csv: bool,
+    delimiter: u8,
+    quote: u8,
+    escape: u8,
+    null: String,
+    pub header: bool,
+}
+
+impl CopyFormat {
+    pub(crate) fn new(
+        target: &CopyTarget,
+        options: &[CopyOption],
+        legacy: &[CopyLegacyOption],
+    ) -> Result<Self> {
+        if !matches!(target, CopyTarget::Stdin | CopyTarget::Stdout) {
+            let message = "COPY cannot reach the server's files or programs: use STDIN or STDOUT, \
+                           or psql's \\copy";
+            return Err(Error::denied(message).with_sqlstate("42501"));
+        }
+        let (mut csv, mut header) = (false, false);
+        let (mut delimiter, mut quote, mut escape, mut null) = (None, '"', None, None);
+        for option in options.iter().chain(&modern(legacy)?) {
+            match option {
+                CopyOption::Format(format) => match format.value.to_ascii_lowercase().as_str() {
+                    format @ ("csv" | "text") => csv = format == "csv",
+                    other => return Err(unsupported(format!("COPY format {other}"))),
+                },
+                CopyOption::Delimiter(given) => delimiter = Some(*given),
+                CopyOption::Null(given) => null = Some(given.clone()),
+                CopyOption::Header(given) => header = *given,
+                CopyOption::Quote(given) => quote = *given,
+                CopyOption::Escape(given) => escape = Some(*given),
+                CopyOption::Freeze(_) => {}
+                CopyOption::Encoding(name)
+                    if name.replace('-', "").eq_ignore_ascii_case("utf8") => {}
+                other => return Err(unsupported(format!("COPY option {other}"))),
+            }
+        }
+        let byte = |character: char| match character {
+            '\n' | '\r' | '\u{80}'.. => Err(unsupported(format!("{character:?} as a COPY option"))),
+            _ => Ok(character as u8),
+        };
+        Ok(Self {
+            csv,
+            delimiter: byte(delimiter.unwrap_or(if csv { ',' } else { '\t' }))?,
+            quote: byte(quote)?,
+            escape: byte(escape.unwrap_or(quote))?,
+            null: null.unwrap_or_else(|| if csv { "" } else { "\\N" }.into()),
+            header,
+        })
+    }
+
+    /// Appends the field at `position` of a line. `None` is NULL.
+    pub(crate) fn write_field(&self, position: usize, value: Option<&[u8]>, out: &mut Vec<u8>) {
+        if position > 0 {
+            out.push(self.delimiter);
+        }
+        let Some(value) = value else { return out.extend(self.null.as_bytes()) };
+        if !self.csv {
+            for &byte in value {
+                match ESCAPES.iter().find(|pair| pair.0 == byte) {
+                    Some(pair) => out.extend([b'\\', pair.1]),
+                    None if byte == b'\\' || byte == self.delimiter => out.extend([b'\\', byte]),
+                    None => out.push(byte),
+                }
+            }
+            return;
+        }
+        let special = |byte: &u8| [self.delimiter, self.quote, b'\n', b'\r'].contains(byte);
+        if value != self.null.as_bytes() && value != END_MARK && !value.iter().any(special) {
+            return out.extend(value);
+        }
+        out.push(self.quote);
+        for &byte in value {
+            if byte == self.quote || byte == self.escape {
+                out.push(self.escape);
+            }
+            out.push(byte);
+        }
+        out.push(self.quote);
+    }
+
+    /// Takes the quotes or escapes out of a field.
+    fn decode(&self, mut raw: &[u8], out: &mut Vec<u8>) {
+        let mut quoted = false;
+        while let [byte, rest @ ..] = raw {
+            raw = rest;
+            let escapable = |next: &u8| *next == self.quote || *next == self.escape;
+            if !self.csv {
+                out.push(if *byte == b'\\' { unescape(&mut raw) } else { *byte });
+            } else if quoted && *byte == self.escape && rest.first().is_some_and(escapable) {
+                out.push(rest[0]);
+                raw = &rest[1..];
+            } else if *byte == self.quote {
+                quoted = !quoted;
+            } else {
+                out.push(*byte);
+            }
+        }
+    }
+}
+
+/// Reads what follows a backslash in the text format.
+fn unescape(raw: &mut &[u8]) -> u8 {
+    let digit = |byte: &u8, radix| char::from(*byte).to_digit(radix);
+    let (skip, radix, most) = match **raw {
+        [] => return b'\\',
+        [b'0'..=b'7', ..] => (0, 8, 3),
+        [b'x', next, ..] if next.is_ascii_hexdigit() => (1, 16, 2),
+        [letter, ..] => {
+            *raw = &raw[1..];
+            return ESCAPES.iter().find(|pair| pair.1 == letter).map_or(letter, |pair| pair.0);
+        }
+    };
+    let digits = raw[skip..].iter().take(most).map_while(|byte| digit(byte, radix));
+    let (count, value) = digits.fold((0, 0), |(count, value), d| (count + 1, value * radix + d));
+    *raw = &raw[skip + count..];
+    value as u8
+}
+
+/// The options of the syntax without parentheses.
+fn modern(legacy: &[CopyLegacyOption]) -> Result<Vec<CopyOption>> {
+    let mut options = Vec::new();
+    for option in legacy {
+        match option {
+            CopyLegacyOption::Delimiter(given) => options.push(CopyOption::Delimiter(*given)),
+            CopyLegacyOption::Null(given) => options.push(CopyOption::Null(given.clone())),
+            CopyLegacyOption::Header => options.push(CopyOption::Header(true)),
+            CopyLegacyOption::Csv(inner) => {
+                options.push(CopyOption::Format("csv".into()));
+                for option in inner {
+                    options.push(match option {
+                        CopyLegacyCsvOption::Header => CopyOption::Header(true),
+                        CopyLegacyCsvOption::Quote(given) => CopyOption::Quote(*given),
+                        CopyLegacyCsvOption::Escape(given) => CopyOption::Escape(*given),
+                        other => return Err(unsupported(format!("COPY option {other}"))),
+                    });
+                }
+            }
+            other => return Err(unsupported(format!("COPY option {other}"))),
+        }
+    }
+    Ok(options)
+}
+
+/// The query behind `COPY … TO STDOUT`.
+pub(crate) fn query(source: &CopySource) -> Result<Box<Query>> {
+    match source {
+        CopySource::Query(query) => Ok(query.clone()),
+        CopySource::Table { table_name, columns } => {
+            let name = Name::of(table_name)?;
+            let schema = name.schema.map(|schema| quoted(&schema) + ".").unwrap_or_default();
+            let columns: Vec<_> = columns.iter().map(|column| quoted(&folded(column))).collect();
+            let list = if columns.is_empty() { "*".to_owned() } else { columns.join(", ") };
+            sql::parse_query(&format!("SELECT {list} FROM {schema}{}", quoted(&name.relation)))
+        }
+    }
+}
+
+/// All the rows of a `COPY … FROM STDIN`.
+pub(crate) struct Copied {
+    pub statement: String,
+    pub table: Name,
+    pub columns: Vec<String>,
+    pub batches: Vec<Batch>,
+    schema: SchemaRef,
+    memory: MemoryReservation,
+}
+
+impl Copied {
+    /// The rows as one Arrow IPC stream.
+    pub(crate) fn encode(&self) -> Result<Bytes> {
+        let batch =
+            |batch: &Batch| RecordBatch::try_new(self.schema.clone(), batch.columns.clone());
+        let batches = self.batches.iter().map(batch).collect::<Result<Vec<_>, _>>()?;
+        noetl_types::ipc::encode(&concat_batches(&self.schema, &batches)?)
+    }
+}
+
+/// Parses the client's data, which may be cut anywhere.
+pub(crate) struct CopyIn {
+    copied: Copied,
+    format: CopyFormat,
+    builders: Vec<ColumnBuilder>,
+    /// The field so far, with its quotes and escapes.
+    raw: Vec<u8>,
+    decoded: Vec<u8>,
+    field: usize,
+    line: u64,
+    batch_bytes: usize,
+    quoted: bool,
+    escaped: bool,
+    after_return: bool,
+    ended: bool,
+}
+
+impl CopyIn {
+    pub(crate) fn new(
+        scope: &Scope,
+        statement: &str,
+        source: &CopySource,
+        format: CopyFormat,
+    ) -> Result<Self> {
+        let CopySource::Table { table_name, columns } = source else {
+            return Err(unsupported("COPY into a query"));
+        };
+        let table = Name::of(table_name)?;
+        let stored = scope.relation(&table)?;
+        write::writes_node(&stored)?;
+        let listed = stored.listed_columns(&columns.iter().map(folded).collect::<Vec<_>>())?;
+        let copied = Copied {
+            statement: statement.to_owned(),
+            table,
+            columns: listed.iter().map(|&column| stored.columns[column].name.clone()).collect(),
+            batches: Vec::new(),
+            schema: Arc::new(stored.arrow.project(&listed)?),
+            memory: scope.shared.reservation("copy"),
+        };
+        Ok(Self {
+            copied,
+            format,
+            builders: listed.iter().map(|&c| ColumnBuilder::new(&stored.types[c], 0)).collect(),
+            raw: Vec::new(),
+            decoded: Vec::new(),
+            field: 0,
+            line: 1,
+            batch_bytes: 0,
+            quoted: false,
+            escaped: false,
+            after_return: false,
+            ended: false,
+        })
+    }
+
+    pub(crate) fn width(&self) -> usize {
+        self.builders.len()
+    }
+
+    pub(crate) fn push_batch(&mut self, batch: Batch) -> Result<()> {
+        if batch.columns.len() != self.width() {
+            let (given, wanted) = (batch.columns.len(), self.width());
+            return Err(Error::invalid(format!("COPY has {given} columns of data for {wanted}")));
+        }
+        self.copied.memory.try_grow(batch.bytes()).map_err(query::error)?;
+        let typed = batch.columns.iter().zip(&self.builders);
+        let columns = typed.map(|(column, builder)| noetl_types::cast(column, builder.sql_type()));
+        let batch = Batch { columns: columns.collect::<Result<_>>()?, rows: batch.rows };
+        let starts = (0..batch.rows).step_by(BATCH_ROWS);
+        self.copied
+            .batches
+            .extend(starts.map(|at| batch.slice(at, BATCH_ROWS.min(batch.rows - at))));
+        Ok(())
+    }
+
+    pub(crate) fn push(&mut self, data: &[u8]) -> Result<()> {
+        let CopyFormat { csv, delimiter, quote, escape, .. } = self.format;
+        for &byte in data {
+            let ends_line = byte == b'\n' || byte == b'\r';
+            if self.ended || std::mem::take(&mut self.after_return) && byte == b'\n' {
+                continue;
+            } else if self.escaped {
+                self.escaped = false;
+            } else if csv && byte == quote {
+                self.quoted = !self.quoted;
+            } else if self.quoted || !csv && byte == b'\\' {
+                self.escaped = !csv || byte == escape;
+            } else if ends_line || byte == delimiter {
+                self.after_return = byte == b'\r';
+                self.end_field(ends_line)?;
+                continue;
+            }
+            self.raw.push(byte);
+        }
+        if self.raw.len() > MAX_MESSAGE_BYTES {
+            return Err(self.malformed("a field is longer than 64 MB"));
+        }
+        Ok(())
+    }
+
+    fn end_field(&mut self, ends_line: bool) -> Result<()> {
+        if ends_line && self.field == 0 && self.raw == END_MARK {
+            self.ended = true;
+        } else if !(self.format.header && self.line == 1) {
+            self.push_value()?;
+            if ends_line && self.field + 1 < self.width() {
+                let missing = &self.copied.columns[self.field + 1];
+                return Err(self.malformed(&format!("missing data for column \"{missing}\"")));
+            }
+        }
+        self.batch_bytes += self.raw.len();
+        self.raw.clear();
+        self.field = if ends_line { 0 } else { self.field + 1 };
+        self.line += u64::from(ends_line);
+        if ends_line && (self.builders[0].len() >= BATCH_ROWS || self.batch_bytes >= BATCH_BYTES) {
+            self.end_batch()?;
+        }
+        Ok(())
+    }
+
+    fn push_value(&mut self) -> Result<()> {
+        let Some(builder) = self.builders.get_mut(self.field) else {
+            return Err(self.malformed("extra data after the last column"));
+        };
+        if self.raw == self.format.null.as_bytes() {
+            builder.push_null();
+            return Ok(());
+        }
+        let mut value = &self.raw;
+        if value.contains(if self.format.csv { &self.format.quote } else { &b'\\' }) {
+            self.decoded.clear();
+            self.format.decode(&self.raw, &mut self.decoded);
+            value = &self.decoded;
+        }
+        sql::utf8(value).and_then(|text| builder.push_text(text)).map_err(|error| {
+            let (table, column) = (&self.copied.table, &self.copied.columns[self.field]);
+            error.context(format!("COPY {table}, line {}, column \"{column}\"", self.line))
+        })
+    }
+
+    fn end_batch(&mut self) -> Result<()> {
+        let rows = self.builders[0].len();
+        let columns = self.builders.iter_mut().map(ColumnBuilder::finish).collect();
+        self.batch_bytes = 0;
+        self.push_batch(Batch { columns, rows })
+    }
+
+    fn malformed(&self, why: &str) -> Error {
+        let message = format!("COPY {}, line {}: {why}", self.copied.table, self.line);
+        Error::failed(message).with_sqlstate("22P04")
+    }
+
+    pub(crate) fn finish(mut self) -> Result<Copied> {
+        if self.quoted {
+            return Err(self.malformed("a quoted field has no end"));
+        }
+        if self.field > 0 || !self.raw.is_empty() {
+            self.end_field(true)?;
+        }
+        self.end_batch()?;
+        Ok(self.copied)
+    }
+}

@@ -1,0 +1,244 @@
+//! CREATE and DROP. This checks the statement, and the engine changes the pipeline.
+
+use std::collections::BTreeMap;
+
+use datafusion::sql::sqlparser::ast::{
+    ColumnOption, CreateTable, CreateTableOptions, CreateView, Expr, ObjectName, ObjectType,
+    SqlOption, TableConstraint,
+};
+use noetl_core::{Context, Error, Result};
+use noetl_proto::Column;
+use noetl_types::Type;
+
+use crate::{
+    NewTable,
+    catalog::PUBLIC,
+    session::{Outcome, Session},
+    sql::{self, Name, constant, folded, quoted, unsupported},
+};
+
+/// As in PostgreSQL.
+const MAX_COLUMNS: usize = 1600;
+
+/// The name for a new relation, or `None` if it exists and the statement allows that.
+fn new_name(
+    session: &mut Session,
+    name: &ObjectName,
+    if_not_exists: bool,
+) -> Result<Option<String>> {
+    let Name { schema, relation } = Name::of(name)?;
+    if let Some(schema) = schema.filter(|schema| schema != PUBLIC) {
+        let message = format!("cannot create in schema \"{schema}\": SQL creates only in {PUBLIC}");
+        return Err(Error::invalid(message).with_sqlstate("3F000"));
+    }
+    let name = Name { schema: Some(PUBLIC.into()), relation };
+    if session.scope()?.catalog.find(&name, &[])?.is_none() {
+        return Ok(Some(name.relation));
+    }
+    let message = format!("relation \"{}\" already exists", name.relation);
+    skip(session, if_not_exists, message, "42P07").map(|()| None)
+}
+
+/// A notice if the statement says IF EXISTS or IF NOT EXISTS, and else an error.
+fn skip(session: &mut Session, allowed: bool, message: String, sqlstate: &str) -> Result<()> {
+    if !allowed {
+        return Err(Error::invalid(message).with_sqlstate(sqlstate));
+    }
+    session.notices.push(message + ", skipping");
+    Ok(())
+}
+
+pub(crate) async fn create_table(
+    session: &mut Session,
+    statement: &CreateTable,
+    append_only: bool,
+) -> Result<Outcome> {
+    if let Some(name) = new_name(session, &statement.name, statement.if_not_exists)? {
+        let table = definition(name, statement, append_only)?;
+        for (&column, default) in &table.defaults {
+            let column = &table.columns[column as usize];
+            let checked = check_default(session, default, &column.r#type.parse()?).await;
+            checked.with_context(|| format!("the default of column \"{}\"", column.name))?;
+        }
+        session.shared.engine.create_table(table).await?;
+    }
+    Ok(Outcome::Done("CREATE TABLE".into()))
+}
+
+async fn check_default(session: &Session, default: &str, sql_type: &Type) -> Result<()> {
+    let query = sql::parse_query(&format!("SELECT {default}"))?;
+    if let Some(batch) = session.scope()?.query(query, &[]).await?.next(1).await? {
+        noetl_types::cast(&batch.columns[0], sql_type)?;
+    }
+    Ok(())
+}
+
+fn definition(name: String, statement: &CreateTable, append_only: bool) -> Result<NewTable> {
+    let refused = [
+        (
+            statement.query.is_some(),
+            "CREATE TABLE AS (use a materialized view, or INSERT … SELECT)",
+        ),
+        (statement.temporary, "a temporary table"),
+        (statement.or_replace, "CREATE OR REPLACE TABLE"),
+        (statement.external || statement.location.is_some(), "an external table"),
+        (statement.like.is_some() || statement.inherits.is_some(), "LIKE or INHERITS"),
+        (statement.partition_by.is_some() || statement.partition_of.is_some(), "partitioning"),
+        (statement.columns.is_empty(), "a table with no columns"),
+        (statement.columns.len() > MAX_COLUMNS, "a table of more than 1600 columns"),
+    ];
+    if let Some((_, what)) = refused.iter().find(|check| check.0) {
+        return Err(unsupported(what));
+    }
+    let mut table = NewTable {
+        name,
+        columns: Vec::new(),
+        key: Vec::new(),
+        not_null: Vec::new(),
+        defaults: BTreeMap::new(),
+        append_only: append_only || append_only_option(&statement.table_options)?,
+    };
+    let mut keys = Vec::new();
+    for (index, column) in (0..).zip(&statement.columns) {
+        let (name, type_name) = (folded(&column.name), column.data_type.to_string());
+        if table.columns.iter().any(|earlier| earlier.name == name) {
+            let message = format!("column \"{name}\" is named more than once");
+            return Err(Error::invalid(message).with_sqlstate("42701"));
+        }
+        if type_name.to_ascii_lowercase().contains("serial") {
+            return Err(unsupported(format!("column \"{name}\": {type_name}")));
+        }
+        for option in &column.options {
+            match &option.option {
+                ColumnOption::Null => {}
+                ColumnOption::NotNull => table.not_null.push(index),
+                ColumnOption::PrimaryKey(_) => keys.push(vec![index]),
+                ColumnOption::Default(default) => {
+                    table.defaults.insert(index, sql::expression_text(default));
+                }
+                other => return Err(unsupported(format!("column \"{name}\": {other}"))),
+            }
+        }
+        let sql_type: Type = type_name.parse::<Type>().context(format!("column \"{name}\""))?;
+        table.columns.push(Column::new(name, sql_type));
+    }
+    for constraint in &statement.constraints {
+        let TableConstraint::PrimaryKey(key) = constraint else {
+            return Err(unsupported(constraint));
+        };
+        keys.push(key_columns(key.columns.iter().map(|part| &part.column.expr), &table.columns)?);
+    }
+    if keys.len() > 1 {
+        return Err(Error::invalid("a table has at most one primary key").with_sqlstate("42P16"));
+    }
+    table.key = keys.pop().unwrap_or_default();
+    Ok(table)
+}
+
+fn key_columns<'a>(parts: impl Iterator<Item = &'a Expr>, columns: &[Column]) -> Result<Vec<u32>> {
+    let mut key = Vec::new();
+    for part in parts {
+        let named =
+            |column: &Column| matches!(part, Expr::Identifier(n) if folded(n) == column.name);
+        match columns.iter().position(named).map(|index| index as u32) {
+            Some(index) if !key.contains(&index) => key.push(index),
+            _ => {
+                let message = format!("primary key: {part} is not a column, or is named twice");
+                return Err(Error::invalid(message).with_sqlstate("42703"));
+            }
+        }
+    }
+    Ok(key)
+}
+
+/// Reads `WITH (append_only = true)`.
+fn append_only_option(options: &CreateTableOptions) -> Result<bool> {
+    let value = match options {
+        CreateTableOptions::None => return Ok(false),
+        CreateTableOptions::With(options) => match &options[..] {
+            [SqlOption::KeyValue { key, value }] if folded(key) == "append_only" => {
+                constant(value, &Type::Bool, &[]).flatten()
+            }
+            _ => None,
+        },
+        _ => None,
+    };
+    match value.as_deref() {
+        Some("t" | "true") => Ok(true),
+        Some("f" | "false") => Ok(false),
+        _ => Err(unsupported(options)),
+    }
+}
+
+pub(crate) async fn create_view(
+    session: &mut Session,
+    view: &CreateView,
+    query: &str,
+) -> Result<Outcome> {
+    if !view.materialized {
+        return Err(unsupported("a view that is not MATERIALIZED"));
+    }
+    if view.or_replace || view.temporary || view.options != CreateTableOptions::None {
+        return Err(unsupported("OR REPLACE, TEMPORARY or WITH on a view"));
+    }
+    if let Some(name) = new_name(session, &view.name, view.if_not_exists)? {
+        let columns: Vec<_> = view.columns.iter().map(|c| quoted(&folded(&c.name))).collect();
+        let query = match columns.join(", ") {
+            list if list.is_empty() => query.to_owned(),
+            list => format!("SELECT * FROM ({query}) AS {} ({list})", quoted(&name)),
+        };
+        session.shared.engine.create_view(&name, &query).await?;
+    }
+    Ok(Outcome::Done("CREATE MATERIALIZED VIEW".into()))
+}
+
+pub(crate) async fn drop(
+    session: &mut Session,
+    what: ObjectType,
+    names: &[ObjectName],
+    if_exists: bool,
+    cascade: bool,
+) -> Result<Outcome> {
+    let engine = session.shared.engine.clone();
+    let catalog = session.scope()?.catalog;
+    match what {
+        ObjectType::Schema => {
+            for name in names.iter().map(sql::last_part) {
+                match catalog.pipelines.iter().find(|pipeline| pipeline.name == name) {
+                    _ if name == PUBLIC => return Err(unsupported("dropping schema public")),
+                    Some(_) => engine.drop_pipeline(&name, cascade).await?,
+                    None => {
+                        let message = format!("schema \"{name}\" does not exist");
+                        skip(session, if_exists, message, "3F000")?;
+                    }
+                }
+            }
+        }
+        ObjectType::Table | ObjectType::MaterializedView => {
+            let mut found = Vec::new();
+            for name in names {
+                let name = Name::of(name)?;
+                match catalog.find(&name, &session.variables.search_path)? {
+                    Some(stored) if stored.is_view() == (what == ObjectType::Table) => {
+                        let other = if stored.is_view() { "MATERIALIZED VIEW" } else { "TABLE" };
+                        let message = format!("\"{name}\" is of another kind: use DROP {other}");
+                        return Err(Error::invalid(message).with_sqlstate("42809"));
+                    }
+                    Some(stored) => found.push(stored),
+                    None => {
+                        let message = format!("relation \"{name}\" does not exist");
+                        skip(session, if_exists, message, "42P01")?;
+                    }
+                }
+            }
+            // The newest first, since only it can use the others.
+            found.sort_by_key(|stored| std::cmp::Reverse(stored.relation.node));
+            found.dedup_by_key(|stored| stored.relation.node);
+            for stored in found {
+                engine.drop_relation(&stored.schema, &stored.name, cascade).await?;
+            }
+        }
+        _ => return Err(unsupported(format!("DROP {what}"))),
+    }
+    Ok(Outcome::Done(format!("DROP {what}")))
+}

@@ -1,0 +1,143 @@
+//! The HTTP front: `POST /api/sql`.
+
+use std::sync::Arc;
+
+use axum::{
+    body::Bytes,
+    extract::State,
+    http::{StatusCode, header},
+    response::{IntoResponse, Response},
+};
+use noetl_core::{Error, ErrorKind, Result};
+use noetl_net::MAX_MESSAGE_BYTES;
+use noetl_types::Type;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::{
+    query::Rows,
+    server::{self, Shared},
+    session::{Outcome, Session},
+    sql::{self, Parameter},
+};
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SqlRequest {
+    #[serde(alias = "query")]
+    sql: String,
+    #[serde(default, alias = "params")]
+    parameters: Vec<Value>,
+    /// Each result is cut off after this many.
+    max_rows: Option<usize>,
+    /// Send every value as PostgreSQL's text, which loses no digits in JavaScript.
+    #[serde(default)]
+    text: bool,
+}
+
+/// Answers with a result for each statement that ran, and the error that stopped the rest.
+pub(crate) async fn post_sql(State(shared): State<Arc<Shared>>, body: Bytes) -> Response {
+    let mut session = Session::for_request(shared);
+    let _cancel_when_dropped = session.cancel.clone().drop_guard();
+    let answer = server::spawn(async move {
+        let mut results = Vec::new();
+        let error = run(&mut session, &body, &mut results).await.err();
+        let mut answer = [b"{\"results\":[", &results.join(&b',')[..], b"]"].concat();
+        if let Some(error) = &error {
+            answer.extend(format!(",\"error\":{}", error_json(error)).bytes());
+        }
+        answer.push(b'}');
+        let status = error.as_ref().map_or(StatusCode::OK, status);
+        (status, [(header::CONTENT_TYPE, "application/json")], answer).into_response()
+    });
+    answer.await.unwrap_or_else(|error| error_response(&error.into()))
+}
+
+pub(crate) fn error_response(error: &Error) -> Response {
+    (status(error), axum::Json(json!({"error": error_json(error)}))).into_response()
+}
+
+fn error_json(error: &Error) -> Value {
+    json!({"message": error.to_string(), "sqlstate": sql::sqlstate(error)})
+}
+
+fn status(error: &Error) -> StatusCode {
+    match error.kind() {
+        ErrorKind::Denied => StatusCode::FORBIDDEN,
+        ErrorKind::Conflict => StatusCode::CONFLICT,
+        ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        ErrorKind::Corrupt | ErrorKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+        _ => StatusCode::BAD_REQUEST,
+    }
+}
+
+async fn run(session: &mut Session, body: &[u8], results: &mut Vec<Vec<u8>>) -> Result<()> {
+    let request = match sql::utf8(body)? {
+        json if json.trim_start().starts_with('{') => serde_json::from_str(json)
+            .map_err(|error| Error::invalid(format!("the request's body: {error}")))?,
+        sql => SqlRequest { sql: sql.to_owned(), ..SqlRequest::default() },
+    };
+    let parameters: Vec<_> = request.parameters.iter().map(parameter).collect();
+    let statements = sql::parse(&request.sql)?;
+    session.shared.catch_up().await;
+    let mut room = MAX_MESSAGE_BYTES;
+    for statement in &statements {
+        let result = match session.execute(statement, &parameters).await? {
+            Outcome::Rows(rows) => rows_json(rows, &request, room).await?,
+            Outcome::Done(tag) => json!({"tag": tag}).to_string().into_bytes(),
+            Outcome::CopyIn(_) | Outcome::CopyOut(..) => {
+                return Err(sql::unsupported("COPY over HTTP"));
+            }
+        };
+        room = room.saturating_sub(result.len());
+        results.push(result);
+    }
+    Ok(())
+}
+
+/// A string takes its type from its place in the statement.
+fn parameter(value: &Value) -> Parameter {
+    let (sql_type, text) = match value {
+        Value::Null => return Parameter::default(),
+        Value::String(text) => (None, text.clone()),
+        Value::Bool(_) => (Some(Type::Bool), value.to_string()),
+        Value::Number(number) if number.is_i64() => (Some(Type::Int8), value.to_string()),
+        Value::Number(_) => (Some(Type::Numeric), value.to_string()),
+        Value::Array(_) | Value::Object(_) => (Some(Type::Jsonb), value.to_string()),
+    };
+    Parameter { sql_type, text: Some(text) }
+}
+
+async fn rows_json(mut rows: Rows, request: &SqlRequest, room: usize) -> Result<Vec<u8>> {
+    let columns =
+        rows.columns.iter().map(|c| json!({"name": c.name, "type": c.sql_type.to_string()}));
+    let mut out = format!("{{\"columns\":{},\"rows\":[", Value::from_iter(columns)).into_bytes();
+    let (most, mut sent) = (request.max_rows.unwrap_or(usize::MAX), 0);
+    while sent < most
+        && let Some(batch) = rows.next(most - sent).await?
+    {
+        let writers = batch.writers()?;
+        for row in 0..batch.rows {
+            out.extend(if sent + row == 0 { "[" } else { ",[" }.bytes());
+            for (position, writer) in writers.iter().enumerate() {
+                if position > 0 {
+                    out.push(b',');
+                }
+                match request.text.then(|| writer.string(row)).flatten() {
+                    Some(text) => noetl_types::json::write_string(&text, &mut out),
+                    None => writer.json(row, &mut out),
+                }
+            }
+            out.push(b']');
+            if out.len() > room {
+                let message =
+                    "the answer is over 64 MB: set `max_rows`, or use the Postgres protocol";
+                return Err(Error::exhausted(message).with_sqlstate("54000"));
+            }
+        }
+        sent += batch.rows;
+    }
+    let truncated = sent == most && rows.next(1).await?.is_some();
+    out.extend(format!("],\"truncated\":{truncated},\"tag\":{}}}", json!(rows.tag(sent))).bytes());
+    Ok(out)
+}

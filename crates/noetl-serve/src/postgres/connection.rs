@@ -1,0 +1,159 @@
+//! One session's message loop, with the simple protocol and COPY.
+
+use noetl_core::Result;
+use pgwire::messages::{
+    copy::CopyInResponse,
+    response::{CommandComplete, EmptyQueryResponse, ReadyForQuery, TransactionStatus},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Seat,
+    extended::Prepared,
+    output::Formats,
+    wire::{Body, Wire, violation},
+};
+use crate::{
+    copy::CopyIn,
+    query::Rows,
+    session::{Outcome, Session},
+    sql::{self, Chatter, Kind, Parameter, Statement},
+};
+
+pub(super) struct Connection {
+    pub wire: Wire,
+    pub session: Session,
+    pub prepared: Prepared,
+    seat: Seat,
+}
+
+/// A statement that has run, as far as it can before its rows are asked for.
+pub(super) enum Started {
+    Rows(Rows),
+    Done(String),
+}
+
+impl Connection {
+    pub(super) fn new(wire: Wire, session: Session, seat: Seat) -> Self {
+        seat.listen(session.cancel.clone());
+        Self { wire, session, prepared: Prepared::default(), seat }
+    }
+
+    pub(super) async fn run(mut self) -> Result<()> {
+        self.ready()?;
+        // After an error in the extended protocol, everything up to the next Sync is skipped.
+        let mut skipping = false;
+        loop {
+            let (kind, body) = self.wire.read().await?;
+            if self.session.cancel.is_cancelled() {
+                self.session.cancel = CancellationToken::new();
+                self.seat.listen(self.session.cancel.clone());
+            }
+            let result = match kind {
+                b'X' => return self.wire.flush().await,
+                b'S' => Ok(()),
+                _ if skipping => continue,
+                b'Q' => self.simple_query(body).await,
+                b'P' => self.parse(body),
+                b'B' => self.bind(body).await,
+                b'D' => self.describe(body).await,
+                b'E' => self.execute(body).await,
+                b'C' => self.close(body),
+                b'H' => self.wire.flush().await,
+                // The rest of a COPY that has failed.
+                b'd' | b'c' | b'f' => continue,
+                _ => {
+                    let error = violation(&format!("message type {:?}", char::from(kind)));
+                    return Err(self.wire.fatal(error).await);
+                }
+            };
+            if let Err(error) = &result {
+                self.wire.error(error)?;
+            }
+            let ends_cycle = matches!(kind, b'Q' | b'S');
+            skipping = result.is_err() && !ends_cycle;
+            if ends_cycle {
+                self.ready()?;
+            }
+            if self.wire.is_full() {
+                self.wire.flush().await?;
+            }
+        }
+    }
+
+    fn ready(&mut self) -> Result<()> {
+        let mut status = TransactionStatus::Transaction;
+        if !self.session.in_transaction() {
+            self.prepared.close_portals();
+            status = TransactionStatus::Idle;
+        }
+        self.wire.send(ReadyForQuery::new(status))
+    }
+
+    async fn simple_query(&mut self, mut body: Body) -> Result<()> {
+        let statements = sql::parse(&body.string()?)?;
+        if statements.is_empty() {
+            return self.wire.send(EmptyQueryResponse::new());
+        }
+        for statement in &statements {
+            let tag = match self.start(statement, &[]).await? {
+                Started::Done(tag) => tag,
+                Started::Rows(mut rows) => {
+                    let text = Formats::default();
+                    self.wire.describe(Some(&rows.columns), &text)?;
+                    let sent = self.wire.rows(&mut rows, &text, usize::MAX).await?;
+                    rows.tag(sent)
+                }
+            };
+            self.wire.send(CommandComplete::new(tag))?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn start(
+        &mut self,
+        statement: &Statement,
+        parameters: &[Parameter],
+    ) -> Result<Started> {
+        match &statement.kind {
+            Kind::Chatter(Chatter::Deallocate(Some(name))) => self.prepared.deallocate(name)?,
+            Kind::Chatter(Chatter::Deallocate(None) | Chatter::DiscardAll) => {
+                self.prepared = Prepared::default();
+            }
+            _ => {}
+        }
+        let mut outcome = self.session.execute(statement, parameters).await;
+        for notice in self.session.notices.drain(..) {
+            self.wire.notice(&notice)?;
+        }
+        loop {
+            return Ok(match outcome? {
+                Outcome::Rows(rows) => Started::Rows(rows),
+                Outcome::Done(tag) => Started::Done(tag),
+                Outcome::CopyOut(rows, format) => {
+                    Started::Done(self.wire.copy_out(rows, &format).await?)
+                }
+                Outcome::CopyIn(copy) => {
+                    outcome = Box::pin(self.copy_in(*copy)).await;
+                    continue;
+                }
+            });
+        }
+    }
+
+    async fn copy_in(&mut self, mut copy: CopyIn) -> Result<Outcome> {
+        self.wire.send(CopyInResponse::new(0, copy.width() as i16, vec![0; copy.width()]))?;
+        loop {
+            match self.wire.read().await? {
+                (b'd', data) => copy.push(&data.0)?,
+                (b'c', _) => return self.session.finish_copy(copy).await,
+                (b'f', mut reason) => {
+                    let message = format!("COPY from stdin failed: {}", reason.string()?);
+                    return Err(noetl_core::Error::cancelled(message));
+                }
+                (b'H' | b'S', _) => {}
+                _ => return Err(violation("a message other than data during COPY")),
+            }
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! The Postgres protocol, version 3.0. pgwire encodes the replies and does SCRAM.
+
+mod connection;
+mod extended;
+mod output;
+mod startup;
+mod wire;
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use noetl_core::{Error, Result};
+use parking_lot::Mutex;
+use subtle::ConstantTimeEq;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::{OwnedSemaphorePermit, Semaphore},
+};
+use tokio_util::sync::CancellationToken;
+
+pub(crate) use self::output::type_size;
+use self::{connection::Connection, startup::Gate};
+use crate::{
+    server::{self, Shared},
+    session::Session,
+};
+
+/// Connections that have not logged in yet, and the time that each has for it.
+const MAX_HANDSHAKES: usize = 256;
+const HANDSHAKE_TIME: Duration = Duration::from_secs(20);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+pub(crate) async fn serve(
+    shared: Arc<Shared>,
+    listener: TcpListener,
+    stop: CancellationToken,
+) -> Result<()> {
+    let gate = Arc::new(Gate::new(shared.engine.security()));
+    let sessions = Arc::new(Sessions { most: shared.max_connections, open: Mutex::default() });
+    let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
+    let accept = async {
+        while let Ok(handshake) = handshakes.clone().acquire_owned().await {
+            let socket = match listener.accept().await.and_then(|(socket, _)| socket.into_std()) {
+                Ok(socket) => socket,
+                Err(error) => {
+                    tracing::warn!("cannot accept a SQL connection: {error}");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                    continue;
+                }
+            };
+            let served = connect(shared.clone(), gate.clone(), sessions.clone(), socket, handshake);
+            let served = stop.clone().run_until_cancelled_owned(served);
+            server::spawn(async move {
+                if let Some(Err(error)) = served.await {
+                    tracing::debug!("a SQL connection ended: {error}");
+                }
+            });
+        }
+    };
+    stop.run_until_cancelled(accept).await;
+    Ok(())
+}
+
+async fn connect(
+    shared: Arc<Shared>,
+    gate: Arc<Gate>,
+    sessions: Arc<Sessions>,
+    socket: std::net::TcpStream,
+    handshake: OwnedSemaphorePermit,
+) -> Result<()> {
+    let socket = TcpStream::from_std(socket)?;
+    socket.set_nodelay(true)?;
+    let admitted = tokio::time::timeout(HANDSHAKE_TIME, gate.admit(socket, &sessions)).await;
+    let admitted = admitted.map_err(|_| Error::unavailable("the client did not log in"))??;
+    drop(handshake);
+    let Some((mut wire, variables, seat)) = admitted else { return Ok(()) };
+    wire.patience = shared.time_limit;
+    shared.catch_up().await;
+    Connection::new(wire, Session::new(shared, variables), seat).run().await
+}
+
+/// The open sessions by process id, each with its secret and its running statement's token.
+struct Sessions {
+    most: usize,
+    open: Mutex<HashMap<i32, (i32, CancellationToken)>>,
+}
+
+impl Sessions {
+    fn seat(self: &Arc<Self>) -> Result<Seat> {
+        let mut open = self.open.lock();
+        if open.len() >= self.most {
+            let message = format!("too many connections: NOETL_MAX_CONNECTIONS is {}", self.most);
+            return Err(Error::exhausted(message).with_sqlstate("53300"));
+        }
+        let mut ids = std::iter::repeat_with(|| rand::random_range(1..i32::MAX));
+        let process_id = ids.find(|id| !open.contains_key(id)).unwrap_or_default();
+        let secret = rand::random();
+        open.insert(process_id, (secret, CancellationToken::new()));
+        Ok(Seat { sessions: self.clone(), process_id, secret })
+    }
+
+    fn cancel(&self, process_id: i32, secret: i32) {
+        if let Some((own, token)) = self.open.lock().get(&process_id)
+            && bool::from(own.ct_eq(&secret))
+        {
+            token.cancel();
+        }
+    }
+}
+
+/// A session's place among the open ones.
+struct Seat {
+    sessions: Arc<Sessions>,
+    process_id: i32,
+    secret: i32,
+}
+
+impl Seat {
+    /// Makes a token the one that a cancel request for this session cancels.
+    fn listen(&self, token: CancellationToken) {
+        self.sessions.open.lock().insert(self.process_id, (self.secret, token));
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.sessions.open.lock().remove(&self.process_id);
+    }
+}

@@ -1,0 +1,188 @@
+//! A connection's bytes: framing, limits and buffering.
+//!
+//! The client's messages are taken apart here, because pgwire's decoders panic on a short message and
+//! replace invalid UTF-8 without a word.
+
+use std::time::Duration;
+
+use bytes::{Buf, Bytes, BytesMut};
+use noetl_core::{Error, Result};
+use pgwire::messages::{
+    Message,
+    response::{ErrorResponse, NoticeResponse},
+};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use crate::sql;
+
+/// The limit on a message until the client has logged in.
+const MAX_STARTUP_BYTES: usize = 10_000;
+const BUFFER_BYTES: usize = 64 * 1024;
+const MAX_REPORT_CHARS: usize = 4000;
+
+pub(super) trait Socket: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Socket for T {}
+
+pub(super) struct Wire {
+    socket: Box<dyn Socket>,
+    input: BytesMut,
+    scratch: BytesMut,
+    pub output: Vec<u8>,
+    pub max_message_bytes: usize,
+    /// How long the client may leave a reply unread.
+    pub patience: Duration,
+}
+
+impl Wire {
+    pub(super) fn new(socket: Box<dyn Socket>) -> Self {
+        Self {
+            socket,
+            input: BytesMut::new(),
+            scratch: BytesMut::new(),
+            output: Vec::new(),
+            max_message_bytes: MAX_STARTUP_BYTES,
+            patience: super::HANDSHAKE_TIME,
+        }
+    }
+
+    /// Gives the socket up for TLS. Bytes sent ahead of the handshake would pass for encrypted ones.
+    pub(super) fn into_socket(self) -> Result<Box<dyn Socket>> {
+        if self.input.is_empty() { Ok(self.socket) } else { Err(violation("data before TLS")) }
+    }
+
+    /// A message with no type byte, as the first ones are.
+    pub(super) async fn read_startup(&mut self) -> Result<Body> {
+        self.fill(4).await?;
+        let length = self.input.get_u32() as usize;
+        if !(4..=self.max_message_bytes).contains(&length) {
+            let most = self.max_message_bytes;
+            let error = violation(&format!("a message of {length} bytes; the limit is {most}"));
+            return Err(self.fatal(error).await);
+        }
+        self.fill(length - 4).await?;
+        Ok(Body(self.input.split_to(length - 4).freeze()))
+    }
+
+    pub(super) async fn read(&mut self) -> Result<(u8, Body)> {
+        self.fill(1).await?;
+        Ok((self.input.get_u8(), self.read_startup().await?))
+    }
+
+    /// Replies go out only when there is nothing left to read, so a pipeline is answered in one write.
+    async fn fill(&mut self, bytes: usize) -> Result<()> {
+        while self.input.len() < bytes {
+            self.flush().await?;
+            self.input.reserve((bytes - self.input.len()).clamp(4096, BUFFER_BYTES));
+            if self.socket.read_buf(&mut self.input).await? == 0 {
+                return Err(Error::unavailable("the client closed the connection"));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn send(&mut self, message: impl Message) -> Result<()> {
+        self.scratch.clear();
+        message.encode(&mut self.scratch).map_err(Error::exhausted)?;
+        self.output.extend_from_slice(&self.scratch);
+        Ok(())
+    }
+
+    /// Sends a message whose body is written in place.
+    pub(super) fn send_with(&mut self, kind: u8, body: impl FnOnce(&mut Vec<u8>)) {
+        self.output.push(kind);
+        let start = self.output.len();
+        self.output.extend([0; 4]);
+        body(&mut self.output);
+        let length = (self.output.len() - start) as u32;
+        self.output[start..start + 4].copy_from_slice(&length.to_be_bytes());
+    }
+
+    pub(super) fn error(&mut self, error: &Error) -> Result<()> {
+        self.send(ErrorResponse::new(report("ERROR", sql::sqlstate(error), &error.to_string())))
+    }
+
+    pub(super) fn notice(&mut self, message: &str) -> Result<()> {
+        self.send(NoticeResponse::new(report("NOTICE", "00000", message)))
+    }
+
+    /// Tells the client why the connection ends, if it still listens.
+    pub(super) async fn fatal(&mut self, error: Error) -> Error {
+        let fields = report("FATAL", sql::sqlstate(&error), &error.to_string());
+        if self.send(ErrorResponse::new(fields)).is_ok() {
+            let _ = self.flush().await;
+        }
+        error
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.output.len() >= BUFFER_BYTES
+    }
+
+    /// After a failure the socket is closed, since part of a message may have gone out.
+    pub(super) async fn flush(&mut self) -> Result<()> {
+        if self.output.is_empty() {
+            return Ok(());
+        }
+        let write = async {
+            self.socket.write_all(&self.output).await?;
+            self.socket.flush().await
+        };
+        let written = tokio::time::timeout(self.patience, write).await;
+        self.output.clear();
+        self.output.shrink_to(2 * BUFFER_BYTES);
+        if !matches!(written, Ok(Ok(()))) {
+            self.socket = Box::new(tokio::io::empty());
+            self.input.clear();
+            return Err(Error::unavailable("the client has gone, or does not read"));
+        }
+        Ok(())
+    }
+}
+
+fn report(severity: &str, sqlstate: &str, message: &str) -> Vec<(u8, String)> {
+    let message = message.chars().filter(|&c| c != '\0').take(MAX_REPORT_CHARS).collect();
+    vec![(b'S', severity.into()), (b'V', severity.into()), (b'C', sqlstate.into()), (b'M', message)]
+}
+
+pub(super) fn violation(what: &str) -> Error {
+    Error::invalid(format!("protocol violation: {what}")).with_sqlstate("08P01")
+}
+
+/// What is left of a client's message.
+pub(super) struct Body(pub Bytes);
+
+impl Body {
+    fn take(&mut self, bytes: usize) -> Result<Bytes> {
+        if self.0.len() < bytes {
+            return Err(violation("a message ends too soon"));
+        }
+        Ok(self.0.split_to(bytes))
+    }
+
+    pub(super) fn byte(&mut self) -> Result<u8> {
+        Ok(self.take(1)?[0])
+    }
+
+    pub(super) fn short(&mut self) -> Result<u16> {
+        Ok(self.take(2)?.get_u16())
+    }
+
+    pub(super) fn int(&mut self) -> Result<i32> {
+        Ok(self.take(4)?.get_i32())
+    }
+
+    pub(super) fn string(&mut self) -> Result<String> {
+        let length = self.0.iter().position(|&byte| byte == 0).unwrap_or(self.0.len());
+        Ok(sql::utf8(&self.take(length + 1)?[..length])?.to_owned())
+    }
+
+    /// Bytes after their length. `None` is NULL.
+    pub(super) fn value(&mut self) -> Result<Option<Bytes>> {
+        usize::try_from(self.int()?).ok().map(|length| self.take(length)).transpose()
+    }
+
+    /// Items after their count.
+    pub(super) fn list<T>(&mut self, item: fn(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        (0..self.short()?).map(|_| item(self)).collect()
+    }
+}

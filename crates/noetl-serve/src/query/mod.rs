@@ -1,0 +1,261 @@
+//! Ad-hoc queries, run by DataFusion over one committed version.
+//!
+//! Only queries reach DataFusion, and it is given only the tables that they name. It has no file
+//! format, table factory or temporary directory, so SQL can reach no file.
+
+mod lookup;
+mod parameters;
+mod provider;
+mod rows;
+
+use std::sync::Arc;
+
+use datafusion::{
+    catalog::{
+        CatalogProviderList, MemoryCatalogProvider, MemoryCatalogProviderList,
+        MemorySchemaProvider, TableProvider,
+    },
+    common::{DataFusionError, TableReference},
+    execution::SessionState,
+    logical_expr::LogicalPlan,
+    physical_plan::{self, display::DisplayableExecutionPlan},
+    sql::{
+        parser::Statement as PlannerStatement,
+        resolve::resolve_table_references,
+        sqlparser::ast::{self, Query, SetExpr},
+    },
+};
+use futures::{StreamExt, TryStreamExt};
+pub(crate) use lookup::lookup;
+use noetl_core::{Error, ErrorKind, Result};
+use noetl_types::Type;
+pub(crate) use parameters::{Evident, suggest};
+pub(crate) use provider::{Part, StoredTable};
+pub(crate) use rows::{Batch, Limit, Output, Rows};
+
+use crate::{
+    Committed,
+    catalog::{Catalog, Stored},
+    server::Shared,
+    sql::{self, Name, Parameter, unsupported},
+    system,
+    variables::Variables,
+    write::Uncommitted,
+};
+
+/// Where DataFusion looks for bare names. No pipeline can be called this.
+const BARE_NAMES: &str = "(search path)";
+
+pub(crate) fn configure(state: &mut SessionState, parallelism: usize) {
+    let options = state.config_mut().options_mut();
+    options.catalog.default_schema = BARE_NAMES.into();
+    options.catalog.information_schema = false;
+    options.execution.target_partitions = parallelism;
+    // There is nowhere to spill to.
+    options.execution.sort_spill_reservation_bytes = 0;
+}
+
+/// What one statement reads.
+pub(crate) struct Scope<'a> {
+    pub shared: &'a Shared,
+    pub variables: &'a Variables,
+    pub committed: Arc<Committed>,
+    pub catalog: Arc<Catalog>,
+    pub limit: Limit,
+    /// A table that the statement writes, by node, with the writes that it must see.
+    pub uncommitted: Option<(u64, Arc<Uncommitted>)>,
+    /// Tables that exist only for this statement, by bare name.
+    pub own_tables: Vec<(&'static str, Arc<dyn TableProvider>)>,
+}
+
+struct Planned {
+    state: SessionState,
+    plan: LogicalPlan,
+    about_catalog: bool,
+}
+
+impl Planned {
+    /// The plan with PostgreSQL's meaning, where DataFusion's differs.
+    fn corrected(&self) -> Result<LogicalPlan> {
+        if self.about_catalog {
+            return Ok(self.plan.clone());
+        }
+        noetl_plan::correct_plan(self.plan.clone(), &self.state)
+    }
+
+    fn outputs(&self) -> Result<Vec<Output>> {
+        // Only the analyzer knows the types for sure, but it may rename columns.
+        let options = self.state.config_options();
+        let analysed =
+            self.state.analyzer().execute_and_check(self.corrected()?, options, |_, _| {});
+        let analysed = analysed.map_err(error)?;
+        self.named(analysed.schema().as_arrow())
+    }
+
+    fn named(&self, typed: &arrow::datatypes::Schema) -> Result<Vec<Output>> {
+        let fields = self.plan.schema().fields().iter().zip(typed.fields());
+        let output = |name: &str, data_type| {
+            let name = noetl_plan::output_name(name).to_owned();
+            Ok(Output { name, sql_type: Type::from_arrow(data_type)? })
+        };
+        fields.map(|(named, typed)| output(named.name(), typed.data_type())).collect()
+    }
+}
+
+impl<'a> Scope<'a> {
+    pub(crate) fn new(shared: &'a Shared, variables: &'a Variables, limit: Limit) -> Result<Self> {
+        let committed = shared.engine.committed();
+        let catalog = shared.catalog(&committed)?;
+        Ok(Self {
+            shared,
+            variables,
+            committed,
+            catalog,
+            limit,
+            uncommitted: None,
+            own_tables: vec![],
+        })
+    }
+
+    pub(crate) fn relation(&self, name: &Name) -> Result<Arc<Stored>> {
+        self.catalog.get(name, &self.variables.search_path).cloned()
+    }
+
+    /// A relation with these of its columns.
+    pub(crate) fn table(&self, stored: &Arc<Stored>, shown: Vec<usize>) -> Result<StoredTable> {
+        let uncommitted = self.uncommitted.as_ref().filter(|own| own.0 == stored.relation.node);
+        let uncommitted = uncommitted.map(|own| own.1.clone());
+        StoredTable::new(stored.clone(), self.committed.clone(), uncommitted, shown)
+    }
+
+    pub(crate) async fn query(&self, query: Box<Query>, parameters: &[Parameter]) -> Result<Rows> {
+        let start = async {
+            let planned = self.plan(query, &|index| Parameter::at(parameters, index)).await?;
+            let physical =
+                planned.state.create_physical_plan(&planned.corrected()?).await.map_err(error)?;
+            let columns = planned.named(&physical.schema())?;
+            let batches = physical_plan::execute_stream(physical, planned.state.task_ctx());
+            let batches = batches.map_err(error)?.map_ok(Batch::from).map_err(error).boxed();
+            Ok(Rows::streamed(columns, batches, Some(self.limit.clone())))
+        };
+        self.limit.run(start).await
+    }
+
+    pub(crate) async fn explain(
+        &self,
+        query: Box<Query>,
+        parameters: &[Parameter],
+        analyze: bool,
+    ) -> Result<String> {
+        if let Some(lookup) = lookup::Lookup::of(self, &query, parameters) {
+            return Ok(format!("Key lookup on {}.{}", lookup.stored.schema, lookup.stored.name));
+        }
+        let explain = async {
+            let planned = self.plan(query, &|index| Parameter::at(parameters, index)).await?;
+            let (plan, state) = (planned.corrected()?, planned.state);
+            if !analyze {
+                return Ok(state.optimize(&plan).map_err(error)?.display_indent().to_string());
+            }
+            let physical = state.create_physical_plan(&plan).await.map_err(error)?;
+            let batches = physical_plan::execute_stream(physical.clone(), state.task_ctx());
+            batches.map_err(error)?.try_for_each(|_| async { Ok(()) }).await.map_err(error)?;
+            Ok(DisplayableExecutionPlan::with_metrics(physical.as_ref()).indent(false).to_string())
+        };
+        self.limit.run(explain).await
+    }
+
+    async fn plan<'p>(
+        &self,
+        mut query: Box<Query>,
+        parameters: &(dyn Fn(usize) -> Result<Option<&'p Parameter>> + Sync),
+    ) -> Result<Planned> {
+        if !matches!(
+            *query.body,
+            SetExpr::Select(_)
+                | SetExpr::Values(_)
+                | SetExpr::Query(_)
+                | SetExpr::SetOperation { .. }
+        ) {
+            return Err(unsupported("WITH before a write, or TABLE,"));
+        }
+        sql::bind(&mut query, parameters, self.variables)?;
+        let about_catalog = system::reads_pg_catalog(&query);
+        let mut statement = ast::Statement::Query(query);
+        let mut state = if about_catalog {
+            statement = system::rewrite(self, statement)?;
+            system::planner(self)?
+        } else {
+            noetl_plan::rewrite_statement(&mut statement)?;
+            self.shared.planner()
+        };
+        let statement = PlannerStatement::Statement(Box::new(statement));
+        let tables = MemoryCatalogProviderList::new();
+        for reference in resolve_table_references(&statement, true).map_err(error)?.0 {
+            if let Some(table) = self.provider(&reference, &state).await? {
+                register(&tables, reference, &state, table).map_err(error)?;
+            }
+        }
+        state.register_catalog_list(Arc::new(tables));
+        state.mark_start_execution();
+        let plan = state.statement_to_plan(statement).await.map_err(error)?;
+        let only_queries = datafusion::prelude::SQLOptions::new()
+            .with_allow_ddl(false)
+            .with_allow_dml(false)
+            .with_allow_statements(false);
+        only_queries.verify_plan(&plan).map_err(|_| unsupported("a write inside a query"))?;
+        Ok(Planned { state, plan, about_catalog })
+    }
+
+    /// `None` for a table function.
+    async fn provider(
+        &self,
+        reference: &TableReference,
+        state: &SessionState,
+    ) -> Result<Option<Arc<dyn TableProvider>>> {
+        let name =
+            Name { schema: reference.schema().map(Into::into), relation: reference.table().into() };
+        if let Some(own) = self.own_tables.iter().find(|own| own.0 == name.relation) {
+            return Ok(Some(own.1.clone()));
+        }
+        if let Some(table) = system::table(self, &name).await? {
+            return Ok(Some(table));
+        }
+        match self.relation(&name) {
+            Ok(stored) => Ok(Some(Arc::new(self.table(&stored, stored.visible.clone())?))),
+            Err(_) if state.table_functions().contains_key(&name.relation) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+fn register(
+    tables: &MemoryCatalogProviderList,
+    reference: TableReference,
+    state: &SessionState,
+    table: Arc<dyn TableProvider>,
+) -> Result<(), DataFusionError> {
+    let name = reference.resolve(&state.config_options().catalog.default_catalog, BARE_NAMES);
+    let catalog =
+        tables.catalog(&name.catalog).unwrap_or_else(|| Arc::new(MemoryCatalogProvider::new()));
+    let schema =
+        catalog.schema(&name.schema).unwrap_or_else(|| Arc::new(MemorySchemaProvider::new()));
+    if !schema.table_exist(&name.table) {
+        schema.register_table(name.table.to_string(), table)?;
+    }
+    catalog.register_schema(&name.schema, schema)?;
+    tables.register_catalog(name.catalog.to_string(), catalog);
+    Ok(())
+}
+
+pub(crate) fn plan_rows(plan: &str) -> Rows {
+    Rows::of_text([("QUERY PLAN", plan.lines().map(Into::into).collect())]).tagged("EXPLAIN")
+}
+
+pub(crate) fn error(error: DataFusionError) -> Error {
+    if let DataFusionError::ResourcesExhausted(_) = error.find_root() {
+        let message = "out of memory: statements together may hold a quarter of \
+                       NOETL_MEMORY_LIMIT_MB; narrow this one, or make it a materialized view";
+        return Error::new(ErrorKind::Exhausted, message).with_sqlstate("53200");
+    }
+    noetl_expr::error(error)
+}

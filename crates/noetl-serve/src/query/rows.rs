@@ -1,0 +1,163 @@
+//! A statement's result, and the limit that it runs under.
+
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use futures::{FutureExt, StreamExt, stream::BoxStream};
+use noetl_core::{Error, Result};
+use noetl_types::{ColumnWriter, Type};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+/// Ends work when its time is up or its client cancels it.
+#[derive(Clone)]
+pub(crate) struct Limit {
+    time: Duration,
+    deadline: Instant,
+    cancel: CancellationToken,
+}
+
+impl Limit {
+    pub(crate) fn new(time: Duration, cancel: CancellationToken) -> Self {
+        Self { time, deadline: Instant::now() + time, cancel }
+    }
+
+    pub(crate) async fn run<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        // Work that is always ready would otherwise never be stopped.
+        if !self.cancel.is_cancelled() && Instant::now() < self.deadline {
+            tokio::select! {
+                biased;
+                result = AssertUnwindSafe(work).catch_unwind() => {
+                    let bug = |_| Err(Error::internal("the statement hit a bug; see the server's log"));
+                    return result.unwrap_or_else(bug);
+                }
+                () = self.cancel.cancelled() => {}
+                () = tokio::time::sleep_until(self.deadline) => {}
+            }
+        }
+        let error = if self.cancel.is_cancelled() {
+            Error::cancelled("canceling statement due to user request")
+        } else {
+            let time = humantime::format_duration(self.time);
+            Error::exhausted(format!("canceling statement due to statement timeout ({time})"))
+        };
+        Err(error.with_sqlstate("57014"))
+    }
+}
+
+/// A column of a result.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Output {
+    pub name: String,
+    pub sql_type: Type,
+}
+
+/// Some rows of a result. There may be no columns.
+#[derive(Clone)]
+pub(crate) struct Batch {
+    pub columns: Vec<ArrayRef>,
+    pub rows: usize,
+}
+
+impl Batch {
+    pub(crate) fn writers(&self) -> Result<Vec<ColumnWriter<'_>>> {
+        self.columns.iter().map(|column| ColumnWriter::new(column.as_ref())).collect()
+    }
+
+    pub(crate) fn slice(&self, offset: usize, rows: usize) -> Self {
+        Self { columns: self.columns.iter().map(|c| c.slice(offset, rows)).collect(), rows }
+    }
+
+    pub(crate) fn pick(&self, columns: &[usize]) -> Self {
+        Self {
+            columns: columns.iter().map(|&c| self.columns[c].clone()).collect(),
+            rows: self.rows,
+        }
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        let size = |column: &ArrayRef| column.to_data().get_slice_memory_size();
+        self.columns.iter().map(|column| size(column).unwrap_or_default()).sum()
+    }
+}
+
+impl From<RecordBatch> for Batch {
+    fn from(batch: RecordBatch) -> Self {
+        let (_, columns, rows) = batch.into_parts();
+        Self { columns, rows }
+    }
+}
+
+pub(crate) struct Rows {
+    pub columns: Vec<Output>,
+    /// Without one, the rows are at hand.
+    pub limit: Option<Limit>,
+    batches: BoxStream<'static, Result<Batch>>,
+    /// What a portal has not taken of the last batch.
+    rest: Option<Batch>,
+    tag: Option<String>,
+}
+
+impl Rows {
+    pub(crate) fn streamed(
+        columns: Vec<Output>,
+        batches: BoxStream<'static, Result<Batch>>,
+        limit: Option<Limit>,
+    ) -> Self {
+        Self { columns, limit, batches, rest: None, tag: None }
+    }
+
+    pub(crate) fn ready(columns: Vec<Output>, batches: Vec<Batch>) -> Self {
+        Self::streamed(columns, futures::stream::iter(batches).map(Ok).boxed(), None)
+    }
+
+    pub(crate) fn of_text<const N: usize>(columns: [(&str, Vec<String>); N]) -> Self {
+        let rows = columns.first().map_or(0, |column| column.1.len());
+        let (outputs, columns) = (columns.into_iter())
+            .map(|(name, values)| {
+                let values: ArrayRef = Arc::new(StringArray::from(values));
+                (Output { name: name.to_owned(), sql_type: Type::Text }, values)
+            })
+            .unzip();
+        Self::ready(outputs, vec![Batch { columns, rows }])
+    }
+
+    /// Gives it a command tag other than `SELECT n`.
+    pub(crate) fn tagged(self, tag: impl Into<String>) -> Self {
+        Self { tag: Some(tag.into()), ..self }
+    }
+
+    pub(crate) fn tag(&self, rows_sent: usize) -> String {
+        self.tag.clone().unwrap_or_else(|| format!("SELECT {rows_sent}"))
+    }
+
+    /// The next rows, at most `most` and never none. Each column has exactly its output's type.
+    pub(crate) async fn next(&mut self, most: usize) -> Result<Option<Batch>> {
+        let mut batch = loop {
+            let batch = match (self.rest.take(), &self.limit) {
+                (Some(rest), _) => Some(rest),
+                (None, None) => self.batches.next().await.transpose()?,
+                (None, Some(limit)) => {
+                    tokio::task::consume_budget().await;
+                    let batches = &mut self.batches;
+                    limit.run(async { batches.next().await.transpose() }).await?
+                }
+            };
+            match batch {
+                Some(batch) if batch.rows == 0 => {}
+                Some(batch) => break batch,
+                None => return Ok(None),
+            }
+        };
+        if batch.rows > most {
+            self.rest = Some(batch.slice(most, batch.rows - most));
+            batch = batch.slice(0, most);
+        }
+        for (column, output) in batch.columns.iter_mut().zip(&self.columns) {
+            if *column.data_type() != output.sql_type.arrow() {
+                *column = noetl_types::cast(column, &output.sql_type)?;
+            }
+        }
+        Ok(Some(batch))
+    }
+}

@@ -1,0 +1,153 @@
+//! What all sessions on a worker share, and the threads that they run on.
+
+use std::{
+    sync::{Arc, LazyLock, OnceLock},
+    time::Duration,
+};
+
+use axum::{Router, extract::DefaultBodyLimit, routing::post};
+use datafusion::execution::{
+    FunctionRegistry, SessionState,
+    disk_manager::{DiskManagerBuilder, DiskManagerMode},
+    memory_pool::{GreedyMemoryPool, MemoryConsumer, MemoryReservation},
+    runtime_env::{RuntimeEnv, RuntimeEnvBuilder},
+};
+use noetl_core::{MB, Result, Settings};
+use noetl_net::MAX_MESSAGE_BYTES;
+use noetl_proto::{GetRevisionRequest, sql_server::SqlServer};
+use parking_lot::Mutex;
+use tokio::{net::TcpListener, runtime::Runtime, task::JoinHandle};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    Engine, SqlService,
+    catalog::Catalog,
+    console, http, postgres, query,
+    write::{Overlays, Peers},
+};
+
+/// Queries and statements' rows together get this fraction of the worker's memory.
+const MEMORY_SHARE: u64 = 4;
+
+/// How long a new session waits for meta before it makes do with what the worker has.
+const CATCH_UP: Duration = Duration::from_secs(2);
+
+/// Statements have threads of their own, so that a heavy query delays no barrier or heartbeat.
+/// Their stacks hold the deepest expression that the parser lets through.
+static THREADS: LazyLock<Runtime> = LazyLock::new(|| {
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    builder.thread_name("noetl-sql").thread_stack_size(256 * MB as usize).enable_all();
+    builder.build().expect("the process can start threads")
+});
+
+pub(crate) fn spawn<T: Send + 'static>(
+    work: impl Future<Output = T> + Send + 'static,
+) -> JoinHandle<T> {
+    THREADS.spawn(work)
+}
+
+/// A worker's SQL fronts and its console.
+#[derive(Clone)]
+pub struct Server(Arc<Shared>);
+
+impl Server {
+    pub fn new(engine: Arc<dyn Engine>, settings: &Settings) -> Result<Self> {
+        let memory_bytes = (settings.memory_limit_bytes() / MEMORY_SHARE) as usize;
+        let runtime = RuntimeEnvBuilder::new()
+            .with_memory_pool(Arc::new(GreedyMemoryPool::new(memory_bytes)))
+            .with_disk_manager_builder(
+                DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled),
+            )
+            .build_arc()
+            .map_err(noetl_expr::error)?;
+        Ok(Self(Arc::new(Shared {
+            engine,
+            runtime,
+            time_limit: Duration::from_secs(settings.query_timeout_s.into()),
+            max_connections: settings.max_connections as usize,
+            parallelism: settings.parallelism() as usize,
+            overlays: Overlays::default(),
+            peers: Peers::default(),
+            planner: OnceLock::new(),
+            catalog: Mutex::default(),
+        })))
+    }
+
+    /// Speaks the Postgres protocol until `stop` is cancelled.
+    pub async fn serve_postgres(
+        self,
+        listener: TcpListener,
+        stop: CancellationToken,
+    ) -> Result<()> {
+        postgres::serve(self.0, listener, stop).await
+    }
+
+    pub fn sql_service(&self) -> SqlServer<SqlService> {
+        SqlServer::new(SqlService(self.0.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+
+    /// The routes that need the token.
+    pub fn api_routes(&self) -> Router {
+        let sql = post(http::post_sql).layer(DefaultBodyLimit::max(MAX_MESSAGE_BYTES));
+        console::routes().route("/api/sql", sql).with_state(self.0.clone())
+    }
+
+    /// The console's page and assets, which hold no data.
+    pub fn console_routes(&self) -> Router {
+        console::assets()
+    }
+}
+
+pub(crate) struct Shared {
+    pub engine: Arc<dyn Engine>,
+    pub runtime: Arc<RuntimeEnv>,
+    pub time_limit: Duration,
+    pub max_connections: usize,
+    pub parallelism: usize,
+    pub overlays: Overlays,
+    pub peers: Peers,
+    planner: OnceLock<SessionState>,
+    catalog: Mutex<Arc<Catalog>>,
+}
+
+impl Shared {
+    /// DataFusion, with no tables yet.
+    pub(crate) fn planner(&self) -> SessionState {
+        let build = || {
+            let mut state = noetl_expr::session_state(self.runtime.clone()).build();
+            for function in noetl_plan::functions() {
+                // Registering in a session of our own cannot fail.
+                let _ = state.register_udf(Arc::new(function));
+            }
+            query::configure(&mut state, self.parallelism);
+            state
+        };
+        self.planner.get_or_init(build).clone()
+    }
+
+    /// The relations of a committed version. It is indexed once for each change of the catalog.
+    pub(crate) fn catalog(&self, committed: &crate::Committed) -> Result<Arc<Catalog>> {
+        let mut cached = self.catalog.lock();
+        if !Arc::ptr_eq(&cached.pipelines, &committed.pipelines) {
+            *cached = Arc::new(Catalog::new(committed.pipelines.clone())?);
+        }
+        Ok(cached.clone())
+    }
+
+    pub(crate) fn reservation(&self, what: &str) -> MemoryReservation {
+        MemoryConsumer::new(what).register(&self.runtime.memory_pool)
+    }
+
+    /// Waits until this worker shows everything that was committed before the call.
+    pub(crate) async fn reach_latest(&self) -> Result<()> {
+        let latest = self.engine.client().get_revision(GetRevisionRequest {}).await?;
+        self.engine.reach(latest.revision).await.map(drop)
+    }
+
+    /// `reach_latest` for a new session. Queries go on working while meta is away.
+    pub(crate) async fn catch_up(&self) {
+        if !matches!(tokio::time::timeout(CATCH_UP, self.reach_latest()).await, Ok(Ok(()))) {
+            tracing::debug!("meta does not answer; the session reads what this worker has");
+        }
+    }
+}

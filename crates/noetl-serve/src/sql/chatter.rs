@@ -1,0 +1,137 @@
+//! The statements that drivers send to set a session up. They concern only the session.
+
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+use noetl_core::Result;
+
+use super::{parse::is_word, syntax_error};
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Chatter {
+    /// No values means the default.
+    Set {
+        name: String,
+        values: Vec<String>,
+        local: bool,
+    },
+    /// `None` is every setting.
+    Reset(Option<String>),
+    Show(String),
+    Begin(Modes),
+    SetTransaction(Modes),
+    Commit,
+    Rollback,
+    Savepoint(String),
+    Release(String),
+    RollbackTo(String),
+    /// `None` is every prepared statement.
+    Deallocate(Option<String>),
+    DiscardAll,
+    /// It concerns something that no session here has. The text is its tag.
+    Idle(&'static str),
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Modes {
+    pub read_only: bool,
+    /// Asks for more than read committed.
+    pub isolated: bool,
+}
+
+const FIRST_WORDS: [&str; 15] = [
+    "set",
+    "reset",
+    "show",
+    "begin",
+    "start",
+    "commit",
+    "end",
+    "rollback",
+    "abort",
+    "savepoint",
+    "release",
+    "deallocate",
+    "discard",
+    "unlisten",
+    "close",
+];
+
+impl Chatter {
+    pub(super) fn parse(tokens: &[TokenWithSpan]) -> Result<Option<Self>> {
+        if !FIRST_WORDS.iter().any(|word| is_word(&tokens[0], word)) {
+            return Ok(None);
+        }
+        let texts = words(tokens);
+        let words: Vec<&str> = texts.iter().map(String::as_str).collect();
+        let modes = || Modes {
+            read_only: words.windows(2).any(|pair| pair == ["read", "only"]),
+            isolated: words.contains(&"serializable") || words.contains(&"repeatable"),
+        };
+        Ok(Some(match words[..] {
+            ["begin", ..] | ["start", "transaction", ..] => Self::Begin(modes()),
+            ["set", "transaction", ..] => Self::SetTransaction(modes()),
+            ["set", "session", "characteristics", ..] => Self::Idle("SET"),
+            ["commit" | "end"] | ["commit" | "end", "work" | "transaction"] => Self::Commit,
+            ["rollback" | "abort"] | ["rollback" | "abort", "work" | "transaction"] => {
+                Self::Rollback
+            }
+            ["rollback", .., "to" | "savepoint", name] => Self::RollbackTo(name.into()),
+            ["savepoint", name] => Self::Savepoint(name.into()),
+            ["release", name] | ["release", "savepoint", name] => Self::Release(name.into()),
+            ["deallocate", "all"] | ["deallocate", "prepare", "all"] => Self::Deallocate(None),
+            ["deallocate", name] | ["deallocate", "prepare", name] => {
+                Self::Deallocate(Some(name.into()))
+            }
+            ["discard", "all"] => Self::DiscardAll,
+            ["discard", _] => Self::Idle("DISCARD"),
+            ["unlisten", _] => Self::Idle("UNLISTEN"),
+            ["close", "all"] => Self::Idle("CLOSE CURSOR ALL"),
+            ["reset", "all"] => Self::Reset(None),
+            ["reset", _, ..] => Self::Reset(Some(setting(&words[1..]))),
+            ["show", _, ..] => Self::Show(setting(&words[1..])),
+            ["set", scope @ ("session" | "local"), ref rest @ ..] => set(rest, scope == "local")?,
+            ["set", ref rest @ ..] => set(rest, false)?,
+            _ => return Err(syntax_error(format!("syntax error in {}", words[0].to_uppercase()))),
+        }))
+    }
+}
+
+/// Each token's meaning as text, with dotted names and signed numbers in one piece.
+fn words(tokens: &[TokenWithSpan]) -> Vec<String> {
+    let mut words = Vec::<String>::new();
+    let mut joins = false;
+    for token in tokens.iter().map(|token| &token.token) {
+        let text = match token {
+            Token::Word(word) if word.quote_style.is_none() => word.value.to_ascii_lowercase(),
+            Token::Word(word) => word.value.clone(),
+            Token::SingleQuotedString(text) | Token::EscapedStringLiteral(text) => text.clone(),
+            Token::Comma => continue,
+            other => other.to_string(),
+        };
+        match words.last_mut() {
+            Some(last) if joins || *token == Token::Period => last.push_str(&text),
+            _ => words.push(text),
+        }
+        joins = matches!(token, Token::Period | Token::Minus);
+    }
+    words
+}
+
+fn setting(words: &[&str]) -> String {
+    match words {
+        ["time", "zone"] => "timezone".into(),
+        ["transaction", "isolation", "level"] => "transaction_isolation".into(),
+        _ => words.join("_").to_ascii_lowercase(),
+    }
+}
+
+fn set(words: &[&str], local: bool) -> Result<Chatter> {
+    let (name, values) = match words {
+        ["time", "zone", values @ ..] => ("timezone", values),
+        ["names", values @ ..] => ("client_encoding", values),
+        ["schema", values @ ..] => ("search_path", values),
+        [name, "=" | "to", values @ ..] if !values.is_empty() => (*name, values),
+        _ => return Err(syntax_error("syntax error: write SET name = value")),
+    };
+    let values = values.iter().filter(|_| values != ["default"]).map(ToString::to_string).collect();
+    Ok(Chatter::Set { name: name.to_ascii_lowercase(), values, local })
+}

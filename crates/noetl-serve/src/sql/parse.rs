@@ -1,0 +1,186 @@
+//! Cuts SQL text into statements and parses each. A statement keeps its own text, since a view
+//! stores it and a write may be forwarded.
+
+use datafusion::sql::sqlparser::{
+    ast::{self, Expr, Query},
+    parser::{Parser, ParserError},
+    tokenizer::{Location, Token, TokenWithSpan},
+};
+use noetl_core::Result;
+
+use super::Chatter;
+
+pub(crate) struct Statement {
+    pub text: String,
+    pub kind: Kind,
+}
+
+impl Statement {
+    pub(crate) fn parameter_count(&self) -> usize {
+        if let Kind::Other(tree) = &self.kind { super::bind::parameter_count(&**tree) } else { 0 }
+    }
+
+    pub(crate) fn is_query(&self) -> bool {
+        matches!(&self.kind, Kind::Other(tree) if matches!(**tree, ast::Statement::Query(_)))
+    }
+
+    pub(crate) fn may_return_rows(&self) -> bool {
+        let Kind::Other(tree) = &self.kind else { return true };
+        match &**tree {
+            ast::Statement::Insert(insert) => insert.returning.is_some(),
+            ast::Statement::Update(update) => update.returning.is_some(),
+            ast::Statement::Delete(delete) => delete.returning.is_some(),
+            _ => true,
+        }
+    }
+}
+
+pub(crate) enum Kind {
+    Chatter(Chatter),
+    Flush,
+    CreateTable {
+        table: Box<ast::CreateTable>,
+        append_only: bool,
+    },
+    /// `query` is the text after `AS`.
+    CreateView {
+        view: Box<ast::CreateView>,
+        query: String,
+        explain: bool,
+    },
+    Other(Box<ast::Statement>),
+}
+
+pub(crate) fn parse(sql: &str) -> Result<Vec<Statement>> {
+    let mut offsets = Offsets { sql, line: 1, column: 1, offset: 0 };
+    let mut statements = Vec::new();
+    let mut tokens = tokenize(sql)?.into_iter().peekable();
+    while tokens.peek().is_some() {
+        let own: Vec<_> = tokens.by_ref().take_while(|t| t.token != Token::SemiColon).collect();
+        if !own.is_empty() {
+            statements.push(statement(own, &mut offsets)?);
+        }
+    }
+    Ok(statements)
+}
+
+pub(crate) fn parse_query(sql: &str) -> Result<Box<Query>> {
+    parse_whole(tokenize(sql)?, |parser| parser.parse_query())
+}
+
+pub(crate) fn parse_expression(sql: &str) -> Result<Expr> {
+    parse_whole(tokenize(sql)?, |parser| parser.parse_expr())
+}
+
+fn tokenize(sql: &str) -> Result<Vec<TokenWithSpan>> {
+    let mut tokens = noetl_plan::tokenize(sql)?;
+    tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+    Ok(tokens)
+}
+
+fn statement(mut tokens: Vec<TokenWithSpan>, offsets: &mut Offsets) -> Result<Statement> {
+    let start = offsets.of(tokens[0].span.start);
+    let creates = tokens.iter().take(2).any(|token| is_word(token, "create"));
+    let append_only = creates && strip_suffix(&mut tokens, ["append", "only"]);
+    if creates {
+        strip_suffix(&mut tokens, ["with", "data"]);
+    }
+    let query_start = (creates.then(|| tokens.iter().find(|token| is_word(token, "as"))).flatten())
+        .map(|token| offsets.of(token.span.end));
+    let end = offsets.of(tokens[tokens.len() - 1].span.end);
+    let view = |view, explain| Kind::CreateView {
+        view: Box::new(view),
+        query: offsets.sql[query_start.unwrap_or(end)..end].trim().to_owned(),
+        explain,
+    };
+
+    let kind = if tokens.len() == 1 && is_word(&tokens[0], "flush") {
+        Kind::Flush
+    } else if let Some(chatter) = Chatter::parse(&tokens)? {
+        Kind::Chatter(chatter)
+    } else {
+        match parse_whole(tokens, |parser| parser.parse_statement())? {
+            ast::Statement::CreateTable(table) => {
+                Kind::CreateTable { table: Box::new(table), append_only }
+            }
+            ast::Statement::CreateView(created) => view(created, false),
+            ast::Statement::Explain { statement, .. } if creates => match *statement {
+                ast::Statement::CreateView(created) => view(created, true),
+                _ => return Err(super::unsupported("EXPLAIN of this statement")),
+            },
+            other => Kind::Other(Box::new(other)),
+        }
+    };
+    Ok(Statement { text: offsets.sql[start..end].to_owned(), kind })
+}
+
+fn parse_whole<T>(
+    tokens: Vec<TokenWithSpan>,
+    parse: impl FnOnce(&mut Parser) -> Result<T, ParserError>,
+) -> Result<T> {
+    let mut parser = noetl_plan::parser(tokens);
+    let parsed = parse(&mut parser).and_then(|parsed| match parser.peek_token() {
+        rest if rest.token == Token::EOF => Ok(parsed),
+        rest => parser.expected("end of statement", rest),
+    });
+    parsed.map_err(noetl_plan::parser_error)
+}
+
+pub(super) fn is_word(token: &TokenWithSpan, word: &str) -> bool {
+    matches!(&token.token, Token::Word(w) if w.quote_style.is_none() && w.value.eq_ignore_ascii_case(word))
+}
+
+fn strip_suffix(tokens: &mut Vec<TokenWithSpan>, words: [&str; 2]) -> bool {
+    let found =
+        matches!(&tokens[..], [_, .., a, b] if is_word(a, words[0]) && is_word(b, words[1]));
+    if found {
+        tokens.truncate(tokens.len() - 2);
+    }
+    found
+}
+
+/// Turns the tokenizer's lines and columns into byte offsets, front to back.
+struct Offsets<'a> {
+    sql: &'a str,
+    line: u64,
+    column: u64,
+    offset: usize,
+}
+
+impl Offsets<'_> {
+    fn of(&mut self, location: Location) -> usize {
+        for character in self.sql[self.offset..].chars() {
+            if (self.line, self.column) >= (location.line, location.column) {
+                break;
+            }
+            self.offset += character.len_utf8();
+            (self.line, self.column) =
+                if character == '\n' { (self.line + 1, 1) } else { (self.line, self.column + 1) };
+        }
+        self.offset
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sql::expression_text;
+
+    #[test]
+    fn each_statement_keeps_its_own_text() {
+        let sql = "SELECT 'é;''''' ; -- note\n;\nCREATE MATERIALIZED VIEW v AS\n SELECT 'a\\' AS b WITH DATA;flush";
+        let statements = parse(sql).unwrap();
+        assert_eq!(statements.len(), 3);
+        assert_eq!(statements[0].text, "SELECT 'é;'''''");
+        let Kind::CreateView { query, .. } = &statements[1].kind else { panic!("not a view") };
+        assert_eq!(query, "SELECT 'a\\' AS b");
+        assert!(matches!(statements[2].kind, Kind::Flush));
+    }
+
+    #[test]
+    fn printed_expressions_parse_back() {
+        for text in ["'a''''b'", r"'a\''b' || 'c'"] {
+            assert_eq!(expression_text(&parse_expression(text).unwrap()), text);
+        }
+    }
+}

@@ -1,0 +1,377 @@
+//! `pg_catalog` and `information_schema`. The tables that describe relations are made from the
+//! catalog. The rest, such as `pg_type`, are datafusion-pg-catalog's copies of PostgreSQL's.
+
+use std::sync::{Arc, LazyLock};
+
+use datafusion::catalog::{CatalogProviderList, MemoryCatalogProviderList, TableProvider};
+use datafusion_pg_catalog::pg_catalog::{
+    PG_CATALOG_TABLES, PgCatalogSchemaProvider, PgCatalogStaticTables,
+    context::EmptyContextProvider,
+};
+use noetl_core::Result;
+use noetl_types::Type;
+
+use super::{NULL, Row, build, control, row};
+use crate::{
+    catalog::{Catalog, PUBLIC, Stored},
+    postgres::type_size,
+    query::{self, Scope},
+    sql::Name,
+};
+
+const PG_CATALOG: &str = "pg_catalog";
+const INFORMATION_SCHEMA: &str = "information_schema";
+const OWN_TABLES: [&str; 3] = ["pg_matviews", "pg_indexes", "pg_user"];
+
+/// Each takes the oid of what it describes, and the next is its primary key's.
+const FIRST_USER_OID: u64 = 16_384;
+
+pub(super) static STATIC_TABLES: LazyLock<Arc<PgCatalogStaticTables>> = LazyLock::new(|| {
+    Arc::new(PgCatalogStaticTables::try_new().expect("the library's own tables are readable"))
+});
+
+pub(super) fn claims(name: &Name) -> bool {
+    match name.schema.as_deref() {
+        Some(schema) => schema == PG_CATALOG || schema == INFORMATION_SCHEMA,
+        None => {
+            let name = name.relation.as_str();
+            name.starts_with("pg_")
+                && (PG_CATALOG_TABLES.contains(&name) || OWN_TABLES.contains(&name))
+        }
+    }
+}
+
+/// A relation, as the catalogs see it.
+pub(super) struct Class {
+    pub oid: i32,
+    pub namespace: i32,
+    pub schema: String,
+    pub name: String,
+    /// `relkind`.
+    kind: char,
+    columns: Vec<Attribute>,
+    /// Positions in `columns`.
+    key: Vec<usize>,
+    pub query: Option<String>,
+}
+
+struct Attribute {
+    name: String,
+    sql_type: Type,
+    not_null: bool,
+    default: Option<String>,
+}
+
+fn oid(id: u64) -> i32 {
+    (FIRST_USER_OID + id % (1 << 29) * 2) as i32
+}
+
+pub(super) fn namespaces(catalog: &Catalog) -> Vec<(i32, &str)> {
+    let fixed = [(11, PG_CATALOG), (98, INFORMATION_SCHEMA), (99, control::SCHEMA), (2200, PUBLIC)];
+    let playbooks = catalog.pipelines.iter().filter(|p| fixed.iter().all(|own| own.1 != p.name));
+    fixed.into_iter().chain(playbooks.map(|p| (oid(p.id), p.name.as_str()))).collect()
+}
+
+pub(super) fn classes(catalog: &Catalog) -> Result<Vec<Class>> {
+    let namespaces = namespaces(catalog);
+    let namespace = |name: &str| namespaces.iter().find(|n| n.1 == name).map_or(0, |n| n.0);
+    let mut classes: Vec<_> =
+        catalog.relations().map(|s| Class::new(s, namespace(&s.schema))).collect();
+    for (oid, (name, columns)) in (16_000..).step_by(2).zip(control::TABLES) {
+        let fields = build(columns, [])?.schema();
+        let attribute = |field: &Arc<arrow::datatypes::Field>| {
+            let sql_type = Type::from_arrow(field.data_type())?;
+            Ok(Attribute { name: field.name().clone(), sql_type, not_null: false, default: None })
+        };
+        classes.push(Class {
+            oid,
+            namespace: namespace(control::SCHEMA),
+            schema: control::SCHEMA.into(),
+            name: name.into(),
+            kind: 'v',
+            columns: fields.fields().iter().map(attribute).collect::<Result<_>>()?,
+            key: Vec::new(),
+            query: None,
+        });
+    }
+    Ok(classes)
+}
+
+impl Class {
+    fn new(stored: &Stored, namespace: i32) -> Self {
+        let attribute = |&column: &usize| Attribute {
+            name: stored.columns[column].name.clone(),
+            sql_type: stored.types[column].clone(),
+            not_null: stored.refuses_null(column),
+            default: stored.default_of(column).map(Into::into),
+        };
+        let key = stored.primary_key().filter(|_| !stored.is_view()).unwrap_or_default();
+        Self {
+            oid: oid(stored.relation.node),
+            namespace,
+            schema: stored.schema.clone(),
+            name: stored.name.clone(),
+            kind: if stored.is_view() { 'm' } else { 'r' },
+            columns: stored.visible.iter().map(attribute).collect(),
+            key: key.iter().filter_map(|k| stored.visible.iter().position(|v| v == k)).collect(),
+            query: stored.query.clone(),
+        }
+    }
+
+    pub(super) fn has_key(&self) -> bool {
+        !self.key.is_empty()
+    }
+
+    /// The oid of its primary key's index and constraint.
+    pub(super) fn key_oid(&self) -> i32 {
+        self.oid + 1
+    }
+
+    fn key_name(&self) -> String {
+        format!("{}_pkey", self.name)
+    }
+
+    pub(super) fn key_columns(&self) -> String {
+        let names =
+            self.key.iter().map(|&k| super::compatibility::quote_ident(&self.columns[k].name));
+        names.collect::<Vec<_>>().join(", ")
+    }
+
+    pub(super) fn index_definition(&self) -> String {
+        let (name, columns) = (self.key_name(), self.key_columns());
+        format!(
+            "CREATE UNIQUE INDEX {name} ON {}.{} USING btree ({columns})",
+            self.schema, self.name
+        )
+    }
+
+    fn key_numbers(&self) -> String {
+        let numbers: Vec<_> = self.key.iter().map(|k| (k + 1).to_string()).collect();
+        format!("{{{}}}", numbers.join(","))
+    }
+}
+
+pub(super) fn table(scope: &Scope, name: &Name) -> Result<Option<Arc<dyn TableProvider>>> {
+    let classes = classes(&scope.catalog)?;
+    let made = match name.schema.as_deref() {
+        Some(INFORMATION_SCHEMA) => information_schema(scope, &classes, &name.relation),
+        _ => pg_catalog(scope, &classes, &name.relation),
+    };
+    match made {
+        Some((columns, rows)) => build(columns, rows).map(Some),
+        None if name.schema.as_deref() == Some(INFORMATION_SCHEMA) => Ok(None),
+        None => {
+            let nothing: Arc<dyn CatalogProviderList> = Arc::new(MemoryCatalogProviderList::new());
+            PgCatalogSchemaProvider::try_new(nothing, STATIC_TABLES.clone(), EmptyContextProvider)
+                .and_then(|library| library.build_table_by_name(&name.relation))
+                .and_then(|table| table.map(|table| table.try_into_table_provider()).transpose())
+                .map_err(query::error)
+        }
+    }
+}
+
+/// Each column of each relation, with its number.
+fn attributes(classes: &[Class]) -> impl Iterator<Item = (&Class, usize, &Attribute)> {
+    classes.iter().flat_map(|c| (1..).zip(&c.columns).map(move |(number, a)| (c, number, a)))
+}
+
+fn pg_catalog(scope: &Scope, classes: &[Class], name: &str) -> Option<(&'static str, Vec<Row>)> {
+    let user = &scope.variables.user;
+    let keyed = || classes.iter().filter(|class| class.has_key());
+    let of_kind = |kind| classes.iter().filter(move |class| class.kind == kind);
+    Some(match name {
+        "pg_namespace" => (
+            "oid int, nspname, nspowner int = 10, nspacl text[]",
+            namespaces(&scope.catalog).iter().map(|(oid, name)| row(&[oid, name])).collect(),
+        ),
+        "pg_class" => (
+            "oid int, relname, relnamespace int, relkind, relnatts smallint, relhasindex bool, \
+             reltype int = 0, reloftype int = 0, relowner int = 10, relam int = 0, \
+             relfilenode int = 0, reltablespace int = 0, relpages int = 0, reltuples real = -1, \
+             reltoastrelid int = 0, relisshared bool = f, relpersistence text = p, \
+             relchecks smallint = 0, relhasrules bool = f, relhastriggers bool = f, \
+             relhassubclass bool = f, relrowsecurity bool = f, relforcerowsecurity bool = f, \
+             relispopulated bool = t, relreplident text = d, relispartition bool = f, \
+             relacl text[], reloptions text[], relpartbound",
+            (classes.iter())
+                .map(|c| {
+                    row(&[&c.oid, &c.name, &c.namespace, &c.kind, &c.columns.len(), &c.has_key()])
+                })
+                .chain(keyed().map(|c| {
+                    row(&[&c.key_oid(), &c.key_name(), &c.namespace, &'i', &c.key.len(), &false])
+                }))
+                .collect(),
+        ),
+        "pg_attribute" => (
+            "attrelid int, attnum smallint, attname, atttypid int, attlen smallint, atttypmod int, \
+             attnotnull bool, atthasdef bool, attndims int = 0, attstattarget int = -1, \
+             attstorage text = p, attcompression text =, attidentity text =, attgenerated text =, \
+             attisdropped bool = f, attislocal bool = t, attinhcount int = 0, attcollation int = 0, \
+             atthasmissing bool = f, attacl text[], attoptions text[], attfdwoptions text[]",
+            (attributes(classes))
+                .map(|(c, number, Attribute { name, sql_type: t, not_null, default })| {
+                    let (size, has_default) = (type_size(t), default.is_some());
+                    row(&[
+                        &c.oid,
+                        &number,
+                        name,
+                        &t.oid(),
+                        &size,
+                        &t.typmod(),
+                        not_null,
+                        &has_default,
+                    ])
+                })
+                .collect(),
+        ),
+        "pg_attrdef" => (
+            "adrelid int, adnum smallint, adbin, oid int = 0",
+            (attributes(classes))
+                .filter_map(|(c, number, a)| Some(row(&[&c.oid, &number, a.default.as_ref()?])))
+                .collect(),
+        ),
+        "pg_index" => (
+            "indexrelid int, indrelid int, indnatts smallint, indnkeyatts smallint, \
+             indkey smallint[], indisunique bool = t, indisprimary bool = t, \
+             indnullsnotdistinct bool = f, indisexclusion bool = f, indimmediate bool = t, \
+             indisclustered bool = f, indisvalid bool = t, indisready bool = t, indislive bool = t, \
+             indisreplident bool = f, indoption smallint[], indexprs, indpred",
+            (keyed().map(|c| {
+                row(&[&c.key_oid(), &c.oid, &c.key.len(), &c.key.len(), &c.key_numbers()])
+            }))
+            .collect(),
+        ),
+        "pg_constraint" => (
+            "oid int, conindid int, conname, connamespace int, conrelid int, conkey smallint[], \
+             contype text = p, condeferrable bool = f, condeferred bool = f, convalidated bool = t, \
+             conperiod bool = f, contypid int = 0, conparentid int = 0, confrelid int = 0, \
+             confupdtype, confdeltype, confmatchtype, confkey smallint[], conbin",
+            keyed()
+                .map(|c| {
+                    let oid = c.key_oid();
+                    row(&[&oid, &oid, &c.key_name(), &c.namespace, &c.oid, &c.key_numbers()])
+                })
+                .collect(),
+        ),
+        "pg_tables" => (
+            "schemaname, tablename, tableowner, hasindexes bool, tablespace, hasrules bool = f, \
+             hastriggers bool = f, rowsecurity bool = f",
+            of_kind('r').map(|c| row(&[&c.schema, &c.name, user, &c.has_key()])).collect(),
+        ),
+        "pg_matviews" => (
+            "schemaname, matviewname, matviewowner, definition, tablespace, hasindexes bool = f, \
+             ispopulated bool = t",
+            (of_kind('m')
+                .map(|c| row(&[&c.schema, &c.name, user, &c.query.as_deref().unwrap_or(NULL)])))
+            .collect(),
+        ),
+        "pg_indexes" => (
+            "schemaname, tablename, indexname, indexdef, tablespace",
+            keyed()
+                .map(|c| row(&[&c.schema, &c.name, &c.key_name(), &c.index_definition()]))
+                .collect(),
+        ),
+        "pg_database" => (
+            "datname, oid int = 5, datdba int = 10, encoding int = 6, datlocprovider text = c, \
+             datcollate text = C, datctype text = C, daticulocale, datistemplate bool = f, \
+             datallowconn bool = t, datconnlimit int = -1, dattablespace int = 1663, datacl text[]",
+            vec![row(&[&scope.variables.database])],
+        ),
+        "pg_roles" => (
+            "rolname, oid int = 10, rolsuper bool = f, rolinherit bool = t, rolcreaterole bool = f, \
+             rolcreatedb bool = f, rolcanlogin bool = t, rolreplication bool = f, \
+             rolbypassrls bool = f, rolconnlimit int = -1, rolvaliduntil timestamptz",
+            vec![row(&[user])],
+        ),
+        "pg_user" => ("usename, usesysid int = 10, usesuper bool = f", vec![row(&[user])]),
+        "pg_settings" => (
+            "name, setting",
+            scope.variables.all().iter().map(|(name, value)| row(&[name, value])).collect(),
+        ),
+        _ => return None,
+    })
+}
+
+fn information_schema(
+    scope: &Scope,
+    classes: &[Class],
+    name: &str,
+) -> Option<(&'static str, Vec<Row>)> {
+    let database = &scope.variables.database;
+    let keyed = || classes.iter().filter(|class| class.has_key());
+    Some(match name {
+        "schemata" => (
+            "catalog_name, schema_name, schema_owner",
+            (namespaces(&scope.catalog)
+                .iter()
+                .map(|n| row(&[database, &n.1, &scope.variables.user])))
+            .collect(),
+        ),
+        "tables" => (
+            "table_catalog, table_schema, table_name, table_type",
+            (classes.iter())
+                .map(|c| {
+                    let kind = match c.kind {
+                        'r' => "BASE TABLE",
+                        'm' => "MATERIALIZED VIEW",
+                        _ => "VIEW",
+                    };
+                    row(&[database, &c.schema, &c.name, &kind])
+                })
+                .collect(),
+        ),
+        "columns" => (
+            "table_catalog, table_schema, table_name, column_name, ordinal_position int, \
+             column_default, is_nullable, data_type, numeric_precision int, numeric_scale int, \
+             character_maximum_length int",
+            (attributes(classes))
+                .map(|(c, number, a)| {
+                    let nullable = if a.not_null { "NO" } else { "YES" };
+                    let default = a.default.as_deref().unwrap_or(NULL);
+                    let mut row =
+                        row(&[database, &c.schema, &c.name, &a.name, &number, &default, &nullable]);
+                    row.extend(standard_type(&a.sql_type));
+                    row
+                })
+                .collect(),
+        ),
+        "table_constraints" => (
+            "constraint_catalog, constraint_schema, constraint_name, table_catalog, table_schema, \
+             table_name, constraint_type text = PRIMARY KEY",
+            (keyed()
+                .map(|c| row(&[database, &c.schema, &c.key_name(), database, &c.schema, &c.name])))
+            .collect(),
+        ),
+        "key_column_usage" => (
+            "constraint_catalog, constraint_schema, constraint_name, table_catalog, table_schema, \
+             table_name, column_name, ordinal_position int",
+            (keyed().flat_map(|c| (1..).zip(&c.key).map(move |(number, &k)| (c, number, k))))
+                .map(|(c, number, k)| {
+                    let (schema, column) = (&c.schema, &c.columns[k].name);
+                    row(&[
+                        database,
+                        schema,
+                        &c.key_name(),
+                        database,
+                        schema,
+                        &c.name,
+                        column,
+                        &number,
+                    ])
+                })
+                .collect(),
+        ),
+        _ => return None,
+    })
+}
+
+/// A type's name in the SQL standard, with its precision and scale if it has them.
+fn standard_type(sql_type: &Type) -> Row {
+    match sql_type {
+        Type::Decimal { precision, scale } => row(&[&"numeric", precision, scale]),
+        Type::Time | Type::Timestamp => row(&[&format!("{sql_type} without time zone")]),
+        Type::TimestampTz => row(&[&"timestamp with time zone"]),
+        Type::Array(_) => row(&[&"ARRAY"]),
+        other => row(&[other]),
+    }
+}

@@ -1,0 +1,129 @@
+//! Passes a write to the worker that owns its table.
+
+use std::collections::HashMap;
+
+use noetl_core::{Error, Result};
+use noetl_net::{Channel, MAX_MESSAGE_BYTES, Security};
+use noetl_proto::{ExecuteRequest, execute_response::Part, sql_client::SqlClient};
+use parking_lot::Mutex;
+
+use super::Write;
+use crate::{
+    query::{Output, Rows},
+    session::{Outcome, Session},
+    sql::{Parameter, quoted},
+};
+
+const MAX_PEERS: usize = 64;
+
+/// Connections to other workers, by address.
+#[derive(Default)]
+pub(crate) struct Peers(Mutex<HashMap<String, Channel>>);
+
+impl Peers {
+    fn client(&self, security: &Security, address: &str) -> Result<SqlClient<Channel>> {
+        let mut channels = self.0.lock();
+        if !channels.contains_key(address) {
+            if channels.len() == MAX_PEERS {
+                channels.clear();
+            }
+            channels.insert(address.to_owned(), security.channel(address)?);
+        }
+        Ok(SqlClient::new(channels[address].clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
+    }
+}
+
+pub(super) async fn forward(
+    session: &Session,
+    owner: &str,
+    text: &str,
+    write: Write<'_>,
+    parameters: &[Parameter],
+) -> Result<Outcome> {
+    let request = request(session, text, write, parameters)?;
+    if request.sql.len() + request.copy_data.len() >= MAX_MESSAGE_BYTES {
+        return Err(Error::exhausted(format!(
+            "a write of more than {} MB cannot be passed to the table's owner, {owner}: \
+             connect to that worker, or split it",
+            MAX_MESSAGE_BYTES >> 20
+        )));
+    }
+    let shared = &session.shared;
+    let mut client = shared.peers.client(shared.engine.security(), owner)?;
+    let failed = |status| failure(owner, &status).unwrap_or_else(|| status.into());
+    let mut responses = client.execute(request).await.map_err(failed)?.into_inner();
+
+    let (mut columns, mut batches, mut tag) = (None, Vec::new(), String::new());
+    while let Some(response) = responses.message().await.map_err(failed)? {
+        match response.part {
+            Some(Part::Columns(given)) => {
+                let output = |column: noetl_proto::Column| {
+                    Ok(Output { sql_type: column.r#type.parse()?, name: column.name })
+                };
+                columns = Some(given.columns.into_iter().map(output).collect::<Result<_>>()?);
+            }
+            Some(Part::Arrow(batch)) => batches.push(noetl_types::ipc::decode(batch)?.into()),
+            Some(Part::Tag(last)) => tag = last,
+            Some(Part::Rows(_)) | None => {}
+        }
+    }
+    let shown = shared.reach_latest().await;
+    shown.map_err(|error| {
+        Error::failed(format!(
+            "the write is committed, but this worker does not show it yet: {error}"
+        ))
+    })?;
+    Ok(match columns {
+        Some(columns) => Outcome::Rows(Rows::ready(columns, batches).tagged(tag)),
+        None => Outcome::Done(tag),
+    })
+}
+
+fn request(
+    session: &Session,
+    text: &str,
+    write: Write<'_>,
+    parameters: &[Parameter],
+) -> Result<ExecuteRequest> {
+    let variables = &session.variables;
+    let mut sql = String::new();
+    if !variables.search_path.is_empty() {
+        let path: Vec<_> = variables.search_path.iter().map(|schema| quoted(schema)).collect();
+        sql += &format!("SET search_path = {};", path.join(", "));
+    }
+    if let Some(timeout) = variables.statement_timeout {
+        sql += &format!("SET statement_timeout = {};", timeout.as_millis());
+    }
+    let parameters = parameters.iter().map(|parameter| noetl_proto::Parameter {
+        r#type: parameter.sql_type.as_ref().map(ToString::to_string).unwrap_or_default(),
+        text: parameter.text.clone(),
+    });
+    Ok(ExecuteRequest {
+        sql: sql + text,
+        parameters: parameters.collect(),
+        arrow: true,
+        forwarded: true,
+        copy_data: if let Write::Copy(copied) = write {
+            copied.encode()?
+        } else {
+            Default::default()
+        },
+    })
+}
+
+/// Tells a broken connection from the owner's own answer, which has a SQLSTATE.
+fn failure(owner: &str, status: &tonic::Status) -> Option<Error> {
+    let error = Error::from(status.clone());
+    if error.sqlstate().is_some() {
+        return None;
+    }
+    let causes = std::iter::successors(std::error::Error::source(status), |cause| cause.source());
+    let refused = (causes.filter_map(|cause| cause.downcast_ref::<std::io::Error>()))
+        .any(|cause| cause.kind() == std::io::ErrorKind::ConnectionRefused);
+    Some(if refused {
+        Error::conflict(format!("the table's owner, {owner}, is down; nothing was written"))
+    } else {
+        let message = format!("the outcome of the write is unknown: its owner, {owner}: {error}");
+        Error::unavailable(message).with_sqlstate("40003")
+    })
+}

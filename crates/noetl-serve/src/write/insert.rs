@@ -1,0 +1,255 @@
+//! The rows that INSERT and COPY add. A row with a key that exists replaces the old one, unless
+//! `ON CONFLICT` says otherwise or the table is append-only.
+
+use std::{ops::ControlFlow, sync::Arc};
+
+use arrow::{
+    array::{Array, ArrayRef, BooleanArray, FixedSizeBinaryArray, new_null_array},
+    compute::concat,
+    datatypes::{DataType, Field, Schema},
+};
+use datafusion::sql::sqlparser::ast::{
+    ConflictTarget, Expr, Insert, OnConflictAction, OnInsert, Parens, Query, SetExpr, Visit,
+    visit_relations,
+};
+use noetl_core::{Context, Error, Result};
+use noetl_types::{ColumnBuilder, ColumnWriter, Type};
+
+use super::{
+    Changes,
+    overlay::{KeySet, Keys},
+    target::{GIVEN, Target},
+    update,
+};
+use crate::{
+    catalog::Stored,
+    copy::Copied,
+    query::{Batch, Evident, suggest},
+    sql::{self, constant, folded, is_default_keyword, quoted, syntax_error, unsupported},
+};
+
+/// How many values that are not constants one query works out.
+const EXPRESSIONS_PER_QUERY: usize = 200;
+
+type ValueRows = [Parens<Vec<Expr>>];
+
+pub(super) fn reads_tables(insert: &Insert) -> bool {
+    insert.on.is_some() || visit_relations(&insert.source, |_| ControlFlow::Break(())).is_break()
+}
+
+fn plain_values(source: &Query) -> Option<&ValueRows> {
+    let plain = source.with.is_none() && source.order_by.is_none() && source.limit_clause.is_none();
+    match &*source.body {
+        SetExpr::Values(values) if plain && source.fetch.is_none() => Some(&values.rows),
+        _ => None,
+    }
+}
+
+/// The columns that `width` values go to.
+fn filled_columns(stored: &Stored, insert: &Insert, width: usize) -> Result<Vec<usize>> {
+    let names: Vec<_> = insert.columns.iter().map(sql::last_part).collect();
+    let mut columns = stored.listed_columns(&names)?;
+    if width > columns.len() || width < names.len() {
+        let count = columns.len();
+        return Err(syntax_error(format!("INSERT has {width} values for {count} columns")));
+    }
+    columns.truncate(width);
+    Ok(columns)
+}
+
+/// Types the parameters that stand for whole values. It answers with a query for the rest.
+pub(super) fn suggest_types(
+    stored: &Stored,
+    insert: &Insert,
+    types: &mut [Option<Type>],
+) -> Result<Option<Box<Query>>> {
+    let Some(source) = &insert.source else { return Ok(None) };
+    let _ = source.visit(&mut Evident(types));
+    let Some(rows) = plain_values(source) else { return Ok(Some(source.clone())) };
+    for row in rows {
+        let columns = filled_columns(stored, insert, row.content.len())?;
+        for (value, column) in row.content.iter().zip(columns) {
+            suggest(types, value, &stored.types[column]);
+        }
+    }
+    Ok(types.contains(&None).then(|| source.clone()))
+}
+
+pub(super) async fn insert(target: &mut Target<'_>, insert: &Insert) -> Result<Changes> {
+    let (columns, given) = match &insert.source {
+        None => (Vec::new(), vec![Batch { columns: Vec::new(), rows: 1 }]),
+        Some(source) => match plain_values(source) {
+            Some(rows) => {
+                let width = rows.first().map_or(0, |row| row.content.len());
+                let columns = filled_columns(&target.stored, insert, width)?;
+                let batch = values(target, rows, &columns).await?;
+                (columns, vec![batch])
+            }
+            None => {
+                let (outputs, batches) = target.collect(source.clone()).await?;
+                (filled_columns(&target.stored, insert, outputs.len())?, batches)
+            }
+        },
+    };
+    let rows = complete(target, &columns, &given).await?;
+    match &insert.on {
+        None => add(target, rows).await,
+        Some(on) => resolve_conflicts(target, rows, on).await,
+    }
+}
+
+pub(super) async fn copy(target: &mut Target<'_>, copied: &Copied) -> Result<Changes> {
+    let columns = target.stored.listed_columns(&copied.columns)?;
+    let rows = complete(target, &columns, &copied.batches).await?;
+    add(target, rows).await
+}
+
+async fn add(target: &Target<'_>, written: Vec<Batch>) -> Result<Changes> {
+    if target.stored.append_only && target.stored.primary_key().is_some() {
+        let taken = Keys::new(&target.stored).set(&target.existing(&written).await?)?;
+        target.check_unique(&written, taken)?;
+    }
+    Ok(Changes { deleted: Vec::new(), written })
+}
+
+async fn values(target: &Target<'_>, rows: &ValueRows, columns: &[usize]) -> Result<Batch> {
+    if rows.iter().any(|row| row.content.len() != columns.len()) {
+        return Err(syntax_error("VALUES lists must all be the same length"));
+    }
+    let mut arrays = Vec::with_capacity(columns.len());
+    for (position, &column) in columns.iter().enumerate() {
+        let default = target.default_expr(column)?;
+        let cells = rows.iter().map(|row| &row.content[position]);
+        let cells: Vec<_> =
+            cells.map(|c| if is_default_keyword(c) { &default } else { c }).collect();
+        arrays.push(column_of(target, &cells, column).await?);
+    }
+    Ok(Batch { columns: arrays, rows: rows.len() })
+}
+
+/// One column of a VALUES list. Each value is cast to the column's type by itself.
+async fn column_of(target: &Target<'_>, cells: &[&Expr], column: usize) -> Result<ArrayRef> {
+    let sql_type = &target.stored.types[column];
+    let constants: Vec<_> =
+        cells.iter().map(|c| constant(c, sql_type, target.parameters)).collect();
+    let others = cells.iter().zip(&constants).filter(|pair| pair.1.is_none());
+    let others: Vec<&Expr> = others.map(|pair| *pair.0).collect();
+    let mut computed = Vec::with_capacity(others.len());
+    for chunk in others.chunks(EXPRESSIONS_PER_QUERY) {
+        let items = chunk.iter().enumerate().map(|(i, &expr)| sql::select_item(expr.clone(), i));
+        let query = sql::select_from_template("SELECT 1", |s| s.projection = items.collect())?;
+        match &target.collect(query).await?.1[..] {
+            [row] if row.rows == 1 => {
+                for value in &row.columns {
+                    computed.push(ColumnWriter::new(&target.assign(value, column)?)?.string(0));
+                }
+            }
+            _ => return Err(unsupported("a set-returning function in VALUES")),
+        }
+    }
+
+    let mut computed = computed.into_iter();
+    let mut builder = ColumnBuilder::new(sql_type, cells.len());
+    for constant in constants {
+        match constant.unwrap_or_else(|| computed.next().flatten().map(Into::into)) {
+            Some(text) => builder.push_text(&text).with_context(|| target.place(column))?,
+            None => builder.push_null(),
+        }
+    }
+    Ok(builder.finish())
+}
+
+/// Makes whole rows out of values for some of the columns.
+async fn complete(
+    target: &mut Target<'_>,
+    columns: &[usize],
+    given: &[Batch],
+) -> Result<Vec<Batch>> {
+    let stored = target.stored.clone();
+    let total = given.iter().map(|batch| batch.rows).sum();
+    let mut whole: Vec<_> = given.iter().map(|b| Batch { columns: vec![], rows: b.rows }).collect();
+    for column in (0..stored.columns.len()).filter(|_| total > 0) {
+        if let Some(position) = columns.iter().position(|&c| c == column) {
+            for (batch, given) in whole.iter_mut().zip(given) {
+                batch.columns.push(target.assign(&given.columns[position], column)?);
+            }
+            continue;
+        }
+        let (values, mut offset) = (defaults(target, column, total).await?, 0);
+        for batch in &mut whole {
+            batch.columns.push(values.slice(offset, batch.rows));
+            offset += batch.rows;
+        }
+    }
+    whole.retain(|batch| batch.rows > 0);
+    Ok(whole)
+}
+
+async fn defaults(target: &mut Target<'_>, column: usize, rows: usize) -> Result<ArrayRef> {
+    let sql_type = target.stored.types[column].clone();
+    if target.stored.columns[column].hidden && sql_type == Type::Uuid {
+        return row_ids(rows);
+    }
+    if target.stored.default_of(column).is_none() {
+        return Ok(new_null_array(&sql_type.arrow(), rows));
+    }
+    let default = target.default_expr(column)?;
+    if constant(&default, &sql_type, &[]).is_some() {
+        return column_of(target, &vec![&default; rows], column).await;
+    }
+    // Over as many rows as are needed, so that a volatile default differs from row to row.
+    let schema = Arc::new(Schema::new(vec![Field::new(GIVEN, DataType::Boolean, true)]));
+    let blank = Batch { columns: vec![Arc::new(BooleanArray::new_null(rows))], rows };
+    target.provide_rows(GIVEN, schema, [blank])?;
+    let query = sql::select_from_template(&format!("SELECT 1 FROM {}", quoted(GIVEN)), |select| {
+        select.projection = vec![sql::select_item(default, 0)];
+    })?;
+    let batches = target.collect(query).await?.1;
+    let parts: Vec<&dyn Array> = batches.iter().map(|batch| batch.columns[0].as_ref()).collect();
+    match concat(&parts)? {
+        values if values.len() == rows => target.assign(&values, column),
+        _ => Err(unsupported("a set-returning function as a default")),
+    }
+}
+
+/// Keys for a table that has no primary key: the time, a random number and a count.
+fn row_ids(rows: usize) -> Result<ArrayRef> {
+    let first = (noetl_core::now_micros() as u128) << 72 | rand::random::<u128>() >> 57;
+    let ids = (0..rows as u128).map(|row| (first + row).to_be_bytes());
+    Ok(Arc::new(FixedSizeBinaryArray::try_from_iter(ids)?))
+}
+
+async fn resolve_conflicts(
+    target: &mut Target<'_>,
+    rows: Vec<Batch>,
+    on: &OnInsert,
+) -> Result<Changes> {
+    let OnInsert::OnConflict(on) = on else { return Err(unsupported("ON DUPLICATE KEY")) };
+    let stored = target.stored.clone();
+    if let Some(ConflictTarget::Columns(names)) = &on.conflict_target {
+        let columns = stored.listed_columns(&names.iter().map(folded).collect::<Vec<_>>())?;
+        if columns.len() != stored.key.len() || !columns.iter().all(|c| stored.key.contains(c)) {
+            let message = "the columns of ON CONFLICT must be the table's primary key";
+            return Err(Error::invalid(message).with_sqlstate("42P10"));
+        }
+    }
+    rows.iter().try_for_each(|batch| super::check_not_null(&stored, batch))?;
+    let (keys, existing) = (Keys::new(&stored), target.existing(&rows).await?);
+    let mut taken = keys.set(&existing)?;
+    let fresh = rows.iter().map(|batch| keys.retain(batch, |key| taken.insert(key.into())));
+    let fresh = fresh.collect::<Result<Vec<_>>>()?;
+    let mut changes = match &on.action {
+        OnConflictAction::DoNothing => Changes::default(),
+        OnConflictAction::DoUpdate(action) => {
+            target.check_unique(&rows, KeySet::new()).map_err(|error| {
+                error
+                    .context("ON CONFLICT DO UPDATE cannot change a row twice")
+                    .with_sqlstate("21000")
+            })?;
+            update::on_conflict(target, existing, rows, action).await?
+        }
+    };
+    changes.written.extend(fresh);
+    target.check_unique(&changes.written, KeySet::new())?;
+    Ok(changes)
+}

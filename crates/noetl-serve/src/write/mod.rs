@@ -1,0 +1,306 @@
+//! INSERT, UPDATE, DELETE, TRUNCATE and COPY.
+//!
+//! A statement is worked out whole and checked, on the worker that owns the table's pipeline, and
+//! then handed over in one piece. Until then it can fail or be cancelled without a trace.
+
+mod forward;
+mod insert;
+mod overlay;
+mod target;
+mod update;
+
+use std::sync::Arc;
+
+use arrow::{
+    array::{Array, ArrayRef, Int16Array, RecordBatch},
+    datatypes::{DataType, Field, Schema},
+};
+use datafusion::sql::sqlparser::ast::{self, SelectItem, TableFactor, TableWithJoins};
+pub(crate) use forward::Peers;
+use futures::FutureExt;
+use noetl_core::{Error, ErrorKind, Result};
+use noetl_types::Type;
+pub(crate) use overlay::{Overlays, Uncommitted};
+use target::Target;
+
+use crate::{
+    Owner,
+    catalog::Stored,
+    copy::Copied,
+    query::{Batch, Output, Rows, Scope},
+    server,
+    session::{Outcome, Session},
+    sql::{Name, Parameter, folded, unsupported},
+};
+
+/// How often a statement starts again because its pipeline was deployed anew under it.
+const MAX_ATTEMPTS: u32 = 50;
+const RETRY_PAUSE: std::time::Duration = std::time::Duration::from_millis(10);
+
+const UPSERT: i16 = 0;
+const DELETE: i16 = 1;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Write<'a> {
+    Insert(&'a ast::Insert),
+    Update(&'a ast::Update),
+    Delete(&'a ast::Delete),
+    Truncate(&'a ast::ObjectName),
+    Copy(&'a Copied),
+}
+
+/// What a statement does to its table, as whole rows. The deletes come first.
+#[derive(Default)]
+struct Changes {
+    deleted: Vec<Batch>,
+    written: Vec<Batch>,
+}
+
+impl<'a> Write<'a> {
+    pub(crate) fn of(statement: &'a ast::Statement) -> Result<Option<Self>> {
+        Ok(Some(match statement {
+            ast::Statement::Insert(insert) => Self::Insert(insert),
+            ast::Statement::Update(update) => Self::Update(update),
+            ast::Statement::Delete(delete) => Self::Delete(delete),
+            ast::Statement::Truncate(truncate) => match &truncate.table_names[..] {
+                [table] => Self::Truncate(&table.name),
+                _ => return Err(unsupported("TRUNCATE of several tables at once")),
+            },
+            _ => return Ok(None),
+        }))
+    }
+
+    /// The table, and what the statement calls it.
+    fn table(self) -> Result<(Name, String)> {
+        let (name, alias) = match self {
+            Self::Insert(insert) => match &insert.table {
+                ast::TableObject::TableName(name) => {
+                    (Name::of(name)?, insert.table_alias.as_ref().map(|alias| &alias.alias))
+                }
+                _ => return Err(unsupported("INSERT into anything but a table")),
+            },
+            Self::Update(update) => plain_table(std::slice::from_ref(&update.table))?,
+            Self::Delete(delete) => match &delete.from {
+                ast::FromTable::WithFromKeyword(from) | ast::FromTable::WithoutKeyword(from) => {
+                    plain_table(from)?
+                }
+            },
+            Self::Truncate(name) => (Name::of(name)?, None),
+            Self::Copy(copied) => (copied.table.clone(), None),
+        };
+        let alias = alias.map_or_else(|| name.relation.clone(), folded);
+        Ok((name, alias))
+    }
+
+    pub(crate) fn returning(self) -> Option<&'a [SelectItem]> {
+        match self {
+            Self::Insert(insert) => insert.returning.as_deref(),
+            Self::Update(update) => update.returning.as_deref(),
+            Self::Delete(delete) => delete.returning.as_deref(),
+            Self::Truncate(_) | Self::Copy(_) => None,
+        }
+    }
+
+    fn reads_its_table(self, stored: &Stored) -> bool {
+        match self {
+            Self::Insert(insert) => stored.append_only || insert::reads_tables(insert),
+            Self::Copy(_) => stored.append_only,
+            _ => true,
+        }
+    }
+
+    /// The rows that the statement counts and returns.
+    fn affected(self, changes: &Changes) -> &[Batch] {
+        match self {
+            Self::Delete(_) | Self::Truncate(_) => &changes.deleted,
+            _ => &changes.written,
+        }
+    }
+
+    fn tag(self, changes: &Changes) -> String {
+        let count: usize = self.affected(changes).iter().map(|batch| batch.rows).sum();
+        match self {
+            Self::Insert(_) => format!("INSERT 0 {count}"),
+            Self::Update(_) => format!("UPDATE {count}"),
+            Self::Delete(_) => format!("DELETE {count}"),
+            Self::Truncate(_) => "TRUNCATE TABLE".to_owned(),
+            Self::Copy(_) => format!("COPY {count}"),
+        }
+    }
+
+    async fn changes(self, target: &mut Target<'_>) -> Result<Changes> {
+        let changes = match self {
+            Self::Insert(insert) => insert::insert(target, insert).await?,
+            Self::Copy(copied) => insert::copy(target, copied).await?,
+            Self::Update(statement) => update::update(target, statement).await?,
+            Self::Delete(statement) => update::delete(target, Some(statement)).await?,
+            Self::Truncate(_) => update::delete(target, None).await?,
+        };
+        changes.written.iter().try_for_each(|batch| check_not_null(&target.stored, batch))?;
+        Ok(changes)
+    }
+}
+
+fn plain_table(from: &[TableWithJoins]) -> Result<(Name, Option<&ast::Ident>)> {
+    match from {
+        [
+            TableWithJoins { relation: TableFactor::Table { name, alias, args: None, .. }, joins },
+        ] if joins.is_empty() => Ok((Name::of(name)?, alias.as_ref().map(|alias| &alias.name))),
+        _ => Err(unsupported("writing anything but one table")),
+    }
+}
+
+/// The node that takes a table's writes.
+pub(crate) fn writes_node(stored: &Stored) -> Result<u64> {
+    stored.relation.writes_node.ok_or_else(|| {
+        let why = if stored.is_view() { "it is a view" } else { "its upstream step fills it" };
+        let message = format!("cannot write to \"{}.{}\": {why}", stored.schema, stored.name);
+        Error::invalid(message).with_sqlstate("42809")
+    })
+}
+
+/// Runs a write, and returns once this worker shows it.
+pub(crate) async fn run(
+    session: &Session,
+    text: &str,
+    write: Write<'_>,
+    parameters: &[Parameter],
+) -> Result<Outcome> {
+    let (name, limit) = (write.table()?.0, session.limit());
+    let mut attempt = 1;
+    loop {
+        let stored = session.scope()?.relation(&name)?;
+        writes_node(&stored)?;
+        let outcome = match limit.run(session.shared.engine.owner(stored.pipeline)).await? {
+            Owner::Here { generation } => {
+                run_here(session, stored.relation.node, generation, write, parameters).await
+            }
+            Owner::At(_) if session.forwarded => {
+                return Err(Error::conflict("the table has another owner by now"));
+            }
+            Owner::At(address) => {
+                forward::forward(session, &address, text, write, parameters).await
+            }
+        };
+        match outcome {
+            Err(error) if error.kind() == ErrorKind::Conflict && attempt < MAX_ATTEMPTS => {
+                tokio::time::sleep(RETRY_PAUSE * attempt).await;
+                attempt += 1;
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+/// `Conflict` means that nothing was applied, and that the statement may start again.
+async fn run_here(
+    session: &Session,
+    node: u64,
+    generation: u64,
+    write: Write<'_>,
+    parameters: &[Parameter],
+) -> Result<Outcome> {
+    let overlay = session.shared.overlays.of(node);
+    let turn = session.limit().run(async { Ok(overlay.turn.lock().await) }).await?;
+    let (pending, last_commit) = overlay.pending(generation)?;
+    let mut target = Target::new(session.scope()?, write, parameters)?;
+    let stored = target.stored.clone();
+    if stored.relation.node != node {
+        return Err(Error::conflict("the table has been replaced"));
+    }
+    if !pending.is_empty() && write.reads_its_table(&stored) {
+        target.scope.uncommitted = Some((node, Arc::new(Uncommitted::new(&stored, &pending)?)));
+    }
+    let changes = Arc::new(write.changes(&mut target).await?);
+    let outcome = match write.returning() {
+        Some(items) => {
+            let query = target.returning(items, write.affected(&changes))?;
+            let (columns, batches) = target.collect(query).await?;
+            Outcome::Rows(Rows::ready(columns, batches).tagged(write.tag(&changes)))
+        }
+        None => Outcome::Done(write.tag(&changes)),
+    };
+
+    let rows = feed(&stored, &changes)?;
+    let memory = target.into_memory();
+    if rows.is_empty() {
+        drop(turn);
+        // That no row matched is true only if the writes that it saw do commit.
+        if let Some(commit) = last_commit {
+            commit.await.map_err(|error| error.with_kind(ErrorKind::Conflict))?;
+        }
+        return Ok(outcome);
+    }
+    let engine = &session.shared.engine;
+    let epoch = engine.write(stored.pipeline, generation, writes_node(&stored)?, rows).await?;
+    let commit = epoch.map(|epoch| epoch.map(drop)).boxed().shared();
+    overlay.push(changes.clone(), commit.clone());
+    drop(turn);
+    let committed = server::spawn(async move {
+        let _memory = memory;
+        commit.await.inspect(|()| overlay.committed(&changes))
+    });
+    // Whatever the cause, a statement that was handed over must not start again.
+    committed.await?.map_err(|error| match error.kind() {
+        ErrorKind::Conflict => error.with_kind(ErrorKind::Unavailable),
+        _ => error,
+    })?;
+    Ok(outcome)
+}
+
+/// The changes as a Writes node takes them.
+fn feed(stored: &Stored, changes: &Changes) -> Result<Vec<RecordBatch>> {
+    let op = Arc::new(Field::new("_op", DataType::Int16, true));
+    let fields: Vec<_> = stored.arrow.fields().iter().cloned().chain([op]).collect();
+    let schema = Arc::new(Schema::new(fields));
+    let deleted = changes.deleted.iter().map(|batch| (batch, DELETE));
+    let all = deleted.chain(changes.written.iter().map(|batch| (batch, UPSERT)));
+    all.filter(|(batch, _)| batch.rows > 0)
+        .map(|(batch, op)| {
+            let op: ArrayRef = Arc::new(Int16Array::from_value(op, batch.rows));
+            let columns = batch.columns.iter().cloned().chain([op]).collect();
+            Ok(RecordBatch::try_new(schema.clone(), columns)?)
+        })
+        .collect()
+}
+
+fn check_not_null(stored: &Stored, batch: &Batch) -> Result<()> {
+    for (index, column) in batch.columns.iter().enumerate() {
+        if column.null_count() > 0
+            && stored.refuses_null(index)
+            && let Some(row) = (0..batch.rows).find(|&row| column.is_null(row))
+        {
+            let message = format!(
+                "null value in column \"{}\" of relation \"{}\" violates not-null constraint: row {}",
+                stored.columns[index].name,
+                stored.name,
+                noetl_types::row_text(&batch.pick(&stored.visible).columns, row),
+            );
+            return Err(Error::failed(message).with_sqlstate("23502"));
+        }
+    }
+    Ok(())
+}
+
+/// Fills in the types of a write's parameters, and answers with the columns that it returns.
+pub(crate) async fn describe(
+    scope: Scope<'_>,
+    write: Write<'_>,
+    types: &mut [Option<Type>],
+) -> Result<Option<Vec<Output>>> {
+    let mut target = Target::new(scope, write, &[])?;
+    if types.iter().any(Option::is_none) {
+        let query = match write {
+            Write::Insert(insert) => insert::suggest_types(&target.stored, insert, types)?,
+            Write::Update(statement) => Some(update::suggest_types(&mut target, statement, types)?),
+            Write::Delete(statement) => Some(update::deleted(&mut target, Some(statement))?),
+            Write::Truncate(_) | Write::Copy(_) => None,
+        };
+        if let Some(query) = query {
+            target.scope.infer_parameters(query, types).await;
+        }
+    }
+    let Some(items) = write.returning() else { return Ok(None) };
+    let query = target.returning(items, &[])?;
+    target.scope.describe(query, types).await.map(Some)
+}

@@ -1,0 +1,158 @@
+//! Each table's writes that the pipeline has taken and not yet committed.
+//!
+//! Statements take turns on a table, but a turn ends before the commit. So the next statement reads
+//! the committed rows with these laid over them. It takes the overlay first and the committed version
+//! second, and a write leaves the overlay only once it is committed, so it misses none.
+
+use std::{
+    collections::{HashMap, HashSet, VecDeque},
+    sync::Arc,
+};
+
+use arrow::{array::BooleanArray, compute::filter};
+use futures::future::{BoxFuture, Shared};
+use noetl_codec::{KeyCodec, Rows};
+use noetl_core::{Error, Result};
+use parking_lot::Mutex;
+
+use super::Changes;
+use crate::{catalog::Stored, query::Batch};
+
+/// Ends when a statement is committed.
+pub(super) type Commit = Shared<BoxFuture<'static, Result<()>>>;
+
+/// By the node that stores the table.
+#[derive(Default)]
+pub(crate) struct Overlays(Mutex<HashMap<u64, Arc<Overlay>>>);
+
+impl Overlays {
+    pub(super) fn of(&self, node: u64) -> Arc<Overlay> {
+        let mut tables = self.0.lock();
+        tables.retain(|_, table| {
+            Arc::strong_count(table) > 1 || !table.pending.lock().statements.is_empty()
+        });
+        tables.entry(node).or_default().clone()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Overlay {
+    pub turn: tokio::sync::Mutex<()>,
+    pending: Mutex<Pending>,
+}
+
+#[derive(Default)]
+struct Pending {
+    generation: u64,
+    /// Oldest first.
+    statements: VecDeque<(Arc<Changes>, Commit)>,
+}
+
+impl Overlay {
+    /// The uncommitted statements of a generation, and the commit of the last.
+    pub(super) fn pending(&self, generation: u64) -> Result<(Vec<Arc<Changes>>, Option<Commit>)> {
+        let mut pending = self.pending.lock();
+        if generation < pending.generation {
+            return Err(Error::conflict("the pipeline has been deployed again"));
+        }
+        if generation > pending.generation {
+            *pending = Pending { generation, statements: VecDeque::new() };
+        }
+        let changes = pending.statements.iter().map(|statement| statement.0.clone()).collect();
+        Ok((changes, pending.statements.back().map(|statement| statement.1.clone())))
+    }
+
+    pub(super) fn push(&self, changes: Arc<Changes>, commit: Commit) {
+        self.pending.lock().statements.push_back((changes, commit));
+    }
+
+    /// Forgets a committed statement, with those before it: they would hide its rows.
+    pub(super) fn committed(&self, changes: &Arc<Changes>) {
+        let statements = &mut self.pending.lock().statements;
+        if let Some(last) = statements.iter().position(|kept| Arc::ptr_eq(&kept.0, changes)) {
+            statements.drain(..=last);
+        }
+    }
+}
+
+/// Encodes a table's keys, so that they can be compared.
+pub(super) struct Keys {
+    codec: KeyCodec,
+    columns: Vec<usize>,
+}
+
+pub(super) type KeySet = HashSet<Box<[u8]>>;
+
+impl Keys {
+    pub(super) fn new(stored: &Stored) -> Self {
+        let types: Vec<_> = stored.key.iter().map(|&k| stored.types[k].clone()).collect();
+        Self { codec: KeyCodec::new(&types), columns: stored.key.clone() }
+    }
+
+    /// The keys of whole rows.
+    pub(super) fn of(&self, rows: &Batch) -> Result<Rows> {
+        self.encode(&rows.pick(&self.columns))
+    }
+
+    fn encode(&self, key_columns: &Batch) -> Result<Rows> {
+        let mut keys = Rows::default();
+        self.codec.encode(&key_columns.columns, key_columns.rows, &mut keys)?;
+        Ok(keys)
+    }
+
+    pub(super) fn set(&self, batches: &[Batch]) -> Result<KeySet> {
+        let mut set = KeySet::new();
+        for batch in batches {
+            set.extend(self.of(batch)?.iter().map(Box::from));
+        }
+        Ok(set)
+    }
+
+    /// The rows whose keys `keep` accepts, asked in order.
+    pub(super) fn retain(&self, rows: &Batch, keep: impl FnMut(&[u8]) -> bool) -> Result<Batch> {
+        retain(rows, self.of(rows)?.iter().map(keep).collect())
+    }
+}
+
+fn retain(batch: &Batch, keep: Vec<bool>) -> Result<Batch> {
+    let keep = BooleanArray::from(keep);
+    let columns = batch.columns.iter().map(|column| filter(column, &keep));
+    Ok(Batch { columns: columns.collect::<Result<_, _>>()?, rows: keep.true_count() })
+}
+
+/// The net effect of a table's uncommitted statements.
+pub(crate) struct Uncommitted {
+    keys: Keys,
+    /// Keys whose committed rows no longer count.
+    replaced: KeySet,
+    rows: Vec<Batch>,
+}
+
+impl Uncommitted {
+    pub(super) fn new(stored: &Stored, statements: &[Arc<Changes>]) -> Result<Self> {
+        let (keys, mut replaced, mut rows) = (Keys::new(stored), KeySet::new(), Vec::new());
+        for changes in statements.iter().rev() {
+            for batch in changes.written.iter().rev() {
+                let encoded = keys.of(batch)?;
+                let mut last: Vec<_> =
+                    encoded.iter().rev().map(|key| replaced.insert(key.into())).collect();
+                last.reverse();
+                rows.push(retain(batch, last)?);
+            }
+            replaced.extend(keys.set(&changes.deleted)?);
+        }
+        rows.retain(|batch| batch.rows > 0);
+        Ok(Self { keys, replaced, rows })
+    }
+
+    pub(crate) fn rows(&self, columns: &[usize]) -> Vec<Batch> {
+        self.rows.iter().map(|batch| batch.pick(columns)).collect()
+    }
+
+    /// Takes committed rows as `width` columns and then the key, and answers without the key.
+    pub(crate) fn without_replaced(&self, mut batch: Batch, width: usize) -> Result<Batch> {
+        let key_columns = Batch { columns: batch.columns.split_off(width), rows: batch.rows };
+        let keys = self.keys.encode(&key_columns)?;
+        retain(&batch, keys.iter().map(|key| !self.replaced.contains(key)).collect())
+    }
+}

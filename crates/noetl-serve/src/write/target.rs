@@ -1,0 +1,148 @@
+//! The table that a statement writes, and the queries through which it works its rows out.
+
+use std::sync::Arc;
+
+use arrow::{array::RecordBatch, datatypes::SchemaRef};
+use datafusion::{
+    catalog::TableProvider,
+    datasource::MemTable,
+    execution::memory_pool::MemoryReservation,
+    sql::sqlparser::ast::{Expr, Query, SelectItem, Value},
+};
+use futures::TryStreamExt;
+use noetl_core::{Context, Error, Result};
+
+use super::{
+    Write,
+    overlay::{KeySet, Keys},
+};
+use crate::{
+    catalog::Stored,
+    query::{self, Batch, Output, Part, Scope},
+    sql::{self, Parameter, quoted},
+};
+
+/// Names for the tables that only a statement's own queries see.
+pub(super) const TARGET: &str = "(target)";
+pub(super) const GIVEN: &str = "(given)";
+
+pub(super) struct Target<'a> {
+    pub scope: Scope<'a>,
+    pub stored: Arc<Stored>,
+    /// What the statement calls the table.
+    pub alias: String,
+    pub parameters: &'a [Parameter],
+    memory: MemoryReservation,
+}
+
+impl<'a> Target<'a> {
+    pub(super) fn new(scope: Scope<'a>, write: Write, parameters: &'a [Parameter]) -> Result<Self> {
+        let (name, alias) = write.table()?;
+        let (stored, memory) = (scope.relation(&name)?, scope.shared.reservation("write"));
+        Ok(Self { scope, stored, alias, parameters, memory })
+    }
+
+    /// What its rows take up, to be held until they are committed.
+    pub(super) fn into_memory(self) -> MemoryReservation {
+        self.memory
+    }
+
+    pub(super) fn provide(&mut self, name: &'static str, table: Arc<dyn TableProvider>) {
+        self.scope.own_tables.retain(|own| own.0 != name);
+        self.scope.own_tables.push((name, table));
+    }
+
+    /// Provides the table itself, hidden columns too.
+    pub(super) fn provide_stored(&mut self) -> Result<()> {
+        let table = self.scope.table(&self.stored, self.all_columns())?;
+        self.provide(TARGET, Arc::new(table));
+        Ok(())
+    }
+
+    pub(super) fn provide_rows(
+        &mut self,
+        name: &'static str,
+        schema: SchemaRef,
+        batches: impl IntoIterator<Item = Batch>,
+    ) -> Result<()> {
+        let batches = batches.into_iter().map(|b| RecordBatch::try_new(schema.clone(), b.columns));
+        let batches = batches.collect::<Result<_, _>>()?;
+        self.provide(
+            name,
+            Arc::new(MemTable::try_new(schema, vec![batches]).map_err(query::error)?),
+        );
+        Ok(())
+    }
+
+    fn all_columns(&self) -> Vec<usize> {
+        (0..self.stored.columns.len()).collect()
+    }
+
+    pub(super) async fn collect(&self, query: Box<Query>) -> Result<(Vec<Output>, Vec<Batch>)> {
+        let mut rows = self.scope.query(query, self.parameters).await?;
+        let mut batches = Vec::new();
+        while let Some(batch) = rows.next(usize::MAX).await? {
+            self.memory.try_grow(batch.bytes()).map_err(query::error)?;
+            batches.push(batch);
+        }
+        Ok((rows.columns, batches))
+    }
+
+    pub(super) fn returning(&mut self, items: &[SelectItem], rows: &[Batch]) -> Result<Box<Query>> {
+        let stored = self.stored.clone();
+        let schema = Arc::new(stored.arrow.project(&stored.visible)?);
+        self.provide_rows(GIVEN, schema, rows.iter().map(|batch| batch.pick(&stored.visible)))?;
+        let template = format!("SELECT 1 FROM {} AS {}", quoted(GIVEN), quoted(&self.alias));
+        sql::select_from_template(&template, |select| select.projection = items.to_vec())
+    }
+
+    /// The table's rows that have the keys of these, and perhaps others.
+    pub(super) async fn existing(&self, rows: &[Batch]) -> Result<Vec<Batch>> {
+        let columns = self.all_columns();
+        let table = self.scope.table(&self.stored, columns.clone())?;
+        let mut found = Vec::new();
+        for batch in rows {
+            let read = table.read(&columns, Part::Keys(batch.pick(&self.stored.key).columns));
+            found.extend(self.scope.limit.run(read.try_collect::<Vec<_>>()).await?);
+        }
+        Ok(found)
+    }
+
+    /// Fails if two of the rows share a key, or one has a key that is `taken`.
+    pub(super) fn check_unique(&self, rows: &[Batch], mut taken: KeySet) -> Result<()> {
+        let (stored, keys) = (&self.stored, Keys::new(&self.stored));
+        for batch in rows {
+            if let Some(row) = keys.of(batch)?.iter().position(|key| !taken.insert(key.into())) {
+                let key = noetl_types::row_text(&batch.pick(&stored.key).columns, row);
+                let message = format!("duplicate key {key} in table \"{}\"", stored.name);
+                return Err(Error::failed(message).with_sqlstate("23505"));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_changeable(&self) -> Result<()> {
+        if self.stored.append_only {
+            let message = format!("table \"{}\" is append-only", self.stored.name);
+            return Err(Error::invalid(message).with_sqlstate("42809"));
+        }
+        Ok(())
+    }
+
+    pub(super) fn default_expr(&self, column: usize) -> Result<Expr> {
+        self.stored.default_of(column).map_or(Ok(Expr::value(Value::Null)), sql::parse_expression)
+    }
+
+    /// Casts values to a column's type.
+    pub(super) fn assign(
+        &self,
+        values: &arrow::array::ArrayRef,
+        column: usize,
+    ) -> Result<arrow::array::ArrayRef> {
+        noetl_types::cast(values, &self.stored.types[column]).with_context(|| self.place(column))
+    }
+
+    pub(super) fn place(&self, column: usize) -> String {
+        format!("column \"{}\"", self.stored.columns[column].name)
+    }
+}

@@ -1,0 +1,190 @@
+//! UPDATE and DELETE, each as a query for the rows that it changes.
+
+use datafusion::sql::sqlparser::ast::{
+    Assignment, AssignmentTarget, BinaryOperator, Delete, DoUpdate, Expr, Query, TableWithJoins,
+    Update, UpdateTableFromKind,
+};
+use noetl_core::Result;
+use noetl_types::Type;
+
+use super::{
+    Changes,
+    overlay::{KeySet, Keys},
+    target::{GIVEN, TARGET, Target},
+};
+use crate::{
+    query::{Batch, suggest},
+    sql::{self, is_default_keyword, quoted, quoted_ident, unsupported},
+};
+
+/// The columns that a statement sets, with their new values.
+struct Assignments {
+    columns: Vec<usize>,
+    values: Vec<Expr>,
+}
+
+impl Assignments {
+    fn new(target: &Target, assignments: &[Assignment]) -> Result<Self> {
+        let (mut names, mut values) = (Vec::new(), Vec::new());
+        for assignment in assignments {
+            match (&assignment.target, &assignment.value) {
+                (AssignmentTarget::ColumnName(name), value) => {
+                    names.push(sql::last_part(name));
+                    values.push(value.clone());
+                }
+                (AssignmentTarget::Tuple(several), Expr::Tuple(row))
+                    if several.len() == row.len() =>
+                {
+                    names.extend(several.iter().map(sql::last_part));
+                    values.extend(row.iter().cloned());
+                }
+                _ => return Err(unsupported("setting several columns from anything but a list")),
+            }
+        }
+        let columns = target.stored.listed_columns(&names)?;
+        for (value, &column) in values.iter_mut().zip(&columns) {
+            if is_default_keyword(value) {
+                *value = target.default_expr(column)?;
+            }
+        }
+        Ok(Self { columns, values })
+    }
+}
+
+/// A query for the table's matching rows, whole, each followed by `values`.
+fn matching(
+    target: &Target,
+    others: &[TableWithJoins],
+    condition: Option<Expr>,
+    values: &[Expr],
+) -> Result<Box<Query>> {
+    let template = format!("SELECT 1 FROM {} AS {}", quoted(TARGET), quoted(&target.alias));
+    sql::select_from_template(&template, |select| {
+        let old = target.stored.columns.iter().map(|old| qualified(&target.alias, &old.name));
+        let items = old.chain(values.iter().cloned()).enumerate();
+        select.projection =
+            items.map(|(position, expr)| sql::select_item(expr, position)).collect();
+        select.from.extend_from_slice(others);
+        select.selection = condition;
+    })
+}
+
+fn qualified(table: &str, column: &str) -> Expr {
+    Expr::CompoundIdentifier(vec![quoted_ident(table), quoted_ident(column)])
+}
+
+/// Runs such a query. A row that matches several rows of the other tables counts once.
+async fn distinct_rows(target: &Target<'_>, query: Box<Query>) -> Result<Vec<Batch>> {
+    let joins = query.body.as_select().is_some_and(|select| select.from.len() > 1);
+    let batches = target.collect(query).await?.1;
+    if !joins {
+        return Ok(batches);
+    }
+    let (keys, mut seen) = (Keys::new(&target.stored), KeySet::new());
+    batches.iter().map(|batch| keys.retain(batch, |key| seen.insert(key.into()))).collect()
+}
+
+/// The query for the rows that a DELETE removes. With none, that is all of them.
+pub(super) fn deleted(target: &mut Target, delete: Option<&Delete>) -> Result<Box<Query>> {
+    if delete.is_some_and(|delete| delete.limit.is_some() || !delete.order_by.is_empty()) {
+        return Err(unsupported("DELETE with ORDER BY or LIMIT"));
+    }
+    target.provide_stored()?;
+    let others = delete.and_then(|delete| delete.using.as_deref()).unwrap_or_default();
+    matching(target, others, delete.and_then(|delete| delete.selection.clone()), &[])
+}
+
+pub(super) async fn delete(target: &mut Target<'_>, delete: Option<&Delete>) -> Result<Changes> {
+    target.check_changeable()?;
+    let query = deleted(target, delete)?;
+    Ok(Changes { deleted: distinct_rows(target, query).await?, written: Vec::new() })
+}
+
+fn updated(target: &mut Target, update: &Update) -> Result<(Assignments, Box<Query>)> {
+    if update.limit.is_some() || !update.order_by.is_empty() {
+        return Err(unsupported("UPDATE with ORDER BY or LIMIT"));
+    }
+    target.provide_stored()?;
+    let others = match &update.from {
+        Some(UpdateTableFromKind::AfterSet(from) | UpdateTableFromKind::BeforeSet(from)) => {
+            &from[..]
+        }
+        None => &[],
+    };
+    let assignments = Assignments::new(target, &update.assignments)?;
+    let query = matching(target, others, update.selection.clone(), &assignments.values)?;
+    Ok((assignments, query))
+}
+
+/// Types the parameters that stand for whole values. It answers with a query for the rest.
+pub(super) fn suggest_types(
+    target: &mut Target,
+    update: &Update,
+    types: &mut [Option<Type>],
+) -> Result<Box<Query>> {
+    let (assignments, query) = updated(target, update)?;
+    for (value, &column) in assignments.values.iter().zip(&assignments.columns) {
+        suggest(types, value, &target.stored.types[column]);
+    }
+    Ok(query)
+}
+
+pub(super) async fn update(target: &mut Target<'_>, update: &Update) -> Result<Changes> {
+    let (assignments, query) = updated(target, update)?;
+    apply(target, &assignments, query).await
+}
+
+/// The updates of `INSERT … ON CONFLICT DO UPDATE`.
+pub(super) async fn on_conflict(
+    target: &mut Target<'_>,
+    existing: Vec<Batch>,
+    excluded: Vec<Batch>,
+    action: &DoUpdate,
+) -> Result<Changes> {
+    let stored = target.stored.clone();
+    target.provide_rows(TARGET, stored.arrow.clone(), existing)?;
+    target.provide_rows(GIVEN, stored.arrow.clone(), excluded)?;
+    let binary =
+        |left, op, right| Expr::BinaryOp { left: Box::new(left), op, right: Box::new(right) };
+    let same_key = stored.key.iter().map(|&column| &stored.columns[column].name).map(|name| {
+        binary(qualified(&target.alias, name), BinaryOperator::Eq, qualified("excluded", name))
+    });
+    let own = action.selection.clone().map(|condition| Expr::Nested(Box::new(condition)));
+    let condition = same_key.chain(own).reduce(|a, b| binary(a, BinaryOperator::And, b));
+
+    let excluded = sql::parse_query(&format!("SELECT 1 FROM {} AS excluded", quoted(GIVEN)))?;
+    let others = excluded.body.as_select().map_or(&[][..], |select| &select.from);
+    let assignments = Assignments::new(target, &action.assignments)?;
+    let query = matching(target, others, condition, &assignments.values)?;
+    apply(target, &assignments, query).await
+}
+
+async fn apply(
+    target: &Target<'_>,
+    assignments: &Assignments,
+    query: Box<Query>,
+) -> Result<Changes> {
+    target.check_changeable()?;
+    let stored = &target.stored;
+    let mut changes = Changes::default();
+    for mut old in distinct_rows(target, query).await? {
+        let values = old.columns.split_off(stored.columns.len());
+        let mut new = old.clone();
+        for (values, &column) in values.iter().zip(&assignments.columns) {
+            new.columns[column] = target.assign(values, column)?;
+        }
+        changes.deleted.push(old);
+        changes.written.push(new);
+    }
+    if !assignments.columns.iter().any(|column| stored.key.contains(column)) {
+        changes.deleted.clear();
+        return Ok(changes);
+    }
+    // A row may move to a key that another leaves, but never onto one that stays.
+    let keys = Keys::new(stored);
+    let (mut taken, left) =
+        (keys.set(&target.existing(&changes.written).await?)?, keys.set(&changes.deleted)?);
+    taken.retain(|key| !left.contains(key));
+    target.check_unique(&changes.written, taken)?;
+    Ok(changes)
+}
