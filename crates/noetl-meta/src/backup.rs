@@ -7,13 +7,11 @@ use std::{collections::HashSet, sync::Arc};
 use futures::{StreamExt, TryStreamExt, stream};
 use noetl_client::Client;
 use noetl_core::{Context, Error, ErrorKind, Result, Settings};
-use noetl_proto::RunId;
-use noetl_state::run_path;
 use object_store::{ObjectStore, ObjectStoreExt, path::Path};
 
 use crate::{
     raft::{Disk, Machine},
-    state::{State, run_id},
+    state::State,
 };
 
 const FOLDER: &str = "backups";
@@ -60,8 +58,8 @@ impl Backup {
     }
 
     /// Copies each run from the first path to the second, unless it is there.
-    async fn copy(&self, state: &State, paths: impl Fn(RunId) -> (Path, Path)) -> Result<()> {
-        let copies: Vec<_> = state.live_runs().map(run_id).map(paths).collect();
+    async fn copy(&self, state: &State, paths: impl Fn(Path) -> (Path, Path)) -> Result<()> {
+        let copies: Vec<_> = objects_of(state).map(paths).collect();
         let copies = stream::iter(copies).map(|(from, to)| async move {
             if !self.exists(&to).await? {
                 self.objects.copy(&from, &to).await.context(&from)?;
@@ -73,8 +71,7 @@ impl Backup {
 
     /// Deletes the copies that earlier attempts made and this state does not name.
     async fn tidy(&self, state: &State) -> Result<()> {
-        let named: HashSet<_> =
-            state.live_runs().map(|run| self.path(run_path(run_id(run)))).collect();
+        let named: HashSet<_> = objects_of(state).map(|run| self.path(run)).collect();
         let listed: Vec<_> = self.objects.list(Some(&self.path(""))).try_collect().await?;
         for stray in listed.iter().filter(|object| !named.contains(&object.location)) {
             self.objects.delete(&stray.location).await?;
@@ -87,6 +84,10 @@ impl Backup {
             (state.live_runs().count(), state.live_runs().map(|r| r.bytes).sum());
         Summary { name: self.name, pipelines: state.pipelines.len(), objects, bytes }
     }
+}
+
+fn objects_of(state: &State) -> impl Iterator<Item = Path> {
+    state.live_runs().map(|run| noetl_state::run_path(run.lease, run.sequence))
 }
 
 /// Backs up a running cluster. With no name, the time names the backup.
@@ -102,7 +103,7 @@ pub async fn create(settings: &Settings, meta: &Client, name: Option<&str>) -> R
         let state = State::from_image(&image)?;
         noetl_objects::claim(&*backup.objects, &state.cluster_id).await?;
         attempts += 1;
-        match backup.copy(&state, |run| (run_path(run), backup.path(run_path(run)))).await {
+        match backup.copy(&state, |run| (run.clone(), backup.path(run))).await {
             Err(error) if error.kind() == ErrorKind::NotFound && attempts < ATTEMPTS => continue,
             copied => copied?,
         }
@@ -130,7 +131,7 @@ pub async fn restore(settings: &Settings, member: u16, name: Option<&str>) -> Re
         )));
     }
     noetl_objects::claim(&*backup.objects, &state.cluster_id).await?;
-    backup.copy(&state, |run| (backup.path(run_path(run)), run_path(run))).await?;
+    backup.copy(&state, |run| (backup.path(&run), run)).await?;
 
     // The same backup may be restored twice, so the ids also rise with the time of the restore.
     let seconds = noetl_core::now_micros().unsigned_abs() / 1_000_000;

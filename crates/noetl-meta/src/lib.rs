@@ -13,6 +13,8 @@ mod node;
 mod raft;
 mod service;
 mod state;
+#[cfg(test)]
+mod tests;
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 

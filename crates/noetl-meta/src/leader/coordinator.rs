@@ -309,10 +309,17 @@ impl Coordinator {
                 .until(|state| state.is_behind(state.pipelines.get(&self.id)?).then_some(()))
                 .await;
         };
+        // SQL writes wait for their barrier, so this slows them while compaction is behind.
+        let requested = async {
+            self.desk.until_requested().await;
+            replica
+                .until(|state| state.pipelines.get(&self.id)?.stall().is_none().then_some(()))
+                .await;
+        };
         tokio::select! {
             () = changed => {}
             () = behind => {}
-            () = self.desk.until_requested() => {}
+            () = requested => {}
             () = sleep_until(last.injected + self.interval()) => {}
         }
     }

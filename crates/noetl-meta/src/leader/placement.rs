@@ -94,3 +94,62 @@ fn share(before: &[Option<&Seat>], vnode_count: usize) -> Vec<Vec<u32>> {
     }
     shares
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use rand::{Rng, SeedableRng, rngs::StdRng};
+
+    use super::*;
+
+    fn worker(id: u64, parallelism: u32) -> WorkerInfo {
+        WorkerInfo { id, name: format!("w{id}"), address: String::new(), parallelism }
+    }
+
+    fn holders(seats: &[Seat]) -> BTreeMap<u32, (&str, u32)> {
+        let present = seats.iter().filter(|seat| !seat.vacant);
+        present.flat_map(|s| s.vnodes.iter().map(|v| (*v, (s.worker.as_str(), s.index)))).collect()
+    }
+
+    #[test]
+    fn shares_are_even_and_only_what_must_move_moves() {
+        let mut random = StdRng::seed_from_u64(7);
+        for vnodes in [1, 5, 64, 256] {
+            let mut seats: Vec<Seat> = Vec::new();
+            for _ in 0..200 {
+                let mask = random.random_range(1..32);
+                let ids = (0..5).filter(|id| mask >> id & 1 == 1);
+                let workers: Vec<_> = ids.map(|id| worker(id, 1 + id as u32 % 3)).collect();
+                let (placement, next) = place(&seats, &workers, 0, vnodes);
+                let sizes: Vec<_> = placement.slots.iter().map(|slot| slot.vnodes.len()).collect();
+                assert_eq!(sizes.iter().sum::<usize>(), vnodes as usize);
+                assert!(sizes.iter().max().unwrap() - sizes.iter().min().unwrap() <= 1);
+
+                let (before, after) = (holders(&seats), holders(&next));
+                assert_eq!(after.len(), vnodes as usize);
+                let moved = after.iter().filter(|(v, seat)| before.get(v) != Some(seat)).count();
+                let growth = next.iter().filter(|seat| !seat.vacant).map(|seat| {
+                    let had = before.values().filter(|old| **old == (&seat.worker, seat.index));
+                    seat.vnodes.len().saturating_sub(had.count())
+                });
+                assert_eq!(moved, growth.sum::<usize>(), "a slot both gave and took");
+                if let Some(owner) = seats.first()
+                    && workers.iter().any(|worker| worker.name == owner.worker)
+                {
+                    assert_eq!(next[0].worker, owner.worker);
+                }
+                seats = next;
+            }
+        }
+    }
+
+    #[test]
+    fn a_worker_that_comes_back_gets_its_vnodes_back() {
+        let all = [worker(1, 2), worker(2, 1), worker(3, 1)];
+        let (_, first) = place(&[], &all, 1, 256);
+        let (_, without) = place(&first, &[all[0].clone(), all[2].clone()], 1, 256);
+        let (_, back) = place(&without, &all, 1, 256);
+        assert_eq!(back, first);
+    }
+}

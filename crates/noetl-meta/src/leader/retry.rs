@@ -50,3 +50,21 @@ impl Streak {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_transient_failure_is_retried_with_bounded_pauses_for_a_minute() {
+        let failure = Failure { message: "refused".into(), transient: true, ..Failure::default() };
+        let (mut streak, start) = (Streak::default(), Instant::now());
+        let verdicts: Vec<_> =
+            (0..60).map(|s| streak.judge(&failure, start + Duration::from_secs(s))).collect();
+        assert!(verdicts.iter().all(|verdict| verdict.fatal.is_none()));
+        assert_eq!([verdicts[0].pause, verdicts[59].pause], [Duration::ZERO, MAX_PAUSE]);
+
+        let fatal = streak.judge(&failure, start + PATIENCE).fatal.unwrap();
+        assert_eq!((fatal.message.as_str(), fatal.transient), ("refused (tried for 60 s)", false));
+    }
+}

@@ -8,7 +8,7 @@ mod postgres;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use noetl_core::Result;
+use noetl_core::{Result, Secret};
 use tokio::time::sleep;
 
 use crate::{
@@ -31,12 +31,16 @@ trait Target: Sized + Send + 'static {
     fn copy(&mut self, leader: &Leader) -> impl Future<Output = Result<Mirrored>> + Send;
 }
 
+fn is_set(url: &Option<Secret>) -> bool {
+    url.as_ref().is_some_and(|url| !url.expose().is_empty())
+}
+
 pub(crate) fn start(leader: &Arc<Leader>) {
     let settings = &leader.node.settings;
-    if settings.postgres_url.is_some() {
+    if is_set(&settings.postgres_url) {
         leader.spawn(keep_current::<postgres::Tables>(leader.clone()));
     }
-    if settings.nats_url.is_some() {
+    if is_set(&settings.nats_url) {
         leader.spawn(keep_current::<nats::Events>(leader.clone()));
     }
 }
@@ -44,8 +48,8 @@ pub(crate) fn start(leader: &Arc<Leader>) {
 pub(crate) async fn caught_up(leader: &Leader) {
     let settings = &leader.node.settings;
     let behind = |history: &History| {
-        settings.postgres_url.is_some() && postgres::Tables::is_behind(history)
-            || settings.nats_url.is_some() && nats::Events::is_behind(history)
+        is_set(&settings.postgres_url) && postgres::Tables::is_behind(history)
+            || is_set(&settings.nats_url) && nats::Events::is_behind(history)
     };
     leader.node.replica.until(|state| (!behind(&state.history)).then_some(())).await;
 }

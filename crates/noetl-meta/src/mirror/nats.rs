@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use async_nats::{ConnectOptions, HeaderMap, header::NATS_MESSAGE_ID, jetstream};
+use async_nats::{HeaderMap, header::NATS_MESSAGE_ID, jetstream};
 use noetl_core::{Error, Result};
 use serde_json::json;
 
@@ -27,20 +27,7 @@ impl Target for Events {
     }
 
     async fn connect(leader: &Leader) -> Result<Self> {
-        let settings = &leader.node.settings;
-        let url = settings.nats_url.as_ref().map_or("", |url| url.expose());
-        // The parser's own message could quote a password.
-        let servers =
-            url.split(',').map(str::parse).collect::<Result<Vec<async_nats::ServerAddr>, _>>();
-        let servers = servers.map_err(|_| Error::invalid("NATS_URL is not a NATS address"))?;
-        let in_url = servers.first().and_then(|server| server.username().zip(server.password()));
-        let password = settings.nats_password.as_ref().map_or("", |password| password.expose());
-        let mut options = ConnectOptions::new();
-        if let Some((user, password)) = settings.nats_user.as_deref().zip(Some(password)).or(in_url)
-        {
-            options = options.user_and_password(user.to_owned(), password.to_owned());
-        }
-        let context = jetstream::new(options.connect(servers).await.map_err(Error::unavailable)?);
+        let context = jetstream::new(noetl_net::connect_nats(&leader.node.settings).await?);
         let stream = jetstream::stream::Config {
             name: STREAM.to_owned(),
             subjects: vec![format!("{SUBJECTS}.>")],

@@ -10,6 +10,8 @@ mod pipelines;
 mod progress;
 mod registry;
 mod stored;
+#[cfg(test)]
+mod tests;
 mod workers;
 
 use bytes::Bytes;

@@ -11,6 +11,11 @@ const BACKLOG_LIMIT_BYTES: u64 = 256 * MB;
 const BACKLOG_EPOCHS: usize = 64;
 
 impl PipelineRecord {
+    /// Why writes should wait for compaction, if they should.
+    pub(crate) fn stall(&self) -> Option<String> {
+        self.progress.tree.as_ref().and_then(noetl_state::policy::stall)
+    }
+
     fn extend_log(&mut self, node: u64, epoch: u64, bytes: u64) {
         let Some(log) = self.progress.logs.get_mut(&node) else { return };
         log.written_epoch = epoch;
@@ -152,7 +157,7 @@ impl State {
                 let reader = self.active_reader(record, *node)?;
                 Some(format!("{reader} is {} MB behind", log.backlog_bytes / MB))
             })
-            .or_else(|| record.progress.tree.as_ref().and_then(noetl_state::policy::stall))
+            .or_else(|| record.stall())
     }
 
     /// The log's reader, if waiting for it can help.

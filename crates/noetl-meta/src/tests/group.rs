@@ -1,0 +1,190 @@
+//! Three members, and Raft's storage.
+
+use std::{collections::BTreeMap, fs};
+
+use futures::{StreamExt, stream};
+use noetl_state::run_path;
+use object_store::ObjectStoreExt;
+use openraft::{
+    StorageError,
+    testing::{StoreBuilder, Suite},
+};
+
+use super::{
+    plans::run,
+    worker::{FakeWorker, complete},
+    *,
+};
+use crate::{
+    backup,
+    raft::{Disk, Machine, Types},
+};
+
+struct Group {
+    dir: TempDir,
+    security: Security,
+    peers: BTreeMap<u16, String>,
+    members: BTreeMap<u16, Meta>,
+}
+
+impl Group {
+    fn new() -> Self {
+        let peers = (1..=3).map(|id| (id, format!("localhost:{}", noetl_testkit::free_port())));
+        let (dir, security) = (TempDir::new().unwrap(), Security::private());
+        Self { dir, security, peers: peers.collect(), members: BTreeMap::new() }
+    }
+
+    fn settings(&self, id: u16) -> Settings {
+        let object_dir = Some(self.dir.path().join("objects"));
+        Settings { object_dir, ..settings(&self.dir.path().join(id.to_string())) }
+    }
+
+    async fn start(&mut self, ids: &[u16]) {
+        for id in ids {
+            let options = MetaOptions {
+                id: *id,
+                listen: self.peers[id].clone(),
+                peers: self.peers.clone(),
+                ..MetaOptions::local(self.settings(*id), self.security.clone())
+            };
+            self.members.insert(*id, Meta::start(options).await.unwrap());
+        }
+        eventually("all are ready", async || self.members.values().all(|m| m.node.is_ready()))
+            .await;
+    }
+
+    async fn stop(&mut self, id: u16) {
+        self.members.remove(&id).unwrap().shutdown().await;
+    }
+
+    async fn wipe(&mut self, id: u16) {
+        self.stop(id).await;
+        fs::remove_dir_all(self.settings(id).data_dir).unwrap();
+    }
+
+    fn client(&self) -> Client {
+        let addresses: Vec<_> = self.peers.values().cloned().collect();
+        Client::new(&addresses, self.security.clone()).with_patience(LIMIT)
+    }
+
+    async fn leader(&self) -> u16 {
+        let members = self.client().status(StatusRequest {}).await.unwrap().members;
+        members.iter().find(|member| member.leader).unwrap().id as u16
+    }
+}
+
+#[test]
+fn the_store_passes_openrafts_suite() {
+    struct Builder;
+    impl StoreBuilder<Types, Disk, Machine, TempDir> for Builder {
+        async fn build(&self) -> Result<(TempDir, Disk, Machine), StorageError<u64>> {
+            let dir = TempDir::new().unwrap();
+            let disk = Disk::open(dir.path(), 1).unwrap();
+            Ok((dir, disk.clone(), Machine::open(disk).unwrap()))
+        }
+    }
+    Suite::test_all(Builder).unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn barriers_survive_the_leader_and_nothing_commits_without_a_quorum() {
+    let mut group = Group::new();
+    group.start(&[1, 2, 3]).await;
+    for address in group.peers.values() {
+        let client = Client::new(std::slice::from_ref(address), group.security.clone());
+        put(&client, address, "any member leads the way").await.unwrap();
+    }
+    let client = group.client();
+    let worker = FakeWorker::join(&client, "a").await;
+    start_execution(&client).await;
+    let mut views = client.watch_view(WatchViewRequest {}).await.unwrap();
+
+    let first = group.leader().await;
+    group.stop(first).await;
+    let revision = client.flush(FlushRequest {}).await.unwrap().revision;
+    while views.next().await.unwrap().unwrap().revision < revision {}
+    assert!(worker.diary.lock().barriers.is_sorted_by(|a, b| a.epoch < b.epoch));
+
+    let leader = group.leader().await;
+    let second = 6 - first - leader;
+    group.stop(second).await;
+    eventually("the leader gives way", async || !group.members[&leader].node.is_ready()).await;
+    let refusal =
+        put(&client.with_patience(Duration::from_millis(300)), "lost", "").await.unwrap_err();
+    assert!(refusal.message().contains("no quorum"), "{refusal}");
+
+    group.start(&[first, second]).await;
+    assert_eq!(keys(&client, "lo").await.len(), 3);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn each_member_in_turn_loses_its_disk_and_is_rebuilt_from_a_snapshot() {
+    let mut group = Group::new();
+    group.start(&[1, 2, 3]).await;
+    let client = group.client();
+    let writes =
+        stream::iter(0..1100).map(async |n| put(&client, &format!("k{n}"), "v").await.unwrap());
+    writes.buffer_unordered(32).count().await;
+    let purged = |meta: &Meta| meta.node.raft.metrics().borrow().purged.is_some();
+    eventually("the logs are purged", async || group.members.values().all(purged)).await;
+
+    for id in 1..=3 {
+        group.wipe(id).await;
+        group.start(&[id]).await;
+        let settled = |meta: &Meta| {
+            let members = meta.node.raft.metrics().borrow().membership_config.clone();
+            meta.node.is_ready() && members.nodes().count() == 3
+        };
+        eventually("the old node is out", async || group.members.values().all(settled)).await;
+    }
+    assert_eq!(keys(&client, "k").await.len(), 1100);
+
+    for id in 1..=3 {
+        group.stop(id).await;
+    }
+    let alone = MetaOptions::local(group.settings(1), group.security.clone());
+    assert!(Meta::start(alone).await.err().unwrap().message().contains("--peers"));
+    group.start(&[1, 2, 3]).await;
+    assert_eq!(keys(&client, "k").await.len(), 1100);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_backup_brings_back_the_catalog_and_the_runs_that_were_collected_since() {
+    let mut group = Group::new();
+    group.start(&[1, 2, 3]).await;
+    let client = group.client();
+    let worker = FakeWorker::join(&client, "a").await;
+    let mut runs = vec![run(5, 1)];
+    worker
+        .script(move |_, _| Some(BarrierReport { runs: std::mem::take(&mut runs), ..complete() }));
+    let (objects, path) = (noetl_objects::cloud(&group.settings(1)).unwrap(), run_path(5, 1));
+    objects.put(&path, "rows".into()).await.unwrap();
+    start_execution(&client).await;
+    client.flush(FlushRequest {}).await.unwrap();
+    put(&client, "before", "").await.unwrap();
+
+    let made = backup::create(&group.settings(1), &client, Some("nightly")).await.unwrap();
+    assert_eq!((made.pipelines, made.objects), (1, 1));
+    put(&client, "after", "").await.unwrap();
+    let used = client.allocate_ids(AllocateIdsRequest { count: 1 }).await.unwrap().first;
+    objects.delete(&path).await.unwrap();
+    drop(worker);
+    group.stop(3).await;
+    let refusal = backup::restore(&group.settings(3), 3, None).await.unwrap_err();
+    assert!(refusal.message().contains("holds a catalog already"), "{refusal}");
+    fs::remove_dir_all(group.settings(3).data_dir).unwrap();
+    group.wipe(1).await;
+    group.wipe(2).await;
+
+    assert_eq!(backup::restore(&group.settings(2), 2, None).await.unwrap().name, "nightly");
+    group.start(&[1, 2, 3]).await;
+    let agreed = |meta: &Meta| {
+        let members = meta.node.raft.metrics().borrow().membership_config.clone();
+        members.membership().get_joint_config().iter().map(|voters| voters.len()).eq([3])
+    };
+    eventually("all three vote", async || group.members.values().all(agreed)).await;
+    group.stop(2).await;
+    assert_eq!(keys(&client, "").await, ["before"]);
+    assert_eq!(objects.get(&path).await.unwrap().bytes().await.unwrap(), "rows");
+    assert!(client.allocate_ids(AllocateIdsRequest { count: 1 }).await.unwrap().first > used);
+}

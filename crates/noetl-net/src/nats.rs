@@ -1,0 +1,25 @@
+//! The connection to the NATS server that the settings name.
+
+use async_nats::{Client, ConnectOptions, ServerAddr};
+use noetl_core::{Error, ErrorKind, Result, Settings};
+use percent_encoding::percent_decode_str;
+
+/// A user and password in `NATS_URL` count where `NATS_USER` and `NATS_PASSWORD` are not set.
+pub async fn connect_nats(settings: &Settings) -> Result<Client> {
+    let urls = settings.nats_url.as_ref().ok_or_else(|| Error::failed("NATS_URL is not set"))?;
+    let servers = (urls.expose().split(',').map(|url| url.trim().parse()))
+        .collect::<Result<Vec<ServerAddr>, _>>()
+        .map_err(|_| Error::invalid("NATS_URL is not a URL such as nats://host:4222"))?;
+    let in_url = |part: fn(&ServerAddr) -> Option<&str>| {
+        Some(percent_decode_str(part(servers.first()?)?).decode_utf8_lossy().into_owned())
+    };
+    let user = settings.nats_user.clone().or_else(|| in_url(ServerAddr::username));
+    let password = settings.nats_password.as_ref().map(|password| password.expose().to_owned());
+    let options = match (user, password.or_else(|| in_url(ServerAddr::password))) {
+        (Some(user), Some(password)) => ConnectOptions::with_user_and_password(user, password),
+        (Some(token), None) => ConnectOptions::with_token(token),
+        (None, _) => ConnectOptions::new(),
+    };
+    let connected = options.name("noetl").connect(servers.as_slice()).await;
+    connected.map_err(|error| Error::with_causes(ErrorKind::Unavailable, &error).context("NATS"))
+}
