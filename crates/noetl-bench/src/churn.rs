@@ -10,11 +10,11 @@ use std::{
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use noetl_testkit::{Process, free_port, http_status};
+use noetl_testkit::Noetl;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use sqlx::{AssertSqlSafe, Connection, PgConnection, Row, raw_sql};
 
-use crate::measure::{MB, binary, files_and_mb, resident_mb};
+use crate::measure::{MB, files_and_mb, resident_mb};
 
 const PAYLOAD_BYTES: usize = 100;
 /// Two `bigint`s and the payload.
@@ -35,19 +35,12 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: Options) -> Result<()> {
-    let dir = tempfile::tempdir()?;
-    let (data, http, sql) = (dir.path().join("data"), free_port(), free_port());
-    let mut command = binary("noetl")?;
-    command.args(["serve", "--listen", "127.0.0.1:0", "--data-dir"]).arg(&data);
-    command
-        .args([format!("--http-listen=127.0.0.1:{http}"), format!("--pg-listen=127.0.0.1:{sql}")]);
-    let mut server = Process::start(command, &dir.path().join("log"));
-    server.wait_until("noetl serve", || http_status(http, "/readyz") == Some(200));
-
+    let noetl = Noetl::new();
+    let (server, data) = (noetl.serve(), noetl.dir().join(".noetl"));
     let live_mb = f64::from(options.keys) * ROW_BYTES as f64 / MB;
-    let gauges = Gauges { data: &data, process: server.id(), live_mb };
+    let gauges = Gauges { data: &data, process: server.processes[0].id(), live_mb };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(churn(&options, &format!("postgres://noetl@127.0.0.1:{sql}/noetl"), &gauges))
+    runtime.block_on(churn(&options, &server.url(), &gauges))
 }
 
 async fn churn(options: &Options, url: &str, gauges: &Gauges<'_>) -> Result<()> {

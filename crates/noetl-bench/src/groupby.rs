@@ -12,9 +12,10 @@ use std::{
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use noetl_testkit::Noetl;
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
 
-use crate::measure::{Measured, binary, measure};
+use crate::measure::{Measured, measure};
 
 const QUERY: &str = "SELECT customer, count(*) AS orders, sum(quantity) AS items, \
                      max(price) AS top_price FROM orders GROUP BY customer";
@@ -108,10 +109,9 @@ fn duckdb(dir: &Path) -> Result<Measured> {
 }
 
 fn noetl(dir: &Path, playbook: &str) -> Result<Measured> {
-    let data = tempfile::tempdir()?;
-    let mut command = binary("noetl")?;
-    command.current_dir(dir).args(["run", playbook, "--print", "totals", "--format", "csv"]);
-    command.arg("--data-dir").arg(data.path());
+    let (noetl, playbook) = (Noetl::new(), std::path::absolute(dir.join(playbook))?);
+    let mut command = noetl.command("noetl", &["run", "--print", "totals", "--format", "csv"]);
+    command.arg(playbook);
     measure(command)
 }
 

@@ -1,7 +1,6 @@
 //! Runs the programs under test, and measures them.
 
 use std::{
-    env,
     fs::{self, File},
     io::{self, Read, Seek},
     path::Path,
@@ -12,19 +11,6 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 pub(crate) const MB: f64 = 1024.0 * 1024.0;
-
-/// One of NoETL's binaries, with none of this environment's settings.
-pub(crate) fn binary(name: &str) -> Result<Command> {
-    let path = env::current_exe()?.with_file_name(name);
-    ensure!(path.exists(), "{} is not built: run `ci/dev build`", path.display());
-    let mut command = Command::new(path);
-    for (variable, _) in env::vars_os() {
-        if variable.to_str().is_some_and(|v| v.starts_with("NOETL_") || v.starts_with("NATS_")) {
-            command.env_remove(variable);
-        }
-    }
-    Ok(command)
-}
 
 pub(crate) struct Measured {
     pub(crate) seconds: f64,

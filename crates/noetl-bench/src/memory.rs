@@ -12,9 +12,10 @@ use std::{
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use noetl_testkit::Noetl;
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
 
-use crate::measure::{MB, binary, files_and_mb, measure};
+use crate::measure::{MB, files_and_mb, measure};
 
 const PAYLOAD_BYTES: usize = 256;
 const ROWS_PER_GROUP: u32 = 8;
@@ -45,22 +46,23 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(Options { limit_mb, times, keep }: Options) -> Result<()> {
-    let temporary = tempfile::tempdir()?;
-    let (dir, data) = (keep.as_deref().unwrap_or(temporary.path()), temporary.path().join("data"));
+    let mut noetl = Noetl::new();
+    noetl.set("NOETL_MEMORY_LIMIT_MB", limit_mb);
+    let dir = &std::path::absolute(keep.as_deref().unwrap_or(noetl.dir()))?;
     fs::create_dir_all(dir)?;
     let live_mb = f64::from(limit_mb) * times;
     let keys = (live_mb * MB) as usize / PAYLOAD_BYTES;
     let expected = write_rows(&dir.join("rows.csv"), keys.try_into()?)?;
     fs::write(dir.join("memory.yaml"), PLAYBOOK)?;
 
-    let mut command = binary("noetl")?;
-    command.current_dir(dir).args(["run", "memory.yaml", "--print", "total", "--format", "csv"]);
-    command.arg("--data-dir").arg(&data).env("NOETL_MEMORY_LIMIT_MB", limit_mb.to_string());
+    let mut command = noetl.command("noetl", &["run", "--print", "total", "--format", "csv"]);
+    command.arg(dir.join("memory.yaml"));
     let run = measure(command)?;
     ensure!(run.stdout.lines().nth(1) == Some(&expected), "not {expected}: {}", run.stdout);
 
     let (seconds, peak_mb) = (run.seconds, run.peak_mb);
-    let (stored_mb, ratio) = (files_and_mb(&data.join("objects")).1, peak_mb / f64::from(limit_mb));
+    let (stored_mb, ratio) =
+        (files_and_mb(&noetl.dir().join(".noetl/objects")).1, peak_mb / f64::from(limit_mb));
     println!("| limit MB | keys | live MB | stored MB | seconds | peak MB | × limit |");
     println!("|--:|--:|--:|--:|--:|--:|--:|");
     println!(

@@ -1,22 +1,22 @@
 //! Leases one task at a time, keeps the lease alive, and reports the outcome.
 //!
-//! A merge's output counts only once meta has swapped it in. Whatever is uploaded and never swapped
-//! in is left to garbage collection, since a call that failed may yet have succeeded.
+//! A merge's output counts only once meta has had workers load it, and swapped it in.
+//! Whatever is uploaded and never swapped in is left to garbage collection, since a call that
+//! failed may yet have succeeded.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
-use futures::future::join_all;
 use noetl_core::{Error, MB, Result};
 use noetl_proto::{
-    CompactCacheRequest, CompactionTask, FinishTaskRequest, LeaseTaskRequest, Merge, RefillRequest,
-    RenewTaskRequest, Run, StatusRequest, compaction_task::Work, worker_client::WorkerClient,
+    CompactCacheRequest, CompactionTask, FinishTaskRequest, LeaseTaskRequest, RenewTaskRequest,
+    Run, compaction_task::Work, worker_client::WorkerClient,
 };
 use noetl_state::policy;
 use tokio::time::{sleep, timeout};
-use tracing::{debug, info, warn};
+use tracing::{info, warn};
 
 use crate::{Shared, metrics::METRICS};
 
@@ -24,8 +24,6 @@ const RENEW_EVERY: Duration = Duration::from_secs(3);
 /// Tasks start no closer together than this, so that tiny runs gather into fewer merges.
 const LEAST_TASK_TIME: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// A slow worker delays a swap by no more than this.
-const REFILL_LIMIT: Duration = Duration::from_secs(5);
 const POOL_COMPACTION_LIMIT: Duration = Duration::from_secs(600);
 
 /// How long a merge may delay a shutdown. Without these, a series of short-lived processes would
@@ -114,15 +112,7 @@ async fn run(shared: &Shared, task: &CompactionTask) -> Result<()> {
 
 async fn perform(shared: &Shared, task: &CompactionTask) -> Result<Vec<Run>> {
     match &task.work {
-        Some(Work::Merge(merge)) => {
-            let outputs = shared.state.merge(task.lease, merge).await?;
-            // The swap is right without it, only slower to read.
-            let refilled = timeout(REFILL_LIMIT, refill(shared, merge, &outputs));
-            if let Some(Ok(Err(error))) = shared.stop.run_until_cancelled(refilled).await {
-                debug!(%error, "a worker did not load a merge's output");
-            }
-            Ok(outputs)
-        }
+        Some(Work::Merge(merge)) => shared.state.merge(task.lease, merge).await,
         Some(Work::CompactPool(pool)) => {
             let mut worker =
                 WorkerClient::new(shared.client.security().channel(&pool.worker_address)?);
@@ -133,21 +123,6 @@ async fn perform(shared: &Shared, task: &CompactionTask) -> Result<Vec<Run>> {
         }
         None => Err(Error::failed("this compactor is too old for the task")),
     }
-}
-
-async fn refill(shared: &Shared, merge: &Merge, outputs: &[Run]) -> Result<()> {
-    if outputs.is_empty() {
-        return Ok(());
-    }
-    let workers = shared.client.status(StatusRequest {}).await?.workers;
-    let refills = workers.into_iter().filter_map(|status| status.worker).map(|worker| async move {
-        let request = RefillRequest { runs: outputs.to_vec(), pipeline: merge.pipeline };
-        WorkerClient::new(shared.client.security().channel(&worker.address)?)
-            .refill(request)
-            .await?;
-        Ok(())
-    });
-    join_all(refills).await.into_iter().collect()
 }
 
 /// Resolves only when the lease is lost.
