@@ -150,6 +150,10 @@ pub(crate) fn size(expr: &Expr) -> usize {
     1 + as_call(expr).map_or(0, |(_, arguments)| arguments.iter().map(size).sum())
 }
 
+pub(crate) fn depth(expr: &Expr) -> usize {
+    1 + as_call(expr).and_then(|(_, arguments)| arguments.iter().map(depth).max()).unwrap_or(0)
+}
+
 pub(crate) fn columns(expr: &Expr) -> Ids {
     match &expr.kind {
         Some(Kind::Column(id)) => Ids::from([*id]),

@@ -1,7 +1,5 @@
 //! One line for each node, with expressions written much as in SQL.
 
-use std::time::Duration;
-
 use noetl_proto::{
     Aggregate, AggregateCall, Column, Expr, Join, Layout, Node, SortKey, TimeBound, TopN,
     aggregate::Phase, expr::Kind, join, node::Op,
@@ -86,8 +84,7 @@ pub(super) fn names(columns: &[Column], positions: &[u32]) -> String {
 }
 
 fn length(micros: i64) -> String {
-    let sign = if micros < 0 { "-" } else { "" };
-    format!("{sign}{:?}", Duration::from_micros(micros.unsigned_abs()))
+    format!("{}s", micros as f64 / 1e6)
 }
 
 fn layout(layout: Option<&Layout>) -> String {

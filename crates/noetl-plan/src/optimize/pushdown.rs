@@ -10,8 +10,10 @@ use crate::{
     scalar::{self, BOOLEAN, is_within},
 };
 
-/// A predicate grows when it takes in the definitions of its columns. It stops at this many terms.
+/// A predicate grows when it takes in the definitions of its columns. It stops at this many terms,
+/// and well short of the depth that a stored plan allows.
 const MAX_PREDICATE_SIZE: usize = 200;
+const MAX_PREDICATE_DEPTH: usize = 20;
 
 /// `rel`, filtered by `predicates`.
 pub(super) fn push(mut rel: Rel, mut predicates: Vec<Expr>) -> Rel {
@@ -84,7 +86,8 @@ fn past_map(definitions: &[(Id, Expr)], input: &Rel, predicates: &mut Vec<Expr>)
     predicates.retain(|predicate| {
         let inlined = scalar::substitute(predicate.clone(), definitions);
         let size = scalar::size(&inlined);
-        let moves = size == scalar::size(predicate) || has_state && size <= MAX_PREDICATE_SIZE;
+        let is_small = size <= MAX_PREDICATE_SIZE && scalar::depth(&inlined) <= MAX_PREDICATE_DEPTH;
+        let moves = size == scalar::size(predicate) || has_state && is_small;
         if moves {
             below.extend(conjuncts(inlined));
         }

@@ -159,7 +159,8 @@ impl Emitter<'_> {
         ids: &[Id],
     ) -> Result<Stream> {
         let time = self.columns.expr(hop.time_column);
-        let slide = scalar::literal(format!("{} microseconds", hop.slide_micros), "interval");
+        let slide = scalar::literal(format!("{} microseconds", hop.slide_micros), "text");
+        let slide = scalar::fold(scalar::cast(slide, "interval"));
         let pane = scalar::call("tumble", vec![time.clone(), slide], &time.r#type);
         let used = op.uses();
         let flow = self.define(input, &[(start, pane)], &(&used | &Ids::from([hop.time_column])));

@@ -16,8 +16,6 @@ use super::{
 use crate::too_complex;
 
 pub(super) const MAX_VIEW_BYTES: usize = 1 << 20;
-/// The parser's own count, which takes up to four steps for a level of nesting.
-pub(super) const MAX_RECURSION: usize = 256;
 const MAX_NESTING: usize = 50;
 const MAX_CHAIN: usize = 500;
 const MAX_TABLES: usize = 250;

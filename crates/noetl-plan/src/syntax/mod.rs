@@ -1,6 +1,7 @@
 //! Parses SQL, and prepares its syntax tree for DataFusion.
 
 mod check;
+mod dialect;
 mod limits;
 mod names;
 mod rewrite;
@@ -12,10 +13,11 @@ use datafusion::sql::{
     sqlparser::{
         ast::Statement,
         dialect::PostgreSqlDialect,
-        parser::{Parser, ParserError},
+        parser::ParserError,
         tokenizer::{TokenWithSpan, Tokenizer},
     },
 };
+pub use dialect::parser;
 pub use names::{column_name, folded, last_part, output_name};
 use noetl_core::{Error, Result};
 
@@ -32,11 +34,6 @@ pub fn tokenize(sql: &str) -> Result<Vec<TokenWithSpan>> {
     let tokens = tokens.map_err(syntax_error)?;
     limits::check_depth(&tokens)?;
     Ok(tokens)
-}
-
-pub fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {
-    let parser = Parser::new(&PostgreSqlDialect {}).with_recursion_limit(limits::MAX_RECURSION);
-    parser.with_tokens_with_locations(tokens)
 }
 
 pub fn parser_error(error: ParserError) -> Error {

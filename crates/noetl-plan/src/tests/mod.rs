@@ -81,16 +81,10 @@ fn plan(sql: &str) -> (Stream, String) {
     (stream, text.split_once("view:\n").map_or("", |parts| parts.1).to_owned())
 }
 
-/// Each of `lines` starts a line of the plan, in this order, and only Projects are between them.
+/// Compares the lines of the plan, without their branches.
 #[track_caller]
 fn assert_plan(sql: &str, lines: &[&str]) {
     let text = plan(sql).1;
     let found = text.lines().map(|line| line.trim_start_matches([' ', '│', '├', '└', '─']));
-    let found: Vec<_> = found
-        .map(|line| line.split_once("Project").map_or(line, |(route, _)| route.trim_end()))
-        .filter(|line| !line.is_empty())
-        .collect();
-    let is_alike =
-        found.len() == lines.len() && found.iter().zip(lines).all(|(a, b)| a.starts_with(b));
-    assert!(is_alike, "{sql}\n{text}\n{found:#?}");
+    assert!(found.eq(lines.iter().copied()), "{sql}\n{text}");
 }

@@ -31,7 +31,7 @@ fn what_cannot_be_maintained_is_named() {
         ("SELECT id FROM shops WHERE id = $1", "parameters"),
         ("SELECT 1; SELECT 2", "one SELECT"),
         ("DELETE FROM shops", "one SELECT"),
-        ("SELECT FROM WHERE", "syntax"),
+        ("SELECT id FROM shops WHERE", "syntax"),
     ] {
         assert_refused(sql, cause);
     }
@@ -57,10 +57,17 @@ fn queries_past_the_limits_are_refused() {
 }
 
 #[test]
+fn a_deeply_nested_mistake_is_not_retried_at_every_level() {
+    for function in ["floor(", "abs(", "position(", "substring("] {
+        assert!(try_plan(&format!("SELECT {}1 +{}", function.repeat(45), ")".repeat(45))).is_err());
+    }
+}
+
+#[test]
 fn queries_near_the_limits_are_planned() {
     let items: Vec<_> = (0..2000).map(|n| n.to_string()).collect();
     for sql in [
-        format!("SELECT {}id{} FROM shops", "abs(".repeat(45), ")".repeat(45)),
+        format!("SELECT {}id{} FROM shops", "abs(".repeat(35), ")".repeat(35)),
         format!("SELECT id FROM shops WHERE id = 0{}", " OR id = zone".repeat(240)),
         format!("SELECT id FROM shops WHERE id IN ({})", items.join(", ")),
         format!("SELECT * FROM {}shops{}", "(SELECT * FROM ".repeat(45), ") t".repeat(45)),

@@ -7,13 +7,16 @@ use crate::{Builder, Staging, plan_view};
 fn an_aggregate_combines_rows_before_its_exchange() {
     assert_plan(
         "SELECT shop, sum(units) FROM sales GROUP BY shop",
-        &["[by shop] Pre-aggregate", "from sales"],
+        &["Aggregate sum by shop", "[by shop] Pre-aggregate sum(units) by shop", "from sales"],
     );
 }
 
 #[test]
 fn an_aggregate_stays_where_its_input_is_hashed_by_a_group_column() {
-    assert_plan("SELECT stars, shop, count(*) FROM notes GROUP BY 1, 2", &[]);
+    assert_plan(
+        "SELECT stars, shop, count(*) FROM notes GROUP BY 1, 2",
+        &["Aggregate count(*) by stars, shop", "from notes"],
+    );
 }
 
 #[test]
@@ -21,7 +24,17 @@ fn comma_joins_get_keys_and_filters_reach_their_tables() {
     assert_plan(
         "SELECT n.stars FROM notes n, views v, shops s, sales a
          WHERE v.page = a.id AND a.shop = s.id AND s.id = n.shop AND s.zone = 3",
-        &[],
+        &[
+            "Inner join on id = page",
+            "[by id] Inner join on id = shop",
+            "Inner join on shop = id",
+            "from notes",
+            "Project id",
+            "Filter zone = 3",
+            "from shops",
+            "[by shop] from sales",
+            "[by page] from views",
+        ],
     );
 }
 
@@ -30,7 +43,12 @@ fn a_key_that_every_branch_of_an_or_has_is_the_join_key() {
     assert_plan(
         "SELECT units FROM sales a, shops s
          WHERE a.shop = s.id AND zone = 1 AND units > 5 OR a.shop = s.id AND zone = 2",
-        &[],
+        &[
+            "Inner join on shop = id where (zone = 1 AND units > 5) OR zone = 2",
+            "[by shop] from sales",
+            "Filter zone = 1 OR zone = 2",
+            "from shops",
+        ],
     );
 }
 
@@ -38,26 +56,65 @@ fn a_key_that_every_branch_of_an_or_has_is_the_join_key() {
 fn a_correlated_aggregate_becomes_one_grouped_join() {
     assert_plan(
         "SELECT id FROM sales a WHERE units > (SELECT avg(units) FROM sales b WHERE b.shop = a.shop)",
-        &[],
+        &[
+            "Inner join on shop = shop where units::numeric > avg",
+            "[by shop] from sales",
+            "Aggregate avg by shop",
+            "[by shop] Pre-aggregate avg(units) by shop",
+            "Project shop, units",
+            "from sales",
+        ],
     );
 }
 
 #[test]
 fn a_lookup_by_primary_key_is_a_left_join() {
-    assert_plan("SELECT id, (SELECT name FROM shops s WHERE s.id = a.shop) FROM sales a", &[]);
+    assert_plan(
+        "SELECT id, (SELECT name FROM shops s WHERE s.id = a.shop) FROM sales a",
+        &["Left join on shop = id", "[by shop] from sales", "from shops"],
+    );
 }
 
 #[test]
 fn in_is_a_semi_join_and_not_in_needs_no_keyless_join() {
-    assert_plan("SELECT id FROM shops WHERE id IN (SELECT shop FROM notes)", &[]);
-    assert_plan("SELECT id FROM shops WHERE id NOT IN (SELECT shop FROM notes)", &[]);
-    assert_plan("SELECT id FROM shops WHERE id NOT IN (SELECT id FROM sales)", &[]);
+    assert_plan(
+        "SELECT id FROM shops WHERE id IN (SELECT shop FROM notes)",
+        &["Semi join on id = shop", "from shops", "from notes"],
+    );
+    assert_plan(
+        "SELECT id FROM shops WHERE id NOT IN (SELECT shop FROM notes)",
+        &[
+            "Project id",
+            "Dynamic filter compared > the second input's value",
+            "Project id, CASE WHEN id IS NULL THEN 1 ELSE 2 END AS compared",
+            "Anti join on id = shop",
+            "from shops",
+            "from notes",
+            "[broadcast] Project coalesce(max, 0) AS compared",
+            "Aggregate max(doubt)",
+            "[gather] Project CASE WHEN shop IS NULL THEN 2 ELSE 1 END AS doubt",
+            "from notes",
+        ],
+    );
+    assert_plan(
+        "SELECT id FROM shops WHERE id NOT IN (SELECT id FROM sales)",
+        &["Anti join on id = id", "from shops", "from sales"],
+    );
 }
 
 #[test]
 fn comparisons_with_the_clock_are_dynamic_filters() {
     for test in ["sold > now() - INTERVAL '1 hour'", "now() - sold < INTERVAL '1 hour'"] {
-        assert_plan(&format!("SELECT id FROM sales WHERE {test}"), &[]);
+        assert_plan(
+            &format!("SELECT id FROM sales WHERE {test}"),
+            &[
+                "Project id",
+                "Dynamic filter sold > the second input's value",
+                "from sales",
+                "[broadcast] Project now - '01:00:00' AS compared",
+                "Now",
+            ],
+        );
     }
 }
 
@@ -66,7 +123,7 @@ fn a_bounded_rank_is_a_top_n() {
     assert_plan(
         "SELECT id FROM (SELECT id, row_number() OVER (PARTITION BY shop ORDER BY units DESC) AS r
                          FROM sales) t WHERE r <= 3",
-        &[],
+        &["Project id", "Top 3 per shop ordered by units DESC", "[by shop] from sales"],
     );
 }
 
@@ -75,7 +132,16 @@ fn hopping_windows_share_panes_and_free_closed_ones() {
     assert_plan(
         "SELECT page, window_start, window_end, count(*)
          FROM HOP(views, at, INTERVAL '2 seconds', INTERVAL '10 seconds') GROUP BY 1, 2, 3",
-        &[],
+        &[
+            "Project page, window_start, window_start + '00:00:10' AS window_end, count",
+            "Aggregate count by page, window_start; append-only; \
+             frees window_start 12s behind the watermark",
+            "[by page, window_start] Project page, window_start, partial",
+            "Hop window_start into windows of 10s, every 2s",
+            "Pre-aggregate count(*) by page, window_start",
+            "Project page, tumble(at, '00:00:02') AS window_start",
+            "from views",
+        ],
     );
 }
 
@@ -84,7 +150,12 @@ fn an_interval_join_frees_both_sides() {
     assert_plan(
         "SELECT v.page FROM views v JOIN clicks c
          ON c.page = v.page AND c.at BETWEEN v.at AND v.at + INTERVAL '1 minute'",
-        &[],
+        &[
+            "Inner join on page = page where at >= at AND at <= (at + '00:01:00'); append-only; \
+             frees left at 60s behind the watermark; frees right at 0s behind the watermark",
+            "[by page] from views",
+            "[by page] from clicks",
+        ],
     );
 }
 

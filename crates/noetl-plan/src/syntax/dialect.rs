@@ -1,0 +1,70 @@
+//! PostgreSQL's dialect, without the parser's exponential cases.
+//!
+//! The stock dialect parses each function argument twice, first as the name of a named one, so
+//! thirty nested calls take hours. After a syntax error the parser also retries what encloses it.
+
+use std::{any::TypeId, cell::Cell};
+
+use datafusion::sql::sqlparser::{
+    ast::Expr,
+    dialect::{Dialect, PostgreSqlDialect, Precedence},
+    keywords::Keyword,
+    parser::{Parser, ParserError},
+    tokenizer::TokenWithSpan,
+};
+
+/// The parser's own count, which takes up to four steps for a level of nesting.
+const MAX_RECURSION: usize = 256;
+const ATTEMPTS_PER_TOKEN: usize = 8;
+const SPARE_ATTEMPTS: usize = 10_000;
+
+thread_local! {
+    /// How many more expressions this thread's latest parser may start.
+    static ATTEMPTS_LEFT: Cell<usize> = const { Cell::new(0) };
+}
+
+/// A parser that takes linear time, or gives up. Use it on the thread that made it.
+pub fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {
+    ATTEMPTS_LEFT.set(SPARE_ATTEMPTS + ATTEMPTS_PER_TOKEN * tokens.len());
+    Parser::new(&Bounded).with_recursion_limit(MAX_RECURSION).with_tokens_with_locations(tokens)
+}
+
+#[derive(Debug)]
+struct Bounded;
+
+macro_rules! as_postgres {
+    ($($name:ident($($argument:ident: $kind:ty),*) -> $result:ty;)*) => {$(
+        fn $name(&self, $($argument: $kind),*) -> $result {
+            PostgreSqlDialect {}.$name($($argument),*)
+        }
+    )*};
+    ($($name:ident),*) => { as_postgres!($($name() -> bool;)*); };
+}
+
+impl Dialect for Bounded {
+    fn parse_prefix(&self, _: &mut Parser) -> Option<Result<Expr, ParserError>> {
+        let left = ATTEMPTS_LEFT.replace(ATTEMPTS_LEFT.get().saturating_sub(1));
+        (left == 0).then_some(Err(ParserError::RecursionLimitExceeded))
+    }
+
+    as_postgres! {
+        dialect() -> TypeId;
+        is_identifier_start(character: char) -> bool;
+        is_identifier_part(character: char) -> bool;
+        is_reserved_for_identifier(keyword: Keyword) -> bool;
+        get_next_precedence(parser: &Parser) -> Option<Result<u8, ParserError>>;
+        prec_value(precedence: Precedence) -> u8;
+    }
+
+    as_postgres! {
+        allow_extract_custom, allow_extract_single_quotes, supports_alter_column_type_using,
+        supports_array_typedef_with_brackets, supports_bitwise_shift_operators,
+        supports_comma_separated_trim, supports_comment_on, supports_create_index_with_clause,
+        supports_create_table_like_parenthesized, supports_empty_projections,
+        supports_explain_with_utility_options, supports_factorial_operator,
+        supports_filter_during_aggregation, supports_geometric_types, supports_group_by_expr,
+        supports_insert_table_alias, supports_interval_options, supports_listen_notify,
+        supports_notnull_operator, supports_select_wildcard_with_alias, supports_set_names,
+        supports_xml_expressions
+    }
+}
