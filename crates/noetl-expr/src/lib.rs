@@ -1,1 +1,16 @@
-//! Scalar expressions with PostgreSQL's meaning.
+//! Scalar expressions with PostgreSQL's meaning. Views and ad-hoc queries share one set of kernels:
+//! a view runs them through an `Evaluator`, and a query through DataFusion.
+
+mod call;
+mod coerce;
+mod evaluator;
+mod foreign;
+mod functions;
+mod registry;
+mod sql;
+
+pub use evaluator::Evaluator;
+pub use sql::{
+    aggregate_type, error, lower, parameter_types, rewrite_statement, session_state,
+    statement_to_plan,
+};

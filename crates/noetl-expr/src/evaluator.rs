@@ -1,0 +1,318 @@
+//! Evaluates a planned expression over columns. `CASE`, `COALESCE`, `AND` and `OR` evaluate an
+//! operand only for the rows that need it, so that no other row can make it fail.
+
+use std::sync::Arc;
+
+use arrow::{
+    array::{Array, ArrayRef, AsArray, BooleanArray, UInt32Array, new_empty_array, new_null_array},
+    compute,
+};
+use noetl_core::{Error, Result};
+use noetl_proto::{Expr, expr::Kind};
+use noetl_types::Type;
+
+use crate::{
+    call::Value,
+    coerce::Argument,
+    foreign::Foreign,
+    functions::COMPARISONS,
+    registry::{self, Function},
+};
+
+#[derive(Debug)]
+pub struct Evaluator {
+    root: Node,
+}
+
+#[derive(Debug)]
+struct Node {
+    ty: Type,
+    operation: Operation,
+    operands: Vec<Node>,
+    /// It cannot fail, so it may as well run on rows that do not need it.
+    harmless: bool,
+}
+
+#[derive(Debug)]
+enum Operation {
+    Column(usize),
+    Constant(ArrayRef),
+    Cast,
+    Case,
+    Coalesce,
+    /// `OR`, which a true operand decides, or `AND`, which a false one does.
+    Connective {
+        decisive: bool,
+    },
+    Function(Function),
+    Foreign(Box<Foreign>),
+}
+
+/// The rows being evaluated: all of a batch, or some.
+#[derive(Clone)]
+struct Scope<'a> {
+    columns: &'a [ArrayRef],
+    rows: usize,
+    chosen: Option<UInt32Array>,
+}
+
+impl Scope<'_> {
+    fn narrow(&self, rows: &[u32]) -> Self {
+        let chosen = match &self.chosen {
+            _ if rows.len() == self.rows => return self.clone(),
+            Some(outer) => rows.iter().map(|row| outer.value(*row as usize)).collect(),
+            None => rows.to_vec().into(),
+        };
+        Self { columns: self.columns, rows: rows.len(), chosen: Some(chosen) }
+    }
+}
+
+impl Evaluator {
+    pub fn new(expr: &Expr) -> Result<Self> {
+        Ok(Self { root: Node::compile(expr)? })
+    }
+
+    pub fn result_type(&self) -> &Type {
+        &self.root.ty
+    }
+
+    pub fn evaluate(&self, columns: &[ArrayRef], rows: usize) -> Result<ArrayRef> {
+        self.root.evaluate(&Scope { columns, rows, chosen: None })?.expand(rows)
+    }
+
+    /// Gives NULL for each row that fails, and reports those rows in order.
+    pub fn evaluate_lenient(
+        &self,
+        columns: &[ArrayRef],
+        rows: usize,
+        on_error: &mut dyn FnMut(usize, Error),
+    ) -> ArrayRef {
+        let nulls = |rows| new_null_array(&self.root.ty.arrow(), rows);
+        let (mut pending, mut pieces) = (vec![(0, rows)], Vec::new());
+        while let Some((start, length)) = pending.pop() {
+            let slice = |column: &ArrayRef| column.slice(start, length);
+            match self.evaluate(&columns.iter().map(slice).collect::<Vec<_>>(), length) {
+                Ok(piece) => pieces.push(piece),
+                Err(error) if length == 1 => {
+                    on_error(start, error);
+                    pieces.push(nulls(1));
+                }
+                Err(_) => {
+                    pending.extend([(start + length / 2, length - length / 2), (start, length / 2)])
+                }
+            }
+        }
+        let pieces: Vec<_> = pieces.iter().map(AsRef::as_ref).collect();
+        compute::concat(&pieces).unwrap_or_else(|error| {
+            on_error(0, error.into());
+            nulls(rows)
+        })
+    }
+}
+
+impl Node {
+    /// Works a node with constant operands out at once, unless that fails.
+    fn new(ty: Type, operation: Operation, operands: Vec<Self>, infallible: bool) -> Self {
+        let harmless = infallible && operands.iter().all(|operand| operand.harmless);
+        let constant = !matches!(operation, Operation::Column(_))
+            && operands.iter().all(|operand| operand.constant().is_some());
+        let node = Self { ty, operation, operands, harmless };
+        match constant.then(|| node.evaluate(&Scope { columns: &[], rows: 1, chosen: None })) {
+            Some(Ok(value)) => Self {
+                operation: Operation::Constant(value.array),
+                operands: Vec::new(),
+                harmless: true,
+                ..node
+            },
+            _ => node,
+        }
+    }
+
+    fn constant(&self) -> Option<&ArrayRef> {
+        match &self.operation {
+            Operation::Constant(value) => Some(value),
+            _ => None,
+        }
+    }
+
+    fn cast(self, to: &Type) -> Self {
+        if self.ty == *to {
+            return self;
+        }
+        let widens = matches!(
+            (&self.ty, to),
+            (Type::Int2, Type::Int4) | (Type::Int2 | Type::Int4, Type::Int8)
+        );
+        Self::new(to.clone(), Operation::Cast, vec![self], widens)
+    }
+
+    fn compile(expr: &Expr) -> Result<Self> {
+        let ty: Type = expr.r#type.parse()?;
+        let leaf =
+            match expr.kind.as_ref().ok_or_else(|| Error::corrupt("an expression is empty"))? {
+                Kind::Column(index) => Operation::Column(*index as usize),
+                Kind::Literal(literal) => {
+                    Operation::Constant(noetl_types::literal(&ty, literal.text.as_deref())?)
+                }
+                Kind::Call(call) => {
+                    let operands =
+                        call.arguments.iter().map(Self::compile).collect::<Result<_>>()?;
+                    return Ok(Self::call(&call.function, operands, &ty)?.cast(&ty));
+                }
+            };
+        Ok(Self::new(ty, leaf, Vec::new(), true))
+    }
+
+    fn call(name: &str, mut operands: Vec<Self>, ty: &Type) -> Result<Self> {
+        let count = operands.len();
+        let typed = |operands: Vec<Self>, wanted: &dyn Fn(usize) -> Type| {
+            operands.into_iter().enumerate().map(|(i, operand)| operand.cast(&wanted(i))).collect()
+        };
+        Ok(match name {
+            "cast" if count == 1 => operands.remove(0),
+            "and" | "or" if count > 0 => {
+                let operation = Operation::Connective { decisive: name == "or" };
+                Self::new(Type::Bool, operation, typed(operands, &|_| Type::Bool), true)
+            }
+            "case" if count % 2 == 1 => {
+                let wanted = |i| if i % 2 == 0 && i + 1 < count { Type::Bool } else { ty.clone() };
+                Self::new(ty.clone(), Operation::Case, typed(operands, &wanted), true)
+            }
+            "coalesce" if count > 0 => {
+                Self::new(ty.clone(), Operation::Coalesce, typed(operands, &|_| ty.clone()), true)
+            }
+            // A long chain of one operator is stored flat, and means `(a + b) + c`.
+            _ if count > 2 && registry::is_operator(name) => {
+                let first = operands.remove(0);
+                operands
+                    .into_iter()
+                    .try_fold(first, |left, right| Self::call(name, vec![left, right], ty))?
+            }
+            _ if registry::contains(name) => {
+                let arguments: Vec<_> =
+                    operands.iter().map(|o| Argument::Typed(o.ty.clone())).collect();
+                let function = registry::resolve(name, &arguments)?;
+                let operands = typed(operands, &|index| function.arguments[index].clone());
+                let infallible = COMPARISONS.contains(&name)
+                    || matches!(name, "not" | "is_null" | "is_not_null" | "in");
+                Self::new(
+                    function.result.clone(),
+                    Operation::Function(function),
+                    operands,
+                    infallible,
+                )
+            }
+            _ => {
+                let arguments: Vec<_> = operands.iter().map(|o| (&o.ty, o.constant())).collect();
+                let foreign = Box::new(Foreign::new(name, &arguments)?);
+                Self::new(ty.clone(), Operation::Foreign(foreign), operands, false)
+            }
+        })
+    }
+
+    fn evaluate(&self, scope: &Scope) -> Result<Value> {
+        if scope.rows == 0 {
+            return Ok(Value::column(new_empty_array(&self.ty.arrow())));
+        }
+        let operands =
+            || self.operands.iter().map(|o| o.evaluate(scope)).collect::<Result<Vec<_>>>();
+        match &self.operation {
+            Operation::Column(index) => {
+                let column = scope.columns.get(*index);
+                let column = column.ok_or_else(|| Error::internal(format!("no column {index}")))?;
+                let column = match &scope.chosen {
+                    Some(chosen) => compute::take(column, chosen, None)?,
+                    None => column.clone(),
+                };
+                Value::column(column).cast(&self.ty)
+            }
+            Operation::Constant(value) => Ok(Value::scalar(value.clone())),
+            Operation::Cast => self.operands[0].evaluate(scope)?.cast(&self.ty),
+            Operation::Case => self.case(scope),
+            Operation::Coalesce => self.coalesce(scope),
+            Operation::Connective { decisive } => self.connective(*decisive, scope),
+            Operation::Function(function) => function.invoke(&operands()?, scope.rows, &self.ty),
+            Operation::Foreign(foreign) => foreign.invoke(&operands()?, scope.rows)?.cast(&self.ty),
+        }
+    }
+
+    fn case(&self, scope: &Scope) -> Result<Value> {
+        let mut merge = Merge::new(scope.rows);
+        let mut open: Vec<u32> = (0..scope.rows as u32).collect();
+        for branch in self.operands.chunks(2) {
+            let (taken, result) = match branch {
+                [condition, result] => {
+                    let verdicts = condition.evaluate(&scope.narrow(&open))?.expand(open.len())?;
+                    let mut verdicts = verdicts.as_boolean().iter();
+                    (open.extract_if(.., |_| verdicts.next() == Some(Some(true))).collect(), result)
+                }
+                otherwise => (std::mem::take(&mut open), &otherwise[0]),
+            };
+            merge.place(result.evaluate(&scope.narrow(&taken))?, &taken);
+        }
+        merge.finish()
+    }
+
+    fn coalesce(&self, scope: &Scope) -> Result<Value> {
+        let mut merge = Merge::new(scope.rows);
+        let mut open: Vec<u32> = (0..scope.rows as u32).collect();
+        for operand in &self.operands {
+            let value = operand.evaluate(&scope.narrow(&open))?;
+            let nulls = value.array.nulls().filter(|nulls| nulls.null_count() > 0).cloned();
+            if nulls.is_none() && open.len() == scope.rows {
+                return Ok(value);
+            }
+            let unknown =
+                |index: &usize| nulls.as_ref().is_some_and(|n| n.is_null(value.index(*index)));
+            let rest = (0..open.len()).filter(unknown).map(|index| open[index]).collect();
+            merge.place(value, &open);
+            open = rest;
+        }
+        merge.finish()
+    }
+
+    fn connective(&self, decisive: bool, scope: &Scope) -> Result<Value> {
+        let whole = |operand: &Self| operand.evaluate(scope)?.expand(scope.rows);
+        let mut so_far = whole(&self.operands[0])?.as_boolean().clone();
+        for operand in &self.operands[1..] {
+            let next = if operand.harmless {
+                whole(operand)?.as_boolean().clone()
+            } else {
+                let undecided = |(row, verdict)| (verdict != Some(decisive)).then_some(row);
+                let open: Vec<u32> = (0..).zip(&so_far).filter_map(undecided).collect();
+                let values = operand.evaluate(&scope.narrow(&open))?.expand(open.len())?;
+                let mut values = values.as_boolean().iter();
+                let spread =
+                    |verdict| if verdict == Some(decisive) { verdict } else { values.next()? };
+                so_far.iter().map(spread).collect::<BooleanArray>()
+            };
+            so_far =
+                (if decisive { compute::or_kleene } else { compute::and_kleene })(&so_far, &next)?;
+        }
+        Ok(Value::column(Arc::new(so_far)))
+    }
+}
+
+/// Puts the values of several branches, each for some rows, back in row order.
+struct Merge {
+    sources: Vec<ArrayRef>,
+    picks: Vec<(usize, usize)>,
+}
+
+impl Merge {
+    fn new(rows: usize) -> Self {
+        Self { sources: Vec::new(), picks: vec![(0, 0); rows] }
+    }
+
+    fn place(&mut self, value: Value, rows: &[u32]) {
+        for (index, row) in rows.iter().enumerate() {
+            self.picks[*row as usize] = (self.sources.len(), value.index(index));
+        }
+        self.sources.push(value.array);
+    }
+
+    fn finish(self) -> Result<Value> {
+        let sources: Vec<_> = self.sources.iter().map(AsRef::as_ref).collect();
+        Ok(Value::column(compute::interleave(&sources, &self.picks)?))
+    }
+}

@@ -1,0 +1,367 @@
+//! `to_char`, `to_timestamp` and `to_date`: values written or read by a template.
+
+use std::{fmt::Write, rc::Rc};
+
+use arrow::datatypes::i256;
+use bigdecimal::{RoundingMode, Signed};
+use noetl_core::Result;
+use noetl_types::{
+    Type::{Date, Interval, Numeric, Text, Timestamp, TimestampTz},
+    calendar::{self, DAY, HOUR, MINUTE, MONTHS, SECOND},
+    interval, numeric,
+};
+
+use super::{
+    fault,
+    fields::{iso_week, iso_weekday},
+    time::{make_date, make_time, remembering},
+};
+use crate::registry::Registry;
+
+const WEEKDAYS: [&str; 7] =
+    ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"];
+
+/// Each pattern with its width, before any shorter one that it starts with.
+const PATTERNS: [(&str, usize); 44] = [
+    ("HH24", 2),
+    ("HH12", 2),
+    ("HH", 2),
+    ("MI", 2),
+    ("SSSSS", 0),
+    ("SSSS", 0),
+    ("SS", 2),
+    ("MS", 3),
+    ("US", 6),
+    ("FF1", 1),
+    ("FF2", 2),
+    ("FF3", 3),
+    ("FF4", 4),
+    ("FF5", 5),
+    ("FF6", 6),
+    ("AM", 0),
+    ("PM", 0),
+    ("YYYY", 4),
+    ("YYY", 3),
+    ("YY", 2),
+    ("Y", 1),
+    ("IYYY", 4),
+    ("IY", 2),
+    ("IW", 2),
+    ("ID", 1),
+    ("MONTH", 9),
+    ("MON", 3),
+    ("MM", 2),
+    ("DAY", 9),
+    ("DY", 3),
+    ("DDD", 3),
+    ("DD", 2),
+    ("D", 1),
+    ("WW", 2),
+    ("W", 1),
+    ("CC", 2),
+    ("J", 0),
+    ("Q", 1),
+    ("TZH", 0),
+    ("TZM", 2),
+    ("TZ", 0),
+    ("OF", 0),
+    ("BC", 0),
+    ("AD", 0),
+];
+
+enum Token<'a> {
+    Literal(char),
+    /// `written` is the template's own spelling, whose case a name follows.
+    Pattern {
+        name: &'static str,
+        width: usize,
+        written: &'a str,
+        padded: bool,
+        ordinal: Option<&'a str>,
+    },
+}
+
+fn strip<'a>(text: &mut &'a str, prefix: &str) -> Option<&'a str> {
+    let (head, rest) = text.split_at_checked(prefix.len())?;
+    head.eq_ignore_ascii_case(prefix).then(|| {
+        *text = rest;
+        head
+    })
+}
+
+fn tokens(mut rest: &str) -> Result<Rc<[Token<'_>]>> {
+    let (mut tokens, mut quoted, mut padded) = (Vec::new(), false, true);
+    while let Some(c) = rest.chars().next() {
+        if !quoted && strip(&mut rest, "FM").is_some() {
+            padded = false;
+            continue;
+        }
+        let mut patterns = PATTERNS.iter().filter(|_| !quoted);
+        if let Some((pattern, written)) = patterns.find_map(|p| Some((p, strip(&mut rest, p.0)?))) {
+            let ordinal = strip(&mut rest, "TH");
+            tokens.push(Token::Pattern {
+                name: pattern.0,
+                width: pattern.1,
+                written,
+                padded,
+                ordinal,
+            });
+        } else {
+            quoted ^= c == '"';
+            tokens.extend((c != '"').then_some(Token::Literal(c)));
+            rest = &rest[c.len_utf8()..];
+        }
+        padded = true;
+    }
+    Ok(tokens.into())
+}
+
+pub(super) fn register(registry: &mut Registry) {
+    for (ty, zone) in [(TimestampTz, "UTC"), (Timestamp, "")] {
+        registry.fixed("to_char", &[ty, Text], Text, move |c| {
+            let mut tokens = remembering(tokens);
+            c.write(|(at, template): (i64, _), out| {
+                let days = at.div_euclid(DAY);
+                if calendar::is_finite(at) {
+                    let (year, month, day) = calendar::civil_from_days(days);
+                    let date = [year, month.into(), day.into()];
+                    Moment { days, date, time: at.rem_euclid(DAY), zone }
+                        .write(&tokens(template)?, out);
+                }
+                Ok(())
+            })
+        });
+    }
+    registry.fixed("to_char", &[Interval, Text], Text, |c| {
+        let mut tokens = remembering(tokens);
+        c.write(|(span, template), out| {
+            let (months, days, time) = interval::parts(span);
+            let date = [months / 12, months % 12, days];
+            Moment { days, date, time, zone: "" }.write(&tokens(template)?, out);
+            Ok(())
+        })
+    });
+    registry.generic(
+        "to_char",
+        |arguments| match arguments {
+            [number, template] if number.ty()?.is_number() && template.or_text() == Text => {
+                Some((vec![Numeric, Text], Text))
+            }
+            _ => None,
+        },
+        |c| c.write(write_number),
+    );
+    registry.fixed("to_timestamp", &[Text, Text], TimestampTz, |c| {
+        let mut tokens = remembering(tokens);
+        c.map(|(text, template)| read(text, &tokens(template)?))
+    });
+    registry.fixed("to_date", &[Text, Text], Date, |c| {
+        let mut tokens = remembering(tokens);
+        c.map(|(text, template)| Ok(calendar::timestamp_to_date(read(text, &tokens(template)?)?)))
+    });
+}
+
+struct Moment {
+    days: i64,
+    date: [i64; 3],
+    time: i64,
+    zone: &'static str,
+}
+
+impl Moment {
+    fn word(&self, name: &str) -> Option<&'static str> {
+        let month = MONTHS[(self.date[1] - 1).rem_euclid(12) as usize];
+        let weekday = WEEKDAYS[iso_weekday(self.days) as usize - 1];
+        Some(match name {
+            "MONTH" => month,
+            "MON" => &month[..3],
+            "DAY" => weekday,
+            "DY" => &weekday[..3],
+            "AM" | "PM" => ["AM", "PM"][usize::from(self.time % DAY >= 12 * HOUR)],
+            "BC" | "AD" => ["BC", "AD"][usize::from(self.date[0] > 0)],
+            "TZ" => self.zone,
+            "TZH" | "OF" => "+00",
+            _ => return None,
+        })
+    }
+
+    fn number(&self, name: &str, width: usize) -> i64 {
+        let [year, month, day] = self.date;
+        let day_of_year = || self.days - calendar::days_from_civil(year, 1, 1);
+        match name {
+            "HH24" => self.time / HOUR,
+            "HH12" | "HH" => (self.time / HOUR + 11) % 12 + 1,
+            "MI" => self.time / MINUTE % 60,
+            "SS" => self.time / SECOND % 60,
+            "SSSS" | "SSSSS" => self.time / SECOND,
+            "YYYY" => year,
+            "YYY" | "YY" | "Y" => year % 10_i64.pow(width as u32),
+            "IYYY" | "IY" => iso_week(self.days).0 % 10_i64.pow(width as u32),
+            "IW" => iso_week(self.days).1,
+            "ID" => iso_weekday(self.days),
+            "MM" => month,
+            "DDD" => day_of_year() + 1,
+            "DD" => day,
+            "D" => iso_weekday(self.days) % 7 + 1,
+            "WW" => day_of_year() / 7 + 1,
+            "W" => (day - 1) / 7 + 1,
+            "CC" => (year + 99) / 100,
+            "J" => self.days + 2_440_588,
+            "Q" => (month + 2) / 3,
+            "TZM" => 0,
+            _ => self.time % SECOND / 10_i64.pow(6 - width as u32),
+        }
+    }
+
+    fn write(&self, tokens: &[Token], out: &mut String) {
+        for token in tokens {
+            let (name, width, written, ordinal) = match *token {
+                Token::Literal(c) => {
+                    out.push(c);
+                    continue;
+                }
+                Token::Pattern { name, width, written, padded, ordinal } => {
+                    (name, (width, if padded { width } else { 0 }), written, ordinal)
+                }
+            };
+            let (start, padding) = (out.len(), width.1);
+            let written = if let Some(word) = self.word(name) {
+                let _ = write!(out, "{word:padding$}");
+                written
+            } else {
+                let number = self.number(name, width.0);
+                let _ = write!(out, "{number:0padding$}");
+                let suffix = match (number % 100, number % 10) {
+                    (11..=13, _) | (_, ..=0 | 4..) => "th",
+                    (_, last) => ["st", "nd", "rd"][last as usize - 1],
+                };
+                out.push_str(ordinal.map_or("", |_| suffix));
+                ordinal.unwrap_or_default()
+            };
+            if written.starts_with(char::is_lowercase) {
+                out[start..].make_ascii_lowercase();
+            } else if !written.contains(char::is_lowercase) {
+                out[start..].make_ascii_uppercase();
+            }
+        }
+    }
+}
+
+fn read(text: &str, tokens: &[Token]) -> Result<i64> {
+    let (mut rest, mut date, mut clock) = (text, [1, 1, 1], [0; 3]);
+    let (mut offset, mut offset_sign, mut afternoon) = (0, 1, None);
+    for (index, token) in tokens.iter().enumerate() {
+        let Token::Pattern { name, width, .. } = *token else {
+            let letter = matches!(token, Token::Literal(c) if c.is_alphanumeric());
+            rest = rest.strip_prefix(|c: char| letter || !c.is_alphanumeric()).unwrap_or(rest);
+            continue;
+        };
+        rest = rest.trim_start();
+        if rest.is_empty() {
+            break;
+        }
+        let invalid = || fault("22007", format!("invalid value \"{text}\" for \"{name}\""));
+        let mut choose = |words: &[&str]| {
+            let length = |word: &str| if width == 3 { 3 } else { word.len() };
+            words
+                .iter()
+                .position(|w| strip(&mut rest, &w[..length(w)]).is_some())
+                .ok_or_else(invalid)
+        };
+        match name {
+            "MONTH" | "MON" => date[1] = choose(&MONTHS)? as i32 + 1,
+            "DAY" | "DY" => drop(choose(&WEEKDAYS)?),
+            "AM" | "PM" => afternoon = Some(choose(&["AM", "PM"])? as i64),
+            _ => {
+                if name == "TZH" && choose(&["+", "-"])? == 1 {
+                    offset_sign = -1;
+                }
+                let packed = matches!(tokens.get(index + 1), Some(Token::Pattern { .. }));
+                let most = if packed || name == "TZH" { width.max(2) } else { 9 };
+                let length = rest.bytes().take(most).take_while(u8::is_ascii_digit).count();
+                let number: i32 = rest[..length].parse().map_err(|_| invalid())?;
+                rest = &rest[length..];
+                match name {
+                    "YYYY" => date[0] = number,
+                    "YY" if length > 2 => date[0] = number,
+                    "YY" => date[0] = number + if number < 70 { 2000 } else { 1900 },
+                    "MM" => date[1] = number,
+                    "DD" => date[2] = number,
+                    "HH24" => clock[0] = i64::from(number),
+                    "HH12" | "HH" if (1..=12).contains(&number) => {
+                        clock[0] = i64::from(number % 12)
+                    }
+                    "HH12" | "HH" => return Err(invalid()),
+                    "MI" => clock[1] = i64::from(number),
+                    "SS" => clock[2] += i64::from(number) * SECOND,
+                    "TZH" => offset += i64::from(number) * HOUR,
+                    "TZM" => offset += i64::from(number) * MINUTE,
+                    _ if matches!(name, "MS" | "US") || name.starts_with("FF") => {
+                        clock[2] += i64::from(number) * SECOND / 10_i64.pow(length as u32);
+                    }
+                    _ => {
+                        return Err(fault(
+                            "0A000",
+                            format!("\"{name}\" cannot be read, only written"),
+                        ));
+                    }
+                }
+            }
+        }
+    }
+    let hour = afternoon.map_or(clock[0], |afternoon| clock[0] % 12 + 12 * afternoon);
+    let time = make_time((hour as i32, clock[1] as i32, clock[2] as f64 / 1e6))?;
+    let midnight = calendar::date_to_timestamp(make_date(date.into())?)?;
+    calendar::checked_timestamp(midnight.checked_add(time - offset * offset_sign))
+}
+
+/// Digits (`9`, `0`), separators (`.`, `D`, `,`, `G`), a leading `S`, `FM`, and plain text around them.
+fn write_number((value, mut template): (i256, &str), out: &mut String) -> Result<()> {
+    let padded = strip(&mut template, "FM").is_none();
+    let signed = strip(&mut template, "S").is_some();
+    let is_digit = |c: char| "90".contains(c);
+    let start = template.find(|c| is_digit(c) || ".D".contains(c)).unwrap_or(template.len());
+    let end = template.rfind(is_digit).map_or(start, |last| last + 1);
+    let (before, body, after) = (&template[..start], &template[start..end], &template[end..]);
+    if [before, after].iter().any(|text| text.contains(char::is_alphabetic))
+        || body.contains(|c| !"90.D,G".contains(c))
+    {
+        return Err(fault("0A000", "to_char of a number takes 9, 0, separators, S and FM"));
+    }
+    let (whole_slots, fraction_slots) = body.split_once(['.', 'D']).unwrap_or((body, ""));
+    let places = fraction_slots.matches(is_digit).count();
+    let rounded =
+        numeric::to_big(value, &Numeric).with_scale_round(places as i64, RoundingMode::HalfUp);
+    let digits = rounded.abs().to_plain_string();
+    let (whole, fraction) = digits.split_once('.').unwrap_or((&digits, ""));
+    let whole = if places > 0 { whole.trim_start_matches('0') } else { whole };
+
+    let first_zero = whole_slots.find('0').unwrap_or(whole_slots.len());
+    let (mut shown, mut left) = (Vec::new(), whole.chars().rev().peekable());
+    for (at, slot) in whole_slots.char_indices().rev() {
+        if left.peek().is_none() && at < first_zero {
+            break;
+        }
+        shown.push(if is_digit(slot) { left.next().unwrap_or('0') } else { ',' });
+    }
+    let overflows = left.next().is_some();
+    let sign = match (rounded.is_negative(), signed) {
+        (true, _) => "-",
+        (_, true) => "+",
+        _ => &" "[..usize::from(padded)],
+    };
+    out.push_str(before);
+    out.extend(std::iter::repeat_n(' ', if padded { whole_slots.len() - shown.len() } else { 0 }));
+    out.push_str(sign);
+    let hide = |c: char| if overflows && c.is_ascii_digit() { '#' } else { c };
+    out.extend(shown.into_iter().rev().map(hide));
+    if whole_slots.len() < body.len() {
+        let forced =
+            if padded { places } else { fraction_slots.rfind('0').map_or(0, |last| last + 1) };
+        let kept = fraction.trim_end_matches('0').len().max(forced).min(fraction.len());
+        out.push('.');
+        out.extend(fraction[..kept].chars().map(hide));
+    }
+    out.push_str(after);
+    Ok(())
+}

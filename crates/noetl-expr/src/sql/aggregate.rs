@@ -1,0 +1,389 @@
+//! The result types of aggregates, and DataFusion aggregates for those where its own differ.
+
+use std::{
+    collections::HashSet,
+    sync::{Arc, LazyLock},
+};
+
+use arrow::{
+    array::{Array, ArrayRef, AsArray, BooleanArray},
+    datatypes::{DataType, Field, FieldRef},
+};
+use datafusion::{
+    common::{Result as DfResult, ScalarValue},
+    functions_aggregate::string_agg::string_agg_udaf,
+    logical_expr::{
+        Accumulator, AggregateUDF, AggregateUDFImpl, EmitTo, GroupsAccumulator, Signature,
+        Volatility,
+        function::{AccumulatorArgs, StateFieldsArgs},
+        utils::AggregateOrderSensitivity,
+    },
+};
+use noetl_core::Result;
+use noetl_types::{MAX_DECIMAL_PRECISION, Type};
+
+use super::{
+    error::external,
+    total::{Measure, Statistic, Total, encode_all},
+};
+use crate::{coerce::Argument, registry};
+
+const STATISTICS: [(&str, Statistic); 6] = [
+    ("sum", Statistic::Sum),
+    ("avg", Statistic::Average),
+    ("var_samp", Statistic::Spread { sample: true, root: false }),
+    ("var_pop", Statistic::Spread { sample: false, root: false }),
+    ("stddev_samp", Statistic::Spread { sample: true, root: true }),
+    ("stddev_pop", Statistic::Spread { sample: false, root: true }),
+];
+
+/// A sum keeps its input's scale where this many digits are left for it to grow into.
+const GROWTH_DIGITS: u8 = 24;
+
+static ONE_ARGUMENT: LazyLock<Signature> =
+    LazyLock::new(|| Signature::any(1, Volatility::Immutable));
+static TWO_TEXTS: LazyLock<Signature> =
+    LazyLock::new(|| Signature::exact(vec![DataType::Utf8; 2], Volatility::Immutable));
+
+/// The type of an aggregate or window function's result.
+pub fn aggregate_type(function: &str, arguments: &[Type]) -> Result<Type> {
+    use Type::*;
+    let statistic = STATISTICS.iter().any(|statistic| statistic.0 == function);
+    Ok(match (function, arguments) {
+        ("count" | "row_number" | "rank" | "dense_rank", _) => Int8,
+        ("sum", [Int2 | Int4]) => Int8,
+        ("sum", [Float4]) => Float4,
+        ("sum", [Decimal { scale, .. }])
+            if (1..=MAX_DECIMAL_PRECISION - GROWTH_DIGITS).contains(scale) =>
+        {
+            Decimal { precision: MAX_DECIMAL_PRECISION, scale: *scale }
+        }
+        ("sum" | "avg", [Interval]) => Interval,
+        (_, [Float4 | Float8]) if statistic => Float8,
+        (_, [exact]) if statistic && exact.is_number() => Numeric,
+        ("bool_and" | "bool_or", [Bool]) => Bool,
+        ("bit_and" | "bit_or" | "bit_xor", [integer]) if integer.is_integer() => integer.clone(),
+        ("string_agg", [Text, Text]) => Text,
+        ("array_agg", [element]) if element.element().is_none() => element.clone().array(),
+        ("min" | "max" | "single_value" | "first_value" | "last_value", [value])
+        | ("lag" | "lead" | "nth_value", [value, ..]) => value.clone(),
+        _ => {
+            let arguments: Vec<_> = arguments.iter().cloned().map(Argument::Typed).collect();
+            return Err(registry::no_such_function(function, &arguments));
+        }
+    })
+}
+
+pub(super) fn functions() -> Vec<Arc<AggregateUDF>> {
+    let statistics =
+        STATISTICS.map(|(name, statistic)| Arc::new(Summary { name, statistic }.into()));
+    statistics.into_iter().chain([Arc::new(StringAgg.into())]).collect()
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Summary {
+    name: &'static str,
+    statistic: Statistic,
+}
+
+impl Summary {
+    fn measure(&self, input: &DataType) -> DfResult<Measure> {
+        let input = if input.is_null() {
+            Type::Float8
+        } else {
+            Type::from_arrow(input).map_err(external)?
+        };
+        let result = aggregate_type(self.name, std::slice::from_ref(&input)).map_err(external)?;
+        Ok(Measure { statistic: self.statistic, input, result })
+    }
+}
+
+impl AggregateUDFImpl for Summary {
+    fn name(&self) -> &str {
+        self.name
+    }
+
+    fn signature(&self) -> &Signature {
+        &ONE_ARGUMENT
+    }
+
+    fn return_type(&self, arguments: &[DataType]) -> DfResult<DataType> {
+        Ok(self.measure(&arguments[0])?.result.arrow())
+    }
+
+    fn state_fields(&self, args: StateFieldsArgs) -> DfResult<Vec<FieldRef>> {
+        let ty = match args.is_distinct {
+            true => DataType::new_list(args.input_fields[0].data_type().clone(), true),
+            false => DataType::Binary,
+        };
+        Ok(vec![Arc::new(Field::new(format!("{}[total]", args.name), ty, true))])
+    }
+
+    fn order_sensitivity(&self) -> AggregateOrderSensitivity {
+        AggregateOrderSensitivity::Insensitive
+    }
+
+    fn accumulator(&self, args: AccumulatorArgs) -> DfResult<Box<dyn Accumulator>> {
+        let input = args.expr_fields[0].data_type().clone();
+        let measure = self.measure(&input)?;
+        Ok(match args.is_distinct {
+            true => Box::new(DistinctValues { measure, input, values: HashSet::new(), bytes: 0 }),
+            false => Box::new(Frame::new(measure, false)),
+        })
+    }
+
+    fn create_sliding_accumulator(&self, args: AccumulatorArgs) -> DfResult<Box<dyn Accumulator>> {
+        match args.is_distinct {
+            true => self.accumulator(args),
+            false => Ok(Box::new(Frame::new(self.measure(args.expr_fields[0].data_type())?, true))),
+        }
+    }
+
+    fn groups_accumulator_supported(&self, args: AccumulatorArgs) -> bool {
+        !args.is_distinct
+    }
+
+    fn create_groups_accumulator(
+        &self,
+        args: AccumulatorArgs,
+    ) -> DfResult<Box<dyn GroupsAccumulator>> {
+        Ok(Box::new(Groups {
+            measure: self.measure(args.expr_fields[0].data_type())?,
+            totals: Vec::new(),
+        }))
+    }
+}
+
+struct Groups {
+    measure: Measure,
+    totals: Vec<Total>,
+}
+
+fn passes(filter: Option<&BooleanArray>, row: usize) -> bool {
+    filter.is_none_or(|filter| filter.is_valid(row) && filter.value(row))
+}
+
+impl GroupsAccumulator for Groups {
+    fn update_batch(
+        &mut self,
+        values: &[ArrayRef],
+        groups: &[usize],
+        filter: Option<&BooleanArray>,
+        group_count: usize,
+    ) -> DfResult<()> {
+        self.totals.resize_with(group_count, Total::default);
+        let add = |row, one| {
+            if passes(filter, row) { self.totals[groups[row]].merge(&one) } else { Ok(()) }
+        };
+        self.measure.read(&values[0], add).map_err(external)
+    }
+
+    fn merge_batch(
+        &mut self,
+        states: &[ArrayRef],
+        groups: &[usize],
+        group_count: usize,
+    ) -> DfResult<()> {
+        self.totals.resize_with(group_count, Total::default);
+        let mut states = states[0].as_binary::<i32>().iter().zip(groups);
+        let merge = |(state, group): (Option<&[u8]>, &usize)| {
+            state.map_or(Ok(()), |state| self.totals[*group].merge(&Total::decode(state)?))
+        };
+        states.try_for_each(merge).map_err(external)
+    }
+
+    fn convert_to_state(
+        &self,
+        values: &[ArrayRef],
+        filter: Option<&BooleanArray>,
+    ) -> DfResult<Vec<ArrayRef>> {
+        let mut alone = Self { measure: self.measure.clone(), totals: Vec::new() };
+        let rows = values[0].len();
+        alone.update_batch(values, &(0..rows).collect::<Vec<_>>(), filter, rows)?;
+        alone.state(EmitTo::All)
+    }
+
+    fn state(&mut self, emit: EmitTo) -> DfResult<Vec<ArrayRef>> {
+        Ok(vec![encode_all(&emit.take_needed(&mut self.totals))])
+    }
+
+    fn evaluate(&mut self, emit: EmitTo) -> DfResult<ArrayRef> {
+        self.measure.finish(&emit.take_needed(&mut self.totals)).map_err(external)
+    }
+
+    fn size(&self) -> usize {
+        self.totals.capacity() * size_of::<Total>()
+    }
+}
+
+/// One group, or a window frame. A sliding frame is a queue made of two stacks, so that a row leaves
+/// without being subtracted and a float total cannot drift.
+#[derive(Debug)]
+struct Frame {
+    measure: Measure,
+    sliding: bool,
+    /// The oldest rows, oldest last, each with the total of itself and those below it.
+    leaving: Vec<Total>,
+    arrived: Vec<Total>,
+    arrived_total: Total,
+}
+
+impl Frame {
+    fn new(measure: Measure, sliding: bool) -> Self {
+        Self {
+            measure,
+            sliding,
+            leaving: Vec::new(),
+            arrived: Vec::new(),
+            arrived_total: Total::default(),
+        }
+    }
+
+    fn value(&self) -> Result<ArrayRef> {
+        let mut total = self.leaving.last().cloned().unwrap_or_default();
+        total.merge(&self.arrived_total)?;
+        self.measure.finish(&[total])
+    }
+}
+
+impl Accumulator for Frame {
+    fn update_batch(&mut self, values: &[ArrayRef]) -> DfResult<()> {
+        let add = |_, one: Total| {
+            self.arrived_total.merge(&one)?;
+            self.arrived.extend(self.sliding.then_some(one));
+            Ok(())
+        };
+        self.measure.read(&values[0], add).map_err(external)
+    }
+
+    fn retract_batch(&mut self, values: &[ArrayRef]) -> DfResult<()> {
+        for _ in values[0].logical_null_count()..values[0].len() {
+            if self.leaving.is_empty() {
+                let mut total = Total::default();
+                while let Some(one) = self.arrived.pop() {
+                    total.merge(&one).map_err(external)?;
+                    self.leaving.push(total.clone());
+                }
+                self.arrived_total = Total::default();
+            }
+            self.leaving.pop();
+        }
+        Ok(())
+    }
+
+    fn supports_retract_batch(&self) -> bool {
+        self.sliding
+    }
+
+    fn merge_batch(&mut self, states: &[ArrayRef]) -> DfResult<()> {
+        let mut states = states[0].as_binary::<i32>().iter().flatten();
+        states
+            .try_for_each(|state| self.arrived_total.merge(&Total::decode(state)?))
+            .map_err(external)
+    }
+
+    fn state(&mut self) -> DfResult<Vec<ScalarValue>> {
+        Ok(vec![ScalarValue::Binary(Some(self.arrived_total.encode()))])
+    }
+
+    fn evaluate(&mut self) -> DfResult<ScalarValue> {
+        ScalarValue::try_from_array(&self.value().map_err(external)?, 0)
+    }
+
+    fn size(&self) -> usize {
+        size_of::<Self>() + (self.leaving.capacity() + self.arrived.capacity()) * size_of::<Total>()
+    }
+}
+
+#[derive(Debug)]
+struct DistinctValues {
+    measure: Measure,
+    input: DataType,
+    values: HashSet<ScalarValue>,
+    bytes: usize,
+}
+
+impl Accumulator for DistinctValues {
+    fn update_batch(&mut self, values: &[ArrayRef]) -> DfResult<()> {
+        for row in 0..values[0].len() {
+            let value = ScalarValue::try_from_array(&values[0], row)?;
+            let bytes = value.size();
+            self.bytes += if !value.is_null() && self.values.insert(value) { bytes } else { 0 };
+        }
+        Ok(())
+    }
+
+    fn merge_batch(&mut self, states: &[ArrayRef]) -> DfResult<()> {
+        states[0]
+            .as_list::<i32>()
+            .iter()
+            .flatten()
+            .try_for_each(|values| self.update_batch(&[values]))
+    }
+
+    fn state(&mut self) -> DfResult<Vec<ScalarValue>> {
+        let values: Vec<_> = self.values.iter().cloned().collect();
+        Ok(vec![ScalarValue::List(ScalarValue::new_list_nullable(&values, &self.input))])
+    }
+
+    fn evaluate(&mut self) -> DfResult<ScalarValue> {
+        let mut frame = Frame::new(self.measure.clone(), false);
+        frame.update_batch(&[self.state()?[0].to_array()?.as_list::<i32>().value(0)])?;
+        frame.evaluate()
+    }
+
+    fn size(&self) -> usize {
+        size_of::<Self>() + self.bytes
+    }
+}
+
+/// DataFusion's, but giving text. Its own gives a long string, which here means `jsonb`.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct StringAgg;
+
+impl AggregateUDFImpl for StringAgg {
+    fn name(&self) -> &str {
+        "string_agg"
+    }
+
+    fn signature(&self) -> &Signature {
+        &TWO_TEXTS
+    }
+
+    fn return_type(&self, _: &[DataType]) -> DfResult<DataType> {
+        Ok(DataType::Utf8)
+    }
+
+    fn state_fields(&self, args: StateFieldsArgs) -> DfResult<Vec<FieldRef>> {
+        string_agg_udaf().state_fields(args)
+    }
+
+    fn accumulator(&self, args: AccumulatorArgs) -> DfResult<Box<dyn Accumulator>> {
+        Ok(Box::new(AsText(string_agg_udaf().accumulator(args)?)))
+    }
+}
+
+#[derive(Debug)]
+struct AsText(Box<dyn Accumulator>);
+
+impl Accumulator for AsText {
+    fn update_batch(&mut self, values: &[ArrayRef]) -> DfResult<()> {
+        self.0.update_batch(values)
+    }
+
+    fn merge_batch(&mut self, states: &[ArrayRef]) -> DfResult<()> {
+        self.0.merge_batch(states)
+    }
+
+    fn state(&mut self) -> DfResult<Vec<ScalarValue>> {
+        self.0.state()
+    }
+
+    fn evaluate(&mut self) -> DfResult<ScalarValue> {
+        self.0.evaluate()?.cast_to(&DataType::Utf8)
+    }
+
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+}

@@ -1,0 +1,25 @@
+//! Makes DataFusion's SQL mean what PostgreSQL's means.
+//!
+//! DataFusion types an operator or literal by its own rules as soon as it meets one. So `syntax`
+//! first respells them as calls of our functions, which `udf` types as PostgreSQL does. Once the plan
+//! is whole, `analyzer` spells out every cast and turns comparisons and `CASE` back into DataFusion's
+//! own, for its optimiser to see. `lower` then gives the form that views store.
+
+mod aggregate;
+mod ambient;
+mod analyzer;
+mod bind;
+mod error;
+mod lower;
+mod respell;
+mod session;
+mod syntax;
+mod total;
+mod udf;
+
+pub use aggregate::aggregate_type;
+pub use analyzer::parameter_types;
+pub use error::error;
+pub use lower::lower;
+pub use session::{session_state, statement_to_plan};
+pub use syntax::rewrite_statement;
