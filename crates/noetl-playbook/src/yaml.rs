@@ -172,7 +172,10 @@ impl<'a> Reader<'a> {
     }
 
     fn node(&mut self, event: Event<'_>, span: Span, depth: usize) -> Option<Node> {
-        let line = span.start.line();
+        // A block of text starts below its `|` or `>`.
+        let block =
+            matches!(event, Event::Scalar(_, ScalarStyle::Literal | ScalarStyle::Folded, ..));
+        let line = span.start.line() + usize::from(block);
         self.admit(line, NODE_WEIGHT, depth)?;
         let (body, anchor) = match event {
             Event::Scalar(text, style, anchor, tag) => {

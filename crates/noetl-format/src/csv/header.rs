@@ -46,7 +46,9 @@ impl Header {
         let mut start = lines().take(how.skip_lines.unwrap_or(0) as usize).map(<[u8]>::len).sum();
         let mut delimiter = how.delimiter.map(|c| c as u8);
         // Excel's own way to name the delimiter.
-        if let [b's', b'e', b'p', b'=', named, b'\r' | b'\n', ..] = sample[start..] {
+        if let [b's', b'e', b'p', b'=', named, b'\r' | b'\n', ..] = sample[start..]
+            && !b"\"\r\n\0".contains(&named)
+        {
             delimiter.get_or_insert(named);
             start += 6;
         }
