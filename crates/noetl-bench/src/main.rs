@@ -4,7 +4,9 @@ mod churn;
 mod groupby;
 mod measure;
 mod memory;
+mod nexmark;
 mod store;
+mod update;
 
 use clap::Parser;
 
@@ -17,6 +19,8 @@ enum Benchmark {
     Groupby(groupby::Options),
     Memory(memory::Options),
     Churn(churn::Options),
+    Nexmark(nexmark::Options),
+    Update(update::Options),
     /// The result store and its disk cache, against plain files
     Store(store::Options),
 }
@@ -26,6 +30,8 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Groupby(options) => groupby::run(options),
         Benchmark::Memory(options) => memory::run(options),
         Benchmark::Churn(options) => churn::run(options),
+        Benchmark::Nexmark(options) => nexmark::run(&options),
+        Benchmark::Update(options) => update::run(&options),
         Benchmark::Store(options) => store::run(&options),
     }
 }

@@ -31,10 +31,11 @@ fn model(window: &WindowCall, key: SortKey, rows: &[Row], at: usize) -> Option<S
         (Units::Range, ..) => (groups[row] - groups[at]) * 1000,
     };
     let within = window.start.unwrap_or(i64::MIN)..=window.end.unwrap_or(i64::MAX);
-    let frame: Vec<Row> = (0..rows.len())
-        .filter(|row| within.contains(&distance(*row)))
-        .map(|row| rows[row].clone())
-        .collect();
+    // An offset from NULL leads to the other NULLs.
+    let both_null =
+        |row: usize| window.units() == Units::Range && rows[at][1].or(rows[row][1]).is_none();
+    let frame = (0..rows.len()).filter(|row| both_null(*row) || within.contains(&distance(*row)));
+    let frame: Vec<Row> = frame.map(|row| rows[row].clone()).collect();
     let moved = |by: i64| rows.get(at.wrapping_add_signed(by as isize));
     let number = match call.function.as_str() {
         "row_number" => Some(at as i64 + 1),

@@ -1,0 +1,4 @@
+-- The bids of some auctions.
+SELECT auction, price
+FROM bid
+WHERE mod(auction, 123) = 0
