@@ -64,8 +64,8 @@ install_for_lint() {
 }
 
 install_for_tests() {
-    install_apt postgresql nats-server chromium default-jdk-headless libpostgresql-jdbc-java
-    install_python gcp-storage-emulator 'psycopg[binary]' diskcache
+    install_apt postgresql nats-server chromium chromium-driver default-jdk-headless libpostgresql-jdbc-java
+    install_python gcp-storage-emulator 'psycopg[binary]' diskcache grpcio grpcio-tools
     if command -v micromamba >/dev/null; then
         install_conda tools minio-server libduckdb duckdb-cli grpcurl just \
             kubernetes-helm kubernetes-server kubernetes-client etcd

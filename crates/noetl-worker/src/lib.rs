@@ -1,1 +1,18 @@
-//! The worker: runs pipelines and drives executions.
+//! The worker. It follows meta's committed view, runs its share of each pipeline, drives the
+//! executions that meta gives it, and serves SQL and results. Its disk is only a cache.
+
+mod catalog;
+mod changelog;
+mod check;
+mod deployment;
+mod driver;
+mod engine;
+mod membership;
+mod nodes;
+mod service;
+mod shared;
+mod subscribe;
+mod worker;
+
+pub use check::check;
+pub use worker::{Worker, WorkerOptions};

@@ -1,0 +1,45 @@
+set positional-arguments
+
+# List the recipes
+default:
+    @just --list
+
+# Run a playbook
+run *arguments:
+    ci/dev run "$@"
+
+# Run every test, or those that match a filter
+test *filter:
+    ci/dev test "$@"
+
+# Build the release binaries
+build:
+    ci/dev build
+
+# Check formatting and lints
+lint:
+    ci/dev lint
+
+# Run a benchmark; `just bench --help` lists them
+bench *arguments:
+    ci/dev bench "$@"
+
+# Run the patient-facility-throughput example, with its mock API and PostgreSQL
+pft *arguments:
+    examples/pft/run "$@"
+
+# Start three meta nodes, workers and a compactor as local processes
+cluster *arguments:
+    ci/cluster "$@"
+
+# Lint the Helm chart with each environment's values
+chart:
+    for values in helm/noetl/values-*.yaml; do helm lint helm/noetl -f "$values"; done
+
+# Make a release archive in dist/
+dist:
+    ci/dist
+
+# Create a kind cluster, build the image and install the chart
+kind *arguments:
+    deploy/kind/up "$@"

@@ -1,0 +1,225 @@
+//! Parses chunks into rows, and remembers whether the current read had any, or any bad ones.
+
+use std::sync::Arc;
+
+use arrow::{
+    array::{Array, ArrayRef, Int64Array, UInt32Array, make_comparator},
+    compute::{SortOptions, concat, take},
+};
+use async_trait::async_trait;
+use noetl_codec::Rows;
+use noetl_connect::{DecodeOptions, Decoded, Decoder};
+use noetl_core::{Context, Error, Result};
+use noetl_proto::{Barrier, Column, decode::Control};
+use noetl_state::WriteBatch;
+use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
+use noetl_types::{Type, cast, row_text};
+use prost::Message;
+
+use crate::{
+    chunks::{self, PARENT},
+    config,
+};
+
+/// Kept under the actor's first vnode. Whoever owns that vnode later takes it over.
+#[derive(Clone, Copy, PartialEq, Message)]
+struct Seen {
+    #[prost(uint64, tag = "1")]
+    read: u64,
+    #[prost(bool, tag = "2")]
+    any_rows: bool,
+    #[prost(bool, tag = "3")]
+    faulty: bool,
+}
+
+/// A column that comes from the parent row, and that the read may repeat.
+struct Inherited {
+    output: usize,
+    input: usize,
+    column_type: Type,
+}
+
+pub(crate) struct Decode {
+    context: OperatorContext,
+    decoder: Box<dyn Decoder>,
+    source_node: u64,
+    control: Control,
+    inherited: Vec<Inherited>,
+    seen: Seen,
+    saved: Option<Seen>,
+}
+
+impl Decode {
+    pub(crate) fn new(context: &OperatorContext, spec: &noetl_proto::Decode) -> Result<Self> {
+        let wanted: Vec<Column> =
+            context.node.columns.iter().filter(|c| !c.hidden).cloned().collect();
+        let mut inherited = Vec::new();
+        for (output, column) in wanted.iter().enumerate() {
+            let is_it = |parent: &Column| !parent.hidden && parent.name == column.name;
+            if let Some(input) = context.inputs[0].iter().position(is_it) {
+                inherited.push(Inherited { output, input, column_type: column.r#type.parse()? });
+            }
+        }
+        let optional = inherited.iter().map(|column| wanted[column.output].name.clone()).collect();
+        let options = DecodeOptions { inferred: spec.inferred, optional };
+        Ok(Self {
+            context: context.clone(),
+            decoder: config::decoder(&config::from_plan(&spec.source_json)?, &wanted, options)?,
+            source_node: spec.source_node,
+            control: spec.control(),
+            inherited,
+            seen: Seen::default(),
+            saved: None,
+        })
+    }
+
+    /// The rows of one chunk, with their control columns.
+    fn rows_of(&mut self, input: &Change, chunk: usize) -> Result<Change> {
+        let weight = input.weight(chunk);
+        let Decoded { mut columns, rows, positions, rejected } =
+            self.decoder.decode(&chunks::from_arrays(&input.columns, chunk))?;
+        // A chunk that is retracted had its bad rows reported when it came.
+        for (error, row) in rejected.into_iter().filter(|_| weight > 0) {
+            self.reject(error, &row)?;
+        }
+        self.seen.any_rows |= rows > 0;
+
+        let repeated = |column: usize| {
+            take(&input.columns[column], &UInt32Array::from_value(chunk as u32, rows), None)
+        };
+        let mut clashes = Vec::new();
+        for Inherited { output, input, column_type } in &self.inherited {
+            let name = &self.context.node.columns[*output].name;
+            let parent = cast(&repeated(*input)?, column_type)
+                .with_context(|| format!("column `{name}`"))?;
+            let read = std::mem::replace(&mut columns[*output], parent);
+            clashes.extend(clashes_with_parent(name, &read, &columns[*output])?);
+        }
+        match self.control {
+            Control::None | Control::Cdc => {}
+            Control::Position => columns.push(Arc::new(positions)),
+            Control::ReadAndPosition => {
+                columns.push(Arc::new(Int64Array::from_value(self.seen.read as i64, rows)));
+                columns.push(Arc::new(positions));
+            }
+            Control::Parent => columns.extend([repeated(PARENT)?, Arc::new(positions)]),
+        }
+        let change = match weight {
+            1 => Change::inserts(columns, rows),
+            _ => Change::weighted(columns, vec![weight; rows]),
+        };
+        if clashes.is_empty() {
+            return Ok(change);
+        }
+        let mut keep = vec![true; rows];
+        for (row, error) in clashes {
+            if std::mem::take(&mut keep[row]) && weight > 0 {
+                self.reject(error, &row_text(&change.columns, row))?;
+            }
+        }
+        change.filter(&keep.into())
+    }
+
+    fn reject(&mut self, error: Error, row: &str) -> Result<()> {
+        if !self.context.node.continue_on_error {
+            return Err(error);
+        }
+        self.context.signals.row_error(&self.context.node, &error, row);
+        self.seen.faulty = true;
+        Ok(())
+    }
+
+    async fn load(&mut self) -> Result<Seen> {
+        let mut keys = Rows::default();
+        self.context.vnodes.iter().for_each(|vnode| keys.push(&vnode.to_be_bytes()));
+        let mut latest = Seen::default();
+        for stored in self.context.table(0).get_many(&keys).await?.into_iter().flatten() {
+            let seen: Seen = chunks::stored(stored)?;
+            if seen.read > latest.read {
+                latest = seen;
+            } else if seen.read == latest.read {
+                latest.any_rows |= seen.any_rows;
+                latest.faulty |= seen.faulty;
+            }
+        }
+        Ok(latest)
+    }
+}
+
+fn clashes_with_parent(
+    name: &str,
+    read: &ArrayRef,
+    parent: &ArrayRef,
+) -> Result<Vec<(usize, Error)>> {
+    let order = make_comparator(read, parent, SortOptions::default())?;
+    let clash = |row| {
+        let [read, parent] =
+            [read, parent].map(|column| row_text(std::slice::from_ref(column), row));
+        let message =
+            format!("column `{name}` is {read} in a row that was read, but {parent} in its parent");
+        (row, Error::failed(message))
+    };
+    Ok((0..read.len())
+        .filter(|row| read.is_valid(*row) && order(*row, *row).is_ne())
+        .map(clash)
+        .collect())
+}
+
+fn join(mut parts: Vec<Change>) -> Result<Change> {
+    if parts.len() == 1 {
+        return Ok(parts.swap_remove(0));
+    }
+    let columns = (0..parts[0].columns.len()).map(|column| {
+        concat(&parts.iter().map(|part| part.columns[column].as_ref()).collect::<Vec<_>>())
+    });
+    let weights = parts.iter().flat_map(|part| (0..part.rows).map(|row| part.weight(row)));
+    Ok(Change::weighted(columns.collect::<Result<_, _>>()?, weights.collect()))
+}
+
+#[async_trait]
+impl Operator for Decode {
+    async fn change(&mut self, _input: usize, change: Change, out: &mut dyn Output) -> Result<()> {
+        let mut parts = Vec::new();
+        let mut rows = 0;
+        for chunk in 0..change.rows {
+            let part = self.rows_of(&change, chunk)?;
+            rows += part.rows;
+            parts.push(part);
+            if rows >= BATCH_ROWS || chunk + 1 == change.rows {
+                let joined = join(std::mem::take(&mut parts))?;
+                let step = rows.div_ceil(rows.div_ceil(BATCH_ROWS).max(1)).max(1);
+                for offset in (0..rows).step_by(step) {
+                    out.emit(joined.slice(offset, step.min(rows - offset))).await?;
+                }
+                rows = 0;
+            }
+        }
+        Ok(())
+    }
+
+    async fn barrier(
+        &mut self,
+        barrier: &Barrier,
+        frontier: &mut Frontier,
+        _out: &mut dyn Output,
+    ) -> Result<()> {
+        if self.saved.is_none() {
+            self.seen = self.load().await?;
+            self.saved = Some(self.seen);
+        }
+        if let Some(read) =
+            barrier.reads.get(&self.source_node).filter(|read| **read != self.seen.read)
+        {
+            self.seen = Seen { read: *read, ..Seen::default() };
+        }
+        if let Some(vnode) = self.context.vnodes.first().filter(|_| self.saved != Some(self.seen)) {
+            let mut batch = WriteBatch::default();
+            batch.put(&vnode.to_be_bytes(), &self.seen.encode_to_vec());
+            self.context.table(0).write(barrier.epoch, batch);
+            self.saved = Some(self.seen);
+        }
+        frontier.any_rows = self.seen.any_rows;
+        frontier.faulty = self.seen.faulty;
+        Ok(())
+    }
+}

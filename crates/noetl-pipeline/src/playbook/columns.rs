@@ -1,0 +1,111 @@
+//! Where a source's columns come from: its own `schema`, its tables' schemas, or the source itself.
+
+use noetl_ingest::Discovered;
+use noetl_playbook::{ColumnSpec, Playbook, SourceStep, SourceTool, Step, StepKind};
+use noetl_proto::{Column, Pipeline};
+use noetl_types::Type;
+
+use super::rebuild::{config_of, is_edited};
+
+/// Whether the source must be asked for its columns, or its key.
+pub fn needs_discovery(playbook: &Playbook, step: &Step) -> bool {
+    let Some(source) = step.source() else { return false };
+    let keyless =
+        |reader: &Step| matches!(&reader.kind, StepKind::Table(t) if t.primary_key.is_empty());
+    if source.tool.is_cdc() && playbook.consumers(&step.name).any(keyless) {
+        return true;
+    }
+    let declared = declared_by_readers(playbook, step);
+    let has = |name: &String| declared.iter().any(|column| column.name == *name);
+    source.schema.is_none()
+        && (playbook.consumers(&step.name).any(|reader| schema_of(reader).is_none())
+            || source.incremental.as_ref().is_some_and(|spec| !has(&spec.column))
+            // `pop` may name a column that no table keeps.
+            || (source.drain && matches!(source.tool, SourceTool::Postgres(_))))
+}
+
+fn schema_of(step: &Step) -> Option<&[ColumnSpec]> {
+    match &step.kind {
+        StepKind::Table(table) => table.schema.as_deref(),
+        _ => None,
+    }
+}
+
+fn declared_by_readers(playbook: &Playbook, step: &Step) -> Vec<Column> {
+    let declared = playbook.consumers(&step.name).filter_map(schema_of).flatten();
+    distinct(declared.map(ColumnSpec::column))
+}
+
+/// The first of each name.
+fn distinct(columns: impl Iterator<Item = Column>) -> Vec<Column> {
+    let mut seen = std::collections::HashSet::new();
+    columns.filter(|column| seen.insert(column.name.clone())).collect()
+}
+
+/// A source's columns, after those of its parent under `for_each`.
+pub(super) fn of_source(
+    playbook: &Playbook,
+    step: &Step,
+    source: &SourceStep,
+    discovered: Option<&Discovered>,
+    parent: &[Column],
+) -> Vec<Column> {
+    let inherited = parent.iter().filter(|column| !column.hidden).cloned();
+    match (&source.schema, discovered) {
+        (Some(declared), _) => {
+            let inherited =
+                inherited.filter(|column| declared.iter().all(|own| own.name != column.name));
+            inherited.chain(declared.iter().map(ColumnSpec::column)).collect()
+        }
+        (None, Some(found)) => {
+            distinct(inherited.chain(found.columns.iter().map(ColumnSpec::column)))
+        }
+        (None, None) => distinct(inherited.chain(declared_by_readers(playbook, step))),
+    }
+}
+
+/// The columns to plan an unedited source with, so that a new sample does not needlessly rebuild
+/// what reads it. Given no `sample`, it answers only for a source that should not be asked again.
+pub fn sticky_columns(
+    playbook: &Playbook,
+    step: &Step,
+    previous: Option<&Pipeline>,
+    sample: Option<&Discovered>,
+) -> Option<Discovered> {
+    let source = step.source().filter(|_| !is_edited(playbook, step, previous))?;
+    let mut known = config_of(previous?.step(&step.name)?)?.discovered?;
+    let Some(sample) = sample else {
+        let asking_costs = matches!(source.tool, SourceTool::Http(_)) || source.for_each.is_some();
+        let keeps_rows = source.drain || source.incremental.is_some() || source.tool.is_cdc();
+        return (asking_costs || keeps_rows).then_some(known);
+    };
+    if sample.columns.is_empty() {
+        return Some(known);
+    }
+    let exact = matches!(source.tool, SourceTool::Postgres(_));
+    if exact || sample.columns.len() != known.columns.len() {
+        return None;
+    }
+    for column in &mut known.columns {
+        let now = sample.columns.iter().find(|now| now.name == column.name)?;
+        if widens(&column.r#type, &now.r#type) {
+            column.r#type = now.r#type.clone();
+        }
+    }
+    Some(known)
+}
+
+fn widens(before: &str, now: &str) -> bool {
+    let rank = |name: &str| match name.parse().ok()? {
+        Type::Int2 => Some((0, 0)),
+        Type::Int4 => Some((0, 1)),
+        Type::Int8 => Some((0, 2)),
+        Type::Decimal { scale, .. } => Some((0, 3 + u32::from(scale))),
+        Type::Numeric => Some((0, 100)),
+        Type::Float8 => Some((0, 101)),
+        Type::Date => Some((1, 0)),
+        Type::Timestamp | Type::TimestampTz => Some((1, 1)),
+        _ => None,
+    };
+    rank(before).zip(rank(now)).is_some_and(|(before, now)| before.0 == now.0 && before.1 < now.1)
+}

@@ -1,0 +1,187 @@
+//! Decides which steps keep their state from one execution to the next.
+//!
+//! A step is *rebuilt* if it was edited or reads a rebuilt step. A view that reads a source with no
+//! table between is *refreshed* by every execution: it computes from nothing, but keeps its stored
+//! rows and passes on only the difference, so what reads it is not disturbed.
+
+use std::collections::HashSet;
+
+use noetl_core::{Error, Result};
+use noetl_ingest::SourceConfig;
+use noetl_playbook::{Playbook, SinkTool, SourceStep, Step, StepKind};
+use noetl_proto::{self as proto, Pipeline};
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::{Inputs, sink};
+use crate::tap;
+
+/// Covers what the step says, and what its neighbours decide about its plan.
+pub(super) fn fingerprint(playbook: &Playbook, step: &Step) -> String {
+    let shape = match &step.kind {
+        StepKind::View(_) => stores_rows(playbook, step),
+        StepKind::Table(_) => is_touched(playbook, step),
+        _ => false,
+    };
+    let mut said = serde_json::json!([step.kind, step.on_error, shape]);
+    drop_unset(&mut said);
+    format!("{:032x}", xxh3_128(said.to_string().as_bytes()))
+}
+
+/// So that a key added by a later version, and not used, is no edit.
+fn drop_unset(value: &mut serde_json::Value) {
+    use serde_json::Value;
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(drop_unset);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_unset),
+        _ => {}
+    }
+}
+
+pub fn is_edited(playbook: &Playbook, step: &Step, previous: Option<&Pipeline>) -> bool {
+    let before = previous.and_then(|pipeline| pipeline.step(&step.name));
+    before.is_none_or(|before| before.fingerprint != fingerprint(playbook, step))
+}
+
+/// Whether a view has rows of its own. One with `materialize: false` does where a reader needs them.
+pub(super) fn stores_rows(playbook: &Playbook, step: &Step) -> bool {
+    let StepKind::View(view) = &step.kind else { return true };
+    let needs_rows = |reader: &Step| match &reader.kind {
+        StepKind::View(_) => false,
+        StepKind::Sink(sink) if sink.tool == SinkTool::Blackhole => false,
+        StepKind::Sink(sink) => sink::rewrites(sink) || reads_once(&direct_sources(playbook, step)),
+        StepKind::Table(_) | StepKind::Source(_) => true,
+    };
+    view.materialize || playbook.consumers(&step.name).any(needs_rows)
+}
+
+/// Whether a table passes on rows that a drain brings again, for a `for_each` to see.
+pub(super) fn is_touched(playbook: &Playbook, table: &Step) -> bool {
+    let drained = direct_sources(playbook, table).iter().any(|(_, source)| source.drain);
+    let mut below = HashSet::from([table.name.as_str()]);
+    drained
+        && playbook.steps.iter().any(|step| {
+            let reads_it = step.upstream().iter().any(|upstream| below.contains(upstream.as_str()));
+            below.extend(reads_it.then_some(step.name.as_str()));
+            reads_it && step.source().is_some()
+        })
+}
+
+/// The sources that a step reads with nothing stored between.
+pub(super) fn direct_sources<'a>(
+    playbook: &'a Playbook,
+    step: &'a Step,
+) -> Vec<(&'a str, &'a SourceStep)> {
+    let mut sources = Vec::new();
+    let mut reached: HashSet<&str> = step.upstream().iter().map(String::as_str).collect();
+    for earlier in playbook.steps.iter().rev() {
+        match &earlier.kind {
+            _ if !reached.contains(earlier.name.as_str()) => {}
+            StepKind::Source(source) => sources.push((earlier.name.as_str(), &**source)),
+            StepKind::View(view) if !view.materialize && !stores_rows(playbook, earlier) => {
+                reached.extend(view.upstream.iter().map(String::as_str));
+            }
+            _ => {}
+        }
+    }
+    sources
+}
+
+/// Whether each of these sources is read just once, and whole, by each execution.
+pub(super) fn reads_once(sources: &[(&str, &SourceStep)]) -> bool {
+    let once = |source: &SourceStep| !remembers(source) && !source.drain && source.poll.is_none();
+    !sources.is_empty() && sources.iter().all(|(_, source)| once(source))
+}
+
+/// Whether a source sends only what its readers do not have yet.
+fn remembers(source: &SourceStep) -> bool {
+    source.tool.is_cdc() || source.incremental.is_some() || source.for_each.is_some()
+}
+
+pub(super) fn is_refreshed(playbook: &Playbook, step: &Step) -> bool {
+    matches!(step.kind, StepKind::View(_) | StepKind::Sink(_))
+        && reads_once(&direct_sources(playbook, step))
+}
+
+pub(super) fn steps_to_rebuild(inputs: &Inputs<'_>) -> HashSet<String> {
+    let Inputs { playbook, previous, .. } = *inputs;
+    let has_other_columns = |step: &Step| {
+        let before = previous.and_then(|pipeline| pipeline.step(&step.name)).and_then(config_of);
+        let now = inputs.discovered.get(&step.name);
+        before
+            .and_then(|config| config.discovered)
+            .is_some_and(|before| now.is_some_and(|now| *now != before))
+    };
+    let mut rebuilt: HashSet<String> = (playbook.steps.iter())
+        .filter(|step| is_edited(playbook, step, previous) || has_other_columns(step))
+        .map(|step| step.name.clone())
+        .collect();
+    loop {
+        let before = rebuilt.len();
+        for step in &playbook.steps {
+            if step.upstream().iter().any(|upstream| rebuilt.contains(upstream)) {
+                rebuilt.insert(step.name.clone());
+            }
+            if rebuilt.contains(&step.name) {
+                let sources = direct_sources(playbook, step).into_iter();
+                rebuilt.extend(
+                    sources
+                        .filter(|(_, source)| remembers(source))
+                        .map(|(name, _)| name.to_owned()),
+                );
+            }
+        }
+        if rebuilt.len() == before {
+            return rebuilt;
+        }
+    }
+}
+
+pub(super) fn config_of(step: &proto::Step) -> Option<SourceConfig> {
+    step.nodes.iter().find_map(|node| SourceConfig::of(node).ok().flatten())
+}
+
+fn node_ids(steps: &[proto::Step]) -> HashSet<u64> {
+    steps.iter().flat_map(|step| &step.nodes).map(|node| node.id).collect()
+}
+
+/// The taps whose relations are still there. A subscriber's goes with its relation; a view's does not.
+pub(super) fn surviving_taps(
+    inputs: &Inputs<'_>,
+    steps: &[proto::Step],
+) -> Result<Vec<proto::Step>> {
+    let kept = node_ids(steps);
+    let previous = inputs.previous.iter().flat_map(|pipeline| &pipeline.steps);
+    let mut taps = Vec::new();
+    for tap in previous.filter(|step| step.kind() == proto::StepKind::Tap) {
+        if tap.nodes[0].inputs.iter().all(|input| kept.contains(&input.node)) {
+            taps.push(tap.clone());
+        } else if let Some(view) = tap::reading_view(tap) {
+            return Err(Error::failed(format!(
+                "step `{}` would be rebuilt or removed, but the materialized view \"{view}\" uses \
+                 it; drop that view first",
+                tap.upstream.join(", ")
+            )));
+        }
+    }
+    Ok(taps)
+}
+
+pub(super) fn refuse_loss(inputs: &Inputs<'_>, steps: &[proto::Step]) -> Result<()> {
+    let kept = node_ids(steps);
+    let loses_rows = |node: &proto::Node| {
+        let is_table = matches!(node.op, Some(proto::node::Op::Table(_)));
+        is_table && inputs.occupied.contains(&node.id) && !kept.contains(&node.id)
+    };
+    let mut previous = inputs.previous.iter().flat_map(|pipeline| &pipeline.steps);
+    match previous.find(|step| step.irreplaceable && step.nodes.iter().any(loses_rows)) {
+        Some(step) => Err(Error::failed(format!(
+            "step `{}` would be rebuilt or removed, and it holds rows that no source returns \
+             again; undo the edit, or run with --fresh to drop the playbook's state",
+            step.name
+        ))),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,117 @@
+//! Sink steps: the change log, or the stored rows, that the driver delivers from.
+
+use noetl_core::{Error, Result};
+use noetl_plan::Builder;
+use noetl_playbook::{self as yaml, Mode, SinkStep, SinkTool};
+use noetl_proto::{Discard, Indices, Input, Log, SinkFeed, Step, StepKind, Stream, node::Op};
+
+use super::Planner;
+use crate::relation::{positions, stored, visible};
+
+/// Whether the sink writes its target anew from the current rows.
+pub(super) fn rewrites(sink: &SinkStep) -> bool {
+    sink.tool.rewrites() && sink.mode(false) == Mode::Upsert
+}
+
+pub fn sink_mode(sink: &SinkStep, feed: &SinkFeed) -> Mode {
+    sink.mode(feed.key.is_some())
+}
+
+/// The step that keeps a `storage: db` table in Postgres. No step of a playbook can have this name.
+pub fn db_mirror_name(table: &str) -> String {
+    format!("{table} (db)")
+}
+
+pub(super) fn notice(step: &yaml::Step, planned: &Step) -> Option<String> {
+    let yaml::StepKind::Sink(sink) = &step.kind else { return None };
+    let by_default = matches!(sink.tool, SinkTool::Postgres(_)) && sink.mode.is_none();
+    (by_default && planned.sink.as_ref()?.key.is_none()).then(|| {
+        format!("sink `{}` has no key, so it appends; give it a `primary_key` to upsert", step.name)
+    })
+}
+
+impl Planner<'_> {
+    pub(super) fn sink(
+        &self,
+        step: &yaml::Step,
+        sink: &SinkStep,
+        builder: &mut Builder,
+    ) -> Result<Step> {
+        let upstream = self.planned(&sink.upstream)?;
+        let (input, reads) = match &upstream.relation {
+            None => self.query(step, &upstream.query, builder)?,
+            Some(_) if rewrites(sink) && sink.primary_key.is_empty() => {
+                (stored(upstream)?.1.clone(), Step::default())
+            }
+            Some(_) => (self.changes_of(upstream, builder)?, Step::default()),
+        };
+        let mut planned = Step {
+            rows_in_nodes: vec![input.node],
+            irreplaceable: reads.irreplaceable,
+            ..Step::default()
+        };
+        if sink.tool == SinkTool::Blackhole {
+            planned.rows_out_nodes = vec![input.node];
+            planned.sink = Some(feed(builder, Op::Discard(Discard {}), &input));
+            return Ok(planned);
+        }
+
+        let mut rows = builder.project(&input, &visible(&input.columns));
+        if !sink.primary_key.is_empty() {
+            let key = positions(&rows.columns, &sink.primary_key)?;
+            if sink.mode(true) == Mode::Upsert {
+                rows = builder.keep_last(&rows, &key, &[]);
+            }
+            rows.key = Some(Indices { columns: key });
+        }
+        if rewrites(sink) {
+            let (rows, relation) = match sink.primary_key.is_empty() {
+                true => (rows, stored(upstream)?.0.clone()),
+                false => builder.materialize(&rows, None),
+            };
+            planned.sink = Some(SinkFeed {
+                snapshot: Some(relation),
+                ..feed(builder, Op::Discard(Discard {}), &rows)
+            });
+            return Ok(planned);
+        }
+        let log = feed(builder, Op::Log(Log {}), &rows);
+        if sink_mode(sink, &log) == Mode::Upsert && log.key.is_none() {
+            let upstream = &sink.upstream;
+            return Err(Error::invalid(format!(
+                "`mode: upsert` needs a `primary_key`, since `{upstream}` has no key"
+            )));
+        }
+        Ok(Step { sink: Some(log), ..planned })
+    }
+
+    /// A table with no key takes its hidden one along, which tells equal rows apart.
+    pub(super) fn db_mirror(&self, table: &yaml::Step, builder: &mut Builder) -> Result<Step> {
+        let name = db_mirror_name(&table.name);
+        if let Some(kept) = self.kept(&table.name).and(self.kept(&name)) {
+            return Ok(kept.clone());
+        }
+        let rows = stored(self.planned(&table.name)?)?.1;
+        if rows.key.is_none() {
+            return Err(Error::invalid("`storage: db` needs a `primary_key` on this table"));
+        }
+        Ok(Step {
+            name,
+            kind: StepKind::Sink.into(),
+            upstream: vec![table.name.clone()],
+            rows_in_nodes: vec![rows.node],
+            sink: Some(feed(builder, Op::Log(Log {}), rows)),
+            nodes: builder.take_nodes(),
+            ..Step::default()
+        })
+    }
+}
+
+fn feed(builder: &mut Builder, op: Op, rows: &Stream) -> SinkFeed {
+    SinkFeed {
+        node: builder.add(op, vec![Input::local(rows.node)], Vec::new(), rows.single),
+        columns: rows.columns.clone(),
+        key: rows.key.clone().filter(|key| !key.columns.is_empty()),
+        snapshot: None,
+    }
+}

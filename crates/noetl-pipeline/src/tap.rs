@@ -1,0 +1,59 @@
+//! Taps: change logs that a pipeline keeps of a relation, for a reader outside it.
+
+use noetl_core::Result;
+use noetl_plan::Builder;
+use noetl_proto::{Input, Log, Node, SinkFeed, Step, StepKind, node::Op};
+
+use crate::relation::{backfill_node, stored};
+
+const SUBSCRIBER: &str = "subscriber:";
+
+/// A tap for a subscriber. `block` comes from meta's counter, and names the subscription.
+pub fn for_subscriber(block: u64, of: &Step) -> Result<Step> {
+    new(&mut crate::builder(block), subscriber_name(block), of)
+}
+
+pub fn subscriber_name(subscription: u64) -> String {
+    format!("{SUBSCRIBER}{subscription}")
+}
+
+/// The subscription that a step is the tap of, if any.
+pub fn subscription(step: &Step) -> Option<u64> {
+    step.name.strip_prefix(SUBSCRIBER).filter(|_| step.kind() == StepKind::Tap)?.parse().ok()
+}
+
+/// A tap for a view made over SQL, whose name it keeps in `query`.
+pub(crate) fn for_view(builder: &mut Builder, view: &str, of: &Step) -> Result<Step> {
+    let tap = new(builder, format!("view:{view}:{}", of.name), of)?;
+    Ok(Step { query: view.to_owned(), ..tap })
+}
+
+/// The view made over SQL that a step is the tap of, if any.
+pub(crate) fn reading_view(step: &Step) -> Option<&str> {
+    Some(step.query.as_str()).filter(|view| step.kind() == StepKind::Tap && !view.is_empty())
+}
+
+fn new(builder: &mut Builder, name: String, of: &Step) -> Result<Step> {
+    let (relation, stream) = stored(of)?;
+    let backfill = backfill_node(builder.fresh_id(), &of.name, relation, stream);
+    let log = Node {
+        id: builder.fresh_id(),
+        step: of.name.clone(),
+        inputs: vec![Input::local(backfill.id)],
+        single: stream.single,
+        op: Some(Op::Log(Log {})),
+        ..Node::default()
+    };
+    Ok(Step {
+        name,
+        kind: StepKind::Tap.into(),
+        upstream: vec![of.name.clone()],
+        sink: Some(SinkFeed {
+            node: log.id,
+            columns: stream.columns.clone(),
+            ..SinkFeed::default()
+        }),
+        nodes: vec![backfill, log],
+        ..Step::default()
+    })
+}

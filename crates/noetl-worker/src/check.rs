@@ -1,0 +1,105 @@
+//! Reads and validates a playbook, without running it.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    fmt::Write,
+    path::Path,
+    sync::Arc,
+};
+
+use noetl_core::{Result, Settings};
+use noetl_ingest::Host;
+use noetl_pipeline::{Compiled, Inputs, Run, compile, needs_discovery};
+use noetl_playbook::{Diagnostics, Playbook, SourceTool, StepKind, apply_set, template::Scope};
+
+use crate::driver::discover;
+
+/// The playbook with its workload set and its views' queries rendered, and its mistakes so far.
+pub(crate) fn load(
+    text: &str,
+    file_name: &str,
+    set: &BTreeMap<String, String>,
+) -> Result<(Playbook, Diagnostics)> {
+    let (mut playbook, mut diagnostics) = noetl_playbook::parse(text, file_name);
+    apply_set(&mut playbook.workload, set)?;
+    playbook.check_workload(&playbook.workload, &mut diagnostics);
+    if let Some(place) = &playbook.retired_store {
+        noetl_store::Tier::parse("object", place)?;
+    }
+    for step in &mut playbook.steps {
+        let line = step.line_of("query");
+        if let StepKind::View(view) = &mut step.kind {
+            match Scope::new(&playbook.workload).sql(&view.query) {
+                Ok(query) => view.query = query,
+                Err(error) if diagnostics.is_empty() => _ = diagnostics.error(line, error),
+                Err(_) => {}
+            }
+        }
+    }
+    Ok((playbook, diagnostics))
+}
+
+/// Reports every mistake at once, or returns the plan as text. It looks at local files to learn
+/// their columns, and connects to nothing.
+pub async fn check(
+    settings: &Settings,
+    text: &str,
+    file_name: &str,
+    base_dir: &Path,
+    set: &BTreeMap<String, String>,
+) -> Result<String> {
+    let (playbook, mut diagnostics) = load(text, file_name, set)?;
+    let host =
+        Host { settings: Arc::new(settings.clone()), any_file: true, cluster_id: String::new() };
+    let run = Run { base_dir: base_dir.to_owned(), ..Run::default() };
+    let mut discovered = HashMap::new();
+    for step in playbook.steps.iter().filter(|step| needs_discovery(&playbook, step)) {
+        let is_local = step.source().is_some_and(|source| {
+            matches!(source.tool, SourceTool::File(_)) && source.for_each.is_none()
+        });
+        // The file may be one that a plain step makes, or that exists only on the workers.
+        if is_local && let Ok(found) = discover::ask(&host, &playbook, &run, step, None).await {
+            discovered.extend((!found.columns.is_empty()).then(|| (step.name.clone(), found)));
+        }
+    }
+    let inputs = Inputs {
+        playbook: &playbook,
+        run: &run,
+        discovered: &discovered,
+        previous: None,
+        occupied: &HashSet::new(),
+        replay_of: None,
+        block: 0,
+    };
+    let compiled = compile(&inputs, &mut diagnostics)?;
+    diagnostics.into_result()?;
+    Ok(describe(&playbook, &compiled))
+}
+
+fn describe(playbook: &Playbook, compiled: &Compiled) -> String {
+    let mut text = String::new();
+    for step in &playbook.before {
+        _ = writeln!(text, "plain step {}: runs before the pipeline\n", step.name);
+    }
+    let nodes: Vec<_> = compiled.steps.iter().flat_map(|step| step.nodes.clone()).collect();
+    text.push_str(&noetl_plan::explain(&nodes));
+    for step in playbook
+        .steps
+        .iter()
+        .filter(|step| compiled.steps.iter().all(|planned| planned.name != step.name))
+    {
+        _ = writeln!(
+            text,
+            "{} {}: planned at run time, once its source's columns are known",
+            step.kind.noun(),
+            step.name
+        );
+    }
+    for step in &playbook.after {
+        _ = writeln!(text, "\nplain step {}: runs after the pipeline", step.name);
+    }
+    for notice in &compiled.notices {
+        _ = writeln!(text, "note: {notice}");
+    }
+    text
+}

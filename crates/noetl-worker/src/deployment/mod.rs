@@ -1,0 +1,221 @@
+//! One generation of one pipeline on this worker: its actors, and the checkpoints taken of them.
+
+mod metrics;
+mod registry;
+mod remote;
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use noetl_core::{Epoch, Error, Result, TableId, table_id};
+use noetl_proto::{
+    Barrier, BarrierReport, DeployRequest, Edge, Failure, PLAN_FORMAT_VERSION, Pipeline, Placement,
+    RequestBarrierRequest,
+};
+use noetl_serve::Committed;
+use noetl_state::PipelineState;
+use noetl_stream::{Alarm, Dataflow, DataflowOptions, Message};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinSet,
+};
+use tracing::Instrument;
+
+pub(crate) use self::{registry::Deployments, remote::receive_edge};
+use crate::{
+    nodes::{Factory, Writers},
+    shared::{Shared, snapshot_of},
+};
+
+/// How long an undeployed generation waits to learn whether its last epoch was committed.
+const LAST_WORD: Duration = Duration::from_secs(1);
+const REGISTRATION: Duration = Duration::from_secs(5);
+
+/// How far this generation's own epochs have got.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Epochs {
+    /// The last one that this worker has uploaded. Meta can commit no later one.
+    pub(crate) reported: Epoch,
+    pub(crate) committed: Epoch,
+}
+
+pub(crate) struct Deployment {
+    pipeline: u64,
+    generation: u64,
+    /// The view that it started from.
+    revision: u64,
+    dataflow: Dataflow,
+    state: PipelineState,
+    pub(crate) writers: Writers,
+    pub(crate) epochs: watch::Sender<Epochs>,
+    incoming: Mutex<HashMap<Edge, mpsc::Sender<Message>>>,
+    metrics: metrics::Metrics,
+    _tasks: JoinSet<()>,
+}
+
+pub(crate) async fn deploy(shared: &Arc<Shared>, request: DeployRequest) -> Result<()> {
+    let DeployRequest { pipeline: Some(pipeline), placement: Some(placement), revision } = request
+    else {
+        return Err(Error::invalid("a deployment needs a pipeline and a placement"));
+    };
+    if pipeline.format_version != PLAN_FORMAT_VERSION {
+        return Err(Error::corrupt(format!(
+            "pipeline `{}` has plan format {}, and this version knows {PLAN_FORMAT_VERSION}",
+            pipeline.name, pipeline.format_version
+        )));
+    }
+    let is_placed = |id: &u64| placement.slots.iter().any(|slot| slot.worker == *id);
+    let mut ids = shared.id.subscribe();
+    let registered = tokio::time::timeout(REGISTRATION, ids.wait_for(is_placed)).await;
+    let worker = registered.ok().and_then(|id| id.ok().map(|id| *id));
+    let worker =
+        worker.ok_or_else(|| Error::unavailable("this worker has no slot in that placement"))?;
+
+    let view = shared.reach(revision).await?;
+    let deployment = Deployment::start(shared, &view, &pipeline, &placement, worker)?;
+    shared.deployments.insert(deployment, || shared.committed())
+}
+
+pub(crate) async fn undeploy(shared: &Shared, pipeline: u64, generation: u64) {
+    let in_doubt = shared.deployments.get(pipeline, generation).is_ok_and(|deployment| {
+        let Epochs { reported, committed } = *deployment.epochs.borrow();
+        reported > committed
+    });
+    if in_doubt {
+        _ = tokio::time::timeout(LAST_WORD, shared.latest()).await;
+    }
+    shared
+        .deployments
+        .retain(|running| running.pipeline != pipeline || running.generation > generation);
+}
+
+impl Deployment {
+    fn start(
+        shared: &Arc<Shared>,
+        view: &Committed,
+        pipeline: &Pipeline,
+        placement: &Placement,
+        worker: u64,
+    ) -> Result<Self> {
+        let snapshot = snapshot_of(view, pipeline.id).map_err(Error::unavailable)?;
+        let state = PipelineState::new(snapshot, placement.generation, uncached_tables(pipeline));
+        let factory = Factory::new(shared, placement, worker);
+        let (dataflow, edges) = Dataflow::start(&DataflowOptions {
+            pipeline,
+            placement,
+            worker,
+            vnode_count: shared.vnode_count,
+            state: state.clone(),
+            memory: shared.memory.clone(),
+            runtime: &shared.actors,
+            build_operator: &|context| factory.build(context),
+        })?;
+
+        let mut tasks = JoinSet::new();
+        for (edge, messages) in edges.outgoing {
+            let channel = shared.peer(&placement.slots[edge.to_slot as usize].address)?;
+            tasks.spawn(remote::send_edge(channel, edge, messages, dataflow.alarm().clone()));
+        }
+        tasks.spawn(pass_on_barrier_requests(
+            shared.client.clone(),
+            pipeline.id,
+            dataflow.alarm().clone(),
+        ));
+        Ok(Self {
+            pipeline: pipeline.id,
+            generation: placement.generation,
+            revision: view.revision,
+            dataflow,
+            state,
+            writers: factory.into_writers(),
+            epochs: watch::Sender::default(),
+            incoming: Mutex::new(edges.incoming),
+            metrics: metrics::Metrics::new(pipeline, &shared.cache),
+            _tasks: tasks,
+        })
+    }
+
+    pub(crate) fn alarm(&self) -> &Alarm {
+        self.dataflow.alarm()
+    }
+
+    /// Takes a barrier through the actors, and uploads what they wrote while they go on.
+    pub(crate) async fn checkpoint(&self, shared: &Shared, barrier: Barrier) -> BarrierReport {
+        let (epoch, started) = (barrier.epoch, Instant::now());
+        let span = tracing::info_span!("checkpoint", pipeline = self.pipeline, epoch);
+        noetl_net::set_parent(&span, &barrier.traceparent);
+        let checkpoint = async {
+            let mut report = self
+                .dataflow
+                .pass_barrier(barrier)
+                .instrument(tracing::info_span!("align"))
+                .await?;
+            report.runs =
+                self.state.upload(epoch).instrument(tracing::info_span!("upload")).await?;
+            Ok::<_, Error>(report)
+        };
+        match checkpoint.instrument(span).await {
+            Ok(mut report) => {
+                self.epochs.send_modify(|epochs| epochs.reported = epoch);
+                self.metrics.observe(&mut report, started.elapsed(), &shared.cache);
+                report
+            }
+            Err(error) => {
+                self.alarm().raise(error.clone());
+                BarrierReport { failure: Some(failure(&error)), ..BarrierReport::default() }
+            }
+        }
+    }
+
+    /// Takes in a newer view, and says whether this generation is still the one in it.
+    fn catch_up(&self, view: &Committed) -> bool {
+        if view.revision < self.revision {
+            return true;
+        }
+        let (Some(progress), Ok(snapshot)) =
+            (view.progress.get(&self.pipeline), snapshot_of(view, self.pipeline))
+        else {
+            return false;
+        };
+        // Epochs never repeat, so one that was not reported here is a later generation's.
+        self.epochs.send_if_modified(|epochs| {
+            let advanced = progress.epoch > epochs.committed && progress.epoch <= epochs.reported;
+            if advanced {
+                epochs.committed = progress.epoch;
+            }
+            advanced
+        });
+        let current =
+            progress.placement.as_ref().is_some_and(|now| now.generation == self.generation);
+        if current {
+            self.state.advance(snapshot, progress.epoch);
+        }
+        current
+    }
+}
+
+pub(crate) fn failure(error: &Error) -> Failure {
+    Failure {
+        message: error.message().to_owned(),
+        step: error.step().unwrap_or_default().to_owned(),
+        invalid: false,
+        transient: error.is_transient(),
+    }
+}
+
+fn uncached_tables(pipeline: &Pipeline) -> HashSet<TableId> {
+    let steps = pipeline.steps.iter().filter(|step| step.uncached);
+    steps.filter_map(|step| Some(table_id(step.relation.as_ref()?.node, 0))).collect()
+}
+
+async fn pass_on_barrier_requests(client: noetl_client::Client, pipeline: u64, alarm: Alarm) {
+    loop {
+        alarm.barrier_wanted().await;
+        // The next tick brings a barrier anyway.
+        _ = client.request_barrier(RequestBarrierRequest { pipeline }).await;
+    }
+}

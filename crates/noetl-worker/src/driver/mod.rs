@@ -1,0 +1,285 @@
+//! Drives the executions that meta has leased to this worker: plain steps, planning, reads and
+//! sinks. A driver keeps its place in meta, so any worker can carry on from it after a crash.
+
+pub(crate) mod discover;
+mod drain;
+pub(crate) mod net;
+mod ordered;
+mod passes;
+mod plain;
+mod plan;
+mod sink;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use backon::{ExponentialBuilder, Retryable};
+use noetl_connect::Environment;
+use noetl_core::{Error, ErrorKind, Result};
+use noetl_pipeline::Run;
+use noetl_playbook::{Diagnostics, Playbook};
+use noetl_proto::{
+    DriveRequest, DriverLease, Event, Execution, ExecutionRequest, ExecutionStatus, Failure,
+    ListExecutionsRequest, Pipeline, SubmitRequest, drive_request::End,
+};
+use noetl_serve::Committed;
+use serde::{Deserialize, Serialize};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+use crate::{check, deployment::failure, shared::Shared};
+
+const PLACE_VERSION: u32 = 1;
+const RESTART: Duration = Duration::from_millis(200);
+
+/// Starts and stops drivers as leases come and go.
+pub(crate) async fn supervise(shared: Arc<Shared>) {
+    let mut drivers: HashMap<(u64, u64), AbortOnDropHandle<()>> = HashMap::new();
+    let (mut executions, mut ids) = (shared.executions.subscribe(), shared.id.subscribe());
+    loop {
+        let worker = *ids.borrow_and_update();
+        let is_ours = |execution: &&Execution| worker != 0 && execution.driver_worker == worker;
+        let leases: Vec<_> = (executions.borrow_and_update().iter().filter(is_ours))
+            .map(|execution| (execution.id, execution.driver_lease))
+            .collect();
+        for ((execution, _), driver) in drivers.extract_if(|lease, _| !leases.contains(lease)) {
+            if !driver.is_finished() {
+                tokio::spawn(clean_up_if_stopped(shared.clone(), execution));
+            }
+        }
+        for (execution, lease) in leases {
+            let start = || tokio::spawn(drive(shared.clone(), DriverLease { execution, lease }));
+            drivers.entry((execution, lease)).or_insert_with(|| AbortOnDropHandle::new(start()));
+        }
+        tokio::select! {
+            _ = executions.changed() => {}
+            _ = ids.changed() => {}
+        }
+    }
+}
+
+/// For an execution that meta ended: it was cancelled, or its pipeline failed.
+async fn clean_up_if_stopped(shared: Arc<Shared>, id: u64) {
+    let ended =
+        shared.client.get(ExecutionRequest { id }).await.map(|execution| execution.status());
+    if matches!(ended, Ok(ExecutionStatus::Cancelled | ExecutionStatus::Failed))
+        && let Err(error) = shared.results.end_execution(id).await
+    {
+        tracing::warn!(%error, execution = id, "an execution's results were left behind");
+    }
+}
+
+async fn drive(shared: Arc<Shared>, lease: DriverLease) {
+    loop {
+        let error = match Box::pin(attempt(&shared, lease)).await {
+            Ok(()) => return,
+            Err(error) => error,
+        };
+        // Connectors' passing faults have had their retries by now. These are the cluster's own.
+        if !matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Conflict) {
+            let invalid = error.kind() == ErrorKind::Invalid && error.step().is_none();
+            _ = shared.results.end_execution(lease.execution).await;
+            let end = Some(End::Failed(Failure { invalid, ..failure(&error) }));
+            if shared
+                .client
+                .drive(DriveRequest { lease: Some(lease), end, ..DriveRequest::default() })
+                .await
+                .is_ok()
+            {
+                return;
+            }
+        }
+        tracing::debug!(%error, execution = lease.execution, "the driver starts again");
+        tokio::time::sleep(RESTART).await;
+    }
+}
+
+async fn attempt(shared: &Arc<Shared>, lease: DriverLease) -> Result<()> {
+    let execution = shared.client.get(ExecutionRequest { id: lease.execution }).await?;
+    if execution.status().is_final() {
+        return Ok(());
+    }
+    let span =
+        tracing::info_span!("drive", execution = execution.id, playbook = execution.playbook);
+    noetl_net::set_parent(&span, &execution.traceparent);
+    let request = execution.request.unwrap_or_default();
+    let (playbook, diagnostics) = check::load(&request.playbook, &request.file_name, &request.set)?;
+    let base_dir = match (request.base_dir.as_str(), &shared.host.settings.file_root) {
+        ("", Some(root)) => root.clone(),
+        (folder, _) => folder.into(),
+    };
+    let driver = Driver {
+        link: Link { shared: shared.clone(), lease },
+        run: Run { execution: execution.id, base_dir, follow: request.follow && !request.replay },
+        name: execution.playbook,
+        place: Place::decode(&execution.driver_state)?,
+        request,
+        playbook,
+        diagnostics,
+    };
+    driver.run_to_end().instrument(span).await
+}
+
+/// How far an execution has got. It is stored in meta.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Place {
+    version: u32,
+    /// Those before the pipeline, and then those after it.
+    plain_steps_done: usize,
+    planned: bool,
+    pipeline_done: bool,
+    /// By draining source: a digest of its last pass.
+    last_pass: BTreeMap<String, u64>,
+}
+
+impl Place {
+    fn decode(stored: &[u8]) -> Result<Self> {
+        if stored.is_empty() {
+            return Ok(Self { version: PLACE_VERSION, ..Self::default() });
+        }
+        let place = serde_json::from_slice::<Self>(stored)
+            .ok()
+            .filter(|place| place.version == PLACE_VERSION);
+        place.ok_or_else(|| {
+            Error::corrupt("the execution was started by a version that this one cannot resume")
+        })
+    }
+}
+
+/// A driver's, or one of its sinks', way to meta.
+#[derive(Clone)]
+struct Link {
+    shared: Arc<Shared>,
+    lease: DriverLease,
+}
+
+impl Link {
+    /// Returns the revision that shows the request.
+    async fn send(&self, request: DriveRequest) -> Result<u64> {
+        Ok(self
+            .shared
+            .client
+            .drive(DriveRequest { lease: Some(self.lease), ..request })
+            .await?
+            .revision)
+    }
+}
+
+struct Driver {
+    link: Link,
+    /// The pipeline's, which for a replay is not the playbook's.
+    name: String,
+    request: SubmitRequest,
+    playbook: Playbook,
+    diagnostics: Diagnostics,
+    run: Run,
+    place: Place,
+}
+
+impl Driver {
+    async fn run_to_end(mut self) -> Result<()> {
+        if !self.place.planned {
+            self.validate()?;
+            self.run_plain_steps(self.playbook.before.len()).await?;
+            self.plan_and_start().await?;
+        }
+        if !self.place.pipeline_done {
+            self.run_passes().await?;
+        }
+        self.run_plain_steps(self.playbook.before.len() + self.playbook.after.len()).await?;
+        self.end_scopes().await?;
+        let events = self
+            .playbook
+            .steps
+            .iter()
+            .map(|step| event("step.completed", &step.name, &serde_json::json!({})));
+        let end = Some(End::Completed(true));
+        self.link
+            .send(DriveRequest { events: events.collect(), end, ..DriveRequest::default() })
+            .await?;
+        Ok(())
+    }
+
+    /// Saves the driver's place together with a request, and waits for the view to show both.
+    async fn save(&self, request: DriveRequest) -> Result<()> {
+        let place = serde_json::to_vec(&self.place).map_err(Error::internal)?;
+        let revision =
+            self.link.send(DriveRequest { driver_state: Some(place.into()), ..request }).await?;
+        self.link.shared.reach(revision).await.map(drop)
+    }
+
+    fn pipeline<'a>(&self, view: &'a Committed) -> Option<&'a Pipeline> {
+        view.pipelines.iter().find(|pipeline| pipeline.name == self.name)
+    }
+
+    fn environment(&self, step: &str) -> Environment {
+        let host = &self.link.shared.host;
+        Environment {
+            settings: host.settings.clone(),
+            base_dir: self.run.base_dir.clone(),
+            any_file: host.any_file,
+            workload: self.playbook.workload.clone(),
+            step: step.to_owned(),
+            identity: format!("{}-{}", host.cluster_id, self.run.execution),
+        }
+    }
+
+    /// A workflow's results, recorded reads among them, last until its next execution succeeds.
+    async fn end_scopes(&self) -> Result<()> {
+        let shared = &self.link.shared;
+        let mut earlier = Vec::new();
+        for execution in shared.client.list(ListExecutionsRequest {}).await?.executions {
+            if execution.playbook == self.name && execution.id < self.run.execution {
+                earlier.push(execution.id);
+                if execution.status() == ExecutionStatus::Completed {
+                    break;
+                }
+            }
+        }
+        let ended = async {
+            shared.results.end_execution(self.run.execution).await?;
+            shared.results.end_workflow(&earlier).await
+        };
+        if let Err(error) = ended.await {
+            tracing::warn!(%error, "results whose scope has ended were left behind");
+        }
+        Ok(())
+    }
+}
+
+fn event(kind: &str, step: &str, payload: &serde_json::Value) -> Event {
+    Event {
+        r#type: kind.to_owned(),
+        step: step.to_owned(),
+        payload_json: payload.to_string(),
+        ..Event::default()
+    }
+}
+
+fn back_off(patience: Duration) -> ExponentialBuilder {
+    ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(50))
+        .with_max_delay(Duration::from_secs(2))
+        .without_max_times()
+        .with_total_delay(Some(patience))
+}
+
+/// A step's own error, once it is past retrying: it fails the execution.
+fn given_up(error: Error, step: &str) -> Error {
+    error.with_kind(ErrorKind::Failed).in_step(step)
+}
+
+/// Rides out a short outage of a step's service.
+async fn with_retries<T, F: Future<Output = Result<T>>>(
+    step: &str,
+    call: impl FnMut() -> F,
+) -> Result<T> {
+    const PATIENCE: Duration = Duration::from_secs(4);
+    call.retry(back_off(PATIENCE))
+        .when(Error::is_transient)
+        .await
+        .map_err(|error| given_up(error, step))
+}

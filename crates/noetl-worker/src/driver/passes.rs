@@ -1,0 +1,155 @@
+//! The middle of an execution. A *pass* starts some reads, and ends when the pipeline has settled
+//! and every sink has delivered that epoch. Drains and polls then start the next one.
+
+use std::{collections::HashMap, sync::Arc};
+
+use noetl_core::{Epoch, Error, Result};
+use noetl_playbook::Step;
+use noetl_proto::{DriveRequest, FlushRequest};
+use noetl_serve::Committed;
+use tokio::{sync::watch, task::JoinSet, time::Instant};
+
+use super::{Driver, sink::SinkRunner};
+
+/// The sinks of one execution.
+struct Sinks {
+    /// Those that deliver at their own pace, each saying which epoch it has got through.
+    tasks: JoinSet<Result<()>>,
+    through: Vec<watch::Receiver<Epoch>>,
+    /// Those with a `pop`, which must hold a pass's last batch back.
+    popping: Vec<SinkRunner>,
+}
+
+impl Driver {
+    pub(super) async fn run_passes(&mut self) -> Result<()> {
+        let Sinks { mut tasks, mut through, mut popping } = self.start_sinks()?;
+        let passes = async {
+            let mut polls = HashMap::new();
+            loop {
+                let settled = self.finish_pass(&mut through, &mut popping).await?;
+                let mut request = self.end_drain_pass(settled, &mut popping).await?;
+                if request.start_reads.is_empty() {
+                    if !self.run.follow || !self.has_endless_input() {
+                        return self.finish(request).await;
+                    }
+                    self.save(request).await?;
+                    request = self.next_poll(&mut polls, &mut popping).await?;
+                }
+                self.save(request).await?;
+            }
+        };
+        tokio::select! {
+            outcome = passes => outcome,
+            Some(stopped) = tasks.join_next() => stopped?,
+        }
+    }
+
+    fn start_sinks(&self) -> Result<Sinks> {
+        let mut sinks = Sinks { tasks: JoinSet::new(), through: Vec::new(), popping: Vec::new() };
+        for runner in SinkRunner::all_of(self)? {
+            if runner.pops() {
+                sinks.popping.push(runner);
+            } else {
+                let (sender, receiver) = watch::channel(0);
+                sinks.through.push(receiver);
+                sinks.tasks.spawn(runner.run(sender));
+            }
+        }
+        Ok(sinks)
+    }
+
+    /// The first view in which the current reads have reached every step, with that epoch.
+    pub(super) async fn settled(&self) -> Result<(Arc<Committed>, Epoch)> {
+        let view = self.link.shared.until(|view| self.settled_epoch(view) != Ok(0)).await;
+        self.settled_epoch(&view).map(|epoch| (view, epoch))
+    }
+
+    /// 0 while a pass is under way.
+    fn settled_epoch(&self, view: &Committed) -> Result<Epoch> {
+        let progress = self.pipeline(view).and_then(|pipeline| view.progress.get(&pipeline.id));
+        Ok(progress.ok_or_else(|| Error::not_found("the pipeline has been dropped"))?.settled_epoch)
+    }
+
+    /// Returns the settled epoch once all but the popping sinks' last batches are delivered.
+    async fn finish_pass(
+        &self,
+        through: &mut [watch::Receiver<Epoch>],
+        popping: &mut [SinkRunner],
+    ) -> Result<Epoch> {
+        let mut views = self.link.shared.view.subscribe();
+        let settled = loop {
+            let view = views.borrow_and_update().clone();
+            let settled = self.settled_epoch(&view)?;
+            let committed = popping.first().map_or(0, |sink| sink.committed_epoch(&view));
+            drop(view);
+            for sink in &mut *popping {
+                sink.deliver_through(if settled == 0 { committed } else { settled - 1 }).await?;
+            }
+            if settled != 0 {
+                break settled;
+            }
+            _ = views.changed().await;
+        };
+        for sink in through {
+            if sink.wait_for(|epoch| *epoch >= settled).await.is_err() {
+                // It has failed, and its task is about to say why.
+                std::future::pending::<()>().await;
+            }
+        }
+        Ok(settled)
+    }
+
+    async fn finish(&mut self, request: DriveRequest) -> Result<()> {
+        if self.playbook.steps.iter().filter_map(Step::source).any(|source| source.tool.is_cdc()) {
+            // A source acknowledges a checkpoint at the next barrier.
+            self.link.shared.client.flush(FlushRequest {}).await?;
+        }
+        self.place.pipeline_done = true;
+        self.save(request).await
+    }
+
+    fn has_endless_input(&self) -> bool {
+        self.playbook.steps.iter().any(|step| match step.source() {
+            Some(source) => source.tool.is_cdc() || source.poll.is_some(),
+            None => step.upstream().is_empty(),
+        })
+    }
+
+    /// Waits until a polled source is due, which may be never. `polls` has when each one is.
+    async fn next_poll(
+        &self,
+        polls: &mut HashMap<String, Instant>,
+        popping: &mut [SinkRunner],
+    ) -> Result<DriveRequest> {
+        for step in &self.playbook.steps {
+            if let Some(interval) = step.source().and_then(|source| source.poll) {
+                polls.entry(step.name.clone()).or_insert_with(|| Instant::now() + interval);
+            }
+        }
+        let next = polls.values().min().copied();
+        let mut views = self.link.shared.view.subscribe();
+        loop {
+            for sink in &mut *popping {
+                sink.deliver_through(sink.committed_epoch(&self.link.shared.committed())).await?;
+            }
+            tokio::select! {
+                () = tokio::time::sleep_until(next.unwrap_or_else(Instant::now)), if next.is_some() => break,
+                _ = views.changed() => {}
+            }
+        }
+        let now = Instant::now();
+        let due: Vec<String> = polls.extract_if(|_, at| *at <= now).map(|(name, _)| name).collect();
+        Ok(DriveRequest { start_reads: self.reads_for(&due)?, ..DriveRequest::default() })
+    }
+
+    /// The nodes that read again with these sources: their own, and each `for_each` under a drain.
+    pub(super) fn reads_for(&self, sources: &[String]) -> Result<Vec<u64>> {
+        let is_drained_again = |above: &&Step| {
+            sources.contains(&above.name) && above.source().is_some_and(|s| s.drain)
+        };
+        self.read_nodes(|step| {
+            sources.contains(&step.name)
+                || self.playbook.sources_of(&step.name).iter().any(is_drained_again)
+        })
+    }
+}

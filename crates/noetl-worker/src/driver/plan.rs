@@ -1,0 +1,269 @@
+//! Learns the sources' columns, plans the pipeline, and starts its first reads.
+//!
+//! A `for_each` source can be asked only about a parent row. If its columns are not declared, the
+//! steps above it run first, with no sink, and the plan is then made again with a sample.
+
+use std::collections::{HashMap, HashSet};
+
+use futures::TryStreamExt;
+use noetl_connect::row_to_json;
+use noetl_core::{Error, Result, table_id};
+use noetl_ingest::{Discovered, SourceConfig};
+use noetl_pipeline::{Compiled, Inputs, compile, ddl, needs_discovery, sticky_columns};
+use noetl_playbook::{Row, Step, StepKind, Storage};
+use noetl_proto::{ApplyRequest, DriveRequest, PLAN_FORMAT_VERSION, Pipeline, node::Op};
+use noetl_serve::Committed;
+use noetl_tables::RelationReader;
+
+use super::{Driver, discover, with_retries};
+use crate::{catalog, shared::snapshot_of};
+
+/// How many parents are tried, since a read may have no rows to infer from.
+const SAMPLE_PARENTS: usize = 20;
+
+type Columns = HashMap<String, Discovered>;
+
+impl Driver {
+    /// Finds the mistakes that show without any source, before a plain step has an effect.
+    pub(super) fn validate(&self) -> Result<()> {
+        if self.diagnostics.is_empty() && self.playbook.before.is_empty() {
+            return Ok(());
+        }
+        self.compile(&Columns::new(), None, &HashSet::new(), None, 0).map(drop)
+    }
+
+    pub(super) async fn plan_and_start(&mut self) -> Result<()> {
+        let shared = self.link.shared.clone();
+        let in_postgres = |step: &&Step| matches!(&step.kind, StepKind::Table(table) if table.storage == Storage::Db);
+        if let Some(step) = self
+            .playbook
+            .steps
+            .iter()
+            .find(in_postgres)
+            .filter(|_| shared.host.settings.postgres_url.is_none())
+        {
+            return Err(Error::failed("`storage: db` needs NOETL_POSTGRES_URL").in_step(&step.name));
+        }
+        let mut from_nothing = self.request.fresh || self.request.replay;
+        let mut columns = self.ask_sources(&*shared.latest().await?).await?;
+        loop {
+            let Compiled { undiscovered, mut notices, .. } =
+                self.apply(&columns, from_nothing).await?;
+            from_nothing = false;
+            let start_reads = self.read_nodes(|_| true)?;
+            if !undiscovered.is_empty() {
+                self.save(DriveRequest {
+                    start_reads: start_reads.clone(),
+                    ..DriveRequest::default()
+                })
+                .await?;
+                self.settled().await?;
+                if self.sample(&undiscovered, &mut columns).await? {
+                    continue;
+                }
+                let names = undiscovered.join("`, `");
+                notices.push(format!("`{names}` has no rows to infer columns from, so what reads it was left out; a `schema` avoids that"));
+            }
+            self.place.planned = true;
+            let start_reads = if undiscovered.is_empty() { start_reads } else { Vec::new() };
+            return self
+                .save(DriveRequest { start_reads, notices, ..DriveRequest::default() })
+                .await;
+        }
+    }
+
+    /// The Read and ForEach nodes of the sources that pass a test.
+    pub(super) fn read_nodes(&self, wanted: impl Fn(&Step) -> bool) -> Result<Vec<u64>> {
+        let view = self.link.shared.committed();
+        let pipeline = self
+            .pipeline(&view)
+            .ok_or_else(|| Error::not_found("the pipeline has been dropped"))?;
+        let sources =
+            self.playbook.steps.iter().filter(|step| step.source().is_some() && wanted(step));
+        Ok(sources
+            .filter_map(|step| Some(pipeline.step(&step.name)?.stream.as_ref()?.node))
+            .collect())
+    }
+
+    fn live_pipeline<'a>(&self, view: &'a Committed) -> Option<&'a Pipeline> {
+        view.pipelines.iter().find(|pipeline| pipeline.name == self.playbook.name)
+    }
+
+    async fn ask_sources(&self, view: &Committed) -> Result<Columns> {
+        let previous =
+            self.live_pipeline(view).filter(|_| !self.request.fresh || self.request.replay);
+        let mut columns = Columns::new();
+        for step in self.playbook.steps.iter().filter(|step| needs_discovery(&self.playbook, step))
+        {
+            let Some(source) = step.source() else { continue };
+            let known = if self.request.replay
+                && !matches!(source.tool, noetl_playbook::SourceTool::File(_))
+            {
+                recorded_columns(previous, step)?
+            } else {
+                sticky_columns(&self.playbook, step, previous, None)
+            };
+            let found = match known {
+                Some(known) => known,
+                None if source.for_each.is_some() => continue,
+                None => {
+                    let sample = self.ask(step, None).await?;
+                    sticky_columns(&self.playbook, step, previous, Some(&sample)).unwrap_or(sample)
+                }
+            };
+            columns.extend((!found.columns.is_empty()).then(|| (step.name.clone(), found)));
+        }
+        Ok(columns)
+    }
+
+    async fn ask(&self, step: &Step, row: Option<Row>) -> Result<Discovered> {
+        let ask =
+            || discover::ask(&self.link.shared.host, &self.playbook, &self.run, step, row.clone());
+        with_retries(&step.name, ask).await
+    }
+
+    /// Says whether it learned anything.
+    async fn sample(&self, sources: &[String], columns: &mut Columns) -> Result<bool> {
+        let known = columns.len();
+        for step in sources.iter().filter_map(|name| self.playbook.step(name)) {
+            let parents = self.sample_rows(step.upstream().first()).await?;
+            let mut failure = None;
+            for row in &parents {
+                match self.ask(step, Some(row.clone())).await {
+                    Ok(found) if found.columns.is_empty() => {}
+                    Ok(found) => {
+                        columns.insert(step.name.clone(), found);
+                        break;
+                    }
+                    Err(error) if step.on_error == noetl_playbook::OnError::Continue => {
+                        failure = Some(error)
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+            if !parents.is_empty() && !columns.contains_key(&step.name) {
+                let message = "its first reads have no rows to infer columns from; give it, or its table, a `schema`";
+                return Err(failure.unwrap_or_else(|| Error::failed(message).in_step(&step.name)));
+            }
+        }
+        Ok(columns.len() > known)
+    }
+
+    async fn sample_rows(&self, step: Option<&String>) -> Result<Vec<Row>> {
+        let view = self.link.shared.committed();
+        let found = self
+            .pipeline(&view)
+            .and_then(|pipeline| Some((pipeline.id, pipeline.step(step?)?.relation.as_ref()?)));
+        let Some((pipeline, relation)) = found else { return Ok(Vec::new()) };
+        let columns =
+            &relation.layout.as_ref().map(|layout| layout.columns.clone()).unwrap_or_default();
+        let reader =
+            RelationReader::new(snapshot_of(&view, pipeline)?, relation, view.vnode_count)?;
+        let mut batches = reader.scan(&(0..columns.len()).collect::<Vec<_>>(), 0, 1);
+        let mut rows = Vec::new();
+        while let Some(batch) = batches.try_next().await?.filter(|_| rows.len() < SAMPLE_PARENTS) {
+            for row in 0..batch.num_rows().min(SAMPLE_PARENTS - rows.len()) {
+                rows.push(row_to_json(columns, batch.columns(), row)?);
+            }
+        }
+        Ok(rows)
+    }
+
+    fn compile(
+        &self,
+        discovered: &Columns,
+        previous: Option<&Pipeline>,
+        occupied: &HashSet<u64>,
+        replay_of: Option<&Pipeline>,
+        block: u64,
+    ) -> Result<Compiled> {
+        let inputs = Inputs {
+            playbook: &self.playbook,
+            run: &self.run,
+            discovered,
+            previous,
+            occupied,
+            replay_of,
+            block,
+        };
+        let mut diagnostics = self.diagnostics.clone();
+        let compiled = compile(&inputs, &mut diagnostics)?;
+        diagnostics.into_result().map(|()| compiled)
+    }
+
+    /// Stores the plan, in place of the pipeline of this name.
+    async fn apply(&self, columns: &Columns, from_nothing: bool) -> Result<Compiled> {
+        let shared = &self.link.shared;
+        let block = catalog::allocate_block(shared).await?;
+        let view = shared.latest().await?;
+        let stored = self.pipeline(&view);
+        if self.name == ddl::PUBLIC {
+            return Err(Error::invalid(
+                "a playbook cannot be named `public`, which is for what SQL makes",
+            ));
+        }
+        if stored.is_some() && from_nothing {
+            // Refuses if a view made over SQL reads it.
+            let dropped = ddl::Edit::new(&view.pipelines, block).drop_pipeline(&self.name, false);
+            dropped.map_err(|error| Error::failed(error.message()))?;
+        }
+        let previous = stored.filter(|_| !from_nothing);
+        let replay_of = self.live_pipeline(&view).filter(|_| self.request.replay);
+        if self.request.replay && replay_of.is_none() {
+            return Err(Error::failed("the playbook has never run, so there is nothing to replay"));
+        }
+        let mut compiled =
+            self.compile(columns, previous, &occupied(&view, previous).await?, replay_of, block)?;
+        let pipeline = Pipeline {
+            id: previous.map_or(block, |previous| previous.id),
+            name: self.name.clone(),
+            revision: previous.map_or(0, |previous| previous.revision),
+            steps: std::mem::take(&mut compiled.steps),
+            format_version: PLAN_FORMAT_VERSION,
+            is_playbook: true,
+        };
+
+        let kept: HashSet<u64> = pipeline.nodes().map(|node| node.id).collect();
+        let gone: Vec<_> = stored
+            .iter()
+            .flat_map(|stored| stored.nodes())
+            .filter(|node| !kept.contains(&node.id))
+            .collect();
+        if let Err(error) = catalog::release_sources(shared, &gone).await {
+            compiled.notices.push(error.to_string());
+        }
+        let drop = stored.filter(|_| from_nothing).map(|stored| stored.id).into_iter().collect();
+        let applied = shared
+            .client
+            .apply(ApplyRequest { put: vec![pipeline], drop, driver: Some(self.link.lease) })
+            .await?;
+        shared.reach(applied.revision).await?;
+        Ok(compiled)
+    }
+}
+
+fn recorded_columns(live: Option<&Pipeline>, step: &Step) -> Result<Option<Discovered>> {
+    let nodes =
+        live.and_then(|pipeline| pipeline.step(&step.name)).map_or(&[][..], |step| &step.nodes);
+    let config = nodes.iter().find_map(|node| SourceConfig::of(node).transpose()).transpose()?;
+    let message = "a replay cannot ask the source for its columns; give it a `schema`, or run the playbook first";
+    let found = config.and_then(|config| config.discovered);
+    found.map(Some).ok_or_else(|| Error::failed(message).in_step(&step.name))
+}
+
+/// The tables of irreplaceable steps that have a row.
+async fn occupied(view: &Committed, pipeline: Option<&Pipeline>) -> Result<HashSet<u64>> {
+    let mut occupied = HashSet::new();
+    let Some(pipeline) = pipeline else { return Ok(occupied) };
+    let snapshot = snapshot_of(view, pipeline.id)?;
+    for step in pipeline.steps.iter().filter(|step| step.irreplaceable) {
+        for node in &step.nodes {
+            if matches!(node.op, Some(Op::Table(_)))
+                && snapshot.table(table_id(node.id, 0)).scan(&[], None).next(1).await?.is_some()
+            {
+                occupied.insert(node.id);
+            }
+        }
+    }
+    Ok(occupied)
+}

@@ -1,0 +1,73 @@
+//! `noetl-worker`.
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use noetl_core::{Result, Settings};
+use noetl_net::Security;
+use noetl_worker::{Worker, WorkerOptions};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Runs pipelines, and serves SQL and results
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    /// Meta's gRPC addresses
+    #[arg(long, env = "NOETL_META", value_delimiter = ',', default_value = "127.0.0.1:5690")]
+    meta: Vec<String>,
+    /// The gRPC address
+    #[arg(long, env = "NOETL_LISTEN", default_value = "127.0.0.1:5688")]
+    listen: String,
+    /// Where other processes reach this one [default: the gRPC address]
+    #[arg(long, env = "NOETL_ADVERTISE")]
+    advertise: Option<String>,
+    /// The HTTP address
+    #[arg(long, env = "NOETL_HTTP_LISTEN", default_value = "127.0.0.1:8082")]
+    http_listen: String,
+    /// The Postgres protocol's address
+    #[arg(long, env = "NOETL_PG_LISTEN", default_value = "127.0.0.1:4566")]
+    pg_listen: String,
+    /// A name that stays the same over restarts [default: the advertised address]
+    #[arg(long, env = "NOETL_WORKER_NAME")]
+    name: Option<String>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let _telemetry = noetl_net::init_telemetry(&arguments.settings, "worker", "info");
+    match run(arguments).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(arguments: Arguments) -> Result<()> {
+    let Arguments { meta, listen, advertise, http_listen, pg_listen, name, settings } = arguments;
+    let mut stop = std::pin::pin!(noetl_net::shutdown_signal());
+    let options = WorkerOptions {
+        security: Security::from_settings(&settings)?,
+        settings,
+        meta,
+        name: name.unwrap_or_default(),
+        listen,
+        advertise,
+        http_listen: Some(http_listen),
+        pg_listen: Some(pg_listen),
+        any_file: false,
+    };
+    let worker = tokio::select! {
+        started = Worker::start(options) => started?,
+        () = &mut stop => return Ok(()),
+    };
+    tracing::info!(address = worker.address(), "the worker is ready");
+    stop.await;
+    worker.shutdown(true).await
+}

@@ -1,0 +1,73 @@
+//! Builds each node's operator. Those that need the worker itself are in this folder.
+
+mod follow;
+mod log;
+mod writes;
+
+use std::sync::{Arc, Weak};
+
+use noetl_core::{Error, Result};
+use noetl_ingest::Ingest;
+use noetl_proto::{Placement, node::Op};
+use noetl_stream::{Operator, OperatorContext};
+use parking_lot::Mutex;
+
+pub(crate) use self::writes::{Writers, write};
+use crate::shared::{Shared, snapshot_of};
+
+/// For one deployment.
+pub(crate) struct Factory {
+    ingest: Ingest,
+    upstream: Arc<follow::UpstreamView>,
+    writers: Mutex<Writers>,
+}
+
+impl Factory {
+    pub(crate) fn new(shared: &Arc<Shared>, placement: &Placement, worker: u64) -> Self {
+        let mut workers: Vec<u64> = placement.slots.iter().map(|slot| slot.worker).collect();
+        workers.sort_unstable();
+        workers.dedup();
+        let place = workers.iter().position(|id| *id == worker).unwrap_or(0);
+        let weak = Arc::downgrade(shared);
+        let snapshots =
+            Arc::new(move |pipeline| snapshot_of(&upgrade(&weak)?.committed(), pipeline));
+        Self {
+            ingest: Ingest::new(
+                shared.host.clone(),
+                shared.results.clone(),
+                snapshots,
+                (place as u32, workers.len() as u32),
+            ),
+            upstream: Arc::new(follow::UpstreamView::new(Arc::downgrade(shared))),
+            writers: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn build(&self, context: &OperatorContext) -> Result<Box<dyn Operator>> {
+        Ok(match &context.node.op {
+            Some(Op::Log(_)) => Box::new(log::Log::new(context)),
+            Some(Op::Discard(_)) => Box::new(log::Discard::new(context)),
+            Some(Op::Follow(spec)) => {
+                Box::new(follow::Follow::new(context, *spec, self.upstream.clone()))
+            }
+            Some(Op::Writes(_)) => Box::new(writes::Writes::new(context, &mut self.writers.lock())),
+            _ => {
+                let built = (noetl_operators::build(context).transpose())
+                    .or_else(|| noetl_tables::build(context).transpose())
+                    .or_else(|| self.ingest.build(context).transpose());
+                return built.unwrap_or_else(|| {
+                    Err(Error::corrupt("the plan has an operator that this version lacks"))
+                });
+            }
+        })
+    }
+
+    pub(crate) fn into_writers(self) -> Writers {
+        self.writers.into_inner()
+    }
+}
+
+/// Operators belong to the worker, so they hold it weakly.
+fn upgrade(shared: &Weak<Shared>) -> Result<Arc<Shared>> {
+    shared.upgrade().ok_or_else(|| Error::unavailable("the worker is stopping"))
+}

@@ -1,0 +1,140 @@
+//! Takes SQL statements' rows into a pipeline, and tells each writer what became of them.
+
+use std::{
+    collections::HashMap,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use arrow::array::RecordBatch;
+use async_trait::async_trait;
+use futures::{FutureExt, future::BoxFuture};
+use noetl_core::{Epoch, Error, Result};
+use noetl_proto::Barrier;
+use noetl_stream::{Alarm, Change, Frontier, Operator, OperatorContext, Output, Signals};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::{deployment::Epochs, shared::Shared};
+
+const QUEUED_STATEMENTS: usize = 64;
+/// After this, a writer is told that the outcome is unknown.
+const COMMIT_PATIENCE: Duration = Duration::from_secs(60);
+
+/// By Writes node.
+pub(crate) type Writers = HashMap<u64, mpsc::Sender<Statement>>;
+
+pub(crate) struct Statement {
+    rows: Vec<RecordBatch>,
+    /// Answered when the rows enter the pipeline, with the way to learn their epoch.
+    taken: oneshot::Sender<oneshot::Receiver<Epoch>>,
+}
+
+/// See `Engine::write`.
+pub(crate) async fn write(
+    shared: &Shared,
+    pipeline: u64,
+    generation: u64,
+    node: u64,
+    rows: Vec<RecordBatch>,
+) -> Result<BoxFuture<'static, Result<Epoch>>> {
+    let over = || Error::conflict("the pipeline was deployed again");
+    let (writer, epochs, alarm) = {
+        let deployment = shared.deployments.get(pipeline, generation).map_err(|_| over())?;
+        let writer = deployment.writers.get(&node).ok_or_else(over)?.clone();
+        (writer, deployment.epochs.subscribe(), deployment.alarm().clone())
+    };
+    let (taken, answer) = oneshot::channel();
+    writer.send(Statement { rows, taken }).await.map_err(|_| over())?;
+    let epoch = answer.await.map_err(|_| over())?;
+    let outcome = tokio::time::timeout(COMMIT_PATIENCE, outcome(epoch, epochs, alarm));
+    Ok(outcome
+        .map(|outcome| {
+            outcome.unwrap_or_else(|_| Err(unknown("no checkpoint has committed for a minute")))
+        })
+        .boxed())
+}
+
+async fn outcome(
+    epoch: oneshot::Receiver<Epoch>,
+    mut epochs: watch::Receiver<Epochs>,
+    alarm: Alarm,
+) -> Result<Epoch> {
+    if let Ok(epoch) = epoch.await {
+        if epochs.wait_for(|epochs| epochs.committed >= epoch).await.is_ok() {
+            return Ok(epoch);
+        }
+        if epochs.borrow().reported >= epoch {
+            return Err(unknown("the pipeline restarted during its checkpoint"));
+        }
+    }
+    Err(alarm.failure().await.context("the write was not applied"))
+}
+
+fn unknown(cause: &str) -> Error {
+    Error::failed(format!("it is unknown whether the write was applied: {cause}"))
+        .with_sqlstate("40003")
+}
+
+pub(super) struct Writes {
+    signals: Signals,
+    queue: mpsc::Receiver<Statement>,
+    next: Vec<Statement>,
+    in_this_epoch: Vec<oneshot::Sender<Epoch>>,
+}
+
+impl Writes {
+    pub(super) fn new(context: &OperatorContext, writers: &mut Writers) -> Self {
+        let (writer, queue) = mpsc::channel(QUEUED_STATEMENTS);
+        writers.insert(context.node.id, writer);
+        Self {
+            signals: context.signals.clone(),
+            queue,
+            next: Vec::new(),
+            in_this_epoch: Vec::new(),
+        }
+    }
+}
+
+#[async_trait]
+impl Operator for Writes {
+    async fn change(
+        &mut self,
+        _input: usize,
+        _change: Change,
+        _out: &mut dyn Output,
+    ) -> Result<()> {
+        Err(Error::internal("a Writes has no input"))
+    }
+
+    async fn barrier(
+        &mut self,
+        barrier: &Barrier,
+        _frontier: &mut Frontier,
+        _out: &mut dyn Output,
+    ) -> Result<()> {
+        for writer in self.in_this_epoch.drain(..) {
+            _ = writer.send(barrier.epoch);
+        }
+        Ok(())
+    }
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        _ = self.queue.poll_recv_many(context, &mut self.next, QUEUED_STATEMENTS);
+        if self.next.is_empty() { Poll::Pending } else { Poll::Ready(()) }
+    }
+
+    async fn produce(&mut self, out: &mut dyn Output) -> Result<()> {
+        for Statement { rows, taken } in std::mem::take(&mut self.next) {
+            let (writer, epoch) = oneshot::channel();
+            // A writer that has gone cannot know that its rows were taken, so they are not.
+            if taken.send(epoch).is_ok() {
+                self.in_this_epoch.push(writer);
+                for batch in rows {
+                    out.emit(Change::from_batch(batch)).await?;
+                }
+            }
+        }
+        self.signals.request_barrier();
+        Ok(())
+    }
+}

@@ -1,0 +1,219 @@
+//! Subscriptions to a relation's committed changes.
+//!
+//! Each has a tap in the relation's pipeline. The tap outlives a broken connection, so that the
+//! client can resume, but is dropped before its log could hold the pipeline back.
+
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use async_stream::try_stream;
+use futures::stream::BoxStream;
+use noetl_core::{Epoch, Error, MB, Result, now_micros};
+use noetl_pipeline::tap;
+use noetl_proto::{
+    ChangeBatch, Column, Delivery, DriveRequest, Literal, LogProgress, LookupRequest, SinkFeed,
+    SubscribeRequest, TextRow, TransactRequest, changes_server::Changes,
+};
+use noetl_serve::Committed;
+use noetl_stream::Change;
+use noetl_types::ColumnWriter;
+use tonic::{Request, Response, Status};
+
+use crate::{
+    catalog, changelog,
+    driver::net,
+    service::Service,
+    shared::{Shared, snapshot_of},
+};
+
+const BATCH_ROWS: usize = 1024;
+/// How far back from what it was sent a client can resume, in time and in bytes.
+const RESUME_TIME: Duration = Duration::from_secs(60);
+const RESUME_BYTES: u64 = 32 * MB;
+const RENEWAL: Duration = Duration::from_secs(10);
+/// A subscription is dropped when no client has had it for this long, or it is this far behind.
+const ABANDONED: Duration = Duration::from_secs(600);
+const MAX_BACKLOG_BYTES: u64 = 256 * MB;
+const MAX_SUBSCRIPTIONS: usize = 64;
+
+#[tonic::async_trait]
+impl Changes for Service {
+    type SubscribeStream = BoxStream<'static, Result<ChangeBatch, Status>>;
+
+    async fn subscribe(
+        &self,
+        request: Request<SubscribeRequest>,
+    ) -> Result<Response<Self::SubscribeStream>, Status> {
+        let SubscribeRequest { relation, after_epoch, subscription } = request.into_inner();
+        let shared = self.0.clone();
+        let id = if subscription == 0 { create(&shared, &relation).await? } else { subscription };
+        let mut position = after_epoch.filter(|_| subscription != 0).unwrap_or(0);
+        if position < find(&*shared.latest().await?, id)?.log.read_epoch {
+            return Err(Error::not_found(format!(
+                "the changes after epoch {position} are no longer kept"
+            ))
+            .into());
+        }
+        let mut lease = Lease { id, renewed: None, sent: VecDeque::new() };
+        Ok(Response::new(Box::pin(try_stream! {
+            loop {
+                let has_news = |view: &Committed| find(view, id).map_or(true, |tap| tap.log.written_epoch > position);
+                _ = tokio::time::timeout(RENEWAL, shared.until(has_news)).await;
+                let (tap, next) = read(&shared, id, position).await?;
+                lease.keep(&shared, &tap).await?;
+                let Some((epoch, changes)) = next else { continue };
+                let change = net::netted(changes, &tap.feed.columns)?;
+                for offset in (0..change.rows).step_by(BATCH_ROWS) {
+                    let part = change.slice(offset, BATCH_ROWS.min(change.rows - offset));
+                    let ends_epoch = offset + part.rows == change.rows;
+                    yield ChangeBatch { subscription: id, epoch, ends_epoch, ..as_text(&part, &tap.feed.columns)? };
+                }
+                position = epoch;
+                lease.sent.push_back((Instant::now(), epoch));
+            }
+        })))
+    }
+}
+
+struct Tap {
+    pipeline: u64,
+    feed: SinkFeed,
+    log: LogProgress,
+}
+
+fn taps(view: &Committed) -> impl Iterator<Item = (u64, Tap)> {
+    view.pipelines.iter().flat_map(move |pipeline| {
+        pipeline.steps.iter().filter_map(move |step| {
+            let (id, feed) = (tap::subscription(step)?, step.sink.clone()?);
+            let log = *view.progress.get(&pipeline.id)?.logs.get(&feed.node)?;
+            Some((id, Tap { pipeline: pipeline.id, feed, log }))
+        })
+    })
+}
+
+fn find(view: &Committed, id: u64) -> Result<Tap> {
+    taps(view).find(|(own, _)| *own == id).map(|(_, tap)| tap).ok_or_else(|| {
+        Error::not_found("the subscription has ended: it was idle or too far behind, or its relation was dropped or rebuilt")
+    })
+}
+
+async fn create(shared: &Shared, relation: &str) -> Result<u64> {
+    if taps(&shared.committed()).count() >= MAX_SUBSCRIPTIONS {
+        return Err(Error::exhausted(format!(
+            "there are {MAX_SUBSCRIPTIONS} subscriptions already"
+        )));
+    }
+    let (schema, name) =
+        relation.rsplit_once('.').map_or((None, relation), |(schema, name)| (Some(schema), name));
+    catalog::edit(shared, |edit, block| {
+        let (pipeline, step) = edit.find(schema, name)?;
+        let (pipeline, tap) = (pipeline.name.clone(), tap::for_subscriber(block, step)?);
+        edit.add_step(&pipeline, tap).map(|()| block)
+    })
+    .await
+}
+
+async fn read(
+    shared: &Shared,
+    id: u64,
+    after: Epoch,
+) -> Result<(Tap, Option<(Epoch, Vec<Change>)>)> {
+    let view = shared.committed();
+    let tap = find(&view, id)?;
+    let next =
+        changelog::next_epoch(&snapshot_of(&view, tap.pipeline)?, tap.feed.node, after).await?;
+    Ok((tap, next))
+}
+
+fn as_text(change: &Change, columns: &[Column]) -> Result<ChangeBatch> {
+    let shown = || columns.iter().zip(&change.columns).filter(|(column, _)| !column.hidden);
+    let writers =
+        shown().map(|(_, array)| ColumnWriter::new(array.as_ref())).collect::<Result<Vec<_>>>()?;
+    let value = |writer: &ColumnWriter<'_>, row| Literal { text: writer.string(row) };
+    Ok(ChangeBatch {
+        columns: shown().map(|(column, _)| column.clone()).collect(),
+        rows: (0..change.rows)
+            .map(|row| TextRow { values: writers.iter().map(|w| value(w, row)).collect() })
+            .collect(),
+        weights: (0..change.rows).map(|row| change.weight(row)).collect(),
+        ..ChangeBatch::default()
+    })
+}
+
+/// A connected client's hold on its subscription.
+struct Lease {
+    id: u64,
+    renewed: Option<Instant>,
+    sent: VecDeque<(Instant, Epoch)>,
+}
+
+impl Lease {
+    /// Says that the subscription is in use, and trims what it can no longer be resumed from.
+    async fn keep(&mut self, shared: &Shared, tap: &Tap) -> Result<()> {
+        let is_large = tap.log.backlog_bytes > RESUME_BYTES;
+        if !is_large && self.renewed.is_some_and(|at| at.elapsed() < RENEWAL) {
+            return Ok(());
+        }
+        self.renewed = Some(Instant::now());
+        mark_seen(shared, self.id).await?;
+        let old =
+            self.sent.iter().take_while(|(at, _)| is_large || at.elapsed() > RESUME_TIME).count();
+        let last = self.sent.drain(..old).next_back();
+        if let Some((_, epoch)) = last {
+            let delivered = vec![Delivery { node: tap.feed.node, epoch, rows: 0 }];
+            shared.client.drive(DriveRequest { delivered, ..DriveRequest::default() }).await?;
+        }
+        Ok(())
+    }
+}
+
+fn seen_key(id: u64) -> String {
+    format!("subscription/{id}")
+}
+
+async fn mark_seen(shared: &Shared, id: u64) -> Result<()> {
+    let put = [(seen_key(id), now_micros().to_be_bytes().to_vec().into())].into();
+    shared.client.transact(TransactRequest { put, ..TransactRequest::default() }).await?;
+    Ok(())
+}
+
+/// Runs on every worker; the first in the view does the work.
+pub(crate) async fn expire_abandoned(shared: Arc<Shared>) {
+    loop {
+        tokio::time::sleep(RENEWAL).await;
+        let view = shared.committed();
+        let is_first = view.workers.first().is_some_and(|worker| worker.id == *shared.id.borrow());
+        let subscriptions: Vec<_> = taps(&view).filter(|_| is_first).collect();
+        drop(view);
+        for (id, tap) in subscriptions {
+            if let Err(error) = expire_if_abandoned(&shared, id, &tap).await {
+                tracing::warn!(%error, subscription = id, "a subscription could not be checked");
+            }
+        }
+    }
+}
+
+async fn expire_if_abandoned(shared: &Shared, id: u64, tap: &Tap) -> Result<()> {
+    let found = shared
+        .client
+        .lookup(LookupRequest { key: seen_key(id), ..LookupRequest::default() })
+        .await?;
+    let Some(seen) = found.records.first().and_then(|record| record.value.first_chunk()) else {
+        return mark_seen(shared, id).await;
+    };
+    let idle_micros = now_micros() - i64::from_be_bytes(*seen);
+    if idle_micros > ABANDONED.as_micros() as i64 || tap.log.backlog_bytes > MAX_BACKLOG_BYTES {
+        catalog::edit(shared, |edit, _| {
+            Ok(edit.remove_steps(|_, step| tap::subscription(step) == Some(id)))
+        })
+        .await?;
+        shared
+            .client
+            .transact(TransactRequest { delete: vec![seen_key(id)], ..TransactRequest::default() })
+            .await?;
+    }
+    Ok(())
+}

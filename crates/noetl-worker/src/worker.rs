@@ -1,0 +1,257 @@
+//! Starts a worker's parts, and stops them.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use noetl_cache::DiskCache;
+use noetl_client::Client;
+use noetl_core::{Error, Result, Settings};
+use noetl_ingest::Host;
+use noetl_net::{MAX_MESSAGE_BYTES, Security};
+use noetl_proto::{
+    ClusterStatus, LeaveRequest, StatusRequest, WorkerInfo, changes_server::ChangesServer,
+    worker_server::WorkerServer,
+};
+use noetl_serve::Server;
+use noetl_state::StateStore;
+use noetl_store::{ResultStore, StoreOptions};
+use noetl_stream::MemoryBudget;
+use tokio::{net::TcpListener, runtime::Runtime, task::JoinSet};
+use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
+
+use crate::{
+    driver, membership,
+    service::Service,
+    shared::{Parts, Shared},
+    subscribe,
+};
+
+/// Within Kubernetes' default grace period, with time left for uploads.
+const HAND_OVER: Duration = Duration::from_secs(20);
+const STOP: Duration = Duration::from_secs(2);
+
+pub struct WorkerOptions {
+    pub settings: Settings,
+    pub security: Security,
+    pub meta: Vec<String>,
+    /// Empty to go by the advertised address.
+    pub name: String,
+    pub listen: String,
+    pub advertise: Option<String>,
+    pub http_listen: Option<String>,
+    pub pg_listen: Option<String>,
+    /// Whether playbooks may reach files outside `NOETL_FILE_ROOT`.
+    pub any_file: bool,
+}
+
+pub struct Worker {
+    shared: Arc<Shared>,
+    address: String,
+    http_address: Option<String>,
+    pg_address: Option<String>,
+    stop: CancellationToken,
+    tasks: JoinSet<()>,
+    _actors: ActorThreads,
+}
+
+/// Actors have threads of their own, so that heartbeats and queries never wait for a batch.
+struct ActorThreads(Option<Runtime>);
+
+impl Drop for ActorThreads {
+    fn drop(&mut self) {
+        if let Some(runtime) = self.0.take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+impl Worker {
+    /// Returns once the worker has joined. It waits for meta for as long as that takes.
+    pub async fn start(options: WorkerOptions) -> Result<Self> {
+        let security = options.security.clone();
+        let grpc = security.bind(&options.listen).await?;
+        let http = bind(&security, options.http_listen.as_deref()).await?;
+        let postgres = bind(&security, options.pg_listen.as_deref()).await?;
+        let info = identity(&options, &grpc)?;
+
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(info.parallelism as usize)
+            .thread_name("actors")
+            .enable_all()
+            .build()?;
+        let handle = runtime.handle().clone();
+        let actors = ActorThreads(Some(runtime));
+        let shared = Arc::new(Shared::new(open(options, &info, handle).await?));
+        let mut worker = Self {
+            shared: shared.clone(),
+            address: info.address.clone(),
+            http_address: http.as_ref().map(local_address).transpose()?,
+            pg_address: postgres.as_ref().map(local_address).transpose()?,
+            stop: CancellationToken::new(),
+            tasks: JoinSet::new(),
+            _actors: actors,
+        };
+        worker.serve(grpc, http, postgres)?;
+        worker.spawn(membership::follow_view(shared.clone()));
+        let joined = membership::join(&shared, &info).await?;
+        worker.spawn(membership::stay_joined(shared.clone(), info));
+        worker.spawn(driver::supervise(shared.clone()));
+        worker.spawn(subscribe::expire_abandoned(shared.clone()));
+        shared.wait_for(|view| view.workers.iter().any(|worker| worker.id == joined)).await?;
+        Ok(worker)
+    }
+
+    fn serve(
+        &mut self,
+        grpc: TcpListener,
+        http: Option<TcpListener>,
+        postgres: Option<TcpListener>,
+    ) -> Result<()> {
+        let shared = self.shared.clone();
+        let security = shared.client.security().clone();
+        let service = Service(shared.clone());
+        let sql = Server::new(Arc::new(service.clone()), &shared.host.settings)?;
+        let routes = Routes::new(
+            WorkerServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
+        )
+        .add_service(ChangesServer::new(service))
+        .add_service(sql.sql_service())
+        .add_service(shared.results.grpc_service());
+        self.listen(noetl_net::serve_grpc(grpc, routes, security.clone(), self.stop.clone()));
+        if let Some(listener) = http {
+            let guarded = sql.api_routes().merge(shared.results.http_routes());
+            let ready = Arc::new(move || shared.is_joined());
+            let public = sql.console_routes();
+            self.listen(noetl_net::serve_http(
+                listener,
+                guarded,
+                public,
+                security,
+                ready,
+                self.stop.clone(),
+            ));
+        }
+        if let Some(listener) = postgres {
+            self.listen(sql.serve_postgres(listener, self.stop.clone()));
+        }
+        Ok(())
+    }
+
+    fn listen(&mut self, server: impl Future<Output = Result<()>> + Send + 'static) {
+        self.spawn(async {
+            if let Err(error) = server.await {
+                tracing::error!(%error, "a listener stopped");
+            }
+        });
+    }
+
+    fn spawn(&mut self, task: impl Future<Output = ()> + Send + 'static) {
+        let stop = self.stop.clone();
+        self.tasks.spawn(async move { _ = stop.run_until_cancelled(task).await });
+    }
+
+    /// Where its gRPC services are reached.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    pub fn http_address(&self) -> Option<&str> {
+        self.http_address.as_deref()
+    }
+
+    pub fn pg_address(&self) -> Option<&str> {
+        self.pg_address.as_deref()
+    }
+
+    /// Finishes pending uploads and stops. With `hand_over`, its pipelines first take a checkpoint
+    /// and move to the other workers, if there are any.
+    pub async fn shutdown(mut self, hand_over: bool) -> Result<()> {
+        let worker = self.shared.start_leaving();
+        if hand_over {
+            let left =
+                tokio::time::timeout(HAND_OVER, self.shared.client.leave(LeaveRequest { worker }));
+            if let Err(error) =
+                left.await.unwrap_or_else(|_| Err(Error::unavailable("meta did not answer")))
+            {
+                tracing::warn!(%error, "stopping with no hand-over; work resumes from the last checkpoint");
+            }
+        }
+        self.shared.deployments.retain(|_| false);
+        let closed = self.shared.results.flush().await;
+        self.shared.results.close().await;
+        self.stop.cancel();
+        _ = tokio::time::timeout(STOP, self.tasks.shutdown()).await;
+        closed
+    }
+}
+
+async fn bind(security: &Security, address: Option<&str>) -> Result<Option<TcpListener>> {
+    match address {
+        Some(address) => security.bind(address).await.map(Some),
+        None => Ok(None),
+    }
+}
+
+fn local_address(listener: &TcpListener) -> Result<String> {
+    Ok(listener.local_addr()?.to_string())
+}
+
+fn identity(options: &WorkerOptions, grpc: &TcpListener) -> Result<WorkerInfo> {
+    let address = match &options.advertise {
+        Some(address) => address.clone(),
+        None if grpc.local_addr()?.ip().is_unspecified() => {
+            let listen = &options.listen;
+            return Err(Error::invalid(format!(
+                "no other process can reach {listen}: set --advertise"
+            )));
+        }
+        None => local_address(grpc)?,
+    };
+    let name = if options.name.is_empty() { address.clone() } else { options.name.clone() };
+    Ok(WorkerInfo { id: 0, name, address, parallelism: options.settings.parallelism() })
+}
+
+async fn open(
+    options: WorkerOptions,
+    info: &WorkerInfo,
+    actors: tokio::runtime::Handle,
+) -> Result<Parts> {
+    let WorkerOptions { settings, security, meta, any_file, .. } = options;
+    let (settings, client) = (Arc::new(settings), Client::new(&meta, security));
+    let ClusterStatus { cluster_id, vnode_count, .. } =
+        membership::until_reached("meta", || client.status(StatusRequest {})).await?;
+    let objects = noetl_objects::cloud(&settings)?;
+    noetl_objects::claim(&*objects, &cluster_id).await?;
+
+    let (folder, cache_settings) =
+        (cache_folder(&settings, &info.name, &cluster_id), settings.clone());
+    let cache =
+        tokio::task::spawn_blocking(move || DiskCache::open(&folder, &cache_settings)).await??;
+    let results = ResultStore::open(StoreOptions {
+        settings: settings.clone(),
+        cache: cache.clone(),
+        objects: objects.clone(),
+        client: client.clone(),
+        worker_name: info.name.clone(),
+    })
+    .await?;
+
+    // The rest is for batches in flight, run building, RocksDB, queries and the allocator's slack.
+    let memory_bytes = settings.memory_limit_bytes();
+    Ok(Parts {
+        state: StateStore::new(objects, Some(cache.clone()), memory_bytes / 8),
+        memory: MemoryBudget::new((memory_bytes / 3) as usize),
+        host: Host { settings, any_file, cluster_id },
+        vnode_count: vnode_count as u16,
+        client,
+        cache,
+        results,
+        actors,
+    })
+}
+
+/// Private to the worker, since the volume may be shared, and to the cluster, whose names it holds.
+fn cache_folder(settings: &Settings, worker: &str, cluster_id: &str) -> PathBuf {
+    let plain = |name: &str| name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
+    settings.cache_dir().join(plain(worker)).join(plain(cluster_id))
+}
