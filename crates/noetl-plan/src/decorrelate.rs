@@ -16,7 +16,7 @@ use crate::{
 const SINGLE_VALUE: &str = "single_value";
 
 pub(crate) fn join(
-    left: Rel,
+    mut left: Rel,
     kind: Kind,
     mut right: Rel,
     on: Vec<Expr>,
@@ -35,7 +35,7 @@ pub(crate) fn join(
     }
     let (right, mut links) = match hoist(right.clone(), &outer, columns) {
         Some(hoisted) => hoisted,
-        None => by_domain(&left, right, &outer, columns)?,
+        None => by_domain(&mut left, right, &outer, columns)?,
     };
     links.extend(on);
     Ok(left.join(kind, right, links))
@@ -69,14 +69,14 @@ fn is_global_aggregate(op: &Op) -> bool {
 }
 
 /// An aggregate without GROUP BY has a row even where its input has none.
-fn join_aggregate(left: Rel, right: Rel, outer: &Ids, columns: &mut Columns) -> Result<Rel> {
+fn join_aggregate(mut left: Rel, right: Rel, outer: &Ids, columns: &mut Columns) -> Result<Rel> {
     // A second row is an error only for the values that are asked about, which the domain holds.
     let may_fail = matches!(&right.op, Op::Aggregate { calls, .. }
         if calls.iter().any(|(_, call)| call.function == SINGLE_VALUE));
     if !may_fail && let Some((grouped, links)) = hoist_by_partition(right.clone(), outer, columns) {
         return Ok(pad_groups(left, grouped, links, columns));
     }
-    let (right, links) = by_domain(&left, right, outer, columns)?;
+    let (right, links) = by_domain(&mut left, right, outer, columns)?;
     Ok(left.join(Kind::Left, right, links))
 }
 
@@ -148,12 +148,13 @@ fn hoist_by_partition(
 
 /// Computes `right` for every value of `outer` in `left`, and gives the condition to join it on.
 fn by_domain(
-    left: &Rel,
+    left: &mut Rel,
     right: Rel,
     outer: &Ids,
     columns: &mut Columns,
 ) -> Result<(Rel, Vec<Expr>)> {
     let group: Vec<_> = outer.iter().copied().collect();
+    left.settle_ties();
     let values = origin(left, outer).clone();
     let values = values.then(Op::Aggregate { group: group.clone(), calls: Vec::new() });
     let mut domain = Domain { values, outer, columns };

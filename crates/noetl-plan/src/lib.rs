@@ -39,8 +39,8 @@ pub use crate::{
     explain::explain,
     functions::functions,
     syntax::{
-        column_name, folded, last_part, output_name, parse, parser, parser_error, relations_in,
-        rewrite_statement, tokenize,
+        column_name, folded, last_part, name_columns, output_name, parse, parser, parser_error,
+        relations_in, rewrite_statement, tokenize,
     },
 };
 

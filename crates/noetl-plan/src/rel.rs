@@ -202,6 +202,12 @@ fn edit_call(call: &mut AggregateCall, edit: &mut dyn FnMut(&mut Id)) {
     call.order.iter_mut().for_each(|key| edit(&mut key.column));
 }
 
+/// Whether the call goes by rows' positions alone, and so may be given a finer order.
+fn ignores_peers(window: &WindowCall) -> bool {
+    let function = window.call.as_ref().map_or("", |call| &call.function);
+    matches!(function, "row_number" | "lag" | "lead")
+}
+
 /// One row with no columns.
 impl Default for Rel {
     fn default() -> Self {
@@ -304,6 +310,23 @@ impl Rel {
         });
         columns.check_size()?;
         Ok((copy, renamed))
+    }
+
+    /// Where rows tie, an operator picks by the columns that it happens to carry. This spells the
+    /// choice out, so that two copies of the relation agree whatever is pruned from each.
+    pub(crate) fn settle_ties(&mut self) {
+        self.inputs.iter_mut().for_each(Self::settle_ties);
+        let order = match &mut self.op {
+            Op::TopN { top, .. } if !top.with_ties => &mut top.order,
+            Op::Window { order, calls, .. }
+                if calls.iter().all(|(_, call)| ignores_peers(call)) =>
+            {
+                order
+            }
+            _ => return,
+        };
+        let rest = &self.inputs[0].outputs() - &order.iter().map(|key| key.column).collect();
+        order.extend(rest.into_iter().map(|column| SortKey { column, ..SortKey::default() }));
     }
 
     pub(crate) fn is_one_row(&self) -> bool {

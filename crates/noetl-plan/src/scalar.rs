@@ -146,6 +146,16 @@ pub(crate) fn mirrored(operator: &str) -> Option<&'static str> {
     })
 }
 
+/// A name for a column that holds `expr`, which only `explain` shows.
+pub(crate) fn label(expr: &Expr) -> String {
+    match as_call(expr) {
+        Some((function, _)) if function.starts_with(char::is_alphabetic) => {
+            format!("{function}_value")
+        }
+        _ => "computed".to_owned(),
+    }
+}
+
 pub(crate) fn size(expr: &Expr) -> usize {
     1 + as_call(expr).map_or(0, |(_, arguments)| arguments.iter().map(size).sum())
 }

@@ -76,7 +76,11 @@ fn note(applies: bool, text: &str) -> String {
 }
 
 fn name(columns: &[Column], position: u32) -> String {
-    columns.get(position as usize).map_or(format!("${}", position + 1), |c| c.name.clone())
+    let Some(column) = columns.get(position as usize) else { return format!("${}", position + 1) };
+    match columns[..position as usize].iter().filter(|other| other.name == column.name).count() {
+        0 => column.name.clone(),
+        earlier => format!("{}#{}", column.name, earlier + 1),
+    }
 }
 
 pub(super) fn names(columns: &[Column], positions: &[u32]) -> String {
@@ -161,7 +165,14 @@ fn join(op: &Join, left: &[Column], right: &[Column]) -> String {
         let equals = if nulls_equal { "IS NOT DISTINCT FROM" } else { "=" };
         format!("{} {equals} {}", name(left, l), name(right, r))
     }));
-    let both = [left, right].concat();
+    let qualified = |side: &str, own: &[Column], other: &[Column]| -> Vec<Column> {
+        let rename = |column: &Column| match other.iter().any(|c| c.name == column.name) {
+            true => Column::new(format!("{side}.{}", column.name), &column.r#type),
+            false => column.clone(),
+        };
+        own.iter().map(rename).collect()
+    };
+    let both = [qualified("left", left, right), qualified("right", right, left)].concat();
     format!("{kind} join")
         + &clause("on", &keys)
         + &clause("where", &list(op.condition.iter().map(|condition| expr(condition, &both))))

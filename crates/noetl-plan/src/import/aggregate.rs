@@ -175,6 +175,7 @@ impl Importer {
                 None => group.push(*id),
             }
         }
+        self.shifted.extend(derived.iter().cloned());
         (rel.then(Op::Aggregate { group: distinct(group), calls }).map(derived), ids)
     }
 
@@ -182,12 +183,13 @@ impl Importer {
     /// keep their ids.
     fn grouping_sets(
         &mut self,
-        input: Rel,
+        mut input: Rel,
         keys: &[Id],
         sets: &[Vec<Id>],
         calls: Vec<(Id, AggregateCall)>,
     ) -> Result<(Rel, Vec<Id>)> {
         let (empty, keyed): (Vec<_>, Vec<_>) = (0..sets.len()).partition(|&n| sets[n].is_empty());
+        input.settle_ties();
         let mut branches = Vec::new();
         let mut add_branch = |rel: Rel, group, mut row: Vec<Expr>, this: &mut Self| {
             row.extend(calls.iter().map(|(id, _)| this.columns.expr(*id)));

@@ -86,9 +86,7 @@ impl Importer {
 
     pub(super) fn bind(&mut self, expr: &df::Expr, at: &mut Bound) -> Result<Id> {
         let value = self.scalar(expr, at)?;
-        let name = scalar::as_call(&value).map_or("", |call| call.0);
-        let is_word = name.starts_with(|first: char| first.is_ascii_alphabetic());
-        let name = format!("{}_value", if is_word { name } else { "computed" });
+        let name = scalar::label(&value);
         Ok(at.rel.bind(value, &name, &mut self.columns))
     }
 
@@ -117,9 +115,22 @@ impl Importer {
             for term in group {
                 predicates.push(self.condition(term, at)?);
             }
-            at.rel.update(|rel| rel.filter(conjuncts(scalar::and(predicates))));
+            let predicates = self.without_shifted_keys(conjuncts(scalar::and(predicates)));
+            at.rel.update(|rel| rel.filter(predicates));
         }
         Ok(())
+    }
+
+    /// Where two windows of one size start together, that they end together goes without saying.
+    fn without_shifted_keys(&self, predicates: Vec<Expr>) -> Vec<Expr> {
+        let shift = |end| scalar::as_call(self.shifted.get(&scalar::as_column(end)?)?);
+        let unshifted = |predicate| {
+            let ("=", [a, b]) = scalar::as_call(predicate)? else { return None };
+            let ((_, [a, length]), (_, [b, same])) = (shift(a)?, shift(b)?) else { return None };
+            (length == same).then(|| scalar::compare("=", a.clone(), b.clone()))
+        };
+        let is_needed = |p: &_| unshifted(*p).is_none_or(|starts| !predicates.contains(&starts));
+        predicates.iter().filter(is_needed).cloned().collect()
     }
 
     pub(super) fn condition(&mut self, expr: &df::Expr, at: &mut Bound) -> Result<Expr> {

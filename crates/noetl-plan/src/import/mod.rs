@@ -9,7 +9,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use datafusion::{
     arrow::datatypes::{DataType, Field},
-    common::DFSchemaRef,
+    common::{DFSchema, DFSchemaRef, tree_node::TreeNodeRecursion},
     logical_expr::{self as df, Distinct, LogicalPlan},
 };
 use noetl_core::{Error, Result};
@@ -38,7 +38,7 @@ pub(crate) struct Query {
 }
 
 pub(crate) fn query(plan: &LogicalPlan, opaque: Option<Opaque>) -> Result<Query> {
-    let mut importer = Importer { opaque, ..Importer::default() };
+    let mut importer = Importer { opaque, repeated: repeated_choices(plan), ..Importer::default() };
     let Bound { rel, scope, order } = importer.plan(plan)?;
     let names = plan.schema().fields().iter().map(|field| field.name().clone()).collect();
     let Importer { columns, sources, opaque, .. } = importer;
@@ -56,6 +56,20 @@ struct Importer {
     unmerged: HashMap<Id, Id>,
     /// The columns that are another column plus a constant, as `window_end` is.
     shifted: HashMap<Id, Expr>,
+    repeated: Vec<LogicalPlan>,
+}
+
+/// The operators that choose among tied rows and appear twice, as those of a CTE do.
+fn repeated_choices(plan: &LogicalPlan) -> Vec<LogicalPlan> {
+    let (mut seen, mut repeated) = (Vec::new(), Vec::new());
+    let _ = plan.apply_with_subqueries(|node| {
+        use LogicalPlan as Plan;
+        if matches!(node, Plan::Limit(_) | Plan::Window(_) | Plan::Distinct(Distinct::On(_))) {
+            if seen.contains(node) { &mut repeated } else { &mut seen }.push(node.clone());
+        }
+        Ok(TreeNodeRecursion::Continue)
+    });
+    repeated
 }
 
 /// The id behind each field of a DataFusion schema.
@@ -145,6 +159,9 @@ impl Importer {
             LogicalPlan::RecursiveQuery(_) => return Err(unmaintainable("WITH RECURSIVE")),
             other => return Err(unmaintainable(format!("`{}`", other.display()))),
         };
+        if self.repeated.contains(plan) {
+            bound.rel.settle_ties();
+        }
         bound.scope.schema = Arc::clone(plan.schema());
         Ok(bound)
     }
@@ -197,7 +214,7 @@ impl Importer {
             let value = self.scalar(expr, &mut input)?;
             let id = input.rel.bind(value.clone(), output_name(field.name()), &mut self.columns);
             if let Some(("+", [base, length])) = scalar::as_call(&value)
-                && scalar::as_column(base).is_some()
+                && scalar::as_column(base).is_some_and(|base| input.scope.ids.contains(&base))
                 && scalar::as_micros(length).is_some()
             {
                 self.shifted.insert(id, value);
@@ -209,7 +226,7 @@ impl Importer {
 
     fn values(&mut self, values: &df::Values) -> Result<Bound> {
         let columns = self.new_columns(&values.schema)?;
-        let no_fields = DFSchemaRef::new(datafusion::common::DFSchema::empty());
+        let no_fields = DFSchemaRef::new(DFSchema::empty());
         let (mut rows, mut computed) = (Vec::new(), Vec::new());
         for row in &values.values {
             let mut at = Bound::new(Rel::default(), &no_fields, Vec::new());

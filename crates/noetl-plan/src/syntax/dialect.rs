@@ -1,4 +1,4 @@
-//! PostgreSQL's dialect, without the parser's exponential cases.
+//! PostgreSQL's dialect, without the parser's exponential cases and its one wrong precedence.
 //!
 //! The stock dialect parses each function argument twice, first as the name of a named one, so
 //! thirty nested calls take hours. After a syntax error the parser also retries what encloses it.
@@ -45,6 +45,23 @@ impl Dialect for Bounded {
     fn parse_prefix(&self, _: &mut Parser) -> Option<Result<Expr, ParserError>> {
         let left = ATTEMPTS_LEFT.replace(ATTEMPTS_LEFT.get().saturating_sub(1));
         (left == 0).then_some(Err(ParserError::RecursionLimitExceeded))
+    }
+
+    /// The stock parser takes `b AND c` for the operand of `a IS DISTINCT FROM b AND c`.
+    fn parse_infix(
+        &self,
+        parser: &mut Parser,
+        left: &Expr,
+        precedence: u8,
+    ) -> Option<Result<Expr, ParserError>> {
+        use Keyword::{DISTINCT, FROM, IS, NOT};
+        let test = match () {
+            () if parser.parse_keywords(&[IS, DISTINCT, FROM]) => Expr::IsDistinctFrom,
+            () if parser.parse_keywords(&[IS, NOT, DISTINCT, FROM]) => Expr::IsNotDistinctFrom,
+            () => return None,
+        };
+        let right = parser.parse_subexpr(precedence);
+        Some(right.map(|right| test(Box::new(left.clone()), Box::new(right))))
     }
 
     as_postgres! {

@@ -18,7 +18,7 @@ use datafusion::sql::{
     },
 };
 pub use dialect::parser;
-pub use names::{column_name, folded, last_part, output_name};
+pub use names::{column_name, folded, last_part, name_columns, output_name};
 use noetl_core::{Error, Result};
 
 use crate::{too_complex, with_deep_stack};

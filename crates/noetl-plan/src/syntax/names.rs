@@ -120,7 +120,8 @@ pub fn last_part(name: &ObjectName) -> String {
     name.0.last().and_then(|part| part.as_ident()).map(folded).unwrap_or_default()
 }
 
-pub(super) fn name_columns(select: &mut Select) {
+/// Gives each item of a select list its name, and makes the names differ.
+pub fn name_columns(select: &mut Select) {
     let has_wildcard = select.projection.iter().any(|item| item_name(item).is_none());
     let mut taken = std::collections::HashSet::new();
     for (position, item) in select.projection.iter_mut().enumerate() {

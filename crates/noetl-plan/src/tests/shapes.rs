@@ -136,7 +136,7 @@ fn hopping_windows_share_panes_and_free_closed_ones() {
             "Project page, window_start, window_start + '00:00:10' AS window_end, count",
             "Aggregate count by page, window_start; append-only; \
              frees window_start 12s behind the watermark",
-            "[by page, window_start] Project page, window_start, partial",
+            "[by page, window_start] Project page, window_start#2 AS window_start, partial",
             "Hop window_start into windows of 10s, every 2s",
             "Pre-aggregate count(*) by page, window_start",
             "Project page, tumble(at, '00:00:02') AS window_start",
@@ -151,7 +151,8 @@ fn an_interval_join_frees_both_sides() {
         "SELECT v.page FROM views v JOIN clicks c
          ON c.page = v.page AND c.at BETWEEN v.at AND v.at + INTERVAL '1 minute'",
         &[
-            "Inner join on page = page where at >= at AND at <= (at + '00:01:00'); append-only; \
+            "Inner join on page = page where right.at >= left.at \
+             AND right.at <= (left.at + '00:01:00'); append-only; \
              frees left at 60s behind the watermark; frees right at 0s behind the watermark",
             "[by page] from views",
             "[by page] from clicks",
@@ -168,6 +169,26 @@ fn a_repeated_subquery_is_computed_once() {
     .unwrap();
     let phases = nodes.iter().filter(|node| matches!(node.op, Some(Op::Aggregate(_))));
     assert_eq!(phases.count(), 2);
+}
+
+#[test]
+fn a_repeated_expression_is_computed_once_unless_it_is_guarded() {
+    let uses = |sql| plan(sql).1.matches("zone").count();
+    assert_eq!(uses("SELECT 9 / zone + 1 AS n FROM shops WHERE 9 / zone > 1 AND 9 / zone < 5"), 1);
+    assert_eq!(uses("SELECT 9 / zone + 1 AS n FROM shops WHERE zone <> 0 AND 9 / zone < 5"), 3);
+}
+
+#[test]
+fn both_uses_of_a_cte_choose_the_same_of_its_tied_rows() {
+    let sql = "WITH top AS (SELECT * FROM notes ORDER BY stars LIMIT 1)
+               SELECT a.shop, b.words FROM top a, top b";
+    assert_eq!(plan(sql).1.matches("Top 1 ordered by stars, shop, words").count(), 1);
+}
+
+#[test]
+fn is_distinct_from_binds_tighter_than_and() {
+    let sql = "SELECT id FROM shops WHERE zone IS DISTINCT FROM 1 AND id > 2";
+    assert_plan(sql, &["Project id", "Filter zone IS DISTINCT FROM 1 AND id > 2", "from shops"]);
 }
 
 #[test]
