@@ -12,17 +12,23 @@ PAGE_SIZE = 2
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--port", type=int, default=5556)
-parser.add_argument("--file", type=Path, default=Path(__file__).with_name("tickets.json"))
+parser.add_argument(
+    "--file", type=Path, default=Path(__file__).with_name("tickets.json")
+)
 options = parser.parse_args()
 
 
 class Tickets(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         query = dict(parse_qsl(urlsplit(self.path).query))
-        since = datetime.fromisoformat(query.get("updated_since", "1970-01-01T00:00:00+00:00"))
+        since = datetime.fromisoformat(
+            query.get("updated_since", "1970-01-01T00:00:00+00:00")
+        )
         found = [
             ticket
-            for ticket in sorted(json.loads(options.file.read_text()), key=lambda t: t["id"])
+            for ticket in sorted(
+                json.loads(options.file.read_text()), key=lambda t: t["id"]
+            )
             if ticket["id"] > int(query.get("after", 0))
             and datetime.fromisoformat(ticket["updated_at"]) >= since
         ]

@@ -35,7 +35,10 @@ def page_of(facility: int, patient: int, data_type: str, page: int) -> object:
     pages = fewest + (facility + patient) % (most - fewest + 1)
     first = (page - 1) * RECORDS_PER_PAGE + 1
     ids = range(first, first + RECORDS_PER_PAGE) if page <= pages else []
-    data = [{"record_id": n, "detail": {"code": f"{data_type}-{patient * n % 97}"}} for n in ids]
+    data = [
+        {"record_id": n, "detail": {"code": f"{data_type}-{patient * n % 97}"}}
+        for n in ids
+    ]
     return {"data": data, "paging": {"page": page, "hasMore": page < pages}}
 
 
@@ -57,13 +60,19 @@ class Api:
         if random.random() < self.fault_rate:
             faults = [
                 response("500 Internal Server Error", {"error": "try again"}),
-                response("429 Too Many Requests", {"error": "slow down"}, "Retry-After: 1"),
+                response(
+                    "429 Too Many Requests", {"error": "slow down"}, "Retry-After: 1"
+                ),
                 b"",
             ]
             return random.choices(faults, weights=[7, 2, 1])[0]
-        return response("200 OK", page_of(int(route[1]), int(route[2]), route[3], int(route[4])))
+        return response(
+            "200 OK", page_of(int(route[1]), int(route[2]), route[3], int(route[4]))
+        )
 
-    async def talk(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def talk(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
                 request = await reader.readuntil(b"\r\n\r\n")
@@ -74,11 +83,17 @@ class Api:
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=5555)
-    parser.add_argument("--latency-ms", type=float, default=0, help="what each call takes")
-    parser.add_argument("--faults", type=float, default=0, help="the share of calls that fail")
+    parser.add_argument(
+        "--latency-ms", type=float, default=0, help="what each call takes"
+    )
+    parser.add_argument(
+        "--faults", type=float, default=0, help="the share of calls that fail"
+    )
     options = parser.parse_args()
     api = Api(options.latency_ms / 1000, options.faults)
-    server = await asyncio.start_server(api.talk, "127.0.0.1", options.port, backlog=1024)
+    server = await asyncio.start_server(
+        api.talk, "127.0.0.1", options.port, backlog=1024
+    )
     await server.serve_forever()
 
 

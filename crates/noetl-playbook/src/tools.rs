@@ -31,7 +31,7 @@ impl SourceTool {
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum SinkTool {
     Postgres(PostgresSink),
-    Http(HttpSink),
+    Http(Box<HttpSink>),
     S3(BucketSink),
     Gcs(BucketSink),
     File(FileSink),
