@@ -22,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Engine, SqlService,
     catalog::Catalog,
-    console, http, postgres, query,
+    console, http, postgres, query, system,
     write::{Overlays, Peers},
 };
 
@@ -69,6 +69,7 @@ impl Server {
             overlays: Overlays::default(),
             peers: Peers::default(),
             planner: OnceLock::new(),
+            catalog_planner: OnceLock::new(),
             catalog: Mutex::default(),
         })))
     }
@@ -107,6 +108,7 @@ pub(crate) struct Shared {
     pub overlays: Overlays,
     pub peers: Peers,
     planner: OnceLock<SessionState>,
+    catalog_planner: OnceLock<SessionState>,
     catalog: Mutex<Arc<Catalog>>,
 }
 
@@ -123,6 +125,11 @@ impl Shared {
             state
         };
         self.planner.get_or_init(build).clone()
+    }
+
+    /// The same, for queries of `pg_catalog`.
+    pub(crate) fn catalog_planner(&self) -> SessionState {
+        self.catalog_planner.get_or_init(|| system::base_planner(self.runtime.clone())).clone()
     }
 
     /// The relations of a committed version. It is indexed once for each change of the catalog.

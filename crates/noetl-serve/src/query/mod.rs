@@ -77,9 +77,6 @@ struct Planned {
 impl Planned {
     /// The plan with PostgreSQL's meaning, where DataFusion's differs.
     fn corrected(&self) -> Result<LogicalPlan> {
-        if self.about_catalog {
-            return Ok(self.plan.clone());
-        }
         noetl_plan::correct_plan(self.plan.clone(), &self.state)
     }
 

@@ -72,6 +72,10 @@ pub(crate) fn parse_expression(sql: &str) -> Result<Expr> {
     parse_whole(tokenize(sql)?, |parser| parser.parse_expr())
 }
 
+pub(crate) fn parse_name(sql: &str) -> Result<ast::ObjectName> {
+    parse_whole(tokenize(sql)?, |parser| parser.parse_object_name(false))
+}
+
 fn tokenize(sql: &str) -> Result<Vec<TokenWithSpan>> {
     let mut tokens = noetl_plan::tokenize(sql)?;
     tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));

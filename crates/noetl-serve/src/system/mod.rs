@@ -1,9 +1,11 @@
 //! The schemas that describe the system: `noetl`, `pg_catalog` and `information_schema`. Their
 //! tables are made when a query names them.
 
-mod compatibility;
 mod control;
+mod information_schema;
 mod pg_catalog;
+mod planner;
+mod respell;
 
 use std::{fmt::Display, sync::Arc};
 
@@ -11,10 +13,11 @@ use arrow::{
     array::RecordBatch,
     datatypes::{Field, Schema},
 };
-pub(crate) use compatibility::{planner, reads_pg_catalog, rewrite};
 use datafusion::{catalog::TableProvider, datasource::MemTable};
 use noetl_core::Result;
 use noetl_types::{ColumnBuilder, Type};
+pub(crate) use planner::{base_planner, planner, reads_pg_catalog};
+pub(crate) use respell::rewrite;
 
 use crate::{
     query::{self, Scope},

@@ -26,7 +26,7 @@ const OWN_TABLES: [&str; 3] = ["pg_matviews", "pg_indexes", "pg_user"];
 /// Each takes the oid of what it describes, and the next is its primary key's.
 const FIRST_USER_OID: u64 = 16_384;
 
-pub(super) static STATIC_TABLES: LazyLock<Arc<PgCatalogStaticTables>> = LazyLock::new(|| {
+static STATIC_TABLES: LazyLock<Arc<PgCatalogStaticTables>> = LazyLock::new(|| {
     Arc::new(PgCatalogStaticTables::try_new().expect("the library's own tables are readable"))
 });
 
@@ -48,18 +48,18 @@ pub(super) struct Class {
     pub schema: String,
     pub name: String,
     /// `relkind`.
-    kind: char,
-    columns: Vec<Attribute>,
+    pub kind: char,
+    pub columns: Vec<Attribute>,
     /// Positions in `columns`.
-    key: Vec<usize>,
+    pub key: Vec<usize>,
     pub query: Option<String>,
 }
 
-struct Attribute {
-    name: String,
-    sql_type: Type,
-    not_null: bool,
-    default: Option<String>,
+pub(super) struct Attribute {
+    pub name: String,
+    pub sql_type: Type,
+    pub not_null: bool,
+    pub default: Option<String>,
 }
 
 fn oid(id: u64) -> i32 {
@@ -127,13 +127,12 @@ impl Class {
         self.oid + 1
     }
 
-    fn key_name(&self) -> String {
+    pub(super) fn key_name(&self) -> String {
         format!("{}_pkey", self.name)
     }
 
     pub(super) fn key_columns(&self) -> String {
-        let names =
-            self.key.iter().map(|&k| super::compatibility::quote_ident(&self.columns[k].name));
+        let names = self.key.iter().map(|&k| super::planner::quote_ident(&self.columns[k].name));
         names.collect::<Vec<_>>().join(", ")
     }
 
@@ -154,7 +153,9 @@ impl Class {
 pub(super) fn table(scope: &Scope, name: &Name) -> Result<Option<Arc<dyn TableProvider>>> {
     let classes = classes(&scope.catalog)?;
     let made = match name.schema.as_deref() {
-        Some(INFORMATION_SCHEMA) => information_schema(scope, &classes, &name.relation),
+        Some(INFORMATION_SCHEMA) => {
+            super::information_schema::table(scope, &classes, &name.relation)
+        }
         _ => pg_catalog(scope, &classes, &name.relation),
     };
     match made {
@@ -171,7 +172,7 @@ pub(super) fn table(scope: &Scope, name: &Name) -> Result<Option<Arc<dyn TablePr
 }
 
 /// Each column of each relation, with its number.
-fn attributes(classes: &[Class]) -> impl Iterator<Item = (&Class, usize, &Attribute)> {
+pub(super) fn attributes(classes: &[Class]) -> impl Iterator<Item = (&Class, usize, &Attribute)> {
     classes.iter().flat_map(|c| (1..).zip(&c.columns).map(move |(number, a)| (c, number, a)))
 }
 
@@ -290,88 +291,4 @@ fn pg_catalog(scope: &Scope, classes: &[Class], name: &str) -> Option<(&'static 
         ),
         _ => return None,
     })
-}
-
-fn information_schema(
-    scope: &Scope,
-    classes: &[Class],
-    name: &str,
-) -> Option<(&'static str, Vec<Row>)> {
-    let database = &scope.variables.database;
-    let keyed = || classes.iter().filter(|class| class.has_key());
-    Some(match name {
-        "schemata" => (
-            "catalog_name, schema_name, schema_owner",
-            (namespaces(&scope.catalog)
-                .iter()
-                .map(|n| row(&[database, &n.1, &scope.variables.user])))
-            .collect(),
-        ),
-        "tables" => (
-            "table_catalog, table_schema, table_name, table_type",
-            (classes.iter())
-                .map(|c| {
-                    let kind = match c.kind {
-                        'r' => "BASE TABLE",
-                        'm' => "MATERIALIZED VIEW",
-                        _ => "VIEW",
-                    };
-                    row(&[database, &c.schema, &c.name, &kind])
-                })
-                .collect(),
-        ),
-        "columns" => (
-            "table_catalog, table_schema, table_name, column_name, ordinal_position int, \
-             column_default, is_nullable, data_type, numeric_precision int, numeric_scale int, \
-             character_maximum_length int",
-            (attributes(classes))
-                .map(|(c, number, a)| {
-                    let nullable = if a.not_null { "NO" } else { "YES" };
-                    let default = a.default.as_deref().unwrap_or(NULL);
-                    let mut row =
-                        row(&[database, &c.schema, &c.name, &a.name, &number, &default, &nullable]);
-                    row.extend(standard_type(&a.sql_type));
-                    row
-                })
-                .collect(),
-        ),
-        "table_constraints" => (
-            "constraint_catalog, constraint_schema, constraint_name, table_catalog, table_schema, \
-             table_name, constraint_type text = PRIMARY KEY",
-            (keyed()
-                .map(|c| row(&[database, &c.schema, &c.key_name(), database, &c.schema, &c.name])))
-            .collect(),
-        ),
-        "key_column_usage" => (
-            "constraint_catalog, constraint_schema, constraint_name, table_catalog, table_schema, \
-             table_name, column_name, ordinal_position int",
-            (keyed().flat_map(|c| (1..).zip(&c.key).map(move |(number, &k)| (c, number, k))))
-                .map(|(c, number, k)| {
-                    let (schema, column) = (&c.schema, &c.columns[k].name);
-                    row(&[
-                        database,
-                        schema,
-                        &c.key_name(),
-                        database,
-                        schema,
-                        &c.name,
-                        column,
-                        &number,
-                    ])
-                })
-                .collect(),
-        ),
-        _ => return None,
-    })
-}
-
-/// A type's name in the SQL standard, with its precision and scale if it has them.
-fn standard_type(sql_type: &Type) -> Row {
-    match sql_type {
-        Type::Decimal { precision, scale } => row(&[&"numeric", precision, scale]),
-        Type::Time | Type::Timestamp => row(&[&format!("{sql_type} without time zone")]),
-        Type::TimestampTz => row(&[&"timestamp with time zone"]),
-        Type::Array(_) => row(&[&"ARRAY"]),
-        other => row(&[other]),
-    }
 }

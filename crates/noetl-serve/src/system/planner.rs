@@ -1,11 +1,7 @@
-//! Runs the queries that tools send to `pg_catalog`. They use types and functions that exist only
-//! there, so they get a planner of their own, with datafusion-pg-catalog's rewrites.
+//! Plans the queries that tools send to `pg_catalog`. They use types and functions that exist only
+//! there, so they get a planner of their own.
 
-use std::{
-    collections::HashMap,
-    ops::ControlFlow,
-    sync::{Arc, LazyLock},
-};
+use std::{collections::HashMap, ops::ControlFlow, sync::Arc};
 
 use arrow::{
     array::{ArrayRef, AsArray, StringArray},
@@ -14,16 +10,14 @@ use arrow::{
 };
 use datafusion::{
     common::DataFusionError,
-    execution::{FunctionRegistry, SessionState, SessionStateBuilder},
+    execution::{FunctionRegistry, SessionState, SessionStateBuilder, runtime_env::RuntimeEnv},
     logical_expr::{
         ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
     },
     prelude::SessionContext,
-    sql::sqlparser::ast::{Query, Statement, visit_relations},
+    sql::sqlparser::ast::{Query, visit_relations},
 };
-use datafusion_pg_catalog::{
-    pg_catalog::context::EmptyContextProvider, setup_pg_catalog, sql::PostgresCompatibilityParser,
-};
+use datafusion_pg_catalog::{pg_catalog::context::EmptyContextProvider, setup_pg_catalog};
 use noetl_core::Result;
 
 use super::pg_catalog::{self, Class};
@@ -31,8 +25,6 @@ use crate::{
     query::{self, Scope},
     sql::{Name, quoted},
 };
-
-static REWRITES: LazyLock<PostgresCompatibilityParser> = LazyLock::new(Default::default);
 
 pub(crate) fn reads_pg_catalog(query: &Query) -> bool {
     let found = visit_relations(query, |name| match Name::of(name) {
@@ -42,20 +34,22 @@ pub(crate) fn reads_pg_catalog(query: &Query) -> bool {
     found.is_break()
 }
 
-pub(crate) fn rewrite(_scope: &Scope, statement: Statement) -> Result<Statement> {
-    Ok(REWRITES.rewrite(statement))
-}
-
-pub(crate) fn planner(scope: &Scope) -> Result<SessionState> {
+/// The part of the planner that is the same for every query.
+pub(crate) fn base_planner(runtime: Arc<RuntimeEnv>) -> SessionState {
     let mut builder = SessionStateBuilder::new().with_default_features();
     *builder.file_formats() = None;
     *builder.table_factories() = None;
-    let state = builder.with_runtime_env(scope.shared.runtime.clone()).build();
+    let state = builder.with_runtime_env(runtime).build();
     let catalog = state.config_options().catalog.default_catalog.clone();
     let context = SessionContext::new_with_state(state);
-    setup_pg_catalog(&context, &catalog, EmptyContextProvider).map_err(|e| query::error(*e))?;
+    setup_pg_catalog(&context, &catalog, EmptyContextProvider).expect("the default catalog exists");
     let mut state = context.state();
     query::configure(&mut state, 1);
+    state
+}
+
+pub(crate) fn planner(scope: &Scope) -> Result<SessionState> {
+    let mut state = scope.shared.catalog_planner();
     for function in functions(scope, &pg_catalog::classes(&scope.catalog)?) {
         state.register_udf(Arc::new(ScalarUDF::from(function))).map_err(query::error)?;
     }
@@ -83,6 +77,8 @@ fn functions(scope: &Scope, classes: &[Class]) -> Vec<Answers> {
         }),
         Answers::new("pg_get_expr", DataType::Utf8, |text| Some(text.to_owned())),
         Answers::new("pg_get_userbyid", DataType::Utf8, move |_| Some(user.clone())),
+        Answers::new("pg_table_size", DataType::Int64, |_| None),
+        Answers::new("pg_size_pretty", DataType::Utf8, |_| None),
         Answers::new("obj_description", DataType::Utf8, |_| None),
         Answers::new("col_description", DataType::Utf8, |_| None),
     ]
