@@ -66,7 +66,7 @@ struct Opened {
     data: PoolHandle,
     spill: Spill,
     /// Last, so that it is released after the pools have closed.
-    _lock: File,
+    lock: File,
 }
 
 impl DiskCache {
@@ -86,7 +86,7 @@ impl DiskCache {
         let meta = PoolHandle::open(Pool::Meta, &dir, settings.meta_pool())?;
         let data = PoolHandle::open(Pool::Data, &dir, settings.data_pool())?;
         let spill = Spill::open(dir.join("spill"), data.shared()).with_context(place)?;
-        Ok(Self(Arc::new(Opened { dir, meta, data, spill, _lock: lock })))
+        Ok(Self(Arc::new(Opened { dir, meta, data, spill, lock })))
     }
 
     /// The folder that is this worker's alone.
@@ -157,7 +157,7 @@ impl DiskCache {
         tokio::join!(meta.ask(writer::Command::Persist), data.ask(writer::Command::Persist));
     }
 
-    /// Persists the pools and stops their threads, as dropping the last handle does. Call it before
+    /// Persists the pools and frees the folder, as dropping the last handle does. Call it before
     /// the process exits. Afterwards every read misses.
     pub async fn close(&self) {
         let cache = self.clone();
@@ -165,6 +165,7 @@ impl DiskCache {
             cache.0.meta.begin_close();
             cache.0.data.close();
             cache.0.meta.close();
+            let _ = cache.0.lock.unlock();
         });
         let _ = closing.await;
     }

@@ -6,7 +6,11 @@
 use std::{
     collections::HashMap,
     fs::{self, File},
-    io::{self, Write},
+    io::{
+        self,
+        ErrorKind::{QuotaExceeded, StorageFull},
+    },
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
     pin::pin,
     sync::{Arc, atomic::Ordering::SeqCst},
@@ -17,6 +21,7 @@ use bytes::Bytes;
 use noetl_core::{Context, Error, KB, MB, Result};
 use parking_lot::Mutex;
 use tokio::{
+    sync::oneshot,
     task::spawn_blocking,
     time::{Instant, timeout_at},
 };
@@ -132,7 +137,7 @@ impl SpillWriter {
     pub async fn write(mut self, bytes: Bytes) -> Result<Self> {
         self.admit(bytes.len() as u64).await?;
         spawn_blocking(move || match self.append(&bytes) {
-            Ok(_) => Ok(self),
+            Ok(()) => Ok(self),
             Err(error) => Err(self.failure(error)),
         })
         .await?
@@ -145,7 +150,25 @@ impl SpillWriter {
             .await?
     }
 
-    fn append(&mut self, bytes: &[u8]) -> io::Result<&File> {
+    /// On a disk that is smaller than the capacity, the cached copies give way to an only copy.
+    fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        match self.write_at_end(bytes) {
+            Err(error) if matches!(error.kind(), StorageFull | QuotaExceeded) => {
+                let (done, cleared) = oneshot::channel();
+                self.pin.pool.send(Command::Clear(done));
+                let _ = cleared.blocking_recv();
+                self.write_at_end(bytes)
+            }
+            written => written,
+        }
+    }
+
+    fn write_at_end(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let offset = self.written_bytes - bytes.len() as u64;
+        self.file()?.write_all_at(bytes, offset)
+    }
+
+    fn file(&mut self) -> io::Result<&File> {
         let file = match self.file.take() {
             Some(file) => file,
             None => {
@@ -153,13 +176,12 @@ impl SpillWriter {
                 File::create(self.spill.path(&self.name))?
             }
         };
-        let file = self.file.insert(file);
-        file.write_all(bytes)?;
-        Ok(file)
+        Ok(self.file.insert(file))
     }
 
     fn commit(&mut self, last: &[u8], name: String) -> io::Result<()> {
-        self.append(last)?.sync_all()?;
+        self.append(last)?;
+        self.file()?.sync_all()?;
         if name != self.name {
             fs::rename(self.spill.path(&self.name), self.spill.path(&name))?;
             self.name.clone_from(&name);

@@ -47,6 +47,8 @@ pub(crate) enum Command {
     },
     /// The spill has grown.
     MakeRoom,
+    /// The disk is full.
+    Clear(oneshot::Sender<()>),
     Persist(oneshot::Sender<()>),
     Compact(oneshot::Sender<()>),
     Close,
@@ -94,6 +96,7 @@ impl Writer {
                     self.attempt(|writer| writer.delete(segment, &key));
                 }
                 Ok(Command::MakeRoom) => self.attempt(|writer| writer.make_room(0).map(drop)),
+                Ok(Command::Clear(_done)) => self.wipe(),
                 Ok(Command::Persist(_done)) => self.attempt(Self::seal),
                 Ok(Command::Compact(_done)) => self.attempt(Self::compact),
                 Err(RecvTimeoutError::Timeout) => self.attempt(Self::seal),

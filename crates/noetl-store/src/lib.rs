@@ -35,4 +35,3 @@ pub use payload::ByteStream;
 pub use registry::{LocalRegistry, Registry};
 pub use router::{Scope, Tier, parse_ttl};
 pub use store::{Opened, PutOptions, ResultStore, StoreOptions};
-pub use tiers::kv::connect_nats;

@@ -9,12 +9,13 @@ use async_nats::jetstream::{self, object_store::Object};
 use async_stream::try_stream;
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use noetl_core::{Context, Error, MB, Result};
+use noetl_net::connect_nats;
 use noetl_proto::Migrated;
 use sqlx::{AssertSqlSafe, PgConnection};
 use tokio_util::io::ReaderStream;
 
 use crate::{
-    ByteStream, PutOptions, ResultStore, Scope, connect_nats, find_legacy_uris, legacy,
+    ByteStream, PutOptions, ResultStore, Scope, find_legacy_uris, legacy,
     payload::{self, once, verified},
     records::Place,
     rewrite_legacy_uris,

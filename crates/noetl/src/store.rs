@@ -12,7 +12,7 @@ use noetl_core::{Context, Error, MB, Result};
 use noetl_net::Channel;
 use noetl_proto::{
     CollectResultsRequest, ListResultsRequest, PutManifestRequest, PutResultRequest,
-    ResultEnvelope, ResultOptions, ResultRequest, ResultStatsRequest, UploadResultsRequest,
+    ResultEnvelope, ResultOptions, ResultRequest, ResultStatsRequest,
     results_client::ResultsClient,
 };
 use noetl_store::{Envelope, Tier};
@@ -140,13 +140,13 @@ pub(crate) async fn run(command: StoreCommand, worker: Channel) -> Result<()> {
     match command.action {
         Action::Put { file, placement } => {
             let envelope = put(&mut results, &file, placement).await?;
-            acknowledge(&mut results, envelope).await
+            print(envelope.json)
         }
         Action::Manifest { parts, strategy, placement } => {
             let options = Some(placement.options("manifest", None)?);
             let envelope = results.put_manifest(PutManifestRequest { options, parts, strategy });
             let envelope = envelope.await?.into_inner();
-            acknowledge(&mut results, envelope).await
+            print(envelope.json)
         }
         Action::Get { reference } => get(&mut results, request(&reference).await?).await,
         Action::Ls { execution } => {
@@ -207,13 +207,6 @@ async fn put(results: &mut Results, path: &Path, placement: Placement) -> Result
         stored = results.put(stream::iter([first]).chain(rest)) => Ok(stored?.into_inner()),
         Some(error) = failures.recv() => Err(error).context(path.display()),
     }
-}
-
-/// The envelope is printed first: the result is safe on local disk even if the upload then fails.
-async fn acknowledge(results: &mut Results, envelope: ResultEnvelope) -> Result<()> {
-    print(envelope.json)?;
-    results.upload(UploadResultsRequest {}).await?;
-    Ok(())
 }
 
 async fn get(results: &mut Results, request: ResultRequest) -> Result<()> {

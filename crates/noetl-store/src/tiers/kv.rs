@@ -4,38 +4,30 @@
 
 use std::{sync::Arc, time::Duration};
 
-use async_nats::{
-    ConnectOptions, ServerAddr,
-    jetstream::{self, kv},
-};
+use async_nats::jetstream::{self, kv, stream};
 use bytes::Bytes;
 use noetl_core::{Error, ErrorKind, Result, Settings};
-use percent_encoding::percent_decode_str;
+use noetl_net::connect_nats;
 use tokio::sync::OnceCell;
 
 const BUCKET: &str = "noetl_result_store";
 
-/// Connects to `NATS_URL`, which may list several servers. Its errors quote no password.
-pub async fn connect_nats(settings: &Settings) -> Result<async_nats::Client> {
-    let urls = settings.nats_url.as_ref().ok_or_else(|| Error::failed("NATS_URL is not set"))?;
-    let servers = (urls.expose().split(',').map(|url| url.trim().parse()))
-        .collect::<Result<Vec<ServerAddr>, _>>()
-        .map_err(|_| Error::invalid("NATS_URL is not a URL such as nats://host:4222"))?;
-    let in_url = |part: fn(&ServerAddr) -> Option<&str>| {
-        Some(percent_decode_str(part(servers.first()?)?).decode_utf8_lossy().into_owned())
-    };
-    let user = settings.nats_user.clone().or_else(|| in_url(ServerAddr::username));
-    let password = settings.nats_password.as_ref().map(|password| password.expose().to_owned());
-    let options = match (user, password.or_else(|| in_url(ServerAddr::password))) {
-        (Some(user), Some(password)) => ConnectOptions::with_user_and_password(user, password),
-        (Some(token), None) => ConnectOptions::with_token(token),
-        (None, _) => ConnectOptions::new(),
-    };
-    options.name("noetl").connect(servers.as_slice()).await.map_err(|error| failure(&error))
-}
-
 pub(crate) fn failure(error: &dyn std::error::Error) -> Error {
     Error::with_causes(ErrorKind::Unavailable, error).context("NATS")
+}
+
+/// The stream behind a KV bucket. The client's own call to make one fails on NATS 2.9.
+fn bucket_stream() -> stream::Config {
+    stream::Config {
+        name: format!("KV_{BUCKET}"),
+        subjects: vec![format!("$KV.{BUCKET}.>")],
+        max_messages_per_subject: 1,
+        discard: stream::DiscardPolicy::New,
+        allow_rollup: true,
+        allow_direct: true,
+        deny_delete: true,
+        ..Default::default()
+    }
 }
 
 pub(crate) struct Kv {
@@ -53,12 +45,8 @@ impl Kv {
         let connect = || async {
             let client = connect_nats(&self.settings).await?;
             let jetstream = jetstream::new(client.clone());
-            let config = kv::Config { bucket: BUCKET.to_owned(), history: 1, ..Default::default() };
-            let bucket = match jetstream.get_key_value(BUCKET).await {
-                Ok(bucket) => bucket,
-                Err(_) => jetstream.create_key_value(config).await.map_err(|e| failure(&e))?,
-            };
-            Ok((client, bucket))
+            jetstream.get_or_create_stream(bucket_stream()).await.map_err(|e| failure(&e))?;
+            Ok((client, jetstream.get_key_value(BUCKET).await.map_err(|e| failure(&e))?))
         };
         self.connected.get_or_try_init(connect).await
     }
