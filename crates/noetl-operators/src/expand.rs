@@ -6,10 +6,11 @@ use arrow::{
 };
 use async_trait::async_trait;
 use noetl_core::{Error, Result};
-use noetl_stream::{BATCH_ROWS, Change, Operator, OperatorContext, Output};
+use noetl_stream::{Change, Operator, OperatorContext, Output};
 use noetl_types::Type;
 
 use crate::{
+    batching::{rows_per_batch, widest_row},
     expression::OnError,
     ordinal::{from_ordinals, is_timestamp, ordinals},
 };
@@ -48,7 +49,9 @@ impl Operator for Hop {
         let column = &change.columns[time_column as usize];
         let nulls = column.nulls();
         let margin = size.saturating_add(slide);
-        let (mut rows, mut starts) = (Vec::new(), Vec::new());
+        let batch_rows = rows_per_batch(widest_row(&change.columns));
+        let (mut rows, mut starts) =
+            (Vec::with_capacity(change.rows), Vec::with_capacity(change.rows));
         for (row, time) in ordinals(column).iter().copied().enumerate() {
             if nulls.is_some_and(|nulls| nulls.is_null(row)) {
                 continue;
@@ -63,9 +66,9 @@ impl Operator for Hop {
                 rows.push(row as u32);
                 starts.push(start);
                 start -= slide;
-                if rows.len() == BATCH_ROWS {
-                    let rows = std::mem::replace(&mut rows, Vec::with_capacity(BATCH_ROWS));
-                    let starts = std::mem::replace(&mut starts, Vec::with_capacity(BATCH_ROWS));
+                if rows.len() == batch_rows {
+                    let rows = std::mem::replace(&mut rows, Vec::with_capacity(batch_rows));
+                    let starts = std::mem::replace(&mut starts, Vec::with_capacity(batch_rows));
                     out.emit(self.windows(&change, rows, starts)?).await?;
                 }
             }
@@ -112,12 +115,15 @@ fn length(lists: &dyn Array, row: usize) -> usize {
 impl Operator for Unnest {
     async fn change(&mut self, _: usize, change: Change, out: &mut dyn Output) -> Result<()> {
         let lists = change.pick(&self.columns);
+        let repeated =
+            (0..).zip(&change.columns).filter(|(index, _)| !self.columns.contains(index));
+        let batch_rows = rows_per_batch(widest_row(repeated.map(|(_, column)| column)));
         let mut pairs = Vec::new();
         for row in 0..change.rows {
             let longest = lists.iter().map(|lists| length(lists, row)).max().unwrap_or(0);
             for position in 0..longest {
                 pairs.push((row as u32, position));
-                if pairs.len() == BATCH_ROWS {
+                if pairs.len() == batch_rows {
                     out.emit(self.elements(&change, &pairs)?).await?;
                     pairs.clear();
                 }

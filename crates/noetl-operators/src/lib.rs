@@ -6,6 +6,7 @@
 
 mod accumulator;
 mod aggregate;
+mod batching;
 mod dynamic_filter;
 mod expand;
 mod expression;

@@ -11,18 +11,24 @@ use smallvec::SmallVec;
 
 use super::{Failures, Feed, Fold};
 use crate::{
-    ordinal::{from_ordinals, ordinals},
+    ordinal::{from_ordinals, has_ordinals, ordinals},
     state::{Reader, put_bytes, put_int},
 };
 
 /// For the types that have ordinals. The state is the least ordinal, after `flip`.
-pub(super) struct NarrowExtreme {
-    pub(super) of: Type,
+pub(crate) struct NarrowExtreme {
+    of: Type,
     /// All ones for `max`, which reverses the order.
-    pub(super) flip: i64,
+    flip: i64,
 }
 
-pub(super) struct Least {
+impl NarrowExtreme {
+    pub(super) fn new(of: &Type, greatest: bool) -> Self {
+        Self { of: of.clone(), flip: -i64::from(greatest) }
+    }
+}
+
+pub(crate) struct Least {
     value: i64,
     any: bool,
 }
@@ -71,19 +77,20 @@ impl Fold for NarrowExtreme {
 }
 
 /// Writes values so that the least string is the `min`, or the `max`, and reads back exactly.
-pub(crate) struct ExtremeCodec {
-    key: KeyCodec,
-    /// For a type whose key loses something.
-    exact: Option<RowCodec>,
+pub(crate) enum ExtremeCodec {
+    Ordinal(NarrowExtreme),
+    /// With the row form after it, for a type whose key loses something.
+    Key(KeyCodec, Option<RowCodec>),
 }
 
 impl ExtremeCodec {
     pub(crate) fn new(of: &Type, greatest: bool) -> Self {
-        let types = std::slice::from_ref(of);
-        Self {
-            key: KeyCodec::ordered(types, &[SortOptions::new(greatest, false)]),
-            exact: (!KeyCodec::is_exact(of)).then(|| RowCodec::new(types)),
+        if has_ordinals(of) {
+            return Self::Ordinal(NarrowExtreme::new(of, greatest));
         }
+        let types = std::slice::from_ref(of);
+        let key = KeyCodec::ordered(types, &[SortOptions::new(greatest, false)]);
+        Self::Key(key, (!KeyCodec::is_exact(of)).then(|| RowCodec::new(types)))
     }
 
     /// Gives `add` the string, group and weight of each row of the feed.
@@ -92,26 +99,45 @@ impl ExtremeCodec {
         feed: &Feed<'_>,
         mut add: impl FnMut(&[u8], usize, i64),
     ) -> Result<()> {
-        let values = &feed.arguments[..1];
-        let key = self.key.encoder(values)?;
-        let exact = self.exact.as_ref().map(|codec| codec.encoder(values)).transpose()?;
-        let mut bytes = Vec::new();
-        feed.for_each(|row, group, weight| {
-            bytes.clear();
-            key.write(row, &mut bytes);
-            if let Some(exact) = &exact {
-                exact.write(row, &mut bytes);
+        let (values, mut bytes) = (&feed.arguments[..1], Vec::new());
+        match self {
+            Self::Ordinal(narrow) => {
+                let values = ordinals(&values[0]);
+                feed.for_each(|row, group, weight| {
+                    bytes.clear();
+                    put_int(&mut bytes, values[row] ^ narrow.flip);
+                    add(&bytes, group, weight);
+                });
             }
-            add(&bytes, group, weight);
-        });
+            Self::Key(key, exact) => {
+                let codecs = [
+                    Some(key.encoder(values)?),
+                    exact.as_ref().map(|codec| codec.encoder(values)).transpose()?,
+                ];
+                feed.for_each(|row, group, weight| {
+                    bytes.clear();
+                    codecs.iter().flatten().for_each(|codec| codec.write(row, &mut bytes));
+                    add(&bytes, group, weight);
+                });
+            }
+        }
         Ok(())
     }
 
     pub(crate) fn decode<'a>(&self, strings: impl Iterator<Item = &'a [u8]>) -> Result<ArrayRef> {
-        decode_optional(strings, |strings| {
-            let keys = self.key.decode(strings)?;
-            self.exact.as_ref().map_or(Ok(keys), |codec| codec.decode(strings))
-        })
+        match self {
+            Self::Ordinal(NarrowExtreme { of, flip }) => {
+                let value = |string: &[u8]| match string {
+                    [] => Ok(None),
+                    _ => Ok(Some(Reader::new(string).int()? ^ flip)),
+                };
+                from_ordinals(strings.map(value).collect::<Result<_>>()?, of)
+            }
+            Self::Key(key, exact) => decode_optional(strings, |strings| {
+                let keys = key.decode(strings)?;
+                exact.as_ref().map_or(Ok(keys), |codec| codec.decode(strings))
+            }),
+        }
     }
 }
 

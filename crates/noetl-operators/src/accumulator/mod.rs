@@ -169,7 +169,7 @@ pub(crate) fn build(
             boxed(counts::Bits { is_set, result })
         }
         ("min" | "max", Some(of)) if append_only && has_ordinals(&of) => {
-            boxed(extreme::NarrowExtreme { of, flip: if function == "max" { -1 } else { 0 } })
+            boxed(extreme::NarrowExtreme::new(&of, function == "max"))
         }
         ("min" | "max", Some(of)) if append_only => {
             boxed(extreme::WideExtreme::new(ExtremeCodec::new(&of, function == "max")))

@@ -23,6 +23,7 @@ use self::{
     side::Side,
 };
 use crate::{
+    batching::{rows_per_batch, widest_row},
     input_types,
     state::{Dirty, Groups, Reader, put_int},
 };
@@ -106,6 +107,8 @@ impl Join {
     async fn pair_up(&mut self, probe: &mut Probe, out: &mut dyn Output) -> Result<()> {
         let other = 1 - probe.side;
         self.sides[other].load(&self.keys, &probe.keys).await?;
+        let batch_rows =
+            rows_per_batch(widest_row(&probe.change.columns) + self.sides[other].widest);
         let mut pairs = Pairs::default();
         for row in 0..probe.change.rows {
             let mut next = self.sides[other].first(probe.keys[row]);
@@ -113,7 +116,7 @@ impl Join {
                 pairs.rows.push(row as u32);
                 pairs.entries.push(entry);
                 next = self.sides[other].next(entry);
-                if pairs.rows.len() == BATCH_ROWS {
+                if pairs.rows.len() == batch_rows {
                     out.emit(self.matches(probe, std::mem::take(&mut pairs))?).await?;
                 }
             }
@@ -146,7 +149,7 @@ impl Join {
             alone.push(row as u32, *degree != 0, probe.change.weight(row));
         }
         let rows = |rows: &[u32]| Ok(probe.change.take(&rows.to_vec().into())?.columns);
-        alone.emit(&rows, out).await
+        alone.emit(&rows, BATCH_ROWS, out).await
     }
 
     /// Emits the other side's rows that have gained their first match or lost their last.
@@ -179,7 +182,10 @@ impl Join {
             alone.push(entry, !matched, -self.sides[other].count(entry));
             alone.push(entry, matched, self.sides[other].count(entry));
         }
-        alone.emit(&|entries| Ok(self.sides[other].rows(entries)?.columns), out).await
+        let other = &self.sides[other];
+        alone
+            .emit(&|entries| Ok(other.rows(entries)?.columns), rows_per_batch(other.widest), out)
+            .await
     }
 
     async fn expire(&mut self, side: usize, epoch: Epoch) -> Result<()> {

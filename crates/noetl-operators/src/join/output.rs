@@ -8,7 +8,7 @@ use arrow::{
 };
 use noetl_core::Result;
 use noetl_proto::{Expr, expr, join::Kind};
-use noetl_stream::{BATCH_ROWS, Change, OperatorContext, Output};
+use noetl_stream::{Change, OperatorContext, Output};
 use noetl_types::Type;
 
 use super::{LEFT, RIGHT};
@@ -197,10 +197,11 @@ impl<'a> Alone<'a> {
     pub(super) async fn emit(
         self,
         columns: &(dyn Fn(&[u32]) -> Result<Vec<ArrayRef>> + Sync),
+        batch_rows: usize,
         out: &mut dyn Output,
     ) -> Result<()> {
         for (matched, (rows, weights)) in [false, true].into_iter().zip(&self.lists) {
-            for (rows, weights) in rows.chunks(BATCH_ROWS).zip(weights.chunks(BATCH_ROWS)) {
+            for (rows, weights) in rows.chunks(batch_rows).zip(weights.chunks(batch_rows)) {
                 let rows = Change::weighted(columns(rows)?, weights.to_vec());
                 out.emit(self.shape.alone(self.side, &rows, matched)).await?;
             }

@@ -65,6 +65,8 @@ pub(super) struct Side {
     /// Entries if the contents are unique. Otherwise keys, whose lists start with their new rows.
     pub(super) dirty: Dirty,
     pub(super) garbage: usize,
+    /// The bytes of the longest row in memory.
+    pub(super) widest: usize,
     scratch: Rows,
 }
 
@@ -122,6 +124,7 @@ impl Side {
             rows: Entries::new(append_only && !has_degrees && !types.is_empty()),
             dirty: Dirty::default(),
             garbage: 0,
+            widest: 0,
             scratch: Rows::default(),
         }
     }
@@ -221,6 +224,7 @@ impl Side {
                 spans.extend(encoded.iter().map(|row| arena.push(row)));
             }
         }
+        self.widest = encoded.iter().map(<[u8]>::len).fold(self.widest, usize::max);
         self.scratch = encoded;
         let appended = self.rows.are_appended();
         for (row, (entry, key)) in ids.into_iter().zip(keys.iter().copied()).enumerate() {
@@ -263,6 +267,7 @@ impl Side {
             self.push_entry(None, time);
             self.rows.degrees.last_mut().into_iter().for_each(|last| *last = degree);
         }
+        self.widest = self.widest.max(row.len());
         self.resolve(key, entry, count);
         entry
     }
@@ -345,7 +350,7 @@ impl Side {
     }
 
     fn take_rows(&mut self) -> Entries {
-        (self.dirty, self.garbage) = (Dirty::default(), 0);
+        (self.dirty, self.garbage, self.widest) = (Dirty::default(), 0, 0);
         let empty = Entries::new(self.rows.are_appended());
         std::mem::replace(&mut self.rows, empty)
     }

@@ -12,7 +12,7 @@ use noetl_proto::SortKey;
 use noetl_stream::{BATCH_ROWS, Change, Output};
 use noetl_types::Type;
 
-use crate::pick;
+use crate::{batching::BATCH_BYTES, pick};
 
 const LENGTH_BYTES: usize = 4;
 
@@ -113,9 +113,16 @@ impl Outbox {
     }
 
     pub(crate) async fn flush(&mut self, decode: &Decode<'_>, out: &mut dyn Output) -> Result<()> {
-        for start in (0..self.len()).step_by(BATCH_ROWS) {
-            let range = start..self.len().min(start + BATCH_ROWS);
-            let mut rows: Vec<&[u8]> = range.clone().map(|row| self.rows.get(row)).collect();
+        let mut start = 0;
+        while start < self.len() {
+            let (mut rows, mut bytes) = (Vec::with_capacity(BATCH_ROWS.min(self.len())), 0);
+            while start + rows.len() < self.len() && rows.len() < BATCH_ROWS && bytes < BATCH_BYTES
+            {
+                rows.push(self.rows.get(start + rows.len()));
+                bytes += rows[rows.len() - 1].len();
+            }
+            let range = start..start + rows.len();
+            start = range.end;
             let mut columns = decode(&mut rows)?;
             if let Some(ranks) = self.ranks.get(range.clone()) {
                 columns.push(Arc::new(Int64Array::from(ranks.to_vec())));
