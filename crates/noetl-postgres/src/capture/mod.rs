@@ -1,0 +1,134 @@
+//! Change capture by logical replication.
+//!
+//! The table is first read in the snapshot that creating the slot gives, and the stream starts at
+//! that same point, so no change is missed or taken twice. A snapshot that is cut short starts again
+//! with a new slot and a truncate. The slot is told only of positions that are checkpointed.
+
+mod pgoutput;
+mod slot;
+mod stream;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::StreamExt;
+use noetl_connect::{Environment, Pieces, Source, Variables};
+use noetl_core::{Error, Result};
+use noetl_playbook::PostgresSource;
+use noetl_proto::Column;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, watch};
+
+use self::slot::{Slot, Table};
+use crate::{
+    names::TableName,
+    wire::{Field, Target},
+};
+
+const RESUME_VERSION: u32 = 1;
+
+/// How far a capture has got.
+#[derive(Clone, Serialize, Deserialize)]
+struct Resume {
+    version: u32,
+    /// Every transaction that ends at or before this is taken. Absent during the snapshot.
+    lsn: Option<u64>,
+    table_oid: u32,
+    /// The table's columns at the snapshot, and those that its deletes must go on carrying.
+    fields: Vec<Field>,
+    key: Vec<String>,
+}
+
+impl Resume {
+    fn decode(bytes: &[u8]) -> Result<Self> {
+        let resume = serde_json::from_slice::<Self>(bytes).ok();
+        resume.filter(|resume| resume.version == RESUME_VERSION).ok_or_else(|| {
+            Error::corrupt("a capture's checkpoint is damaged, or of an unknown version")
+        })
+    }
+
+    fn encode(&self) -> Result<Bytes> {
+        serde_json::to_vec(self).map(Bytes::from).map_err(Error::internal)
+    }
+}
+
+pub(crate) struct Capture {
+    tool: PostgresSource,
+    environment: Environment,
+    durable_lsn: watch::Sender<u64>,
+}
+
+impl Capture {
+    pub(crate) fn new(tool: &PostgresSource, environment: &Environment) -> Self {
+        Self {
+            tool: tool.clone(),
+            environment: environment.clone(),
+            durable_lsn: watch::Sender::new(0),
+        }
+    }
+
+    fn target(&self) -> Result<Target> {
+        Target::of(&self.tool.auth, &self.environment)
+    }
+
+    fn table_name(&self) -> Result<TableName> {
+        let table =
+            self.tool.table.as_ref().ok_or_else(|| Error::invalid("`cdc` needs a `table`"))?;
+        TableName::parse(&self.environment.workload_scope().text(table)?)
+    }
+
+    async fn describe(&self) -> Result<Table> {
+        Table::describe(&mut self.target()?.connect().await?, self.table_name()?).await
+    }
+}
+
+/// The columns that identify a captured table's rows, or none if it has no key.
+pub async fn captured_key(tool: &PostgresSource, environment: &Environment) -> Result<Vec<String>> {
+    Ok(Capture::new(tool, environment).describe().await?.key)
+}
+
+/// Whether a captured table's deletes carry whole rows, so that any of its columns may be the key.
+pub async fn captures_whole_rows(tool: &PostgresSource, environment: &Environment) -> Result<bool> {
+    Ok(Capture::new(tool, environment).describe().await?.whole_rows)
+}
+
+#[async_trait]
+impl Source for Capture {
+    async fn discover(&self, _: &Variables) -> Result<Vec<Column>> {
+        let mut connection = self.target()?.connect().await?;
+        let table = Table::describe(&mut connection, self.table_name()?).await?;
+        let reply = connection.run(&format!("{} LIMIT 0", table.select())).await?;
+        Ok(reply.fields.iter().map(Field::column).collect())
+    }
+
+    async fn open(&self, _: &Variables, resume: Option<Bytes>) -> Result<Pieces> {
+        let resume = resume.as_deref().map(Resume::decode).transpose()?;
+        let mut connection = self.target()?.connect_for_replication().await?;
+        let table = Table::describe(&mut connection, self.table_name()?).await?;
+        let (sender, pieces) = mpsc::channel(1);
+        let follower = stream::Follower {
+            connection,
+            slot: Slot::of(&self.environment),
+            durable_lsn: self.durable_lsn.subscribe(),
+            sender,
+        };
+        // A task of its own answers the server while nobody takes pieces. It ends with the stream.
+        tokio::spawn(follower.run(table, resume));
+        let next =
+            async |mut pieces: mpsc::Receiver<_>| pieces.recv().await.map(|piece| (piece, pieces));
+        Ok(futures::stream::unfold(pieces, next).boxed())
+    }
+
+    fn resumable(&self) -> bool {
+        true
+    }
+
+    async fn acknowledge(&self, resume: Bytes) -> Result<()> {
+        let lsn = Resume::decode(&resume)?.lsn.unwrap_or(0);
+        self.durable_lsn.send_modify(|durable| *durable = lsn.max(*durable));
+        Ok(())
+    }
+
+    async fn release(&self) -> Result<()> {
+        Slot::of(&self.environment).remove(&mut self.target()?.connect().await?).await
+    }
+}

@@ -1,0 +1,186 @@
+//! Finds or creates the table that a sink writes, and the one that holds its progress.
+
+use noetl_connect::{Delivery, Mode, SinkSetup};
+use noetl_core::{Error, Result};
+
+use crate::{
+    names::{TableName, check_length, derived, list, literal, quote},
+    wire::Connection,
+};
+
+/// One row for each `exactly_once` sink, in its table's schema.
+const PROGRESS_TABLE: &str = "noetl_sink_progress";
+/// Marks the tables of `storage: db`, the only ones that are ever emptied or dropped.
+const OWNED_COMMENT: &str = "Kept by NoETL for a table with storage: db";
+/// Sinks that start together take turns, since `IF NOT EXISTS` does not cover a race.
+const CREATION_LOCK: i64 = 0x6e6f_6574_6c00;
+const NULLS_NOT_DISTINCT_SINCE: u32 = 150_000;
+
+/// How rows are matched with those in the table.
+pub(super) enum Matching {
+    /// Never. Says whether the table has `_op` and `_epoch`.
+    Append { op: bool, epoch: bool },
+    /// By these columns. `enforced` says that the table refuses a second row with a key.
+    Key { columns: Vec<usize>, enforced: bool },
+    /// A retraction removes one equal row.
+    WholeRow,
+}
+
+pub(super) struct Destination {
+    pub(super) table: TableName,
+    pub(super) progress: TableName,
+    /// A temporary table with the same columns.
+    pub(super) stage: String,
+    /// The table's names for the sink's columns, quoted.
+    pub(super) columns: Vec<String>,
+    pub(super) matching: Matching,
+}
+
+async fn column_names(connection: &mut Connection, table: &TableName) -> Result<Vec<String>> {
+    let sql = format!(
+        "SELECT attname FROM pg_attribute WHERE attrelid = {} AND attnum > 0 AND NOT attisdropped",
+        table.oid()
+    );
+    Ok(connection.run(&sql).await?.rows.into_iter().flatten().flatten().collect())
+}
+
+async fn holds(connection: &mut Connection, condition: &str) -> Result<bool> {
+    Ok(connection.run(&format!("SELECT {condition}")).await?.value(0) == Some("t"))
+}
+
+async fn exists(connection: &mut Connection, table: &TableName) -> Result<bool> {
+    holds(connection, &format!("{} IS NOT NULL", table.oid())).await
+}
+
+impl Destination {
+    pub(super) async fn prepare(
+        connection: &mut Connection,
+        table: &TableName,
+        setup: &SinkSetup,
+        owned: bool,
+    ) -> Result<Self> {
+        connection.run(&format!("BEGIN; SELECT pg_advisory_xact_lock({CREATION_LOCK})")).await?;
+        if let Some(schema) = &table.schema
+            && holds(connection, &format!("to_regnamespace({}) IS NULL", literal(quote(schema))))
+                .await?
+        {
+            connection.run(&format!("CREATE SCHEMA {}", quote(schema))).await?;
+        }
+        let progress = TableName { name: PROGRESS_TABLE.to_owned(), ..table.clone() };
+        if setup.delivery == Delivery::ExactlyOnce && !exists(connection, &progress).await? {
+            let sql =
+                format!("CREATE TABLE {progress} (sink text PRIMARY KEY, epoch bigint NOT NULL)");
+            connection.run(&sql).await?;
+        }
+        if owned {
+            take_over(connection, table, &progress, setup).await?;
+        }
+        if !exists(connection, table).await? {
+            create(connection, table, setup).await?;
+            if owned {
+                connection
+                    .run(&format!("COMMENT ON TABLE {table} IS {}", literal(OWNED_COMMENT)))
+                    .await?;
+            }
+        }
+        let present = column_names(connection, table).await?;
+        let names = setup.columns.iter().map(|column| find(&present, &column.name));
+        let names = names.collect::<Result<Vec<_>>>()?;
+        let has_label = |label| present.iter().any(|name| name == label) && !names.contains(&label);
+        let matching = match (setup.mode, &setup.key) {
+            (Mode::Append, _) => {
+                Matching::Append { op: has_label("_op"), epoch: has_label("_epoch") }
+            }
+            (_, Some(key)) => {
+                let columns: Vec<_> = key.iter().map(|column| *column as usize).collect();
+                let enforced =
+                    is_unique(connection, table, columns.iter().map(|c| names[*c])).await?;
+                Matching::Key { columns, enforced }
+            }
+            (_, None) => Matching::WholeRow,
+        };
+        connection.run("COMMIT").await?;
+        Ok(Self {
+            table: table.clone(),
+            progress,
+            stage: derived("noetl_stage", &setup.incarnation),
+            columns: names.into_iter().map(quote).collect(),
+            matching,
+        })
+    }
+}
+
+/// By its exact name, or else in any case.
+fn find<'a>(present: &'a [String], name: &str) -> Result<&'a str> {
+    let loosely = || present.iter().find(|present| present.eq_ignore_ascii_case(name));
+    present.iter().find(|present| *present == name).or_else(loosely).map(String::as_str).ok_or_else(
+        || {
+            Error::failed(format!(
+                "it has no column `{name}`, only `{}`; add the column, or leave it out with a view",
+                present.join("`, `")
+            ))
+        },
+    )
+}
+
+async fn create(connection: &mut Connection, table: &TableName, setup: &SinkSetup) -> Result<()> {
+    setup.columns.iter().try_for_each(|column| check_length(&column.name))?;
+    let types = noetl_types::types(&setup.columns)?;
+    let columns = setup.columns.iter().zip(types);
+    let mut parts: Vec<_> =
+        columns.map(|(column, ty)| format!("{} {ty}", quote(&column.name))).collect();
+    match (setup.mode, &setup.key) {
+        (Mode::Append, _) => {
+            let labels = [("_op", "text"), ("_epoch", "bigint")].into_iter();
+            let labels =
+                labels.filter(|label| setup.columns.iter().all(|column| column.name != label.0));
+            parts.extend(labels.map(|(name, ty)| format!("{name} {ty} NOT NULL")));
+        }
+        // Not a primary key, since NULL is a `GROUP BY` key like any other.
+        (_, Some(key)) if !key.is_empty() => {
+            let modern =
+                format!("current_setting('server_version_num')::int >= {NULLS_NOT_DISTINCT_SINCE}");
+            let nulls = if holds(connection, &modern).await? { "NULLS NOT DISTINCT" } else { "" };
+            let key = list(key.iter().map(|column| quote(&setup.columns[*column as usize].name)));
+            parts.push(format!("UNIQUE {nulls} ({key})"));
+        }
+        _ => {}
+    }
+    connection.run(&format!("CREATE TABLE {table} ({})", list(parts))).await.map(drop)
+}
+
+/// Whether a unique index on some of these columns is checked at once for every row.
+async fn is_unique<'a>(
+    connection: &mut Connection,
+    table: &TableName,
+    key: impl Iterator<Item = &'a str>,
+) -> Result<bool> {
+    let sql = format!(
+        "EXISTS (SELECT FROM pg_index WHERE indrelid = {} AND indisunique AND indimmediate \
+         AND indisvalid AND indpred IS NULL AND indkey::int2[] <@ ARRAY(SELECT attnum \
+         FROM pg_attribute WHERE attrelid = indrelid AND attname = ANY (ARRAY[{}]::name[])))",
+        table.oid(),
+        list(key.map(literal))
+    );
+    holds(connection, &sql).await
+}
+
+/// A new incarnation sends every row again, so what an earlier one left has to go.
+async fn take_over(
+    connection: &mut Connection,
+    table: &TableName,
+    progress: &TableName,
+    setup: &SinkSetup,
+) -> Result<()> {
+    let sink = literal(&setup.incarnation);
+    let claim =
+        format!("INSERT INTO {progress} (sink, epoch) VALUES ({sink}, 0) ON CONFLICT DO NOTHING");
+    if connection.run(&claim).await?.count() != Some(1) || !exists(connection, table).await? {
+        return Ok(());
+    }
+    let ours = format!("obj_description({}, 'pg_class') = {}", table.oid(), literal(OWNED_COMMENT));
+    if !holds(connection, &ours).await? {
+        return Err(Error::failed("it exists and was not made by NoETL; rename it, or the step"));
+    }
+    connection.run(&format!("DROP TABLE {table}")).await.map(drop)
+}
