@@ -1,0 +1,147 @@
+//! Merging and garbage collection, seen from the object folder, the logs and `noetl status`.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    io::{Read, Write},
+    net::TcpStream,
+    path::PathBuf,
+};
+
+use futures::TryStreamExt;
+use noetl_testkit::{Noetl, Process, Server, free_port, http_status, wait_until};
+use sqlx::{AssertSqlSafe, Connection, PgConnection, Row, raw_sql};
+
+const RUNS: &str = ".noetl/objects/state";
+/// Where `Noetl::cluster` keeps its compactor.
+const COMPACTOR: usize = 1;
+
+fn runs(noetl: &Noetl) -> BTreeSet<PathBuf> {
+    let entries = fs::read_dir(noetl.dir().join(RUNS)).into_iter().flatten().flatten();
+    entries
+        .map(|entry| entry.path())
+        .filter(|path| path.extension() == Some("run".as_ref()))
+        .collect()
+}
+
+async fn execute(connection: &mut PgConnection, statement: impl Into<String>) {
+    raw_sql(AssertSqlSafe(statement.into())).execute(connection).await.unwrap();
+}
+
+struct Compactor {
+    process: Process,
+    port: u16,
+}
+
+impl Compactor {
+    fn start(noetl: &Noetl, server: &Server, more: &[&str]) -> Self {
+        let port = free_port();
+        let arguments = ["--meta", &server.address, "--http-listen", &format!("127.0.0.1:{port}")];
+        let mut process = noetl.start("noetl-compactor", &[&arguments, more].concat());
+        process.wait_until("the compactor", || http_status(port, "/healthz") == Some(200));
+        Self { process, port }
+    }
+
+    fn metric(&self, name: &str) -> u64 {
+        let (mut socket, mut text) =
+            (TcpStream::connect(("127.0.0.1", self.port)).unwrap(), String::new());
+        socket.write_all(b"GET /metrics HTTP/1.0\r\nHost: localhost\r\n\r\n").unwrap();
+        socket.read_to_string(&mut text).unwrap();
+        text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).expect(name)
+    }
+}
+
+#[test]
+fn many_short_runs_leave_few_objects() {
+    let noetl = Noetl::new();
+    noetl.write(
+        "p.yaml",
+        "- {step: file, kind: source, tool: {kind: file, path: rows.csv}}
+- {step: rows, kind: table, upstream: file, primary_key: [id]}",
+    );
+    let mut ever = BTreeSet::new();
+    for round in 0..16 {
+        let rows: String = (0..2000).map(|id| format!("{id},{round}\n")).collect();
+        noetl.write("rows.csv", format!("id,round\n{rows}"));
+        noetl.cli(&["run", "p.yaml"]);
+        ever.extend(runs(&noetl));
+    }
+    let left = runs(&noetl).len();
+    assert!(left * 2 < ever.len(), "{left} of {} objects are left", ever.len());
+    assert_eq!(noetl.sql("SELECT count(*), min(round) FROM p.rows"), ["2000,15"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn writes_wait_for_a_compactor_and_several_share_the_work() {
+    let noetl = Noetl::new();
+    let mut server = noetl.cluster(1);
+    server.processes.remove(COMPACTOR);
+    let mut connection = PgConnection::connect(&server.url()).await.unwrap();
+    execute(&mut connection, "CREATE TABLE t (id int PRIMARY KEY)").await;
+    let writer = tokio::spawn(async move {
+        for id in 0..200 {
+            execute(&mut connection, format!("INSERT INTO t VALUES ({id})")).await;
+        }
+        raw_sql("SELECT count(*) FROM t").fetch_one(&mut connection).await.unwrap().get::<i64, _>(0)
+    });
+    wait_until("status to say why writes wait", || {
+        noetl.cli(&["status", "--server", &server.address]).contains("is a compactor running?")
+    });
+
+    let orphan = noetl.write(&format!("{RUNS}/0-1.run"), "left by a deployment that is over");
+    let foreign = noetl.write(&format!("{RUNS}/notes.txt"), "not a run");
+    let compactors = [(); 2].map(|()| Compactor::start(&noetl, &server, &[]));
+    assert_eq!(writer.await.unwrap(), 200);
+    wait_until("garbage to go", || runs(&noetl).len() < 24 && !orphan.exists());
+    assert!(foreign.exists());
+    let total = |name| compactors.iter().map(|compactor| compactor.metric(name)).sum::<u64>();
+    assert!(total("noetl_compactor_merges_total") > 0);
+    assert!(total("noetl_compactor_deleted_objects_total") > 100);
+    let log: String = compactors.iter().map(|compactor| compactor.process.log()).collect();
+    assert!(log.contains("public: layers") || log.contains("public: space_amplification"), "{log}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_slow_scan_keeps_its_files_until_it_ends() {
+    let noetl = Noetl::new();
+    let mut server = noetl.cluster(1);
+    server.processes.remove(COMPACTOR);
+    let mut writer = PgConnection::connect(&server.url()).await.unwrap();
+    execute(&mut writer, "CREATE TABLE t (id int PRIMARY KEY, version int)").await;
+    execute(&mut writer, "INSERT INTO t SELECT n, 1 FROM generate_series(1, 100000) AS s(n)").await;
+    let scanned = runs(&noetl);
+
+    // Far more than the buffers between the scan and a client that has stopped reading.
+    let mut reader = PgConnection::connect(&server.url()).await.unwrap();
+    let mut rows = raw_sql("SELECT version, repeat(id::text, 100) FROM t").fetch(&mut reader);
+    rows.try_next().await.unwrap().unwrap();
+
+    execute(&mut writer, "UPDATE t SET version = 2").await;
+    let compactor = Compactor::start(&noetl, &server, &[]);
+    wait_until("a merge", || compactor.metric("noetl_compactor_merges_total") > 0);
+    let orphan = noetl.write(&format!("{RUNS}/0-1.run"), "shows when a collection has run");
+    wait_until("a collection", || !orphan.exists());
+    assert!(scanned.is_subset(&runs(&noetl)));
+
+    let mut count = 1;
+    while let Some(row) = rows.try_next().await.unwrap() {
+        assert_eq!(row.get::<i32, _>(0), 1);
+        count += 1;
+    }
+    assert_eq!(count, 100_000);
+    wait_until("the scanned files to go", || scanned.is_disjoint(&runs(&noetl)));
+}
+
+#[test]
+fn another_clusters_store_is_left_alone() {
+    let (ours, theirs) = (Noetl::new(), Noetl::new());
+    theirs.cli(&["sql", "CREATE TABLE t (id int); INSERT INTO t VALUES (1)"]);
+    let before = runs(&theirs);
+    let server = ours.serve();
+    let folder = theirs.dir().join(".noetl/objects");
+    let compactor = Compactor::start(&ours, &server, &["--object-dir", folder.to_str().unwrap()]);
+    wait_until("the refusal", || compactor.process.log().contains("garbage collection failed"));
+    assert!(compactor.process.log().contains("belongs to cluster"));
+    assert_eq!(http_status(compactor.port, "/readyz"), Some(503));
+    assert!(!before.is_empty() && runs(&theirs) == before);
+}
