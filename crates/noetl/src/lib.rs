@@ -1,1 +1,98 @@
-//! The command line, which embeds the three roles.
+//! The command line. It works on a data directory, with the three roles in this process, or on a
+//! cluster with `--server`. Both go through the same gRPC services.
+//!
+//! Data goes to stdout, and everything else to stderr.
+
+mod arguments;
+mod control;
+mod doctor;
+mod engine;
+mod init;
+mod output;
+mod print;
+mod progress;
+mod rows;
+mod run;
+mod serve;
+mod sql;
+mod status;
+mod store;
+mod test;
+mod watch;
+
+use std::process::ExitCode;
+
+use noetl_core::{Error, ErrorKind, Result};
+use noetl_net::init_telemetry;
+
+use crate::{
+    arguments::{Arguments, Command},
+    engine::{Needs, Target},
+    output::{data, say},
+};
+
+/// Planning deeply nested SQL takes more than a thread's usual stack.
+const STACK_BYTES: usize = 8 << 20;
+
+/// How a command that met no error ended.
+#[derive(Clone, Copy, PartialEq)]
+enum Ending {
+    Done,
+    Interrupted,
+}
+
+pub fn main() -> ExitCode {
+    let arguments = Arguments::read();
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .thread_stack_size(STACK_BYTES)
+        .build();
+    let outcome = runtime.map_err(Error::from).and_then(|runtime| {
+        let outcome = runtime.block_on(dispatch(arguments));
+        // A blocked read of a source must not keep the process alive.
+        runtime.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Ok(Ending::Done) => ExitCode::SUCCESS,
+        Ok(Ending::Interrupted) => ExitCode::from(130),
+        Err(error) if error == output::reader_left() => ExitCode::SUCCESS,
+        Err(error) => {
+            say(format_args!("error: {error}"));
+            ExitCode::from(if error.kind() == ErrorKind::Invalid { 2 } else { 1 })
+        }
+    }
+}
+
+async fn dispatch(arguments: Arguments) -> Result<Ending> {
+    let Arguments { command, server, settings } = arguments;
+    let level = if matches!(command, Command::Serve(_)) { "info" } else { "warn" };
+    let _telemetry = init_telemetry(&settings, "noetl", level);
+    let target = Target { settings, server };
+    match command {
+        Command::Run(command) => return run::run(command, &target).await,
+        Command::Resume { id } => return control::resume(id, &target).await,
+        Command::Validate(playbook) => {
+            playbook.check(&target.settings).await?;
+            say(format_args!("{} is valid", playbook.playbook.display()));
+        }
+        Command::Explain(playbook) => data(playbook.check(&target.settings).await?.trim_end())?,
+        Command::Test(command) => test::run(command, &target.settings).await?,
+        Command::Sql(command) => sql::run(command, &target).await?,
+        Command::Watch(command) => watch::run(command, &target).await?,
+        Command::Status(command) => status::run(command, &target).await?,
+        Command::Pause { id } => control::pause(id, &target).await?,
+        Command::Cancel { id } => control::cancel(id, &target).await?,
+        Command::Serve(command) => serve::run(command, target.settings).await?,
+        Command::Store(command) => {
+            target
+                .with(Needs::Worker, async |e| store::run(command, e.worker().await?).await)
+                .await?;
+        }
+        Command::Init { folder } => init::run(&folder)?,
+        Command::Schema => data(format_args!("{:#}", noetl_playbook::json_schema()))?,
+        Command::Completions { shell } => data(Arguments::completions(shell).trim_end())?,
+        Command::Doctor => doctor::run(&target).await?,
+    }
+    Ok(Ending::Done)
+}
