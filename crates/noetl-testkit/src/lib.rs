@@ -3,16 +3,20 @@
 //!
 //! Everything here blocks, and panics with the server's log if it cannot do its job.
 
+mod cluster;
 mod gcs;
 mod minio;
 mod nats;
+mod network;
 mod noetl;
 mod postgres;
 mod process;
 
+pub use cluster::{COMPACTOR, Cluster, METAS, WORKERS};
 pub use gcs::Gcs;
 pub use minio::Minio;
 pub use nats::Nats;
+pub use network::{Network, Trouble};
 pub use noetl::{Finished, Noetl, Server, binary, in_repository};
 pub use postgres::Postgres;
 pub use process::{Process, free_port, http_status, program, spawn, wait_until};
