@@ -14,7 +14,7 @@ use crate::{
     rel::{Id, Op, Rel, distinct},
     scalar::{self, BOOLEAN, INTEGER},
     syntax::output_name,
-    too_complex, unmaintainable,
+    unmaintainable,
 };
 
 const MAINTAINED: &[&str] = &[
@@ -35,8 +35,6 @@ const MAINTAINED: &[&str] = &[
     "string_agg",
     "array_agg",
 ];
-
-const MAX_CUBE_COLUMNS: usize = 12;
 
 pub(super) fn aggregate_name(name: &str) -> Result<&str> {
     match name {
@@ -85,8 +83,10 @@ impl Importer {
         }
 
         let (mut rel, mut ids, sets) = match aggregate.group_expr.as_slice() {
-            [df::Expr::GroupingSet(sets)] => {
-                let sets = expand(sets, &group_exprs, &keys)?;
+            [df::Expr::GroupingSet(GroupingSet::GroupingSets(sets))] => {
+                let key = |expr| group_exprs.iter().position(|e| e == expr).map(|at| keys[at]);
+                let sets: Vec<_> =
+                    sets.iter().map(|s| s.iter().filter_map(key).collect()).collect();
                 let (rel, ids) = self.grouping_sets(at.rel, &keys, &sets, calls)?;
                 (rel, ids, sets)
             }
@@ -234,26 +234,6 @@ impl Importer {
         let all: Vec<_> = ids.iter().copied().chain(calls.iter().map(|call| call.0)).collect();
         Ok((self.concatenate(branches, &all), ids))
     }
-}
-
-/// The sets, as ids. `keys` holds the id of each of `exprs`.
-fn expand(sets: &GroupingSet, exprs: &[df::Expr], keys: &[Id]) -> Result<Vec<Vec<Id>>> {
-    Ok(match sets {
-        GroupingSet::Rollup(_) => (0..=keys.len()).rev().map(|n| keys[..n].to_vec()).collect(),
-        GroupingSet::Cube(_) if keys.len() > MAX_CUBE_COLUMNS => {
-            return Err(too_complex(format!("CUBE takes at most {MAX_CUBE_COLUMNS} columns")));
-        }
-        GroupingSet::Cube(_) => {
-            let subset = |mask: usize| {
-                (0..keys.len()).filter(|bit| mask >> bit & 1 == 1).map(|bit| keys[bit]).collect()
-            };
-            (0..1 << keys.len()).map(subset).collect()
-        }
-        GroupingSet::GroupingSets(sets) => {
-            let key = |expr: &df::Expr| exprs.iter().position(|e| e == expr).map(|at| keys[at]);
-            sets.iter().map(|set| set.iter().filter_map(key).collect()).collect()
-        }
-    })
 }
 
 /// `GROUPING(arguments)`: a bit for each argument that the row's set leaves out.

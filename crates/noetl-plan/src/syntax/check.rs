@@ -41,12 +41,6 @@ pub(super) fn maintainable(statement: &mut Statement) -> Result<()> {
                 _ => return Ok(()),
             },
             Part::Select(select) if select.into.is_some() => "SELECT INTO".to_owned(),
-            Part::Table(
-                TableFactor::Table { name, args: Some(_), .. } | TableFactor::Function { name, .. },
-            ) => match last_part(name).as_str() {
-                "tumble" | "hop" | "unnest" | "generate_series" => return Ok(()),
-                name => format!("the table function `{name}`"),
-            },
             Part::Expr(Expr::Function(function)) => match last_part(&function.name).as_str() {
                 name if VOLATILE.contains(&name) => format!("the volatile function `{name}`"),
                 name if HOLISTIC.contains(&name) => format!("the function `{name}`"),
@@ -58,5 +52,15 @@ pub(super) fn maintainable(statement: &mut Statement) -> Result<()> {
             _ => return Ok(()),
         };
         Err(unmaintainable(construct))
+    })
+}
+
+/// Those that a view can use have been rewritten by now.
+pub(super) fn no_table_functions(statement: &mut Statement) -> Result<()> {
+    walk(statement, &mut |part| match part {
+        Part::Table(
+            TableFactor::Table { name, args: Some(_), .. } | TableFactor::Function { name, .. },
+        ) => Err(unmaintainable(format!("the table function `{}`", last_part(name)))),
+        _ => Ok(()),
     })
 }

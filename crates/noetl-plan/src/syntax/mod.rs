@@ -2,9 +2,13 @@
 
 mod check;
 mod dialect;
+mod grouping;
 mod limits;
 mod names;
+mod order;
 mod rewrite;
+mod template;
+mod using;
 mod walk;
 
 use datafusion::sql::{
@@ -67,6 +71,7 @@ pub(crate) fn view_query(sql: &str) -> Result<Statement> {
     };
     check::maintainable(&mut statement)?;
     rewrite_statement(&mut statement)?;
+    check::no_table_functions(&mut statement)?;
     Ok(statement)
 }
 

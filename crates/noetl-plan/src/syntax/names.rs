@@ -16,6 +16,10 @@ pub fn output_name(field: &str) -> &str {
     field.split(SUFFIX_MARK).next().unwrap_or(field)
 }
 
+pub(super) fn suffixed(name: &str, position: usize) -> String {
+    format!("{name}{SUFFIX_MARK}{position}")
+}
+
 /// The name that PostgreSQL gives a column that has no alias.
 pub fn column_name(expr: &Expr) -> String {
     own_name(expr).unwrap_or_else(|| match expr {
@@ -43,6 +47,10 @@ fn own_name(expr: &Expr) -> Option<String> {
             return match (last_part(&function.name), &function.args) {
                 (name, FunctionArguments::List(list)) if name == UNMERGED => {
                     own_name(plain_argument(list.args.first()?)?)
+                }
+                (name, FunctionArguments::List(list)) if name == "unnest" => {
+                    let inner = list.args.first().and_then(plain_argument).and_then(own_name);
+                    inner.filter(|inner| inner == "generate_series").or(Some(name))
                 }
                 (name, _) => Some(name),
             };
@@ -75,7 +83,7 @@ fn first_name(body: &SetExpr) -> Option<String> {
     }
 }
 
-fn item_name(item: &SelectItem) -> Option<String> {
+pub(super) fn item_name(item: &SelectItem) -> Option<String> {
     match item {
         SelectItem::UnnamedExpr(expr) => Some(column_name(expr)),
         SelectItem::ExprWithAlias { alias, .. } => Some(folded(alias)),
@@ -134,7 +142,7 @@ pub fn name_columns(select: &mut Select) {
         let is_column = matches!(expr, Expr::Identifier(_) | Expr::CompoundIdentifier(_));
         let may_repeat_wildcard = has_wildcard && !is_aliased && matches!(expr, Expr::Cast { .. });
         if !taken.insert(name.clone()) || may_repeat_wildcard {
-            name = format!("{name}{SUFFIX_MARK}{position}");
+            name = suffixed(&name, position);
         } else if is_column || is_aliased {
             continue;
         }

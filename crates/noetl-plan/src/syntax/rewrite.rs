@@ -1,31 +1,23 @@
 //! Respells syntax that DataFusion lacks, in terms of syntax that it has.
 
-use datafusion::sql::sqlparser::{
-    ast::{
-        BinaryOperator, Expr, FunctionArg, Ident, JoinConstraint, JoinOperator, LimitClause,
-        ObjectName, Query, SetExpr, Statement, TableAlias, TableAliasColumnDef, TableFactor,
-        TableWithJoins, Value,
-    },
-    dialect::PostgreSqlDialect,
-    parser::Parser,
+use datafusion::sql::sqlparser::ast::{
+    BinaryOperator, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, ObjectName,
+    Statement, TableAlias, TableAliasColumnDef, TableFactor,
 };
 use noetl_core::{Error, Result};
 
 use super::{
-    names::{folded, last_part, name_columns, plain_argument},
+    grouping::spell_out_groups,
+    names::{last_part, name_columns, plain_argument},
+    order::{array_of_rows, fetch_as_limit, resolve_order},
+    template::{alias, derived, expr_like, parser, query_like, unsupported},
+    using::mark_unmerged,
     walk::{Part, walk},
 };
-use crate::{
-    functions::{HOP_STARTS, UNMERGED},
-    too_complex,
-};
+use crate::{functions::HOP_STARTS, too_complex};
 
 /// A comparison of rows copies its subquery, so nesting them doubles the query at each level.
 const MAX_COPIED_PARTS: usize = 10_000;
-
-fn unsupported(construct: &str) -> Error {
-    Error::invalid(format!("{construct} is not supported")).with_sqlstate("0A000")
-}
 
 pub(super) fn rewrite(statement: &mut Statement) -> Result<()> {
     walk(statement, &mut |part| match part {
@@ -35,68 +27,27 @@ pub(super) fn rewrite(statement: &mut Statement) -> Result<()> {
         }
         Part::Select(select) => {
             name_columns(select);
-            Ok(())
+            spell_out_groups(select)
         }
         Part::Table(table) => rewrite_table(table),
+        Part::Expr(expr @ Expr::Function(_)) => rewrite_call(expr),
         Part::Expr(expr) => compare_rows(expr),
-        Part::Query(_) => Ok(()),
+        Part::Query(query) => resolve_order(query),
     })
 }
 
-fn parser(template: &str) -> Result<Parser<'static>> {
-    Parser::new(&PostgreSqlDialect {}).try_with_sql(template).map_err(Error::internal)
-}
-
-/// Puts `values` in place of `$0`, `$1` and so on, and `rows` in place of the table `source`. The
-/// user's SQL is never printed and parsed again.
-fn fill(part: Part<'_>, values: &[Expr], rows: Option<&TableFactor>) -> Result<()> {
-    match (part, rows) {
-        (Part::Expr(expr), _) => {
-            if let Expr::Value(value) = &expr
-                && let Value::Placeholder(name) = &value.value
-            {
-                *expr = values[name[1..].parse::<usize>().map_err(Error::internal)?].clone();
-            }
+fn rewrite_call(expr: &mut Expr) -> Result<()> {
+    let Expr::Function(function) = expr else { return Ok(()) };
+    let is_row = |a: &_| matches!(a, FunctionArg::Unnamed(FunctionArgExpr::QualifiedWildcard(_)));
+    *expr = match (last_part(&function.name).as_str(), &function.args) {
+        ("generate_series", _) => expr_like("unnest($0)", std::slice::from_ref(expr), None)?,
+        ("array", FunctionArguments::Subquery(query)) => array_of_rows(query.clone())?,
+        // DataFusion would count the rows that an outer join pads, too.
+        ("count", FunctionArguments::List(list)) if list.args.iter().any(is_row) => {
+            return Err(unsupported("count(table.*) (count one of its columns instead)"));
         }
-        (Part::Table(table @ TableFactor::Table { .. }), Some(rows)) => *table = rows.clone(),
-        _ => {}
-    }
-    Ok(())
-}
-
-fn expr_like(template: &str, values: &[Expr], rows: Option<&TableFactor>) -> Result<Expr> {
-    let mut expr = parser(template)?.parse_expr().map_err(Error::internal)?;
-    walk(&mut expr, &mut |part| fill(part, values, rows))?;
-    Ok(expr)
-}
-
-fn query_like(template: &str, values: &[Expr], rows: Option<&TableFactor>) -> Result<Box<Query>> {
-    let mut query = parser(template)?.parse_query().map_err(Error::internal)?;
-    walk(&mut *query, &mut |part| fill(part, values, rows))?;
-    Ok(query)
-}
-
-fn alias(name: Ident, columns: impl IntoIterator<Item = Ident>) -> TableAlias {
-    let columns = columns.into_iter().map(|name| TableAliasColumnDef { name, data_type: None });
-    TableAlias { explicit: true, name, columns: columns.collect(), at: None }
-}
-
-fn derived(subquery: Box<Query>, alias: TableAlias, lateral: bool) -> TableFactor {
-    TableFactor::Derived { lateral, subquery, alias: Some(alias), sample: None }
-}
-
-fn fetch_as_limit(query: &mut Query) -> Result<()> {
-    let Some(fetch) = query.fetch.take() else { return Ok(()) };
-    if fetch.with_ties || fetch.percent {
-        return Err(unsupported("FETCH with TIES or PERCENT (filter on rank() instead)"));
-    }
-    let offset = match query.limit_clause.take() {
-        Some(LimitClause::LimitOffset { limit: None, offset, .. }) => offset,
-        Some(_) => return Err(Error::invalid("a query takes LIMIT or FETCH, not both")),
-        None => None,
+        _ => return Ok(()),
     };
-    let limit = Some(fetch.quantity.map_or_else(|| expr_like("1", &[], None), Ok)?);
-    query.limit_clause = Some(LimitClause::LimitOffset { limit, offset, limit_by: Vec::new() });
     Ok(())
 }
 
@@ -217,84 +168,4 @@ fn compare_rows(expr: &mut Expr) -> Result<()> {
     let rows = derived(subquery.clone(), alias(Ident::new("candidates"), names), false);
     *expr = expr_like(&template, &pairs, Some(&rows))?;
     Ok(())
-}
-
-/// A column of an outer join's USING list, as far as the syntax tells.
-struct Merged {
-    /// Absent for NATURAL, which may merge any column.
-    column: Option<String>,
-    /// The name of the join's right side.
-    right: Option<String>,
-    pads_left: bool,
-    pads_right: bool,
-}
-
-impl Merged {
-    fn hides(&self, table: &str, column: &str) -> bool {
-        self.column.as_ref().is_none_or(|merged| merged == column)
-            && match &self.right {
-                Some(right) if right == table => self.pads_right,
-                Some(_) => self.pads_left,
-                None => true,
-            }
-    }
-}
-
-/// After `a LEFT JOIN b USING (k)`, `k` and `b.k` differ, but DataFusion cannot tell them apart.
-fn mark_unmerged(query: &mut Query) -> Result<()> {
-    let mut merged = Vec::new();
-    merged_in_body(&query.body, &mut merged);
-    if merged.is_empty() {
-        return Ok(());
-    }
-    walk(query, &mut |part| {
-        if let Part::Expr(expr) = part
-            && let Expr::CompoundIdentifier(path) = &expr
-            && let [.., table, column] = path.as_slice()
-            && merged.iter().any(|merged| merged.hides(&folded(table), &folded(column)))
-        {
-            *expr = expr_like(&format!("{UNMERGED}($0)"), std::slice::from_ref(expr), None)?;
-        }
-        Ok(())
-    })
-}
-
-fn merged_in_body(body: &SetExpr, merged: &mut Vec<Merged>) {
-    match body {
-        SetExpr::Select(select) => select.from.iter().for_each(|from| merged_in_from(from, merged)),
-        SetExpr::SetOperation { left, right, .. } => {
-            merged_in_body(left, merged);
-            merged_in_body(right, merged);
-        }
-        _ => {}
-    }
-}
-
-fn merged_in_from(from: &TableWithJoins, merged: &mut Vec<Merged>) {
-    for table in from.joins.iter().map(|join| &join.relation).chain([&from.relation]) {
-        if let TableFactor::NestedJoin { table_with_joins, .. } = table {
-            merged_in_from(table_with_joins, merged);
-        }
-    }
-    for join in &from.joins {
-        let (constraint, pads_left, pads_right) = match &join.join_operator {
-            JoinOperator::Left(on) | JoinOperator::LeftOuter(on) => (on, false, true),
-            JoinOperator::Right(on) | JoinOperator::RightOuter(on) => (on, true, false),
-            JoinOperator::FullOuter(on) => (on, true, true),
-            _ => continue,
-        };
-        let right = match &join.relation {
-            TableFactor::Table { alias: Some(alias), .. }
-            | TableFactor::Derived { alias: Some(alias), .. } => Some(folded(&alias.name)),
-            TableFactor::Table { name, .. } => Some(last_part(name)),
-            _ => None,
-        };
-        let columns = match constraint {
-            JoinConstraint::Using(columns) => columns.iter().map(last_part).map(Some).collect(),
-            JoinConstraint::Natural => vec![None],
-            _ => Vec::new(),
-        };
-        let merge = |column| Merged { column, right: right.clone(), pads_left, pads_right };
-        merged.extend(columns.into_iter().map(merge));
-    }
 }

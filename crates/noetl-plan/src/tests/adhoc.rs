@@ -66,6 +66,22 @@ async fn ad_hoc_queries_mean_what_they_do_in_postgres() {
             "5; 8",
         ),
         ("SELECT k, l.k FROM l FULL JOIN r USING (k) WHERE w = 6", "3 -"),
+        ("SELECT k, sum(w) AS w FROM r GROUP BY k ORDER BY sum(w) DESC LIMIT 1", "3 13"),
+        ("SELECT -w AS w FROM r ORDER BY r.w % 4, w", "-8; -5; -6; -7"),
+        (
+            "SELECT * FROM r ORDER BY (SELECT count(*) FROM l WHERE l.k < r.k) DESC, w LIMIT 1",
+            "3 6",
+        ),
+        ("SELECT DISTINCT ON (1) k, w FROM r WHERE k > 0 ORDER BY 1, 2 DESC", "1 5; 3 7"),
+        (
+            "SELECT k, w, count(*) FROM r WHERE w = 5 GROUP BY ROLLUP ((1, w)) ORDER BY 1",
+            "1 5 1; - - 1",
+        ),
+        ("SELECT 1 FROM r GROUP BY ()", "1"),
+        ("SELECT ARRAY(SELECT w FROM r ORDER BY k DESC, w)", "{8,6,7,5}"),
+        ("SELECT ARRAY(SELECT w FROM r ORDER BY w % 2, w DESC LIMIT 3)", "{8,6,7}"),
+        ("SELECT ARRAY(SELECT w FROM r WHERE w > 9)", "{}"),
+        ("SELECT generate_series(1, 3)", "1; 2; 3"),
         ("SELECT x, n FROM unnest(ARRAY['a', 'b']) WITH ORDINALITY t(x, n)", "a 1; b 2"),
         (
             "SELECT h.window_end FROM (WITH t(at) AS (VALUES (TIMESTAMP '2025-01-01 10:20:00'))

@@ -1,0 +1,141 @@
+//! ORDER BY and its neighbours.
+
+use datafusion::sql::sqlparser::ast::{
+    Distinct, ExcludeSelectItem, Expr, Ident, LimitClause, OrderByExpr, OrderByKind, Query, Select,
+    SelectItem, SetExpr,
+};
+use noetl_core::{Error, Result};
+
+use super::{
+    names::{folded, item_name, output_name, suffixed},
+    template::{alias, derived, expr_like, query_like, unsupported},
+};
+
+pub(super) fn fetch_as_limit(query: &mut Query) -> Result<()> {
+    let Some(fetch) = query.fetch.take() else { return Ok(()) };
+    if fetch.with_ties || fetch.percent {
+        return Err(unsupported("FETCH with TIES or PERCENT (filter on rank() instead)"));
+    }
+    let offset = match query.limit_clause.take() {
+        Some(LimitClause::LimitOffset { limit: None, offset, .. }) => offset,
+        Some(_) => return Err(Error::invalid("a query takes LIMIT or FETCH, not both")),
+        None => None,
+    };
+    let limit = Some(fetch.quantity.map_or_else(|| expr_like("1", &[], None), Ok)?);
+    query.limit_clause = Some(LimitClause::LimitOffset { limit, offset, limit_by: Vec::new() });
+    Ok(())
+}
+
+fn item_expr(item: &SelectItem) -> Option<&Expr> {
+    match item {
+        SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. } => Some(expr),
+        _ => None,
+    }
+}
+
+fn as_position(expr: &Expr) -> Option<usize> {
+    let Expr::Value(value) = expr else { return None };
+    value.to_string().parse().ok()
+}
+
+/// If `expr` is a position in the select list, with no `*` before it: what stands there.
+pub(super) fn at_position<'a>(expr: &Expr, items: &'a [SelectItem]) -> Option<&'a Expr> {
+    let exprs: Option<Vec<_>> = items.get(..as_position(expr)?)?.iter().map(item_expr).collect();
+    exprs?.pop()
+}
+
+fn is_output(expr: &Expr, items: &[SelectItem]) -> bool {
+    let is_named = |name| items.iter().any(|item| item_name(item) == Some(folded(name)));
+    as_position(expr).is_some() || matches!(expr, Expr::Identifier(name) if is_named(name))
+}
+
+fn parts(query: &mut Query) -> Option<(&mut Select, &mut Vec<OrderByExpr>)> {
+    match (query.body.as_mut(), &mut query.order_by.as_mut()?.kind) {
+        (SetExpr::Select(select), OrderByKind::Expressions(keys)) => Some((select, keys)),
+        _ => None,
+    }
+}
+
+/// DataFusion resolves ORDER BY against the select list and the input at once, and mixes the two
+/// up. Here each key becomes a column of the select list, if need be of an inner query's.
+pub(super) fn resolve_order(query: &mut Query) -> Result<()> {
+    let Some((select, keys)) = parts(query) else { return Ok(()) };
+    let items = &mut select.projection;
+    if let Some(Distinct::On(on)) = &mut select.distinct {
+        for expr in on.iter_mut().chain(keys.iter_mut().map(|key| &mut key.expr)) {
+            *expr = at_position(expr, items).unwrap_or(expr).clone();
+        }
+        return Ok(());
+    }
+    for key in keys.iter_mut().filter(|key| !is_output(&key.expr, items)) {
+        if let Some(at) = items.iter().map_while(item_expr).position(|expr| *expr == key.expr) {
+            key.expr = expr_like(&(at + 1).to_string(), &[], None)?;
+        }
+    }
+    let is_aliased = |name: &Ident| {
+        let same = |item: &SelectItem| item_name(item) == Some(folded(name));
+        items.iter().any(|item| matches!(item, SelectItem::ExprWithAlias { .. }) && same(item))
+    };
+    let is_safe = |key: &OrderByExpr| match &key.expr {
+        Expr::Identifier(_) | Expr::Value(_) => true,
+        Expr::CompoundIdentifier(path) => !path.last().is_some_and(is_aliased),
+        _ => false,
+    };
+    if select.distinct == Some(Distinct::Distinct) || keys.iter().all(is_safe) {
+        return Ok(());
+    }
+    let (width, mut hidden) = (items.len(), Vec::new());
+    for key in keys {
+        if !is_output(&key.expr, &items[..width]) {
+            let alias = Ident::with_quote('"', suffixed("sort", items.len()));
+            let expr = std::mem::replace(&mut key.expr, Expr::Identifier(alias.clone()));
+            hidden.push(alias.clone());
+            items.push(SelectItem::ExprWithAlias { expr, alias });
+        }
+    }
+    let mut inner = query_like("SELECT 1", &[], None)?;
+    std::mem::swap(&mut inner.body, &mut query.body);
+    let rows = derived(inner, alias(Ident::new("sorted"), []), false);
+    query.body = query_like("SELECT * FROM source", &[], Some(&rows))?.body;
+    if let SetExpr::Select(outer) = query.body.as_mut()
+        && let [SelectItem::Wildcard(options)] = outer.projection.as_mut_slice()
+    {
+        let hidden = hidden.into_iter().map(|name| vec![name].into()).collect();
+        options.opt_exclude = Some(ExcludeSelectItem::Multiple(hidden));
+    }
+    Ok(())
+}
+
+/// `ARRAY(subquery)` is `array_agg` in the subquery's order, and empty if it has no rows.
+pub(super) fn array_of_rows(mut query: Box<Query>) -> Result<Expr> {
+    let (mut names, mut order) = (vec![Ident::new("element")], Vec::new());
+    if query.order_by.is_some() {
+        let refusal = || unsupported("ARRAY of a subquery that is sorted this way");
+        let (select, keys) = parts(&mut query).ok_or_else(refusal)?;
+        let items = &mut select.projection;
+        if let [SelectItem::Wildcard(options)] = items.as_mut_slice() {
+            options.opt_exclude.take().ok_or_else(refusal)?;
+        }
+        let is_wrapped = item_expr(items.first().ok_or_else(refusal)?).is_none();
+        for key in keys {
+            let is_element = match &key.expr {
+                Expr::Identifier(name) if is_wrapped => output_name(&name.value) == name.value,
+                expr => is_output(expr, &items[..1]),
+            };
+            let name =
+                if is_element { "element".to_owned() } else { format!("key_{}", names.len()) };
+            order.push(format!("{name}{}", key.options));
+            if !is_element {
+                names.push(Ident::new(name));
+                let alias = Ident::with_quote('"', suffixed("sort", items.len()));
+                let item = SelectItem::ExprWithAlias { expr: key.expr.clone(), alias };
+                items.extend((!is_wrapped).then_some(item));
+            }
+        }
+    }
+    let order =
+        if order.is_empty() { String::new() } else { format!("ORDER BY {}", order.join(", ")) };
+    let template =
+        format!("(SELECT coalesce(array_agg(element {order}), '{{}}') AS \"array\" FROM source)");
+    expr_like(&template, &[], Some(&derived(query, alias(Ident::new("elements"), names), false)))
+}
