@@ -181,7 +181,8 @@ impl Generator {
             12 | 13 => format!("{a} {not}IN ({})", self.query(&[kind], own, depth - 1)),
             14 => {
                 let quantifier = self.pick(&["ANY", "ALL"]);
-                format!("{a} {operator} {quantifier} ({})", self.query(&[kind], own, depth - 1))
+                let (rows, alias) = (self.query(&[kind], own, depth - 1), self.alias());
+                format!("{a} {operator} {quantifier} (SELECT * FROM ({rows}) {alias})")
             }
             15 => {
                 let second = self.plain(Int, own);

@@ -1,9 +1,9 @@
 //! Runs the sqllogictest files in `logic/`. Their records run on PostgreSQL too, which checks the
 //! expected rows, unless they are marked `skipif postgres`.
 
-use std::{fs, path::Path};
+use std::fs;
 
-use noetl_testkit::{Noetl, Postgres};
+use noetl_testkit::{Noetl, Postgres, in_repository};
 use sqllogictest::{DB, DBOutput, DefaultColumnType, Runner};
 
 use super::client::Client;
@@ -36,7 +36,7 @@ impl DB for Database {
 }
 
 fn run_files(name: &'static str, url: &str) {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/e2e/views/logic");
+    let folder = in_repository("crates/noetl-e2e/tests/e2e/views/logic");
     let mut files: Vec<_> =
         fs::read_dir(folder).unwrap().map(|file| file.unwrap().path()).collect();
     files.sort();
@@ -50,7 +50,7 @@ fn run_files(name: &'static str, url: &str) {
 #[test]
 fn the_logic_files_pass() {
     let home = Noetl::new();
-    run_files("noetl", &home.serve().pg_url());
+    run_files("noetl", &home.serve().url());
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! NoETL and PostgreSQL side by side, taking the same writes.
 
-use noetl_testkit::{Noetl, Postgres, Served};
+use noetl_testkit::{Noetl, Postgres, Server};
 
 use super::client::{Client, Row};
 
@@ -10,8 +10,8 @@ pub(super) struct Pair {
     /// Each view that has agreed so far: its name, and its query as PostgreSQL takes it.
     views: Vec<(String, String)>,
     failures: Vec<String>,
-    served: Served,
-    _home: Noetl,
+    served: Server,
+    home: Noetl,
     _server: Postgres,
 }
 
@@ -20,20 +20,20 @@ impl Pair {
         let (server, home) = (Postgres::start(), Noetl::new());
         let served = home.serve();
         Self {
-            engine: Client::connect(&served.pg_url()),
+            engine: Client::connect(&served.url()),
             postgres: Client::connect(&server.url()),
             views: Vec::new(),
             failures: Vec::new(),
             served,
-            _home: home,
+            home,
             _server: server,
         }
     }
 
     /// Kills the engine, and starts it again on the same data.
     pub(super) fn crash(&mut self) {
-        self.served.restart();
-        self.engine = Client::connect(&self.served.pg_url());
+        self.home.restart(&mut self.served);
+        self.engine = Client::connect(&self.served.url());
     }
 
     pub(super) fn both(&mut self, sql: &str) {
