@@ -149,6 +149,8 @@ impl Converter<'_> {
             let text = excerpt(&String::from_utf8_lossy(bytes));
             format!("\"{text}\" is not UTF-8; set the file's `encoding`, such as `windows-1252`")
         })?;
+        // Some writers give every number a fraction.
+        let text = text.strip_suffix(".0").filter(|_| ty.is_integer()).unwrap_or(text);
         if self.inferred && !infer::fits(text, ty) {
             return Err(format!(
                 "\"{}\" does not fit {ty}, the type inferred from the first rows; declare the \
@@ -178,8 +180,7 @@ fn starts_with_day(text: &str) -> bool {
 }
 
 fn hint(text: &str, ty: &Type) -> &'static str {
-    let words = ["na", "n/a", "#n/a", "null", "none", "nil", "nan", "-", "--", "?", "\\n"];
-    if words.contains(&text.trim().to_ascii_lowercase().as_str()) {
+    if infer::may_mean_null(text.as_bytes()) {
         "; if it means NULL, add it to `null_values`"
     } else if ty.is_number() && text.contains(',') {
         "; a number has a decimal point and no separators, so read this column as text"

@@ -18,6 +18,8 @@ use crate::{
     window::count,
 };
 
+const ROWS_TO_JUDGE_KEYS: usize = 10;
+
 /// A decoder of any chunk that this crate makes. It parses only these columns.
 pub fn decoder(columns: &[Column], options: DecodeOptions) -> Result<Box<dyn Decoder>> {
     let wanted = columns.iter().zip(noetl_types::types(columns)?).map(|(column, ty)| Wanted {
@@ -27,7 +29,7 @@ pub fn decoder(columns: &[Column], options: DecodeOptions) -> Result<Box<dyn Dec
         ty,
     });
     let (wanted, inferred) = (wanted.collect(), options.inferred);
-    Ok(Box::new(AnyFormat { wanted, inferred, index: csv::Index::default() }))
+    Ok(Box::new(AnyFormat { wanted, inferred, index: csv::Index::default(), judged_keys: false }))
 }
 
 pub(crate) struct Wanted {
@@ -72,6 +74,7 @@ struct AnyFormat {
     wanted: Vec<Wanted>,
     inferred: bool,
     index: csv::Index,
+    judged_keys: bool,
 }
 
 impl Decoder for AnyFormat {
@@ -104,9 +107,27 @@ impl Decoder for AnyFormat {
                 for (column, cells) in self.wanted.iter().zip(columns) {
                     parsed.add(column, cells)?;
                 }
+                self.warn_of_absent_keys(text, &origin, &parsed.columns);
             }
         }
         parsed.finish(chunk, &origin, newline, rows)
+    }
+}
+
+impl AnyFormat {
+    /// A JSON key may be left out, so a misspelt one cannot be an error. Only the first chunk with
+    /// enough rows to tell is looked at.
+    fn warn_of_absent_keys(&mut self, text: &[u8], origin: &Origin, columns: &[ArrayRef]) {
+        let enough = columns.first().is_some_and(|column| column.len() >= ROWS_TO_JUDGE_KEYS);
+        if !enough || std::mem::replace(&mut self.judged_keys, true) {
+            return;
+        }
+        for (Wanted { name, optional, .. }, values) in self.wanted.iter().zip(columns) {
+            let absent = || memchr::memmem::find(text, name.as_bytes()).is_none();
+            if !optional && values.null_count() == values.len() && absent() {
+                tracing::warn!("{}: none of {} rows has `{name}`", origin.name, values.len());
+            }
+        }
     }
 }
 

@@ -63,12 +63,24 @@ impl Seen {
                 return Err(Error::failed(format!("{file}: the header has `{name}` twice")));
             }
             let cells = records.cells(column, false);
-            let mut ty: Option<Type> = None;
+            let (mut ty, mut marker) = (None::<Type>, None);
             for value in cells.spans.iter().filter_map(|span| cells.get(*span)) {
-                ty = ty.into_iter().chain(text_type(value)).reduce(widen);
+                match text_type(value) {
+                    Some(Type::Text) if may_mean_null(value) => marker = Some(value),
+                    found => ty = ty.into_iter().chain(found).reduce(widen),
+                }
                 if ty == Some(Type::Text) {
                     break;
                 }
+            }
+            if let Some(marker) = marker
+                && ty.replace(Type::Text).is_some_and(|others| others != Type::Text)
+            {
+                let marker = String::from_utf8_lossy(marker);
+                tracing::warn!(
+                    "{file}: column `{name}` is text only because it has `{marker}`; if that means \
+                     NULL, add it to `null_values`"
+                );
             }
             self.add(name, ty);
         }
@@ -87,6 +99,11 @@ pub(crate) fn fits(text: &str, ty: &Type) -> bool {
         }
         _ => true,
     }
+}
+
+pub(crate) fn may_mean_null(text: &[u8]) -> bool {
+    let words = ["na", "n/a", "#n/a", "null", "none", "nil", "nan", "-", "--", "?", "\\n"];
+    words.iter().any(|word| word.as_bytes().eq_ignore_ascii_case(text.trim_ascii()))
 }
 
 fn widen(a: Type, b: Type) -> Type {

@@ -120,6 +120,7 @@ fn csv_gives_the_same_rows_however_it_was_saved() {
         let expected = format!("id bigint, name text, cost double precision\n{rows}");
         assert_eq!(read(&file, Format::Csv, ""), expected, "{}", file.escape_ascii());
     }
+    assert_eq!(read("id\n1.0\n", Format::Csv, "id int"), "(1)");
     let shouted = clean.replace("id,name,cost", "ID, Full Name ,Cost");
     assert_eq!(read(shouted, Format::Csv, "id int, full_name text, cost real"), rows);
 }
@@ -169,6 +170,7 @@ fn options_override_what_is_recognised() {
 fn inference_loses_nothing() {
     for (values, expected) in [
         ("7 007", "text"),
+        ("7 NA", "text"),
         ("1 +14155550100", "text"),
         ("1 12E345", "text"),
         ("-1 0", "bigint"),
@@ -271,7 +273,9 @@ fn json_gives_the_same_rows_however_it_is_framed() {
     let (a, b) = (r#"{"id": 1, "s": "a\"]\u00e9", "j": {"k": [1]}}"#, r#"{"s": null, "id": 2}"#);
     let expected = "id bigint, s text, j jsonb\n(1, a\"]é, {\"k\": [1]})\n(2, NULL, NULL)";
     let spread = format!("{}\n{b}", a.replacen('{', "{\n", 1));
-    for file in [format!("[{a},\n{b}]\n"), format!("\u{feff}{a}\r\n\r\n{b}"), spread] {
+    for file in
+        [format!("[{a},\n{b}]\n"), format!("\u{feff}{a}\r\n\r\n{b}"), format!("{a}\r{b}"), spread]
+    {
         assert_eq!(read(&file, Format::Json, ""), expected);
         assert_eq!(read(&file, Format::Ndjson, ""), expected);
     }

@@ -119,9 +119,10 @@ impl Walk<'_> {
         }
     }
 
-    /// Whether the next object is printed over several lines.
+    /// Whether the first object is printed over several lines, or lines end with a lone CR.
     fn is_spread(&mut self) -> Result<bool> {
-        Ok(matches!(self.window.view(2)?.0, [b'{', b'\r' | b'\n']))
+        let text = self.window.view(FIRST_LOOK_BYTES)?.0;
+        Ok(matches!(text, [b'{', b'\r' | b'\n', ..]) || text.windows(3).any(|w| w == b"}\r{"))
     }
 
     /// Passes one value, and says whether it is this key. Nothing at the end of a list or object.

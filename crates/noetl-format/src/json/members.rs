@@ -132,8 +132,6 @@ fn push(cells: &mut Cells<'_>, value: Option<&str>, ty: &Type) {
         ([b'[', ..], Type::Array(element)) => {
             cells.build(|out| array_literal(raw, element, out).is_ok())
         }
-        // Some writers give every number a fraction.
-        ([whole @ .., b'.', b'0'], ty) if ty.is_integer() => Some(Span::within(cells.text, whole)),
         (whole, _) => Some(Span::within(cells.text, whole)),
     };
     if span.is_none() {
