@@ -21,7 +21,7 @@ const CREATE: &str = "
         cluster_id text, execution_id bigint, playbook text, status text, started_at timestamptz,
         ended_at timestamptz, error text, PRIMARY KEY (cluster_id, execution_id));
     CREATE TABLE IF NOT EXISTS noetl.command (
-        cluster_id text, command_id bigint, execution_id bigint, step text, actor_id integer,
+        cluster_id text, command_id bigint, execution_id bigint, step text, actor integer,
         worker_id bigint, vnodes text, status text, issued_at timestamptz, ended_at timestamptz,
         PRIMARY KEY (cluster_id, command_id));
     CREATE TABLE IF NOT EXISTS noetl.event (
@@ -107,7 +107,7 @@ fn batch(state: &State) -> ([Value; 4], Mirrored) {
     let commands = history.commands.values().filter(|c| touched.contains(&c.execution)).map(|c| {
         json!({
             "cluster_id": cluster, "command_id": c.id, "execution_id": c.execution, "step": c.step,
-            "actor_id": c.actor, "worker_id": c.worker, "vnodes": c.vnodes, "status": c.status,
+            "actor": c.actor, "worker_id": c.worker, "vnodes": c.vnodes, "status": c.status,
             "issued_at": timestamp(c.issued_micros), "ended_at": c.ended_micros.and_then(timestamp),
         })
     });

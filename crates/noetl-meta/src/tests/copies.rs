@@ -41,8 +41,7 @@ async fn history_reaches_postgres_and_jetstream_and_an_outage_holds_nothing_up()
     assert_eq!(status(), "cancelled");
     assert_eq!(postgres.psql("SELECT count(*) FROM noetl.event"), events.len().to_string());
     assert_eq!(postgres.psql("SELECT row_text FROM noetl.errors"), "a'b");
-    let commands =
-        "SELECT actor_id, vnodes, status FROM noetl.command WHERE step = 'in' ORDER BY 1";
+    let commands = "SELECT actor, vnodes, status FROM noetl.command WHERE step = 'in' ORDER BY 1";
     assert_eq!(postgres.psql(commands), "0|0-7|cancelled\n1|8-15|cancelled");
 
     let jetstream =
