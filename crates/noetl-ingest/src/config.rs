@@ -32,6 +32,8 @@ pub struct Discovered {
     pub columns: Vec<ColumnSpec>,
     /// The primary key of a captured table.
     pub key: Vec<String>,
+    /// Its deletes carry every column, and not only that key.
+    pub whole_rows: bool,
 }
 
 impl SourceConfig {

@@ -1,5 +1,5 @@
 //! Reports how far event time has got, and keeps out rows that are behind it. Meta takes the
-//! highest report and sends it round with the next barrier, so every actor uses the same value.
+//! highest report and sends it round with the next barrier, so an idle actor keeps up.
 
 use arrow::{
     array::{AsArray, BooleanArray},
@@ -68,13 +68,17 @@ impl Operator for Watermark {
     async fn barrier(
         &mut self,
         barrier: &Barrier,
-        _frontier: &mut Frontier,
+        frontier: &mut Frontier,
         _out: &mut dyn Output,
     ) -> Result<()> {
         let node = self.context.node.id;
-        self.watermark = barrier.watermarks.get(&node).copied().unwrap_or(i64::MIN);
-        let reached = self.highest.take().map(|at| (node, at.saturating_sub(self.delay_micros)));
-        self.context.signals.report(|report| report.watermarks.extend(reached));
+        let reached = self.highest.take().map(|at| at.saturating_sub(self.delay_micros));
+        let agreed = barrier.watermarks.get(&node).copied();
+        self.watermark = self.watermark.max(agreed.max(reached).unwrap_or(i64::MIN));
+        frontier.watermark = self.watermark;
+        self.context
+            .signals
+            .report(|report| report.watermarks.extend(reached.map(|at| (node, at))));
         Ok(())
     }
 }

@@ -77,17 +77,22 @@ pub struct Frontier {
     pub faulty: bool,
     /// They returned at least one row.
     pub any_rows: bool,
+    /// The least watermark that the actors upstream enforce from this barrier on. It is an epoch
+    /// ahead of the barrier's own, but does not cross between workers.
+    pub watermark: i64,
 }
 
 impl Frontier {
     /// That of no inputs at all.
-    pub const COMPLETE: Self = Self { complete: true, faulty: false, any_rows: false };
+    pub const COMPLETE: Self =
+        Self { complete: true, faulty: false, any_rows: false, watermark: i64::MAX };
 
     pub fn merge(self, other: Self) -> Self {
         Self {
             complete: self.complete && other.complete,
             faulty: self.faulty || other.faulty,
             any_rows: self.any_rows || other.any_rows,
+            watermark: self.watermark.min(other.watermark),
         }
     }
 }

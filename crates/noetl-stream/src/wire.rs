@@ -66,7 +66,10 @@ impl Message {
                 complete,
                 faulty,
                 any_rows,
-            })) => Ok(Self::Barrier(Arc::new(barrier), Frontier { complete, faulty, any_rows })),
+            })) => Ok(Self::Barrier(
+                Arc::new(barrier),
+                Frontier { complete, faulty, any_rows, watermark: i64::MIN },
+            )),
             _ => Err(Error::invalid("an exchange carries only changes and barriers once open")),
         }
     }

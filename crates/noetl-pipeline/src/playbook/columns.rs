@@ -10,9 +10,7 @@ use super::rebuild::{config_of, is_edited};
 /// Whether the source must be asked for its columns, or its key.
 pub fn needs_discovery(playbook: &Playbook, step: &Step) -> bool {
     let Some(source) = step.source() else { return false };
-    let keyless =
-        |reader: &Step| matches!(&reader.kind, StepKind::Table(t) if t.primary_key.is_empty());
-    if source.tool.is_cdc() && playbook.consumers(&step.name).any(keyless) {
+    if source.tool.is_cdc() {
         return true;
     }
     let declared = declared_by_readers(playbook, step);

@@ -1,6 +1,7 @@
 //! Table steps. How a table is stored depends on what feeds it.
 
 use noetl_core::{Error, Result};
+use noetl_ingest::Discovered;
 use noetl_plan::Builder;
 use noetl_playbook::{self as yaml, ColumnSpec, Load, SourceStep, Storage, TableStep};
 use noetl_proto::{Column, Relation, Step, Stream, Table, decode::Control, table::Feed};
@@ -100,7 +101,7 @@ impl Planner<'_> {
     ) -> Result<Fed> {
         let chunks = self.planned(&upstream.name)?.stream.clone().unwrap_or_default();
         let columns = declared.unwrap_or(chunks.columns);
-        let mut key = positions(&columns, &table.primary_key)?;
+        let key = positions(&columns, &table.primary_key)?;
         let append_only = table.append_only || source.append_only;
 
         if source.for_each.is_some() {
@@ -116,16 +117,8 @@ impl Planner<'_> {
             return Ok(Fed { input: input.node, stored: builder.materialize(&rows, None) });
         }
         if source.tool.is_cdc() {
-            if key.is_empty() {
-                let captured =
-                    self.inputs.discovered.get(&upstream.name).map_or(&[][..], |found| &found.key);
-                key = positions(&columns, captured)?;
-            }
-            if key.is_empty() {
-                return Err(Error::invalid(
-                    "the captured table has no primary key, so give this one a `primary_key`",
-                ));
-            }
+            let captured = self.inputs.discovered.get(&upstream.name).cloned().unwrap_or_default();
+            let key = captured_key(&columns, key, &captured)?;
             let input = self.decode(upstream, step, columns.clone(), Control::Cdc, builder)?;
             let spec = Table { feed: Feed::Cdc.into(), append_only, ..Table::default() };
             return Ok(Fed {
@@ -172,4 +165,26 @@ impl Planner<'_> {
         let key = (columns.len() as u32..width).collect();
         Ok((decoded.node, add_table(builder, &input, decoded.columns, key, spec)))
     }
+}
+
+/// A captured delete names its row by the source's key alone, unless it carries whole rows.
+fn captured_key(columns: &[Column], declared: Vec<u32>, source: &Discovered) -> Result<Vec<u32>> {
+    if source.whole_rows && !declared.is_empty() {
+        return Ok(declared);
+    }
+    if source.key.is_empty() {
+        return Err(Error::invalid(
+            "the captured table has no primary key, so give this one a `primary_key`",
+        ));
+    }
+    let key = positions(columns, &source.key)?;
+    if declared.is_empty()
+        || (declared.len() == key.len() && key.iter().all(|c| declared.contains(c)))
+    {
+        return Ok(key);
+    }
+    Err(Error::invalid(format!(
+        "its `primary_key` must be the captured table's, ({}), unless that has REPLICA IDENTITY FULL",
+        source.key.join(", ")
+    )))
 }

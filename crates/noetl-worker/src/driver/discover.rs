@@ -28,13 +28,15 @@ pub(crate) async fn ask(
     };
     let variables = Variables { row, cursor: first_cursor(&config)? };
     let columns = config.source(host, 0)?.discover(&variables).await?;
-    let key = match &source.tool {
+    let (key, whole_rows) = match &source.tool {
         SourceTool::Postgres(tool) if tool.cdc => {
-            noetl_postgres::captured_key(tool, &config.environment(host, 0)).await?
+            let environment = config.environment(host, 0);
+            let key = noetl_postgres::captured_key(tool, &environment).await?;
+            (key, noetl_postgres::captures_whole_rows(tool, &environment).await?)
         }
-        _ => Vec::new(),
+        _ => (Vec::new(), false),
     };
     let columns =
         columns.into_iter().map(|column| ColumnSpec { name: column.name, r#type: column.r#type });
-    Ok(Discovered { columns: columns.collect(), key })
+    Ok(Discovered { columns: columns.collect(), key, whole_rows })
 }
