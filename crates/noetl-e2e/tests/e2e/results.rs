@@ -57,7 +57,7 @@ fn a_command_uploads_before_it_exits() {
     assert!(noetl.fails(1, &["store", "get", &large]).contains("no such result"));
     assert!(noetl.fails(1, &["store", "get", "nats_object://b/k"]).contains("noetl store migrate"));
     noetl.fails(2, &["store", "put", "small.json", "--tier", "kv", "--scope", "forever"]);
-    noetl.fails(1, &["store", "put", "."]);
+    noetl.fails(1, &["store", "put", ".noetl"]);
     assert_eq!(noetl.cli(&["store", "ls"]).lines().count(), 1);
 }
 

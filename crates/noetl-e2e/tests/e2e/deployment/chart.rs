@@ -97,9 +97,9 @@ impl Release<'_> {
         output(self.helm("install", PLAYBOOK, ""));
         self.wait_for_rollout();
         self.noetl(&["sql", "INSERT INTO demo.events VALUES (1), (2)"]);
-        let file = self.plane.folder.write("result", "kept");
+        self.plane.folder.write(&format!("{}/root/result", self.namespace), "kept");
         let tier = if self.namespace == "gke-prod" { "disk" } else { "kv" };
-        let envelope = self.noetl(&["store", "put", file.to_str().unwrap(), "--tier", tier]);
+        let envelope = self.noetl(&["store", "put", "result", "--tier", tier]);
         let envelope: serde_json::Value = serde_json::from_str(&envelope).unwrap();
 
         // A changed setting restarts every pod.

@@ -112,7 +112,13 @@ impl<'a> Kubelet<'a> {
     fn report(&self, pod: &Value, process: &mut Running) {
         let status = match process.child.as_mut().and_then(|child| child.try_wait().unwrap()) {
             Some(exit) if pod["spec"]["restartPolicy"] == "Never" => {
-                json!({"phase": if exit.success() { "Succeeded" } else { "Failed" }})
+                let container = json!({
+                    "name": pod["spec"]["containers"][0]["name"], "image": "", "imageID": "",
+                    "ready": false, "restartCount": 0,
+                    "state": {"terminated": {"exitCode": exit.code().unwrap_or(137)}},
+                });
+                let phase = if exit.success() { "Succeeded" } else { "Failed" };
+                json!({"phase": phase, "containerStatuses": [container]})
             }
             Some(_) => {
                 process.child = self.start(pod);
