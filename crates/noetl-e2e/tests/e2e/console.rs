@@ -3,7 +3,6 @@
 use std::process::Command;
 
 use noetl_testkit::{Noetl, Process, free_port, http_status, program, wait_until};
-use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
@@ -116,7 +115,7 @@ impl Drop for Browser {
         if std::thread::panicking() {
             eprintln!("the page:\n{}", self.text("body"));
         }
-        let close = self.client.request(Method::DELETE, &self.session);
+        let close = self.client.delete(&self.session);
         let _ = self.runtime.block_on(async { close.send().await });
     }
 }

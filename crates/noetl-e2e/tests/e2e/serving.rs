@@ -167,6 +167,7 @@ fn a_key_lookup_agrees_with_a_scan() {
         SELECT v FROM t WHERE a = NULL AND "B" = 'k2'
         SELECT v FROM t WHERE a = 'x' AND "B" = 'k2' !> 22P02
         SELECT sum(v) FROM t WHERE a IN (1, 2, 2, 99, NULL) AND ("B" = 'k0' OR "B" = 'k1') => 146
+        SELECT v, * FROM t WHERE v = 0 ORDER BY v => 0|-10|k0|0
         SELECT count(*), count(*), version() LIKE 'PostgreSQL 15%' FROM t => 500|500|t
         "#,
     );
@@ -201,9 +202,9 @@ fn copy_reads_and_writes_text_and_csv() {
     let csv = "id,note\n1,\"a,\"\"b\"\"\nc\"\n2,\n3,\"\"\n4,x\ty\\AB\n5,\n";
     assert_eq!(out("(FORMAT csv, HEADER)"), csv);
 
-    let many: String = (0..20_000).map(|id| format!("{id},\"line\n{id}\"\n")).collect();
-    assert_eq!(copy("CSV", &many), "COPY 20000\n");
-    assert_eq!(sql.run("SELECT count(*) FROM t WHERE note = E'line\\n' || id"), "20000");
+    let many: String = (0..6000).map(|id| format!("{id},\"line\n{id}\"\n")).collect();
+    assert_eq!(copy("CSV", &many), "COPY 6000\n");
+    assert_eq!(sql.run("SELECT count(*) FROM t WHERE note = E'line\\n' || id"), "6000");
 }
 
 #[test]

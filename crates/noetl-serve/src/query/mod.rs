@@ -22,7 +22,7 @@ use datafusion::{
     sql::{
         parser::Statement as PlannerStatement,
         resolve::resolve_table_references,
-        sqlparser::ast::{self, Query, SetExpr},
+        sqlparser::ast::{self, Expr, Query, SelectItem, SetExpr},
     },
 };
 use futures::{StreamExt, TryStreamExt};
@@ -45,6 +45,9 @@ use crate::{
 
 /// Where DataFusion looks for bare names. No pipeline can be called this.
 const BARE_NAMES: &str = "(search path)";
+
+/// Tells a listed column from its twin in `*`. No SQL text can hold it.
+const REPEAT_MARK: char = '\0';
 
 pub(crate) fn configure(state: &mut SessionState, parallelism: usize) {
     let options = state.config_mut().options_mut();
@@ -92,7 +95,7 @@ impl Planned {
     fn named(&self, typed: &arrow::datatypes::Schema) -> Result<Vec<Output>> {
         let fields = self.plan.schema().fields().iter().zip(typed.fields());
         let output = |name: &str, data_type| {
-            let name = noetl_plan::output_name(name).to_owned();
+            let name = noetl_plan::output_name(name).trim_end_matches(REPEAT_MARK).to_owned();
             Ok(Output { name, sql_type: Type::from_arrow(data_type)? })
         };
         fields.map(|(named, typed)| output(named.name(), typed.data_type())).collect()
@@ -173,8 +176,9 @@ impl<'a> Scope<'a> {
                 | SetExpr::Query(_)
                 | SetExpr::SetOperation { .. }
         ) {
-            return Err(unsupported("WITH before a write, or TABLE,"));
+            return Err(unsupported("WITH before INSERT, UPDATE or DELETE"));
         }
+        mark_repeats(&mut query);
         sql::bind(&mut query, parameters, self.variables)?;
         let about_catalog = system::reads_pg_catalog(&query);
         let mut statement = ast::Statement::Query(query);
@@ -242,6 +246,23 @@ fn register(
     catalog.register_schema(&name.schema, schema)?;
     tables.register_catalog(name.catalog.to_string(), catalog);
     Ok(())
+}
+
+/// DataFusion refuses `SELECT id, * FROM t`, since it has a name twice.
+fn mark_repeats(query: &mut Query) {
+    let SetExpr::Select(select) = &mut *query.body else { return };
+    if !select.projection.iter().any(|item| matches!(item, SelectItem::Wildcard(_))) {
+        return;
+    }
+    for item in &mut select.projection {
+        if let SelectItem::UnnamedExpr(expr @ (Expr::Identifier(_) | Expr::CompoundIdentifier(_))) =
+            item
+        {
+            let alias =
+                sql::quoted_ident(format!("{}{REPEAT_MARK}", noetl_plan::column_name(expr)));
+            *item = SelectItem::ExprWithAlias { expr: expr.clone(), alias };
+        }
+    }
 }
 
 pub(crate) fn plan_rows(plan: &str) -> Rows {

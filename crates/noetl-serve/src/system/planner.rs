@@ -1,7 +1,11 @@
 //! Plans the queries that tools send to `pg_catalog`. They use types and functions that exist only
 //! there, so they get a planner of their own.
 
-use std::{collections::HashMap, ops::ControlFlow, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    ops::ControlFlow,
+    sync::Arc,
+};
 
 use arrow::{
     array::{ArrayRef, AsArray, StringArray},
@@ -15,15 +19,16 @@ use datafusion::{
         ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
     },
     prelude::SessionContext,
-    sql::sqlparser::ast::{Query, visit_relations},
+    sql::sqlparser::ast::{Expr, Query, visit_expressions, visit_relations},
 };
 use datafusion_pg_catalog::{pg_catalog::context::EmptyContextProvider, setup_pg_catalog};
 use noetl_core::Result;
+use noetl_types::Type;
 
 use super::pg_catalog::{self, Class};
 use crate::{
     query::{self, Scope},
-    sql::{Name, quoted},
+    sql::{Name, last_part, quoted},
 };
 
 pub(crate) fn reads_pg_catalog(query: &Query) -> bool {
@@ -31,7 +36,17 @@ pub(crate) fn reads_pg_catalog(query: &Query) -> bool {
         Ok(name) if pg_catalog::claims(&name) => ControlFlow::Break(()),
         _ => ControlFlow::Continue(()),
     });
-    found.is_break()
+    let called = visit_expressions(query, |expr| match expr {
+        Expr::Function(call) if is_catalog_function(&last_part(&call.name)) => {
+            ControlFlow::Break(())
+        }
+        _ => ControlFlow::Continue(()),
+    });
+    found.is_break() || called.is_break()
+}
+
+fn is_catalog_function(name: &str) -> bool {
+    name.starts_with("pg_get_") || ["current_schemas", "format_type", "to_regtype"].contains(&name)
 }
 
 /// The part of the planner that is the same for every query.
@@ -62,14 +77,22 @@ fn functions(scope: &Scope, classes: &[Class]) -> Vec<Answers> {
         let known: HashMap<_, _> = known.collect();
         Answers::new(name, result, move |oid| known.get(oid).cloned())
     };
-    let visible = |class: &Class| {
+    let mut visible = HashSet::new();
+    for class in classes {
         let bare = Name { schema: None, relation: class.name.clone() };
         let found = scope.catalog.find(&bare, &scope.variables.search_path).ok().flatten();
-        Some((class.oid, found.is_some_and(|stored| stored.schema == class.schema).to_string()))
-    };
+        if found.is_some_and(|stored| stored.schema == class.schema) {
+            visible.extend([class.oid.to_string(), class.key_oid().to_string()]);
+        }
+    }
     let user = scope.variables.user.clone();
     vec![
-        by_oid("pg_table_is_visible", DataType::Boolean, &visible),
+        Answers::new("pg_table_is_visible", DataType::Boolean, move |oid| {
+            Some(visible.contains(oid).to_string())
+        }),
+        Answers::new("to_regtype", DataType::Int32, |name| {
+            Some(name.parse::<Type>().ok()?.oid().to_string())
+        }),
         by_oid("pg_get_viewdef", DataType::Utf8, &|c| Some((c.oid, c.query.clone()?))),
         by_oid("pg_get_indexdef", DataType::Utf8, &|c| Some((c.key_oid(), c.index_definition()))),
         by_oid("pg_get_constraintdef", DataType::Utf8, &|c| {

@@ -3,9 +3,9 @@
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{
-    DataType, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, JoinOperator, Query, Select,
-    SelectItem, SetExpr, Statement, TableFactor, Value, VisitMut, VisitorMut, visit_expressions,
-    visit_expressions_mut,
+    AccessExpr, DataType, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, JoinOperator,
+    Query, Select, SelectItem, SetExpr, Statement, TableFactor, Value, VisitMut, VisitorMut,
+    visit_expressions, visit_expressions_mut,
 };
 use datafusion_pg_catalog::sql::rules::{self, SqlStatementRewriteRule};
 use noetl_core::{Error, Result};
@@ -41,6 +41,10 @@ const CATALOG_OIDS: [(&str, i32); 6] = [
     ("pg_constraint", 2606),
     ("pg_namespace", 2615),
 ];
+
+/// `_pg_expandarray`: a row for each element `x`, with its number `n`.
+const NUMBERED_ELEMENTS: &str = "named_struct('x', unnest($1), \
+    'n', unnest(generate_series(1, CAST(cardinality($1) AS bigint))))";
 
 pub(crate) fn rewrite(scope: &Scope, mut statement: Statement) -> Result<Statement> {
     let classes = pg_catalog::classes(&scope.catalog)?;
@@ -97,14 +101,21 @@ impl Respell<'_> {
                 let oid = name.map(|name| self.oid_of(&name)).transpose()?;
                 Ok(oid.map(|oid| Expr::value(Value::Number(oid.to_string(), false))))
             }
+            Expr::CompoundFieldAccess { root, access_chain } => match &access_chain[..] {
+                [AccessExpr::Dot(Expr::Identifier(field))] => {
+                    fill("get_field($1, $2)", &[root, &sql::string_literal(folded(field))])
+                        .map(Some)
+                }
+                _ => Ok(None),
+            },
             Expr::Function(function) => {
                 match (last_part(&function.name).as_str(), &function.args) {
                     ("array", FunctionArguments::Subquery(query)) if gives_nothing(query) => {
                         sql::parse_expression("CAST(ARRAY[] AS text[])").map(Some)
                     }
-                    ("_pg_expandarray", FunctionArguments::List(list)) => {
-                        only_argument(&list.args).map(numbered_elements).transpose()
-                    }
+                    ("_pg_expandarray", FunctionArguments::List(list)) => only_argument(&list.args)
+                        .map(|array| fill(NUMBERED_ELEMENTS, &[array]))
+                        .transpose(),
                     _ => Ok(None),
                 }
             }
@@ -141,18 +152,16 @@ fn only_argument(arguments: &[FunctionArg]) -> Option<&Expr> {
     }
 }
 
-/// `_pg_expandarray`: a row for each element `x`, with its number `n`.
-fn numbered_elements(array: &Expr) -> Result<Expr> {
-    let mut expanded = sql::parse_expression(
-        "named_struct('x', unnest($1), 'n', unnest(generate_series(1, CAST(cardinality($1) AS bigint))))",
-    )?;
-    let _: ControlFlow<()> = visit_expressions_mut(&mut expanded, |expr| {
-        if sql::parameter_index(expr).is_some() {
-            *expr = array.clone();
+/// An expression with these parts in place of `$1` and so on.
+fn fill(template: &str, parts: &[&Expr]) -> Result<Expr> {
+    let mut filled = sql::parse_expression(template)?;
+    let _: ControlFlow<()> = visit_expressions_mut(&mut filled, |expr| {
+        if let Some(part) = sql::parameter_index(expr).and_then(|index| parts.get(index)) {
+            *expr = (*part).clone();
         }
         ControlFlow::Continue(())
     });
-    Ok(expanded)
+    Ok(filled)
 }
 
 fn gives_nothing(query: &Query) -> bool {
