@@ -190,7 +190,7 @@ impl Operator for Aggregate {
     async fn barrier(
         &mut self,
         at: &Barrier,
-        _: &mut Frontier,
+        frontier: &mut Frontier,
         out: &mut dyn Output,
     ) -> Result<()> {
         if self.group_columns.is_empty() && self.groups.len() == 0 {
@@ -199,7 +199,7 @@ impl Operator for Aggregate {
                 self.touch_groups()?;
             }
         }
-        self.groups.advance(at);
+        self.groups.advance(at, frontier);
         self.calls.settle(&mut self.groups, at.epoch).await?;
 
         let (dirty, previous) = (self.dirty.take(), std::mem::take(&mut self.previous));

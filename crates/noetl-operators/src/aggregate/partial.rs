@@ -27,7 +27,7 @@ const STATE: u8 = 0;
 const RAW_ROW: u8 = 1;
 
 /// Enough for the groups of most reports, and small enough to stay near the processor.
-const MAX_GROUPS: usize = if cfg!(test) { 6 } else { 1 << 17 };
+const MAX_GROUPS: usize = if cfg!(test) { 6 } else { 120_000 };
 /// Sending a state costs about as much as sending this many rows.
 const WORTHWHILE_REDUCTION: usize = 2;
 /// After combining did not pay, this many rows go round it before the next try.
@@ -156,7 +156,7 @@ impl Operator for Partial {
         self.calls.resize(self.groups.len());
         self.calls.update(&change, &self.ids)?;
         self.combined_rows += change.rows;
-        if self.groups.len() + BATCH_ROWS.min(MAX_GROUPS / 8) >= MAX_GROUPS {
+        if self.groups.len() >= MAX_GROUPS {
             self.flush(out).await?;
         }
         Ok(())

@@ -199,25 +199,19 @@ impl Join {
         Ok(())
     }
 
-    fn is_live(&self, key: u32) -> bool {
-        self.sides.iter().any(|side| side.total(key) != 0)
-    }
-
     fn store_totals(&mut self, epoch: Epoch) {
         let (mut writes, mut storage_key) = (WriteBatch::default(), Vec::new());
         for key in self.dirty_keys.take() {
-            self.keys.storage_key(key, &mut storage_key);
             let totals = self.sides.each_ref().map(|side| side.total(key));
-            let was_stored =
-                self.sides.each_mut().map(|side| side.note_stored(key)).contains(&true);
-            if self.is_live(key) {
-                writes.put_with(&storage_key, |out| {
-                    totals.iter().for_each(|total| put_int(out, *total))
-                });
+            let was_stored = self.sides.each_mut().map(|side| side.note_stored(key)) != [false; 2];
+            if totals != [0; 2] {
+                self.keys.storage_key(key, &mut storage_key);
+                writes.put_with(&storage_key, |out| totals.iter().for_each(|n| put_int(out, *n)));
                 continue;
             }
             self.keys.add_garbage(1);
             if was_stored {
+                self.keys.storage_key(key, &mut storage_key);
                 writes.delete(&storage_key);
             }
         }
@@ -257,9 +251,14 @@ impl Operator for Join {
         Ok(())
     }
 
-    async fn barrier(&mut self, at: &Barrier, _: &mut Frontier, _: &mut dyn Output) -> Result<()> {
+    async fn barrier(
+        &mut self,
+        at: &Barrier,
+        frontier: &mut Frontier,
+        _: &mut dyn Output,
+    ) -> Result<()> {
         for side in [LEFT, RIGHT] {
-            self.sides[side].store(&self.keys, at).await?;
+            self.sides[side].store(&self.keys, at, frontier).await?;
             self.expire(side, at.epoch).await?;
         }
         self.store_totals(at.epoch);

@@ -8,7 +8,7 @@ use noetl_stream::{Change, OperatorContext};
 use super::{LEFT, output::Shape};
 use crate::{
     ordinal::{is_timestamp, times},
-    state::{Arena, Dirty, Expiry, KeyTable, Span, vec_bytes, worth_compacting},
+    state::{Arena, Dirty, Expiry, KeyTable, Span, renumbering, vec_bytes, worth_compacting},
 };
 
 const END: u32 = u32::MAX;
@@ -35,16 +35,16 @@ pub(super) struct Entry {
     pub(super) stored: Option<bool>,
 }
 
-pub(super) enum Contents {
+enum Contents {
     /// Equal rows share an entry, which a retraction can find. The scope is the key.
     Unique(KeyTable),
-    /// Each row has its own entry, and never changes.
-    Appended(Arena, Vec<Span>),
+    /// Each row has its own entry, beside its key, and never changes.
+    Appended(Arena, Vec<(Span, u32)>),
 }
 
 /// The rows in memory, by entry.
 pub(super) struct Entries {
-    pub(super) contents: Contents,
+    contents: Contents,
     pub(super) entries: Vec<Entry>,
     /// How many rows of the other side meet the condition with each. Empty unless needed.
     pub(super) degrees: Vec<i64>,
@@ -62,8 +62,10 @@ pub(super) struct Side {
     has_degrees: bool,
     pub(super) lists: Vec<List>,
     pub(super) rows: Entries,
-    /// Entries if the contents are unique. Otherwise keys, whose lists start with their new rows.
+    /// The unique rows that have changed.
     pub(super) dirty: Dirty,
+    /// The appended rows before this entry are stored. A list starts with those that are not.
+    pub(super) first_new: usize,
     pub(super) garbage: usize,
     /// The bytes of the longest row in memory.
     pub(super) widest: usize,
@@ -87,7 +89,15 @@ impl Entries {
     pub(super) fn bytes(&self, entry: u32) -> &[u8] {
         match &self.contents {
             Contents::Unique(rows) => rows.key(entry),
-            Contents::Appended(arena, spans) => arena.get(spans[entry as usize]),
+            Contents::Appended(arena, spans) => arena.get(spans[entry as usize].0),
+        }
+    }
+
+    #[inline]
+    pub(super) fn key(&self, entry: u32) -> u32 {
+        match &self.contents {
+            Contents::Unique(rows) => rows.scope(entry),
+            Contents::Appended(_, spans) => spans[entry as usize].1,
         }
     }
 
@@ -123,6 +133,7 @@ impl Side {
             lists: Vec::new(),
             rows: Entries::new(append_only && !has_degrees && !types.is_empty()),
             dirty: Dirty::default(),
+            first_new: 0,
             garbage: 0,
             widest: 0,
             scratch: Rows::default(),
@@ -221,7 +232,7 @@ impl Side {
             Contents::Unique(rows) => rows.intern_all(&encoded, Some(keys), &mut ids),
             Contents::Appended(arena, spans) => {
                 ids.extend(spans.len() as u32..(spans.len() + change.rows) as u32);
-                spans.extend(encoded.iter().map(|row| arena.push(row)));
+                spans.extend(encoded.iter().zip(keys).map(|(row, key)| (arena.push(row), *key)));
             }
         }
         self.widest = encoded.iter().map(<[u8]>::len).fold(self.widest, usize::max);
@@ -234,7 +245,9 @@ impl Side {
             }
             self.add(key, entry, change.weight(row));
             self.lists[key as usize].total += change.weight(row);
-            self.dirty.mark(if appended { key } else { entry });
+            if !appended {
+                self.dirty.mark(entry);
+            }
             if self.has_degrees {
                 self.rows.degrees[entry as usize] = degrees[row];
             }
@@ -259,7 +272,7 @@ impl Side {
         let entry = match &mut self.rows.contents {
             Contents::Unique(rows) => rows.intern(row, key),
             Contents::Appended(arena, spans) => {
-                spans.push(arena.push(row));
+                spans.push((arena.push(row), key));
                 spans.len() as u32 - 1
             }
         };
@@ -330,18 +343,20 @@ impl Side {
     /// Keeps the live rows of the `kept` keys, and numbers those afresh. Nothing may be dirty.
     pub(super) fn compact(&mut self, kept: &[u32]) {
         let old = self.take_rows();
-        let lists = kept.iter().map(|key| self.lists[*key as usize]).collect::<Vec<_>>();
-        self.lists = lists.iter().map(|list| List { head: END, ..*list }).collect();
-        for (key, list) in lists.into_iter().enumerate() {
-            let mut at = list.head;
-            while let Some(entry) = old.entries.get(at as usize) {
-                if entry.count != 0 && !self.is_closed(old.time(at)) {
-                    let degree = old.degrees.get(at as usize).copied().unwrap_or(0);
-                    self.restore(key as u32, old.bytes(at), [entry.count, degree, old.time(at)]);
-                }
-                at = entry.next;
+        let new_keys = renumbering(kept, self.lists.len());
+        self.lists =
+            kept.iter().map(|key| List { head: END, ..self.lists[*key as usize] }).collect();
+        for (at, entry) in
+            (0..).zip(&old.entries).filter(|(_, entry)| entry.linked && entry.count != 0)
+        {
+            if let Some(key) =
+                new_keys[old.key(at) as usize].filter(|_| !self.is_closed(old.time(at)))
+            {
+                let degree = old.degrees.get(at as usize).copied().unwrap_or(0);
+                self.restore(key, old.bytes(at), [entry.count, degree, old.time(at)]);
             }
         }
+        self.first_new = self.rows.entries.len();
     }
 
     pub(super) fn evict_rows(&mut self) {
@@ -350,7 +365,7 @@ impl Side {
     }
 
     fn take_rows(&mut self) -> Entries {
-        (self.dirty, self.garbage, self.widest) = (Dirty::default(), 0, 0);
+        (self.dirty, self.first_new, self.garbage, self.widest) = (Dirty::default(), 0, 0, 0);
         let empty = Entries::new(self.rows.are_appended());
         std::mem::replace(&mut self.rows, empty)
     }

@@ -8,8 +8,9 @@ use noetl_codec::Rows;
 use noetl_core::{Epoch, Result};
 use noetl_proto::Barrier;
 use noetl_state::WriteBatch;
+use noetl_stream::Frontier;
 
-use super::side::{Contents, Side};
+use super::side::Side;
 use crate::state::{Groups, Reader, SCAN_ENTRIES, put_bytes, put_int};
 
 const PACK_BYTES: usize = if cfg!(test) { 16 } else { 32 << 10 };
@@ -91,23 +92,29 @@ impl Side {
         Ok(())
     }
 
-    pub(super) async fn store(&mut self, keys: &Groups, barrier: &Barrier) -> Result<()> {
+    pub(super) async fn store(
+        &mut self,
+        keys: &Groups,
+        barrier: &Barrier,
+        frontier: &Frontier,
+    ) -> Result<()> {
         if let Some((expiry, _)) = &mut self.expiry {
-            expiry.advance(barrier);
+            expiry.advance(barrier, frontier);
         }
-        let (dirty, mut writes) = (self.dirty.take(), Writes::default());
-        if let Contents::Unique(rows) = &self.rows.contents {
-            let dirty: Vec<_> = dirty.into_iter().map(|entry| (rows.scope(entry), entry)).collect();
+        let mut writes = Writes::default();
+        if self.rows.are_appended() {
+            let mut pack = Vec::new();
+            for key in self.keys_with_new_rows() {
+                writes.start(keys, key);
+                self.store_appended(key, barrier.epoch, &mut pack, &mut writes);
+            }
+        } else {
+            let dirty = self.dirty.take().into_iter().map(|entry| (self.rows.key(entry), entry));
+            let dirty: Vec<_> = dirty.collect();
             self.read_counts(keys, &dirty).await?;
             for (key, entry) in dirty {
                 writes.start(keys, key);
                 self.store_unique(key, entry, &mut writes);
-            }
-        } else {
-            let mut pack = Vec::new();
-            for key in dirty {
-                writes.start(keys, key);
-                self.store_appended(key, barrier.epoch, &mut pack, &mut writes);
             }
         }
         self.table.write(barrier.epoch, writes.rows);
@@ -150,6 +157,23 @@ impl Side {
             std::mem::take(&mut self.rows.entries[entry as usize].count);
     }
 
+    /// Drops the new appended rows that have expired, and returns the keys of the others.
+    fn keys_with_new_rows(&mut self) -> Vec<u32> {
+        let end = self.rows.entries.len();
+        for entry in std::mem::replace(&mut self.first_new, end) as u32..end as u32 {
+            if self.rows.entries[entry as usize].stored != Some(false) {
+                continue;
+            }
+            if self.is_closed(self.rows.time(entry)) {
+                self.discard(self.rows.key(entry), entry);
+                self.garbage += 1;
+            } else {
+                self.dirty.mark(self.rows.key(entry));
+            }
+        }
+        self.dirty.take()
+    }
+
     fn store_unique(&mut self, key: u32, entry: u32, writes: &mut Writes) {
         let time = self.rows.time(entry);
         let was_stored = self.rows.entries[entry as usize].stored == Some(true);
@@ -182,15 +206,10 @@ impl Side {
                 .filter(|next| self.rows.entries[*next as usize].stored == Some(false));
             let time = self.rows.time(entry);
             self.rows.entries[entry as usize].stored = Some(true);
-            if self.is_closed(time) {
-                self.discard(key, entry);
-                self.garbage += 1;
-            } else {
-                put_int(pack, self.count(entry));
-                put_bytes(pack, self.rows.bytes(entry));
-                (latest, total) = (latest.max(time), total + self.count(entry));
-            }
-            if pack.len() >= PACK_BYTES || (next.is_none() && !pack.is_empty()) {
+            put_int(pack, self.count(entry));
+            put_bytes(pack, self.rows.bytes(entry));
+            (latest, total) = (latest.max(time), total + self.count(entry));
+            if pack.len() >= PACK_BYTES || next.is_none() {
                 writes.key.truncate(writes.prefix);
                 [epoch as i64, part].into_iter().for_each(|n| put_int(&mut writes.key, n));
                 writes.rows.put_with(&writes.key, |out| {

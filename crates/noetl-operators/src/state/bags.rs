@@ -82,11 +82,20 @@ impl<'a> Run<'a> {
     }
 }
 
+const HEAD_BYTES: usize = 12;
+
 struct Pending {
-    /// The group, then the first bytes of the entry: enough to settle most comparisons.
+    /// The group, then the head of the entry: enough to settle most comparisons.
     rank: (u64, u64),
+    /// It has only a length if the head is all of the entry.
     entry: Span,
     weight: i64,
+}
+
+impl Pending {
+    fn group(&self) -> u32 {
+        (self.rank.0 >> 32) as u32
+    }
 }
 
 pub(crate) struct Bags {
@@ -133,25 +142,36 @@ impl Bags {
 
     #[inline]
     pub(crate) fn add(&mut self, group: u32, bytes: &[u8], weight: i64) {
-        let entry = self.pending_entries.push(bytes);
-        let mut rank = [0; 16];
-        rank[..4].copy_from_slice(&group.to_be_bytes());
-        let len = bytes.len().min(12);
-        rank[4..4 + len].copy_from_slice(&bytes[..len]);
-        let rank = u128::from_be_bytes(rank);
+        let (head, entry) = match bytes.first_chunk::<HEAD_BYTES>() {
+            Some(head) if bytes.len() > HEAD_BYTES => (&head[..], self.pending_entries.push(bytes)),
+            _ => (bytes, Span { len: bytes.len() as u32, ..Span::default() }),
+        };
+        let rank = head.iter().fold(u128::from(group), |rank, byte| rank << 8 | u128::from(*byte));
+        let rank = rank << (8 * (HEAD_BYTES - head.len()));
         self.pending.push(Pending { rank: ((rank >> 64) as u64, rank as u64), entry, weight });
     }
 
     pub(crate) fn take_deltas(&mut self) -> Deltas {
         let mut pending = std::mem::take(&mut self.pending);
         let entries = std::mem::take(&mut self.pending_entries);
-        pending.sort_unstable_by_key(|change| change.rank);
+        pending.sort_unstable_by_key(|change| {
+            u128::from(change.rank.0) << 64 | u128::from(change.rank.1)
+        });
         let mut deltas = Deltas::default();
         for alike in pending.chunk_by_mut(|a, b| a.rank == b.rank) {
-            alike.sort_unstable_by_key(|change| entries.get(change.entry));
-            for equal in alike.chunk_by(|a, b| entries.get(a.entry) == entries.get(b.entry)) {
-                let weight = equal.iter().map(|change| change.weight).sum();
-                deltas.push((equal[0].rank.0 >> 32) as u32, entries.get(equal[0].entry), weight);
+            let group = alike[0].group();
+            let head = [alike[0].rank.0, alike[0].rank.1].map(u64::to_be_bytes);
+            let head = &head.as_flattened()[size_of_val(&group)..];
+            let entry = |change: &Pending| {
+                head.get(..change.entry.len()).unwrap_or_else(|| entries.get(change.entry))
+            };
+            alike.sort_unstable_by_key(entry);
+            for equal in alike.chunk_by(|a, b| entry(a) == entry(b)) {
+                deltas.push(
+                    group,
+                    entry(&equal[0]),
+                    equal.iter().map(|change| change.weight).sum(),
+                );
             }
         }
         deltas

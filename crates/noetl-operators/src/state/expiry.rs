@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use noetl_core::{Epoch, Result, Vnode};
 use noetl_proto::{Barrier, TimeBound};
 use noetl_state::{StateTable, WriteBatch};
-use noetl_stream::{OperatorContext, closed_below};
+use noetl_stream::{Frontier, OperatorContext, closed_below};
 
 use super::SCAN_ENTRIES;
 
@@ -21,8 +21,11 @@ impl Expiry {
         Self { bound: bound.clone(), vnodes: context.vnodes.clone(), closing: i64::MIN..i64::MIN }
     }
 
-    pub(crate) fn advance(&mut self, barrier: &Barrier) {
-        let closed = closed_below(&self.bound, barrier).unwrap_or(i64::MIN);
+    pub(crate) fn advance(&mut self, barrier: &Barrier, frontier: &Frontier) {
+        // The barrier's watermarks are an epoch old. The frontier's is fresh, where it has one.
+        let fresh = (frontier.watermark != i64::MAX)
+            .then(|| frontier.watermark.saturating_sub(self.bound.lag_micros));
+        let closed = closed_below(&self.bound, barrier).max(fresh).unwrap_or(i64::MIN);
         self.closing = self.closing.end..closed.max(self.closing.end);
     }
 

@@ -11,7 +11,7 @@ use noetl_codec::{KeyCodec, Rows};
 use noetl_core::{Epoch, Result, Vnode};
 use noetl_proto::{Barrier, TimeBound};
 use noetl_state::StateTable;
-use noetl_stream::OperatorContext;
+use noetl_stream::{Frontier, OperatorContext};
 use noetl_types::Type;
 
 use super::{Expiry, KeyTable, retain, vec_bytes, worth_compacting};
@@ -175,9 +175,9 @@ impl Groups {
         Ok(columns.into_iter().map(|(_, values)| values).collect())
     }
 
-    pub(crate) fn advance(&mut self, barrier: &Barrier) {
+    pub(crate) fn advance(&mut self, barrier: &Barrier, frontier: &Frontier) {
         if let Some((expiry, _)) = &mut self.expiry {
-            expiry.advance(barrier);
+            expiry.advance(barrier, frontier);
         }
     }
 

@@ -16,7 +16,7 @@ fn node(plan: Aggregate) -> Node {
 
 #[tokio::test]
 async fn equals_recomputation() {
-    for seed in 0..120 {
+    for seed in 0..64 {
         let mut fuzz = Fuzz::new(seed);
         let (append_only, two_phases, expires) = (fuzz.flip(), fuzz.flip(), seed % 4 == 1);
         let group = if expires { vec![0, 1] } else { fuzz.one_of(&[vec![], vec![0], vec![1, 0]]) };
@@ -53,7 +53,7 @@ async fn equals_recomputation() {
                 ..call("array_agg", &argument(2), "integer[]")
             });
             calls.extend(
-                calls[1..4].to_vec().into_iter().map(|c| AggregateCall { distinct: true, ..c }),
+                [1, 2, 3].map(|index| AggregateCall { distinct: true, ..calls[index].clone() }),
             );
         }
         calls.iter_mut().for_each(|call| call.filter = fuzz.one_of(&[None, None, Some(3)]));

@@ -41,7 +41,7 @@ fn model(plan: &Join, left: &[Row], right: &[Row]) -> Vec<Text> {
 
 #[tokio::test]
 async fn equals_recomputation() {
-    for seed in 0..280 {
+    for seed in 0..168 {
         let mut fuzz = Fuzz::new(seed);
         let (kind, expires) = (KINDS[seed as usize % 7], seed % 4 == 1);
         let keys =

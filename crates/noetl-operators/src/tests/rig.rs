@@ -33,6 +33,7 @@ pub(super) struct Rig {
     tree: Tree,
     pub(super) signals: Signals,
     pub(super) barrier: Barrier,
+    frontier: Frontier,
     result: BTreeMap<Text, i64>,
     /// The rows that have come out, whatever their weights.
     pub(super) emitted: usize,
@@ -66,6 +67,7 @@ impl Rig {
             tree: Tree::default(),
             signals,
             barrier: Barrier::default(),
+            frontier: Frontier::COMPLETE,
             result: BTreeMap::new(),
             emitted: 0,
         };
@@ -92,7 +94,12 @@ impl Rig {
     }
 
     pub(super) fn set_watermark(&mut self, micros: i64) {
-        self.barrier.watermarks.insert(WATERMARK_NODE, micros);
+        // It reaches operators by either way, in turn.
+        if micros % 2 == 0 {
+            self.barrier.watermarks.insert(WATERMARK_NODE, micros);
+        } else {
+            self.frontier.watermark = micros;
+        }
     }
 
     pub(super) async fn push(&mut self, input: usize, rows: &[(Row, i64)]) {
@@ -146,7 +153,7 @@ impl Rig {
     async fn try_barrier(&mut self) -> Result<()> {
         self.barrier.epoch += 1;
         for index in 0..self.operators.len() {
-            let (mut changes, mut frontier) = (Vec::new(), Frontier::COMPLETE);
+            let (mut changes, mut frontier) = (Vec::new(), self.frontier);
             self.operators[index].barrier(&self.barrier, &mut frontier, &mut changes).await?;
             self.feed(index + 1, 0, changes).await?;
         }

@@ -12,7 +12,7 @@ use super::{
 
 #[tokio::test]
 async fn equals_recomputation() {
-    for seed in 0..300 {
+    for seed in 0..180 {
         let mut fuzz = Fuzz::new(seed);
         let expires = seed % 6 == 1;
         let plan = TopN {

@@ -158,10 +158,10 @@ impl Operator for Leaders {
     async fn barrier(
         &mut self,
         at: &Barrier,
-        _: &mut Frontier,
+        frontier: &mut Frontier,
         out: &mut dyn Output,
     ) -> Result<()> {
-        self.groups.advance(at);
+        self.groups.advance(at, frontier);
         let (dirty, previous) = (self.dirty.take(), std::mem::take(&mut self.previous));
         let (mut changes, mut writes, mut key) =
             (Outbox::default(), WriteBatch::default(), Vec::new());

@@ -93,10 +93,10 @@ impl Operator for Ranked {
     async fn barrier(
         &mut self,
         at: &Barrier,
-        _: &mut Frontier,
+        frontier: &mut Frontier,
         out: &mut dyn Output,
     ) -> Result<()> {
-        self.groups.advance(at);
+        self.groups.advance(at, frontier);
         let deltas = self.rows.take_deltas();
         let (mut changes, mut trimmed) = (Outbox::default(), Deltas::default());
         let decode = |rows: &mut [&[u8]]| self.codec.row_codec.decode(rows);
