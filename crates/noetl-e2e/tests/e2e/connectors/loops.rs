@@ -1,0 +1,109 @@
+//! `for_each`, `drain` and `pop`.
+
+use noetl_testkit::{Noetl, Postgres};
+
+use super::{RUN, api::Api, assert_has, playbook, rows};
+
+const FAN_OUT: &str = r#"
+- {step: file, kind: source, tool: {kind: file, path: users.csv}}
+- {step: users, kind: table, upstream: file, primary_key: [name]}
+- {step: fetch, kind: source, for_each: users, tool: {kind: http, url: "API/{{ row.name }}"}}
+- {step: posts, kind: table, upstream: fetch, primary_key: [name, post]}
+"#;
+
+#[test]
+fn for_each_follows_its_parents_and_their_latest_reads() {
+    let api = Api::start(&[
+        ("/a%2Fb", r#"[{"post":1},{"post":2}]"#),
+        ("/c", r#"[{"post":3,"name":"c"}]"#),
+        ("/d", "[]"),
+    ]);
+    let noetl = playbook(FAN_OUT, Some(&api));
+    let run = |users: &str| {
+        noetl.write("users.csv", format!("name\n{users}"));
+        noetl.cli(&RUN);
+        rows(&noetl, "SELECT name, post FROM p.posts ORDER BY 2")
+    };
+    assert_eq!(run("a/b\nc\nd"), "a/b,1 a/b,2 c,3");
+    assert_eq!(api.take_paths(), "/a%2Fb /c /d");
+
+    api.answer("/a%2Fb", 200, r#"[{"post":2},{"post":4}]"#);
+    assert_eq!(run("a/b\nd"), "a/b,2 a/b,4");
+    assert_eq!(api.take_paths(), "/a%2Fb /d");
+
+    api.answer("/d", 200, r#"[{"post":5,"name":"someone else"}]"#);
+    assert_has(&noetl.fails(1, &RUN), "`name`");
+}
+
+const QUEUE: &str = r#"
+- step: pending
+  kind: source
+  drain: true
+  tool: {kind: postgres, query: SELECT id FROM queue ORDER BY id LIMIT 2}
+- {step: work, kind: table, upstream: pending, primary_key: [id]}
+- step: fetch
+  kind: source
+  for_each: work
+  on_error: fail
+  tool: {kind: http, url: "API/{{ row.id }}", retry: {attempts: 1}}
+- {step: results, kind: table, upstream: fetch, schema: {id: int, v: int}, primary_key: [id]}
+- step: out
+  kind: sink
+  upstream: results
+  delivery: exactly_once
+  tool: {kind: postgres, table: done, pop: "DELETE FROM queue WHERE id = :id"}
+"#;
+
+fn queue(steps: &str) -> (Noetl, Postgres, Api) {
+    let pages = [("/1", r#"{"v":10}"#), ("/2", "[]"), ("/3", r#"{"v":30}"#), ("/5", r#"{"v":50}"#)];
+    let (api, postgres) = (Api::start(&pages), Postgres::start());
+    postgres.psql("CREATE TABLE queue AS SELECT generate_series(1, 5) AS id");
+    (playbook(steps, Some(&api)).with(postgres.env()), postgres, api)
+}
+
+fn ids(postgres: &Postgres, table: &str) -> String {
+    postgres.psql(&format!("SELECT string_agg(id::text, ' ' ORDER BY id) FROM {table}"))
+}
+
+#[test]
+fn a_row_whose_fetch_fails_stays_queued_until_it_is_mended() {
+    for on_error in ["fail", "continue"] {
+        let (noetl, postgres, api) =
+            queue(&QUEUE.replace("on_error: fail", &format!("on_error: {on_error}")));
+        let error = noetl.fails(1, &RUN);
+        if on_error == "fail" {
+            assert_has(&error, "/4: the server answered 404");
+            assert!(ids(&postgres, "queue").ends_with("4 5"));
+        } else {
+            assert_eq!(ids(&postgres, "queue"), "4", "{error}");
+        }
+
+        api.answer("/4", 200, r#"{"v":40}"#);
+        noetl.cli(&RUN);
+        assert_eq!([ids(&postgres, "queue"), ids(&postgres, "done")], ["", "1 3 4 5"]);
+
+        // A row that has not changed is still fetched for, and popped.
+        api.take_paths();
+        postgres.psql("INSERT INTO queue VALUES (3)");
+        noetl.cli(&RUN);
+        assert_eq!(
+            [api.take_paths(), ids(&postgres, "queue"), ids(&postgres, "done")],
+            ["/3", "", "1 3 4 5"]
+        );
+    }
+}
+
+#[test]
+fn a_pop_that_removes_nothing_is_an_error_and_not_an_endless_loop() {
+    let (noetl, postgres, _api) = queue(&QUEUE.replace("id = :id", "id = -:id"));
+    assert_has(&noetl.fails(1, &RUN), "the same 2 rows");
+    assert_eq!(ids(&postgres, "queue"), "1 2 3 4 5");
+}
+
+#[test]
+fn a_queue_that_starts_empty_ends_at_once() {
+    let (noetl, postgres, api) = queue(QUEUE);
+    postgres.psql("TRUNCATE queue");
+    noetl.cli(&RUN);
+    assert_eq!([api.take_paths(), rows(&noetl, "SELECT count(*) FROM p.results")], ["", "0"]);
+}
