@@ -45,7 +45,8 @@ impl Driver {
             if self.place.last_pass.insert(pass.source.clone(), digest) == Some(digest) {
                 return Err(stuck(pass).in_step(&pass.source));
             }
-            request.delivered.push(Delivery { node: pass.feed.node, epoch: settled, rows: 0 });
+            let rows = pass.rows.rows as u64;
+            request.delivered.push(Delivery { node: pass.feed.node, epoch: settled, rows });
             again.push(pass.source.clone());
         }
         for sink in popping {
