@@ -28,7 +28,7 @@ const SETTLE: Duration = Duration::from_secs(5);
 /// Stored bytes, objects, memory and the Raft log under endless updates to fixed keys
 #[derive(Args)]
 pub(crate) struct Options {
-    #[arg(long, default_value = "20m", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "40s", value_parser = humantime::parse_duration)]
     duration: Duration,
     #[arg(long, default_value_t = 200_000, value_parser = clap::value_parser!(u32).range(1..))]
     keys: u32,

@@ -21,7 +21,7 @@ use crate::RelationReader;
 
 const VNODES: u16 = 8;
 const SOURCE: u64 = 9;
-const READING: Frontier = Frontier { complete: false, faulty: false, any_rows: true };
+const READING: Frontier = Frontier { complete: false, any_rows: true, ..Frontier::COMPLETE };
 const READ: Frontier = Frontier { complete: true, ..READING };
 
 /// Rows as `(1, a)`, with their net weights.
