@@ -120,6 +120,13 @@ impl Meta {
         self.node.failed().await
     }
 
+    /// Sends no more barriers, so that stopping the only worker is not taken for a failure.
+    pub fn halt_pipelines(&self) {
+        if let Ok(leader) = self.node.leader() {
+            leader.halted.cancel();
+        }
+    }
+
     /// Returns once the data directory is free.
     pub async fn shutdown(self) {
         if let Ok(leader) = self.node.leader() {

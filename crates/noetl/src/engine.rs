@@ -93,6 +93,9 @@ impl Roles {
         if let Some(compactor) = self.compactor {
             compactor.shutdown().await;
         }
+        if !checkpoint {
+            self.meta.halt_pipelines();
+        }
         let uploaded = match self.worker {
             Some(worker) => worker.shutdown(checkpoint).await,
             None => Ok(()),

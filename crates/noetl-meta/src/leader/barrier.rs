@@ -56,7 +56,6 @@ impl Crew {
         total.busy_nodes.sort_unstable();
         total.busy_nodes.dedup();
         total.errors.truncate(ERRORS_PER_EPOCH);
-        total.log_bytes.retain(|_, bytes| *bytes > 0);
         Ok(total)
     }
 
@@ -121,14 +120,16 @@ fn add(total: &mut BarrierReport, report: BarrierReport) -> Result<(), Failure> 
     total.followed.extend(report.followed);
     total.cache_hits += report.cache_hits;
     total.cache_misses += report.cache_misses;
-    for (sums, amounts) in [
-        (&mut total.rows, report.rows),
-        (&mut total.log_bytes, report.log_bytes),
-        (&mut total.blocked_micros, report.blocked_micros),
-    ] {
+    for (sums, amounts) in
+        [(&mut total.rows, report.rows), (&mut total.log_bytes, report.log_bytes)]
+    {
         for (node, amount) in amounts {
             *sums.entry(node).or_default() += amount;
         }
+    }
+    for (node, micros) in report.blocked_micros {
+        let longest = total.blocked_micros.entry(node).or_default();
+        *longest = micros.max(*longest);
     }
     for (node, reached) in report.watermarks {
         let highest = total.watermarks.entry(node).or_insert(reached);

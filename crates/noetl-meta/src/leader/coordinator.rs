@@ -11,9 +11,7 @@ use std::{
 
 use noetl_core::{Result, now_micros};
 use noetl_net::traceparent;
-use noetl_proto::{
-    Barrier, BarrierReport, DeployRequest, Failure, Pipeline, Placement, WorkerInfo,
-};
+use noetl_proto::{Barrier, DeployRequest, Failure, Pipeline, Placement, WorkerInfo};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{Instrument, info_span};
 
@@ -215,8 +213,10 @@ impl Coordinator {
         let injected = Instant::now();
         let mut report = crew.inject(&barrier).await.map_err(Ending::Failed)?;
 
-        let lasted = last.map_or(injected, |last| last.injected).elapsed();
-        let back_pressure = self.back_pressure(basis, &mut report, lasted);
+        let lasted = last.map_or(injected, |last| last.injected).elapsed().as_micros().max(1);
+        let share = |(node, micros)| (node, (micros as f32 / lasted as f32).min(1.0));
+        let back_pressure =
+            std::mem::take(&mut report.blocked_micros).into_iter().map(share).collect();
         let (busy, wrote) = (!report.busy_nodes.is_empty(), !report.runs.is_empty());
         let Barrier { reads, time_micros, paused, .. } = barrier;
         let (pipeline, generation) = (self.id, crew.generation);
@@ -272,22 +272,6 @@ impl Coordinator {
             barrier.reads = last?.reads.clone();
         }
         Some(barrier)
-    }
-
-    fn back_pressure(
-        &self,
-        basis: &Basis,
-        report: &mut BarrierReport,
-        epoch: Duration,
-    ) -> BTreeMap<u64, f32> {
-        let blocked = std::mem::take(&mut report.blocked_micros);
-        let slots: u32 = basis.workers.iter().map(|worker| worker.parallelism).sum();
-        let shares = basis.definition.nodes().filter_map(|node| {
-            let actors = if node.single { 1 } else { slots.max(1) };
-            let share = *blocked.get(&node.id)? as f32 / (epoch * actors).as_micros().max(1) as f32;
-            Some((node.id, share.min(1.0)))
-        });
-        shares.collect()
     }
 
     async fn until_due(&self, basis: &Basis, last: &Last) {

@@ -29,6 +29,8 @@ const NUMBERS_PER_BLOCK: u64 = 4096;
 pub(crate) struct Leader {
     pub node: Arc<Node>,
     pub ended: CancellationToken,
+    /// Stops the coordinators alone.
+    pub halted: CancellationToken,
     pub roster: Roster,
     tenure: u64,
     numbers: tokio::sync::Mutex<Range<u64>>,
@@ -53,6 +55,7 @@ impl Leader {
             roster: Roster::new(node.security.clone()),
             node,
             ended: CancellationToken::new(),
+            halted: CancellationToken::new(),
             tenure: rand::random(),
             numbers: Default::default(),
             desks: Mutex::default(),
@@ -133,8 +136,9 @@ impl Leader {
             desks.insert(pipeline, desk.clone());
             let leader = self.clone();
             self.spawn(async move {
-                Coordinator::new(leader.clone(), pipeline, desk.clone()).run().await;
-                if !leader.ended.is_cancelled() {
+                let coordinator = Coordinator::new(leader.clone(), pipeline, desk.clone());
+                let returned = leader.halted.run_until_cancelled(coordinator.run()).await;
+                if returned.is_some() && !leader.ended.is_cancelled() {
                     leader.desks.lock().remove(&pipeline);
                     desk.close();
                 }
