@@ -1,10 +1,13 @@
 //! NoETL's benchmarks, one subcommand each. Figures mean something only in a release build.
 
 mod churn;
+mod cluster;
 mod groupby;
+mod lookup;
 mod measure;
 mod memory;
 mod nexmark;
+mod pft;
 mod store;
 mod update;
 
@@ -19,8 +22,12 @@ enum Benchmark {
     Groupby(groupby::Options),
     Memory(memory::Options),
     Churn(churn::Options),
+    Recovery(cluster::Recovery),
+    Barriers(cluster::Barriers),
+    Lookup(lookup::Options),
     Nexmark(nexmark::Options),
     Update(update::Options),
+    Pft(pft::Options),
     /// The result store and its disk cache, against plain files
     Store(store::Options),
 }
@@ -29,9 +36,13 @@ fn main() -> anyhow::Result<()> {
     match Benchmark::parse() {
         Benchmark::Groupby(options) => groupby::run(options),
         Benchmark::Memory(options) => memory::run(options),
+        Benchmark::Recovery(options) => cluster::recovery(&options),
+        Benchmark::Barriers(options) => cluster::barriers(&options),
         Benchmark::Churn(options) => churn::run(options),
+        Benchmark::Lookup(options) => lookup::run(&options),
         Benchmark::Nexmark(options) => nexmark::run(&options),
         Benchmark::Update(options) => update::run(&options),
+        Benchmark::Pft(options) => pft::run(&options),
         Benchmark::Store(options) => store::run(&options),
     }
 }
