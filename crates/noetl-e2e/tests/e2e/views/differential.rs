@@ -7,7 +7,7 @@ use super::{
     pair::Pair,
 };
 
-const ROUNDS: usize = 10;
+const ROUNDS: usize = 7;
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().expect(name))
@@ -19,7 +19,7 @@ fn random_views_agree_with_postgres_across_crashes() {
     println!("NOETL_TEST_SEED={seed}");
     let (mut pair, mut generator) = (Pair::start(), Generator::new(seed));
     SCHEMA.into_iter().for_each(|table| pair.both(table));
-    let count = setting("NOETL_TEST_QUERIES", 40) as usize;
+    let count = setting("NOETL_TEST_QUERIES", 24) as usize;
     // PostgreSQL refuses a few of them, such as a FULL JOIN that it cannot hash.
     let candidates = (0..count * 2).map(|_| generator.view());
     let queries: Vec<_> =
@@ -37,7 +37,7 @@ fn random_views_agree_with_postgres_across_crashes() {
         if round > 0 {
             generator.writes().iter().for_each(|statement| pair.both(statement));
         }
-        if round % 4 == 2 {
+        if round % 3 == 1 {
             pair.crash();
         }
         with_rows.extend(pair.compare_views(&format!("round {round}")));

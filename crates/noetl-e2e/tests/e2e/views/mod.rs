@@ -7,3 +7,4 @@ mod logic;
 mod nexmark;
 mod pair;
 mod tpch;
+mod watermarks;

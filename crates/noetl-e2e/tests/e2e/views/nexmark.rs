@@ -5,28 +5,10 @@ use std::fs;
 use noetl_testkit::in_repository;
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
-use super::pair::Pair;
+use super::pair::{Pair, for_postgres};
 
 const AUCTIONS: u64 = 130;
 const BIDS_PER_AUCTION: u64 = 15;
-
-/// Spells TUMBLE and HOP as subqueries that PostgreSQL can run.
-fn for_postgres(query: &str) -> String {
-    let Some(start) = query.find("TUMBLE(").or_else(|| query.find("HOP(")) else {
-        return query.to_owned();
-    };
-    let (call, rest) = query[start..].split_once(')').unwrap();
-    let arguments: Vec<_> = call.split_once('(').unwrap().1.split(", ").collect();
-    let (table, time, slide, size) =
-        (arguments[0], arguments[1], arguments[2], arguments[arguments.len() - 1]);
-    let last = format!("date_bin({slide}, {time}, 'epoch')");
-    for_postgres(&format!(
-        "{}(SELECT *, window_start + {size} AS window_end
-            FROM {table}, generate_series({last} - {size} + {slide}, {last}, {slide}) window_start
-         ) {table}{rest}",
-        &query[..start]
-    ))
-}
 
 /// One person and auction a second, and bids on recent auctions. No two bids tie on time or price.
 fn load(pair: &mut Pair, rng: &mut StdRng, ids: std::ops::Range<u64>) {

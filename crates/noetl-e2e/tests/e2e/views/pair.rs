@@ -49,9 +49,20 @@ impl Pair {
     /// `reference` is `query` as PostgreSQL spells it.
     pub(super) fn create_view(&mut self, name: &str, query: &str, reference: &str) {
         match self.engine.try_run(&format!("CREATE MATERIALIZED VIEW {name} AS {query}")) {
-            Ok(_) => self.views.push((name.to_owned(), reference.to_owned())),
+            Ok(_) => self.watch_view(name, reference),
             Err(error) => self.failures.push(format!("{name} is refused: {error}\n  {query}")),
         }
+    }
+
+    pub(super) fn watch_view(&mut self, name: &str, reference: &str) {
+        self.views.push((name.to_owned(), reference.to_owned()));
+    }
+
+    /// Gives the playbook's plan.
+    pub(super) fn run_playbook(&self, text: &str) -> String {
+        self.home.write("views.yaml", text);
+        self.home.cli(&["run", "views.yaml", "--server", &self.served.address]);
+        self.home.cli(&["explain", "views.yaml"])
     }
 
     /// Compares every view, and gives the names of those that have rows.
@@ -92,6 +103,24 @@ impl Drop for Pair {
     fn drop(&mut self) {
         self.failures.iter().for_each(|failure| eprintln!("{failure}\n"));
     }
+}
+
+/// Spells TUMBLE and HOP as subqueries that PostgreSQL can run.
+pub(super) fn for_postgres(query: &str) -> String {
+    let Some(start) = query.find("TUMBLE(").or_else(|| query.find("HOP(")) else {
+        return query.to_owned();
+    };
+    let (call, rest) = query[start..].split_once(')').unwrap();
+    let arguments: Vec<_> = call.split_once('(').unwrap().1.split(", ").collect();
+    let (table, time, slide, size) =
+        (arguments[0], arguments[1], arguments[2], arguments[arguments.len() - 1]);
+    let last = format!("date_bin({slide}, {time}, 'epoch')");
+    for_postgres(&format!(
+        "{}(SELECT *, window_start + {size} AS window_end
+            FROM {table}, generate_series({last} - {size} + {slide}, {last}, {slide}) window_start
+         ) {table}{rest}",
+        &query[..start]
+    ))
 }
 
 /// Numbers with a fraction are compared to 12 digits, and without trailing zeros.
