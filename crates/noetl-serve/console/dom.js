@@ -1,6 +1,8 @@
 // Builds and updates the page. Strings only ever become text nodes and attribute values, so users'
 // data cannot turn into markup.
 
+import * as format from "./format.js";
+
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (value !== null && value !== undefined && value !== false) element.setAttribute(name, value);
@@ -73,7 +75,7 @@ export function resultTable(label, result) {
     if (value === null) return h("i", { class: "muted" }, "NULL");
     return value.length > MAX_CELL_CHARACTERS ? `${value.slice(0, MAX_CELL_CHARACTERS)}…` : value;
   };
-  const count = `${result.rows.length} ${result.rows.length === 1 ? "row" : "rows"}`;
+  const count = format.rows(result.rows.length);
   return [
     table(label, columns, result.rows.map((row) => row.map(cell))),
     note(result.truncated ? `The first ${count}` : count),

@@ -5,6 +5,8 @@ const short = new Intl.NumberFormat("en", { notation: "compact", maximumFraction
 
 export const count = (number) => whole.format(number);
 
+export const rows = (number) => `${count(number)} ${number === 1 ? "row" : "rows"}`;
+
 export const compact = (number) => short.format(number);
 
 export const percent = (share) => `${Math.round(share * 100)}%`;

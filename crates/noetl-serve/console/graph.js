@@ -1,7 +1,7 @@
 // Draws a pipeline from left to right: its steps, and the rows a second between them.
 
 import { h, svg } from "./dom.js";
-import { bytes, compact, count, percent } from "./format.js";
+import { bytes, compact, percent, rows } from "./format.js";
 
 const WIDTH = 172;
 const HEIGHT = 74;
@@ -90,7 +90,7 @@ function node({ step, x, y }, selected) {
       svg("text", { class: `remark ${tone}`, x: WIDTH - 12, y: 19 }, text),
       svg("text", { class: "name", x: 12, y: 41 },
         long ? `${step.name.slice(0, NAME_CHARACTERS - 1)}…` : step.name),
-      svg("text", { class: "rows", x: 12, y: 61 }, `${count(step.rows_out)} rows out`)));
+      svg("text", { class: "rows", x: 12, y: 61 }, `${rows(step.rows_out)} out`)));
 }
 
 export function graph(steps, selected) {

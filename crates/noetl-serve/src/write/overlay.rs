@@ -156,3 +156,28 @@ impl Uncommitted {
         retain(&batch, keys.iter().map(|key| !self.replaced.contains(key)).collect())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    fn push(overlay: &Overlay) -> Arc<Changes> {
+        let changes = Arc::<Changes>::default();
+        overlay.push(changes.clone(), futures::future::pending().boxed().shared());
+        changes
+    }
+
+    #[test]
+    fn a_commit_takes_earlier_writes_with_it_and_a_new_generation_takes_all() {
+        let overlay = Overlay::default();
+        overlay.pending(1).unwrap();
+        let [first, second, third] = [(); 3].map(|()| push(&overlay));
+        overlay.committed(&second);
+        overlay.committed(&first);
+        assert!(matches!(&overlay.pending(1).unwrap().0[..], [left] if Arc::ptr_eq(left, &third)));
+        assert!(overlay.pending(2).unwrap().0.is_empty());
+        assert!(overlay.pending(1).is_err());
+    }
+}

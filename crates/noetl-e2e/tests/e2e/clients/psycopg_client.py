@@ -22,7 +22,7 @@ ROW = (
     "it's a \\ \"name\"\t''\n",
     True,
     dt.date(2024, 2, 29),
-    dt.datetime(2024, 3, 1, 12, 30, 0, 250, dt.timezone.utc),
+    dt.datetime(2024, 3, 1, 12, 30, 0, 250, dt.UTC),
     dt.timedelta(days=2, seconds=5),
     uuid.UUID(int=7),
     b"\x00\xff",
@@ -35,7 +35,9 @@ def every_type(connection: psycopg.Connection) -> None:
     connection.execute(f"CREATE TABLE py ({COLUMNS})")
     for key, style in [(1, "%s"), (2, "%t"), (3, "%b")]:
         marks = ", ".join([style] * (len(ROW) + 1))
-        connection.execute(f"INSERT INTO py VALUES ({marks})", (key, *ROW[1:], Jsonb(DOCUMENT)))
+        connection.execute(
+            f"INSERT INTO py VALUES ({marks})", (key, *ROW[1:], Jsonb(DOCUMENT))
+        )
         for binary in (False, True):
             for condition in ("id = %s", "id + 0 = %s"):
                 cursor = connection.execute(
@@ -53,7 +55,9 @@ def prepared_and_pipelined(connection: psycopg.Connection) -> None:
     assert cursor.rowcount == len(rows)
     # psycopg prepares a statement after its fifth run.
     for key, name in rows:
-        assert cursor.execute("SELECT id FROM py WHERE name = %s", (name,)).fetchall() == [(key,)]
+        assert cursor.execute(
+            "SELECT id FROM py WHERE name = %s", (name,)
+        ).fetchall() == [(key,)]
     cursor.execute("SELECT count(*) FROM py WHERE id = ANY(%s)", ([10, 11, 99],))
     assert cursor.fetchall() == [(2,)]
     connection.commit()
