@@ -75,7 +75,11 @@ impl Planner<'_> {
             });
             return Ok(planned);
         }
-        let log = feed(builder, Op::Log(Log {}), &rows);
+        let mut log = feed(builder, Op::Log(Log {}), &rows);
+        if sink.mode == Some(Mode::Upsert) && matches!(sink.tool, SinkTool::Postgres(_)) {
+            // A view of one row, such as a global aggregate, has an empty key.
+            log.key = rows.key;
+        }
         if sink_mode(sink, &log) == Mode::Upsert && log.key.is_none() {
             let upstream = &sink.upstream;
             return Err(Error::invalid(format!(

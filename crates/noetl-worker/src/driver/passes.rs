@@ -23,13 +23,20 @@ struct Sinks {
 impl Driver {
     pub(super) async fn run_passes(&mut self) -> Result<()> {
         let Sinks { mut tasks, mut through, mut popping } = self.start_sinks()?;
+        let is_endless = self.run.follow && self.has_endless_input();
+        if is_endless
+            && !self.playbook.steps.iter().filter_map(Step::source).any(|source| source.drain)
+        {
+            // Polls go on while a target is down, until its log is full.
+            through.clear();
+        }
         let passes = async {
             let mut polls = HashMap::new();
             loop {
                 let settled = self.finish_pass(&mut through, &mut popping).await?;
                 let mut request = self.end_drain_pass(settled, &mut popping).await?;
                 if request.start_reads.is_empty() {
-                    if !self.run.follow || !self.has_endless_input() {
+                    if !is_endless {
                         return self.finish(request).await;
                     }
                     self.save(request).await?;

@@ -10,7 +10,7 @@ use noetl_connect::row_to_json;
 use noetl_core::{Error, Result, table_id};
 use noetl_ingest::{Discovered, SourceConfig};
 use noetl_pipeline::{Compiled, Inputs, compile, ddl, needs_discovery, sticky_columns};
-use noetl_playbook::{Row, Step, StepKind, Storage};
+use noetl_playbook::{Row, SourceTool, Step, StepKind, Storage};
 use noetl_proto::{ApplyRequest, DriveRequest, PLAN_FORMAT_VERSION, Pipeline, node::Op};
 use noetl_serve::Committed;
 use noetl_tables::RelationReader;
@@ -93,12 +93,19 @@ impl Driver {
         let previous =
             self.live_pipeline(view).filter(|_| !self.request.fresh || self.request.replay);
         let mut columns = Columns::new();
-        for step in self.playbook.steps.iter().filter(|step| needs_discovery(&self.playbook, step))
-        {
+        for step in &self.playbook.steps {
             let Some(source) = step.source() else { continue };
-            let known = if self.request.replay
-                && !matches!(source.tool, noetl_playbook::SourceTool::File(_))
-            {
+            // Asking a database costs little, and shows a wrong address or query at once.
+            let is_database =
+                matches!(source.tool, SourceTool::Postgres(_)) && source.for_each.is_none();
+            let mut sample = None;
+            if is_database && !self.request.replay {
+                sample = Some(self.ask(step, None).await?);
+            }
+            if !needs_discovery(&self.playbook, step) {
+                continue;
+            }
+            let known = if self.request.replay && !matches!(source.tool, SourceTool::File(_)) {
                 recorded_columns(previous, step)?
             } else {
                 sticky_columns(&self.playbook, step, previous, None)
@@ -107,7 +114,10 @@ impl Driver {
                 Some(known) => known,
                 None if source.for_each.is_some() => continue,
                 None => {
-                    let sample = self.ask(step, None).await?;
+                    let sample = match sample {
+                        Some(sample) => sample,
+                        None => self.ask(step, None).await?,
+                    };
                     sticky_columns(&self.playbook, step, previous, Some(&sample)).unwrap_or(sample)
                 }
             };

@@ -1,0 +1,40 @@
+//! What an earlier version stored must open whole, and carry on.
+//!
+//! Each archive in `tests/data/stored` is a working folder that `write.sh` left.
+
+use std::{fs, process::Command};
+
+use noetl_testkit::{Noetl, in_repository};
+
+#[test]
+fn stored_data_directories_open_and_carry_on() {
+    let folder = fs::read_dir(in_repository("crates/noetl-e2e/tests/data/stored")).unwrap();
+    let paths = folder.map(|entry| entry.unwrap().path());
+    let archives: Vec<_> =
+        paths.filter(|path| path.extension().is_some_and(|e| e == "gz")).collect();
+    assert!(!archives.is_empty());
+    for archive in archives {
+        let noetl = Noetl::new();
+        assert!(
+            Command::new("tar")
+                .arg("-xf")
+                .arg(&archive)
+                .current_dir(noetl.dir())
+                .status()
+                .unwrap()
+                .success()
+        );
+        assert_eq!(noetl.sql("SELECT * FROM shop.totals ORDER BY 1"), ["1,12.50,2", "2,4.00,1"]);
+        assert_eq!(noetl.sql("SELECT * FROM best"), ["Ada,12.50"]);
+        assert_eq!(noetl.cli(&["store", "get", "envelope.json"]), "kept for ever\n");
+
+        // Operator state, the table's keys and the sink's place all have to be understood for this.
+        noetl.write("orders.csv", "id,customer,amount\n1,1,10.00\n3,2,4.00\n4,2,9.00\n");
+        noetl.cli(&["run", "shop.yaml", "--summary", "s.json"]);
+        let summary: serde_json::Value = serde_json::from_str(&noetl.read("s.json")).unwrap();
+        assert_eq!(summary["steps"][1]["rows_out"], 2, "nothing was rebuilt");
+        assert_eq!(summary["steps"][3]["rows_out"], 4);
+        noetl.cli(&["sql", "UPDATE customers SET name = 'Grace H' WHERE id = 2; FLUSH"]);
+        assert_eq!(noetl.sql("SELECT * FROM best"), ["Grace H,13.00"]);
+    }
+}
