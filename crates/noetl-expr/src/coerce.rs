@@ -96,8 +96,9 @@ pub(crate) fn cost(argument: &Argument, to: &Type, all: &[Argument]) -> Option<u
         return Some(match to {
             _ if all.iter().any(|other| other.ty() == Some(to)) => 1,
             Text => 2,
-            Float8 | TimestampTz | Interval => 3,
-            _ => 4,
+            // Dearer than a generic overload, which gives it the type of the other arguments.
+            Float8 | TimestampTz | Interval => 6,
+            _ => 7,
         });
     };
     Some(match (from, to) {

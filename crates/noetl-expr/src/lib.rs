@@ -8,6 +8,8 @@ mod foreign;
 mod functions;
 mod registry;
 mod sql;
+#[cfg(test)]
+mod tests;
 
 pub use evaluator::Evaluator;
 pub use sql::{

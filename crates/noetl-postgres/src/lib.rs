@@ -6,6 +6,8 @@ mod names;
 mod query;
 mod rows;
 mod sink;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use std::sync::Arc;

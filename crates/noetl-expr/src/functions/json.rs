@@ -151,7 +151,11 @@ fn member<'a>(value: &'a str, key: &str) -> Option<&'a str> {
     members(value).find(|member| member.0 == key).map(|member| member.1)
 }
 
+/// A scalar counts as an array of itself.
 fn element(value: &str, index: i32) -> Option<&str> {
+    if !value.starts_with(['[', '{']) {
+        return matches!(index, -1 | 0).then_some(value);
+    }
     let from_end = || elements(value).count().checked_sub(index.unsigned_abs() as usize);
     elements(value).nth(usize::try_from(index).ok().or_else(from_end)?)
 }

@@ -7,6 +7,7 @@ mod fields;
 mod json;
 mod math;
 mod pattern;
+mod series;
 mod template;
 mod text;
 mod time;
@@ -30,6 +31,7 @@ pub(crate) fn register(registry: &mut Registry) {
     time::register(registry);
     fields::register(registry);
     template::register(registry);
+    series::register(registry);
 }
 
 #[cold]

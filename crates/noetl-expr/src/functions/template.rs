@@ -116,18 +116,36 @@ fn tokens(mut rest: &str) -> Result<Rc<[Token<'_>]>> {
     Ok(tokens.into())
 }
 
+/// The span within which every timestamp is written the same.
+fn resolution(tokens: &[Token]) -> i64 {
+    let finest = tokens.iter().map(|token| match token {
+        Token::Pattern { name: "HH24" | "HH12" | "HH" | "MI" | "AM" | "PM", .. } => MINUTE,
+        Token::Pattern { name, .. } if name.contains(['S', 'F']) => 1,
+        _ => DAY,
+    });
+    finest.min().unwrap_or(DAY)
+}
+
 pub(super) fn register(registry: &mut Registry) {
     for (ty, zone) in [(TimestampTz, "UTC"), (Timestamp, "")] {
         registry.fixed("to_char", &[ty, Text], Text, move |c| {
-            let mut tokens = remembering(tokens);
-            c.write(|(at, template): (i64, _), out| {
-                let days = at.div_euclid(DAY);
-                if calendar::is_finite(at) {
-                    let (year, month, day) = calendar::civil_from_days(days);
-                    let date = [year, month.into(), day.into()];
-                    Moment { days, date, time: at.rem_euclid(DAY), zone }
-                        .write(&tokens(template)?, out);
+            let mut template =
+                remembering(|text| tokens(text).map(|tokens| (resolution(&tokens), tokens)));
+            // Rows are often close in time, so the last text may serve again.
+            let (mut last, mut written) = (None, String::new());
+            c.write(|(at, text): (i64, &str), out| {
+                let (resolution, tokens) = template(text)?;
+                let key = Some((at.div_euclid(resolution), text));
+                if std::mem::replace(&mut last, key) != key {
+                    written.clear();
+                    if calendar::is_finite(at) {
+                        let (days, time) = (at.div_euclid(DAY), at.rem_euclid(DAY));
+                        let (year, month, day) = calendar::civil_from_days(days);
+                        Moment { days, date: [year, month.into(), day.into()], time, zone }
+                            .write(&tokens, &mut written);
+                    }
                 }
+                out.push_str(&written);
                 Ok(())
             })
         });

@@ -1,8 +1,8 @@
 //! Text and `bytea`. Positions count characters from 1.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::Arc};
 
-use arrow::array::ArrayRef;
+use arrow::array::{Array, ArrayRef, AsArray, StringArray};
 use noetl_core::Result;
 use noetl_types::{
     ColumnWriter,
@@ -18,7 +18,9 @@ use crate::{
 
 pub(super) fn register(registry: &mut Registry) {
     registry.fixed("length,char_length,character_length", &[Text], Int4, |c| {
-        c.map(|text: &str| Ok(text.chars().count() as i32))
+        c.map(|text: &str| {
+            Ok(if text.is_ascii() { text.len() } else { text.chars().count() } as i32)
+        })
     });
     registry.fixed("octet_length", &[Text], Int4, |c| c.map(|text: &str| Ok(text.len() as i32)));
     registry.fixed("length,octet_length", &[Bytea], Int4, |c| c.map(|b: &[u8]| Ok(b.len() as i32)));
@@ -139,6 +141,15 @@ fn recase<I: ExactSizeIterator<Item = char>>(
     ascii: fn(&mut str),
     unicode: fn(char) -> I,
 ) -> Result<ArrayRef> {
+    let texts = call.args[0].array.as_string::<i32>();
+    let used = texts.value_offsets()[texts.len()] - texts.value_offsets()[0];
+    // A column that is all ASCII, and no small slice of a larger one, is done in one pass.
+    if used as usize * 2 >= texts.values().len() && texts.values().is_ascii() {
+        let mut all = String::from_utf8_lossy(texts.values()).into_owned();
+        ascii(&mut all);
+        let (offsets, _, nulls) = texts.clone().into_parts();
+        return Ok(Arc::new(StringArray::try_new(offsets, all.into_bytes().into(), nulls)?));
+    }
     call.write(|text: &str, out| {
         if text.is_ascii() {
             out.push_str(text);
@@ -156,12 +167,26 @@ fn trim<'a>(text: &'a str, set: &str, start: bool, end: bool) -> &'a str {
         .trim_end_matches(|c| end && set.contains(c))
 }
 
+/// `str::split`, which is slow to set up, only for a separator of several bytes.
+fn parts<'a>(text: &'a str, separator: &str) -> impl Iterator<Item = &'a str> {
+    let mut rest = Some(text);
+    std::iter::from_fn(move || {
+        let text = rest?;
+        let end = match separator.as_bytes() {
+            [byte] => memchr::memchr(*byte, text.as_bytes()),
+            _ => text.find(separator),
+        };
+        rest = end.map(|end| &text[end + separator.len()..]);
+        Some(&text[..end.unwrap_or(text.len())])
+    })
+}
+
 fn split_part<'a>((text, separator, field): (&'a str, &str, i32)) -> Result<&'a str> {
     let index = field.unsigned_abs().saturating_sub(1) as usize;
     let part = match field {
         0 => return Err(fault("22023", "field position must not be zero")),
         _ if separator.is_empty() => (index == 0).then_some(text),
-        1.. => text.split(separator).nth(index),
+        1.. => parts(text, separator).nth(index),
         _ => {
             let from_start = text.split(separator).count().checked_sub(index + 1);
             from_start.and_then(|index| text.split(separator).nth(index))
@@ -180,13 +205,14 @@ fn pad(text: &str, width: i32, fill: &str, in_front: bool, out: &mut String) -> 
 }
 
 fn replace((text, old, new): (&str, &str, &str), out: &mut String) -> Result<()> {
-    let mut rest = text;
-    while let Some((before, after)) = rest.split_once(old).filter(|_| !old.is_empty()) {
-        out.extend([before, new]);
-        check_text_size(out.len())?;
-        rest = after;
+    if old.is_empty() {
+        out.push_str(text);
+        return Ok(());
     }
-    out.push_str(rest);
+    for (index, part) in parts(text, old).enumerate() {
+        out.extend([if index > 0 { new } else { "" }, part]);
+        check_text_size(out.len())?;
+    }
     Ok(())
 }
 

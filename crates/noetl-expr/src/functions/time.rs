@@ -196,7 +196,7 @@ fn add_days(date: i32, days: i64) -> Result<i32> {
 
 /// Months first, keeping the day within its month, then days and time.
 #[inline]
-fn shift(mut at: i64, span: Span, sign: i64) -> Result<i64> {
+pub(super) fn shift(mut at: i64, span: Span, sign: i64) -> Result<i64> {
     if !is_finite(at) {
         return Ok(at);
     }

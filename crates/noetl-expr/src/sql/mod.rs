@@ -10,6 +10,7 @@ mod ambient;
 mod analyzer;
 mod bind;
 mod error;
+mod guard;
 mod lower;
 mod respell;
 mod session;

@@ -22,7 +22,10 @@ use datafusion::{
 use noetl_core::Result;
 use noetl_types::Type;
 
-use super::{aggregate, ambient, analyzer::PostgresTypes, error, rewrite_statement, udf};
+use super::{
+    aggregate, ambient, analyzer::PostgresTypes, error, guard::GuardingPlanner, rewrite_statement,
+    udf,
+};
 use crate::foreign;
 
 /// This rule takes any aggregate named `sum` for its own, and sums its sums as the same type.
@@ -57,6 +60,7 @@ pub fn session_state(runtime: Arc<RuntimeEnv>) -> SessionStateBuilder {
             Arc::new(TypeCoercion::new()),
         ])
         .with_optimizer_rules(optimizer)
+        .with_query_planner(Arc::new(GuardingPlanner))
 }
 
 /// Rewrites and plans a statement. The plan is not yet analysed.

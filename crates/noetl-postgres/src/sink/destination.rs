@@ -22,8 +22,6 @@ pub(super) enum Matching {
     Append { op: bool, epoch: bool },
     /// By these columns. `enforced` says that the table refuses a second row with a key.
     Key { columns: Vec<usize>, enforced: bool },
-    /// A retraction removes one equal row.
-    WholeRow,
 }
 
 pub(super) struct Destination {
@@ -97,7 +95,7 @@ impl Destination {
                     is_unique(connection, table, columns.iter().map(|c| names[*c])).await?;
                 Matching::Key { columns, enforced }
             }
-            (_, None) => Matching::WholeRow,
+            (_, None) => return Err(Error::invalid("`mode: upsert` needs a `primary_key`")),
         };
         connection.run("COMMIT").await?;
         Ok(Self {

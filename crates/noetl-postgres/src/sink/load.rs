@@ -73,12 +73,6 @@ impl<'a> Load<'a> {
             Matching::Append { op, epoch } => {
                 return self.append(connection, rows, *op, *epoch).await.map(|()| false);
             }
-            Matching::WholeRow if any_delete => {
-                return self.merge_whole_rows(connection, rows).await.map(|()| false);
-            }
-            Matching::WholeRow => {
-                return self.copy(connection, &table, rows, "", ["", ""]).await.map(|()| false);
-            }
             Matching::Key { columns, enforced } => (columns, *enforced),
         };
         let patterns = self.null_patterns(key, rows);
@@ -90,7 +84,7 @@ impl<'a> Load<'a> {
         if direct {
             return self.copy(connection, &table, rows, "", ["", ""]).await.map(|()| true);
         }
-        self.stage(connection, rows).await?;
+        self.stage(connection, key, rows).await?;
         let conditions: Vec<_> = patterns.iter().map(|nulls| self.condition(key, nulls)).collect();
         let inserted = self.merge(connection, key, &conditions, any_delete).await?;
         Ok(inserted == rows.len() as u64)
@@ -153,21 +147,6 @@ impl<'a> Load<'a> {
         Ok(inserted)
     }
 
-    async fn merge_whole_rows(&self, connection: &mut Connection, rows: &[usize]) -> Result<()> {
-        self.stage(connection, rows).await?;
-        let Destination { table, stage, columns, .. } = self.to;
-        let columns = columns.join(", ");
-        let sql = format!(
-            "DELETE FROM {table} WHERE ctid = ANY (ARRAY(SELECT place FROM (SELECT place, copies, \
-             row_number() OVER (PARTITION BY whole) AS nth \
-             FROM (SELECT ctid AS place, ROW({columns})::text AS whole FROM {table}) stored \
-             JOIN (SELECT ROW({columns})::text AS whole, count(*) AS copies FROM {stage} \
-             WHERE noetl_delete GROUP BY 1) retracted USING (whole)) matches WHERE nth <= copies)); \
-             INSERT INTO {table} ({columns}) SELECT {columns} FROM {stage} WHERE NOT noetl_delete"
-        );
-        connection.run(&sql).await.map(drop)
-    }
-
     async fn append(
         &self,
         connection: &mut Connection,
@@ -183,7 +162,12 @@ impl<'a> Load<'a> {
         self.copy(connection, &self.to.table.to_string(), rows, &labels, [&insert, &delete]).await
     }
 
-    async fn stage(&self, connection: &mut Connection, rows: &[usize]) -> Result<()> {
+    async fn stage(
+        &self,
+        connection: &mut Connection,
+        key: &[usize],
+        rows: &[usize],
+    ) -> Result<()> {
         let Destination { table, stage, columns, .. } = self.to;
         let sql = format!(
             "CREATE TEMP TABLE IF NOT EXISTS {stage} ON COMMIT DELETE ROWS AS SELECT {}, \
@@ -193,21 +177,11 @@ impl<'a> Load<'a> {
         connection.run(&sql).await?;
         self.copy(connection, stage, rows, ", noetl_delete", ["\tf", "\tt"]).await?;
         if rows.len() >= ANALYZED_ROWS {
-            connection.run(&format!("ANALYZE {stage} ({})", self.analyzed_columns())).await?;
+            let key = key.iter().map(|column| columns[*column].clone());
+            let analyzed = list(key.chain(["noetl_delete".to_owned()]));
+            connection.run(&format!("ANALYZE {stage} ({analyzed})")).await?;
         }
         Ok(())
-    }
-
-    fn analyzed_columns(&self) -> String {
-        let key = match &self.to.matching {
-            Matching::Key { columns, .. } => columns.as_slice(),
-            _ => &[],
-        };
-        list(
-            key.iter()
-                .map(|column| self.to.columns[*column].clone())
-                .chain(["noetl_delete".to_owned()]),
-        )
     }
 
     /// `endings` are the values of `more_columns` for an insert and for a delete.

@@ -78,6 +78,8 @@ fn config(target: &Target, mode: &str) -> Result<ClientConfig> {
         roots.add_parsable_certificates(certificates);
         roots
     });
+    // Deprecated only for lacking post-quantum key exchange; every TLS library here is built on it.
+    #[allow(deprecated)]
     let provider = Arc::new(crypto::ring::default_provider());
     let algorithms = provider.signature_verification_algorithms;
     let checks_name = mode == "verify-full" || target.get("sslrootcert") == Some("system");

@@ -1,0 +1,70 @@
+//! What no whole run can bring about at will: a repeated batch, and a writer that has been replaced.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int32Array, RecordBatch};
+use noetl_connect::{Delivery, Mode, Sink, SinkBatch, SinkSetup};
+use noetl_core::{Credential, Secret};
+use noetl_proto::Column;
+use noetl_testkit::Postgres;
+
+use crate::{names::TableName, sink::TableSink, wire::Target};
+
+fn appender(postgres: &Postgres) -> TableSink {
+    let setup = SinkSetup {
+        columns: vec![Column::new("id", "integer")],
+        key: None,
+        mode: Mode::Append,
+        delivery: Delivery::ExactlyOnce,
+        incarnation: "one".to_owned(),
+    };
+    let target = Target::parse(&Credential::Text(Secret::new(postgres.url()))).unwrap();
+    let pop = Some("INSERT INTO pops VALUES (:id)".to_owned());
+    TableSink::new(target, TableName::parse("log").unwrap(), setup, pop, false)
+}
+
+fn batch(epoch: u64) -> SinkBatch {
+    let ids: ArrayRef = Arc::new(Int32Array::from(vec![epoch as i32]));
+    let rows = RecordBatch::try_from_iter([("id", ids)]).unwrap();
+    SinkBatch { name: epoch.to_string(), epoch, weights: vec![1], pop: Some(rows.clone()), rows }
+}
+
+#[tokio::test]
+async fn rows_and_pop_commit_together_and_once() {
+    let postgres = Postgres::start();
+    postgres.psql("CREATE TABLE pops (id int CHECK (id < 4))");
+    let (mut old, mut new) = (appender(&postgres), appender(&postgres));
+    let first = batch(1);
+    tokio::try_join!(old.write(&first), new.write(&first)).unwrap();
+    new.write(&batch(3)).await.unwrap();
+    new.write(&batch(3)).await.unwrap();
+    old.write(&batch(2)).await.unwrap();
+
+    let refused = new.write(&batch(4)).await.unwrap_err();
+    assert!(
+        !refused.is_transient() && refused.message().starts_with("`pop`: row (4)"),
+        "{refused}"
+    );
+    assert_eq!(postgres.psql("TABLE log"), "1|insert|1\n3|insert|3");
+    assert_eq!(postgres.psql("TABLE pops"), "1\n3");
+
+    postgres.stop();
+    for _ in 0..2 {
+        assert!(old.write(&batch(5)).await.unwrap_err().is_transient());
+    }
+}
+
+#[test]
+fn table_names_are_read_as_sql_reads_them() {
+    for (written, sql) in [
+        ("Sales.Orders", r#""sales"."orders""#),
+        (r#""A.b"."c""d""#, r#""A.b"."c""d""#),
+        ("Order Lines", r#""Order Lines""#),
+        (r#"x"; DROP TABLE y; --"#, r#""x""; DROP TABLE y; --""#),
+    ] {
+        assert_eq!(TableName::parse(written).unwrap().to_string(), sql);
+    }
+    for refused in ["", "a.b.c", &"x".repeat(64)] {
+        assert!(TableName::parse(refused).is_err(), "{refused}");
+    }
+}
