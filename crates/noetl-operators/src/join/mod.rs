@@ -272,6 +272,7 @@ impl Operator for Join {
         for side in sides.iter_mut().filter(|side| side.wants_compaction()) {
             side.compact(&(0..self.keys.len() as u32).collect::<Vec<_>>());
         }
+        sides.iter_mut().filter(|side| side.is_rarely_read()).for_each(Side::evict_rows);
         Ok(())
     }
 

@@ -12,6 +12,9 @@ use crate::{
 };
 
 const END: u32 = u32::MAX;
+/// Appended rows that take more than this, and that few probes want, are not worth caching.
+const UNREAD_BYTES: usize = if cfg!(test) { 100 << 10 } else { 32 << 20 };
+const ROWS_PER_PROBE: usize = 256;
 
 /// A key's rows.
 #[derive(Clone, Copy)]
@@ -67,6 +70,8 @@ pub(super) struct Side {
     /// The appended rows before this entry are stored. A list starts with those that are not.
     pub(super) first_new: usize,
     pub(super) garbage: usize,
+    /// How many probes have wanted any of the rows since they were last evicted.
+    pub(super) probes: usize,
     /// The bytes of the longest row in memory.
     pub(super) widest: usize,
     scratch: Rows,
@@ -135,6 +140,7 @@ impl Side {
             dirty: Dirty::default(),
             first_new: 0,
             garbage: 0,
+            probes: 0,
             widest: 0,
             scratch: Rows::default(),
         }
@@ -359,7 +365,13 @@ impl Side {
         self.first_new = self.rows.entries.len();
     }
 
+    pub(super) fn is_rarely_read(&self) -> bool {
+        let rare = self.probes * ROWS_PER_PROBE < self.rows.entries.len();
+        rare && self.rows.are_appended() && self.row_bytes() > UNREAD_BYTES
+    }
+
     pub(super) fn evict_rows(&mut self) {
+        self.probes = 0;
         self.take_rows();
         (0..self.lists.len() as u32).for_each(|key| self.set_stored(key, self.total(key)));
     }

@@ -60,6 +60,7 @@ impl Side {
     pub(super) async fn load(&mut self, keys: &Groups, wanted: &[u32]) -> Result<()> {
         let mut prefix = Vec::new();
         for &key in wanted {
+            self.probes += usize::from(self.total(key) != 0);
             if self.lists[key as usize].loaded {
                 continue;
             }

@@ -94,3 +94,21 @@ async fn changing_one_row_of_a_huge_key_loads_only_its_partners() {
     assert_eq!((rig.emitted, rig.result().len()), (emitted + 1, 9999));
     assert!(rig.memory_bytes() < whole / 50);
 }
+
+#[tokio::test]
+async fn appended_rows_that_nothing_reads_leave_memory() {
+    let plan = Join {
+        left_keys: vec![0],
+        right_keys: vec![0],
+        output: vec![1],
+        left_append_only: true,
+        ..Join::default()
+    };
+    let mut rig = Rig::new(Op::Join(plan), &[&["bigint"; 2], &["bigint"]]).await;
+    rig.push(0, &(0..5000).map(|id| (row(&[id % 10, id]), 1)).collect::<Vec<_>>()).await;
+    let before = rig.memory_bytes();
+    rig.barrier().await;
+    assert!(rig.memory_bytes() < before / 10);
+    rig.push(1, &[(row(&[3]), 1)]).await;
+    assert_eq!(rig.result().len(), 500);
+}
