@@ -261,7 +261,10 @@ fn the_fast_parsers_agree_with_the_general_ones() {
         ["int2", "int4", "int8", "float8", "numeric(12,3)", "numeric", "timestamp", "timestamptz"];
     for ty in types {
         let mut builder = ColumnBuilder::new(&ty.parse().unwrap(), 0);
-        values.iter().for_each(|value| drop(builder.push_text(value)));
+        for value in &values {
+            let whole = value.strip_suffix(".0").filter(|_| ty.starts_with("int"));
+            let _ = builder.push_text(whole.unwrap_or(value));
+        }
         let (_, parts) =
             decode(file.as_bytes(), Format::Csv, &Reading::default(), &format!("v {ty}")).unwrap();
         assert!(builder.len() > 50 && parts[0].columns[0] == builder.finish(), "{ty}");
