@@ -46,7 +46,9 @@ def run(meta: Any, playbook: Path) -> int:
     watched = execution_pb2.ExecutionRequest(id=execution.id)
     *_, execution = executions.Watch(watched, metadata=AUTH)
     if execution.status != execution_pb2.EXECUTION_STATUS_COMPLETED:
-        sys.exit(f"execution {execution.id} did not complete: {execution.failure.message}")
+        sys.exit(
+            f"execution {execution.id} did not complete: {execution.failure.message}"
+        )
     for step in execution.steps:
         print(f"{step.name}: {step.rows_out} rows")
     return int(execution.id)
@@ -67,7 +69,9 @@ def main() -> None:
     meta, status = find_leader(sys.argv[1])
     execution = run(meta, Path(sys.argv[2]))
 
-    results = results_pb2_grpc.ResultsStub(grpc.insecure_channel(status.workers[0].worker.address))
+    results = results_pb2_grpc.ResultsStub(
+        grpc.insecure_channel(status.workers[0].worker.address)
+    )
     payload = os.urandom(5 * CHUNK_BYTES)
     stored = results.Put(put_messages(execution, payload), metadata=AUTH)
     chunks = results.Get(results_pb2.ResultRequest(ref=stored.ref), metadata=AUTH)

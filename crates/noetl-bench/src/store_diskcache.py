@@ -6,7 +6,7 @@ import statistics
 import sys
 import time
 
-import diskcache  # type: ignore
+import diskcache
 
 folder, megabytes, count = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 puts, gets, keys = [], [], []

@@ -131,24 +131,33 @@ impl Blobs {
         upload_now: bool,
     ) -> Result<(Fingerprint, Written<'_>)> {
         let (object, spill) = (new_object_name(), self.cache.spill());
+        if upload_now {
+            return self.stream_through(object, stream).await;
+        }
         let (mut draft, mut hasher) = (spill.create(&object), Hasher::new());
-        while !upload_now {
-            let Some(chunk) = stream.try_next().await? else {
-                let fingerprint = hasher.finish();
-                let pinned = self.backlog.expect(&fingerprint.sha256, &object);
-                draft.finish(Bytes::new(), pinned.file().to_owned()).await?;
-                return Ok((fingerprint, Written { object, pinned: Some(pinned) }));
-            };
+        while let Some(chunk) = stream.try_next().await? {
             if !spill.admits(hasher.bytes + chunk.len() as u64) {
-                stream = once(chunk).chain(stream).boxed();
-                break;
+                let mut whole = once(chunk).chain(stream).boxed();
+                if hasher.bytes > 0 {
+                    let spooled = tokio::fs::File::open(spill.path(&object)).await?;
+                    let spooled = verified(payload::read_file(spooled), hasher.finish().sha256);
+                    whole = spooled.chain(whole).boxed();
+                }
+                return self.stream_through(object, whole).await;
             }
             (hasher, draft) = tokio::try_join!(hasher.update(&chunk), draft.write(chunk.clone()))?;
         }
-        if hasher.bytes > 0 {
-            let spooled = payload::read_file(tokio::fs::File::open(spill.path(&object)).await?);
-            stream = verified(spooled, hasher.finish().sha256).chain(stream).boxed();
-        }
+        let fingerprint = hasher.finish();
+        let pinned = self.backlog.expect(&fingerprint.sha256, &object);
+        draft.finish(Bytes::new(), pinned.file().to_owned()).await?;
+        Ok((fingerprint, Written { object, pinned: Some(pinned) }))
+    }
+
+    async fn stream_through(
+        &self,
+        object: String,
+        stream: ByteStream,
+    ) -> Result<(Fingerprint, Written<'_>)> {
         let fingerprint =
             payload::upload_and_hash(&self.objects, &object_path(&object), stream).await?;
         Ok((fingerprint, Written { object, pinned: None }))

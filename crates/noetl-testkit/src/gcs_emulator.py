@@ -13,9 +13,9 @@ from types import SimpleNamespace
 from typing import Any
 from xml.sax.saxutils import escape
 
-from gcp_storage_emulator import server  # type: ignore
-from gcp_storage_emulator.exceptions import NotFound  # type: ignore
-from gcp_storage_emulator.handlers import objects  # type: ignore
+from gcp_storage_emulator import server
+from gcp_storage_emulator.exceptions import NotFound
+from gcp_storage_emulator.handlers import objects
 
 uploads: dict[str, dict[int, bytes]] = {}
 
@@ -26,7 +26,8 @@ def place(request: Any) -> tuple[str, str]:
 
 def body(request: Any) -> bytes:
     # The emulator's own reader would parse a JSON body.
-    return request._request_handler.rfile.read(int(request.get_header("Content-Length", 0)))
+    length = int(request.get_header("Content-Length", 0))
+    return bytes(request._request_handler.rfile.read(length))
 
 
 def describe(request: Any, response: Any, storage: Any) -> None:
@@ -43,7 +44,10 @@ def describe(request: Any, response: Any, storage: Any) -> None:
 
 def save(request: Any, response: Any, storage: Any, data: bytes) -> None:
     upload = SimpleNamespace(
-        get_header=request.get_header, base_url=request.base_url, params=request.params, data=data
+        get_header=request.get_header,
+        base_url=request.base_url,
+        params=request.params,
+        data=data,
     )
     objects.xml_upload(upload, response, storage)
     describe(request, response, storage)
@@ -75,12 +79,21 @@ def post(request: Any, response: Any, storage: Any) -> None:
     body(request)
     if "uploadId" in request.query:
         parts = uploads.pop(request.query["uploadId"][0])
-        save(request, response, storage, b"".join(parts[number] for number in sorted(parts)))
-        response.write_file(f"<Result><ETag>{response['ETag']}</ETag></Result>", "text/xml")
+        save(
+            request,
+            response,
+            storage,
+            b"".join(parts[number] for number in sorted(parts)),
+        )
+        response.write_file(
+            f"<Result><ETag>{response['ETag']}</ETag></Result>", "text/xml"
+        )
     else:
         upload = uuid.uuid4().hex
         uploads[upload] = {}
-        response.write_file(f"<Result><UploadId>{upload}</UploadId></Result>", "text/xml")
+        response.write_file(
+            f"<Result><UploadId>{upload}</UploadId></Result>", "text/xml"
+        )
 
 
 def delete(request: Any, response: Any, storage: Any) -> None:
@@ -95,11 +108,14 @@ def delete(request: Any, response: Any, storage: Any) -> None:
 
 def listing(request: Any, response: Any, storage: Any) -> None:
     prefix, delimiter, after = (
-        request.query.get(name, [""])[0] for name in ("prefix", "delimiter", "start-after")
+        request.query.get(name, [""])[0]
+        for name in ("prefix", "delimiter", "start-after")
     )
     found = storage.objects.get(request.params["bucket_name"], {})
     entries, folders = [], set()
-    for name in sorted(name for name in found if name.startswith(prefix) and name > after):
+    for name in sorted(
+        name for name in found if name.startswith(prefix) and name > after
+    ):
         if delimiter and delimiter in name[len(prefix) :]:
             folders.add(name[: name.index(delimiter, len(prefix)) + 1])
         else:
@@ -108,8 +124,13 @@ def listing(request: Any, response: Any, storage: Any) -> None:
                 f"<LastModified>{found[name]['updated']}</LastModified>"
                 f'<ETag>"{found[name]["md5Hash"]}"</ETag></Contents>'
             )
-    entries += [f"<CommonPrefixes><Prefix>{escape(f)}</Prefix></CommonPrefixes>" for f in folders]
-    response.write_file(f"<ListBucketResult>{''.join(entries)}</ListBucketResult>", "text/xml")
+    entries += [
+        f"<CommonPrefixes><Prefix>{escape(f)}</Prefix></CommonPrefixes>"
+        for f in folders
+    ]
+    response.write_file(
+        f"<ListBucketResult>{''.join(entries)}</ListBucketResult>", "text/xml"
+    )
 
 
 def head(handler: Any) -> None:
