@@ -1,8 +1,8 @@
 //! The console, in Chromium, driven over WebDriver.
 
-use std::process::Command;
+use std::{net::TcpStream, process::Command};
 
-use noetl_testkit::{Noetl, Process, free_port, http_status, program, wait_until};
+use noetl_testkit::{Noetl, Process, free_port, program, wait_until};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
@@ -26,7 +26,7 @@ impl Browser {
         let mut command = Command::new(program("chromedriver"));
         command.arg(format!("--port={port}"));
         let mut driver = Process::start(command, &noetl.dir().join("chromedriver.log"));
-        driver.wait_until("ChromeDriver", || http_status(port, "/status").is_some());
+        driver.wait_until("ChromeDriver", || TcpStream::connect(("127.0.0.1", port)).is_ok());
         let profile = format!("--user-data-dir={}", noetl.dir().join("profile").display());
         let mut arguments = vec![
             "--headless",
