@@ -96,7 +96,14 @@ impl Exporter<'_> {
                 extend(input, added.collect::<Result<Vec<_>>>()?)
             }
             Op::Filter(predicates) => input.filter(self.expr(&scalar::and(predicates.clone()))?),
-            Op::Join(kind, on) => self.join(input, *kind, inputs.remove(0).build()?, on),
+            Op::Join(kind, on) => {
+                let mut right = inputs.remove(0);
+                // DataFusion takes it that the right side of a mark join has a column.
+                if let (Kind::Mark(mark), true) = (kind, right.schema().fields().is_empty()) {
+                    right = extend(right, [(self.columns.twin(*mark), df::lit(true))])?;
+                }
+                self.join(input, *kind, right.build()?, on)
+            }
             Op::Aggregate { group, calls } => {
                 let call = |(id, call): &(Id, AggregateCall)| {
                     Ok(self.aggregate(call, &rel.inputs[0], input.schema())?.alias(name(*id)))
@@ -177,7 +184,9 @@ impl Exporter<'_> {
             "single_value" => Arc::new(single_value(arguments[0].get_type(schema)?)),
             name => self.state.udaf(name)?,
         };
-        let (filter, order) = (call.filter.map(|id| Box::new(column(id))), sorts(&call.order));
+        let mut order = call.order.clone();
+        order.retain(|key| constant(input, key.column).is_none());
+        let (filter, order) = (call.filter.map(|id| Box::new(column(id))), sorts(&order));
         let call =
             AggregateFunction::new_udf(function, arguments, call.distinct, filter, order, None);
         Ok(df::Expr::AggregateFunction(call))

@@ -31,7 +31,7 @@ use crate::{
 const OPAQUE: char = '#';
 
 /// Flattens every subquery of a plan whose parameters are bound, and mends EXCEPT ALL, INTERSECT
-/// ALL and outer joins with USING. A plan with none of these comes back as it was.
+/// ALL, DISTINCT ON and outer joins with USING. A plan with none of these comes back as it was.
 pub fn correct_plan(plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
     with_deep_stack(|| {
         if !needs_import(&plan) {
@@ -72,7 +72,9 @@ fn has_expr(plan: &LogicalPlan, test: &dyn Fn(&df::Expr) -> bool) -> bool {
 
 pub(crate) fn needs_import(plan: &LogicalPlan) -> bool {
     let is_misread = |node: &LogicalPlan| {
-        let LogicalPlan::Join(join) = node else { return false };
+        let LogicalPlan::Join(join) = node else {
+            return matches!(node, LogicalPlan::Distinct(Distinct::On(_)));
+        };
         let is_bag_operation = join.null_equality == NullEquality::NullEqualsNull
             && !matches!(*join.left, LogicalPlan::Distinct(Distinct::All(_)));
         let is_outer = matches!(join.join_type, JoinType::Left | JoinType::Right | JoinType::Full);

@@ -103,7 +103,10 @@ impl Importer {
             let column = self.bind(&sort.expr, at)?;
             Ok(SortKey { column, descending: !sort.asc, nulls_first: sort.nulls_first })
         };
-        sorts.iter().map(key).collect()
+        let mut keys = sorts.iter().map(key).collect::<Result<Vec<_>>>()?;
+        let mut seen = Ids::new();
+        keys.retain(|key| seen.insert(key.column));
+        Ok(keys)
     }
 
     /// Plain terms go first, so that subqueries are joined to the rows that pass them.

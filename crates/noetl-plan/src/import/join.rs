@@ -31,10 +31,12 @@ fn is_lateral(plan: &LogicalPlan) -> bool {
 impl Importer {
     pub(super) fn join(&mut self, join: &df::Join) -> Result<Bound> {
         let mut left = self.plan(&join.left)?;
-        let depth = self.outer.len();
-        self.outer.extend(is_lateral(&join.right).then(|| left.scope.clone()));
+        // DataFusion leaves a LATERAL unmarked if only its own subqueries refer to the left side.
+        // So the left side is always in scope, but unmarked it comes last.
+        let place = if is_lateral(&join.right) { self.outer.len() } else { 0 };
+        self.outer.insert(place, left.scope.clone());
         let right = self.plan(&join.right);
-        self.outer.truncate(depth);
+        self.outer.remove(place);
         let mut right = right?;
 
         let mut keys = Vec::new();

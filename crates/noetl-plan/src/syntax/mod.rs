@@ -7,6 +7,7 @@ mod limits;
 mod names;
 mod order;
 mod rewrite;
+mod shorthand;
 mod template;
 mod using;
 mod walk;

@@ -10,6 +10,7 @@ use super::{
     grouping::spell_out_groups,
     names::{last_part, name_columns, plain_argument},
     order::{array_of_rows, fetch_as_limit, resolve_order},
+    shorthand::Shorthands,
     template::{alias, derived, expr_like, parser, query_like, unsupported},
     using::mark_unmerged,
     walk::{Part, walk},
@@ -27,6 +28,7 @@ pub(super) fn rewrite(statement: &mut Statement) -> Result<()> {
         }
         Part::Select(select) => {
             name_columns(select);
+            Shorthands::of(select)?.spell_out(select)?;
             spell_out_groups(select)
         }
         Part::Table(table) => rewrite_table(table),

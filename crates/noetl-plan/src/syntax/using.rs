@@ -1,7 +1,9 @@
-//! Keeps each side's own column within reach after an outer join with USING or NATURAL.
+//! Joins with USING or NATURAL: what the merged column is called, and each side's own.
+
+use std::collections::HashMap;
 
 use datafusion::sql::sqlparser::ast::{
-    Expr, JoinConstraint, JoinOperator, Query, SetExpr, TableFactor, TableWithJoins,
+    Expr, Ident, Join, JoinConstraint, JoinOperator, Query, SetExpr, TableFactor, TableWithJoins,
 };
 use noetl_core::Result;
 
@@ -64,30 +66,61 @@ fn merged_in_body(body: &SetExpr, merged: &mut Vec<Merged>) {
 }
 
 fn merged_in_from(from: &TableWithJoins, merged: &mut Vec<Merged>) {
-    for table in from.joins.iter().map(|join| &join.relation).chain([&from.relation]) {
-        if let TableFactor::NestedJoin { table_with_joins, .. } = table {
-            merged_in_from(table_with_joins, merged);
-        }
-    }
+    nested(from).for_each(|inner| merged_in_from(inner, merged));
     for join in &from.joins {
-        let (constraint, pads_left, pads_right) = match &join.join_operator {
-            JoinOperator::Left(on) | JoinOperator::LeftOuter(on) => (on, false, true),
-            JoinOperator::Right(on) | JoinOperator::RightOuter(on) => (on, true, false),
-            JoinOperator::FullOuter(on) => (on, true, true),
-            _ => continue,
-        };
-        let right = match &join.relation {
-            TableFactor::Table { alias: Some(alias), .. }
-            | TableFactor::Derived { alias: Some(alias), .. } => Some(folded(&alias.name)),
-            TableFactor::Table { name, .. } => Some(last_part(name)),
-            _ => None,
-        };
+        let Some((constraint, pads_left, pads_right)) = shape(join) else { continue };
+        let right = table_name(&join.relation).map(folded);
         let columns = match constraint {
             JoinConstraint::Using(columns) => columns.iter().map(last_part).map(Some).collect(),
             JoinConstraint::Natural => vec![None],
             _ => Vec::new(),
         };
         let merge = |column| Merged { column, right: right.clone(), pads_left, pads_right };
-        merged.extend(columns.into_iter().map(merge));
+        merged.extend(columns.into_iter().filter(|_| pads_left || pads_right).map(merge));
+    }
+}
+
+/// For each column of a USING list, a table that has it. The importer gives every such table's
+/// column the merged value.
+pub(super) fn using_tables(from: &[TableWithJoins]) -> HashMap<String, Ident> {
+    let mut tables = HashMap::new();
+    for from in from {
+        for (position, join) in from.joins.iter().enumerate().rev() {
+            let left = table_name(&from.relation).filter(|_| position == 0);
+            if let Some((JoinConstraint::Using(columns), ..)) = shape(join)
+                && let Some(table) = left.or(table_name(&join.relation))
+            {
+                tables.extend(columns.iter().map(|column| (last_part(column), table.clone())));
+            }
+        }
+    }
+    tables
+}
+
+fn nested(from: &TableWithJoins) -> impl Iterator<Item = &TableWithJoins> {
+    let tables = from.joins.iter().map(|join| &join.relation).chain([&from.relation]);
+    tables.filter_map(|table| match table {
+        TableFactor::NestedJoin { table_with_joins, .. } => Some(table_with_joins.as_ref()),
+        _ => None,
+    })
+}
+
+/// The join's condition, and whether it pads its left and its right side with NULLs.
+fn shape(join: &Join) -> Option<(&JoinConstraint, bool, bool)> {
+    match &join.join_operator {
+        JoinOperator::Join(on) | JoinOperator::Inner(on) => Some((on, false, false)),
+        JoinOperator::Left(on) | JoinOperator::LeftOuter(on) => Some((on, false, true)),
+        JoinOperator::Right(on) | JoinOperator::RightOuter(on) => Some((on, true, false)),
+        JoinOperator::FullOuter(on) => Some((on, true, true)),
+        _ => None,
+    }
+}
+
+fn table_name(table: &TableFactor) -> Option<&Ident> {
+    match table {
+        TableFactor::Table { alias: Some(alias), .. }
+        | TableFactor::Derived { alias: Some(alias), .. } => Some(&alias.name),
+        TableFactor::Table { name, .. } => name.0.last()?.as_ident(),
+        _ => None,
     }
 }

@@ -5,7 +5,7 @@ use datafusion::{
     sql::parser::Statement,
 };
 use noetl_core::Result;
-use noetl_types::ColumnWriter;
+use noetl_types::{ColumnWriter, Type};
 
 use crate::{correct_plan, functions, parse, rewrite_statement};
 
@@ -28,6 +28,7 @@ async fn run(query: &str) -> Result<String> {
         for row in 0..batch.num_rows() {
             let mut values = Vec::new();
             for column in batch.columns() {
+                let column = noetl_types::cast(column, &Type::from_arrow(column.data_type())?)?;
                 let writer = ColumnWriter::new(column.as_ref())?;
                 values.push(writer.string(row).unwrap_or_else(|| "-".to_owned()));
             }
@@ -78,6 +79,18 @@ async fn ad_hoc_queries_mean_what_they_do_in_postgres() {
             "1 5 1; - - 1",
         ),
         ("SELECT 1 FROM r GROUP BY ()", "1"),
+        ("SELECT rank() OVER (p ORDER BY w) FROM r WINDOW p AS (PARTITION BY k) ORDER BY w", "1; 1; 2; 1"),
+        ("SELECT DISTINCT k + 1 FROM l JOIN r USING (k) WHERE k > 0", "2"),
+        ("SELECT k, l.k FROM l RIGHT JOIN r USING (k) WHERE k > 1 ORDER BY k + w", "3 -; 3 -"),
+        ("SELECT DISTINCT k FROM l FULL JOIN r USING (k) FULL JOIN r s USING (k) ORDER BY k", "1; 2; 3; -"),
+        ("SELECT DISTINCT ON (k) k, w FROM l JOIN r USING (k) ORDER BY k, w", "1 5"),
+        (
+            "SELECT n FROM r, LATERAL (SELECT (SELECT count(*) FROM (SELECT * FROM l WHERE l.k = r.k) m)
+             AS n) x WHERE w = 5",
+            "3",
+        ),
+        ("SELECT DISTINCT ON (k) w FROM r ORDER BY k, w, k", "5; 6; 8"),
+        ("SELECT EXISTS (SELECT 1 FROM r), EXISTS (SELECT 1 FROM r WHERE w > 9) AS b", "t f"),
         ("SELECT ARRAY(SELECT w FROM r ORDER BY k DESC, w)", "{8,6,7,5}"),
         ("SELECT ARRAY(SELECT w FROM r ORDER BY w % 2, w DESC LIMIT 3)", "{8,6,7}"),
         ("SELECT ARRAY(SELECT w FROM r WHERE w > 9)", "{}"),
