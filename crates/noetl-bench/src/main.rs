@@ -8,6 +8,7 @@ mod measure;
 mod memory;
 mod nexmark;
 mod pft;
+mod postgres;
 mod store;
 mod update;
 
@@ -28,6 +29,7 @@ enum Benchmark {
     Nexmark(nexmark::Options),
     Update(update::Options),
     Pft(pft::Options),
+    Postgres(postgres::Options),
     /// The result store and its disk cache, against plain files
     Store(store::Options),
 }
@@ -43,6 +45,7 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Nexmark(options) => nexmark::run(&options),
         Benchmark::Update(options) => update::run(&options),
         Benchmark::Pft(options) => pft::run(&options),
+        Benchmark::Postgres(options) => postgres::run(&options),
         Benchmark::Store(options) => store::run(&options),
     }
 }

@@ -15,6 +15,9 @@ use super::{arithmetic::checked_float, fault};
 use crate::{call::Call, registry::Registry};
 
 type Real = fn(f64) -> f64;
+type Partial = fn(f64) -> Result<f64>;
+/// Whether the digits that are cut off, out of a unit, move the rest away from zero.
+type Rounding = fn(i256, i256) -> bool;
 
 /// Whole powers up to this are exact. Others are computed as doubles.
 const EXACT_POWERS: i64 = 300;
@@ -51,7 +54,7 @@ pub(super) fn register(registry: &mut Registry) {
     registry
         .fixed("atan2", &[Float8, Float8], Float8, |c| c.map(|(y, x): (f64, f64)| Ok(y.atan2(x))));
 
-    let partial: [(&str, fn(f64) -> Result<f64>); 3] = [
+    let partial: [(&str, Partial); 3] = [
         ("exp", |x| checked_float(x.exp(), x.is_finite(), x.is_infinite())),
         ("ln", |x| logarithm(x, f64::ln)),
         ("log,log10", |x| logarithm(x, f64::log10)),
@@ -86,8 +89,7 @@ pub(super) fn register(registry: &mut Registry) {
         c.map(|x: i256| numeric::from_scaled(x.signum(), 0))
     });
 
-    // Each says whether the digits that are cut off, out of a unit, move the rest away from zero.
-    let roundings: [(&str, fn(i256, i256) -> bool); 4] = [
+    let roundings: [(&str, Rounding); 4] = [
         ("round", |cut, unit| cut.wrapping_abs() >= unit - cut.wrapping_abs()),
         ("trunc", |_, _| false),
         ("floor", |cut, _| cut.is_negative()),
@@ -120,7 +122,7 @@ fn float(value: i256) -> f64 {
     numeric::to_f64(value, NUMERIC_SCALE)
 }
 
-fn round(value: i256, places: i32, away: fn(i256, i256) -> bool) -> Result<i256> {
+fn round(value: i256, places: i32, away: Rounding) -> Result<i256> {
     let unit = match i32::from(NUMERIC_SCALE).saturating_sub(places) {
         ..=0 => return Ok(value),
         digits @ 1..=76 => wide_pow10(digits as u8),
