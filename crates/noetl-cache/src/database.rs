@@ -1,13 +1,13 @@
 //! A pool's RocksDB, laid out so that deleting a segment gives its disk space back at once.
 //!
-//! An entry is two records: `segment | 0 | key` holds the value's length, so that a restart reads
-//! no value, and `segment | 1 | key` holds the value, which goes to a blob file. A segment is one
-//! flush, and so one blob file, and RocksDB deletes a blob file when no key points into it.
-//! RocksDB checks the CRC of every block and blob that it reads.
+//! `segment | 0 | key` holds a value's length and CRC, so that a restart reads no value.
+//! `segment | 1 | key | n` holds its nth chunk, which goes to a blob file. A segment is one flush,
+//! and so one blob file, and RocksDB deletes a blob file when no key points into it.
 
 use std::path::Path;
 
 use bytes::Bytes;
+use crc32fast::Hasher;
 use noetl_core::{Error, KB, MB, Result};
 use noetl_proto::PoolStats;
 use rocksdb::{
@@ -22,6 +22,9 @@ const VALUE: u8 = 1;
 const PREFIX_BYTES: usize = 9;
 const LEVELS: usize = 7;
 const MIN_BLOB_BYTES: u64 = 256;
+/// RocksDB copies a value through buffers of its own. Small ones are reused, and stay in the CPU's
+/// cache.
+const CHUNK_BYTES: usize = 64 * KB as usize;
 
 pub(crate) struct Database(DB);
 
@@ -52,7 +55,6 @@ impl Database {
 
     /// Every entry with its value's length, oldest segment first.
     pub(crate) fn entries(&self) -> Result<Vec<(SegmentId, Key, u64)>> {
-        let damaged = || Error::corrupt("a record has an unknown shape");
         let mut entries = Vec::new();
         let mut segments = self.0.raw_iterator();
         segments.seek_to_first();
@@ -62,8 +64,8 @@ impl Database {
             lengths_only.set_iterate_upper_bound(record_key(segment, VALUE, &[]));
             let mut lengths = self.0.raw_iterator_opt(lengths_only);
             lengths.seek(first);
-            while let Some((key, length)) = lengths.item() {
-                let length = u64::from_be_bytes(length.try_into().map_err(|_| damaged())?);
+            while let Some((key, header)) = lengths.item() {
+                let (length, _) = parse_header(header)?;
                 entries.push((
                     segment,
                     key.get(PREFIX_BYTES..).ok_or_else(damaged)?.into(),
@@ -78,22 +80,45 @@ impl Database {
         Ok(entries)
     }
 
+    /// Checks the value against our own CRC: a portable build of RocksDB computes its CRC without
+    /// the CPU's help, which takes longer than all the rest of a read.
     pub(crate) fn get(&self, segment: SegmentId, key: &[u8]) -> Result<Option<Bytes>> {
-        let value = self.0.get_pinned(record_key(segment, VALUE, key)).map_err(failure)?;
-        Ok(value.map(|value| Bytes::copy_from_slice(&value)))
+        let Some((length, crc)) = self.header(segment, key)? else { return Ok(None) };
+        let (checked, mut unchecked) = (ReadOptions::default(), ReadOptions::default());
+        unchecked.set_verify_checksums(false);
+        let (mut value, mut hasher) = (Vec::with_capacity(length as usize), Hasher::new());
+        for chunk_key in chunk_keys(segment, key, length) {
+            // A checked miss just after the key has RocksDB check and cache the table block there.
+            self.0.get_pinned_opt([&chunk_key[..], &[0]].concat(), &checked).map_err(failure)?;
+            let chunk = self.0.get_pinned_opt(chunk_key, &unchecked).map_err(failure)?;
+            let Some(chunk) = chunk else { return Ok(None) };
+            hasher.update(&chunk);
+            value.extend_from_slice(&chunk);
+        }
+        if hasher.finalize() != crc || value.len() as u64 != length {
+            return Err(Error::corrupt("its checksum is wrong"));
+        }
+        Ok(Some(value.into()))
+    }
+
+    fn header(&self, segment: SegmentId, key: &[u8]) -> Result<Option<(u64, u32)>> {
+        let header = self.0.get_pinned(record_key(segment, LENGTH, key)).map_err(failure)?;
+        header.map(|header| parse_header(&header)).transpose()
     }
 
     pub(crate) fn put(&self, segment: SegmentId, key: &[u8], value: &[u8]) -> Result<()> {
-        let mut batch = WriteBatch::with_capacity_bytes(value.len() + 2 * key.len() + 128);
-        batch.put(record_key(segment, LENGTH, key), (value.len() as u64).to_be_bytes());
-        batch.put(record_key(segment, VALUE, key), value);
-        self.write(batch)
+        let (length, options) = (value.len() as u64, without_log());
+        let header = [&length.to_be_bytes()[..], &crc32fast::hash(value).to_be_bytes()].concat();
+        self.0.put_opt(record_key(segment, LENGTH, key), header, &options).map_err(failure)?;
+        let mut chunks = chunk_keys(segment, key, length).zip(value.chunks(CHUNK_BYTES));
+        chunks.try_for_each(|(key, chunk)| self.0.put_opt(key, chunk, &options)).map_err(failure)
     }
 
     pub(crate) fn delete(&self, segment: SegmentId, key: &[u8]) -> Result<()> {
+        let Some((length, _)) = self.header(segment, key)? else { return Ok(()) };
         let mut batch = WriteBatch::default();
         batch.delete(record_key(segment, LENGTH, key));
-        batch.delete(record_key(segment, VALUE, key));
+        chunk_keys(segment, key, length).for_each(|key| batch.delete(key));
         self.write(batch)
     }
 
@@ -135,10 +160,30 @@ impl Database {
     }
 
     fn write(&self, batch: WriteBatch) -> Result<()> {
-        let mut options = WriteOptions::default();
-        options.disable_wal(true);
-        self.0.write_opt(batch, &options).map_err(failure)
+        self.0.write_opt(batch, &without_log()).map_err(failure)
     }
+}
+
+fn without_log() -> WriteOptions {
+    let mut options = WriteOptions::default();
+    options.disable_wal(true);
+    options
+}
+
+/// A value's length and CRC.
+fn parse_header(header: &[u8]) -> Result<(u64, u32)> {
+    let (length, crc) = header.split_first_chunk().ok_or_else(damaged)?;
+    Ok((u64::from_be_bytes(*length), u32::from_be_bytes(crc.try_into().map_err(|_| damaged())?)))
+}
+
+fn damaged() -> Error {
+    Error::corrupt("a record has an unknown shape")
+}
+
+fn chunk_keys(segment: SegmentId, key: &[u8], length: u64) -> impl Iterator<Item = Vec<u8>> {
+    let prefix = record_key(segment, VALUE, key);
+    let chunks = 0..length.div_ceil(CHUNK_BYTES as u64) as u32;
+    chunks.map(move |number| [&prefix[..], &number.to_be_bytes()].concat())
 }
 
 fn record_key(segment: SegmentId, kind: u8, key: &[u8]) -> Vec<u8> {

@@ -14,6 +14,7 @@ use std::{
     path::{Path, PathBuf},
     pin::pin,
     sync::{Arc, atomic::Ordering::SeqCst},
+    thread,
     time::Duration,
 };
 
@@ -181,12 +182,22 @@ impl SpillWriter {
 
     fn commit(&mut self, last: &[u8], name: String) -> io::Result<()> {
         self.append(last)?;
-        self.file()?.sync_all()?;
-        if name != self.name {
-            fs::rename(self.spill.path(&self.name), self.spill.path(&name))?;
+        let (spill, keeps_name) = (self.spill.clone(), name == self.name);
+        let sync_folder = || File::open(&spill.0.dir)?.sync_all();
+        let file = self.file()?;
+        if keeps_name {
+            // Together, the two wait for the disk only once.
+            thread::scope(|scope| {
+                let folder = thread::Builder::new().spawn_scoped(scope, sync_folder)?;
+                file.sync_data()?;
+                folder.join().map_err(|_| io::Error::other("syncing the folder failed"))?
+            })?;
+        } else {
+            file.sync_data()?;
+            fs::rename(spill.path(&self.name), spill.path(&name))?;
             self.name.clone_from(&name);
+            sync_folder()?;
         }
-        File::open(&self.spill.0.dir)?.sync_all()?;
         self.file = None;
         let pin = Pin { pool: self.pin.pool.clone(), bytes: std::mem::take(&mut self.pin.bytes) };
         self.spill.0.pinned.lock().insert(name, pin);
