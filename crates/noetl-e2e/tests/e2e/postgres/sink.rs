@@ -1,6 +1,6 @@
 //! Upserts, appends, refusals and crashes of the PostgreSQL sink.
 
-use std::{thread, time::Duration};
+use std::{fs, thread, time::Duration};
 
 use noetl_testkit::wait_until;
 use rand::{Rng, SeedableRng, rngs::StdRng};
@@ -25,6 +25,8 @@ fn upserts_follow_null_keys_and_leave_other_rows_and_columns_alone() {
          INSERT INTO shared VALUES (1, 'stale', 0, 'mine'), (99, 'foreign', 0, 'mine')",
         "
 - {step: groups, kind: mv, upstream: kept, query: 'SELECT g, n % 2 AS odd, sum(id) AS ids FROM kept GROUP BY 1, 2'}
+- {step: all, kind: mv, upstream: kept, query: 'SELECT count(*) AS n FROM kept'}
+- {step: to_all, kind: sink, upstream: all, mode: upsert, tool: {kind: postgres, table: total}}
 - {step: to_groups, kind: sink, upstream: groups, tool: {kind: postgres, table: groups}}
 - {step: to_shared, kind: sink, upstream: kept, tool: {kind: postgres, table: shared}}",
     );
@@ -34,6 +36,7 @@ fn upserts_follow_null_keys_and_leave_other_rows_and_columns_alone() {
         "DELETE FROM items WHERE id > 1",
     ] {
         setup.change_and_run(change);
+        setup.assert_same("total", "(SELECT count(*) FROM items)");
         setup.assert_same("groups", "(SELECT g, n % 2, sum(id) FROM items GROUP BY 1, 2)");
     }
     assert_eq!(setup.psql("TABLE shared ORDER BY id"), "1|a|1|mine\n99|foreign|0|mine");
@@ -135,26 +138,30 @@ fn a_target_that_is_down_holds_up_no_barrier_and_loses_nothing() {
     let setup = Setup::new(
         "",
         "
-- {step: kept, kind: table, schema: [{id: int}], primary_key: [id]}
+- {step: file, kind: source, poll: 100ms, tool: {kind: file, path: 'in/*.csv'}}
+- {step: kept, kind: table, upstream: file, primary_key: [id]}
 - {step: out, kind: sink, upstream: kept, mode: append, delivery: exactly_once, tool: {kind: postgres, table: log}}",
     );
     let logged = |ids: &str| {
         setup.postgres.try_psql("SELECT array_agg(id ORDER BY id) FROM log").is_ok_and(|l| l == ids)
     };
+    let add = |id: u32| {
+        let draft = setup.noetl.write("in/draft", format!("id\n{id}\n"));
+        fs::rename(&draft, draft.with_file_name(format!("{id}.csv"))).unwrap();
+    };
+    add(1);
     let server = setup.noetl.serve();
     let remote =
         |arguments: &[&str]| setup.noetl.cli(&[arguments, &["--server", &server.address]].concat());
     remote(&["run", "p.yaml", "--follow", "--detach"]);
-    let insert = |id: u32| {
-        let sql = format!("INSERT INTO p.kept VALUES ({id})");
-        setup.noetl.try_cli(&["sql", &sql, "--server", &server.address]).code == 0
-    };
-    wait_until("the table", || insert(1));
     wait_until("the first row", || logged("{1}"));
 
     setup.postgres.stop();
-    assert!(insert(2) && insert(3));
-    assert_eq!(remote(&["sql", "SELECT count(*) AS n FROM p.kept", "--format", "csv"]), "n\n3\n");
+    for id in 2..=3 {
+        add(id);
+        let count = || remote(&["sql", "SELECT count(*) AS n FROM p.kept", "--format", "csv"]);
+        wait_until("the table to go on", || count() == format!("n\n{id}\n"));
+    }
     setup.postgres.restart();
     wait_until("the rows that waited", || logged("{1,2,3}"));
 }
