@@ -23,6 +23,8 @@ use crate::{Shared, metrics::METRICS};
 const RENEW_EVERY: Duration = Duration::from_secs(3);
 /// Tasks start no closer together than this, so that tiny runs gather into fewer merges.
 const LEAST_TASK_TIME: Duration = Duration::from_millis(200);
+/// A process that only loads is gone by then, and would have thrown the merge away.
+const AFTER_LOAD: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 const POOL_COMPACTION_LIMIT: Duration = Duration::from_secs(600);
 
@@ -112,7 +114,14 @@ async fn run(shared: &Shared, task: &CompactionTask) -> Result<()> {
 
 async fn perform(shared: &Shared, task: &CompactionTask) -> Result<Vec<Run>> {
     match &task.work {
-        Some(Work::Merge(merge)) => shared.state.merge(task.lease, merge).await,
+        Some(Work::Merge(merge)) => {
+            let first_load = merge.inputs.iter().all(|run| run.level == 0);
+            if first_load && bytes(&merge.inputs) > SMALL_MERGE_BYTES && !policy::is_overdue(merge)
+            {
+                sleep(AFTER_LOAD).await;
+            }
+            shared.state.merge(task.lease, merge).await
+        }
         Some(Work::CompactPool(pool)) => {
             let mut worker =
                 WorkerClient::new(shared.client.security().channel(&pool.worker_address)?);

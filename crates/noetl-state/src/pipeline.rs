@@ -78,7 +78,7 @@ impl PipelineState {
     pub fn advance(&self, snapshot: Snapshot, committed: Epoch) {
         let mut freed = Vec::new();
         let mut current = self.0.current.write();
-        let previous = std::mem::replace(&mut current.snapshot, snapshot);
+        let previous = std::mem::replace(&mut current.snapshot, snapshot.clone());
         current.segments.retain(|_, segments| {
             freed.extend(segments.extract_if(.., |segment| segment.epoch <= committed));
             !segments.is_empty()
@@ -86,7 +86,7 @@ impl PipelineState {
         current.buffered_bytes -= freed.iter().map(|s| s.memory_bytes()).sum::<usize>();
         // Freeing memory and releasing a pin need not hold readers up.
         drop(current);
-        drop((freed, previous));
+        previous.forget_replaced(&snapshot);
     }
 
     /// The memory taken by writes that are not committed yet.

@@ -2,7 +2,7 @@
 
 use std::{
     any::Any,
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::{
         Arc, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -135,6 +135,16 @@ impl Snapshot {
     pub fn stored_bytes(&self, table: TableId) -> u64 {
         let tables = self.0.runs.iter().flat_map(|run| &run.tables);
         tables.filter(|stored| stored.table == table).map(|stored| stored.bytes).sum()
+    }
+
+    /// Frees the memory cache's copies of the runs that a later snapshot no longer has.
+    pub(crate) fn forget_replaced(&self, later: &Self) {
+        let id = |run: &Run| [run.lease, run.sequence];
+        let kept: HashSet<_> = later.0.runs.iter().map(id).collect();
+        let gone: HashSet<_> = self.0.runs.iter().map(id).filter(|id| !kept.contains(id)).collect();
+        if !gone.is_empty() {
+            self.0.store.0.memory.retain(|part, _| !gone.contains(&[part[0], part[1]]));
+        }
     }
 
     pub(crate) fn store(&self) -> &StateStore {

@@ -134,6 +134,15 @@ async fn an_unknown_version_is_refused_by_readers_and_merges() {
 }
 
 #[tokio::test]
+async fn replaced_runs_leave_the_memory_cache() {
+    let mut rig = rig_with(&pairs(0..5, 8)).await;
+    scan(&rig.snapshot_in(&rig.store), 4).await.unwrap();
+    assert!(rig.store.memory_bytes() > 0);
+    rig.merge(0..1, keeping(&[1])).await;
+    assert_eq!(rig.store.memory_bytes(), 0);
+}
+
+#[tokio::test]
 async fn a_cursor_holds_its_snapshots_pin() {
     let rig = rig_with(&pairs(0..5, 8)).await;
     let pin = Arc::new(());
