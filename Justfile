@@ -43,3 +43,7 @@ dist:
 # Create a kind cluster, build the image and install the chart
 kind *arguments:
     deploy/kind/up "$@"
+
+# Run the long fault campaign
+chaos faults="200":
+    CHAOS_FAULTS={{faults}} ci/dev test chaos:: --nocapture

@@ -109,7 +109,7 @@ impl Actor {
     async fn next_work(&mut self) -> Work {
         while self.produced_in_epoch
             && !self.holds_barrier()
-            && self.memory.is_spent(self.state.buffered_bytes() as usize)
+            && self.memory.is_spent(self.state.buffered_bytes())
         {
             self.signals.request_barrier();
             let received = poll_fn(|context| self.poll_inlets(context));

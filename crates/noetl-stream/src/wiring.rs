@@ -19,12 +19,15 @@ pub struct RemoteEdges {
     pub incoming: HashMap<Edge, Sender<Message>>,
 }
 
+/// A channel, with the input that it feeds.
+type Feeder = (usize, Receiver<Message>);
+
 #[derive(Default)]
 pub(crate) struct Wiring {
     /// By sending node and slot.
     pub(crate) exchanges: HashMap<(u64, usize), Vec<Exchange>>,
-    /// By receiving node and slot, each with the input that it feeds.
-    pub(crate) receivers: HashMap<(u64, usize), Vec<(usize, Receiver<Message>)>>,
+    /// By receiving node and slot.
+    pub(crate) receivers: HashMap<(u64, usize), Vec<Feeder>>,
     pub(crate) remote: RemoteEdges,
 }
 

@@ -207,7 +207,8 @@ async fn expire_if_abandoned(shared: &Shared, id: u64, tap: &Tap) -> Result<()> 
     let idle_micros = now_micros() - i64::from_be_bytes(*seen);
     if idle_micros > ABANDONED.as_micros() as i64 || tap.log.backlog_bytes > MAX_BACKLOG_BYTES {
         catalog::edit(shared, |edit, _| {
-            Ok(edit.remove_steps(|_, step| tap::subscription(step) == Some(id)))
+            edit.remove_steps(|_, step| tap::subscription(step) == Some(id));
+            Ok(())
         })
         .await?;
         shared

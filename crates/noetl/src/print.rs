@@ -1,10 +1,6 @@
 //! Printing a step's rows after a run, in an order that is the same every time.
 
-use datafusion::sql::sqlparser::{
-    ast::{Expr, OrderByKind, Statement, Value},
-    dialect::PostgreSqlDialect,
-    parser::Parser,
-};
+use datafusion::sql::sqlparser::ast::{Expr, OrderByKind, Statement, Value};
 use noetl_core::{Error, Result};
 use noetl_playbook::{Playbook, StepKind as Written};
 use noetl_proto::{Column, Layout, ListPipelinesRequest, Step, StepKind};
@@ -78,8 +74,7 @@ fn select(pipeline: &str, step: &Step) -> String {
 
 /// The query's `ORDER BY`, if it names only output columns.
 fn written_order(query: &str, columns: &[&Column]) -> Option<Vec<String>> {
-    let Statement::Query(query) = Parser::parse_sql(&PostgreSqlDialect {}, query).ok()?.pop()?
-    else {
+    let Statement::Query(query) = noetl_plan::parse(query).ok()?.pop()? else {
         return None;
     };
     let OrderByKind::Expressions(keys) = query.order_by?.kind else { return None };

@@ -35,7 +35,7 @@ fn every_playbook_in_the_manual_and_the_examples_is_valid() {
         let blocks = code_blocks(&fs::read_to_string(&page).unwrap(), "yaml");
         // Helm values that hold a playbook are not one.
         let is_playbook = |block: &&String| {
-            block.lines().any(|line| line == "workflow:") || block.starts_with("- step:")
+            block.lines().any(|line| line == "workflow:") || block.starts_with("- ")
         };
         for block in blocks.iter().filter(is_playbook) {
             let name = format!("{}_{}.yaml", page.file_stem().unwrap().display(), playbooks.len());

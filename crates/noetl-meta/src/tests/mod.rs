@@ -76,7 +76,8 @@ fn request() -> SubmitRequest {
 /// Does what a driver does, up to starting the read.
 async fn start_execution(client: &Client) -> DriverLease {
     let execution = client.submit(request()).await.unwrap().execution.unwrap();
-    let lease = Some(DriverLease { execution: execution.id, lease: execution.driver_lease });
+    let granted = DriverLease { execution: execution.id, lease: execution.driver_lease };
+    let lease = Some(granted);
     let stored = client.list_pipelines(ListPipelinesRequest {}).await.unwrap().pipelines;
     let revision = stored.iter().find(|p| p.id == PIPELINE).map_or(0, |p| p.revision);
     let put = vec![Pipeline { revision, ..playbook_pipeline() }];
@@ -85,7 +86,7 @@ async fn start_execution(client: &Client) -> DriverLease {
         .drive(DriveRequest { lease, start_reads: vec![READ], ..Default::default() })
         .await
         .unwrap();
-    lease.unwrap()
+    granted
 }
 
 async fn put(
