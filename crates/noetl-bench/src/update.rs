@@ -83,9 +83,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     );
     println!("|---|---|--:|--:|--:|--:|--:|");
     for case in cases() {
-        let small = runtime.block_on(costs(&case, small, updates))?;
-        let large = runtime.block_on(costs(&case, large, updates))?;
-        for ((state, small), large) in ["in memory", "in runs"].iter().zip(small).zip(large) {
+        let costs = runtime.block_on(costs(&case, [small, large], updates))?;
+        for (state, [small, large]) in ["in memory", "in runs"].iter().zip(costs) {
             let ratio = large.micros / small.micros;
             print!(
                 "| {} | {state} | {:.1} | {:.1} | {ratio:.2} ",
@@ -157,46 +156,78 @@ fn columns(ids: &[i64], values: &[i64]) -> Vec<ArrayRef> {
         .into()
 }
 
-/// With the state in memory, and with it in runs.
-async fn costs(case: &Case, rows: i64, updates: i64) -> Result<[Cost; 2]> {
-    let (store, mut tree) =
-        (StateStore::new(Arc::new(InMemory::new()), None, 512 * MB), Tree::default());
-    let mut loaded = Deployment::new(case, &store, &tree, 0)?;
-    if matches!(case.op, Op::Join(_)) {
-        loaded.insert(1, 0..rows / ROWS_PER_KEY + 1).await?;
-    }
-    for part in 0..LOAD_EPOCHS {
-        loaded.insert(0, rows * part / LOAD_EPOCHS..rows * (part + 1) / LOAD_EPOCHS).await?;
-        loaded.barrier(&mut Vec::new()).await?;
-        tree.runs.splice(0..0, loaded.state.upload(loaded.epoch).await?);
-        loaded.state.advance(store.snapshot(0, tree.clone(), Arc::new(())), loaded.epoch);
-    }
+/// An operator with its rows loaded, and the rows to update.
+struct Loaded {
+    store: StateStore,
+    tree: Tree,
+    running: Deployment,
+    rows: i64,
+    ids: Vec<i64>,
+}
 
-    let (mut random, stride) = (StdRng::seed_from_u64(1), rows / updates);
-    let mut ids: Vec<i64> =
-        (0..updates).map(|update| update * stride + random.random_range(0..stride)).collect();
-    rand::seq::SliceRandom::shuffle(&mut ids[..], &mut random);
-    let reads = || store.read_stats().iter().map(|stats| stats.lookups).sum::<u64>();
-    let cost = |mut times: Vec<f64>, reads: u64| {
-        times.sort_by(f64::total_cmp);
-        Cost { micros: times[times.len() / 2], reads: reads as f64 / updates as f64 }
-    };
-
-    let (mut times, before) = (Vec::new(), reads());
-    for (least, random) in (0..).zip(&ids) {
-        times.push(loaded.update(if case.of_least { least } else { *random }, rows + least).await?);
-    }
-    let in_memory = cost(times, reads() - before);
-
-    // Each update starts from the same runs. The first pass brings their blocks into the cache.
-    let mut in_runs = in_memory;
-    for _pass in 0..2 {
-        let (mut times, before) = (Vec::new(), reads());
-        for random in &ids {
-            let mut recovered = Deployment::new(case, &store, &tree, loaded.epoch)?;
-            times.push(recovered.update(if case.of_least { 0 } else { *random }, rows).await?);
+impl Loaded {
+    async fn new(case: &Case, rows: i64, updates: i64) -> Result<Self> {
+        let store = StateStore::new(Arc::new(InMemory::new()), None, 512 * MB);
+        let mut tree = Tree::default();
+        let mut running = Deployment::new(case, &store, &tree, 0)?;
+        if matches!(case.op, Op::Join(_)) {
+            running.insert(1, 0..rows / ROWS_PER_KEY + 1).await?;
         }
-        in_runs = cost(times, reads() - before);
+        for part in 0..LOAD_EPOCHS {
+            running.insert(0, rows * part / LOAD_EPOCHS..rows * (part + 1) / LOAD_EPOCHS).await?;
+            running.barrier(&mut Vec::new()).await?;
+            tree.runs.splice(0..0, running.state.upload(running.epoch).await?);
+            running.state.advance(store.snapshot(0, tree.clone(), Arc::new(())), running.epoch);
+        }
+        let (mut random, stride) = (StdRng::seed_from_u64(1), rows / updates);
+        let mut ids: Vec<i64> =
+            (0..updates).map(|update| update * stride + random.random_range(0..stride)).collect();
+        rand::seq::SliceRandom::shuffle(&mut ids[..], &mut random);
+        Ok(Self { store, tree, running, rows, ids })
     }
-    Ok([in_memory, in_runs])
+
+    fn reads(&self) -> u64 {
+        self.store.read_stats().iter().map(|stats| stats.lookups).sum()
+    }
+
+    /// On a `recovered` operator, each update starts from the same runs.
+    async fn update(&mut self, case: &Case, number: i64, recovered: bool) -> Result<f64> {
+        let random = self.ids[number as usize];
+        if recovered {
+            let mut fresh = Deployment::new(case, &self.store, &self.tree, self.running.epoch)?;
+            return fresh.update(if case.of_least { 0 } else { random }, self.rows).await;
+        }
+        self.running.update(if case.of_least { number } else { random }, self.rows + number).await
+    }
+}
+
+/// Both sizes' costs with the state in memory, and with it in runs.
+async fn costs(case: &Case, sizes: [i64; 2], updates: i64) -> Result<[[Cost; 2]; 2]> {
+    let small = Loaded::new(case, sizes[0], updates).await?;
+    let mut both = [small, Loaded::new(case, sizes[1], updates).await?];
+    let in_memory = pass(case, &mut both, updates, false).await?;
+    // The first pass over the runs brings their blocks into the cache.
+    pass(case, &mut both, updates, true).await?;
+    Ok([in_memory, pass(case, &mut both, updates, true).await?])
+}
+
+/// The sizes take turns, so that a noisy moment does not fall on one of them alone.
+async fn pass(
+    case: &Case,
+    both: &mut [Loaded; 2],
+    updates: i64,
+    recovered: bool,
+) -> Result<[Cost; 2]> {
+    let before = both.each_ref().map(Loaded::reads);
+    let mut times = [Vec::new(), Vec::new()];
+    for number in 0..updates {
+        for (loaded, times) in both.iter_mut().zip(&mut times) {
+            times.push(loaded.update(case, number, recovered).await?);
+        }
+    }
+    Ok([0, 1].map(|size| {
+        times[size].sort_by(f64::total_cmp);
+        let reads = (both[size].reads() - before[size]) as f64 / updates as f64;
+        Cost { micros: times[size][times[size].len() / 2], reads }
+    }))
 }

@@ -63,6 +63,11 @@ pub(crate) async fn find(view: &View, keys: &Rows) -> Result<Found> {
 }
 
 pub(crate) async fn indexes(snapshot: &Snapshot, runs: &[usize]) -> Result<Vec<Arc<Index>>> {
+    // Every read comes here, and a large table has many runs, so the usual case makes no futures.
+    let in_memory = runs.iter().map(|run| snapshot.reader(*run).index_in_memory());
+    if let Some(indexes) = in_memory.collect() {
+        return Ok(indexes);
+    }
     let reads: Vec<_> = runs.iter().map(|run| snapshot.reader(*run).index()).collect();
     stream::iter(reads).buffered(CONCURRENT_INDEXES).try_collect().await
 }

@@ -74,6 +74,13 @@ impl RunReader<'_> {
         }
     }
 
+    pub(crate) fn index_in_memory(self) -> Option<Arc<Index>> {
+        match self.store.memory.get(&part_id(self.run, self.run.index_offset))? {
+            Cached::Index(index) => Some(index),
+            _ => None,
+        }
+    }
+
     pub(crate) async fn directory(self, section: &Section) -> Result<Arc<Directory>> {
         let parse = |bytes: &[u8]| Ok(Cached::Directory(Arc::new(Directory::parse(bytes)?)));
         match self.metadata(section.directory(), parse).await? {
