@@ -111,12 +111,22 @@ impl RunReader<'_> {
 
     /// Gives the disk cache the parts that it wants for this run's level.
     pub(crate) async fn refill(self, disk: &DiskCache) -> Result<()> {
-        let data = disk.refills(Pool::Data, self.run.level);
-        if !data && !disk.refills(Pool::Meta, self.run.level) {
+        let [meta, data] = [Pool::Meta, Pool::Data].map(|pool| disk.refills(pool, self.run.level));
+        if !meta && !data {
             return Ok(());
         }
-        for section in &self.index().await?.sections {
-            let directory = self.directory(section).await?;
+        // Straight from the object store: asking the cache for a new run would only count misses.
+        let load = |extent: Range<u64>| async move {
+            let bytes = self.fetch(slice::from_ref(&extent)).await?.remove(0);
+            if meta {
+                disk.insert(Pool::Meta, &disk_key(self.run, extent.start), bytes.clone()).await;
+            }
+            Ok::<_, Error>(bytes)
+        };
+        let index = Index::parse(&load(self.run.index_offset..self.run.bytes).await?);
+        for section in &index.map_err(|error| self.placed(error))?.sections {
+            let directory = Directory::parse(&load(section.directory()).await?);
+            let directory = directory.map_err(|error| self.placed(error))?;
             if data && !section.uncached {
                 let extents: Vec<_> = directory.blocks.iter().map(|block| block.extent()).collect();
                 for (extent, bytes) in extents.iter().zip(self.fetch(&extents).await?) {

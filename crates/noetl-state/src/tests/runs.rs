@@ -165,7 +165,10 @@ async fn uploads_and_refills_reach_the_disk_cache_unless_the_table_is_uncached()
     for refilled in [false, true] {
         if refilled {
             rig.merge(0..1, keeping(&[1, 2])).await;
+            let pool_misses = || disk.stats().iter().map(|pool| pool.misses).sum::<u64>();
+            let before = pool_misses();
             rig.store.refill(1, &rig.runs).await.unwrap();
+            assert_eq!(pool_misses(), before, "a refill is not a miss");
         }
         disk.persist().await;
         let snapshot = rig.cold(Some(disk.clone()));
