@@ -52,7 +52,7 @@ tests:
     expect: {per_patient: []}
 "#;
 
-/// The snippets of the design note, as it prints them.
+/// One step of each kind, as a bare list.
 const DESIGN_NOTE: [&str; 2] = [
     "
 - step: facility_source
