@@ -52,8 +52,8 @@ tests:
     expect: {per_patient: []}
 "#;
 
-/// One step of each kind, as a bare list.
-const DESIGN_NOTE: [&str; 2] = [
+/// Two facility pipelines, as bare lists of steps.
+const FACILITY_STEPS: [&str; 2] = [
     "
 - step: facility_source
   kind: source
@@ -154,8 +154,8 @@ fn a_whole_playbook_is_read_upstream_first() {
 }
 
 #[test]
-fn the_design_notes_snippets_are_playbooks_however_they_are_saved() {
-    for text in DESIGN_NOTE {
+fn the_facility_steps_are_playbooks_however_they_are_saved() {
+    for text in FACILITY_STEPS {
         let playbook = valid(text);
         assert_eq!((playbook.name.as_str(), playbook.steps.len()), ("my_flow", 4));
         assert_eq!(valid(&format!("\u{feff}{}", text.replace('\n', "\r\n"))), playbook);
@@ -252,7 +252,7 @@ fn no_prefix_of_a_playbook_panics_and_a_name_needs_no_valid_steps() {
         (0..PFT.len()).step_by(7).filter(|end| parse(&PFT[..*end], "p").1.is_empty());
     assert!(valid_prefixes.count() < PFT.len() / 14);
     assert_eq!(name_of("metadata: {name: x}\nworkflow: 3", "p.yaml").unwrap(), "x");
-    assert!(name_of(DESIGN_NOTE[0], "public.yaml").unwrap_err().message().contains("system"));
+    assert!(name_of(FACILITY_STEPS[0], "public.yaml").unwrap_err().message().contains("system"));
 }
 
 #[test]
