@@ -20,6 +20,7 @@ mod records;
 mod registry;
 mod router;
 mod store;
+mod sweep;
 #[cfg(test)]
 mod tests;
 mod tiers;

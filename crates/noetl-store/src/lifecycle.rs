@@ -1,50 +1,40 @@
-//! Listing results, and ending them: by request, with their scope, or when they expire.
+//! Listing results, and ending them: by request, or with their scope.
 //!
 //! A result's own bytes go before its entry, so a failed delete can be repeated. Shared bytes go
 //! after they are unmapped, so no put can come to rely on an object that is being deleted.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    fmt::Display,
-    future::ready,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, fmt::Display, future::ready};
 
 use futures::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
-use noetl_core::{Error, Result, now_micros};
-use noetl_proto::{CollectResultsResponse, ResultStats};
+use noetl_core::{Error, Result};
+use noetl_proto::ResultStats;
 use object_store::{ObjectStore, ObjectStoreExt, path::Path};
 
 use crate::{
-    Envelope, ResultStore, Scope, Tier, blobs,
-    records::{Attempts, BLOBS, Blob, Change, ENTRIES, EXPIRIES, Entry, Place, Versioned},
+    Envelope, ResultStore, Scope, Tier,
+    records::{Attempts, Change, ENTRIES, Entry, Place, Versioned},
     store::{Reference, Tiers},
     tiers::bucket,
-    uri::{Uri, ends_in_native_id, execution_path, is_plain_key},
+    uri::{Uri, execution_path, is_plain_key},
 };
 
 const ENTRIES_PER_CHANGE: usize = 100;
 const DELETES_AT_ONCE: usize = 8;
-const EXPIRY_INTERVAL: Duration = Duration::from_secs(5);
-/// In rounds of expiry.
-const HELD_SWEEP_ROUNDS: u64 = 12;
-const OBJECT_SWEEP_ROUNDS: u64 = 720;
-/// Unregistered bytes that are younger than this may belong to a put that is still going.
-const HELD_GRACE: Duration = Duration::from_secs(120);
-pub(crate) const OBJECT_GRACE: Duration = Duration::from_secs(24 * 3600);
 
 impl ResultStore {
     /// The live results of one execution, or of all, in the order of their refs.
-    pub fn list(&self, execution: Option<&str>) -> Result<BoxStream<'static, Result<Envelope>>> {
+    pub(crate) fn list(
+        &self,
+        execution: Option<&str>,
+    ) -> Result<BoxStream<'static, Result<Envelope>>> {
         Ok(self.tiers.live_entries(execution)?.map_ok(|entry| entry.envelope).boxed())
     }
 
     /// The result that a step stored last.
-    pub async fn latest(&self, execution: &str, step: &str) -> Result<Option<Envelope>> {
+    pub(crate) async fn latest(&self, execution: &str, step: &str) -> Result<Option<Envelope>> {
         let mut entries = self.tiers.live_entries(Some(execution))?;
         let mut latest: Option<Entry> = None;
         while let Some(entry) = entries.try_next().await? {
@@ -110,15 +100,6 @@ impl ResultStore {
         self.tiers.remove_all(ended.boxed()).await
     }
 
-    /// Does now what the background task does from time to time.
-    pub async fn collect(&self) -> Result<CollectResultsResponse> {
-        Ok(CollectResultsResponse {
-            expired_results: self.tiers.expire().await?,
-            orphaned_objects: self.tiers.sweep_held(HELD_GRACE).await?
-                + self.tiers.sweep_objects(OBJECT_GRACE).await?,
-        })
-    }
-
     pub async fn stats(&self) -> Result<ResultStats> {
         let mut stats = ResultStats { pools: self.tiers.blobs.cache.stats(), ..Default::default() };
         let mut results = self.list(None)?;
@@ -138,36 +119,8 @@ impl Tiers {
         Ok(entries.try_filter(|entry| ready(!entry.envelope.has_expired())).boxed())
     }
 
-    pub(crate) async fn keep_tidy(self: Arc<Self>) {
-        for round in 1.. {
-            tokio::time::sleep(EXPIRY_INTERVAL).await;
-            let mut outcome = self.expire().await;
-            if round % HELD_SWEEP_ROUNDS == 0 {
-                outcome = outcome.and(self.sweep_held(HELD_GRACE).await);
-            }
-            if round % OBJECT_SWEEP_ROUNDS == HELD_SWEEP_ROUNDS {
-                outcome = outcome.and(self.sweep_objects(OBJECT_GRACE).await);
-            }
-            if let Err(error) = outcome
-                && round % HELD_SWEEP_ROUNDS == 0
-            {
-                tracing::warn!("clearing out results failed, and will be tried again: {error}");
-            }
-        }
-    }
-
-    async fn expire(&self) -> Result<u64> {
-        let records = self.records.clone();
-        let entries = self.records.scan::<String>(EXPIRIES.to_owned()).try_filter_map(move |uri| {
-            let records = records.clone();
-            async move { records.entry(&Uri::parse(&uri.value)?).await }
-        });
-        let due = entries.try_take_while(|entry| ready(Ok(entry.value.envelope.has_expired())));
-        self.remove_all(due.boxed()).await
-    }
-
     /// Goes on past a batch that fails, so that a tier that is down holds up no other.
-    async fn remove_all(
+    pub(crate) async fn remove_all(
         &self,
         entries: BoxStream<'static, Result<Versioned<Entry>>>,
     ) -> Result<u64> {
@@ -279,59 +232,9 @@ impl Tiers {
         }
         Ok(found)
     }
-
-    /// Deletes what this worker holds for refs that another worker has deleted.
-    pub(crate) async fn sweep_held(&self, grace: Duration) -> Result<u64> {
-        let before = now_micros() - grace.as_micros() as i64;
-        let in_memory = self.unregistered(self.memory.refs_before(before)).await?;
-        in_memory.iter().for_each(|uri| self.memory.delete(uri));
-        let in_duckdb = self.unregistered(self.duckdb.refs_before(before).await?).await?;
-        self.duckdb.delete(&in_duckdb).await?;
-        Ok((in_memory.len() + in_duckdb.len()) as u64)
-    }
-
-    async fn unregistered(&self, uris: Vec<String>) -> Result<Vec<String>> {
-        let mut unregistered = Vec::new();
-        for uri in uris {
-            if self.records.entry(&Uri::parse(&uri)?).await?.is_none() {
-                unregistered.push(uri);
-            }
-        }
-        Ok(unregistered)
-    }
-
-    /// Deletes the objects that a crash left with no record. Python's are never touched.
-    pub(crate) async fn sweep_objects(&self, grace: Duration) -> Result<u64> {
-        let (cloud, before) = (&self.buckets.cloud, now_micros() - grace.as_micros() as i64);
-        let mut old = HashSet::new();
-        for folder in [blobs::FOLDER, bucket::FOLDER] {
-            let mut objects = cloud.list(Some(&folder.into()));
-            while let Some(object) = objects.try_next().await? {
-                let ours = folder == blobs::FOLDER || ends_in_native_id(object.location.as_ref());
-                if ours && object.last_modified.timestamp_micros() < before {
-                    old.insert(object.location);
-                }
-            }
-        }
-        // Read after the listing, so that whatever was registered by then is seen.
-        let mut mapped = self.records.scan::<Blob>(BLOBS.to_owned());
-        while let Some(blob) = mapped.try_next().await? {
-            old.remove(&blobs::object_path(&blob.value.object));
-        }
-        let mut entries = self.records.scan::<Entry>(ENTRIES.to_owned());
-        while let Some(entry) = entries.try_next().await? {
-            if let Place::Key(key) = entry.value.place {
-                old.remove(&bucket::path(&key)?);
-            }
-        }
-        for path in &old {
-            delete_object(cloud, path).await?;
-        }
-        Ok(old.len() as u64)
-    }
 }
 
-async fn delete_object(store: &dyn ObjectStore, path: &Path) -> Result<()> {
+pub(crate) async fn delete_object(store: &dyn ObjectStore, path: &Path) -> Result<()> {
     match store.delete(path).await {
         Err(object_store::Error::NotFound { .. }) => Ok(()),
         deleted => Ok(deleted?),

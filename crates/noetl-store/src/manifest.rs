@@ -56,7 +56,7 @@ struct Part {
 
 impl ResultStore {
     /// Stores a manifest of these refs. An empty `strategy` is `append`.
-    pub async fn put_manifest(
+    pub(crate) async fn put_manifest(
         &self,
         options: PutOptions,
         parts: &[String],

@@ -40,7 +40,7 @@ const COLUMNS: &str = "
 
 impl ResultStore {
     /// Migrates these URIs, the whole of Python's bucket, and what the control tables refer to.
-    pub fn migrate(
+    pub(crate) fn migrate(
         &self,
         uris: Vec<String>,
         dry_run: bool,

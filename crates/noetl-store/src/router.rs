@@ -35,7 +35,7 @@ pub enum Scope {
 }
 
 impl Tier {
-    pub const ALL: [Self; 8] = [
+    pub(crate) const ALL: [Self; 8] = [
         Self::Memory,
         Self::Kv,
         Self::Disk,

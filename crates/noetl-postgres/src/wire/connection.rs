@@ -1,22 +1,16 @@
 //! Messages to and from a server. After an error, a connection is good only for `recover`.
 
 use bytes::{BufMut, Bytes, BytesMut};
-use noetl_core::{Error, ErrorKind, Result};
-use noetl_types::Type;
+use noetl_core::{Error, Result};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use super::body::{Field, Reader, malformed, server_error, write_field};
 
 const READ_BYTES: usize = 128 << 10;
 /// The server's own limit.
 const LARGEST_MESSAGE: usize = 1 << 30;
 const HEADER_BYTES: usize = 5;
-
-/// SQLSTATEs, or their starts, for trouble that may pass: a lost connection, a deadlock, a lack of
-/// resources, a lock, or a server that is stopping or starting.
-const TRANSIENT: [&str; 12] = [
-    "08000", "08001", "08003", "08004", "08006", "25P03", "40001", "40P01", "53", "55006", "55P03",
-    "57P0",
-];
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 
@@ -25,25 +19,6 @@ impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Stream for T {}
 pub(crate) struct Message {
     pub(crate) tag: u8,
     pub(crate) body: Bytes,
-}
-
-/// A column as the server describes it.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Field {
-    pub(crate) name: String,
-    pub(crate) oid: u32,
-    pub(crate) typmod: i32,
-}
-
-impl Field {
-    /// A type that NoETL lacks is carried as its text.
-    pub(crate) fn sql_type(&self) -> Type {
-        Type::from_oid(self.oid, self.typmod).unwrap_or(Type::Text)
-    }
-
-    pub(crate) fn column(&self) -> noetl_proto::Column {
-        noetl_proto::Column::new(&self.name, self.sql_type())
-    }
 }
 
 /// The last rows that some statements returned, and how the last statement ended.
@@ -64,94 +39,6 @@ impl Reply {
     pub(crate) fn count(&self) -> Option<u64> {
         self.tag.rsplit(' ').next()?.parse().ok()
     }
-}
-
-/// Reads the parts of a message.
-#[derive(Clone, Copy)]
-pub(crate) struct Reader<'a>(pub(crate) &'a [u8]);
-
-#[cold]
-fn malformed() -> Error {
-    Error::failed("a message from PostgreSQL is malformed")
-}
-
-impl<'a> Reader<'a> {
-    #[inline]
-    pub(crate) fn bytes(&mut self, length: usize) -> Result<&'a [u8]> {
-        self.0.split_off(..length).ok_or_else(malformed)
-    }
-
-    #[inline]
-    pub(crate) fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
-        self.bytes(N)?.try_into().map_err(|_| malformed())
-    }
-
-    pub(crate) fn u8(&mut self) -> Result<u8> {
-        self.array().map(u8::from_be_bytes)
-    }
-
-    pub(crate) fn u16(&mut self) -> Result<u16> {
-        self.array().map(u16::from_be_bytes)
-    }
-
-    #[inline]
-    pub(crate) fn i32(&mut self) -> Result<i32> {
-        self.array().map(i32::from_be_bytes)
-    }
-
-    pub(crate) fn u64(&mut self) -> Result<u64> {
-        self.array().map(u64::from_be_bytes)
-    }
-
-    pub(crate) fn string(&mut self) -> Result<String> {
-        let text = self.bytes(memchr::memchr(0, self.0).ok_or_else(malformed)? + 1)?;
-        Ok(String::from_utf8_lossy(&text[..text.len() - 1]).into_owned())
-    }
-
-    /// The body of a row description.
-    pub(crate) fn fields(&mut self) -> Result<Vec<Field>> {
-        let count = self.u16()?;
-        let field = |_| {
-            let (name, _origin, oid) = (self.string()?, self.bytes(6)?, self.i32()? as u32);
-            let (_size, typmod, _format) = (self.u16()?, self.i32()?, self.u16()?);
-            Ok(Field { name, oid, typmod })
-        };
-        (0..count).map(field).collect()
-    }
-
-    fn row(&mut self) -> Result<Vec<Option<String>>> {
-        let count = self.u16()?;
-        let value = |_| match usize::try_from(self.i32()?) {
-            Ok(length) => Ok(Some(String::from_utf8_lossy(self.bytes(length)?).into_owned())),
-            Err(_) => Ok(None),
-        };
-        (0..count).map(value).collect()
-    }
-}
-
-/// Appends a value after its length, or -1 for NULL.
-pub(crate) fn write_field(value: Option<&[u8]>, out: &mut impl BufMut) {
-    out.put_i32(value.map_or(-1, |value| value.len() as i32));
-    out.put_slice(value.unwrap_or_default());
-}
-
-fn server_error(mut body: Reader) -> Result<Error> {
-    let (mut code, mut message) = (String::new(), String::new());
-    loop {
-        match body.u8()? {
-            0 => break,
-            b'C' => code = body.string()?,
-            b'M' => message.insert_str(0, &body.string()?),
-            b'D' | b'H' => message += &format!(". {}", body.string()?.trim_end_matches('.')),
-            _ => drop(body.string()?),
-        }
-    }
-    let kind = match code.as_str() {
-        code if TRANSIENT.iter().any(|start| code.starts_with(start)) => ErrorKind::Unavailable,
-        "28000" | "28P01" | "42501" => ErrorKind::Denied,
-        _ => ErrorKind::Failed,
-    };
-    Ok(Error::new(kind, message).with_sqlstate(&code))
 }
 
 fn lost(cause: impl std::fmt::Display) -> Error {
