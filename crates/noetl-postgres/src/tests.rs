@@ -54,6 +54,19 @@ async fn rows_and_pop_commit_together_and_once() {
     }
 }
 
+#[tokio::test]
+async fn progress_of_an_unknown_version_is_refused_and_left_alone() {
+    let postgres = Postgres::start();
+    postgres.psql("CREATE TABLE pops (id int)");
+    appender(&postgres).write(&batch(1)).await.unwrap();
+    postgres.psql("UPDATE noetl_sink_progress SET version = 2");
+
+    let refused = appender(&postgres).write(&batch(2)).await.unwrap_err();
+    assert!(refused.message().contains("this version cannot read"), "{refused}");
+    assert_eq!(postgres.psql("TABLE noetl_sink_progress"), "one|1|2");
+    assert_eq!(postgres.psql("TABLE log"), "1|insert|1");
+}
+
 #[test]
 fn table_names_are_read_as_sql_reads_them() {
     for (written, sql) in [

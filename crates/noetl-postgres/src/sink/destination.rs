@@ -10,6 +10,7 @@ use crate::{
 
 /// One row for each `exactly_once` sink, in its table's schema.
 const PROGRESS_TABLE: &str = "noetl_sink_progress";
+pub(super) const PROGRESS_VERSION: u32 = 1;
 /// Marks the tables of `storage: db`, the only ones that are ever emptied or dropped.
 const OWNED_COMMENT: &str = "Kept by NoETL for a table with storage: db";
 /// Sinks that start together take turns, since `IF NOT EXISTS` does not cover a race.
@@ -65,10 +66,8 @@ impl Destination {
             connection.run(&format!("CREATE SCHEMA {}", quote(schema))).await?;
         }
         let progress = TableName { name: PROGRESS_TABLE.to_owned(), ..table.clone() };
-        if setup.delivery == Delivery::ExactlyOnce && !exists(connection, &progress).await? {
-            let sql =
-                format!("CREATE TABLE {progress} (sink text PRIMARY KEY, epoch bigint NOT NULL)");
-            connection.run(&sql).await?;
+        if setup.delivery == Delivery::ExactlyOnce {
+            prepare_progress(connection, &progress).await?;
         }
         if owned {
             take_over(connection, table, &progress, setup).await?;
@@ -106,6 +105,19 @@ impl Destination {
             matching,
         })
     }
+}
+
+async fn prepare_progress(connection: &mut Connection, progress: &TableName) -> Result<()> {
+    if !exists(connection, progress).await? {
+        let columns = "sink text PRIMARY KEY, epoch bigint NOT NULL, version integer NOT NULL";
+        return connection.run(&format!("CREATE TABLE {progress} ({columns})")).await.map(drop);
+    }
+    let has_version = column_names(connection, progress).await?.contains(&"version".to_owned());
+    let known = format!("NOT EXISTS (SELECT FROM {progress} WHERE version <> {PROGRESS_VERSION})");
+    if has_version && holds(connection, &known).await? {
+        return Ok(());
+    }
+    Err(Error::corrupt(format!("{progress} has a format that this version cannot read")))
 }
 
 /// By its exact name, or else in any case.
@@ -171,8 +183,10 @@ async fn take_over(
     setup: &SinkSetup,
 ) -> Result<()> {
     let sink = literal(&setup.incarnation);
-    let claim =
-        format!("INSERT INTO {progress} (sink, epoch) VALUES ({sink}, 0) ON CONFLICT DO NOTHING");
+    let claim = format!(
+        "INSERT INTO {progress} (sink, epoch, version) VALUES ({sink}, 0, {PROGRESS_VERSION}) \
+         ON CONFLICT DO NOTHING"
+    );
     if connection.run(&claim).await?.count() != Some(1) || !exists(connection, table).await? {
         return Ok(());
     }

@@ -10,7 +10,10 @@ use noetl_connect::{Delivery, Sink, SinkBatch, SinkSetup};
 use noetl_core::{Context, Error, Result};
 use noetl_types::row_text;
 
-use self::{destination::Destination, load::Load};
+use self::{
+    destination::{Destination, PROGRESS_VERSION},
+    load::Load,
+};
 use crate::{
     names::{TableName, literal},
     wire::{Connection, Target},
@@ -69,7 +72,8 @@ impl TableSink {
             return connection.run("BEGIN").await.map(|_| true);
         }
         let claim = format!(
-            "BEGIN; INSERT INTO {} AS progress (sink, epoch) VALUES ({}, {}) ON CONFLICT (sink) \
+            "BEGIN; INSERT INTO {} AS progress (sink, epoch, version) \
+             VALUES ({}, {}, {PROGRESS_VERSION}) ON CONFLICT (sink) \
              DO UPDATE SET epoch = excluded.epoch WHERE progress.epoch < excluded.epoch",
             to.progress,
             literal(&self.setup.incarnation),
