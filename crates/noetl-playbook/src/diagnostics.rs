@@ -8,9 +8,9 @@ const MAX_SHOWN: usize = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Diagnostic {
-    pub line: usize,
-    pub message: String,
-    pub hint: Option<String>,
+    pub(crate) line: usize,
+    pub(crate) message: String,
+    pub(crate) hint: Option<String>,
 }
 
 impl Diagnostic {
@@ -40,7 +40,7 @@ impl Diagnostics {
         self.errors.is_empty()
     }
 
-    pub fn errors(&self) -> &[Diagnostic] {
+    pub(crate) fn errors(&self) -> &[Diagnostic] {
         &self.errors
     }
 

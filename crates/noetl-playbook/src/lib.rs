@@ -20,7 +20,7 @@ mod yaml;
 
 pub use diagnostics::{Diagnostic, Diagnostics, nearest};
 pub use model::*;
-pub use parse::{name_of, parse};
+pub use parse::parse;
 pub use schema::json_schema;
 pub use tools::*;
 pub use workload::apply_set;

@@ -2,14 +2,13 @@
 
 use std::path::Path;
 
-use noetl_core::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::{
     Diagnostics, PlainStep, Playbook, Step, Test, keys,
     rules::{self, Declared},
-    shape::{Checker, Shape, is_name},
+    shape::{Checker, Shape},
     yaml::{self, Body, Node},
 };
 
@@ -36,16 +35,6 @@ pub fn parse(text: &str, file_name: &str) -> (Playbook, Diagnostics) {
         rules::apply(&mut playbook, &declared, &mut diagnostics);
     }
     (playbook, diagnostics)
-}
-
-/// The playbook's name, whatever else is wrong with it.
-pub fn name_of(text: &str, file_name: &str) -> Result<String> {
-    let mut diagnostics = Diagnostics::new(file_name);
-    let name = yaml::read(text, &mut diagnostics).map(|r| name(&r, file_name, &mut diagnostics));
-    match name.filter(|name| is_name(name) && !RESERVED_NAMES.contains(&name.as_str())) {
-        Some(name) => Ok(name),
-        None => parse(text, file_name).1.into_result().and(Err(Error::invalid("it has no name"))),
-    }
 }
 
 fn name(root: &Node, file_name: &str, diagnostics: &mut Diagnostics) -> String {

@@ -291,6 +291,13 @@ impl<'a> Rules<'a> {
                 let message = format!("the name `{path}` does not tell its format");
                 self.error(step.line_of("path"), message, "add `format`, such as `csv`");
             }
+            SinkTool::S3(_) | SinkTool::Gcs(_)
+                if sink.mode == Some(Mode::Upsert) && sink.delivery == Delivery::ExactlyOnce =>
+            {
+                let message = "a bucket sink with `mode: upsert` cannot be `exactly_once`";
+                let hint = "use `mode: append`, or `delivery: at_least_once`";
+                self.error(step.line_of("delivery"), message, hint);
+            }
             _ => {}
         }
     }

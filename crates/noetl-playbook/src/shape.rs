@@ -369,7 +369,7 @@ const COMMON_TYPES: &[&str] = &[
     "bytea",
 ];
 
-pub(crate) fn is_name(text: &str) -> bool {
+fn is_name(text: &str) -> bool {
     (1..=MAX_NAME_BYTES).contains(&text.len())
         && text.trim() == text
         && text.chars().all(|c| c.is_alphanumeric() || " _-".contains(c))

@@ -212,6 +212,7 @@ fn each_rule_refuses_what_breaks_it() {
         kind: sink, upstream: t, tool: {kind: postgres, table: x, pop: x} => one draining source
         kind: sink, upstream: t, tool: {kind: file, path: out} => does not tell its format
         kind: sink, upstream: t, delivery: exactly-once, tool: {kind: blackhole} => `exactly_once`?
+        kind: sink, upstream: t, mode: upsert, delivery: exactly_once, tool: {kind: s3, bucket: b} => cannot be `exactly_once`
         kind: source, for_each: s, tool: {kind: file, path: a} => `for_each` takes a table
         kind: source, concurrency: 2, tool: {kind: file, path: a} => only to `for_each`
         kind: source, poll: soon, tool: {kind: file, path: a} => a duration above zero
@@ -251,8 +252,9 @@ fn no_prefix_of_a_playbook_panics_and_a_name_needs_no_valid_steps() {
     let valid_prefixes =
         (0..PFT.len()).step_by(7).filter(|end| parse(&PFT[..*end], "p").1.is_empty());
     assert!(valid_prefixes.count() < PFT.len() / 14);
-    assert_eq!(name_of("metadata: {name: x}\nworkflow: 3", "p.yaml").unwrap(), "x");
-    assert!(name_of(FACILITY_STEPS[0], "public.yaml").unwrap_err().message().contains("system"));
+    assert_eq!(parse("metadata: {name: x}\nworkflow: 3", "p.yaml").0.name, "x");
+    let reserved = parse(FACILITY_STEPS[0], "public.yaml").1.into_result().unwrap_err();
+    assert!(reserved.message().contains("system"));
 }
 
 #[test]

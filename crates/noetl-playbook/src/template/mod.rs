@@ -145,12 +145,12 @@ impl<'a> Scope<'a> {
     }
 }
 
-pub fn is_template(text: &str) -> bool {
+pub(crate) fn is_template(text: &str) -> bool {
     text.contains("{{") || text.contains("{%")
 }
 
 /// The dotted names that a template reads, such as `row.id`. It fails on bad syntax.
-pub fn names(template: &str) -> Result<BTreeSet<String>> {
+pub(crate) fn names(template: &str) -> Result<BTreeSet<String>> {
     if !is_template(template) {
         return Ok(BTreeSet::new());
     }
