@@ -7,7 +7,7 @@
 use arrow::record_batch::RecordBatch;
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures::stream::BoxStream;
+use futures::{future::BoxFuture, stream::BoxStream};
 use noetl_core::{Epoch, Error, Result};
 use noetl_proto::Column;
 
@@ -86,8 +86,13 @@ pub trait Sink: Send {
     async fn write(&mut self, batch: &SinkBatch) -> Result<()>;
 
     /// For file and bucket sinks in upsert mode: swaps the target, atomically, for one that holds
-    /// these rows. It returns their number.
-    async fn replace(&mut self, _rows: BoxStream<'static, Result<RecordBatch>>) -> Result<u64> {
+    /// these rows. It returns their number. Await `confirm` between writing the rows and the swap:
+    /// it fails if another worker has taken the sink over.
+    async fn replace(
+        &mut self,
+        _rows: BoxStream<'static, Result<RecordBatch>>,
+        _confirm: BoxFuture<'_, Result<()>>,
+    ) -> Result<u64> {
         Err(Error::internal("this sink takes changes, and cannot rewrite its target"))
     }
 }

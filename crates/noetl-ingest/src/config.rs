@@ -2,14 +2,14 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use noetl_connect::{DecodeOptions, Decoder, Environment, Source};
+use noetl_connect::{DecodeOptions, Decoder, Environment, Source, Variables};
 use noetl_core::{Error, Result};
-use noetl_playbook::{ColumnSpec, SourceStep, SourceTool};
-use noetl_proto::{Column, Node, node::Op};
+use noetl_playbook::{ColumnSpec, Row, SourceStep, SourceTool};
+use noetl_proto::{Column, Node, Step, node::Op};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::Host;
+use crate::{Host, cursor::first_cursor};
 
 /// The `source_json` of a Read or ForEach. Each execution writes it afresh.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -46,11 +46,16 @@ impl SourceConfig {
         }
     }
 
+    /// That of a planned source step; `None` for any other step.
+    pub fn of_step(step: &Step) -> Result<Option<Self>> {
+        step.nodes.iter().find_map(|node| Self::of(node).transpose()).transpose()
+    }
+
     pub(crate) fn parse(json: &str) -> Result<Self> {
         from_plan(json)
     }
 
-    pub fn environment(&self, host: &Host, node: u64) -> Environment {
+    fn environment(&self, host: &Host, node: u64) -> Environment {
         Environment {
             settings: host.settings.clone(),
             base_dir: self.base_dir.clone(),
@@ -67,6 +72,23 @@ impl SourceConfig {
             SourceTool::Postgres(tool) => noetl_postgres::source(tool, &environment),
             tool => noetl_connect::source(tool, &environment),
         }
+    }
+
+    /// Asks the source about itself. `row` is a sample parent, for a source under `for_each`.
+    pub async fn discover(&self, host: &Host, row: Option<Row>) -> Result<Discovered> {
+        let (columns, key, whole_rows) = match &self.step.tool {
+            SourceTool::Postgres(tool) if tool.cdc => {
+                let table =
+                    noetl_postgres::describe_capture(tool, &self.environment(host, 0)).await?;
+                (table.columns, table.key, table.whole_rows)
+            }
+            _ => {
+                let variables = Variables { row, cursor: first_cursor(self)? };
+                (self.source(host, 0)?.discover(&variables).await?, Vec::new(), false)
+            }
+        };
+        let spec = |column: Column| ColumnSpec { name: column.name, r#type: column.r#type };
+        Ok(Discovered { columns: columns.into_iter().map(spec).collect(), key, whole_rows })
     }
 }
 

@@ -25,7 +25,7 @@ pub(crate) struct Cursor {
 }
 
 /// `{{ cursor }}` before anything has been read; `None` if the source is not incremental.
-pub fn first_cursor(config: &SourceConfig) -> Result<Option<Value>> {
+pub(crate) fn first_cursor(config: &SourceConfig) -> Result<Option<Value>> {
     let incremental = config.step.incremental.as_ref();
     incremental.map(|spec| Scope::new(&config.workload).value(&spec.initial)).transpose()
 }

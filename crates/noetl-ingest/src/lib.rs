@@ -25,7 +25,6 @@ use tokio::sync::Semaphore;
 
 pub use chunks::chunk_columns;
 pub use config::{Discovered, SourceConfig};
-pub use cursor::first_cursor;
 pub use for_each::failed_parents;
 
 /// What the worker lends to its connectors.

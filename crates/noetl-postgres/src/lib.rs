@@ -17,7 +17,7 @@ use noetl_core::{Context, Credential, Error, Result, Secret};
 use noetl_playbook::{PostgresSink, PostgresSource};
 use noetl_proto::Column;
 
-pub use capture::{captured_key, captures_whole_rows};
+pub use capture::{CapturedTable, describe_capture};
 pub use command::run_plain;
 
 use self::{names::TableName, sink::TableSink, wire::Target};

@@ -2,7 +2,7 @@
 
 use arrow::{array::RecordBatch, datatypes::SchemaRef};
 use async_trait::async_trait;
-use futures::{TryStreamExt, stream::BoxStream};
+use futures::{TryStreamExt, future::BoxFuture, stream::BoxStream};
 use noetl_core::{CloudTier, Error, ErrorKind, Result};
 use noetl_playbook::{BucketSink, Format};
 use object_store::{PutMode, buffered::BufWriter, path::Path};
@@ -98,12 +98,20 @@ impl Sink for BucketTarget {
         }
     }
 
-    async fn replace(&mut self, rows: BoxStream<'static, Result<RecordBatch>>) -> Result<u64> {
+    async fn replace(
+        &mut self,
+        rows: BoxStream<'static, Result<RecordBatch>>,
+        confirm: BoxFuture<'_, Result<()>>,
+    ) -> Result<u64> {
         let names_a_file = Format::of_name(&self.prefix).is_some();
         let path = if names_a_file { self.path(&self.prefix)? } else { self.under_prefix("data")? };
         let place = format!("{}/{path}", self.bucket.url);
         let mut upload = BufWriter::new(self.bucket.store.clone(), path);
-        let written = self.upload(&mut upload, rows).await;
+        // A worker may still freeze after this check, so playbooks refuse `exactly_once` here.
+        let written = match self.upload(&mut upload, rows).await {
+            Ok(written) => confirm.await.map(|()| written),
+            failed => failed,
+        };
         let finished = match written {
             Ok(_) => upload.shutdown().await.map_err(|error| {
                 match error.downcast::<object_store::Error>() {

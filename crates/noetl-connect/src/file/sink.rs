@@ -1,16 +1,19 @@
 //! The file sink. A whole file is drafted beside its target, synced and renamed, so that a reader
 //! sees the old file or the new one.
+//!
+//! A worker that has been replaced cannot swap in older rows. It confirms its lease once its draft
+//! exists, and a successor removes every draft before it writes, so a late rename finds nothing.
 
 use std::{
     fs::{self, File, Permissions},
-    io::Write,
+    io::{ErrorKind, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
 use arrow::{array::RecordBatch, datatypes::SchemaRef};
 use async_trait::async_trait;
-use futures::{TryStreamExt, stream::BoxStream};
+use futures::{TryStreamExt, future::BoxFuture, stream::BoxStream};
 use noetl_core::{Context, Error, Result};
 use noetl_playbook::{FileSink, Format};
 use tempfile::NamedTempFile;
@@ -81,7 +84,10 @@ impl FileTarget {
     fn publish(&self, mut draft: NamedTempFile, last_part: &[u8], path: &Path) -> Result<()> {
         draft.write_all(last_part)?;
         draft.as_file().sync_all()?;
-        draft.persist(path).map_err(|error| error.error)?;
+        draft.persist(path).map_err(|failed| match failed.error.kind() {
+            ErrorKind::NotFound => Error::unavailable("another writer removed the draft"),
+            _ => failed.error.into(),
+        })?;
         Ok(File::open(self.folder())?.sync_all()?)
     }
 
@@ -89,13 +95,17 @@ impl FileTarget {
         self.publish(self.draft()?, contents, path)
     }
 
-    /// Makes the folder, and removes drafts that a crash left.
+    /// Makes the folder, and removes earlier writers' drafts.
     fn tidy(&self) -> Result<()> {
         fs::create_dir_all(self.folder())?;
         let prefix = self.draft_prefix();
-        for entry in fs::read_dir(self.folder())?.flatten() {
-            if entry.file_name().to_string_lossy().starts_with(&prefix) {
-                let _ = fs::remove_file(entry.path());
+        for entry in fs::read_dir(self.folder())? {
+            let entry = entry?;
+            if entry.file_name().to_string_lossy().starts_with(&prefix)
+                && let Err(error) = fs::remove_file(entry.path())
+                && error.kind() != ErrorKind::NotFound
+            {
+                return Err(error.into());
             }
         }
         self.draft().map(drop)
@@ -142,7 +152,11 @@ impl Sink for FileTarget {
         self.blocking(move |target| target.add(&batch)).await
     }
 
-    async fn replace(&mut self, mut rows: BoxStream<'static, Result<RecordBatch>>) -> Result<u64> {
+    async fn replace(
+        &mut self,
+        mut rows: BoxStream<'static, Result<RecordBatch>>,
+        confirm: BoxFuture<'_, Result<()>>,
+    ) -> Result<u64> {
         let mut parts = (self.blocking(Self::draft).await?, self.encoding.start(&self.schema)?);
         let mut written = 0;
         while let Some(batch) = rows.try_next().await? {
@@ -153,6 +167,7 @@ impl Sink for FileTarget {
             };
             parts = self.blocking(write).await?;
         }
+        confirm.await?;
         self.blocking(|target| target.publish(parts.0, &parts.1.finish()?, &target.path)).await?;
         Ok(written)
     }

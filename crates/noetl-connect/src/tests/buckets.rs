@@ -22,6 +22,7 @@ async fn round_trip(kind: &str, credential: &str) {
     let mut sink = site.sink(&current, Mode::Upsert, "a").await.unwrap();
     replace(&mut sink, &[1, 2]).await;
     replace(&mut sink, &[2, 3]).await;
+    sink.replace(rows(&[9]), lost_lease()).await.unwrap_err();
     assert_eq!(site.source(&current).ids().await, "(2)(3)");
 }
 

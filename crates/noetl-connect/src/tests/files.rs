@@ -63,10 +63,23 @@ async fn an_upsert_sink_swaps_the_whole_file_or_nothing() {
         replace(&mut sink, &[1, 2]).await;
         assert_eq!(replace(&mut sink, &[2, 3]).await, 2);
         let broken = [Ok(changes(0, &[9]).rows), Err(noetl_core::Error::failed("cut off"))];
-        sink.replace(stream::iter(broken).boxed()).await.unwrap_err();
+        sink.replace(stream::iter(broken).boxed(), future::ok(()).boxed()).await.unwrap_err();
         assert_eq!(site.source(&tool).ids().await, "(2)(3)");
     }
     assert_eq!(fs::read_dir(site.dir.path().join("out")).unwrap().count(), 5);
+}
+
+#[tokio::test]
+async fn a_replaced_writer_cannot_swap_in_older_rows() {
+    let (site, tool) = (Site::new(), "kind: file, path: o.csv");
+    let mut old = site.sink(tool, Mode::Upsert, "a").await.unwrap();
+    let confirmed_then_frozen = async {
+        replace(&mut site.sink(tool, Mode::Upsert, "a").await?, &[2]).await;
+        Ok(())
+    };
+    assert!(old.replace(rows(&[1]), confirmed_then_frozen.boxed()).await.is_err());
+    assert!(old.replace(rows(&[1]), lost_lease()).await.is_err());
+    assert_eq!(site.get("o.csv"), "id,name\n2,x\n");
 }
 
 #[tokio::test]

@@ -6,7 +6,7 @@ use std::{fs, sync::Arc};
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt, future, stream};
 use noetl_core::{ErrorKind, Result, Settings};
 use noetl_playbook::{SourceTool, StepKind};
 use noetl_proto::Column;
@@ -122,7 +122,15 @@ fn changes(epoch: u64, ids: &[i64]) -> SinkBatch {
 }
 
 async fn replace(sink: &mut Box<dyn Sink>, ids: &[i64]) -> u64 {
-    sink.replace(stream::iter([Ok(changes(0, ids).rows)]).boxed()).await.unwrap()
+    sink.replace(rows(ids), future::ok(()).boxed()).await.unwrap()
+}
+
+fn rows(ids: &[i64]) -> stream::BoxStream<'static, Result<RecordBatch>> {
+    stream::iter([Ok(changes(0, ids).rows)]).boxed()
+}
+
+fn lost_lease() -> future::BoxFuture<'static, Result<()>> {
+    future::err(noetl_core::Error::conflict("it has a new driver")).boxed()
 }
 
 #[track_caller]

@@ -139,8 +139,9 @@ pub(super) fn steps_to_rebuild(inputs: &Inputs<'_>) -> HashSet<String> {
     }
 }
 
+/// The driver has refused a stored source that cannot be read before it plans.
 pub(super) fn config_of(step: &proto::Step) -> Option<SourceConfig> {
-    step.nodes.iter().find_map(|node| SourceConfig::of(node).ok().flatten())
+    SourceConfig::of_step(step).ok().flatten()
 }
 
 fn node_ids(steps: &[proto::Step]) -> HashSet<u64> {

@@ -75,29 +75,33 @@ impl Capture {
             self.tool.table.as_ref().ok_or_else(|| Error::invalid("`cdc` needs a `table`"))?;
         TableName::parse(&self.environment.workload_scope().text(table)?)
     }
-
-    async fn describe(&self) -> Result<Table> {
-        Table::describe(&mut self.target()?.connect().await?, self.table_name()?).await
-    }
 }
 
-/// The columns that identify a captured table's rows, or none if it has no key.
-pub async fn captured_key(tool: &PostgresSource, environment: &Environment) -> Result<Vec<String>> {
-    Ok(Capture::new(tool, environment).describe().await?.key)
+/// What a table would give a capture.
+pub struct CapturedTable {
+    pub columns: Vec<Column>,
+    /// The columns that identify its rows, or none if it has no key.
+    pub key: Vec<String>,
+    /// Its deletes carry whole rows, so that any of its columns may be the key.
+    pub whole_rows: bool,
 }
 
-/// Whether a captured table's deletes carry whole rows, so that any of its columns may be the key.
-pub async fn captures_whole_rows(tool: &PostgresSource, environment: &Environment) -> Result<bool> {
-    Ok(Capture::new(tool, environment).describe().await?.whole_rows)
+pub async fn describe_capture(
+    tool: &PostgresSource,
+    environment: &Environment,
+) -> Result<CapturedTable> {
+    let capture = Capture::new(tool, environment);
+    let mut connection = capture.target()?.connect().await?;
+    let table = Table::describe(&mut connection, capture.table_name()?).await?;
+    let reply = connection.run(&format!("{} LIMIT 0", table.select())).await?;
+    let columns = reply.fields.iter().map(Field::column).collect();
+    Ok(CapturedTable { columns, key: table.key, whole_rows: table.whole_rows })
 }
 
 #[async_trait]
 impl Source for Capture {
     async fn discover(&self, _: &Variables) -> Result<Vec<Column>> {
-        let mut connection = self.target()?.connect().await?;
-        let table = Table::describe(&mut connection, self.table_name()?).await?;
-        let reply = connection.run(&format!("{} LIMIT 0", table.select())).await?;
-        Ok(reply.fields.iter().map(Field::column).collect())
+        Ok(describe_capture(&self.tool, &self.environment).await?.columns)
     }
 
     async fn open(&self, _: &Variables, resume: Option<Bytes>) -> Result<Pieces> {

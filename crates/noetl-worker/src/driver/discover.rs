@@ -1,10 +1,24 @@
-//! Asks a source for its columns.
+//! Learns the sources' columns: from the last plan where that is enough, and else by asking.
 
-use noetl_connect::Variables;
+use std::collections::HashMap;
+
+use futures::TryStreamExt;
+use noetl_connect::row_to_json;
 use noetl_core::{Error, Result};
-use noetl_ingest::{Discovered, Host, SourceConfig, first_cursor};
-use noetl_pipeline::Run;
-use noetl_playbook::{ColumnSpec, Playbook, Row, SourceTool, Step};
+use noetl_ingest::{Discovered, Host, SourceConfig};
+use noetl_pipeline::{Run, needs_discovery, sticky_columns};
+use noetl_playbook::{Playbook, Row, SourceTool, Step};
+use noetl_proto::Pipeline;
+use noetl_serve::Committed;
+use noetl_tables::RelationReader;
+
+use super::{Driver, with_retries};
+use crate::shared::snapshot_of;
+
+/// How many parents are tried, since a read may have no rows to infer from.
+const SAMPLE_PARENTS: usize = 20;
+
+pub(super) type Columns = HashMap<String, Discovered>;
 
 /// `row` is a sample parent, for a source under `for_each`.
 pub(crate) async fn ask(
@@ -26,17 +40,108 @@ pub(crate) async fn ask(
         cursor_type: None,
         discovered: None,
     };
-    let variables = Variables { row, cursor: first_cursor(&config)? };
-    let columns = config.source(host, 0)?.discover(&variables).await?;
-    let (key, whole_rows) = match &source.tool {
-        SourceTool::Postgres(tool) if tool.cdc => {
-            let environment = config.environment(host, 0);
-            let key = noetl_postgres::captured_key(tool, &environment).await?;
-            (key, noetl_postgres::captures_whole_rows(tool, &environment).await?)
+    config.discover(host, row).await
+}
+
+impl Driver {
+    pub(super) async fn ask_sources(&self, view: &Committed) -> Result<Columns> {
+        let previous =
+            self.live_pipeline(view).filter(|_| !self.request.fresh || self.request.replay);
+        // The planner would take a stored source that it cannot read for one with no columns.
+        for step in previous.iter().flat_map(|pipeline| &pipeline.steps) {
+            SourceConfig::of_step(step).map_err(|error| error.in_step(&step.name))?;
         }
-        _ => (Vec::new(), false),
-    };
-    let columns =
-        columns.into_iter().map(|column| ColumnSpec { name: column.name, r#type: column.r#type });
-    Ok(Discovered { columns: columns.collect(), key, whole_rows })
+        let mut columns = Columns::new();
+        for step in &self.playbook.steps {
+            let Some(source) = step.source() else { continue };
+            // Asking a database costs little, and shows a wrong address or query at once.
+            let is_database =
+                matches!(source.tool, SourceTool::Postgres(_)) && source.for_each.is_none();
+            let mut sample = None;
+            if is_database && !self.request.replay {
+                sample = Some(self.ask(step, None).await?);
+            }
+            if !needs_discovery(&self.playbook, step) {
+                continue;
+            }
+            let known = if self.request.replay && !matches!(source.tool, SourceTool::File(_)) {
+                recorded_columns(previous, step)?
+            } else {
+                sticky_columns(&self.playbook, step, previous, None)
+            };
+            let found = match known {
+                Some(known) => known,
+                None if source.for_each.is_some() => continue,
+                None => {
+                    let sample = match sample {
+                        Some(sample) => sample,
+                        None => self.ask(step, None).await?,
+                    };
+                    sticky_columns(&self.playbook, step, previous, Some(&sample)).unwrap_or(sample)
+                }
+            };
+            columns.extend((!found.columns.is_empty()).then(|| (step.name.clone(), found)));
+        }
+        Ok(columns)
+    }
+
+    async fn ask(&self, step: &Step, row: Option<Row>) -> Result<Discovered> {
+        let call = || ask(&self.link.shared.host, &self.playbook, &self.run, step, row.clone());
+        with_retries(&step.name, call).await
+    }
+
+    /// Says whether it learned anything.
+    pub(super) async fn sample(&self, sources: &[String], columns: &mut Columns) -> Result<bool> {
+        let known = columns.len();
+        for step in sources.iter().filter_map(|name| self.playbook.step(name)) {
+            let parents = self.sample_rows(step.upstream().first()).await?;
+            let mut failure = None;
+            for row in &parents {
+                match self.ask(step, Some(row.clone())).await {
+                    Ok(found) if found.columns.is_empty() => {}
+                    Ok(found) => {
+                        columns.insert(step.name.clone(), found);
+                        break;
+                    }
+                    Err(error) if step.on_error == noetl_playbook::OnError::Continue => {
+                        failure = Some(error)
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+            if !parents.is_empty() && !columns.contains_key(&step.name) {
+                let message = "its first reads have no rows to infer columns from; give it, or its table, a `schema`";
+                return Err(failure.unwrap_or_else(|| Error::failed(message).in_step(&step.name)));
+            }
+        }
+        Ok(columns.len() > known)
+    }
+
+    async fn sample_rows(&self, step: Option<&String>) -> Result<Vec<Row>> {
+        let view = self.link.shared.committed();
+        let found = self
+            .pipeline(&view)
+            .and_then(|pipeline| Some((pipeline.id, pipeline.step(step?)?.relation.as_ref()?)));
+        let Some((pipeline, relation)) = found else { return Ok(Vec::new()) };
+        let columns =
+            &relation.layout.as_ref().map(|layout| layout.columns.clone()).unwrap_or_default();
+        let reader =
+            RelationReader::new(snapshot_of(&view, pipeline)?, relation, view.vnode_count)?;
+        let mut batches = reader.scan(&(0..columns.len()).collect::<Vec<_>>(), 0, 1);
+        let mut rows = Vec::new();
+        while let Some(batch) = batches.try_next().await?.filter(|_| rows.len() < SAMPLE_PARENTS) {
+            for row in 0..batch.num_rows().min(SAMPLE_PARENTS - rows.len()) {
+                rows.push(row_to_json(columns, batch.columns(), row)?);
+            }
+        }
+        Ok(rows)
+    }
+}
+
+fn recorded_columns(live: Option<&Pipeline>, step: &Step) -> Result<Option<Discovered>> {
+    let stored = live.and_then(|pipeline| pipeline.step(&step.name));
+    let config = stored.map_or(Ok(None), SourceConfig::of_step)?;
+    let message = "a replay cannot ask the source for its columns; give it a `schema`, or run the playbook first";
+    let found = config.and_then(|config| config.discovered);
+    found.map(Some).ok_or_else(|| Error::failed(message).in_step(&step.name))
 }

@@ -3,6 +3,7 @@
 
 pub(crate) mod discover;
 mod drain;
+mod leases;
 pub(crate) mod net;
 mod ordered;
 mod passes;
@@ -10,11 +11,7 @@ mod plain;
 mod plan;
 mod sink;
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use backon::{ExponentialBuilder, Retryable};
 use noetl_connect::Environment;
@@ -22,106 +19,16 @@ use noetl_core::{Error, ErrorKind, Result};
 use noetl_pipeline::Run;
 use noetl_playbook::{Diagnostics, Playbook};
 use noetl_proto::{
-    DriveRequest, DriverLease, Event, Execution, ExecutionRequest, ExecutionStatus, Failure,
-    ListExecutionsRequest, Pipeline, SubmitRequest, drive_request::End,
+    DriveRequest, DriverLease, Event, ExecutionStatus, ListExecutionsRequest, Pipeline,
+    SubmitRequest, drive_request::End,
 };
 use noetl_serve::Committed;
 use serde::{Deserialize, Serialize};
-use tokio_util::task::AbortOnDropHandle;
-use tracing::Instrument;
 
-use crate::{check, deployment::failure, shared::Shared};
+pub(crate) use self::leases::supervise;
+use crate::shared::Shared;
 
 const PLACE_VERSION: u32 = 1;
-const RESTART: Duration = Duration::from_millis(200);
-
-/// Starts and stops drivers as leases come and go.
-pub(crate) async fn supervise(shared: Arc<Shared>) {
-    let mut drivers: HashMap<(u64, u64), AbortOnDropHandle<()>> = HashMap::new();
-    let (mut executions, mut ids) = (shared.executions.subscribe(), shared.id.subscribe());
-    loop {
-        let worker = *ids.borrow_and_update();
-        let is_ours = |execution: &&Execution| worker != 0 && execution.driver_worker == worker;
-        let leases: Vec<_> = (executions.borrow_and_update().iter().filter(is_ours))
-            .map(|execution| (execution.id, execution.driver_lease))
-            .collect();
-        for ((execution, _), driver) in drivers.extract_if(|lease, _| !leases.contains(lease)) {
-            if !driver.is_finished() {
-                tokio::spawn(clean_up_if_stopped(shared.clone(), execution));
-            }
-        }
-        for (execution, lease) in leases {
-            let start = || tokio::spawn(drive(shared.clone(), DriverLease { execution, lease }));
-            drivers.entry((execution, lease)).or_insert_with(|| AbortOnDropHandle::new(start()));
-        }
-        tokio::select! {
-            _ = executions.changed() => {}
-            _ = ids.changed() => {}
-        }
-    }
-}
-
-/// For an execution that meta ended: it was cancelled, or its pipeline failed.
-async fn clean_up_if_stopped(shared: Arc<Shared>, id: u64) {
-    let ended =
-        shared.client.get(ExecutionRequest { id }).await.map(|execution| execution.status());
-    if matches!(ended, Ok(ExecutionStatus::Cancelled | ExecutionStatus::Failed))
-        && let Err(error) = shared.results.end_execution(id).await
-    {
-        tracing::warn!(%error, execution = id, "an execution's results were left behind");
-    }
-}
-
-async fn drive(shared: Arc<Shared>, lease: DriverLease) {
-    loop {
-        let error = match Box::pin(attempt(&shared, lease)).await {
-            Ok(()) => return,
-            Err(error) => error,
-        };
-        // Connectors' passing faults have had their retries by now. These are the cluster's own.
-        if !matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Conflict) {
-            let invalid = error.kind() == ErrorKind::Invalid && error.step().is_none();
-            _ = shared.results.end_execution(lease.execution).await;
-            let end = Some(End::Failed(Failure { invalid, ..failure(&error) }));
-            if shared
-                .client
-                .drive(DriveRequest { lease: Some(lease), end, ..DriveRequest::default() })
-                .await
-                .is_ok()
-            {
-                return;
-            }
-        }
-        tracing::debug!(%error, execution = lease.execution, "the driver starts again");
-        tokio::time::sleep(RESTART).await;
-    }
-}
-
-async fn attempt(shared: &Arc<Shared>, lease: DriverLease) -> Result<()> {
-    let execution = shared.client.get(ExecutionRequest { id: lease.execution }).await?;
-    if execution.status().is_final() {
-        return Ok(());
-    }
-    let span =
-        tracing::info_span!("drive", execution = execution.id, playbook = execution.playbook);
-    noetl_net::set_parent(&span, &execution.traceparent);
-    let request = execution.request.unwrap_or_default();
-    let (playbook, diagnostics) = check::load(&request.playbook, &request.file_name, &request.set)?;
-    let base_dir = match (request.base_dir.as_str(), &shared.host.settings.file_root) {
-        ("", Some(root)) => root.clone(),
-        (folder, _) => folder.into(),
-    };
-    let driver = Driver {
-        link: Link { shared: shared.clone(), lease },
-        run: Run { execution: execution.id, base_dir, follow: request.follow && !request.replay },
-        name: execution.playbook,
-        place: Place::decode(&execution.driver_state)?,
-        request,
-        playbook,
-        diagnostics,
-    };
-    driver.run_to_end().instrument(span).await
-}
 
 /// How far an execution has got. It is stored in meta.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -165,6 +72,11 @@ impl Link {
             .drive(DriveRequest { lease: Some(self.lease), ..request })
             .await?
             .revision)
+    }
+
+    /// Fails if the execution has ended, or has another driver.
+    async fn confirm(&self) -> Result<()> {
+        self.send(DriveRequest::default()).await.map(drop)
     }
 }
 

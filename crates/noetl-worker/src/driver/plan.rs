@@ -1,27 +1,18 @@
-//! Learns the sources' columns, plans the pipeline, and starts its first reads.
+//! Plans the pipeline, and starts its first reads.
 //!
 //! A `for_each` source can be asked only about a parent row. If its columns are not declared, the
 //! steps above it run first, with no sink, and the plan is then made again with a sample.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
-use futures::TryStreamExt;
-use noetl_connect::row_to_json;
 use noetl_core::{Error, Result, table_id};
-use noetl_ingest::{Discovered, SourceConfig};
-use noetl_pipeline::{Compiled, Inputs, compile, ddl, needs_discovery, sticky_columns};
-use noetl_playbook::{Row, SourceTool, Step, StepKind, Storage};
+use noetl_pipeline::{Compiled, Inputs, compile, ddl};
+use noetl_playbook::{Step, StepKind, Storage};
 use noetl_proto::{ApplyRequest, DriveRequest, PLAN_FORMAT_VERSION, Pipeline, node::Op};
 use noetl_serve::Committed;
-use noetl_tables::RelationReader;
 
-use super::{Driver, discover, with_retries};
+use super::{Driver, discover::Columns, sink::mirror_url};
 use crate::{catalog, shared::snapshot_of};
-
-/// How many parents are tried, since a read may have no rows to infer from.
-const SAMPLE_PARENTS: usize = 20;
-
-type Columns = HashMap<String, Discovered>;
 
 impl Driver {
     /// Finds the mistakes that show without any source, before a plain step has an effect.
@@ -35,14 +26,8 @@ impl Driver {
     pub(super) async fn plan_and_start(&mut self) -> Result<()> {
         let shared = self.link.shared.clone();
         let in_postgres = |step: &&Step| matches!(&step.kind, StepKind::Table(table) if table.storage == Storage::Db);
-        if let Some(step) = self
-            .playbook
-            .steps
-            .iter()
-            .find(in_postgres)
-            .filter(|_| shared.host.settings.postgres_url.is_none())
-        {
-            return Err(Error::failed("`storage: db` needs NOETL_POSTGRES_URL").in_step(&step.name));
+        if let Some(step) = self.playbook.steps.iter().find(in_postgres) {
+            mirror_url(&shared.host.settings).map_err(|error| error.in_step(&step.name))?;
         }
         let mut from_nothing = self.request.fresh || self.request.replay;
         let mut columns = self.ask_sources(&*shared.latest().await?).await?;
@@ -85,98 +70,8 @@ impl Driver {
             .collect())
     }
 
-    fn live_pipeline<'a>(&self, view: &'a Committed) -> Option<&'a Pipeline> {
+    pub(super) fn live_pipeline<'a>(&self, view: &'a Committed) -> Option<&'a Pipeline> {
         view.pipelines.iter().find(|pipeline| pipeline.name == self.playbook.name)
-    }
-
-    async fn ask_sources(&self, view: &Committed) -> Result<Columns> {
-        let previous =
-            self.live_pipeline(view).filter(|_| !self.request.fresh || self.request.replay);
-        let mut columns = Columns::new();
-        for step in &self.playbook.steps {
-            let Some(source) = step.source() else { continue };
-            // Asking a database costs little, and shows a wrong address or query at once.
-            let is_database =
-                matches!(source.tool, SourceTool::Postgres(_)) && source.for_each.is_none();
-            let mut sample = None;
-            if is_database && !self.request.replay {
-                sample = Some(self.ask(step, None).await?);
-            }
-            if !needs_discovery(&self.playbook, step) {
-                continue;
-            }
-            let known = if self.request.replay && !matches!(source.tool, SourceTool::File(_)) {
-                recorded_columns(previous, step)?
-            } else {
-                sticky_columns(&self.playbook, step, previous, None)
-            };
-            let found = match known {
-                Some(known) => known,
-                None if source.for_each.is_some() => continue,
-                None => {
-                    let sample = match sample {
-                        Some(sample) => sample,
-                        None => self.ask(step, None).await?,
-                    };
-                    sticky_columns(&self.playbook, step, previous, Some(&sample)).unwrap_or(sample)
-                }
-            };
-            columns.extend((!found.columns.is_empty()).then(|| (step.name.clone(), found)));
-        }
-        Ok(columns)
-    }
-
-    async fn ask(&self, step: &Step, row: Option<Row>) -> Result<Discovered> {
-        let ask =
-            || discover::ask(&self.link.shared.host, &self.playbook, &self.run, step, row.clone());
-        with_retries(&step.name, ask).await
-    }
-
-    /// Says whether it learned anything.
-    async fn sample(&self, sources: &[String], columns: &mut Columns) -> Result<bool> {
-        let known = columns.len();
-        for step in sources.iter().filter_map(|name| self.playbook.step(name)) {
-            let parents = self.sample_rows(step.upstream().first()).await?;
-            let mut failure = None;
-            for row in &parents {
-                match self.ask(step, Some(row.clone())).await {
-                    Ok(found) if found.columns.is_empty() => {}
-                    Ok(found) => {
-                        columns.insert(step.name.clone(), found);
-                        break;
-                    }
-                    Err(error) if step.on_error == noetl_playbook::OnError::Continue => {
-                        failure = Some(error)
-                    }
-                    Err(error) => return Err(error),
-                }
-            }
-            if !parents.is_empty() && !columns.contains_key(&step.name) {
-                let message = "its first reads have no rows to infer columns from; give it, or its table, a `schema`";
-                return Err(failure.unwrap_or_else(|| Error::failed(message).in_step(&step.name)));
-            }
-        }
-        Ok(columns.len() > known)
-    }
-
-    async fn sample_rows(&self, step: Option<&String>) -> Result<Vec<Row>> {
-        let view = self.link.shared.committed();
-        let found = self
-            .pipeline(&view)
-            .and_then(|pipeline| Some((pipeline.id, pipeline.step(step?)?.relation.as_ref()?)));
-        let Some((pipeline, relation)) = found else { return Ok(Vec::new()) };
-        let columns =
-            &relation.layout.as_ref().map(|layout| layout.columns.clone()).unwrap_or_default();
-        let reader =
-            RelationReader::new(snapshot_of(&view, pipeline)?, relation, view.vnode_count)?;
-        let mut batches = reader.scan(&(0..columns.len()).collect::<Vec<_>>(), 0, 1);
-        let mut rows = Vec::new();
-        while let Some(batch) = batches.try_next().await?.filter(|_| rows.len() < SAMPLE_PARENTS) {
-            for row in 0..batch.num_rows().min(SAMPLE_PARENTS - rows.len()) {
-                rows.push(row_to_json(columns, batch.columns(), row)?);
-            }
-        }
-        Ok(rows)
     }
 
     fn compile(
@@ -250,15 +145,6 @@ impl Driver {
         shared.reach(applied.revision).await?;
         Ok(compiled)
     }
-}
-
-fn recorded_columns(live: Option<&Pipeline>, step: &Step) -> Result<Option<Discovered>> {
-    let nodes =
-        live.and_then(|pipeline| pipeline.step(&step.name)).map_or(&[][..], |step| &step.nodes);
-    let config = nodes.iter().find_map(|node| SourceConfig::of(node).transpose()).transpose()?;
-    let message = "a replay cannot ask the source for its columns; give it a `schema`, or run the playbook first";
-    let found = config.and_then(|config| config.discovered);
-    found.map(Some).ok_or_else(|| Error::failed(message).in_step(&step.name))
 }
 
 /// The tables of irreplaceable steps that have a row.

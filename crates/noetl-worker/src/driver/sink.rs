@@ -8,7 +8,7 @@ use std::time::Duration;
 use arrow::array::RecordBatch;
 use backon::BackoffBuilder;
 use noetl_connect::{Delivery, Mode, Sink, SinkBatch, SinkSetup};
-use noetl_core::{Epoch, Error, Result};
+use noetl_core::{Epoch, Error, Result, Secret, Settings};
 use noetl_pipeline::{db_mirror_name, sink_mode};
 use noetl_playbook::{SinkTool, StepKind};
 use noetl_proto::{self as proto, Column, DriveRequest, LogProgress, Relation, SinkFeed};
@@ -42,6 +42,12 @@ enum Work<'a> {
     Prepare,
     Write(&'a SinkBatch),
     Replace(&'a Relation),
+}
+
+/// The database that keeps the tables with `storage: db`.
+pub(super) fn mirror_url(settings: &Settings) -> Result<&Secret> {
+    let url = settings.postgres_url.as_ref();
+    url.ok_or_else(|| Error::failed("`storage: db` needs NOETL_POSTGRES_URL"))
 }
 
 impl SinkRunner {
@@ -92,11 +98,7 @@ impl SinkRunner {
             };
             (sink?, spec.tool.pop().is_some())
         } else {
-            let url = host
-                .settings
-                .postgres_url
-                .as_ref()
-                .ok_or_else(|| Error::failed("`storage: db` needs NOETL_POSTGRES_URL"))?;
+            let url = mirror_url(&host.settings)?;
             (noetl_postgres::mirror_sink(url, &driver.name, &step.name, setup.clone())?, false)
         };
         Ok(Self {
@@ -272,7 +274,8 @@ impl SinkRunner {
                     relation,
                     view.vnode_count,
                 )?;
-                self.sink.replace(super::ordered::rows(reader, relation)).await
+                let rows = super::ordered::rows(reader, relation);
+                self.sink.replace(rows, Box::pin(self.link.confirm())).await
             }
         }
     }

@@ -1,0 +1,106 @@
+//! Runs a driver for each lease that this worker holds, and starts it again after a passing fault.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use noetl_core::{Error, ErrorKind, Result};
+use noetl_pipeline::Run;
+use noetl_proto::{
+    DriveRequest, DriverLease, Execution, ExecutionRequest, ExecutionStatus, Failure,
+    drive_request::End,
+};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+use super::{Driver, Link, Place};
+use crate::{check, deployment::failure, shared::Shared};
+
+const RESTART: Duration = Duration::from_millis(200);
+
+/// Starts and stops drivers as leases come and go.
+pub(crate) async fn supervise(shared: Arc<Shared>) {
+    let mut drivers: HashMap<(u64, u64), AbortOnDropHandle<()>> = HashMap::new();
+    let (mut executions, mut ids) = (shared.executions.subscribe(), shared.id.subscribe());
+    loop {
+        let worker = *ids.borrow_and_update();
+        let is_ours = |execution: &&Execution| worker != 0 && execution.driver_worker == worker;
+        let leases: Vec<_> = (executions.borrow_and_update().iter().filter(is_ours))
+            .map(|execution| (execution.id, execution.driver_lease))
+            .collect();
+        for ((execution, _), driver) in drivers.extract_if(|lease, _| !leases.contains(lease)) {
+            if !driver.is_finished() {
+                tokio::spawn(clean_up_if_stopped(shared.clone(), execution));
+            }
+        }
+        for (execution, lease) in leases {
+            let start = || tokio::spawn(drive(shared.clone(), DriverLease { execution, lease }));
+            drivers.entry((execution, lease)).or_insert_with(|| AbortOnDropHandle::new(start()));
+        }
+        tokio::select! {
+            _ = executions.changed() => {}
+            _ = ids.changed() => {}
+        }
+    }
+}
+
+/// For an execution that meta ended: it was cancelled, or its pipeline failed.
+async fn clean_up_if_stopped(shared: Arc<Shared>, id: u64) {
+    let ended =
+        shared.client.get(ExecutionRequest { id }).await.map(|execution| execution.status());
+    if matches!(ended, Ok(ExecutionStatus::Cancelled | ExecutionStatus::Failed))
+        && let Err(error) = shared.results.end_execution(id).await
+    {
+        tracing::warn!(%error, execution = id, "an execution's results were left behind");
+    }
+}
+
+async fn drive(shared: Arc<Shared>, lease: DriverLease) {
+    let link = Link { shared, lease };
+    while let Err(error) = Box::pin(attempt(&link)).await {
+        // Connectors' passing faults have had their retries by now. These are the cluster's own.
+        let may_pass = matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Conflict);
+        if !may_pass && fail(&link, &error).await.is_ok() {
+            return;
+        }
+        tracing::debug!(%error, execution = lease.execution, "the driver starts again");
+        tokio::time::sleep(RESTART).await;
+    }
+}
+
+async fn fail(link: &Link, error: &Error) -> Result<()> {
+    // A driver that has been replaced must leave the results to its successor.
+    link.confirm().await?;
+    _ = link.shared.results.end_execution(link.lease.execution).await;
+    let invalid = error.kind() == ErrorKind::Invalid && error.step().is_none();
+    let end = Some(End::Failed(Failure { invalid, ..failure(error) }));
+    link.send(DriveRequest { end, ..DriveRequest::default() }).await.map(drop)
+}
+
+async fn attempt(link: &Link) -> Result<()> {
+    let Link { shared, lease } = link;
+    let execution = shared.client.get(ExecutionRequest { id: lease.execution }).await?;
+    if execution.status().is_final() {
+        return Ok(());
+    }
+    if execution.driver_lease != lease.lease {
+        return Err(Error::conflict("the execution has a new driver"));
+    }
+    let span =
+        tracing::info_span!("drive", execution = execution.id, playbook = execution.playbook);
+    noetl_net::set_parent(&span, &execution.traceparent);
+    let request = execution.request.unwrap_or_default();
+    let (playbook, diagnostics) = check::load(&request.playbook, &request.file_name, &request.set)?;
+    let base_dir = match (request.base_dir.as_str(), &shared.host.settings.file_root) {
+        ("", Some(root)) => root.clone(),
+        (folder, _) => folder.into(),
+    };
+    let driver = Driver {
+        link: link.clone(),
+        run: Run { execution: execution.id, base_dir, follow: request.follow && !request.replay },
+        name: execution.playbook,
+        place: Place::decode(&execution.driver_state)?,
+        request,
+        playbook,
+        diagnostics,
+    };
+    driver.run_to_end().instrument(span).await
+}
