@@ -7,14 +7,24 @@ const COLOURS = 6;
 const LEVELS = [0, 1, 2, 3, 4, 5, 6];
 const CHART = { width: 300, height: 40 };
 
+/**
+ * @param {string} label
+ * @param {number} width
+ * @param {...Child} shapes
+ */
 const chart = (label, width, ...shapes) =>
   svg("svg", {
     class: "chart", role: "img", "aria-label": label,
     viewBox: `0 0 ${width} ${CHART.height}`, preserveAspectRatio: "none",
   }, shapes);
 
+/**
+ * @param {WorkerInfo[]} workers
+ * @param {number} id
+ */
 const colour = (workers, id) => `worker-${workers.findIndex((worker) => worker.id === id) % COLOURS}`;
 
+/** @param {Cluster} cluster */
 function members({ members: meta, workers, compactors }) {
   const rows = [
     ...meta.map((member) => [
@@ -30,7 +40,9 @@ function members({ members: meta, workers, compactors }) {
   return card("Members", table("Members", ["Role", "Name", "Address", "State"], rows));
 }
 
+/** @param {Cluster} cluster */
 function caches({ workers }) {
+  /** @type {(worker: WorkerInfo, pool: Pool) => Child[]} */
   const row = (worker, pool) => [
     worker.name,
     pool.name,
@@ -50,8 +62,13 @@ function caches({ workers }) {
   return card("Disk cache", table("Disk cache", columns, rows));
 }
 
+/**
+ * @param {Pipeline} pipeline
+ * @param {Cluster} cluster
+ */
 function vnodeMap({ slots }, { workers, vnode_count: total }) {
   const shapes = [];
+  /** @type {Map<number, number>} */
   const shares = new Map();
   for (const { worker, vnodes } of slots) {
     shares.set(worker, (shares.get(worker) ?? 0) + vnodes.length);
@@ -64,15 +81,17 @@ function vnodeMap({ slots }, { workers, vnode_count: total }) {
         svg("title", {}, `vnodes ${first} to ${end - 1}`)));
     }
   }
+  /** @param {[number, number]} entry */
   const share = ([id, number]) => `${workers.find((worker) => worker.id === id)?.name ?? id}: ${number}`;
   const summary = [...shares].map(share).join(", ") || "not deployed";
   return [chart(summary, total, shapes), h("small", {}, summary)];
 }
 
+/** @param {Pipeline} pipeline */
 function barrierChart({ barrier_micros: latencies }) {
   if (latencies.length === 0) return note("none yet");
   const sorted = latencies.toSorted((a, b) => a - b);
-  const most = Math.max(sorted.at(-1), 1);
+  const most = Math.max(...latencies, 1);
   const points = latencies.map((micros, index) => {
     const x = (index * CHART.width) / Math.max(latencies.length - 1, 1);
     return `${x},${CHART.height - 1 - (micros / most) * (CHART.height - 2)}`;
@@ -85,7 +104,9 @@ function barrierChart({ barrier_micros: latencies }) {
   ];
 }
 
+/** @param {Overview} overview */
 function levels({ pipelines }) {
+  /** @param {Level | undefined} level */
   const cell = (level) => level ? [bytes(level.bytes), h("small", {}, `runs: ${level.runs}`)] : "–";
   const rows = pipelines.map((pipeline) =>
     [pipeline.name, ...LEVELS.map((number) => cell(pipeline.levels.find((l) => l.level === number)))]);
@@ -93,6 +114,7 @@ function levels({ pipelines }) {
   return card("LSM levels", table("LSM levels", columns, rows));
 }
 
+/** @param {Cluster} cluster */
 function compactions({ compactions: done }) {
   const columns = ["Ended", "Reason", numeric("To level"), numeric("Read"), numeric("Written")];
   const rows = done.map((task) => [
@@ -101,6 +123,7 @@ function compactions({ compactions: done }) {
   return card("Compactions", rows.length ? table("Compactions", columns, rows) : note("None yet."));
 }
 
+/** @param {Overview} overview */
 export function render(overview) {
   const { cluster, pipelines } = overview;
   const rows = pipelines.map((one) => [one.name, vnodeMap(one, cluster), barrierChart(one)]);

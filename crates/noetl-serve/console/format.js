@@ -3,20 +3,26 @@
 const whole = new Intl.NumberFormat("en");
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
 
+/** @param {number} number */
 export const count = (number) => whole.format(number);
 
+/** @param {number} number */
 export const rows = (number) => `${count(number)} ${number === 1 ? "row" : "rows"}`;
 
+/** @param {number} number */
 export const compact = (number) => short.format(number);
 
+/** @param {number} share */
 export const percent = (share) => `${Math.round(share * 100)}%`;
 
+/** @param {number} number */
 export function bytes(number) {
   const units = ["B", "KB", "MB", "GB", "TB"];
   const power = Math.min(Math.floor(Math.log2(Math.max(number, 1)) / 10), units.length - 1);
   return `${Number((number / 1024 ** power).toFixed(1))} ${units[power]}`;
 }
 
+/** @param {number} micros */
 export function duration(micros) {
   const seconds = micros / 1e6;
   if (seconds < 1) return `${Number((micros / 1000).toFixed(1))} ms`;
@@ -25,4 +31,5 @@ export function duration(micros) {
   return `${(seconds / 3600).toFixed(1)} h`;
 }
 
+/** @param {number} micros */
 export const time = (micros) => new Date(micros / 1000).toLocaleString();

@@ -11,35 +11,47 @@ const MARGIN = 6;
 const NAME_CHARACTERS = 19;
 const NOTICEABLE_PRESSURE = 0.05;
 
+/** @param {...string} names */
 export const stepLink = (...names) => `#/pipelines/${names.map(encodeURIComponent).join("/")}`;
 
-// Puts each step one column after its last upstream. An edge that skips columns gets a lane in each,
-// so that it never runs behind a step.
+/**
+ * Puts each step one column after its last upstream. An edge that skips columns gets a lane in each,
+ * so that it never runs behind a step.
+ * @param {ShownStep[]} steps
+ */
 function layOut(steps) {
+  /** @type {Box[][]} */
   const columns = [];
-  const add = (column, box) => {
-    (columns[column] ??= []).push(Object.assign(box, { column }));
+  /** @type {(column: number, height: number, before: Box[]) => Box} */
+  const add = (column, height, before) => {
+    const box = { column, x: 0, y: 0, height, before };
+    (columns[column] ??= []).push(box);
     return box;
   };
+  /** @type {Map<string, StepBox>} */
   const boxes = new Map();
+  /** @type {Route[]} */
   const edges = [];
   for (const step of steps) {
-    const inputs = step.upstream.map((name) => boxes.get(name)).filter(Boolean);
+    const inputs = step.upstream.flatMap((name) => boxes.get(name) ?? []);
     const column = Math.max(-1, ...inputs.map((input) => input.column)) + 1;
-    const box = add(column, { step, height: HEIGHT, before: [] });
+    const box = Object.assign(add(column, HEIGHT, []), { step });
     for (const input of inputs) {
+      /** @type {Route} */
       const route = [input];
       for (let lane = input.column + 1; lane < column; lane++) {
-        route.push(add(lane, { height: 0, before: [route.at(-1)] }));
+        route.push(add(lane, 0, route.slice(-1)));
       }
-      box.before.push(route.at(-1));
+      box.before.push(...route.slice(-1));
       edges.push([...route, box]);
     }
     boxes.set(step.name, box);
   }
 
+  /** @param {Box[]} column */
   const extent = (column) => column.reduce((sum, box) => sum + box.height + ROW_GAP, -ROW_GAP);
   const height = Math.max(0, ...columns.map(extent));
+  /** @param {Box} box */
   const pull = ({ before }) => before.reduce((sum, box) => sum + box.y / before.length, 0);
   columns.forEach((column, index) => {
     let top = MARGIN + (height - extent(column)) / 2;
@@ -52,6 +64,7 @@ function layOut(steps) {
   return { boxes: [...boxes.values()], edges, width: width + 2 * MARGIN, height: height + 2 * MARGIN };
 }
 
+/** @param {Route} route */
 function edge(route) {
   const [from, next] = route;
   const bend = COLUMN_GAP / 2;
@@ -64,7 +77,10 @@ function edge(route) {
     rate > 0 && svg("text", { x: next.x - bend, y: (from.y + next.y) / 2 - 7 }, `${compact(rate)}/s`));
 }
 
-// The one thing about a step that most needs saying.
+/**
+ * The one thing about a step that most needs saying.
+ * @param {ShownStep} step
+ */
 function remark(step) {
   if (step.failure) return ["bad", "failed"];
   if (step.rowErrors) return ["warn", `${compact(step.rowErrors)} row errors`];
@@ -73,6 +89,10 @@ function remark(step) {
   return step.lag_bytes === 0 ? ["good", "no lag"] : ["", ""];
 }
 
+/**
+ * @param {StepBox} box
+ * @param {string | undefined} selected
+ */
 function node({ step, x, y }, selected) {
   const [tone, text] = remark(step);
   const long = step.name.length > NAME_CHARACTERS;
@@ -93,6 +113,10 @@ function node({ step, x, y }, selected) {
       svg("text", { class: "rows", x: 12, y: 61 }, `${rows(step.rows_out)} out`)));
 }
 
+/**
+ * @param {ShownStep[]} steps
+ * @param {string | undefined} selected
+ */
 export function graph(steps, selected) {
   const { boxes, edges, width, height } = layOut(steps);
   return h("div", { class: "graph" },

@@ -10,8 +10,19 @@ const REFRESH_MS = 1000;
 const PAGES = ["pipelines", "sql", "cluster"];
 const THEME = "noetl-theme";
 
-const element = (id) => document.getElementById(id);
+/** @param {string} id */
+const element = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
+
+/** @param {string} id */
+const field = (id) => /** @type {HTMLInputElement | HTMLTextAreaElement} */ (element(id));
+
+/** @param {unknown} error */
+const messageOf = (error) => error instanceof Error ? error.message : String(error);
+
+const login = /** @type {HTMLDialogElement} */ (element("login"));
+/** @type {Overview | null} */
 let overview = null;
+/** @type {(value?: unknown) => void} */
 let wake = () => {};
 let navigated = false;
 
@@ -30,19 +41,24 @@ function render() {
   const { page, names } = route();
   for (const name of PAGES) {
     element(name).hidden = name !== page;
-    document.querySelector(`header a[href="#/${name}"]`).ariaCurrent = name === page ? "page" : null;
+    const link = document.querySelector(`header a[href="#/${name}"]`);
+    if (link) link.ariaCurrent = name === page ? "page" : null;
   }
   const view = { pipelines, cluster }[page];
   if (view && overview) patch(element(page), view.render(overview, names));
 }
 
+/**
+ * @param {string} text
+ * @param {boolean} good
+ */
 function showConnection(text, good) {
   patch(element("connection"), [h("span", { class: good ? "live" : "lost" }, text)]);
 }
 
 function askForToken() {
   element("login-error").hidden = !api.hasToken();
-  element("login").showModal();
+  login.showModal();
 }
 
 async function refresh() {
@@ -56,34 +72,40 @@ async function refresh() {
     render();
   } catch (error) {
     if (error instanceof api.TokenNeeded) askForToken();
-    else showConnection(`Not updating: ${error.message}`, false);
+    else showConnection(`Not updating: ${messageOf(error)}`, false);
   }
 }
 
+/** @type {AbortController | null} */
 let running = null;
 
 async function runSql() {
   if (running) return;
   running = new AbortController();
   element("sql-cancel").hidden = false;
+  /** @param {...Child} cards */
   const show = (...cards) =>
     element("sql-results").replaceChildren(...cards.map((c) => h("section", { class: "card" }, c)));
   show(note("Running…"));
   const started = performance.now();
   try {
-    const { results = [], error } = await api.sql(element("sql-text").value, { signal: running.signal });
+    const { results = [], error } = await api.sql(field("sql-text").value, { signal: running.signal });
     const cards = results.map((result) => result.columns ? resultTable("Result", result) : h("p", {}, result.tag));
     const took = note(`Took ${duration((performance.now() - started) * 1000)}`);
     show(...cards, error ? problem(error.message) : took);
   } catch (error) {
     if (error instanceof api.TokenNeeded) askForToken();
     const cancelled = "Cancelled. A write that was handed over already still commits.";
-    show(problem(running.signal.aborted ? cancelled : error.message || "Not run."));
+    show(problem(running.signal.aborted ? cancelled : messageOf(error) || "Not run."));
   }
   running = null;
   element("sql-cancel").hidden = true;
 }
 
+/**
+ * @param {string} id
+ * @param {() => void} action
+ */
 function onSubmit(id, action) {
   element(id).addEventListener("submit", (event) => {
     event.preventDefault();
@@ -98,9 +120,9 @@ element("sql-text").addEventListener("keydown", (event) => {
 });
 
 onSubmit("login-form", () => {
-  api.setToken(element("token").value.trim());
-  element("token").value = "";
-  element("login").close();
+  api.setToken(field("token").value.trim());
+  field("token").value = "";
+  login.close();
   wake();
 });
 
@@ -123,7 +145,7 @@ addEventListener("hashchange", () => {
 render();
 for (;;) {
   navigated = false;
-  if (!document.hidden && !element("login").open) await refresh();
+  if (!document.hidden && !login.open) await refresh();
   if (navigated) continue;
   await new Promise((resolve) => {
     wake = resolve;

@@ -9,10 +9,14 @@ const PREVIEW_ROWS = 100;
 // Counts move once a barrier, so a rate is taken over several.
 const RATE_WINDOW_MICROS = 4e6;
 
+/** @type {Overview[]} */
 const samples = [];
+/** @type {{pipeline: string, name: string | null, total: number, message: string | null}[]} */
 let rowErrors = [];
+/** @type {{link: string, version: string, plan: Plan, rows: SqlAnswer | null} | null} */
 let detail = null;
 
+/** @param {Overview} overview */
 export function record(overview) {
   samples.push(overview);
   while (samples.length > 2 && overview.now_micros - samples[0].now_micros > RATE_WINDOW_MICROS) {
@@ -20,21 +24,38 @@ export function record(overview) {
   }
 }
 
+/**
+ * @template {{name: string}} T
+ * @param {T[] | undefined} list
+ * @param {string | undefined} name
+ */
 const named = (list, name) => list?.find((item) => item.name === name);
 
+/**
+ * @param {Pipeline} pipeline
+ * @param {Step} step
+ */
 function rate(pipeline, step) {
-  const [first, last] = [samples[0], samples.at(-1)];
+  const [first, last] = [samples[0], samples[samples.length - 1]];
   const before = named(named(first.pipelines, pipeline.name)?.steps, step.name)?.rows_out ?? 0;
   const seconds = (last.now_micros - first.now_micros) / 1e6;
   return seconds > 0 ? Math.max(step.rows_out - before, 0) / seconds : 0;
 }
 
+/**
+ * @param {Overview} overview
+ * @param {string | undefined} name
+ */
 function chosenPipeline({ pipelines, executions }, name) {
   if (name) return named(pipelines, name);
   return named(pipelines, executions[0]?.playbook) ?? pipelines[0];
 }
 
-// Fetches what the page shows besides the overview.
+/**
+ * Fetches what the page shows besides the overview.
+ * @param {Overview} overview
+ * @param {string[]} names
+ */
 export async function load(overview, [pipelineName, stepName]) {
   const pipeline = chosenPipeline(overview, pipelineName);
   if (!pipeline) return;
@@ -58,6 +79,11 @@ export async function load(overview, [pipelineName, stepName]) {
   detail = { link, version, plan, rows };
 }
 
+/**
+ * @param {Pipeline} pipeline
+ * @param {Step} step
+ * @returns {ShownStep}
+ */
 function describe(pipeline, step) {
   const errors = rowErrors.find((e) => e.pipeline === pipeline.name && e.name === step.name);
   return {
@@ -70,7 +96,11 @@ function describe(pipeline, step) {
   };
 }
 
-// The steps of other pipelines that this one reads.
+/**
+ * The steps of other pipelines that this one reads.
+ * @param {Overview} overview
+ * @param {Pipeline} pipeline
+ */
 function outsideSteps(overview, pipeline) {
   const used = new Set(pipeline.steps.flatMap((step) => step.upstream));
   return overview.pipelines.flatMap((other) => other.steps
@@ -78,9 +108,16 @@ function outsideSteps(overview, pipeline) {
     .filter((step) => used.has(step.name)));
 }
 
+/** @param {(string[] | false)[]} pairs */
 const facts = (pairs) => h("dl", { class: "facts" },
-  pairs.filter(Boolean).map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
+  pairs.map((pair) => pair && h("div", {}, h("dt", {}, pair[0]), h("dd", {}, pair[1]))));
 
+/**
+ * @param {Overview} overview
+ * @param {Pipeline} pipeline
+ * @param {ShownStep[]} steps
+ * @param {string | undefined} selected
+ */
 function pipelineCard(overview, pipeline, steps, selected) {
   const { failure, throttled, barrier_micros: barriers } = pipeline;
   return h("section", { class: "card" },
@@ -88,7 +125,7 @@ function pipelineCard(overview, pipeline, steps, selected) {
       h("h1", {}, pipeline.name), badge(pipeline.state),
       facts([
         ["Epoch", count(pipeline.epoch)],
-        barriers.length && ["Last barrier", duration(barriers.at(-1))],
+        barriers.length > 0 && ["Last barrier", duration(barriers[barriers.length - 1])],
         ["State", bytes(pipeline.levels.reduce((sum, level) => sum + level.bytes, 0))],
       ])),
     graph([...outsideSteps(overview, pipeline), ...steps], selected),
@@ -97,8 +134,15 @@ function pipelineCard(overview, pipeline, steps, selected) {
     !selected && note("Choose a step to see its rows and plan."));
 }
 
+/** @param {SqlAnswer} answer */
+function preview({ results: [result] = [], error }) {
+  return error ? problem(error.message) : result?.columns && resultTable("Rows", result);
+}
+
+/** @param {ShownStep} step */
 function stepCard(step) {
   const { plan, rows } = detail?.link === step.link ? detail : {};
+  /** @type {(label: string, text: string) => Child} */
   const code = (label, text) => text && [h("h3", {}, label), h("pre", { tabindex: 0 }, text)];
   return h("section", { class: "card", id: "step" },
     h("div", { class: "title" },
@@ -113,12 +157,13 @@ function stepCard(step) {
     step.rowErrors && problem(`${count(step.rowErrors)} in noetl.errors. The latest: ${step.lastRowError}`),
     !plan && note("Loading…"),
     h("div", { class: "columns" },
-      rows && h("div", {}, h("h3", {}, "Rows"),
-        rows.error ? problem(rows.error.message) : resultTable("Rows", rows.results[0])),
+      rows && h("div", {}, h("h3", {}, "Rows"), preview(rows)),
       plan && h("div", {}, code("Query", plan.query), code("Plan", plan.plan))));
 }
 
+/** @param {Overview} overview */
 function executionsCard({ executions, now_micros: now }) {
+  /** @param {Execution} execution */
   const row = (execution) => [
     String(execution.id),
     h("a", { href: stepLink(execution.playbook) }, execution.playbook),
@@ -133,10 +178,15 @@ function executionsCard({ executions, now_micros: now }) {
     : note("None yet. Start one with: noetl run PLAYBOOK --server ADDRESS"));
 }
 
+/**
+ * @param {Overview} overview
+ * @param {string[]} names
+ */
 export function render(overview, [pipelineName, stepName]) {
   const pipeline = chosenPipeline(overview, pipelineName);
-  const steps = pipeline?.steps.map((step) => describe(pipeline, step));
+  const steps = pipeline?.steps.map((step) => describe(pipeline, step)) ?? [];
   const step = named(steps, stepName);
+  /** @param {Pipeline} one */
   const entry = (one) =>
     h("a", { href: stepLink(one.name), "aria-current": one === pipeline && "true" },
       h("span", {}, one.name), badge(one.state));
