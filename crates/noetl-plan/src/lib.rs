@@ -87,7 +87,7 @@ pub fn plan_view(
 }
 
 /// Planning recurses as deep as the limits in `syntax` allow, whatever stack the caller has.
-pub fn with_deep_stack<T>(work: impl FnOnce() -> T) -> T {
+fn with_deep_stack<T>(work: impl FnOnce() -> T) -> T {
     const STACK_BYTES: usize = 256 << 20;
     stacker::grow(STACK_BYTES, work)
 }

@@ -283,6 +283,7 @@ fn cast_to(value: Expr, data_type: DataType) -> Expr {
         | DataType::Character(Some(CharacterLength::IntegerLength { length, .. })) => {
             call("left", [value, number(length)])
         }
+        DataType::Char(None) | DataType::Character(None) => call("left", [value, number(1)]),
         DataType::Timestamp(Some(digits @ ..6), _) | DataType::Time(Some(digits @ ..6), _) => {
             call("round_seconds", [value, number(digits)])
         }

@@ -8,7 +8,7 @@ use datafusion::{
     execution::{SessionState, SessionStateBuilder, SessionStateDefaults, runtime_env::RuntimeEnv},
     logical_expr::{LogicalPlan, planner::TypePlanner},
     optimizer::{
-        Optimizer,
+        Optimizer, OptimizerRule,
         analyzer::{
             resolve_grouping_function::ResolveGroupingFunction, type_coercion::TypeCoercion,
         },
@@ -23,8 +23,8 @@ use noetl_core::Result;
 use noetl_types::Type;
 
 use super::{
-    aggregate, ambient, analyzer::PostgresTypes, error, guard::GuardingPlanner, rewrite_statement,
-    udf,
+    aggregate, ambient, analyzer::PostgresTypes, error, guard::GuardingPlanner,
+    pushdown::SoundPushDown, rewrite_statement, udf,
 };
 use crate::foreign;
 
@@ -42,6 +42,10 @@ pub fn session_state(runtime: Arc<RuntimeEnv>) -> SessionStateBuilder {
 
     let mut optimizer = Optimizer::new().rules;
     optimizer.retain(|rule| rule.name() != UNSOUND_RULE);
+    let push_down = Arc::new(SoundPushDown::default());
+    for rule in optimizer.iter_mut().filter(|rule| rule.name() == push_down.name()) {
+        *rule = push_down.clone();
+    }
     // Of two functions with one name, the later is kept.
     let scalars = [&foreign::FUNCTIONS[..], &udf::FUNCTIONS, &ambient::functions()].concat();
     let aggregates = [SessionStateDefaults::default_aggregate_functions(), aggregate::functions()];

@@ -17,18 +17,21 @@ type Sets = Vec<Vec<Expr>>;
 
 pub(super) fn spell_out_groups(select: &mut Select) -> Result<()> {
     let GroupByExpr::Expressions(elements, _) = &mut select.group_by else { return Ok(()) };
-    if elements.iter().all(|element| sets_of(element).is_ok_and(|sets| sets == [[element.clone()]]))
-    {
-        return Ok(());
+    let is_grouped = !elements.is_empty() || select.having.is_some();
+    let is_plain = |element: &Expr| sets_of(element).is_ok_and(|sets| sets == [[element.clone()]]);
+    if !elements.iter().all(is_plain) {
+        let mut sets = product(elements)?;
+        for set in &mut sets {
+            *set = plain_set(set, &select.projection);
+        }
+        *elements = if sets.len() == 1 { sets.remove(0) } else { vec![Expr::GroupingSets(sets)] };
     }
-    let mut sets = product(elements)?;
-    for set in &mut sets {
-        *set = plain_set(set, &select.projection);
-    }
-    *elements = if sets.len() == 1 { sets.remove(0) } else { vec![Expr::GroupingSets(sets)] };
-    if elements.is_empty() && select.having.is_none() {
-        // `GROUP BY ()` makes one row even if nothing is aggregated.
-        select.having = Some(expr_like("count(*) >= 0", &[], None)?);
+    if is_grouped && elements.is_empty() {
+        // `GROUP BY ()`, or HAVING alone, makes one group even if nothing is aggregated.
+        select.having = Some(match select.having.take() {
+            Some(condition) => expr_like("($0) AND count(*) >= 0", &[condition], None)?,
+            None => expr_like("count(*) >= 0", &[], None)?,
+        });
     }
     Ok(())
 }

@@ -67,6 +67,13 @@ async fn ad_hoc_queries_mean_what_they_do_in_postgres() {
             "5; 8",
         ),
         ("SELECT k, l.k FROM l FULL JOIN r USING (k) WHERE w = 6", "3 -"),
+        ("SELECT 1 FROM l HAVING true", "1"),
+        ("SELECT 1 FROM l WHERE v < 0 GROUP BY () HAVING true", "1"),
+        ("SELECT 1 FROM l HAVING NULL", ""),
+        ("SELECT count(*) FROM l HAVING random() < 0", ""),
+        ("SELECT * FROM (SELECT count(*) AS n FROM l) AS s WHERE n < 9 AND n > NULL", ""),
+        ("SELECT count(*) FROM l GROUP BY ROLLUP (k) HAVING count(*) >= 0 AND NULL", ""),
+        ("SELECT 'abc'::char, 'abc'::character, 'abc'::varchar", "a a abc"),
         ("SELECT k, sum(w) AS w FROM r GROUP BY k ORDER BY sum(w) DESC LIMIT 1", "3 13"),
         ("SELECT -w AS w FROM r ORDER BY r.w % 4, w", "-8; -5; -6; -7"),
         (
