@@ -88,7 +88,10 @@ impl Variables {
             let same = plain(fixed).starts_with(&plain(&value));
             return Ok((!same).then(|| format!("{name} is always {fixed}")));
         }
-        if self.values.len() >= MAX_SETTINGS || name.len() + value.len() > MAX_SETTING_BYTES {
+        let is_new = !values.is_empty() && !self.values.contains_key(&name);
+        if is_new && self.values.len() >= MAX_SETTINGS
+            || name.len() + value.len() > MAX_SETTING_BYTES
+        {
             return Err(Error::exhausted(format!(
                 "a session keeps at most {MAX_SETTINGS} settings of {MAX_SETTING_BYTES} bytes"
             )));

@@ -169,6 +169,8 @@ fn a_key_lookup_agrees_with_a_scan() {
         SELECT sum(v) FROM t WHERE a IN (1, 2, 2, 99, NULL) AND ("B" = 'k0' OR "B" = 'k1') => 146
         SELECT v, * FROM t WHERE v = 0 ORDER BY v => 0|-10|k0|0
         SELECT count(*), count(*), version() LIKE 'PostgreSQL 15%' FROM t => 500|500|t
+        SELECT current_setting('nope', true) => NULL
+        SELECT current_setting('nope', false) !> 42704
         "#,
     );
     let plan = sql.run(r#"EXPLAIN ANALYZE SELECT v + 1 FROM t WHERE a IN (1, 2) AND "B" = 'k2'"#);

@@ -105,13 +105,20 @@ impl Wire {
         self.send(NoticeResponse::new(report("NOTICE", "00000", message)))
     }
 
-    /// Tells the client why the connection ends, if it still listens.
+    /// Ends the connection, and tells the client why if it still listens.
     pub(super) async fn fatal(&mut self, error: Error) -> Error {
         let fields = report("FATAL", sql::sqlstate(&error), &error.to_string());
         if self.send(ErrorResponse::new(fields)).is_ok() {
             let _ = self.flush().await;
         }
+        self.close();
         error
+    }
+
+    /// Every later read fails, so the rest of a refused message cannot pass for new ones.
+    fn close(&mut self) {
+        self.socket = Box::new(tokio::io::empty());
+        self.input.clear();
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -131,8 +138,7 @@ impl Wire {
         self.output.clear();
         self.output.shrink_to(2 * BUFFER_BYTES);
         if !matches!(written, Ok(Ok(()))) {
-            self.socket = Box::new(tokio::io::empty());
-            self.input.clear();
+            self.close();
             return Err(Error::unavailable("the client has gone, or does not read"));
         }
         Ok(())
@@ -184,5 +190,19 @@ impl Body {
     /// Items after their count.
     pub(super) fn list<T>(&mut self, item: fn(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         (0..self.short()?).map(|_| item(self)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn nothing_is_read_after_a_message_that_is_too_long() {
+        let (mut client, server) = tokio::io::duplex(1024);
+        client.write_all(b"d\x7f\0\0\0S\0\0\0\x04").await.unwrap();
+        let mut wire = Wire::new(Box::new(server));
+        assert!(wire.read().await.is_err());
+        assert!(wire.read().await.is_err());
     }
 }

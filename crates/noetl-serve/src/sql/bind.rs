@@ -122,8 +122,14 @@ fn session_function(expr: &Expr, variables: &Variables) -> Result<Option<Expr>> 
         }
         ("current_setting", [FunctionArg::Unnamed(FunctionArgExpr::Expr(setting)), rest @ ..]) => {
             let Some(Some(setting)) = constant(setting, &Type::Text, &[]) else { return Ok(None) };
+            let may_be_missing = match rest {
+                [FunctionArg::Unnamed(FunctionArgExpr::Expr(flag))] => {
+                    !constant(flag, &Type::Bool, &[]).flatten().is_some_and(|f| f.starts_with('f'))
+                }
+                _ => !rest.is_empty(),
+            };
             match variables.get(&setting) {
-                Err(_) if !rest.is_empty() => None,
+                Err(_) if may_be_missing => None,
                 value => Some(value?),
             }
         }
@@ -150,11 +156,11 @@ pub(crate) fn constant<'a>(
     let fits = |digits: &str| {
         wanted.is_number() && (!wanted.is_integer() || digits.bytes().all(|b| b.is_ascii_digit()))
     };
-    // A length or precision in brackets could cut the value short.
+    // A length or precision could cut the value short, and a bare `char` has a length of 1.
     let is_wanted = |data_type: &DataType| {
         let name = data_type.to_string();
         !name.contains('(')
-            && !name.eq_ignore_ascii_case("char")
+            && !matches!(data_type, DataType::Char(_) | DataType::Character(_))
             && name.parse().as_ref() == Ok(wanted)
     };
     match expr {
