@@ -10,11 +10,7 @@ const SUBSCRIBER: &str = "subscriber:";
 
 /// A tap for a subscriber. `block` comes from meta's counter, and names the subscription.
 pub fn for_subscriber(block: u64, of: &Step) -> Result<Step> {
-    new(&mut crate::builder(block), subscriber_name(block), of)
-}
-
-pub fn subscriber_name(subscription: u64) -> String {
-    format!("{SUBSCRIBER}{subscription}")
+    new(&mut crate::builder(block), format!("{SUBSCRIBER}{block}"), of)
 }
 
 /// The subscription that a step is the tap of, if any.

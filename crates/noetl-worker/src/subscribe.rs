@@ -38,6 +38,8 @@ const RENEWAL: Duration = Duration::from_secs(10);
 const ABANDONED: Duration = Duration::from_secs(600);
 const MAX_BACKLOG_BYTES: u64 = 256 * MB;
 const MAX_SUBSCRIPTIONS: usize = 64;
+/// Starts the key under which meta keeps when a subscription last had a client.
+const SEEN: &str = "subscription/";
 
 #[tonic::async_trait]
 impl Changes for Service {
@@ -51,12 +53,7 @@ impl Changes for Service {
         let shared = self.0.clone();
         let id = if subscription == 0 { create(&shared, &relation).await? } else { subscription };
         let mut position = after_epoch.filter(|_| subscription != 0).unwrap_or(0);
-        if position < find(&*shared.latest().await?, id)?.log.read_epoch {
-            return Err(Error::not_found(format!(
-                "the changes after epoch {position} are no longer kept"
-            ))
-            .into());
-        }
+        find(&*shared.latest().await?, id)?.check_kept(position)?;
         let mut lease = Lease { id, renewed: None, sent: VecDeque::new() };
         Ok(Response::new(Box::pin(try_stream! {
             loop {
@@ -82,6 +79,17 @@ struct Tap {
     pipeline: u64,
     feed: SinkFeed,
     log: LogProgress,
+}
+
+impl Tap {
+    fn check_kept(&self, after: Epoch) -> Result<()> {
+        if after < self.log.read_epoch {
+            return Err(Error::not_found(format!(
+                "the changes after epoch {after} are no longer kept"
+            )));
+        }
+        Ok(())
+    }
 }
 
 fn taps(view: &Committed) -> impl Iterator<Item = (u64, Tap)> {
@@ -123,6 +131,8 @@ async fn read(
 ) -> Result<(Tap, Option<(Epoch, Vec<Change>)>)> {
     let view = shared.committed();
     let tap = find(&view, id)?;
+    // Another connection to the same subscription may have trimmed the log.
+    tap.check_kept(after)?;
     let next =
         changelog::next_epoch(&snapshot_of(&view, tap.pipeline)?, tap.feed.node, after).await?;
     Ok((tap, next))
@@ -171,7 +181,7 @@ impl Lease {
 }
 
 fn seen_key(id: u64) -> String {
-    format!("subscription/{id}")
+    format!("{SEEN}{id}")
 }
 
 async fn mark_seen(shared: &Shared, id: u64) -> Result<()> {
@@ -186,12 +196,18 @@ pub(crate) async fn expire_abandoned(shared: Arc<Shared>) {
         tokio::time::sleep(RENEWAL).await;
         let view = shared.committed();
         let is_first = view.workers.first().is_some_and(|worker| worker.id == *shared.id.borrow());
-        let subscriptions: Vec<_> = taps(&view).filter(|_| is_first).collect();
+        if !is_first {
+            continue;
+        }
+        let subscriptions: Vec<_> = taps(&view).collect();
         drop(view);
-        for (id, tap) in subscriptions {
-            if let Err(error) = expire_if_abandoned(&shared, id, &tap).await {
+        for (id, tap) in &subscriptions {
+            if let Err(error) = expire_if_abandoned(&shared, *id, tap).await {
                 tracing::warn!(%error, subscription = id, "a subscription could not be checked");
             }
+        }
+        if let Err(error) = forget_ended(&shared, &subscriptions).await {
+            tracing::debug!(%error, "ended subscriptions could not be forgotten");
         }
     }
 }
@@ -204,17 +220,32 @@ async fn expire_if_abandoned(shared: &Shared, id: u64, tap: &Tap) -> Result<()> 
     let Some(seen) = found.records.first().and_then(|record| record.value.first_chunk()) else {
         return mark_seen(shared, id).await;
     };
-    let idle_micros = now_micros() - i64::from_be_bytes(*seen);
-    if idle_micros > ABANDONED.as_micros() as i64 || tap.log.backlog_bytes > MAX_BACKLOG_BYTES {
+    if is_abandoned(seen) || tap.log.backlog_bytes > MAX_BACKLOG_BYTES {
         catalog::edit(shared, |edit, _| {
             edit.remove_steps(|_, step| tap::subscription(step) == Some(id));
             Ok(())
         })
         .await?;
-        shared
-            .client
-            .transact(TransactRequest { delete: vec![seen_key(id)], ..TransactRequest::default() })
-            .await?;
+    }
+    Ok(())
+}
+
+fn is_abandoned(seen_micros: &[u8; 8]) -> bool {
+    now_micros() - i64::from_be_bytes(*seen_micros) > ABANDONED.as_micros() as i64
+}
+
+/// Deletes the keys of taps that have gone, by expiry or with their relations. A recent key stays,
+/// since its tap may be newer than `live`.
+async fn forget_ended(shared: &Shared, live: &[(u64, Tap)]) -> Result<()> {
+    let all = LookupRequest { key: SEEN.to_owned(), prefix: true, ..LookupRequest::default() };
+    let mut records = shared.client.lookup(all).await?.records;
+    records.retain(|record| {
+        record.value.first_chunk().is_some_and(is_abandoned)
+            && live.iter().all(|(id, _)| record.key != seen_key(*id))
+    });
+    if !records.is_empty() {
+        let delete = records.into_iter().map(|record| record.key).collect();
+        shared.client.transact(TransactRequest { delete, ..TransactRequest::default() }).await?;
     }
     Ok(())
 }

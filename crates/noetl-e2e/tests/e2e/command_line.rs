@@ -144,6 +144,52 @@ fn a_detached_run_is_watched_paused_resumed_and_cancelled() {
     assert!(noetl.fails(1, &["pause", "1"]).contains("already ended"));
 }
 
+/// Each change that a CSV watch has printed, as its epoch and the rest of its line.
+fn watched(log: &str) -> Vec<(u64, &str)> {
+    let lines = log.lines().filter_map(|line| line.split_once(','));
+    lines.filter_map(|(epoch, change)| Some((epoch.parse().ok()?, change))).collect()
+}
+
+#[test]
+fn a_watch_resumes_after_an_epoch_with_no_gap_or_duplicate() {
+    let mut noetl = Noetl::new();
+    let mut server = noetl.serve();
+    noetl.set("NOETL_SERVER", &server.address);
+    noetl.sql("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 0)");
+    let watch = ["watch", "t", "--format", "csv"];
+    let mut first = noetl.start("noetl", &watch);
+    wait_until("the stored row", || watched(&first.log()).len() == 1);
+    noetl.sql("UPDATE t SET n = 1");
+    wait_until("the update", || watched(&first.log()).len() == 3);
+    assert!(first.stop(libc::SIGINT).success());
+
+    noetl.sql("INSERT INTO t VALUES (2, 0); DELETE FROM t WHERE id = 1");
+    noetl.restart(&mut server);
+    noetl.sql("INSERT INTO t VALUES (3, 0)");
+
+    let log = first.log();
+    let before = watched(&log);
+    let flags = log.lines().find_map(|line| line.strip_prefix("resume with ")).unwrap();
+    let (subscription, last_epoch) = flags.rsplit_once(' ').unwrap();
+    assert_eq!(last_epoch, before[2].0.to_string());
+    let all = ["1,1,0", "-1,1,0", "1,1,1", "1,2,0", "-1,1,1", "1,3,0"];
+    // From an earlier epoch than its last, a subscription repeats exactly what followed that one.
+    for seen in [3, 1] {
+        let flags = format!("{subscription} {}", before[seen - 1].0);
+        let arguments: Vec<_> = watch.into_iter().chain(flags.split(' ')).collect();
+        let resumed = noetl.start("noetl", &arguments);
+        wait_until("the last insert", || resumed.log().contains(",1,3,0\n"));
+        let log = resumed.log();
+        let whole = [&before[..seen], &watched(&log)].concat();
+        assert_eq!(whole.iter().map(|change| change.1).collect::<Vec<_>>(), all);
+        assert!(whole.is_sorted_by_key(|change| change.0), "{whole:?}");
+    }
+
+    noetl.sql("DROP TABLE t");
+    let arguments: Vec<_> = watch.into_iter().chain(flags.split(' ')).collect();
+    assert!(noetl.fails(1, &arguments).contains("the subscription has ended"));
+}
+
 #[test]
 fn doctor_names_what_is_wrong() {
     let postgres = Postgres::start();
