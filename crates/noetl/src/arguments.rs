@@ -7,13 +7,8 @@ use clap_complete::Shell;
 use noetl_core::Settings;
 
 use crate::{
-    run::{PlaybookFile, RunCommand},
-    serve::ServeCommand,
-    sql::SqlCommand,
-    status::StatusCommand,
-    store::StoreCommand,
-    test::TestCommand,
-    watch::WatchCommand,
+    playbook::PlaybookFile, run::RunCommand, serve::ServeCommand, sql::SqlCommand,
+    status::StatusCommand, store::StoreCommand, test::TestCommand, watch::WatchCommand,
 };
 
 /// Streaming pipelines from short playbooks: sources, tables, views and sinks

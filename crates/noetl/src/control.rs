@@ -6,9 +6,9 @@ use noetl_proto::ExecutionRequest;
 use crate::{
     Ending,
     engine::{Needs, Target},
+    execution::{Watcher, conclude},
     output::say,
     progress::headline,
-    run::{Watcher, conclude},
 };
 
 pub(crate) async fn pause(id: u64, target: &Target) -> Result<()> {

@@ -5,7 +5,12 @@ use noetl_core::{Error, Result};
 use noetl_playbook::{Playbook, StepKind as Written};
 use noetl_proto::{Column, Layout, ListPipelinesRequest, Step, StepKind};
 
-use crate::{engine::Engine, output::say, rows::Format, sql};
+use crate::{
+    engine::Engine,
+    output::say,
+    rows::Format,
+    sql::{self, quoted},
+};
 
 const PREVIEW_ROWS: usize = 20;
 
@@ -97,8 +102,4 @@ fn written_order(query: &str, columns: &[&Column]) -> Option<Vec<String>> {
         Some(format!("{}{}", quoted(&column?.name), key.options))
     });
     keys.collect()
-}
-
-fn quoted(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
 }

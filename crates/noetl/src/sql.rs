@@ -53,3 +53,7 @@ pub(crate) async fn execute(engine: &Engine, sql: String, format: Format) -> Res
     }
     Ok(rows)
 }
+
+pub(crate) fn quoted(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}

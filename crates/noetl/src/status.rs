@@ -11,8 +11,9 @@ use serde_json::{Value, json};
 
 use crate::{
     engine::{Engine, Needs, Target},
+    execution::{conclude, summary},
     output::{data, table},
-    progress, run,
+    progress,
 };
 
 const SHOWN_ENDED_EXECUTIONS: usize = 10;
@@ -64,13 +65,13 @@ pub(crate) async fn run(command: StatusCommand, target: &Target) -> Result<()> {
 
 fn one_execution(execution: &Execution, layout: Layout) -> Result<()> {
     if layout == Layout::Json {
-        let mut summary = run::summary(execution);
+        let mut summary = summary(execution);
         summary["error"] = execution.failure.as_ref().map(|f| f.message.as_str()).into();
         return data(summary);
     }
     data(format_args!("{}{}", progress::headline(execution), progress::steps(execution)))?;
     execution.notices.iter().try_for_each(|notice| data(format_args!("note: {notice}")))?;
-    run::conclude(execution).map(drop).or_else(data)
+    conclude(execution).map(drop).or_else(data)
 }
 
 async fn gather(engine: &Engine) -> Result<Vec<Section>> {

@@ -23,8 +23,10 @@ use serde_json::{Value, json};
 
 use crate::{
     engine::{Engine, Needs, Target},
+    execution::{Watcher, conclude},
     output::data,
-    run::{self, PlaybookFile, Watcher},
+    playbook::{PlaybookFile, parse},
+    sql::quoted,
 };
 
 #[derive(Args)]
@@ -37,7 +39,7 @@ pub(crate) struct TestCommand {
 
 pub(crate) async fn run(command: TestCommand, settings: &Settings) -> Result<()> {
     let request = command.file.read()?;
-    let playbook = run::parse(&request, settings).await?;
+    let playbook = parse(&request, settings).await?;
     let filter = command.filter.unwrap_or_default();
     let tests: Vec<&Test> =
         playbook.tests.iter().filter(|test| test.name.contains(&filter)).collect();
@@ -97,7 +99,7 @@ async fn run_one(
         SubmitRequest { playbook: text.to_string(), base_dir, fresh: true, ..original.clone() };
     let execution = engine.client.submit(request).await?.execution.unwrap_or_default();
     let execution = Watcher::new(true).follow(engine, execution).await?;
-    if run::conclude(&execution)? == crate::Ending::Interrupted {
+    if conclude(&execution)? == crate::Ending::Interrupted {
         return Err(Error::cancelled("interrupted"));
     }
     let mut lines = Vec::new();
@@ -190,7 +192,6 @@ async fn compare(
     step: &str,
     expected: &[Row],
 ) -> Result<Vec<String>> {
-    let quoted = |name: &str| format!("\"{}\"", name.replace('"', "\"\""));
     let mut names: Vec<String> = Vec::new();
     for name in expected.iter().flat_map(Row::keys).map(|name| quoted(name)) {
         if !names.contains(&name) {

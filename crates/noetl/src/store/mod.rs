@@ -1,5 +1,7 @@
 //! `noetl store …`: the result store, through a worker's `Results` service.
 
+mod migrate;
+
 use std::{
     io::{self, Write},
     path::{Path, PathBuf},
@@ -19,9 +21,6 @@ use noetl_store::{Envelope, Tier};
 use serde_json::json;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio_util::io::ReaderStream;
-
-#[path = "store_migrate.rs"]
-mod migrate;
 
 const MAX_ENVELOPE_BYTES: u64 = 16 * MB;
 

@@ -1,0 +1,97 @@
+//! Following an execution to its end, and saying how it ended.
+
+use futures::StreamExt;
+use noetl_core::{Error, ErrorKind, Result};
+use noetl_net::shutdown_signal;
+use noetl_proto::{Execution, ExecutionRequest, ExecutionStatus};
+use serde_json::json;
+
+use crate::{Ending, engine::Engine, output::say, progress::Progress};
+
+/// What the execution's status means for the command.
+pub(crate) fn conclude(execution: &Execution) -> Result<Ending> {
+    match (execution.status(), &execution.failure) {
+        (ExecutionStatus::Completed, _) => Ok(Ending::Done),
+        (ExecutionStatus::Running | ExecutionStatus::Paused, _) => Ok(Ending::Interrupted),
+        (_, Some(failure)) => {
+            let kind = if failure.invalid { ErrorKind::Invalid } else { ErrorKind::Failed };
+            let error = Error::new(kind, &failure.message);
+            let named = failure.step.is_empty() || failure.message.starts_with("step `");
+            Err(if named { error } else { error.in_step(&failure.step) })
+        }
+        (status, None) => {
+            Err(Error::failed(format!("execution {} was {}", execution.id, status.word())))
+        }
+    }
+}
+
+pub(crate) fn summary(execution: &Execution) -> serde_json::Value {
+    let steps = execution.steps.iter();
+    let steps =
+        steps.map(|s| json!({"name": s.name, "rows_in": s.rows_in, "rows_out": s.rows_out}));
+    json!({
+        "execution_id": execution.id,
+        "status": execution.status().word(),
+        "steps": steps.collect::<Vec<_>>(),
+        "cache": {"hits": execution.cache_hits, "misses": execution.cache_misses},
+    })
+}
+
+/// Follows executions on the terminal until they end or the user interrupts.
+pub(crate) struct Watcher {
+    quiet: bool,
+    pub interrupt: futures::future::BoxFuture<'static, ()>,
+    interrupted: Option<u64>,
+}
+
+impl Watcher {
+    pub(crate) fn new(quiet: bool) -> Self {
+        Self { quiet, interrupt: Box::pin(shutdown_signal()), interrupted: None }
+    }
+
+    /// Returns the execution unfinished if the user interrupted.
+    pub(crate) async fn follow(
+        &mut self,
+        engine: &Engine,
+        mut latest: Execution,
+    ) -> Result<Execution> {
+        let mut progress = Progress::new(self.quiet);
+        let mut updates = engine.client.watch(ExecutionRequest { id: latest.id }).await?;
+        loop {
+            progress.show(&latest);
+            tokio::select! {
+                update = updates.next() => match update {
+                    Some(update) => latest = update?,
+                    None => break,
+                },
+                () = &mut self.interrupt => {
+                    self.interrupted = Some(latest.id);
+                    return Ok(latest);
+                }
+            }
+        }
+        progress.finish(&latest);
+        Ok(latest)
+    }
+
+    /// After an interrupt, stops at a checkpoint and says how to go on.
+    pub(crate) async fn close(self, engine: Engine, again: &str) -> Result<()> {
+        let Some(id) = self.interrupted else { return engine.close(false).await };
+        let second_interrupt = shutdown_signal();
+        say("stopping at a checkpoint (interrupt again to stop at once)");
+        let stop = async {
+            if !engine.is_embedded() {
+                engine.client.pause(ExecutionRequest { id }).await?;
+            }
+            engine.close(true).await?;
+            say(format_args!(
+                "execution {id} is saved: resume it with {again}, or `noetl resume {id}`"
+            ));
+            Ok(())
+        };
+        tokio::select! {
+            stopped = stop => stopped,
+            () = second_interrupt => Ok(()),
+        }
+    }
+}
