@@ -36,12 +36,20 @@ pub(crate) fn labelled(batch: &SinkBatch, mode: Mode) -> Result<RecordBatch> {
 pub(crate) struct Encoding {
     pub format: Format,
     pub zipped: bool,
+    /// A comma, unless the name of a CSV file asks for another.
+    pub delimiter: u8,
 }
 
 impl Encoding {
     pub(crate) fn of(name: &str, format: Option<Format>) -> Option<Self> {
         let format = format.or_else(|| Format::of_name(name))?;
-        Some(Self { format, zipped: name.ends_with(".gz") && format != Format::Parquet })
+        let lower = name.to_ascii_lowercase();
+        let delimiter = match (format, lower.trim_end_matches(".gz").rsplit_once('.')) {
+            (Format::Csv, Some((_, "tsv"))) => b'\t',
+            (Format::Csv, Some((_, "psv"))) => b'|',
+            _ => b',',
+        };
+        Some(Self { format, zipped: name.ends_with(".gz") && format != Format::Parquet, delimiter })
     }
 
     pub(crate) fn start(self, schema: &Schema) -> Result<Encoder> {
@@ -56,6 +64,7 @@ impl Encoding {
     fn encoder(self, writer: Writer) -> Encoder {
         Encoder {
             writer,
+            delimiter: self.delimiter,
             zip: self.zipped.then(|| GzEncoder::new(Vec::new(), Compression::fast())),
         }
     }
@@ -63,13 +72,14 @@ impl Encoding {
 
 pub(crate) struct Encoder {
     writer: Writer,
+    delimiter: u8,
     zip: Option<GzEncoder<Vec<u8>>>,
 }
 
 impl Encoder {
     /// The next part of the file.
     pub(crate) fn write(&mut self, rows: &RecordBatch) -> Result<Vec<u8>> {
-        let part = self.writer.write(rows)?;
+        let part = delimited(self.writer.write(rows)?, self.delimiter);
         let Some(zip) = &mut self.zip else { return Ok(part) };
         zip.write_all(&part)?;
         Ok(std::mem::take(zip.get_mut()))
@@ -77,7 +87,7 @@ impl Encoder {
 
     /// The last part of the file.
     pub(crate) fn finish(self) -> Result<Vec<u8>> {
-        let part = self.writer.finish()?;
+        let part = delimited(self.writer.finish()?, self.delimiter);
         let Some(mut zip) = self.zip else { return Ok(part) };
         zip.write_all(&part)?;
         Ok(zip.finish()?)
@@ -89,4 +99,25 @@ impl Encoder {
         bytes.extend(self.finish()?);
         Ok(bytes)
     }
+}
+
+/// Whole lines of CSV, with another delimiter. A field with a comma stays quoted, so that a reader
+/// cannot take that for the delimiter.
+fn delimited(csv: Vec<u8>, delimiter: u8) -> Vec<u8> {
+    if delimiter == b',' {
+        return csv;
+    }
+    let (mut out, mut quoted) = (Vec::with_capacity(csv.len()), false);
+    let fields = csv.split_inclusive(|byte| {
+        quoted ^= *byte == b'"';
+        !quoted && b",\n".contains(byte)
+    });
+    for (end, field) in fields.filter_map(<[u8]>::split_last) {
+        let quote = (field.first() != Some(&b'"') && field.contains(&delimiter)).then_some(b'"');
+        out.extend(quote);
+        out.extend_from_slice(field);
+        out.extend(quote);
+        out.push(if *end == b',' { delimiter } else { *end });
+    }
+    out
 }

@@ -39,7 +39,11 @@ impl BucketTarget {
                 tool.auth.as_deref(),
                 environment,
             )?,
-            encoding: encoding.unwrap_or(Encoding { format: Format::Ndjson, zipped: false }),
+            encoding: encoding.unwrap_or(Encoding {
+                format: Format::Ndjson,
+                zipped: false,
+                delimiter: b',',
+            }),
             prefix,
             delivery: setup.delivery,
             schema: noetl_types::schema(&setup.columns)?,

@@ -13,13 +13,16 @@ use std::{
 use arrow::array::RecordBatch;
 use flate2::read::MultiGzDecoder;
 use noetl_core::{Context, Epoch, Error, Result};
-use noetl_format::Writer;
 use noetl_playbook::Format;
 use noetl_types::row_text;
 use serde::{Deserialize, Serialize};
 
 use super::FileTarget;
-use crate::{Mode, SinkBatch, changes::labelled, resume};
+use crate::{
+    Mode, SinkBatch,
+    changes::{Encoding, labelled},
+    resume,
+};
 
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 
@@ -104,7 +107,7 @@ fn continuation(
         return Ok((length - (tail.len() - items.len()) as u64, bytes));
     }
     if encoding.format == Format::Csv {
-        rows = fit_header(file, encoding.zipped, rows, batch)?;
+        rows = fit_header(file, encoding, rows, batch)?;
     }
     let mut bytes = encoding.go_on(&rows.schema())?.finish_with(&rows)?;
     if !encoding.zipped && is_torn(file, length)? {
@@ -116,19 +119,20 @@ fn continuation(
 /// The rows with `_op` and `_epoch` or without, as the file's header has them.
 fn fit_header(
     file: &File,
-    zipped: bool,
+    encoding: Encoding,
     labelled: RecordBatch,
     batch: &SinkBatch,
 ) -> Result<RecordBatch> {
     let reader: Box<dyn Read> =
-        if zipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
+        if encoding.zipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
     let mut reader = BufReader::new(reader.take(MAX_HEADER_BYTES));
     let mut found = Vec::new();
     // A quoted name may hold a line break.
     while reader.read_until(b'\n', &mut found)? > 0
         && found.iter().filter(|byte| **byte == b'"').count() % 2 == 1
     {}
-    let header = |rows: &RecordBatch| Writer::new(Format::Csv, &rows.schema())?.finish();
+    let header =
+        |rows: &RecordBatch| Encoding { zipped: false, ..encoding }.start(&rows.schema())?.finish();
     let wanted = header(&labelled)?;
     if found.trim_ascii_end() == wanted.trim_ascii_end() {
         return Ok(labelled);

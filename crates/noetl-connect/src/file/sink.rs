@@ -3,6 +3,9 @@
 //!
 //! A worker that has been replaced cannot swap in older rows. It confirms its lease once its draft
 //! exists, and a successor removes every draft before it writes, so a late rename finds nothing.
+//!
+//! Only a file that is empty, or that a sink wrote, is swapped. A hidden marker beside it says so,
+//! because the file outlives the pipeline's state.
 
 use std::{
     fs::{self, File, Permissions},
@@ -23,14 +26,17 @@ use super::append;
 use crate::{
     Environment, Mode, Sink, SinkBatch, SinkSetup,
     changes::{Encoding, labelled},
-    guard,
+    guard, resume,
 };
+
+const MARKER: &str = "noetl-written";
 
 #[derive(Clone)]
 pub(crate) struct FileTarget {
     pub(super) path: PathBuf,
     pub(super) encoding: Encoding,
     pub(super) incarnation: String,
+    mode: Mode,
     schema: SchemaRef,
 }
 
@@ -50,7 +56,7 @@ impl FileTarget {
             return Err(Error::invalid(format!("{} is not a regular file", path.display())));
         }
         let schema = noetl_types::schema(&setup.columns)?;
-        Ok(Self { path, encoding, incarnation: setup.incarnation, schema })
+        Ok(Self { path, encoding, incarnation: setup.incarnation, mode: setup.mode, schema })
     }
 
     fn folder(&self) -> &Path {
@@ -95,6 +101,30 @@ impl FileTarget {
         self.publish(self.draft()?, contents, path)
     }
 
+    /// Whether the marker is there. With none, a file that holds anything is refused.
+    fn check_owned(&self) -> Result<bool> {
+        let marker = self.companion(MARKER);
+        match fs::read(&marker) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            read => return resume::decode::<()>(&read?).context(marker.display()).map(|()| true),
+        }
+        if self.path.metadata().is_ok_and(|file| file.len() > 0) {
+            return Err(Error::failed(
+                "it exists, and NoETL has no record of writing it, so it was left as it is; move \
+                 or delete it, or give the sink another `path`",
+            ));
+        }
+        Ok(false)
+    }
+
+    /// The marker goes first, so that a crash cannot leave the file without it.
+    fn swap(&self, draft: NamedTempFile, last_part: &[u8]) -> Result<()> {
+        if !self.check_owned()? {
+            self.put(&self.companion(MARKER), &resume::encode(&())?)?;
+        }
+        self.publish(draft, last_part, &self.path)
+    }
+
     /// Makes the folder, and removes earlier writers' drafts.
     fn tidy(&self) -> Result<()> {
         fs::create_dir_all(self.folder())?;
@@ -115,7 +145,7 @@ impl FileTarget {
         match self.encoding {
             // These cannot grow, so each batch is a file, named after it.
             Encoding { format: Format::Parquet, .. }
-            | Encoding { format: Format::Json, zipped: true } => {
+            | Encoding { format: Format::Json, zipped: true, .. } => {
                 let rows = labelled(batch, Mode::Append)?;
                 let name = self.file_name();
                 let (stem, extension) = name.split_at(name.find('.').unwrap_or(name.len()));
@@ -141,6 +171,9 @@ impl FileTarget {
 #[async_trait]
 impl Sink for FileTarget {
     async fn prepare(&mut self) -> Result<()> {
+        if self.mode == Mode::Upsert {
+            self.blocking(Self::check_owned).await?;
+        }
         self.blocking(Self::tidy).await
     }
 
@@ -168,7 +201,7 @@ impl Sink for FileTarget {
             parts = self.blocking(write).await?;
         }
         confirm.await?;
-        self.blocking(|target| target.publish(parts.0, &parts.1.finish()?, &target.path)).await?;
+        self.blocking(|target| target.swap(parts.0, &parts.1.finish()?)).await?;
         Ok(written)
     }
 }

@@ -66,7 +66,47 @@ async fn an_upsert_sink_swaps_the_whole_file_or_nothing() {
         sink.replace(stream::iter(broken).boxed(), future::ok(()).boxed()).await.unwrap_err();
         assert_eq!(site.source(&tool).ids().await, "(2)(3)");
     }
-    assert_eq!(fs::read_dir(site.dir.path().join("out")).unwrap().count(), 5);
+    assert_eq!(fs::read_dir(site.dir.path().join("out")).unwrap().count(), 10, "with markers");
+}
+
+#[tokio::test]
+async fn an_upsert_sink_replaces_only_what_is_empty_or_what_a_sink_wrote() {
+    let (site, tool) = (Site::new(), "kind: file, path: o.csv");
+    site.put("o.csv", "");
+    let mut sink = site.sink(tool, Mode::Upsert, "a").await.unwrap();
+    site.put("o.csv", "precious");
+    let late = sink.replace(rows(&[1]), future::ok(()).boxed()).await.unwrap_err();
+    let early = site.sink(tool, Mode::Upsert, "a").await.err().unwrap();
+    for error in [late, early] {
+        assert_has(error.message(), "no record of writing it");
+    }
+    assert_eq!(site.get("o.csv"), "precious");
+
+    site.put("o.csv", "");
+    replace(&mut sink, &[1]).await;
+    replace(&mut site.sink(tool, Mode::Upsert, "rebuilt").await.unwrap(), &[2]).await;
+    assert_eq!(site.get("o.csv"), "id,name\n2,x\n");
+}
+
+#[tokio::test]
+async fn the_extension_picks_the_delimiter() {
+    let site = Site::new();
+    let mut sink = site.sink("kind: file, path: o.psv", Mode::Upsert, "a").await.unwrap();
+    let names = StringArray::from(vec![Some("a|b"), Some("\"c\",\n|"), None]);
+    let ids = changes(0, &[1, 2, 3]).rows;
+    let batch = RecordBatch::try_from_iter([
+        ("id", ids.column(0).clone()),
+        ("name", Arc::new(names) as ArrayRef),
+    ]);
+    sink.replace(stream::iter([Ok(batch.unwrap())]).boxed(), future::ok(()).boxed()).await.unwrap();
+    assert_eq!(site.get("o.psv"), "id|name\n1|\"a|b\"\n2|\"\"\"c\"\",\n|\"\n3|\n");
+    assert_eq!(site.source("kind: file, path: o.psv").ids().await, "(1)(2)(3)");
+
+    let mut sink = site.sink("kind: file, path: o.tsv", Mode::Append, "a").await.unwrap();
+    for epoch in [1, 2] {
+        sink.write(&changes(epoch, &[7])).await.unwrap();
+    }
+    assert_eq!(site.get("o.tsv"), "id\tname\t_op\t_epoch\n7\tx\tinsert\t1\n7\tx\tinsert\t2\n");
 }
 
 #[tokio::test]
