@@ -187,7 +187,7 @@ pub(crate) async fn read_held(
     worker: &str,
     entry: &Entry,
 ) -> Result<ByteStream> {
-    let mut client = ResultsClient::new(records.0.worker(worker).await?);
+    let mut client = ResultsClient::new(records.registry.worker(worker).await?);
     let call = client.get_held(ResultRequest { r#ref: entry.envelope.uri.clone() });
     let silent = |_| Error::unavailable(format!("worker `{worker}` does not answer"));
     let chunks = tokio::time::timeout(PEER_PATIENCE, call).await.map_err(silent)??.into_inner();

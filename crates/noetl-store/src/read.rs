@@ -19,11 +19,9 @@ use crate::{
 impl Tiers {
     /// A result's own bytes. Errors name the ref.
     pub(crate) async fn open(&self, uri: &Uri, given: Option<&Envelope>) -> Result<Opened> {
-        let opened = match self.records.entry(uri).await? {
-            Some(entry) if entry.value.envelope.has_expired() => {
-                Err(expired(&entry.value.envelope))
-            }
-            Some(entry) => self.read(&entry.value).await,
+        let opened = match self.records.resolve(uri).await? {
+            Some(entry) if entry.envelope.has_expired() => Err(expired(&entry.envelope)),
+            Some(entry) => self.read(&entry).await,
             None if uri.is_native() => Err(gone()),
             None => self.open_pythons(uri, given).await,
         };

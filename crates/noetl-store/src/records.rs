@@ -3,12 +3,16 @@
 //! - `result/ref/<path of the ref>`: an [`Entry`].
 //! - `result/blob/<sha256>`: a [`Blob`], shared by the entries with those bytes.
 //! - `result/expiry/<microseconds>/<path of the ref>`: the ref, so that the due ones list first.
+//!
+//! Entries are copied to the disk cache's meta pool. Another worker's delete does not reach that
+//! copy, so it is used only when meta does not answer.
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use async_stream::try_stream;
 use bytes::Bytes;
 use futures::stream::BoxStream;
+use noetl_cache::{DiskCache, Pool};
 use noetl_core::{Error, Result};
 use noetl_proto::{LookupRequest, Record, TransactRequest};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -21,6 +25,8 @@ pub(crate) const BLOBS: &str = "result/blob/";
 pub(crate) const EXPIRIES: &str = "result/expiry/";
 /// How often a change is tried again after losing a race for a record.
 const ATTEMPTS: u32 = 50;
+/// How long a read waits for meta before it tries the meta pool.
+const META_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Entry {
@@ -118,11 +124,42 @@ impl Change {
 }
 
 #[derive(Clone)]
-pub(crate) struct Records(pub(crate) Arc<dyn Registry>);
+pub(crate) struct Records {
+    pub(crate) registry: Arc<dyn Registry>,
+    pub(crate) cache: DiskCache,
+}
 
 impl Records {
     pub(crate) async fn entry(&self, uri: &Uri) -> Result<Option<Versioned<Entry>>> {
         self.get(entry_key(uri)).await
+    }
+
+    /// The entry to read a result by: meta's, or while meta does not answer, the meta pool's.
+    pub(crate) async fn resolve(&self, uri: &Uri) -> Result<Option<Entry>> {
+        let key = entry_key(uri);
+        let mut lookup =
+            pin!(self.registry.lookup(LookupRequest { key: key.clone(), ..Default::default() }));
+        let prompt = tokio::time::timeout(META_PATIENCE, &mut lookup).await.ok();
+        let is_silent =
+            prompt.as_ref().is_none_or(|answer| answer.as_ref().is_err_and(Error::is_transient));
+        // Only a native ref is never used twice, as a key of the cache must be.
+        if is_silent
+            && uri.is_native()
+            && let Some(value) = self.cache.get(Pool::Meta, key.as_bytes()).await
+        {
+            return Ok(Some(decode(&Record { key, value, revision: 0 })?.value));
+        }
+        let answer = match prompt {
+            Some(answer) => answer,
+            None => lookup.await,
+        };
+        let Some(record) = answer?.records.pop() else {
+            self.cache.remove(Pool::Meta, key.as_bytes());
+            return Ok(None);
+        };
+        let entry = decode(&record)?.value;
+        self.cache.offer(Pool::Meta, key.as_bytes(), record.value);
+        Ok(Some(entry))
     }
 
     pub(crate) async fn blob(&self, sha256: &str) -> Result<Option<Versioned<Blob>>> {
@@ -130,7 +167,7 @@ impl Records {
     }
 
     async fn get<T: DeserializeOwned>(&self, key: String) -> Result<Option<Versioned<T>>> {
-        let found = self.0.lookup(LookupRequest { key, ..Default::default() }).await?;
+        let found = self.registry.lookup(LookupRequest { key, ..Default::default() }).await?;
         found.records.first().map(decode).transpose()
     }
 
@@ -138,7 +175,7 @@ impl Records {
     where
         T: DeserializeOwned + Send + 'static,
     {
-        let registry = self.0.clone();
+        let registry = self.registry.clone();
         Box::pin(try_stream! {
             let mut request = LookupRequest { key: prefix, prefix: true, after: String::new() };
             loop {
@@ -156,7 +193,19 @@ impl Records {
 
     /// False if it lost a race.
     pub(crate) async fn apply(&self, change: Change) -> Result<bool> {
-        Ok(self.0.transact(change.0).await?.applied)
+        // First, since a delete that gets no answer may still have been applied.
+        for key in change.0.delete.iter().filter(|key| key.starts_with(ENTRIES)) {
+            self.cache.remove(Pool::Meta, key.as_bytes());
+        }
+        let mut added = change.0.put.clone();
+        added.retain(|key, _| key.starts_with(ENTRIES));
+        let applied = self.registry.transact(change.0).await?.applied;
+        if applied {
+            for (key, value) in added {
+                self.cache.offer(Pool::Meta, key.as_bytes(), value);
+            }
+        }
+        Ok(applied)
     }
 }
 
@@ -171,7 +220,7 @@ impl Attempts {
             return Err(Error::unavailable("too many workers are changing one result at once"));
         }
         let millis = rand::random_range(0..=2 * u64::from(self.0));
-        tokio::time::sleep(std::time::Duration::from_millis(millis)).await;
+        tokio::time::sleep(Duration::from_millis(millis)).await;
         Ok(())
     }
 }

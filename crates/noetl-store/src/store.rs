@@ -88,7 +88,8 @@ impl ResultStore {
 
     pub fn on_registry(options: StoreOptions<Arc<dyn Registry>>) -> Self {
         let StoreOptions { settings, cache, objects, client, worker_name: worker } = options;
-        let (records, (backlog, inbox)) = (Records(client), Backlog::new(cache.spill().names()));
+        let records = Records { registry: client, cache: cache.clone() };
+        let (backlog, inbox) = Backlog::new(cache.spill().names());
         let duckdb_file = Arc::new(cache.dir().join("results.duckdb").into());
         let tiers = Arc::new(Tiers {
             records: records.clone(),

@@ -1,7 +1,10 @@
 //! Outages and damage. The end-to-end tests add `kill -9` and a full disk.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
 use futures::{StreamExt, stream};
-use noetl_core::{Error, RecoverMode};
+use noetl_core::{Error, RecoverMode, Result};
+use noetl_proto::{LookupRequest, LookupResponse, TransactRequest, TransactResponse};
 
 use super::*;
 
@@ -57,6 +60,7 @@ async fn damaged_entries_heal_from_the_cloud_while_running_and_after_a_restart()
     }
     for restart in [false, true] {
         let mut blobs = site.cache_files(".blob");
+        blobs.retain(|path| path.parent().is_some_and(|pool| pool.ends_with("data")));
         blobs.sort();
         let [.., flipped, cut] = &blobs[..] else { panic!("{blobs:?}") };
         let mut content = fs::read(flipped).unwrap();
@@ -105,4 +109,59 @@ async fn a_payload_larger_than_the_pool_streams_through_and_a_broken_one_leaves_
         chunks(40).try_collect::<Vec<_>>().await.map_err(|e: Error| e).unwrap().concat();
     assert_holds(&store, &envelope, &whole.into()).await;
     assert_eq!(store.stats().await.unwrap().pools[1].disk_bytes, 0);
+}
+
+/// A registry whose lookups can be made to fail.
+struct Flaky {
+    registry: Arc<LocalRegistry>,
+    is_down: AtomicBool,
+}
+
+#[async_trait::async_trait]
+impl Registry for Flaky {
+    async fn lookup(&self, request: LookupRequest) -> Result<LookupResponse> {
+        if self.is_down.load(SeqCst) {
+            return Err(Error::unavailable("meta is down"));
+        }
+        self.registry.lookup(request).await
+    }
+
+    async fn transact(&self, request: TransactRequest) -> Result<TransactResponse> {
+        self.registry.transact(request).await
+    }
+
+    async fn worker(&self, name: &str) -> Result<noetl_net::Channel> {
+        self.registry.worker(name).await
+    }
+}
+
+#[tokio::test]
+async fn the_meta_pool_resolves_refs_only_while_meta_is_down() {
+    let (site, payload) = (Site::new(), bytes(1, KB));
+    let meta = Arc::new(Flaky { registry: site.registry.clone(), is_down: false.into() });
+    let store = ResultStore::on_registry(StoreOptions {
+        settings: Arc::new(site.settings.clone()),
+        cache: DiskCache::open(&site.settings.cache_dir().join("w"), &site.settings).unwrap(),
+        objects: site.objects.clone(),
+        client: meta.clone(),
+        worker_name: "w".to_owned(),
+    });
+    let other = site.worker("other");
+    let put = async |store: &ResultStore| {
+        store.put(in_tier(Tier::EventLog), payload.clone()).await.unwrap()
+    };
+    let (written, read) = (put(&store).await, put(&other).await);
+    let (deleted_here, deleted_there) = (put(&store).await, put(&store).await);
+    assert_holds(&store, &read, &payload).await;
+    store.delete(&deleted_here.uri).await.unwrap();
+    other.delete(&deleted_there.uri).await.unwrap();
+    assert!(is_gone(&store, &deleted_there).await);
+
+    meta.is_down.store(true, SeqCst);
+    for envelope in [written, read] {
+        assert_holds(&store, &envelope, &payload).await;
+    }
+    for envelope in [deleted_here, deleted_there] {
+        assert!(store.get(&envelope.uri).await.unwrap_err().is_transient());
+    }
 }
