@@ -12,7 +12,4 @@ mod sql;
 mod tests;
 
 pub use evaluator::Evaluator;
-pub use sql::{
-    aggregate_type, error, lower, parameter_types, rewrite_statement, session_state,
-    statement_to_plan,
-};
+pub use sql::{aggregate_type, error, lower, parameter_types, rewrite_statement, session_state};

@@ -23,5 +23,5 @@ pub use aggregate::aggregate_type;
 pub use analyzer::parameter_types;
 pub use error::error;
 pub use lower::lower;
-pub use session::{session_state, statement_to_plan};
+pub use session::session_state;
 pub use syntax::rewrite_statement;

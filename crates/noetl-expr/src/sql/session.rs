@@ -5,8 +5,8 @@ use std::sync::Arc;
 use arrow::datatypes::{Field, FieldRef};
 use datafusion::{
     common::config::Dialect,
-    execution::{SessionState, SessionStateBuilder, SessionStateDefaults, runtime_env::RuntimeEnv},
-    logical_expr::{LogicalPlan, planner::TypePlanner},
+    execution::{SessionStateBuilder, SessionStateDefaults, runtime_env::RuntimeEnv},
+    logical_expr::planner::TypePlanner,
     optimizer::{
         Optimizer, OptimizerRule,
         analyzer::{
@@ -14,17 +14,13 @@ use datafusion::{
         },
     },
     prelude::SessionConfig,
-    sql::{
-        parser,
-        sqlparser::ast::{DataType, Statement},
-    },
+    sql::sqlparser::ast::DataType,
 };
-use noetl_core::Result;
 use noetl_types::Type;
 
 use super::{
     aggregate, ambient, analyzer::PostgresTypes, error, guard::GuardingPlanner,
-    pushdown::SoundPushDown, rewrite_statement, udf,
+    pushdown::SoundPushDown, udf,
 };
 use crate::foreign;
 
@@ -65,15 +61,6 @@ pub fn session_state(runtime: Arc<RuntimeEnv>) -> SessionStateBuilder {
         ])
         .with_optimizer_rules(optimizer)
         .with_query_planner(Arc::new(GuardingPlanner))
-}
-
-/// Rewrites and plans a statement. The plan is not yet analysed.
-pub async fn statement_to_plan(
-    state: &SessionState,
-    mut statement: Statement,
-) -> Result<LogicalPlan> {
-    rewrite_statement(&mut statement)?;
-    state.statement_to_plan(parser::Statement::Statement(Box::new(statement))).await.map_err(error)
 }
 
 #[derive(Debug)]

@@ -11,14 +11,17 @@ use datafusion::{
     datasource::MemTable,
     logical_expr::LogicalPlan,
     prelude::SessionContext,
-    sql::sqlparser::{dialect::PostgreSqlDialect, parser::Parser},
+    sql::{
+        parser::Statement,
+        sqlparser::{dialect::PostgreSqlDialect, parser::Parser},
+    },
 };
 use noetl_core::{Error, Result};
 use noetl_proto::Column;
 use noetl_testkit::{Postgres, in_repository};
 use noetl_types::{ColumnBuilder, ColumnWriter, Type};
 
-use crate::{Evaluator, error, lower, parameter_types, session_state, statement_to_plan};
+use crate::{Evaluator, error, lower, parameter_types, rewrite_statement, session_state};
 
 /// Each column of the table `t`, with `|` between its values and `~` for NULL.
 const COLUMNS: [(&str, &str, &str); 19] = [
@@ -109,7 +112,13 @@ fn context() -> SessionContext {
 async fn plan(context: &SessionContext, sql: &str) -> Result<LogicalPlan> {
     let mut statements =
         Parser::parse_sql(&PostgreSqlDialect {}, sql).map_err(|e| error(e.into()))?;
-    statement_to_plan(&context.state(), statements.remove(0)).await
+    let mut statement = statements.remove(0);
+    rewrite_statement(&mut statement)?;
+    context
+        .state()
+        .statement_to_plan(Statement::Statement(Box::new(statement)))
+        .await
+        .map_err(error)
 }
 
 async fn as_query(context: &SessionContext, sql: &str) -> Result<ArrayRef> {
