@@ -36,9 +36,12 @@ const RESUME_BYTES: u64 = 32 * MB;
 const RENEWAL: Duration = Duration::from_secs(10);
 /// A subscription is dropped when no client has had it for this long, or it is this far behind.
 const ABANDONED: Duration = Duration::from_secs(600);
+/// A client that has not renewed for this long counts as gone, though its worker did not say so.
+const SILENT: Duration = Duration::from_secs(60);
 const MAX_BACKLOG_BYTES: u64 = 256 * MB;
 const MAX_SUBSCRIPTIONS: usize = 64;
-/// Starts the key under which meta keeps when a subscription last had a client.
+/// Starts the key under which meta keeps when a subscription last had a client. One more byte
+/// after that time says that the client has left.
 const SEEN: &str = "subscription/";
 
 #[tonic::async_trait]
@@ -53,17 +56,22 @@ impl Changes for Service {
         let shared = self.0.clone();
         let id = if subscription == 0 { create(&shared, &relation).await? } else { subscription };
         let mut position = after_epoch.filter(|_| subscription != 0).unwrap_or(0);
-        find(&*shared.latest().await?, id)?.check_kept(position)?;
-        let mut lease = Lease { id, renewed: None, sent: VecDeque::new() };
+        let tap = find(&*shared.latest().await?, id)?;
+        tap.check_resumable(&relation, position)?;
+        let mut lease = Lease { shared: shared.clone(), id, renewed: None, sent: VecDeque::new() };
+        lease.keep(&tap).await?;
         Ok(Response::new(Box::pin(try_stream! {
             loop {
-                let has_news = |view: &Committed| find(view, id).map_or(true, |tap| tap.log.written_epoch > position);
+                let has_news = |view: &Committed| find(view, id).map_or(true, |tap| {
+                    tap.log.written_epoch > position || position == 0 && tap.is_empty
+                });
                 _ = tokio::time::timeout(RENEWAL, shared.until(has_news)).await;
                 let (tap, next) = read(&shared, id, position).await?;
-                lease.keep(&shared, &tap).await?;
+                lease.keep(&tap).await?;
                 let Some((epoch, changes)) = next else { continue };
                 let change = net::netted(changes, &tap.feed.columns)?;
-                for offset in (0..change.rows).step_by(BATCH_ROWS) {
+                // The first epoch is sent even with no rows, for its columns and its number.
+                for offset in (0..change.rows.max(usize::from(position == 0))).step_by(BATCH_ROWS) {
                     let part = change.slice(offset, BATCH_ROWS.min(change.rows - offset));
                     let ends_epoch = offset + part.rows == change.rows;
                     yield ChangeBatch { subscription: id, epoch, ends_epoch, ..as_text(&part, &tap.feed.columns)? };
@@ -79,9 +87,32 @@ struct Tap {
     pipeline: u64,
     feed: SinkFeed,
     log: LogProgress,
+    /// The names of its pipeline and its relation.
+    relation: (String, String),
+    /// The pipeline's last committed epoch.
+    epoch: Epoch,
+    /// Its backfill has ended, and its log has never had a change.
+    is_empty: bool,
 }
 
 impl Tap {
+    fn check_resumable(&self, relation: &str, after: Epoch) -> Result<()> {
+        let ((schema, name), (pipeline, step)) = (split_name(relation), &self.relation);
+        if !relation.is_empty() && (name != step || schema.is_some_and(|schema| schema != pipeline))
+        {
+            return Err(Error::invalid(format!(
+                "the subscription is to `{pipeline}.{step}`, not to `{relation}`"
+            )));
+        }
+        if after > self.epoch {
+            return Err(Error::invalid(format!(
+                "epoch {after} is in the future: the last one committed is {}",
+                self.epoch
+            )));
+        }
+        self.check_kept(after)
+    }
+
     fn check_kept(&self, after: Epoch) -> Result<()> {
         if after < self.log.read_epoch {
             return Err(Error::not_found(format!(
@@ -96,8 +127,16 @@ fn taps(view: &Committed) -> impl Iterator<Item = (u64, Tap)> {
     view.pipelines.iter().flat_map(move |pipeline| {
         pipeline.steps.iter().filter_map(move |step| {
             let (id, feed) = (tap::subscription(step)?, step.sink.clone()?);
-            let log = *view.progress.get(&pipeline.id)?.logs.get(&feed.node)?;
-            Some((id, Tap { pipeline: pipeline.id, feed, log }))
+            let progress = view.progress.get(&pipeline.id)?;
+            let log = *progress.logs.get(&feed.node)?;
+            let is_empty = log.written_epoch == 0
+                && progress.pipeline_revision >= pipeline.revision
+                && step.nodes.iter().all(|node| !progress.busy_nodes.contains(&node.id));
+            let relation = (pipeline.name.clone(), step.upstream.first()?.clone());
+            Some((
+                id,
+                Tap { pipeline: pipeline.id, feed, log, relation, epoch: progress.epoch, is_empty },
+            ))
         })
     })
 }
@@ -108,15 +147,36 @@ fn find(view: &Committed, id: u64) -> Result<Tap> {
     })
 }
 
-async fn create(shared: &Shared, relation: &str) -> Result<u64> {
-    if taps(&shared.committed()).count() >= MAX_SUBSCRIPTIONS {
-        return Err(Error::exhausted(format!(
-            "there are {MAX_SUBSCRIPTIONS} subscriptions already"
-        )));
+fn split_name(relation: &str) -> (Option<&str>, &str) {
+    relation.rsplit_once('.').map_or((None, relation), |(schema, name)| (Some(schema), name))
+}
+
+/// At the limit, the subscription that must make way: the one longest without a client.
+async fn to_evict(shared: &Shared) -> Result<Option<u64>> {
+    let ids: Vec<_> = taps(&*shared.latest().await?).map(|(id, _)| id).collect();
+    if ids.len() < MAX_SUBSCRIPTIONS {
+        return Ok(None);
     }
-    let (schema, name) =
-        relation.rsplit_once('.').map_or((None, relation), |(schema, name)| (Some(schema), name));
+    let all = LookupRequest { key: SEEN.to_owned(), prefix: true, ..LookupRequest::default() };
+    let records = shared.client.lookup(all).await?.records;
+    let unconnected = records.iter().filter_map(|record| {
+        let id = record.key.strip_prefix(SEEN)?.parse().ok().filter(|id| ids.contains(id))?;
+        let (seen, left) = record.value.split_first_chunk()?;
+        let seen = i64::from_be_bytes(*seen);
+        (!left.is_empty() || now_micros() - seen > SILENT.as_micros() as i64).then_some((seen, id))
+    });
+    let (_, id) = unconnected.min().ok_or_else(|| {
+        Error::exhausted(format!(
+            "there are {MAX_SUBSCRIPTIONS} subscriptions already, and each has a client"
+        ))
+    })?;
+    Ok(Some(id))
+}
+
+async fn create(shared: &Shared, relation: &str) -> Result<u64> {
+    let ((schema, name), evicted) = (split_name(relation), to_evict(shared).await?);
     catalog::edit(shared, |edit, block| {
+        edit.remove_steps(|_, step| evicted.is_some() && tap::subscription(step) == evicted);
         let (pipeline, step) = edit.find(schema, name)?;
         let (pipeline, tap) = (pipeline.name.clone(), tap::for_subscriber(block, step)?);
         edit.add_step(&pipeline, tap).map(|()| block)
@@ -133,6 +193,10 @@ async fn read(
     let tap = find(&view, id)?;
     // Another connection to the same subscription may have trimmed the log.
     tap.check_kept(after)?;
+    if after == 0 && tap.is_empty {
+        let first = (tap.epoch, Vec::new());
+        return Ok((tap, Some(first)));
+    }
     let next =
         changelog::next_epoch(&snapshot_of(&view, tap.pipeline)?, tap.feed.node, after).await?;
     Ok((tap, next))
@@ -155,6 +219,7 @@ fn as_text(change: &Change, columns: &[Column]) -> Result<ChangeBatch> {
 
 /// A connected client's hold on its subscription.
 struct Lease {
+    shared: Arc<Shared>,
     id: u64,
     renewed: Option<Instant>,
     sent: VecDeque<(Instant, Epoch)>,
@@ -162,21 +227,32 @@ struct Lease {
 
 impl Lease {
     /// Says that the subscription is in use, and trims what it can no longer be resumed from.
-    async fn keep(&mut self, shared: &Shared, tap: &Tap) -> Result<()> {
+    async fn keep(&mut self, tap: &Tap) -> Result<()> {
         let is_large = tap.log.backlog_bytes > RESUME_BYTES;
         if !is_large && self.renewed.is_some_and(|at| at.elapsed() < RENEWAL) {
             return Ok(());
         }
         self.renewed = Some(Instant::now());
-        mark_seen(shared, self.id).await?;
+        mark_seen(&self.shared, self.id, false).await?;
         let old =
             self.sent.iter().take_while(|(at, _)| is_large || at.elapsed() > RESUME_TIME).count();
         let last = self.sent.drain(..old).next_back();
         if let Some((_, epoch)) = last {
             let delivered = vec![Delivery { node: tap.feed.node, epoch, rows: 0 }];
-            shared.client.drive(DriveRequest { delivered, ..DriveRequest::default() }).await?;
+            self.shared.client.drive(DriveRequest { delivered, ..DriveRequest::default() }).await?;
         }
         Ok(())
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let (shared, id) = (self.shared.clone(), self.id);
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn(async move {
+                tokio::time::timeout(RENEWAL, mark_seen(&shared, id, true)).await
+            });
+        }
     }
 }
 
@@ -184,8 +260,10 @@ fn seen_key(id: u64) -> String {
     format!("{SEEN}{id}")
 }
 
-async fn mark_seen(shared: &Shared, id: u64) -> Result<()> {
-    let put = [(seen_key(id), now_micros().to_be_bytes().to_vec().into())].into();
+async fn mark_seen(shared: &Shared, id: u64, has_left: bool) -> Result<()> {
+    let seen: Vec<u8> =
+        now_micros().to_be_bytes().into_iter().chain(has_left.then_some(1)).collect();
+    let put = [(seen_key(id), seen.into())].into();
     shared.client.transact(TransactRequest { put, ..TransactRequest::default() }).await?;
     Ok(())
 }
@@ -218,7 +296,7 @@ async fn expire_if_abandoned(shared: &Shared, id: u64, tap: &Tap) -> Result<()> 
         .lookup(LookupRequest { key: seen_key(id), ..LookupRequest::default() })
         .await?;
     let Some(seen) = found.records.first().and_then(|record| record.value.first_chunk()) else {
-        return mark_seen(shared, id).await;
+        return mark_seen(shared, id, false).await;
     };
     if is_abandoned(seen) || tap.log.backlog_bytes > MAX_BACKLOG_BYTES {
         catalog::edit(shared, |edit, _| {
