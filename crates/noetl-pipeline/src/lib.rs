@@ -10,8 +10,7 @@ mod relation;
 pub mod tap;
 
 pub use playbook::{
-    Compiled, Inputs, Run, compile, db_mirror_name, is_edited, needs_discovery, sink_mode,
-    sticky_columns,
+    Compiled, Inputs, Run, compile, db_mirror_name, needs_discovery, sink_mode, sticky_columns,
 };
 
 /// One compilation's node ids are `block << ID_BITS` and up, for a `block` from meta's counter.

@@ -13,7 +13,7 @@ mod wire;
 use std::sync::Arc;
 
 use noetl_connect::{DecodeOptions, Decoder, Environment, Sink, SinkSetup, Source};
-use noetl_core::{Context, Credential, Error, Result, Secret};
+use noetl_core::{Context, Credential, Error, Result, Secret, Settings};
 use noetl_playbook::{PostgresSink, PostgresSource};
 use noetl_proto::Column;
 
@@ -50,6 +50,24 @@ pub fn sink(
     let table = TableName::parse(&scope.text(&tool.table)?)?;
     let pop = tool.pop.as_ref().map(|pop| scope.sql(pop)).transpose()?;
     Ok(Box::new(TableSink::new(Target::of(&tool.auth, environment)?, table, setup, pop, false)))
+}
+
+/// Signs in as a step would, and returns the server's version and `wal_level`. Nothing is tried if
+/// the credential does not look like one for PostgreSQL.
+pub async fn probe(
+    name: &str,
+    credential: &Credential,
+    settings: &Settings,
+) -> Result<Option<(String, String)>> {
+    if !Target::is_named_by(credential) {
+        return Ok(None);
+    }
+    let target =
+        Target::parse(credential)?.guarded(name, credential, Arc::new(settings.clone()))?;
+    let query = "SELECT current_setting('server_version'), current_setting('wal_level')";
+    let reply = target.connect().await?.run(query).await?;
+    let value = |column| reply.value(column).unwrap_or_default().to_owned();
+    Ok(Some((value(0), value(1))))
 }
 
 /// Keeps a table with `storage: db` as `<playbook>.<step>` in NoETL's own database.

@@ -10,7 +10,9 @@ use std::{
 use noetl_core::{Result, Settings};
 use noetl_ingest::Host;
 use noetl_pipeline::{Compiled, Inputs, Run, compile, needs_discovery};
-use noetl_playbook::{Diagnostics, Playbook, SourceTool, StepKind, apply_set, template::Scope};
+use noetl_playbook::{
+    Diagnostics, Playbook, SourceTool, Step, StepKind, apply_set, template::Scope,
+};
 
 use crate::driver::discover;
 
@@ -39,15 +41,15 @@ pub(crate) fn load(
     Ok((playbook, diagnostics))
 }
 
-/// Reports every mistake at once, or returns the plan as text. It looks at local files to learn
-/// their columns, and connects to nothing.
+/// Reports every mistake at once, or returns the plan as text, and a sentence about any steps that
+/// could not be checked. It looks at local files to learn their columns, and connects to nothing.
 pub async fn check(
     settings: &Settings,
     text: &str,
     file_name: &str,
     base_dir: &Path,
     set: &BTreeMap<String, String>,
-) -> Result<String> {
+) -> Result<(String, Option<String>)> {
     let (playbook, mut diagnostics) = load(text, file_name, set)?;
     let host =
         Host { settings: Arc::new(settings.clone()), any_file: true, cluster_id: String::new() };
@@ -73,7 +75,28 @@ pub async fn check(
     };
     let compiled = compile(&inputs, &mut diagnostics)?;
     diagnostics.into_result()?;
-    Ok(describe(&playbook, &compiled))
+    Ok((describe(&playbook, &compiled), unchecked(&playbook, &compiled)))
+}
+
+fn unplanned<'a>(playbook: &'a Playbook, compiled: &Compiled) -> impl Iterator<Item = &'a Step> {
+    playbook
+        .steps
+        .iter()
+        .filter(|step| compiled.steps.iter().all(|planned| planned.name != step.name))
+}
+
+fn unchecked(playbook: &Playbook, compiled: &Compiled) -> Option<String> {
+    let steps =
+        unplanned(playbook, compiled).filter(|step| !compiled.undiscovered.contains(&step.name));
+    let steps: Vec<_> = steps.map(|step| step.name.as_str()).collect();
+    (!steps.is_empty()).then(|| {
+        format!(
+            "these steps were not checked: `{}`. The columns of `{}` are known only at run time; \
+             a `schema` there allows the check",
+            steps.join("`, `"),
+            compiled.undiscovered.join("`, `")
+        )
+    })
 }
 
 fn describe(playbook: &Playbook, compiled: &Compiled) -> String {
@@ -83,14 +106,14 @@ fn describe(playbook: &Playbook, compiled: &Compiled) -> String {
     }
     let nodes: Vec<_> = compiled.steps.iter().flat_map(|step| step.nodes.clone()).collect();
     text.push_str(&noetl_plan::explain(&nodes));
-    for step in playbook
-        .steps
-        .iter()
-        .filter(|step| compiled.steps.iter().all(|planned| planned.name != step.name))
-    {
+    for step in unplanned(playbook, compiled) {
+        let from = match step.upstream() {
+            [] => String::new(),
+            upstream => format!(" (from {})", upstream.join(", ")),
+        };
         _ = writeln!(
             text,
-            "{} {}: planned at run time, once its source's columns are known",
+            "{} {}{from}: planned at run time, once its source's columns are known",
             step.kind.noun(),
             step.name
         );

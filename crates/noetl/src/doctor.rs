@@ -87,7 +87,7 @@ pub(crate) async fn run(target: &Target) -> Result<()> {
         report.check(what, &format!("check {variable}"), readable).await?;
     }
     for name in credential_names(settings) {
-        let advice = "a credential is a connection URL, a token or a JSON object";
+        let advice = "check its host, user and password; it is a URL, `key=value` pairs, a token or a JSON object";
         report.check(&format!("credential `{name}`"), advice, credential(settings, &name)).await?;
     }
     match report.problems {
@@ -160,9 +160,13 @@ async fn postgres(url: &str) -> Result<String> {
     let settings = "SELECT current_setting('server_version'), current_setting('wal_level')";
     let (version, wal_level): (String, String) =
         sqlx::query_as(settings).fetch_one(&mut connection).await.map_err(failed)?;
+    Ok(describe_postgres(&version, &wal_level))
+}
+
+fn describe_postgres(version: &str, wal_level: &str) -> String {
     let cdc =
         if wal_level == "logical" { "ready for CDC" } else { "CDC would need wal_level = logical" };
-    Ok(format!("PostgreSQL {version}; {cdc}"))
+    format!("PostgreSQL {version}; {cdc}")
 }
 
 fn credential_names(settings: &Settings) -> BTreeSet<String> {
@@ -176,17 +180,12 @@ fn credential_names(settings: &Settings) -> BTreeSet<String> {
 }
 
 async fn credential(settings: &Settings, name: &str) -> Result<String> {
-    let url = match settings.credentials().get(name)? {
-        Credential::Text(text) if text.expose().is_empty() => {
-            return Err(Error::failed("it is empty"));
-        }
-        Credential::Text(text) => Some(text),
-        fields => fields.field(&["url", "dsn"]),
-    };
-    let is_postgres =
-        |url: &Secret| ["postgres://", "postgresql://"].iter().any(|s| url.expose().starts_with(s));
-    match url.filter(is_postgres) {
-        Some(url) => postgres(url.expose()).await,
-        None => Ok("well formed; only a playbook says where to try it".to_owned()),
+    let credential = settings.credentials().get(name)?;
+    if matches!(&credential, Credential::Text(text) if text.expose().is_empty()) {
+        return Err(Error::failed("it is empty"));
     }
+    Ok(match noetl_postgres::probe(name, &credential, settings).await? {
+        Some((version, wal_level)) => describe_postgres(&version, &wal_level),
+        None => "well formed, but not tried: only a playbook says where it is used".to_owned(),
+    })
 }

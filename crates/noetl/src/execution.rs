@@ -3,10 +3,16 @@
 use futures::StreamExt;
 use noetl_core::{Error, ErrorKind, Result};
 use noetl_net::shutdown_signal;
-use noetl_proto::{Execution, ExecutionRequest, ExecutionStatus};
+use noetl_playbook::PlainStep;
+use noetl_proto::{Execution, ExecutionRequest, ExecutionStatus, HistoryRequest, StepProgress};
 use serde_json::json;
 
-use crate::{Ending, engine::Engine, output::say, progress::Progress};
+use crate::{
+    Ending,
+    engine::Engine,
+    output::say,
+    progress::{PLAIN_KIND, Progress},
+};
 
 /// What the execution's status means for the command.
 pub(crate) fn conclude(execution: &Execution) -> Result<Ending> {
@@ -25,13 +31,46 @@ pub(crate) fn conclude(execution: &Execution) -> Result<Ending> {
     }
 }
 
-pub(crate) fn summary(execution: &Execution) -> serde_json::Value {
+/// `live` says whether anything is there to run the execution.
+pub(crate) fn status_word(execution: &Execution, live: bool) -> &'static str {
+    match execution.status() {
+        ExecutionStatus::Running if !live => "interrupted",
+        status => status.word(),
+    }
+}
+
+/// Meta counts only the pipeline's steps, so the plain ones that have run come from its events.
+/// They are left out if it does not answer.
+pub(crate) async fn with_plain_steps(engine: &Engine, mut execution: Execution) -> Execution {
+    let id = execution.id;
+    let found = engine.client.get(ExecutionRequest { id }).await;
+    let Ok(Execution { request: Some(request), .. }) = found else { return execution };
+    let (playbook, _) = noetl_playbook::parse(&request.playbook, &request.file_name);
+    if playbook.before.is_empty() && playbook.after.is_empty() {
+        return execution;
+    }
+    let Ok(mut history) = engine.client.history(HistoryRequest {}).await else { return execution };
+    history.events.retain(|event| event.execution == id && event.r#type.starts_with("step."));
+    let ran = |step: PlainStep| {
+        let has_run = history.events.iter().any(|event| event.step == step.name);
+        has_run.then(|| StepProgress {
+            name: step.name,
+            kind: PLAIN_KIND,
+            ..StepProgress::default()
+        })
+    };
+    execution.steps.splice(0..0, playbook.before.into_iter().filter_map(ran));
+    execution.steps.extend(playbook.after.into_iter().filter_map(ran));
+    execution
+}
+
+pub(crate) fn summary(execution: &Execution, status: &str) -> serde_json::Value {
     let steps = execution.steps.iter();
     let steps =
         steps.map(|s| json!({"name": s.name, "rows_in": s.rows_in, "rows_out": s.rows_out}));
     json!({
         "execution_id": execution.id,
-        "status": execution.status().word(),
+        "status": status,
         "steps": steps.collect::<Vec<_>>(),
         "cache": {"hits": execution.cache_hits, "misses": execution.cache_misses},
     })
@@ -70,6 +109,7 @@ impl Watcher {
                 }
             }
         }
+        let latest = with_plain_steps(engine, latest).await;
         progress.finish(&latest);
         Ok(latest)
     }

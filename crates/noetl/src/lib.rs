@@ -58,7 +58,6 @@ pub fn main() -> ExitCode {
     match outcome {
         Ok(Ending::Done) => ExitCode::SUCCESS,
         Ok(Ending::Interrupted) => ExitCode::from(130),
-        Err(error) if error == output::reader_left() => ExitCode::SUCCESS,
         Err(error) => {
             say(format_args!("error: {error}"));
             ExitCode::from(if error.kind() == ErrorKind::Invalid { 2 } else { 1 })
@@ -74,11 +73,8 @@ async fn dispatch(arguments: Arguments) -> Result<Ending> {
     match command {
         Command::Run(command) => return run::run(command, &target).await,
         Command::Resume { id } => return control::resume(id, &target).await,
-        Command::Validate(playbook) => {
-            playbook.check(&target.settings).await?;
-            say(format_args!("{} is valid", playbook.playbook.display()));
-        }
-        Command::Explain(playbook) => data(playbook.check(&target.settings).await?.trim_end())?,
+        Command::Validate(playbook) => playbook.validate(&target.settings).await?,
+        Command::Explain(playbook) => playbook.explain(&target.settings).await?,
         Command::Test(command) => test::run(command, &target.settings).await?,
         Command::Sql(command) => sql::run(command, &target).await?,
         Command::Watch(command) => watch::run(command, &target).await?,

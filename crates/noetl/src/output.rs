@@ -1,27 +1,51 @@
 //! Writing to stdout and stderr, either of which may be a pipe that closes.
+//!
+//! A closed stdout is no error: the command still does its work, and exits as that went. One that
+//! has only printing left asks [`reader_left`], and stops.
 
 use std::{
     fmt::Display,
     io::{self, Write},
+    os::fd::AsFd,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use comfy_table::{Cell, CellAlignment, Table};
 use noetl_core::{Error, Result};
+use tokio::{io::Interest, net::unix::pipe};
 
 /// Rules between the columns and under the header, and nowhere else.
 const TABLE_STYLE: &str = "     ─┼ │          ";
 
-/// Ends the command in silence, as when `head` has read enough.
-pub(crate) fn reader_left() -> Error {
-    Error::cancelled("standard output was closed")
+static READER_LEFT: AtomicBool = AtomicBool::new(false);
+
+/// Whether a write has found stdout closed, as when `head` has read enough.
+pub(crate) fn reader_left() -> bool {
+    READER_LEFT.load(Relaxed)
+}
+
+/// Returns when stdout's pipe closes, with no write. For a file, it never does.
+pub(crate) async fn closed() {
+    // The checked constructor would make stdout non-blocking. Nothing is written through this copy.
+    let copy = io::stdout().as_fd().try_clone_to_owned();
+    if let Ok(stdout) = copy.and_then(pipe::Sender::from_owned_fd_unchecked)
+        && stdout.ready(Interest::ERROR).await.is_ok()
+    {
+        return;
+    }
+    std::future::pending().await
 }
 
 pub(crate) fn write(bytes: &[u8]) -> Result<()> {
     let mut stdout = io::stdout().lock();
-    stdout.write_all(bytes).and_then(|()| stdout.flush()).map_err(|error| match error.kind() {
-        io::ErrorKind::BrokenPipe => reader_left(),
-        _ => Error::failed(format!("cannot write to standard output: {error}")),
-    })
+    match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
+        Ok(()) => {}
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => READER_LEFT.store(true, Relaxed),
+        Err(error) => {
+            return Err(Error::failed(format!("cannot write to standard output: {error}")));
+        }
+    }
+    Ok(())
 }
 
 /// A line on stdout.

@@ -12,6 +12,8 @@ use noetl_core::{Error, ErrorKind, Result, Settings};
 use noetl_playbook::{MAX_PLAYBOOK_BYTES, Playbook};
 use noetl_proto::SubmitRequest;
 
+use crate::output::{data, say};
+
 #[derive(Args)]
 pub(crate) struct PlaybookFile {
     /// The playbook's YAML file
@@ -44,16 +46,49 @@ impl PlaybookFile {
         let folder = self.playbook.parent().filter(|folder| *folder != Path::new(""));
         let base_dir = folder.unwrap_or(Path::new(".")).canonicalize()?.display().to_string();
         let set: BTreeMap<_, _> = self.set.iter().cloned().collect();
+        for key in set.keys().filter(|key| is_unused(key, &playbook, &file_name)) {
+            say(format_args!(
+                "warning: --set {key} has no effect: it is not in `workload`, and no template uses it"
+            ));
+        }
         Ok(SubmitRequest { playbook, file_name, base_dir, set, ..SubmitRequest::default() })
     }
 
-    /// Validates it, and returns its plan as text.
-    pub(crate) async fn check(&self, settings: &Settings) -> Result<String> {
-        check(&self.read()?, settings).await
+    pub(crate) async fn validate(&self, settings: &Settings) -> Result<()> {
+        let name = self.playbook.display();
+        match check(&self.read()?, settings).await? {
+            (_, None) => say(format_args!("{name} is valid")),
+            (_, Some(unchecked)) => {
+                say(format_args!("{name} has no mistakes so far, but {unchecked}"))
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn explain(&self, settings: &Settings) -> Result<()> {
+        data(check(&self.read()?, settings).await?.0.trim_end())
     }
 }
 
-async fn check(request: &SubmitRequest, settings: &Settings) -> Result<String> {
+/// Whether a key is neither in the workload nor named by a template. It errs towards `false`: a
+/// template that names the key's parent may use all of it.
+fn is_unused(key: &str, text: &str, file_name: &str) -> bool {
+    fn path(name: &str) -> Vec<&str> {
+        name.split('.').skip_while(|part| *part == "workload").collect()
+    }
+    let (key, (playbook, mistakes)) = (path(key), noetl_playbook::parse(text, file_name));
+    let declared = key.iter().try_fold(&playbook.workload, |value, part| value.get(part));
+    let templates = [("{{", "}}"), ("{%", "%}")].into_iter().flat_map(|(open, close)| {
+        text.split(open).skip(1).filter_map(move |rest| rest.split(close).next())
+    });
+    let mut names = templates
+        .flat_map(|template| template.split(|c: char| !c.is_alphanumeric() && !"_.".contains(c)));
+    let is_named = names
+        .any(|name| path(name).iter().zip(&key).all(|(own, part)| own == part) && !name.is_empty());
+    mistakes.is_empty() && declared.is_none() && !is_named
+}
+
+async fn check(request: &SubmitRequest, settings: &Settings) -> Result<(String, Option<String>)> {
     let SubmitRequest { playbook, file_name, base_dir, set, .. } = request;
     noetl_worker::check(settings, playbook, file_name, Path::new(base_dir), set).await
 }

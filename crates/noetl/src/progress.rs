@@ -8,6 +8,9 @@ use noetl_proto::{Execution, StepKind};
 
 use crate::output::say;
 
+/// The `kind` of a plain step, which is in no pipeline and so is no [`StepKind`].
+pub(crate) const PLAIN_KIND: i32 = -1;
+
 pub(crate) struct Progress {
     quiet: bool,
     /// Draws nothing unless stderr is a terminal.
@@ -63,6 +66,9 @@ pub(crate) fn headline(execution: &Execution) -> String {
 pub(crate) fn steps(execution: &Execution) -> String {
     let width = execution.steps.iter().map(|step| step.name.chars().count()).max().unwrap_or(0);
     let lines = execution.steps.iter().map(|step| {
+        if step.kind == PLAIN_KIND {
+            return format!("\n  {:width$}  plain", step.name);
+        }
         let kind = match step.kind() {
             StepKind::Source => "source",
             StepKind::Table => "table",

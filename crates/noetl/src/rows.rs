@@ -26,6 +26,7 @@ pub(crate) struct Printer {
     types: Vec<Type>,
     /// Table rows that wait for their columns' widths.
     held: Vec<Vec<String>>,
+    drawn: bool,
     rows: usize,
 }
 
@@ -40,7 +41,14 @@ impl Printer {
             header.push(b'\n');
             output::write(&header)?;
         }
-        Ok(Self { format, names, types: noetl_types::types(columns)?, held: Vec::new(), rows: 0 })
+        Ok(Self {
+            format,
+            names,
+            types: noetl_types::types(columns)?,
+            held: Vec::new(),
+            drawn: false,
+            rows: 0,
+        })
     }
 
     pub(crate) fn types(&self) -> &[Type] {
@@ -90,20 +98,19 @@ impl Printer {
         out.push(b'}');
     }
 
-    /// Prints the rows that are held back.
+    /// Prints the rows that are held back, or the header of a table that has none.
     pub(crate) fn flush(&mut self) -> Result<()> {
-        if self.held.is_empty() { Ok(()) } else { self.draw() }
+        let is_due = self.format == Format::Table && !(self.drawn && self.held.is_empty());
+        if is_due { self.draw() } else { Ok(()) }
     }
 
     /// Ends the result, and returns how many rows it had.
     pub(crate) fn finish(mut self) -> Result<usize> {
-        if self.format == Format::Table && self.rows == 0 {
-            self.draw()?;
-        }
         self.flush().map(|()| self.rows)
     }
 
     fn draw(&mut self) -> Result<()> {
+        self.drawn = true;
         let columns = self.names.iter().zip(&self.types).map(|(n, t)| (n.as_str(), t.is_number()));
         output::data(output::table(columns, self.held.drain(..)))
     }

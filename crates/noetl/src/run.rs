@@ -1,15 +1,20 @@
 //! `noetl run`: submits a playbook and follows its execution to the end.
 
-use std::{fs, path::PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use clap::Args;
 use noetl_core::{Context, Error, Result};
-use noetl_proto::{Execution, ExecutionRequest, SubmitRequest};
+use noetl_proto::{
+    Execution, ExecutionRequest, ExecutionStatus, ListExecutionsRequest, SubmitRequest,
+};
 
 use crate::{
     Ending,
     engine::{Engine, Needs, Target},
-    execution::{Watcher, conclude, summary},
+    execution::{Watcher, conclude, status_word, summary},
     output::{data, say},
     playbook::{PlaybookFile, parse},
     print,
@@ -62,6 +67,11 @@ pub(crate) async fn run(command: RunCommand, target: &Target) -> Result<Ending> 
     for step in &command.print {
         print::check_printable(&playbook, step)?;
     }
+    if let Some(path) = &command.summary {
+        check_writable(path).map_err(|error| {
+            Error::invalid(format!("--summary cannot write {}: {error}", path.display()))
+        })?;
+    }
     request.base_dir = command.base_dir.clone().unwrap_or(request.base_dir);
 
     let mut watcher = Watcher::new(command.quiet);
@@ -71,7 +81,13 @@ pub(crate) async fn run(command: RunCommand, target: &Target) -> Result<Ending> 
             return Ok(Ending::Done);
         };
         if let Some(path) = &command.summary {
-            fs::write(path, format!("{:#}\n", summary(&execution))).context(path.display())?;
+            let status = match execution.status() {
+                // An interrupt is about to pause it.
+                ExecutionStatus::Running if !engine.is_embedded() => ExecutionStatus::Paused.word(),
+                _ => status_word(&execution, false),
+            };
+            fs::write(path, format!("{:#}\n", summary(&execution, status)))
+                .context(path.display())?;
         }
         let ending = conclude(&execution)?;
         if ending == Ending::Interrupted {
@@ -89,6 +105,17 @@ pub(crate) async fn run(command: RunCommand, target: &Target) -> Result<Ending> 
     outcome.and_then(|ending| closed.map(|()| if follow { Ending::Done } else { ending }))
 }
 
+/// Leaves the path as it was.
+fn check_writable(path: &Path) -> std::io::Result<()> {
+    match path.metadata() {
+        // Opening a named pipe would end its reader's input.
+        Ok(found) if !found.is_file() && !found.is_dir() => Ok(()),
+        Ok(_) => fs::File::options().append(true).open(path).map(drop),
+        Err(_) if path.is_symlink() => Ok(()),
+        Err(_) => fs::File::create_new(path).and_then(|_| fs::remove_file(path)),
+    }
+}
+
 /// The execution as it was last seen, or nothing if it was left to run on its own.
 async fn submit(
     command: &RunCommand,
@@ -96,6 +123,11 @@ async fn submit(
     engine: &Engine,
     watcher: &mut Watcher,
 ) -> Result<Option<Execution>> {
+    let mut paused = Vec::new();
+    if command.detach && !command.replace {
+        paused = engine.client.list(ListExecutionsRequest {}).await?.executions;
+        paused.retain(|execution| execution.status() == ExecutionStatus::Paused);
+    }
     loop {
         let answer = engine.client.submit(request.clone()).await?;
         let execution = answer.execution.unwrap_or_default();
@@ -104,6 +136,15 @@ async fn submit(
             // It may have ended by itself just now, which does as well.
             let _ = engine.client.cancel(ExecutionRequest { id }).await;
             continue;
+        } else if answer.submit_again && command.detach {
+            // Submitting has resumed it.
+            if paused.iter().any(|execution| execution.id == id) {
+                engine.client.pause(ExecutionRequest { id }).await?;
+            }
+            return Err(Error::failed(format!(
+                "execution {id} is unfinished, and has another playbook text or workload: wait \
+                 for it to end, or pass --replace to cancel it"
+            )));
         } else if answer.submit_again {
             say(format_args!(
                 "finishing execution {id} first, with its own playbook and workload \

@@ -1,13 +1,16 @@
 //! `noetl sql`.
 
 use clap::Args;
-use noetl_core::{Context, Result};
+use datafusion::sql::sqlparser::ast::{SetExpr, Statement};
+use noetl_core::{Context, Error, Result};
 use noetl_net::MAX_MESSAGE_BYTES;
-use noetl_proto::{ExecuteRequest, execute_response::Part, sql_client::SqlClient};
+use noetl_proto::{
+    ExecuteRequest, ListPipelinesRequest, execute_response::Part, sql_client::SqlClient,
+};
 
 use crate::{
     engine::{Engine, Needs, Target},
-    output::say,
+    output::{reader_left, say},
     rows::{Format, Printer},
 };
 
@@ -25,22 +28,59 @@ pub(crate) async fn run(command: SqlCommand, target: &Target) -> Result<()> {
     if query == "-" {
         query = std::io::read_to_string(std::io::stdin()).context("standard input")?;
     }
-    target.with(Needs::Worker, async |engine| execute(engine, query, format).await.map(drop)).await
+    let work = async |engine: &Engine| match execute(engine, query, format).await {
+        Err(error) if lacks_relation(&error) && is_empty_directory(engine).await => {
+            let folder = std::path::absolute(&target.settings.data_dir)?;
+            let message = format!(
+                "{error}: the data directory {} has no tables or views; name another with \
+                 --data-dir, or a server with --server",
+                folder.display()
+            );
+            Err(Error::new(error.kind(), message))
+        }
+        outcome => outcome.map(drop),
+    };
+    target.with(Needs::Worker, work).await
+}
+
+fn lacks_relation(error: &Error) -> bool {
+    error.message().starts_with("relation ") && error.message().ends_with("does not exist")
+}
+
+async fn is_empty_directory(engine: &Engine) -> bool {
+    engine.is_embedded()
+        && (engine.client.list_pipelines(ListPipelinesRequest {}).await)
+            .is_ok_and(|catalog| catalog.pipelines.iter().all(|pipeline| pipeline.steps.is_empty()))
+}
+
+/// Whether stopping half way would lose no write.
+fn only_reads(sql: &str) -> bool {
+    let reads = |statement: &Statement| match statement {
+        Statement::Query(query) => {
+            matches!(*query.body, SetExpr::Select(_) | SetExpr::SetOperation { .. })
+        }
+        _ => false,
+    };
+    noetl_plan::parse(sql).is_ok_and(|statements| statements.iter().all(reads))
 }
 
 /// Prints each statement's rows, or else its tag. Returns how many rows there were.
 pub(crate) async fn execute(engine: &Engine, sql: String, format: Format) -> Result<usize> {
     let mut client =
         SqlClient::new(engine.worker().await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    let request = ExecuteRequest { sql, arrow: true, ..ExecuteRequest::default() };
+    let request = ExecuteRequest { sql: sql.clone(), arrow: true, ..ExecuteRequest::default() };
     let mut parts = client.execute(request).await?.into_inner();
     let (mut result, mut rows) = (None, 0);
+    let mut may_stop = None;
     while let Some(response) = parts.message().await? {
+        if reader_left() && *may_stop.get_or_insert_with(|| only_reads(&sql)) {
+            break;
+        }
         match (response.part, &mut result) {
             (Some(Part::Columns(start)), _) => {
                 result = Some(Printer::start(format, &start.columns)?)
             }
-            (Some(Part::Arrow(bytes)), Some(printer)) => {
+            (Some(Part::Arrow(bytes)), Some(printer)) if !reader_left() => {
                 let batch = noetl_types::ipc::decode(bytes)?;
                 printer.print(batch.columns(), batch.num_rows())?;
             }

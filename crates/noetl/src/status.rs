@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::{
     engine::{Engine, Needs, Target},
-    execution::{conclude, summary},
+    execution::{conclude, status_word, summary, with_plain_steps},
     output::{data, table},
     progress,
 };
@@ -40,9 +40,10 @@ type Section = (&'static str, Vec<Value>);
 
 pub(crate) async fn run(command: StatusCommand, target: &Target) -> Result<()> {
     if let Some(id) = command.id {
-        let found =
-            target.with(Needs::Catalog, async |e| e.client.get(ExecutionRequest { id }).await);
-        return one_execution(&found.await?, command.format);
+        let found = target.with(Needs::Catalog, async |engine| {
+            Ok(with_plain_steps(engine, engine.client.get(ExecutionRequest { id }).await?).await)
+        });
+        return one_execution(&found.await?, command.format, !target.is_embedded());
     }
     let mut sections = target.with(Needs::Catalog, gather).await?;
     sections.retain(|(_, rows)| !rows.is_empty());
@@ -63,13 +64,15 @@ pub(crate) async fn run(command: StatusCommand, target: &Target) -> Result<()> {
     Ok(())
 }
 
-fn one_execution(execution: &Execution, layout: Layout) -> Result<()> {
+fn one_execution(execution: &Execution, layout: Layout, live: bool) -> Result<()> {
+    let status = status_word(execution, live);
     if layout == Layout::Json {
-        let mut summary = summary(execution);
+        let mut summary = summary(execution, status);
         summary["error"] = execution.failure.as_ref().map(|f| f.message.as_str()).into();
         return data(summary);
     }
-    data(format_args!("{}{}", progress::headline(execution), progress::steps(execution)))?;
+    let Execution { playbook, id, .. } = execution;
+    data(format_args!("{playbook}: execution {id} {status}{}", progress::steps(execution)))?;
     execution.notices.iter().try_for_each(|notice| data(format_args!("note: {notice}")))?;
     conclude(execution).map(drop).or_else(data)
 }
@@ -97,16 +100,12 @@ async fn gather(engine: &Engine) -> Result<Vec<Section>> {
 }
 
 fn execution(execution: &Execution, live: bool) -> Value {
-    let status = match execution.status().word() {
-        "running" if !live => "interrupted",
-        word => word,
-    };
     let started = std::time::UNIX_EPOCH
         + std::time::Duration::from_micros(execution.started_micros.unsigned_abs());
     json!({
         "id": execution.id,
         "playbook": execution.playbook,
-        "status": status,
+        "status": status_word(execution, live),
         "started": humantime::format_rfc3339_seconds(started).to_string(),
         "seconds": (progress::seconds(execution) * 100.0).round() / 100.0,
         "error": execution.failure.as_ref().and_then(|failure| failure.message.lines().next()),
@@ -138,6 +137,7 @@ fn pipeline(status: &PipelineStatus, live: bool) -> Value {
 fn sinks(status: &ClusterStatus, catalog: &[Pipeline]) -> Vec<Value> {
     let log = |node| status.pipelines.iter().find_map(|p| p.progress.as_ref()?.logs.get(&node));
     let steps = catalog.iter().flat_map(|p| p.steps.iter().map(move |step| (&p.name, step)));
+    let steps = steps.filter(|(_, step)| noetl_pipeline::tap::subscription(step).is_none());
     let sinks = steps.filter_map(|(pipeline, step)| {
         let log = log(step.sink.as_ref()?.node)?;
         Some(json!({

@@ -10,7 +10,7 @@ use noetl_types::ColumnBuilder;
 
 use crate::{
     engine::{Engine, Needs, Target},
-    output::say,
+    output::{self, reader_left, say},
     rows::{Format, Printer},
 };
 
@@ -59,6 +59,7 @@ pub(crate) async fn run(command: WatchCommand, target: &Target) -> Result<()> {
         tokio::select! {
             outcome = subscriber.follow(engine) => outcome,
             () = interrupt => Ok(()),
+            () = output::closed() => Ok(()),
         }
     });
     let outcome = outcome.await;
@@ -88,9 +89,13 @@ impl Subscriber {
         let client = ChangesClient::new(engine.worker().await?);
         let mut client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
         let mut batches = client.subscribe(self.request.clone()).await?.into_inner();
+        self.failures = 0;
         while let Some(batch) = batches.message().await? {
             self.print(&batch)?;
-            (self.mid_epoch, self.failures) = (!batch.ends_epoch, 0);
+            if reader_left() {
+                return Ok(());
+            }
+            self.mid_epoch = !batch.ends_epoch;
             if batch.ends_epoch {
                 self.request.subscription = batch.subscription;
                 self.request.after_epoch = Some(batch.epoch);

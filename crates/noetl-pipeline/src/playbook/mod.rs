@@ -20,7 +20,6 @@ use noetl_proto::{Pipeline, Step, StepKind, node::Op};
 
 pub use self::{
     columns::{needs_discovery, sticky_columns},
-    rebuild::is_edited,
     sink::{db_mirror_name, sink_mode},
 };
 
@@ -139,6 +138,15 @@ impl<'a> Planner<'a> {
         planned.nodes.extend(builder.take_nodes());
         self.compiled.notices.extend(sink::notice(step, &planned));
         self.compiled.steps.push(planned);
+        if self.inputs.replay_of.is_some()
+            && step.source().is_some_and(|s| s.incremental.is_some() && s.tool.is_recorded())
+        {
+            self.compiled.notices.push(format!(
+                "source `{}` is incremental, so the replay has only the rows that the last \
+                 execution read, and none from earlier ones",
+                step.name
+            ));
+        }
 
         let in_postgres =
             matches!(&step.kind, yaml::StepKind::Table(table) if table.storage == Storage::Db);

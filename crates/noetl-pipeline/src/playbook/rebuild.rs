@@ -40,7 +40,7 @@ fn drop_unset(value: &mut serde_json::Value) {
     }
 }
 
-pub fn is_edited(playbook: &Playbook, step: &Step, previous: Option<&Pipeline>) -> bool {
+pub(super) fn is_edited(playbook: &Playbook, step: &Step, previous: Option<&Pipeline>) -> bool {
     let before = previous.and_then(|pipeline| pipeline.step(&step.name));
     before.is_none_or(|before| before.fingerprint != fingerprint(playbook, step))
 }

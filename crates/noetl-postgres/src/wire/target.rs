@@ -32,19 +32,38 @@ pub(crate) struct Target {
 impl Target {
     pub(crate) fn of(auth: &str, environment: &Environment) -> Result<Self> {
         let credential = environment.credential(auth)?;
-        let mut target =
-            Self::parse(&credential).with_context(|| format!("credential `{auth}`"))?;
-        guard::check_credential(auth, &credential, target.host())?;
-        target.guarded_by = Some(environment.settings.clone());
-        Ok(target)
+        let target = Self::parse(&credential).with_context(|| format!("credential `{auth}`"))?;
+        target.guarded(auth, &credential, environment.settings.clone())
+    }
+
+    /// Puts it under the rules for playbooks.
+    pub(crate) fn guarded(
+        self,
+        auth: &str,
+        credential: &Credential,
+        settings: Arc<Settings>,
+    ) -> Result<Self> {
+        guard::check_credential(auth, credential, self.host())?;
+        Ok(Self { guarded_by: Some(settings), ..self })
+    }
+
+    /// Whether a credential is plainly for PostgreSQL. A JSON user and password could be for HTTP.
+    pub(crate) fn is_named_by(credential: &Credential) -> bool {
+        let Some(text) = connection_string(credential) else {
+            let names = ["host", "db_host", "db_user", "dbname", "database", "db_name"];
+            return credential.field(&names).is_some();
+        };
+        match text.expose().split_once("://") {
+            Some((scheme, _)) => scheme.starts_with("postgres"),
+            None => from_pairs(text.expose()).is_some_and(|pairs| {
+                pairs.iter().any(|(key, _)| ["host", "user", "dbname"].contains(&key.as_str()))
+            }),
+        }
     }
 
     /// No error quotes the text, which may hold a password.
     pub(crate) fn parse(credential: &Credential) -> Result<Self> {
-        let text = match credential {
-            Credential::Text(text) => Some(text.clone()),
-            fields => fields.field(&["url", "dsn", "connection_string"]),
-        };
+        let text = connection_string(credential);
         let pairs = match text.as_ref().map(Secret::expose) {
             Some(url) if url.contains("://") => from_url(url),
             Some(pairs) => from_pairs(pairs),
@@ -80,6 +99,13 @@ impl Target {
     /// For messages.
     pub(super) fn place(&self) -> String {
         format!("PostgreSQL at {}:{}", self.host(), self.port)
+    }
+}
+
+fn connection_string(credential: &Credential) -> Option<Secret> {
+    match credential {
+        Credential::Text(text) => Some(text.clone()),
+        fields => fields.field(&["url", "dsn", "connection_string"]),
     }
 }
 

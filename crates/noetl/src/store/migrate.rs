@@ -12,7 +12,8 @@ use noetl_core::{Context, Error, Result};
 use noetl_proto::MigrateRequest;
 use noetl_store::{find_legacy_uris, rewrite_legacy_uris};
 
-use super::{Results, print};
+use super::Results;
+use crate::output::{data, say};
 
 pub(super) async fn run(results: &mut Results, files: &[PathBuf], dry_run: bool) -> Result<()> {
     let mut uris = BTreeSet::new();
@@ -26,11 +27,11 @@ pub(super) async fn run(results: &mut Results, files: &[PathBuf], dry_run: bool)
         let (outcome, source, size) = (&report.outcome, &report.source, report.size);
         if !report.error.is_empty() {
             failures += 1;
-            eprintln!("{outcome} {source}: {}", report.error);
+            say(format_args!("{outcome} {source}: {}", report.error));
         } else if report.r#ref.is_empty() {
-            print(format_args!("{outcome} {source} ({size} rows)"))?;
+            data(format_args!("{outcome} {source} ({size} rows)"))?;
         } else {
-            print(format_args!("{outcome} {source} -> {} ({size} bytes)", report.r#ref))?;
+            data(format_args!("{outcome} {source} -> {} ({size} bytes)", report.r#ref))?;
             refs.insert(report.source, report.r#ref);
         }
     }
@@ -42,7 +43,7 @@ pub(super) async fn run(results: &mut Results, files: &[PathBuf], dry_run: bool)
                 replace(file, &new).context(file.display())?;
             }
             let outcome = if dry_run { "planned" } else { "rewritten" };
-            print(format_args!("{outcome} {}", file.display()))?;
+            data(format_args!("{outcome} {}", file.display()))?;
         }
     }
     match failures {

@@ -3,7 +3,6 @@
 mod migrate;
 
 use std::{
-    io::{self, Write},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -19,8 +18,10 @@ use noetl_proto::{
 };
 use noetl_store::{Envelope, Tier};
 use serde_json::json;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio_util::io::ReaderStream;
+
+use crate::output::{self, data, reader_left};
 
 const MAX_ENVELOPE_BYTES: u64 = 16 * MB;
 
@@ -139,20 +140,22 @@ pub(crate) async fn run(command: StoreCommand, worker: Channel) -> Result<()> {
     match command.action {
         Action::Put { file, placement } => {
             let envelope = put(&mut results, &file, placement).await?;
-            print(envelope.json)
+            data(envelope.json)
         }
         Action::Manifest { parts, strategy, placement } => {
             let options = Some(placement.options("manifest", None)?);
             let envelope = results.put_manifest(PutManifestRequest { options, parts, strategy });
             let envelope = envelope.await?.into_inner();
-            print(envelope.json)
+            data(envelope.json)
         }
         Action::Get { reference } => get(&mut results, request(&reference).await?).await,
         Action::Ls { execution } => {
             let request = ListResultsRequest { execution: execution.unwrap_or_default() };
             let mut envelopes = results.list(request).await?.into_inner();
-            while let Some(envelope) = envelopes.message().await? {
-                print(envelope.json)?;
+            while !reader_left()
+                && let Some(envelope) = envelopes.message().await?
+            {
+                data(envelope.json)?;
             }
             Ok(())
         }
@@ -162,14 +165,14 @@ pub(crate) async fn run(command: StoreCommand, worker: Channel) -> Result<()> {
         },
         Action::Gc => {
             let found = results.collect(CollectResultsRequest {}).await?.into_inner();
-            print(json!({
+            data(json!({
                 "expired_results": found.expired_results,
                 "orphaned_objects": found.orphaned_objects,
             }))
         }
         Action::Stats => {
             let stats = results.stats(ResultStatsRequest {}).await?.into_inner();
-            print(format_args!("{:#}", noetl_store::stats_json(&stats)))
+            data(format_args!("{:#}", noetl_store::stats_json(&stats)))
         }
         Action::Migrate { dry_run, files } => migrate::run(&mut results, &files, dry_run).await,
     }
@@ -209,11 +212,13 @@ async fn put(results: &mut Results, path: &Path, placement: Placement) -> Result
 }
 
 async fn get(results: &mut Results, request: ResultRequest) -> Result<()> {
-    let (mut chunks, mut output) = (results.get(request).await?.into_inner(), tokio::io::stdout());
-    while let Some(chunk) = chunks.message().await? {
-        output.write_all(&chunk.data).await.context("standard output")?;
+    let mut chunks = results.get(request).await?.into_inner();
+    while !reader_left()
+        && let Some(chunk) = chunks.message().await?
+    {
+        output::write(&chunk.data)?;
     }
-    output.flush().await.context("standard output")
+    Ok(())
 }
 
 async fn request(reference: &str) -> Result<ResultRequest> {
@@ -228,8 +233,4 @@ async fn request(reference: &str) -> Result<ResultRequest> {
         let _ = Envelope::from_json(json);
     }
     Ok(ResultRequest { r#ref: text })
-}
-
-fn print(line: impl std::fmt::Display) -> Result<()> {
-    writeln!(io::stdout(), "{line}").context("standard output")
 }
