@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use noetl_testkit::Noetl;
+use noetl_testkit::{Noetl, metric};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use sqlx::{AssertSqlSafe, Connection, PgConnection, Row, raw_sql};
 
@@ -28,17 +28,25 @@ const SETTLE: Duration = Duration::from_secs(5);
 /// Stored bytes, objects, memory and the Raft log under endless updates to fixed keys
 #[derive(Args)]
 pub(crate) struct Options {
-    #[arg(long, default_value = "40s", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "20m", value_parser = humantime::parse_duration)]
     duration: Duration,
     #[arg(long, default_value_t = 200_000, value_parser = clap::value_parser!(u32).range(1..))]
     keys: u32,
+    /// The most writes a second on each connection
+    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    rate: u32,
 }
 
 pub(crate) fn run(options: Options) -> Result<()> {
     let noetl = Noetl::new();
     let (server, data) = (noetl.serve(), noetl.dir().join(".noetl"));
     let live_mb = f64::from(options.keys) * ROW_BYTES as f64 / MB;
-    let gauges = Gauges { data: &data, process: server.processes[0].id(), live_mb };
+    let gauges = Gauges {
+        data: &data,
+        process: server.processes[0].id(),
+        http_port: server.http_port,
+        live_mb,
+    };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(churn(&options, &server.url(), &gauges))
 }
@@ -59,15 +67,15 @@ async fn churn(options: &Options, url: &str, gauges: &Gauges<'_>) -> Result<()> 
 
     println!("Live data: {:.1} MB. Means over each period.\n", gauges.live_mb);
     println!(
-        "| second | writes a second | rows a second | stored × live | objects | memory MB | meta MB |"
+        "| second | writes a second | rows a second | stored × live | objects | memory MB | Raft entries | meta MB |"
     );
-    println!("|--:|--:|--:|--:|--:|--:|--:|");
+    println!("|--:|--:|--:|--:|--:|--:|--:|--:|");
     let (period, started) = (options.duration / PERIODS, Instant::now());
     for number in 1..=PERIODS {
         let end = started + period * number;
         let (single, batches, figures) = tokio::try_join!(
-            small.write_until(end, 1, options.keys),
-            large.write_until(end, LARGE_WRITE_ROWS, options.keys),
+            small.write_until(end, 1, options),
+            large.write_until(end, LARGE_WRITE_ROWS, options),
             gauges.means_until(end),
         )?;
         let rate = |count: u32| f64::from(count) / period.as_secs_f64();
@@ -122,10 +130,12 @@ impl Writer {
     }
 
     /// Gives the number of writes.
-    async fn write_until(&mut self, end: Instant, rows: u32, keys: u32) -> Result<u32> {
+    async fn write_until(&mut self, end: Instant, rows: u32, options: &Options) -> Result<u32> {
+        let mut ticks = tokio::time::interval(Duration::from_secs(1) / options.rate);
         let mut writes = 0;
         while Instant::now() < end {
-            let ids = (0..rows).map(|_| self.random.random_range(0..keys)).collect();
+            ticks.tick().await;
+            let ids = (0..rows).map(|_| self.random.random_range(0..options.keys)).collect();
             self.write(ids).await?;
             writes += 1;
         }
@@ -136,11 +146,12 @@ impl Writer {
 struct Gauges<'a> {
     data: &'a Path,
     process: u32,
+    http_port: u16,
     live_mb: f64,
 }
 
 impl Gauges<'_> {
-    /// The last four cells of a row of the table.
+    /// The last five cells of a row of the table.
     async fn means_until(&self, end: Instant) -> Result<String> {
         let mut samples = Vec::new();
         while samples.is_empty() || Instant::now() + SAMPLE_EVERY < end {
@@ -151,11 +162,12 @@ impl Gauges<'_> {
                 stored_mb / self.live_mb,
                 objects as f64,
                 resident_mb(self.process)?,
+                metric(self.http_port, "noetl_meta_log_entries") as f64,
                 meta_mb,
             ]);
         }
         let mean = |at: usize| samples.iter().map(|s| s[at]).sum::<f64>() / samples.len() as f64;
-        let [stored, objects, memory, meta] = [0, 1, 2, 3].map(mean);
-        Ok(format!("{stored:.2} | {objects:.0} | {memory:.0} | {meta:.1}"))
+        let [stored, objects, memory, log, meta] = [0, 1, 2, 3, 4].map(mean);
+        Ok(format!("{stored:.2} | {objects:.0} | {memory:.0} | {log:.0} | {meta:.1}"))
     }
 }

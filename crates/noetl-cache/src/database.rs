@@ -29,7 +29,7 @@ const CHUNK_BYTES: usize = 64 * KB as usize;
 pub(crate) struct Database(DB);
 
 impl Database {
-    pub(crate) fn open(dir: &Path, capacity_bytes: u64) -> Result<Self> {
+    pub(crate) fn open(dir: &Path, capacity_bytes: u64, block_cache_bytes: u64) -> Result<Self> {
         let mut options = Options::default();
         options.create_if_missing(true);
         options.set_enable_blob_files(true);
@@ -47,7 +47,7 @@ impl Database {
             tracing::trace!("RocksDB: {line}");
         }));
         let mut table = BlockBasedOptions::default();
-        table.set_block_cache(&Cache::new_lru_cache(8 * MB as usize));
+        table.set_block_cache(&Cache::new_lru_cache(block_cache_bytes as usize));
         options.set_block_based_table_factory(&table);
         std::fs::create_dir_all(dir)?;
         DB::open(&options, dir).map(Self).map_err(failure)

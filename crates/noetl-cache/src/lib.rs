@@ -4,6 +4,7 @@
 //! Only copies are in the [`Spill`], as plain synced files that count against the data pool's
 //! capacity. A key's value never changes.
 
+mod allowance;
 mod database;
 mod index;
 mod metrics;
@@ -25,6 +26,7 @@ use bytes::Bytes;
 use noetl_core::{Context, Error, Result, Settings};
 use noetl_proto::PoolStats;
 
+use allowance::Allowance;
 use pool::PoolHandle;
 pub use spill::{Spill, SpillWriter};
 
@@ -83,8 +85,9 @@ impl DiskCache {
             }
             Err(TryLockError::Error(error)) => return Err(error).with_context(place),
         }
-        let meta = PoolHandle::open(Pool::Meta, &dir, settings.meta_pool())?;
-        let data = PoolHandle::open(Pool::Data, &dir, settings.data_pool())?;
+        let memory = Allowance::within(settings.memory_limit_bytes());
+        let meta = PoolHandle::open(Pool::Meta, &dir, settings.meta_pool(), memory)?;
+        let data = PoolHandle::open(Pool::Data, &dir, settings.data_pool(), memory)?;
         let spill = Spill::open(dir.join("spill"), data.shared()).with_context(place)?;
         Ok(Self(Arc::new(Opened { dir, meta, data, spill, lock })))
     }
@@ -97,6 +100,11 @@ impl DiskCache {
     /// A damaged entry is dropped, and reads as a miss.
     pub async fn get(&self, pool: Pool, key: &[u8]) -> Option<Bytes> {
         self.pool(pool).shared().get(key).await
+    }
+
+    /// Like `get` for each key, on one thread.
+    pub async fn get_many(&self, pool: Pool, keys: Vec<Vec<u8>>) -> Vec<Option<Bytes>> {
+        self.pool(pool).shared().get_many(keys).await
     }
 
     /// On a miss, awaits `fetch` and offers what it returns. Concurrent callers share one fetch.

@@ -13,13 +13,14 @@ use std::{
 };
 
 use bytes::Bytes;
-use noetl_core::{Context, MB, PoolSettings, Result};
+use noetl_core::{Context, PoolSettings, Result};
 use noetl_proto::PoolStats;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, OnceCell, Semaphore, oneshot, watch};
 
 use crate::{
     Pool,
+    allowance::Allowance,
     database::Database,
     index::{Index, Key, SegmentId, charge},
     metrics::Meters,
@@ -27,8 +28,6 @@ use crate::{
     writer::{Command, Writer},
 };
 
-/// The memory that values waiting to be written may take.
-const QUEUE_BYTES: u64 = 32 * MB;
 /// An offer that the insert rate would hold back for longer is dropped.
 const OFFER_PATIENCE: Duration = Duration::from_millis(500);
 
@@ -39,13 +38,19 @@ pub(crate) struct PoolHandle {
 }
 
 impl PoolHandle {
-    pub(crate) fn open(pool: Pool, cache_dir: &Path, settings: PoolSettings) -> Result<Self> {
+    pub(crate) fn open(
+        pool: Pool,
+        cache_dir: &Path,
+        settings: PoolSettings,
+        memory: Allowance,
+    ) -> Result<Self> {
         let (commands, inbox) = mpsc::channel();
         let contents =
             Contents { index: Index::new(settings.capacity_bytes), queued: HashMap::new() };
         let shared = Arc::new(Shared {
             dir: cache_dir.join(pool.name()),
             settings,
+            memory,
             throttle: Throttle::new(settings.insert_bytes_per_second),
             contents: Mutex::new(contents),
             database: RwLock::default(),
@@ -55,7 +60,7 @@ impl PoolHandle {
             space_freed: Notify::new(),
             meters: Meters::new(pool),
             commands,
-            queue_room: Arc::new(Semaphore::new(QUEUE_BYTES as usize)),
+            queue_room: Arc::new(Semaphore::new(memory.queue_bytes as usize)),
             flights: Mutex::default(),
         });
         let writer = Writer::new(shared.clone());
@@ -103,6 +108,7 @@ pub(crate) struct Queued {
 pub(crate) struct Shared {
     pub(crate) dir: PathBuf,
     pub(crate) settings: PoolSettings,
+    pub(crate) memory: Allowance,
     pub(crate) throttle: Throttle,
     pub(crate) contents: Mutex<Contents>,
     /// Made at the first write, and again after damage.
@@ -126,6 +132,12 @@ impl Shared {
         value
     }
 
+    pub(crate) async fn get_many(self: &Arc<Self>, keys: Vec<Vec<u8>>) -> Vec<Option<Bytes>> {
+        let values = self.look_up_many(keys).await;
+        values.iter().for_each(|value| self.meters.count_read(value.is_some()));
+        values
+    }
+
     pub(crate) async fn get_or_fetch(
         self: &Arc<Self>,
         key: &[u8],
@@ -146,7 +158,21 @@ impl Shared {
     }
 
     async fn look_up(self: &Arc<Self>, key: &[u8]) -> Option<Bytes> {
+        self.look_up_many(vec![key.to_vec()]).await.pop().flatten()
+    }
+
+    async fn look_up_many(self: &Arc<Self>, keys: Vec<Vec<u8>>) -> Vec<Option<Bytes>> {
         self.until_loaded().await;
+        let (pool, count) = (self.clone(), keys.len());
+        if !keys.iter().any(|key| self.contains(key)) {
+            return vec![None; count];
+        }
+        let read = move || keys.iter().map(|key| pool.find(key)).collect();
+        tokio::task::spawn_blocking(read).await.unwrap_or_else(|_| vec![None; count])
+    }
+
+    /// Blocks.
+    fn find(&self, key: &[u8]) -> Option<Bytes> {
         loop {
             let segment = {
                 let mut contents = self.contents.lock();
@@ -158,9 +184,7 @@ impl Shared {
                 contents.index.touch(key);
                 segment
             };
-            let (pool, owned_key) = (self.clone(), key.to_vec());
-            let read = tokio::task::spawn_blocking(move || pool.read(segment, &owned_key));
-            if let Some(value) = read.await.ok()? {
+            if let Some(value) = self.read(segment, key) {
                 return Some(value);
             }
             // Either it was moved under us, and the next round finds it, or it is gone.
@@ -200,7 +224,8 @@ impl Shared {
         let bytes = value.len() as u64;
         if self.admits(bytes)
             && !self.contains(key)
-            && let Ok(room) = self.queue_room.clone().try_acquire_many_owned(room_for(key, bytes))
+            && let Ok(room) =
+                self.queue_room.clone().try_acquire_many_owned(self.room_for(key, bytes))
             && let Some(not_before) = self.throttle.book(bytes, Instant::now(), OFFER_PATIENCE)
         {
             self.enqueue(key, value, |key| Command::Insert { key, not_before, room });
@@ -209,11 +234,16 @@ impl Shared {
 
     /// Waits for room in the queue. The caller has passed the throttle.
     pub(crate) async fn insert(&self, key: &[u8], value: Bytes) {
-        let room = self.queue_room.clone().acquire_many_owned(room_for(key, value.len() as u64));
+        let room =
+            self.queue_room.clone().acquire_many_owned(self.room_for(key, value.len() as u64));
         if let Ok(room) = room.await {
             let not_before = Instant::now();
             self.enqueue(key, value, |key| Command::Insert { key, not_before, room });
         }
+    }
+
+    fn room_for(&self, key: &[u8], value_bytes: u64) -> u32 {
+        charge(key, value_bytes).min(self.memory.queue_bytes) as u32
     }
 
     fn enqueue(&self, key: &[u8], value: Bytes, command: impl FnOnce(Key) -> Command) {
@@ -261,10 +291,6 @@ impl Shared {
             ..database.unwrap_or_default()
         })
     }
-}
-
-fn room_for(key: &[u8], value_bytes: u64) -> u32 {
-    charge(key, value_bytes).min(QUEUE_BYTES) as u32
 }
 
 /// One load of a key, shared by all who want it meanwhile. If it fails, the next of them tries.

@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use noetl_core::{Error, MB, RecoverMode, Result};
+use noetl_core::{Error, RecoverMode, Result};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use crate::{
@@ -23,9 +23,6 @@ use crate::{
 };
 
 const SEGMENTS_PER_POOL: u64 = 16;
-const MAX_SEGMENT_BYTES: u64 = 32 * MB;
-/// Bounds the index's memory.
-const MAX_ENTRIES: usize = 1 << 20;
 /// A segment is flushed this long after its first write, so that a crash loses little warmth.
 const SEAL_AFTER: Duration = Duration::from_secs(2);
 /// Segments beyond those of a full pool, before the small ones are merged.
@@ -68,7 +65,7 @@ impl Writer {
     pub(crate) fn new(pool: Arc<Shared>) -> Self {
         Self {
             segment_limit_bytes: (pool.settings.capacity_bytes / SEGMENTS_PER_POOL)
-                .min(MAX_SEGMENT_BYTES),
+                .min(pool.memory.segment_bytes),
             pool,
             open_segment: 0,
             open_bytes: 0,
@@ -155,7 +152,8 @@ impl Writer {
         if let Some(database) = self.pool.database.read().as_ref() {
             return work(database);
         }
-        let database = Database::open(&self.pool.dir, self.pool.settings.capacity_bytes)?;
+        let Shared { dir, settings, memory, .. } = &*self.pool;
+        let database = Database::open(dir, settings.capacity_bytes, memory.block_cache_bytes)?;
         let outcome = work(&database);
         *self.pool.database.write() = Some(database);
         outcome
@@ -218,7 +216,7 @@ impl Writer {
             self.clean(&cleaning)?;
         }
         while self.pool.disk_bytes() + incoming_bytes > capacity_bytes
-            || self.pool.contents.lock().index.entry_count() >= MAX_ENTRIES
+            || self.pool.contents.lock().index.entry_count() >= self.pool.memory.entries
         {
             self.seal()?;
             let cleaning = self.pool.contents.lock().index.choose_for_space();

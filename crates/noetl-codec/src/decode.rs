@@ -176,9 +176,10 @@ fn strings<O: OffsetSizeTrait>(
     form: Form,
     mask: u8,
 ) -> Result<(OffsetBuffer<O>, Buffer, Option<NullBuffer>)> {
-    let mut data = Vec::new();
-    let (lengths, nulls) = each(rows, |input| {
-        let (start, stored) = (data.len(), take_string(input, form, mask)?);
+    let (stored, nulls) = each(rows, |input| take_string(input, form, mask))?;
+    let mut data = Vec::with_capacity(stored.iter().map(|string| string.len()).sum());
+    let unpack = |stored: &[u8]| {
+        let start = data.len();
         if form == Form::Row || (mask == 0 && !stored.contains(&ESCAPE)) {
             data.extend_from_slice(stored);
         } else {
@@ -188,7 +189,8 @@ fn strings<O: OffsetSizeTrait>(
             }
         }
         Some(data.len() - start)
-    })?;
+    };
+    let lengths = stored.into_iter().map(unpack).collect::<Option<_>>().ok_or_else(damaged)?;
     Ok((offsets(lengths, data.len())?, Buffer::from_vec(data), nulls))
 }
 

@@ -59,11 +59,17 @@ impl Compactor {
     pub async fn start(options: CompactorOptions) -> Result<Self> {
         let CompactorOptions { settings, security, meta, http_listen } = options;
         let objects = noetl_objects::cloud(&settings)?;
+        let limit_bytes = settings.memory_limit_bytes();
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "compactor".to_owned());
         let shared = Arc::new(Shared {
             name: format!("{host}-{:04x}", rand::random::<u16>()),
             client: Client::new(&meta, security.clone()),
-            state: StateStore::new(objects.clone(), None, CACHE_BYTES),
+            state: StateStore::within(
+                objects.clone(),
+                None,
+                CACHE_BYTES.min(limit_bytes / 128),
+                limit_bytes,
+            ),
             objects,
             stop: CancellationToken::new(),
             cluster: Mutex::default(),

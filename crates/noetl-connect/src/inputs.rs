@@ -11,7 +11,7 @@ use noetl_format::{Chunker, Input, Place};
 use noetl_playbook::{Format, Reading};
 use noetl_proto::Column;
 use serde::{Deserialize, Serialize};
-use tokio::task::spawn_blocking;
+use tokio::{sync::mpsc, task::spawn_blocking};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{Piece, Pieces, Source, Variables, resume};
@@ -20,6 +20,7 @@ use crate::{Piece, Pieces, Source, Variables, resume};
 pub(crate) const MAX_INPUTS: usize = 1_000_000;
 /// Types are inferred from the first chunk of this many inputs.
 const SAMPLED_INPUTS: usize = 4;
+const READ_AHEAD_CHUNKS: usize = 2;
 
 pub(crate) trait Versioned: Input {
     /// It changes when the contents do.
@@ -94,18 +95,20 @@ impl<L: Listing> Source for InputSource<L> {
         } else if let Some(first) = inputs.front() {
             progress.history = extend_history(0, first);
         }
-        let reader = Reader { inputs, reading: self.reading.clone(), chunker: None, progress };
-        // The next chunk is read while this one is in use.
-        let read = |mut reader: Reader| spawn_blocking(move || (reader.next(), reader));
+        let mut reader = Reader { inputs, reading: self.reading.clone(), chunker: None, progress };
+        // One thread reads on while chunks are in use, and ends when they are no longer wanted.
+        let (sender, mut pieces) = mpsc::channel(READ_AHEAD_CHUNKS);
+        let reading = spawn_blocking(move || {
+            while let Some(piece) = reader.next()?
+                && sender.blocking_send(piece).is_ok()
+            {}
+            Ok::<_, Error>(())
+        });
         Ok(try_stream! {
-            let mut ahead = read(reader);
-            while let (Some(piece), reader) = {
-                let (piece, reader) = ahead.await?;
-                (piece?, reader)
-            } {
-                ahead = read(reader);
+            while let Some(piece) = pieces.recv().await {
                 yield piece;
             }
+            reading.await??;
         }
         .boxed())
     }

@@ -22,6 +22,7 @@ pub(crate) struct Converter<'a> {
 
 impl Converter<'_> {
     pub(crate) fn convert(&mut self) -> Result<ArrayRef> {
+        let dates = &mut digits::LastDate::default();
         Ok(match *self.ty {
             Type::Int2 => {
                 self.primitives::<Int16Type>(|b, n| digits::integer(b, n)?.try_into().ok())
@@ -47,13 +48,12 @@ impl Converter<'_> {
                 Some(if negative { -value } else { value })
             }),
             Type::Date => self.primitives::<Date32Type>(|b, n| digits::date(&b[..n])),
-            Type::Timestamp => {
-                self.primitives::<TimestampMicrosecondType>(|b, n| digits::timestamp(&b[..n]))
-            }
+            Type::Timestamp => self
+                .primitives::<TimestampMicrosecondType>(|b, n| digits::timestamp(&b[..n], dates)),
             Type::TimestampTz => self.primitives::<TimestampMicrosecondType>(|bytes, length| {
                 let text = &bytes[..length];
                 let utc = [&b"Z"[..], b"+00", b"+00:00"].iter().find_map(|z| text.strip_suffix(*z));
-                digits::timestamp(utc.unwrap_or(text))
+                digits::timestamp(utc.unwrap_or(text), dates)
             }),
             Type::Text => self.strings().unwrap_or_else(|| self.general()),
             _ => self.general(),
@@ -64,7 +64,7 @@ impl Converter<'_> {
     #[inline(never)]
     fn primitives<T: ArrowPrimitiveType>(
         &mut self,
-        fast: impl Fn(&[u8], usize) -> Option<T::Native>,
+        mut fast: impl FnMut(&[u8], usize) -> Option<T::Native>,
     ) -> ArrayRef {
         let cells = self.cells;
         let mut values = vec![T::Native::default(); cells.spans.len()];

@@ -120,10 +120,24 @@ pub(crate) fn date(text: &[u8]) -> Option<i32> {
     calendar::valid_day(year.into(), packed / 100 % 100, packed % 100)
 }
 
+/// The last date that was parsed, which in most files is the next one too.
+#[derive(Default)]
+pub(crate) struct LastDate(Option<([u8; 10], i32)>);
+
+impl LastDate {
+    #[inline(always)]
+    fn parse(&mut self, text: &[u8; 10]) -> Option<i32> {
+        match self.0 {
+            Some((last, days)) if last == *text => Some(days),
+            _ => Some(self.0.insert((*text, date(text)?)).1),
+        }
+    }
+}
+
 /// `2024-03-01 12:30:00`, with a `T` or a space and up to six decimals, as microseconds.
 #[inline(always)]
-pub(crate) fn timestamp(text: &[u8]) -> Option<i64> {
-    let (day, clock) = text.split_at_checked(10)?;
+pub(crate) fn timestamp(text: &[u8], dates: &mut LastDate) -> Option<i64> {
+    let (day, clock) = text.split_first_chunk()?;
     let &[b' ' | b'T', a, b, b':', c, d, b':', e, f, ref fraction @ ..] = clock else {
         return None;
     };
@@ -138,5 +152,5 @@ pub(crate) fn timestamp(text: &[u8]) -> Option<i64> {
         _ => return None,
     };
     let time = (hour * 3600 + minute * 60 + second) * SECOND + micros as i64;
-    (hour < 24 && minute < 60 && second < 60).then_some(i64::from(date(day)?) * DAY + time)
+    (hour < 24 && minute < 60 && second < 60).then_some(i64::from(dates.parse(day)?) * DAY + time)
 }

@@ -168,7 +168,9 @@ fn time_type(text: &[u8]) -> Option<Type> {
     digits::date(day)?;
     let ty = match clock {
         [] => return Some(Type::Date),
-        _ if digits::timestamp(text).is_some() => return Some(Type::Timestamp),
+        _ if digits::timestamp(text, &mut digits::LastDate::default()).is_some() => {
+            return Some(Type::Timestamp);
+        }
         [b' ' | b'T', _, _, b':', rest @ ..] => {
             let local = rest.iter().all(|byte| byte.is_ascii_digit() || b":.".contains(byte));
             if local { Type::Timestamp } else { Type::TimestampTz }

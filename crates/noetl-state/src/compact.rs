@@ -21,7 +21,7 @@ impl StateStore {
         let tables: BTreeSet<_> =
             stored.filter(|table| live.contains(&table_node(*table))).collect();
 
-        let mut builder = RunBuilder::new(lease, merge.target_level, max_epoch);
+        let mut builder = RunBuilder::new(lease, merge.target_level, max_epoch, self.0.run_bytes);
         let mut outputs = Vec::new();
         for table in tables {
             let indexes = lookup::indexes(&inputs, &inputs.runs_of(table)[..1]).await?;

@@ -19,17 +19,23 @@ use crate::{
 const CONCURRENT_INDEXES: usize = 16;
 /// Bounds the blocks held at once, to about a megabyte for each.
 const CONCURRENT_SECTIONS: usize = 4;
+/// The blocks of a larger batch would push the filters out of a memory cache that is half full.
+const FEW_KEYS: usize = 64;
 
 /// Values copied end to end, so that they keep no block in memory.
 pub(crate) struct Found {
     pub(crate) values: Vec<u8>,
     pub(crate) places: Vec<Option<Range<usize>>>,
     decided: Vec<bool>,
+    undecided: usize,
 }
 
 impl Found {
     fn decide(&mut self, key: usize, (_, value): Entry<'_>) {
-        self.decided[key] = true;
+        if std::mem::replace(&mut self.decided[key], true) {
+            return;
+        }
+        self.undecided -= 1;
         self.places[key] = value.map(|value| {
             self.values.extend_from_slice(value);
             self.values.len() - value.len()..self.values.len()
@@ -39,8 +45,12 @@ impl Found {
 
 pub(crate) async fn find(view: &View, keys: &Rows) -> Result<Found> {
     let count = keys.len();
-    let mut found =
-        Found { values: Vec::new(), places: vec![None; count], decided: vec![false; count] };
+    let mut found = Found {
+        values: Vec::new(),
+        places: vec![None; count],
+        decided: vec![false; count],
+        undecided: count,
+    };
     let mut pending: Vec<usize> = (0..count).collect();
     for segment in &view.segments {
         pending.retain(|key| segment.find(keys.get(*key)).map(|e| found.decide(*key, e)).is_none());
@@ -53,11 +63,24 @@ pub(crate) async fn find(view: &View, keys: &Rows) -> Result<Found> {
     // In key order, those of one section and of one block are neighbours.
     pending.sort_unstable_by_key(|key| keys.get(*key));
     let hashes: Vec<u64> = keys.iter().map(key_hash).collect();
+    let memory = &view.snapshot.store().0.memory;
+    let keep_blocks = pending.len() <= FEW_KEYS || memory.weight() < memory.capacity() / 2;
     for (run, index) in runs.iter().zip(indexes(&view.snapshot, &runs).await?) {
-        let probe =
-            Probe { reader: view.snapshot.reader(*run), index: &index, keys, hashes: &hashes };
+        let probe = Probe {
+            reader: view.snapshot.reader(*run),
+            index: &index,
+            keys,
+            hashes: &hashes,
+            keep_blocks,
+        };
         probe.run(view.table, &pending, &mut found).await?;
-        pending.retain(|key| !found.decided[*key]);
+        // One run of a large table decides few keys, which are not worth a pass over them all.
+        if (pending.len() - found.undecided) * 16 > pending.len() {
+            pending.retain(|key| !found.decided[*key]);
+        }
+        if pending.is_empty() {
+            break;
+        }
     }
     Ok(found)
 }
@@ -78,6 +101,7 @@ struct Probe<'a> {
     index: &'a Index,
     keys: &'a Rows,
     hashes: &'a [u64],
+    keep_blocks: bool,
 }
 
 /// The blocks read from a section, and each key that passed its filter with its block among them.
@@ -123,6 +147,6 @@ impl Probe<'_> {
                 candidates.push((key, blocks.len() - 1));
             }
         }
-        Ok((self.reader.blocks(section, &directory, &blocks, true).await?, candidates))
+        Ok((self.reader.blocks(section, &directory, &blocks, self.keep_blocks).await?, candidates))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use futures::{StreamExt, TryStreamExt, stream};
@@ -10,16 +10,21 @@ use noetl_core::{Epoch, MB, Result, TableId};
 use noetl_proto::{Run, Tree};
 use object_store::memory::InMemory;
 use parking_lot::RwLock;
+use tokio::sync::mpsc;
 
 use crate::{
     Snapshot, StateStore, StateTable, WriteBatch,
-    cursor::Merger,
+    cursor::{Merger, Stop},
     run::{BuiltRun, RunBuilder},
     segment::Segment,
     table::View,
 };
 
-const CONCURRENT_UPLOADS: usize = 4;
+const CONCURRENT_UPLOADS: usize = 3;
+/// An epoch's blocks are copied to the disk cache up to this size, and beyond it only in proportion
+/// to what the pipeline reads back. Most of a bulk load is merged away before anything reads it.
+const ALWAYS_CACHED_BYTES: u64 = 8 * MB;
+const CACHED_PER_BYTE_LOADED: u64 = 2;
 
 #[derive(Clone)]
 pub struct PipelineState(Arc<Deployment>);
@@ -56,22 +61,36 @@ impl PipelineState {
 
     /// Uploads everything written for an epoch. The runs are durable, and count once committed.
     pub async fn upload(&self, epoch: Epoch) -> Result<Vec<Run>> {
-        let (store, tables) = {
+        let (store, loaded_bytes, tables) = {
             let current = self.0.current.read();
             let written = current.segments.iter().filter_map(|(table, segments)| {
                 let of_epoch: Vec<_> =
                     segments.iter().filter(|s| s.epoch == epoch).cloned().collect();
                 (!of_epoch.is_empty()).then_some((*table, of_epoch))
             });
-            (current.snapshot.store().clone(), written.collect::<Vec<_>>())
+            let loaded_bytes = current.snapshot.counters().bytes_loaded.swap(0, Relaxed);
+            (current.snapshot.store().clone(), loaded_bytes, written.collect::<Vec<_>>())
         };
         if tables.is_empty() {
             return Ok(Vec::new());
         }
-        let deployment = self.0.clone();
-        let built = tokio::task::spawn_blocking(move || deployment.build(epoch, tables)).await?;
-        let uploads: Vec<_> = built.into_iter().map(|run| run.upload(&store.0)).collect();
-        stream::iter(uploads).buffered(CONCURRENT_UPLOADS).try_collect().await
+        let (deployment, run_bytes) = (self.0.clone(), store.0.run_bytes);
+        let (sender, mut built) = mpsc::channel(1);
+        let building = tokio::task::spawn_blocking(move || {
+            let builder = RunBuilder::new(deployment.generation, 0, epoch, run_bytes);
+            deployment.build(builder, tables, &sender)
+        });
+        let mut cached_bytes = ALWAYS_CACHED_BYTES + CACHED_PER_BYTE_LOADED * loaded_bytes;
+        let uploads = stream::poll_fn(move |context| built.poll_recv(context)).map(
+            move |mut run: BuiltRun| {
+                run.limit_cached_blocks(&mut cached_bytes);
+                let store = store.clone();
+                async move { run.upload(&store.0).await }
+            },
+        );
+        let runs = uploads.buffered(CONCURRENT_UPLOADS).try_collect().await?;
+        building.await?;
+        Ok(runs)
     }
 
     /// Moves to a snapshot that holds every epoch up to `committed`, and frees their buffers.
@@ -83,21 +102,22 @@ impl PipelineState {
             freed.extend(segments.extract_if(.., |segment| segment.epoch <= committed));
             !segments.is_empty()
         });
-        current.buffered_bytes -= freed.iter().map(|s| s.memory_bytes()).sum::<usize>();
+        current.release(freed.iter().map(|segment| segment.memory_bytes()).sum());
         // Freeing memory and releasing a pin need not hold readers up.
         drop(current);
         previous.forget_replaced(&snapshot);
     }
 
-    /// The memory taken by writes that are not committed yet.
+    /// The memory taken by writes that are not committed yet, in every pipeline of the store.
     pub fn buffered_bytes(&self) -> usize {
-        self.0.current.read().buffered_bytes
+        self.0.current.read().snapshot.store().0.buffered_bytes.load(Relaxed)
     }
 
     pub(crate) fn write(&self, table: TableId, epoch: Epoch, batch: WriteBatch) {
         let segment = Arc::new(Segment::new(epoch, batch));
         let mut current = self.0.current.write();
         current.buffered_bytes += segment.memory_bytes();
+        current.snapshot.store().0.buffered_bytes.fetch_add(segment.memory_bytes(), Relaxed);
         current.segments.entry(table).or_default().insert(0, segment);
     }
 
@@ -108,16 +128,40 @@ impl PipelineState {
     }
 }
 
+impl Current {
+    fn release(&mut self, bytes: usize) {
+        self.buffered_bytes -= bytes;
+        self.snapshot.store().0.buffered_bytes.fetch_sub(bytes, Relaxed);
+    }
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        self.release(self.buffered_bytes);
+    }
+}
+
 impl Deployment {
-    fn build(&self, epoch: Epoch, tables: Vec<(TableId, Vec<Arc<Segment>>)>) -> Vec<BuiltRun> {
-        let mut builder = RunBuilder::new(self.generation, 0, epoch);
+    /// Hands each run over as it is finished, so that few are in memory. It stops if the upload has.
+    fn build(
+        &self,
+        mut builder: RunBuilder,
+        tables: Vec<(TableId, Vec<Arc<Segment>>)>,
+        uploads: &mpsc::Sender<BuiltRun>,
+    ) -> Option<()> {
+        let send = |runs: Vec<BuiltRun>| {
+            runs.into_iter().try_for_each(|run| uploads.blocking_send(run).ok())
+        };
         for (table, segments) in tables {
             builder.start_table(table, self.uncached_tables.contains(&table));
-            Merger::of_segments(&segments, &[], None).drain(|entry| {
+            let mut merger = Merger::of_segments(&segments, &[], None);
+            while let Stop::Enough = merger.drain(|entry| {
                 builder.add(entry);
-                true
-            });
+                !builder.has_finished()
+            }) {
+                send(builder.take_finished())?;
+            }
         }
-        builder.finish()
+        send(builder.finish())
     }
 }

@@ -5,12 +5,12 @@ use std::{
     collections::{HashMap, HashSet},
     sync::{
         Arc, Weak,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
 };
 
 use noetl_cache::DiskCache;
-use noetl_core::{Result, TableId};
+use noetl_core::{MB, Result, TableId};
 use noetl_proto::{ReadStats, Run, Tree};
 use object_store::ObjectStore;
 use parking_lot::Mutex;
@@ -25,6 +25,8 @@ const TYPICAL_PART_BYTES: u64 = 16 << 10;
 const PART_OVERHEAD_BYTES: u64 = 160;
 /// Few, so that a small cache still has room for a large part in each.
 const CACHE_SHARDS: usize = 4;
+const SMALLEST_RUN_BYTES: u64 = 2 * MB;
+const LARGEST_RUN_BYTES: u64 = 16 * MB;
 
 #[derive(Clone)]
 pub struct StateStore(pub(crate) Arc<Shared>);
@@ -33,6 +35,10 @@ pub(crate) struct Shared {
     pub(crate) objects: Arc<dyn ObjectStore>,
     pub(crate) disk: Option<DiskCache>,
     pub(crate) memory: Cache<PartId, Cached, ByMemory>,
+    /// A run ends with the section that takes it past this.
+    pub(crate) run_bytes: u64,
+    /// Of every pipeline's writes that are not committed yet.
+    pub(crate) buffered_bytes: AtomicUsize,
     /// By pipeline, for as long as it has a snapshot.
     counters: Mutex<HashMap<u64, Weak<ReadCounters>>>,
 }
@@ -51,11 +57,24 @@ pub(crate) struct ReadCounters {
     pub(crate) lookups: AtomicU64,
     pub(crate) runs_probed: AtomicU64,
     pub(crate) cache_misses: AtomicU64,
+    /// From the disk cache or the object store, since the last upload.
+    pub(crate) bytes_loaded: AtomicU64,
 }
 
 impl StateStore {
     /// Keeps up to `memory_bytes` of decoded indexes, filters and blocks, above the disk cache.
     pub fn new(objects: Arc<dyn ObjectStore>, cache: Option<DiskCache>, memory_bytes: u64) -> Self {
+        Self::within(objects, cache, memory_bytes, u64::MAX)
+    }
+
+    /// Like `new`, in a process of at most `limit_bytes`. A run is built in memory, so a small
+    /// process writes small ones.
+    pub fn within(
+        objects: Arc<dyn ObjectStore>,
+        cache: Option<DiskCache>,
+        memory_bytes: u64,
+        limit_bytes: u64,
+    ) -> Self {
         let options = OptionsBuilder::new()
             .estimated_items_capacity((memory_bytes / TYPICAL_PART_BYTES).max(64) as usize)
             .weight_capacity(memory_bytes)
@@ -68,7 +87,14 @@ impl StateStore {
             DefaultHashBuilder::default(),
             Default::default(),
         );
-        Self(Arc::new(Shared { objects, disk: cache, memory, counters: Mutex::default() }))
+        Self(Arc::new(Shared {
+            objects,
+            disk: cache,
+            memory,
+            run_bytes: (limit_bytes / 64).clamp(SMALLEST_RUN_BYTES, LARGEST_RUN_BYTES),
+            buffered_bytes: AtomicUsize::new(0),
+            counters: Mutex::default(),
+        }))
     }
 
     /// `pin` is held for as long as the snapshot, or any cursor made from it, may read the tree.

@@ -102,7 +102,7 @@ impl Actor {
             }
             self.count_memory();
             // One message can take milliseconds, and other actors share this thread.
-            tokio::task::yield_now().await;
+            give_way().await;
         }
     }
 
@@ -177,4 +177,18 @@ impl Actor {
     fn count_memory(&mut self) {
         self.memory.set(self.links.iter().map(|link| link.operator.memory_bytes()).sum());
     }
+}
+
+/// Goes to the back of the thread's queue, where an idle thread can take it. Tokio's `yield_now`
+/// hides a task until its thread has run everything else, which leaves the other cores waiting.
+async fn give_way() {
+    let mut queued = false;
+    poll_fn(|context| {
+        if std::mem::replace(&mut queued, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
 }

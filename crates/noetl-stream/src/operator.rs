@@ -10,7 +10,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use noetl_core::{Result, Vnode, table_id};
+use noetl_core::{Error, Result, Vnode, table_id};
 use noetl_proto::{Barrier, Column, Node, TimeBound};
 use noetl_state::{PipelineState, StateTable};
 
@@ -18,7 +18,15 @@ use crate::{Change, Signals};
 
 #[async_trait]
 pub trait Operator: Send {
-    async fn change(&mut self, input: usize, change: Change, out: &mut dyn Output) -> Result<()>;
+    /// Every operator but a source has its own.
+    async fn change(
+        &mut self,
+        _input: usize,
+        _change: Change,
+        _out: &mut dyn Output,
+    ) -> Result<()> {
+        Err(Error::internal("a source was given an input"))
+    }
 
     /// Emits what was held back, and writes what is dirty under `barrier.epoch`. `frontier` comes
     /// in as that of the inputs together, and goes on as the operator leaves it.

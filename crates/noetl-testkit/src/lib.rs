@@ -19,7 +19,7 @@ pub use nats::Nats;
 pub use network::{Network, Trouble};
 pub use noetl::{Finished, Noetl, Server, binary, in_repository};
 pub use postgres::Postgres;
-pub use process::{Process, free_port, http_status, program, spawn, wait_until};
+pub use process::{Process, free_port, http_status, metric, program, spawn, wait_until};
 
 /// The bucket that `Minio` and `Gcs` start with.
 pub const BUCKET: &str = "noetl";

@@ -153,3 +153,11 @@ impl Drop for Process {
         self.stop(libc::SIGKILL);
     }
 }
+
+/// The value of a process's metric that has no labels.
+pub fn metric(port: u16, name: &str) -> u64 {
+    let (mut socket, mut text) = (TcpStream::connect(("127.0.0.1", port)).unwrap(), String::new());
+    socket.write_all(b"GET /metrics HTTP/1.0\r\nHost: localhost\r\n\r\n").unwrap();
+    socket.read_to_string(&mut text).unwrap();
+    text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).expect(name)
+}

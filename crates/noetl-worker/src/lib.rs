@@ -8,6 +8,7 @@ mod deployment;
 mod driver;
 mod engine;
 mod membership;
+mod memory;
 mod nodes;
 mod service;
 mod shared;

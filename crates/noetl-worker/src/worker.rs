@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 
 use crate::{
-    driver, membership,
+    driver, membership, memory,
     service::Service,
     shared::{Parts, Shared},
     subscribe,
@@ -77,6 +77,9 @@ impl Worker {
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(info.parallelism as usize)
             .thread_name("actors")
+            // A turn may take milliseconds, so sockets and timers are looked at after few.
+            .event_interval(4)
+            .global_queue_interval(2)
             .enable_all()
             .build()?;
         let handle = runtime.handle().clone();
@@ -92,6 +95,7 @@ impl Worker {
             _actors: actors,
         };
         worker.serve(grpc, http, postgres)?;
+        worker.spawn(memory::trim_near_limit(shared.host.settings.memory_limit_bytes()));
         worker.spawn(membership::follow_view(shared.clone()));
         let joined = membership::join(&shared, &info).await?;
         worker.spawn(membership::stay_joined(shared.clone(), info));
@@ -236,11 +240,15 @@ async fn open(
     })
     .await?;
 
-    // The rest is for batches in flight, run building, RocksDB, queries and the allocator's slack.
-    let memory_bytes = settings.memory_limit_bytes();
+    let limit_bytes = settings.memory_limit_bytes();
     Ok(Parts {
-        state: StateStore::new(objects, Some(cache.clone()), memory_bytes / 8),
-        memory: MemoryBudget::new((memory_bytes / 3) as usize),
+        state: StateStore::within(
+            objects,
+            Some(cache.clone()),
+            memory::cache_bytes(limit_bytes),
+            limit_bytes,
+        ),
+        memory: MemoryBudget::new(memory::operator_bytes(limit_bytes) as usize),
         host: Host { settings, any_file, cluster_id },
         vnode_count: vnode_count as u16,
         client,

@@ -1,15 +1,11 @@
 //! Merging and garbage collection, seen from the object folder, the logs and `noetl status`.
 
-use std::{
-    collections::BTreeSet,
-    fs,
-    io::{Read, Write},
-    net::TcpStream,
-    path::PathBuf,
-};
+use std::{collections::BTreeSet, fs, path::PathBuf};
 
 use futures::TryStreamExt;
-use noetl_testkit::{Noetl, Process, Server, free_port, http_status, wait_until};
+use noetl_testkit::{Noetl, Process, Server, free_port, http_status, metric, wait_until};
+use rand::{RngCore, SeedableRng, rngs::StdRng};
+use serde_json::Value;
 use sqlx::{AssertSqlSafe, Connection, PgConnection, Row, raw_sql};
 
 const RUNS: &str = ".noetl/objects/state";
@@ -43,11 +39,7 @@ impl Compactor {
     }
 
     fn metric(&self, name: &str) -> u64 {
-        let (mut socket, mut text) =
-            (TcpStream::connect(("127.0.0.1", self.port)).unwrap(), String::new());
-        socket.write_all(b"GET /metrics HTTP/1.0\r\nHost: localhost\r\n\r\n").unwrap();
-        socket.read_to_string(&mut text).unwrap();
-        text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).expect(name)
+        metric(self.port, name)
     }
 }
 
@@ -144,4 +136,42 @@ fn another_clusters_store_is_left_alone() {
     assert!(compactor.process.log().contains("belongs to cluster"));
     assert_eq!(http_status(compactor.port, "/readyz"), Some(503));
     assert!(!before.is_empty() && runs(&theirs) == before);
+}
+
+#[test]
+fn a_pool_that_is_mostly_waste_is_compacted() {
+    let mut noetl = Noetl::new();
+    let mut server = noetl.cluster(1);
+    server.processes.remove(COMPACTOR);
+    noetl.set("NOETL_SERVER", &server.address);
+    let put = |seed: u64| {
+        let mut bytes = vec![0; 10 << 20];
+        StdRng::seed_from_u64(seed).fill_bytes(&mut bytes);
+        noetl.write("payload.bin", bytes);
+        let envelope = noetl.cli(&["store", "put", "payload.bin", "--tier", "disk"]);
+        serde_json::from_str::<Value>(&envelope).unwrap()["ref"].as_str().unwrap().to_owned()
+    };
+    let results: Vec<_> = (0..4).map(put).collect();
+    let data_pool = |field: &str| {
+        let status = noetl.cli(&["status", "--format", "json"]);
+        let mut lines = status.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        lines.find(|line| line["pool"] == "data").and_then(|pool| pool[field].as_u64())
+    };
+    wait_until("the uploads", || {
+        data_pool("used_bytes") >= Some(40 << 20) && data_pool("unspilled_bytes") == Some(0)
+    });
+    let cached_mb = || {
+        let pattern = format!("{}/.noetl/disk_cache/**/*.blob", noetl.dir().display());
+        let sizes = glob::glob(&pattern).unwrap().flatten().filter_map(|file| file.metadata().ok());
+        sizes.map(|file| file.len()).sum::<u64>() >> 20
+    };
+    wait_until("the payloads to reach RocksDB", || cached_mb() >= 40);
+    for result in &results {
+        noetl.cli(&["store", "rm", result]);
+    }
+
+    let compactor = Compactor::start(&noetl, &server, &[]);
+    wait_until("a compaction", || compactor.metric("noetl_compactor_pool_compactions_total") > 0);
+    assert!(compactor.process.log().contains("beside live_bytes"));
+    wait_until("the space to come back", || cached_mb() < 10);
 }

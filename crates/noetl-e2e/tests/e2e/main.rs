@@ -9,6 +9,7 @@ mod crashes;
 mod deployment;
 mod examples;
 mod manual;
+mod memory;
 mod postgres;
 mod results;
 mod runs;

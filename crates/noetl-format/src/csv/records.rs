@@ -59,29 +59,33 @@ impl Index {
         record_ends.clear();
         // `starts[0]` stays 0.
         let mut used = 1;
-        header.dialect.scan(text, |offset, ends, mut newlines| {
-            if starts.len() < used + BLOCK + 1 {
-                starts.resize((used + BLOCK + 1) * 2, 0);
-            }
-            let found = ends.count_ones() as usize;
-            // Writing eight at a time, some of them junk, spares a branch for each field.
-            let mut bits = ends;
-            for slots in starts[used..used + BLOCK].as_chunks_mut::<8>().0 {
-                for slot in slots {
-                    *slot = offset as u32 + bits.trailing_zeros() + 1;
-                    bits &= bits.wrapping_sub(1);
+        header.dialect.scan(
+            text,
+            #[inline(always)]
+            |offset, ends, mut newlines| {
+                if starts.len() < used + BLOCK + 1 {
+                    starts.resize((used + BLOCK + 1) * 2, 0);
                 }
-                if bits == 0 {
-                    break;
+                let found = ends.count_ones() as usize;
+                // Writing four at a time, some of them junk, spares a branch for each field.
+                let mut bits = ends;
+                for slots in starts[used..used + BLOCK].as_chunks_mut::<4>().0 {
+                    for slot in slots {
+                        *slot = offset as u32 + bits.trailing_zeros() + 1;
+                        bits &= bits.wrapping_sub(1);
+                    }
+                    if bits == 0 {
+                        break;
+                    }
                 }
-            }
-            while newlines != 0 {
-                let earlier = ends & (newlines - 1) & !newlines;
-                record_ends.push(used as u32 + earlier.count_ones());
-                newlines &= newlines - 1;
-            }
-            used += found;
-        });
+                while newlines != 0 {
+                    let earlier = ends & (newlines - 1) & !newlines;
+                    record_ends.push(used as u32 + earlier.count_ones());
+                    newlines &= newlines - 1;
+                }
+                used += found;
+            },
+        );
         if text.last().is_some_and(|last| *last != header.dialect.newline) {
             starts[used] = text.len() as u32 + 1;
             record_ends.push(used as u32);

@@ -23,7 +23,31 @@ impl Dialect {
     /// Calls `visit` with each block's offset and its masks of field ends and of record ends. It
     /// returns whether the text ends inside quotes.
     #[inline(always)]
-    pub(super) fn scan(self, text: &[u8], mut visit: impl FnMut(usize, u64, u64)) -> bool {
+    pub(super) fn scan(self, text: &[u8], visit: impl FnMut(usize, u64, u64)) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("bmi1")
+            && is_x86_feature_detected!("popcnt")
+        {
+            // SAFETY: the processor has each feature that the function asks for.
+            return unsafe { self.scan_wide(text, visit) };
+        }
+        self.scan_with(mask, text, visit)
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2,bmi1,popcnt")]
+    fn scan_wide(self, text: &[u8], visit: impl FnMut(usize, u64, u64)) -> bool {
+        self.scan_with(|block, byte| wide_mask(block, byte), text, visit)
+    }
+
+    #[inline(always)]
+    fn scan_with(
+        self,
+        mask: impl Fn(&[u8; BLOCK], u8) -> u64,
+        text: &[u8],
+        mut visit: impl FnMut(usize, u64, u64),
+    ) -> bool {
         let (blocks, rest) = text.as_chunks::<BLOCK>();
         let mut last = [0; BLOCK];
         last[..rest.len()].copy_from_slice(rest);
@@ -106,6 +130,22 @@ fn mask(block: &[u8; BLOCK], byte: u8) -> u64 {
     part(0) | part(16) | part(32) | part(48)
 }
 
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+#[inline]
+fn wide_mask(block: &[u8; BLOCK], byte: u8) -> u64 {
+    use std::arch::x86_64::{
+        _mm256_cmpeq_epi8, _mm256_loadu_si256, _mm256_movemask_epi8, _mm256_set1_epi8,
+    };
+    let half = |at: usize| {
+        // SAFETY: the 32 bytes from `at` are inside the block.
+        let bytes = unsafe { _mm256_loadu_si256(block.as_ptr().add(at).cast()) };
+        let bits = _mm256_movemask_epi8(_mm256_cmpeq_epi8(bytes, _mm256_set1_epi8(byte as i8)));
+        u64::from(bits as u32) << at
+    };
+    half(0) | half(32)
+}
+
 #[cfg(not(target_arch = "x86_64"))]
 use portable_mask as mask;
 
@@ -131,5 +171,16 @@ mod tests {
             let expected = (0..BLOCK).filter(|at| block[*at] == byte).map(|at| 1 << at).sum();
             assert_eq!((portable_mask(&block, byte), mask(&block, byte)), (expected, expected));
         }
+    }
+
+    #[test]
+    fn every_processor_finds_the_same_fields() {
+        let text: Vec<u8> = (0..5000).map(|at| b"ab,\"\n ,c"[at * at / 7 % 8]).collect();
+        let dialect = Dialect { delimiter: b',', newline: b'\n', padded: false };
+        let (mut best, mut portable) = (Vec::new(), Vec::new());
+        let open = dialect.scan(&text, |at, ends, lines| best.push((at, ends, lines)));
+        let visit = |at, ends, lines| portable.push((at, ends, lines));
+        assert_eq!(open, dialect.scan_with(portable_mask, &text, visit));
+        assert_eq!(best, portable);
     }
 }

@@ -256,15 +256,6 @@ fn chunk_key(recorder: &Recorder, pass: u32, sequence: u64) -> Vec<u8> {
 
 #[async_trait]
 impl Operator for Read {
-    async fn change(
-        &mut self,
-        _input: usize,
-        _change: Change,
-        _out: &mut dyn Output,
-    ) -> Result<()> {
-        Err(Error::internal("a Read has no input"))
-    }
-
     async fn barrier(
         &mut self,
         barrier: &Barrier,

@@ -3,6 +3,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use futures::future::join_all;
 use noetl_core::{Error, Result};
 use noetl_net::{Channel, MAX_MESSAGE_BYTES, Security};
 use noetl_proto::{HeartbeatRequest, WorkerInfo, worker_client::WorkerClient};
@@ -11,6 +12,7 @@ use tokio::{
     sync::watch,
     time::{sleep, timeout},
 };
+use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
 use super::Leader;
 use crate::{
@@ -25,6 +27,10 @@ const SUSPECT_TICKS: u32 = 3;
 const SILENT_TICKS: u32 = 8;
 /// and the only one, whose work has nowhere else to go.
 const SOLE_WORKER_TICKS: u32 = 60;
+const PROBE_EVERY: Duration = Duration::from_secs(1);
+const PROBE_LIMIT: Duration = Duration::from_secs(2);
+/// A worker that is heard from, but has not answered this many probes in a row, is given up.
+const UNANSWERED_PROBES: u32 = 3;
 const LEAVE_LIMIT: Duration = Duration::from_secs(20);
 
 pub(crate) struct Roster {
@@ -39,7 +45,8 @@ struct Entry {
     heartbeat: Option<HeartbeatRequest>,
     silent_ticks: u32,
     suspect: bool,
-    client: Option<WorkerClient<Channel>>,
+    unanswered_probes: u32,
+    channel: Option<Channel>,
 }
 
 impl Roster {
@@ -75,13 +82,33 @@ impl Roster {
     }
 
     pub(super) fn client(&self, worker: &WorkerInfo) -> Result<WorkerClient<Channel>> {
+        Ok(WorkerClient::new(self.channel(worker)?).max_decoding_message_size(MAX_MESSAGE_BYTES))
+    }
+
+    fn channel(&self, worker: &WorkerInfo) -> Result<Channel> {
         let mut workers = self.workers.lock();
-        let cached = &mut workers.entry(worker.id).or_default().client;
-        if let Some(client) = cached {
-            return Ok(client.clone());
+        match &mut workers.entry(worker.id).or_default().channel {
+            Some(channel) => Ok(channel.clone()),
+            absent => Ok(absent.insert(self.security.channel(&worker.address)?).clone()),
         }
-        let client = WorkerClient::new(self.security.channel(&worker.address)?);
-        Ok(cached.insert(client.max_decoding_message_size(MAX_MESSAGE_BYTES)).clone())
+    }
+
+    /// Refuses a worker that can call meta, but that meta cannot call. It would stall every pipeline.
+    pub(crate) async fn check_reachable(&self, address: &str) -> Result<()> {
+        probe(self.security.channel(address)?).await.map_err(|error| {
+            error.context(format!(
+                "meta cannot reach this worker at {address}; check its --advertise"
+            ))
+        })
+    }
+
+    /// Probes a worker, and says whether it has now been out of reach for too long.
+    async fn is_cut_off(&self, worker: &WorkerInfo) -> bool {
+        let answered = async { probe(self.channel(worker)?).await }.await.is_ok();
+        let mut known = self.workers.lock();
+        let Some(entry) = known.get_mut(&worker.id) else { return false };
+        entry.unanswered_probes = if answered { 0 } else { entry.unanswered_probes + 1 };
+        entry.unanswered_probes >= UNANSWERED_PROBES
     }
 
     /// The oldest view that any worker may still read.
@@ -115,7 +142,34 @@ impl Roster {
     }
 }
 
+async fn probe(channel: Channel) -> Result<()> {
+    match timeout(PROBE_LIMIT, HealthClient::new(channel).check(HealthCheckRequest::default()))
+        .await
+    {
+        Ok(answer) => answer.map(drop).map_err(|status| Error::unavailable(status.message())),
+        Err(_) => Err(Error::unavailable("there was no answer")),
+    }
+}
+
 impl Leader {
+    pub(super) async fn probe_workers(self: Arc<Self>) -> Result<()> {
+        loop {
+            sleep(PROBE_EVERY).await;
+            let workers: Vec<_> = self.state().staying_workers().cloned().collect();
+            if workers.len() < 2 {
+                continue;
+            }
+            let verdicts =
+                join_all(workers.iter().map(|worker| self.roster.is_cut_off(worker))).await;
+            for (worker, _) in workers.iter().zip(verdicts).filter(|(_, cut_off)| *cut_off) {
+                tracing::warn!(
+                    worker = worker.name,
+                    "a worker cannot be reached; its work moves on"
+                );
+                self.propose(Op::RemoveWorker(worker.id)).await?;
+            }
+        }
+    }
     pub(super) async fn watch_workers(self: Arc<Self>) -> Result<()> {
         let mut shown = 0;
         loop {

@@ -70,6 +70,7 @@ impl Leader {
         }
         leader.spawn(leader.clone().staff_pipelines());
         leader.spawn(leader.clone().watch_workers());
+        leader.spawn(leader.clone().probe_workers());
         mirror::start(&leader);
         Ok(leader)
     }

@@ -19,7 +19,7 @@ impl Cluster for Service {
             let message = format!("a worker needs a name and from 1 to {MAX_PARALLELISM} slots");
             return reply(Err(Error::invalid(message)));
         }
-        self.0.security.channel(&address)?;
+        leader.roster.check_reachable(&address).await?;
         let worker = self.propose(request, Op::Register).await?.id;
         leader.roster.hear(HeartbeatRequest { worker, ..HeartbeatRequest::default() });
         tracing::info!(worker = name, address, "a worker has joined");

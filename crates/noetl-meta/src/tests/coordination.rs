@@ -103,6 +103,25 @@ async fn a_dead_workers_vnodes_and_execution_move_on() {
 }
 
 #[tokio::test]
+async fn a_worker_that_is_heard_but_cannot_be_reached_is_given_up_and_kept_out() {
+    let (single, a, _) = settled().await;
+    let b = FakeWorker::join(&single.client, "b").await;
+    flush(&single).await;
+    b.listening.cancel();
+    single
+        .until("it is given up", |state| (!state.workers.contains_key(&b.id)).then_some(()))
+        .await;
+    flush(&single).await;
+    let slots = single.progress("now", |_| true).await.placement.unwrap().slots;
+    assert!(slots.iter().all(|slot| slot.worker == a.id));
+
+    let worker = WorkerInfo { id: 0, name: "b".into(), address: b.address.clone(), parallelism: 2 };
+    let client = single.client.with_patience(Duration::from_secs(1));
+    let refusal = client.register(RegisterRequest { worker: Some(worker) }).await.unwrap_err();
+    assert!(refusal.message().contains("check its --advertise"), "{refusal}");
+}
+
+#[tokio::test]
 async fn a_transient_failure_is_shown_and_retried_without_waiting_for_the_other_workers() {
     let (single, a, lease) = settled().await;
     let b = FakeWorker::join(&single.client, "b").await;

@@ -29,6 +29,9 @@ pub(super) struct Diary {
 pub(super) struct FakeWorker {
     pub id: u64,
     pub diary: Arc<Mutex<Diary>>,
+    pub address: String,
+    /// Cancelling it closes the port, while the heartbeats go on.
+    pub listening: CancellationToken,
     _life: DropGuard,
 }
 
@@ -38,13 +41,15 @@ impl FakeWorker {
         let listener = client.security().bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
         let routes = Routes::new(WorkerServer::new(Served(diary.clone())));
+        let listening = life.child_token();
         tokio::spawn(noetl_net::serve_grpc(
             listener,
             routes,
             client.security().clone(),
-            life.clone(),
+            listening.clone(),
         ));
-        let worker = Some(WorkerInfo { id: 0, name: name.into(), address, parallelism: 2 });
+        let worker =
+            Some(WorkerInfo { id: 0, name: name.into(), address: address.clone(), parallelism: 2 });
         let id = client.register(RegisterRequest { worker }).await.unwrap().worker;
 
         let (client, pins) = (client.clone(), diary.clone());
@@ -56,7 +61,7 @@ impl FakeWorker {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
         }));
-        Self { id, diary, _life: life.drop_guard() }
+        Self { id, diary, address, listening, _life: life.drop_guard() }
     }
 
     pub(super) fn script(

@@ -137,7 +137,11 @@ impl Operator for Leaders {
             }
         }
         let mut rows = self.codec.encode(&change.columns, change.rows)?;
-        for (row, group) in self.ids.iter().copied().enumerate() {
+        // Starting from the better end, as with the latest rows of a log, fewer take a place.
+        let backwards = change.rows > 1 && rows.order(change.rows - 1) < rows.order(0);
+        for step in 0..change.rows {
+            let row = if backwards { change.rows - 1 - step } else { step };
+            let group = self.ids[row];
             if places.last(group).is_some_and(|last| rows.order(row) > order_of(last)) {
                 continue;
             }

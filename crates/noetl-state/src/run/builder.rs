@@ -17,8 +17,6 @@ use crate::Entry;
 
 const BLOCK_BYTES: usize = 16 << 10;
 const SECTION_BLOCKS: usize = 64;
-/// A run ends with the section that takes it past this.
-const RUN_BYTES: u64 = 16 << 20;
 
 pub(crate) struct BuiltRun {
     pub(crate) run: Run,
@@ -28,8 +26,19 @@ pub(crate) struct BuiltRun {
     pub(crate) frames: Vec<(Pool, u64, Bytes)>,
 }
 
+impl BuiltRun {
+    /// Leaves the blocks past an allowance out of the disk cache, and takes the others off it.
+    pub(crate) fn limit_cached_blocks(&mut self, allowance_bytes: &mut u64) {
+        self.frames.retain(|(pool, _, frame)| {
+            let cost = if *pool == Pool::Data { frame.len() as u64 } else { 0 };
+            allowance_bytes.checked_sub(cost).map(|left| *allowance_bytes = left).is_some()
+        });
+    }
+}
+
 pub(crate) struct RunBuilder {
     compressor: Compressor,
+    run_bytes: u64,
     run: Run,
     index: Index,
     pieces: Vec<Bytes>,
@@ -39,17 +48,19 @@ pub(crate) struct RunBuilder {
     section: Vec<u8>,
     places: Vec<BlockPlace>,
     hashes: Vec<u64>,
-    block: Vec<u8>,
+    /// Where the open block starts in `section`.
+    block_offset: usize,
     block_start: Bytes,
-    last_key_in_block: Range<usize>,
+    last_key: Range<usize>,
     /// The last key of the table's previous block in this run.
     previous_key: Vec<u8>,
     finished: Vec<BuiltRun>,
 }
 
 impl RunBuilder {
-    pub(crate) fn new(lease: u64, level: u32, max_epoch: Epoch) -> Self {
+    pub(crate) fn new(lease: u64, level: u32, max_epoch: Epoch, run_bytes: u64) -> Self {
         Self {
+            run_bytes,
             compressor: Compressor::for_level(level),
             run: Run { lease, level, max_epoch, ..Run::default() },
             index: Index::default(),
@@ -60,9 +71,9 @@ impl RunBuilder {
             section: Vec::new(),
             places: Vec::new(),
             hashes: Vec::new(),
-            block: Vec::new(),
+            block_offset: 0,
             block_start: Bytes::new(),
-            last_key_in_block: 0..0,
+            last_key: 0..0,
             previous_key: Vec::new(),
             finished: Vec::new(),
         }
@@ -77,17 +88,22 @@ impl RunBuilder {
 
     #[inline]
     pub(crate) fn add(&mut self, (key, value): Entry<'_>) {
-        if self.block.is_empty() {
+        if self.section.len() == self.block_offset {
             self.block_start = self.separator(key);
         }
-        block::put_entry((key, value), &mut self.block);
+        block::put_entry((key, value), &mut self.section);
         self.hashes.push(filter::key_hash(key));
         self.table.tombstones += u64::from(value.is_none());
-        let key_end = self.block.len() - value.map_or(0, <[u8]>::len);
-        self.last_key_in_block = key_end - key.len()..key_end;
-        if self.block.len() >= BLOCK_BYTES {
+        let key_end = self.section.len() - value.map_or(0, <[u8]>::len);
+        self.last_key = key_end - key.len()..key_end;
+        if self.section.len() - self.block_offset >= BLOCK_BYTES {
             self.end_full_block();
         }
+    }
+
+    #[inline]
+    pub(crate) fn has_finished(&self) -> bool {
+        !self.finished.is_empty()
     }
 
     /// The runs that are complete so far.
@@ -117,25 +133,25 @@ impl RunBuilder {
             || self.section.len() > 2 * SECTION_BLOCKS * BLOCK_BYTES
         {
             self.end_section();
-            if self.run.bytes >= RUN_BYTES {
+            if self.run.bytes >= self.run_bytes {
                 self.end_run();
             }
         }
     }
 
     fn end_block(&mut self) {
-        if self.block.is_empty() {
+        let start = self.block_offset;
+        if self.section.len() == start {
             return;
         }
-        let start = self.section.len();
-        self.compressor.put(&self.block, &mut self.section);
+        self.section[self.last_key.clone()].clone_into(&mut self.previous_key);
+        self.compressor.close(&mut self.section, start);
+        self.block_offset = self.section.len();
         self.places.push(BlockPlace {
             start: take(&mut self.block_start),
             offset: self.run.bytes + start as u64,
             bytes: (self.section.len() - start) as u64,
         });
-        self.block[self.last_key_in_block.clone()].clone_into(&mut self.previous_key);
-        self.block.clear();
     }
 
     fn end_section(&mut self) {
@@ -144,7 +160,7 @@ impl RunBuilder {
         let start = first.start.clone();
         let filter = filter::build(&self.hashes).into();
         let directory = Directory { blocks: take(&mut self.places), filter };
-        let blocks_bytes = self.section.len();
+        let blocks_bytes = take(&mut self.block_offset);
         frame::put_raw(&directory.encode_to_vec(), &mut self.section);
         self.section.shrink_to_fit();
 

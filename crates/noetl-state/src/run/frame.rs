@@ -9,12 +9,13 @@ const LZ4: u8 = 1;
 const UNTRIED_BLOCKS: u32 = 15;
 
 pub(super) fn put_raw(payload: &[u8], out: &mut Vec<u8>) {
-    put(payload, payload.len(), RAW, out);
-}
-
-fn put(payload: &[u8], raw_length: usize, codec: u8, out: &mut Vec<u8>) {
     let start = out.len();
     out.extend_from_slice(payload);
+    close(out, start, payload.len(), RAW);
+}
+
+/// Makes a frame of the payload that `out` holds from `start` on.
+fn close(out: &mut Vec<u8>, start: usize, raw_length: usize, codec: u8) {
     out.extend_from_slice(&(raw_length as u32).to_le_bytes());
     out.push(codec);
     let checksum = crc32fast::hash(&out[start..]);
@@ -57,21 +58,24 @@ impl Compressor {
         self.untried = 0;
     }
 
-    pub(super) fn put(&mut self, block: &[u8], out: &mut Vec<u8>) {
+    /// Makes a frame of the block that `out` holds from `start` on.
+    pub(super) fn close(&mut self, out: &mut Vec<u8>, start: usize) {
+        let raw = out.len() - start;
         if self.untried > 0 {
             self.untried -= 1;
-            return put_raw(block, out);
+            return close(out, start, raw, RAW);
         }
-        self.scratch.resize(lz4_flex::block::get_maximum_output_size(block.len()), 0);
+        self.scratch.resize(lz4_flex::block::get_maximum_output_size(raw), 0);
         let length =
-            lz4_flex::block::compress_into(block, &mut self.scratch).unwrap_or(block.len());
-        if length * 100 > block.len() * (100 - self.least_saving_percent) {
+            lz4_flex::block::compress_into(&out[start..], &mut self.scratch).unwrap_or(raw);
+        if length * 100 > raw * (100 - self.least_saving_percent) {
             self.untried = UNTRIED_BLOCKS;
         }
-        if length < block.len() {
-            put(&self.scratch[..length], block.len(), LZ4, out);
-        } else {
-            put_raw(block, out);
+        if length >= raw {
+            return close(out, start, raw, RAW);
         }
+        out.truncate(start);
+        out.extend_from_slice(&self.scratch[..length]);
+        close(out, start, raw, LZ4);
     }
 }

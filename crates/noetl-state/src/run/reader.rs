@@ -9,7 +9,6 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use noetl_cache::{DiskCache, Pool};
 use noetl_core::{Error, ErrorKind, Result};
 use noetl_proto::Run;
@@ -21,9 +20,6 @@ use crate::store::{ReadCounters, Shared};
 
 /// A run of at most this size is fetched in one request.
 const SMALL_RUN_BYTES: u64 = 64 << 10;
-/// Parts with no more than this between them are fetched in one request.
-const COALESCE_GAP_BYTES: u64 = 64 << 10;
-const CONCURRENT_REQUESTS: usize = 16;
 /// Stands in a [`PartId`] for all of a small run.
 const WHOLE: u64 = u64::MAX;
 
@@ -170,13 +166,15 @@ impl RunReader<'_> {
             }
             parts[index] = Some(part);
         };
+        let bytes = missing.iter().map(|index| extents[*index].end - extents[*index].start).sum();
+        self.counters.bytes_loaded.fetch_add(bytes, Relaxed);
         let key = |index: usize| disk_key(self.run, extents[index].start);
         let in_memory = self.store.memory.contains_key(&part_id(self.run, WHOLE));
         let disk = self.store.disk.as_ref().zip(kind.pool).filter(|_| !in_memory);
         if let Some((disk, pool)) = disk {
-            let keys: Vec<_> = missing.iter().map(|index| key(*index)).collect();
-            let reads: Vec<_> = keys.iter().map(|key| disk.get(pool, key)).collect();
-            for (index, copy) in std::mem::take(missing).into_iter().zip(join_all(reads).await) {
+            let copies =
+                disk.get_many(pool, missing.iter().map(|index| key(*index)).collect()).await;
+            for (index, copy) in std::mem::take(missing).into_iter().zip(copies) {
                 match copy.map(|bytes| (kind.parse)(&bytes)) {
                     Some(Ok(part)) => found(index, part),
                     Some(Err(_)) => {
@@ -198,46 +196,45 @@ impl RunReader<'_> {
             })?;
             found(*index, part);
             if let Some((disk, pool)) = disk {
-                disk.offer(pool, &key(*index), bytes);
+                // A copy, since the part would keep the rest of its response in memory.
+                disk.offer(pool, &key(*index), Bytes::copy_from_slice(&bytes));
             }
         }
         Ok(())
     }
 
-    /// Gets ascending extents from the object store, in few requests.
+    /// Gets extents from the object store, which joins those that are close into one request.
     async fn fetch(self, extents: &[Range<u64>]) -> Result<Vec<Bytes>> {
-        let close = |a: &Range<u64>, b: &Range<u64>| b.start <= a.end + COALESCE_GAP_BYTES;
-        let requests: Vec<_> = extents.chunk_by(close).map(|near| self.fetch_near(near)).collect();
-        stream::iter(requests).buffered(CONCURRENT_REQUESTS).try_concat().await
-    }
-
-    async fn fetch_near(self, extents: &[Range<u64>]) -> Result<Vec<Bytes>> {
-        let small = self.run.bytes <= SMALL_RUN_BYTES;
-        let span = if small {
-            0..self.run.bytes
-        } else {
-            extents[0].start..extents[extents.len() - 1].end
-        };
-        let bytes = match self.store.memory.get(&part_id(self.run, WHOLE)) {
+        if extents.is_empty() {
+            return Ok(Vec::new());
+        }
+        if self.run.bytes > SMALL_RUN_BYTES {
+            return self.get(extents).await;
+        }
+        let whole = match self.store.memory.get(&part_id(self.run, WHOLE)) {
             Some(Cached::Whole(bytes)) => bytes,
             _ => {
-                let path = path_of(self.run);
-                let read = self.store.objects.get_range(&path, span.clone()).await;
-                let bytes = read.map_err(|error| self.placed(error.into()))?;
-                if small && bytes.len() as u64 == self.run.bytes {
-                    self.store
-                        .memory
-                        .insert(part_id(self.run, WHOLE), Cached::Whole(bytes.clone()));
-                }
+                let bytes = self.get(slice::from_ref(&(0..self.run.bytes))).await?.remove(0);
+                self.store.memory.insert(part_id(self.run, WHOLE), Cached::Whole(bytes.clone()));
                 bytes
             }
         };
         let cut = |extent: &Range<u64>| {
-            let within = (extent.start - span.start) as usize..(extent.end - span.start) as usize;
-            let part = bytes.get(within).ok_or_else(|| Error::corrupt("it is cut short"));
-            part.map(|part| bytes.slice_ref(part)).map_err(|error| self.placed(error))
+            let part = whole.get(extent.start as usize..extent.end as usize);
+            part.map(|part| whole.slice_ref(part)).ok_or_else(|| self.cut_short())
         };
         extents.iter().map(cut).collect()
+    }
+
+    async fn get(self, extents: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let read = self.store.objects.get_ranges(&path_of(self.run), extents).await;
+        let parts = read.map_err(|error| self.placed(error.into()))?;
+        let lengths = extents.iter().map(|extent| (extent.end - extent.start) as usize);
+        if lengths.eq(parts.iter().map(Bytes::len)) { Ok(parts) } else { Err(self.cut_short()) }
+    }
+
+    fn cut_short(self) -> Error {
+        self.placed(Error::corrupt("it is cut short"))
     }
 
     fn overlapping_parts(self) -> Error {

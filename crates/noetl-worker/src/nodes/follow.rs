@@ -61,15 +61,6 @@ impl Follow {
 
 #[async_trait]
 impl Operator for Follow {
-    async fn change(
-        &mut self,
-        _input: usize,
-        _change: Change,
-        _out: &mut dyn Output,
-    ) -> Result<()> {
-        Err(Error::internal("a Follow has no input"))
-    }
-
     async fn barrier(
         &mut self,
         barrier: &Barrier,

@@ -97,15 +97,6 @@ impl Writes {
 
 #[async_trait]
 impl Operator for Writes {
-    async fn change(
-        &mut self,
-        _input: usize,
-        _change: Change,
-        _out: &mut dyn Output,
-    ) -> Result<()> {
-        Err(Error::internal("a Writes has no input"))
-    }
-
     async fn barrier(
         &mut self,
         barrier: &Barrier,

@@ -1,0 +1,65 @@
+//! Keeps the process within its memory limit: divides it, and has the allocators give back what
+//! they hold in reserve once it is near.
+
+use std::{fs, time::Duration};
+
+use mimalloc as _;
+use noetl_core::{KB, MB};
+
+/// The program's code and threads, and the batches in flight.
+const FIXED_BYTES: u64 = 96 * MB;
+const CHECK_WHEN_NEAR: Duration = Duration::from_millis(20);
+const CHECK_WHEN_FAR: Duration = Duration::from_millis(200);
+
+unsafe extern "C" {
+    safe fn mi_collect(force: bool);
+}
+
+/// For operators' state and their unsaved writes. What it and the cache leave of the limit is for
+/// building runs, the disk cache, queries and fragmentation.
+pub(crate) fn operator_bytes(limit_bytes: u64) -> u64 {
+    (limit_bytes.saturating_sub(FIXED_BYTES) / 3).max(limit_bytes / 6)
+}
+
+/// For the indexes, filters and blocks of runs.
+pub(crate) fn cache_bytes(limit_bytes: u64) -> u64 {
+    limit_bytes / 8
+}
+
+pub(crate) async fn trim_near_limit(limit_bytes: u64) {
+    while let Some(resident) = resident_bytes() {
+        let is_near = resident > limit_bytes / 2;
+        if is_near {
+            refuse_huge_pages();
+        }
+        if resident > limit_bytes / 8 * 7 {
+            _ = tokio::task::spawn_blocking(trim).await;
+        }
+        tokio::time::sleep(if is_near { CHECK_WHEN_NEAR } else { CHECK_WHEN_FAR }).await;
+    }
+}
+
+/// Nothing where there is no `/proc`.
+fn resident_bytes() -> Option<u64> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
+    Some(line.split_whitespace().next()?.parse::<u64>().ok()? * KB)
+}
+
+/// They are faster, but a few bytes in use keep two megabytes resident.
+fn refuse_huge_pages() {
+    #[cfg(target_os = "linux")]
+    // SAFETY: this option takes integers alone.
+    unsafe {
+        libc::prctl(libc::PR_SET_THP_DISABLE, 1_u64, 0_u64, 0_u64, 0_u64);
+    }
+}
+
+fn trim() {
+    mi_collect(true);
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it releases only memory that is free. RocksDB allocates through the C library.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
