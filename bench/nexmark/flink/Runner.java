@@ -1,6 +1,8 @@
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.Map;
+import java.util.concurrent.TimeUnit;
+import java.util.concurrent.TimeoutException;
 import org.apache.flink.configuration.Configuration;
 import org.apache.flink.table.api.TableDescriptor;
 import org.apache.flink.table.api.TableEnvironment;
@@ -8,9 +10,10 @@ import org.apache.flink.table.api.TableResult;
 
 /**
  * Streams one query into a blackhole on an in-process Flink, once for each file of table
- * definitions, and prints each job's own run time in milliseconds.
+ * definitions, and prints each job's own run time in milliseconds. A job that is past the
+ * limit ends the process, and its time is printed as `unfinished`.
  *
- * <p>Arguments: STATE_BACKEND CHECKPOINT_FOLDER QUERY_FILE TABLES_FILE...
+ * <p>Arguments: STATE_BACKEND CHECKPOINT_FOLDER LIMIT_SECONDS QUERY_FILE TABLES_FILE...
  */
 public class Runner {
     /** What Flink's own Nexmark suite turns on. */
@@ -39,21 +42,33 @@ public class Runner {
             settings.setString(key, "127.0.0.1");
         }
 
-        String query = Files.readString(Path.of(arguments[2]));
-        for (int index = 3; index < arguments.length; index++) {
-            System.out.println(run(settings, Files.readString(Path.of(arguments[index])), query));
+        long limit = Long.parseLong(arguments[2]);
+        String query = Files.readString(Path.of(arguments[3]));
+        int status = 0;
+        try {
+            for (int index = 4; index < arguments.length; index++) {
+                String tables = Files.readString(Path.of(arguments[index]));
+                System.out.println(run(settings, tables, query, limit));
+            }
+        } catch (TimeoutException late) {
+            System.out.println("unfinished");
+        } catch (Exception failure) {
+            failure.printStackTrace();
+            status = 1;
         }
         // Flink leaves threads behind that would keep the process alive.
-        System.exit(0);
+        Runtime.getRuntime().halt(status);
     }
 
-    private static long run(Configuration settings, String tables, String query) throws Exception {
+    private static long run(Configuration settings, String tables, String query, long limit)
+            throws Exception {
         TableEnvironment flink = TableEnvironment.create(settings);
         for (String definition : tables.strip().split(";")) {
             flink.executeSql(definition);
         }
         TableDescriptor blackhole = TableDescriptor.forConnector("blackhole").build();
         TableResult job = flink.sqlQuery(query).executeInsert(blackhole);
-        return job.getJobClient().orElseThrow().getJobExecutionResult().get().getNetRuntime();
+        var result = job.getJobClient().orElseThrow().getJobExecutionResult();
+        return result.get(limit, TimeUnit.SECONDS).getNetRuntime();
     }
 }

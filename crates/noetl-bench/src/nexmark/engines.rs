@@ -4,6 +4,7 @@ use std::{
     fs,
     path::{Path, PathBuf},
     process::Command,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -12,7 +13,7 @@ use noetl_testkit::{Noetl, in_repository, program};
 use serde::{Deserialize, Serialize};
 
 use super::input::{Input, Table};
-use crate::measure::measure;
+use crate::measure::{Measured, measure};
 
 const WATERMARK_SECONDS: u32 = 4;
 
@@ -35,6 +36,14 @@ pub(super) enum Engine {
 pub(super) struct Timing {
     pub(super) seconds: f64,
     pub(super) peak_mb: f64,
+    /// It was stopped at its limit, so it takes longer than this.
+    pub(super) unfinished: bool,
+}
+
+impl From<Measured> for Timing {
+    fn from(run: Measured) -> Self {
+        Self { seconds: run.seconds, peak_mb: run.peak_mb, unfinished: false }
+    }
 }
 
 pub(super) struct Query<'a> {
@@ -100,8 +109,7 @@ impl<'a> Query<'a> {
             Engine::NoetlOneCore => command = on_one_core(&command),
             _ => {}
         }
-        let run = measure(command)?;
-        Ok(Timing { seconds: run.seconds, peak_mb: run.peak_mb })
+        Ok(measure(command)?.into())
     }
 
     /// The job's own run time, in a JVM that has already run it on `warm_up`.
@@ -109,6 +117,7 @@ impl<'a> Query<'a> {
         &self,
         backend: &str,
         jars: &Path,
+        limit: Duration,
         warm_up: &Input,
         input: &Input,
     ) -> Result<Timing> {
@@ -123,17 +132,19 @@ impl<'a> Query<'a> {
         command.current_dir(dir.path()).arg(format!("-Djava.io.tmpdir={}", dir.path().display()));
         command.args(["-XX:MaxRAMPercentage=50", "-cp"]).arg(jars.join("*"));
         command.arg(bench_file("flink/Runner.java"));
-        command.args([backend, "checkpoints", "query.sql", "warm-up.sql", "tables.sql"]);
+        command.args([backend, "checkpoints", &limit.as_secs().to_string()]);
+        command.args(["query.sql", "warm-up.sql", "tables.sql"]);
         let run = measure(command)?;
-        let millis: f64 = run.stdout.lines().last().context("Flink printed no time")?.parse()?;
-        Ok(Timing { seconds: millis / 1000.0, peak_mb: run.peak_mb })
+        let printed = run.stdout.lines().last().context("Flink printed no time")?;
+        let unfinished = printed == "unfinished";
+        let time = if unfinished { limit } else { Duration::from_millis(printed.parse()?) };
+        Ok(Timing { seconds: time.as_secs_f64(), peak_mb: run.peak_mb, unfinished })
     }
 
     /// The whole process. It computes every column of the result, and prints none.
     pub(super) fn on_duckdb(&self, input: &Input) -> Result<Timing> {
         let statement = format!("SELECT count(COLUMNS(*)) FROM ({})", self.sql_for("duckdb"));
-        let run = measure(self.duckdb(input, &statement)?)?;
-        Ok(Timing { seconds: run.seconds, peak_mb: run.peak_mb })
+        Ok(measure(self.duckdb(input, &statement)?)?.into())
     }
 
     fn duckdb(&self, input: &Input, statements: &str) -> Result<Command> {

@@ -7,7 +7,7 @@ mod engines;
 mod input;
 mod report;
 
-use std::{collections::BTreeMap, fs, path::PathBuf};
+use std::{collections::BTreeMap, fs, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -41,6 +41,9 @@ pub(crate) struct Options {
     /// Keeps the input, the playbooks, the times and the chart
     #[arg(long, default_value_os_t = std::env::temp_dir().join("noetl-nexmark"))]
     dir: PathBuf,
+    /// Stop a Flink job after this long. Its speed is then shown as an upper bound
+    #[arg(long, default_value = "10m", value_parser = humantime::parse_duration)]
+    flink_limit: Duration,
     /// Flink's jars. By default, those of apache-flink-libraries in the development environment
     #[arg(long)]
     flink_jars: Option<PathBuf>,
@@ -78,13 +81,18 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                     eprintln!("{name}: {rows} rows agree with the batch run");
                 }
                 input.warm(&query.tables)?;
+                let flink = |backend| {
+                    query.on_flink(
+                        backend,
+                        &flink_jars(options)?,
+                        options.flink_limit,
+                        &small,
+                        &input,
+                    )
+                };
                 match engine {
-                    Engine::FlinkRocksdb => {
-                        query.on_flink("rocksdb", &flink_jars(options)?, &small, &input)
-                    }
-                    Engine::FlinkHeap => {
-                        query.on_flink("hashmap", &flink_jars(options)?, &small, &input)
-                    }
+                    Engine::FlinkRocksdb => flink("rocksdb"),
+                    Engine::FlinkHeap => flink("hashmap"),
                     Engine::Duckdb => query.on_duckdb(&input),
                     Engine::NoetlTenth => query.on_noetl(engine, &generate(options.events / 10)?),
                     _ => query.on_noetl(engine, &input),

@@ -66,17 +66,20 @@ impl Report {
         for (name, timings) in &self.queries {
             let speeds = engines.iter().map(|engine| match timings.get(engine) {
                 Some(timing) => format!(
-                    "{:.0} ({:.0})",
+                    "{}{:.0} ({:.0})",
+                    if timing.unfinished { "<" } else { "" },
                     self.thousands_per_core(*engine, timing),
                     timing.peak_mb
                 ),
                 None => "failed".to_owned(),
             });
-            let ratios = others.iter().map(|other| self.ratio(timings, *other));
-            text += &row(
-                name,
-                speeds.chain(ratios.map(|ratio| ratio.map_or("–".into(), |r| format!("{r:.2}")))),
-            );
+            let ratios = others.iter().map(|other| {
+                let unfinished = timings.get(other).is_some_and(|timing| timing.unfinished);
+                let bound = if unfinished { ">" } else { "" };
+                self.ratio(timings, *other)
+                    .map_or("–".into(), |ratio| format!("{bound}{ratio:.2}"))
+            });
+            text += &row(name, speeds.chain(ratios));
         }
 
         let columns =
