@@ -3,11 +3,11 @@
 use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
-use noetl_core::{Epoch, Error, Result};
+use noetl_core::{Epoch, Result};
 use noetl_proto::Barrier;
 use noetl_serve::Committed;
 use noetl_state::WriteBatch;
-use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output};
+use noetl_stream::{Frontier, Operator, OperatorContext, Output};
 use tokio::sync::Mutex;
 
 use super::upgrade;
