@@ -20,7 +20,7 @@ use crate::{
     table::View,
 };
 
-const CONCURRENT_UPLOADS: usize = 3;
+const CONCURRENT_UPLOADS: usize = 2;
 /// An epoch's blocks are copied to the disk cache up to this size, and beyond it only in proportion
 /// to what the pipeline reads back. Most of a bulk load is merged away before anything reads it.
 const ALWAYS_CACHED_BYTES: u64 = 8 * MB;

@@ -1,38 +1,50 @@
 //! Keeps the process within its memory limit: divides it, and has the allocators give back what
 //! they hold in reserve once it is near.
 
-use std::{fs, time::Duration};
+use std::{
+    ffi::{c_int, c_long},
+    fs,
+    time::Duration,
+};
 
 use mimalloc as _;
 use noetl_core::{KB, MB};
 
 /// The program's code and threads, and the batches in flight.
-const FIXED_BYTES: u64 = 96 * MB;
-const CHECK_WHEN_NEAR: Duration = Duration::from_millis(20);
+const FIXED_BYTES: u64 = 160 * MB;
+const CHECK_WHEN_NEAR: Duration = Duration::from_millis(50);
 const CHECK_WHEN_FAR: Duration = Duration::from_millis(200);
+
+/// mimalloc's `mi_option_purge_delay`: how many milliseconds freed memory is kept for reuse.
+const PURGE_DELAY: c_int = 15;
 
 unsafe extern "C" {
     safe fn mi_collect(force: bool);
+    safe fn mi_option_get(option: c_int) -> c_long;
+    safe fn mi_option_set(option: c_int, value: c_long);
 }
 
 /// For operators' state and their unsaved writes. What it and the cache leave of the limit is for
 /// building runs, the disk cache, queries and fragmentation.
 pub(crate) fn operator_bytes(limit_bytes: u64) -> u64 {
-    (limit_bytes.saturating_sub(FIXED_BYTES) / 3).max(limit_bytes / 6)
+    (limit_bytes.saturating_sub(FIXED_BYTES) / 3).max(limit_bytes / 10)
 }
 
 /// For the indexes, filters and blocks of runs.
 pub(crate) fn cache_bytes(limit_bytes: u64) -> u64 {
-    limit_bytes / 8
+    (limit_bytes.saturating_sub(FIXED_BYTES) / 4).clamp(limit_bytes / 16, limit_bytes / 8)
 }
 
 pub(crate) async fn trim_near_limit(limit_bytes: u64) {
+    let usual_delay = mi_option_get(PURGE_DELAY);
     while let Some(resident) = resident_bytes() {
         let is_near = resident > limit_bytes / 2;
         if is_near {
             refuse_huge_pages();
         }
-        if resident > limit_bytes / 8 * 7 {
+        let is_tight = resident > limit_bytes / 4 * 3;
+        mi_option_set(PURGE_DELAY, if is_tight { 0 } else { usual_delay });
+        if is_tight {
             _ = tokio::task::spawn_blocking(trim).await;
         }
         tokio::time::sleep(if is_near { CHECK_WHEN_NEAR } else { CHECK_WHEN_FAR }).await;
