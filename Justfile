@@ -46,4 +46,4 @@ kind *arguments:
 
 # Run the long fault campaign
 chaos faults="200":
-    CHAOS_FAULTS={{faults}} ci/dev test chaos:: --nocapture
+    CHAOS_FAULTS={{faults}} ci/dev test chaos::the_books --nocapture

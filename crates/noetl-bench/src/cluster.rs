@@ -59,7 +59,7 @@ fn create(cluster: &Cluster, name: &str) {
 fn insert(name: &str, first: u64, rows: u64) -> String {
     let last = first + rows - 1;
     format!(
-        "INSERT INTO {name}.items SELECT n, n * 7919 % 1000003, 'item ' || n \
+        "INSERT INTO {name}.items SELECT n, n::bigint * 7919 % 1000003, 'item ' || n \
          FROM generate_series({first}, {last}) AS s(n)"
     )
 }

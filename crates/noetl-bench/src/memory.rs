@@ -7,6 +7,7 @@ use std::{
     collections::HashSet,
     fs::{self, File},
     io::{BufWriter, Write},
+    num::NonZeroUsize,
     path::{Path, PathBuf},
 };
 
@@ -17,7 +18,6 @@ use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
 
 use crate::measure::{MB, files_and_mb, measure};
 
-const PAYLOAD_BYTES: usize = 256;
 const ROWS_PER_GROUP: u32 = 8;
 const PLAYBOOK: &str = "
 - {step: file, kind: source, tool: {kind: file, path: rows.csv}}
@@ -40,19 +40,22 @@ pub(crate) struct Options {
     /// The live state, as a multiple of the limit
     #[arg(long, default_value_t = 10.0)]
     times: f64,
+    /// The text in each row
+    #[arg(long, default_value = "1024")]
+    row_bytes: NonZeroUsize,
     /// Leave the input and the playbook in this folder, for profiling
     #[arg(long)]
     keep: Option<PathBuf>,
 }
 
-pub(crate) fn run(Options { limit_mb, times, keep }: Options) -> Result<()> {
+pub(crate) fn run(Options { limit_mb, times, row_bytes, keep }: Options) -> Result<()> {
     let mut noetl = Noetl::new();
     noetl.set("NOETL_MEMORY_LIMIT_MB", limit_mb);
     let dir = &std::path::absolute(keep.as_deref().unwrap_or(noetl.dir()))?;
     fs::create_dir_all(dir)?;
     let live_mb = f64::from(limit_mb) * times;
-    let keys = (live_mb * MB) as usize / PAYLOAD_BYTES;
-    let expected = write_rows(&dir.join("rows.csv"), keys.try_into()?)?;
+    let keys = (live_mb * MB) as usize / row_bytes;
+    let expected = write_rows(&dir.join("rows.csv"), keys.try_into()?, row_bytes.get())?;
     fs::write(dir.join("memory.yaml"), PLAYBOOK)?;
 
     let mut command = noetl.command("noetl", &["run", "--print", "total", "--format", "csv"]);
@@ -73,13 +76,14 @@ pub(crate) fn run(Options { limit_mb, times, keep }: Options) -> Result<()> {
 }
 
 /// Gives the row that the last view must have.
-fn write_rows(path: &Path, keys: u32) -> Result<String> {
+fn write_rows(path: &Path, keys: u32, row_bytes: usize) -> Result<String> {
     let mut random = StdRng::seed_from_u64(1);
     let mut ids: Vec<_> = (0..keys).collect();
     ids.shuffle(&mut random);
     ids.extend_from_within(..ids.len() / 10);
     ids[keys as usize..].iter_mut().for_each(|id| *id = random.random_range(0..keys));
 
+    let mut payload = vec![0_u8; row_bytes];
     let mut latest = vec![(0, 0); keys as usize];
     let mut file = BufWriter::new(File::create(path)?);
     writeln!(file, "id,basket,amount,payload")?;
@@ -89,7 +93,9 @@ fn write_rows(path: &Path, keys: u32) -> Result<String> {
         latest[id as usize] = (basket, amount);
         write!(file, "{id},{basket},{amount},")?;
         // Random letters, which block compression cannot shorten.
-        file.write_all(&random.random::<[u8; PAYLOAD_BYTES]>().map(|byte| b'a' + byte % 26))?;
+        random.fill(&mut payload[..]);
+        payload.iter_mut().for_each(|byte| *byte = b'a' + *byte % 26);
+        file.write_all(&payload)?;
         writeln!(file)?;
     }
     file.flush()?;

@@ -13,6 +13,8 @@ pub(crate) struct Allowance {
     pub(crate) segment_bytes: u64,
     pub(crate) block_cache_bytes: u64,
     pub(crate) entries: usize,
+    /// Each read has a thread, and each thread keeps memory of its own.
+    pub(crate) concurrent_reads: usize,
 }
 
 impl Allowance {
@@ -22,6 +24,7 @@ impl Allowance {
             segment_bytes: (limit_bytes / 32).clamp(4 * MB, 32 * MB),
             block_cache_bytes: (limit_bytes / 128).clamp(MB, 8 * MB),
             entries: (limit_bytes / 16 / ENTRY_BYTES).clamp(1 << 16, 1 << 20) as usize,
+            concurrent_reads: (limit_bytes / (128 * MB)).clamp(2, 64) as usize,
         }
     }
 }

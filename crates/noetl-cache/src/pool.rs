@@ -61,6 +61,7 @@ impl PoolHandle {
             meters: Meters::new(pool),
             commands,
             queue_room: Arc::new(Semaphore::new(memory.queue_bytes as usize)),
+            readers: Semaphore::new(memory.concurrent_reads),
             flights: Mutex::default(),
         });
         let writer = Writer::new(shared.clone());
@@ -122,6 +123,7 @@ pub(crate) struct Shared {
     pub(crate) meters: Meters,
     commands: mpsc::Sender<Command>,
     queue_room: Arc<Semaphore>,
+    readers: Semaphore,
     flights: Mutex<HashMap<Key, Weak<OnceCell<Bytes>>>>,
 }
 
@@ -167,6 +169,7 @@ impl Shared {
         if !keys.iter().any(|key| self.contains(key)) {
             return vec![None; count];
         }
+        let _turn = self.readers.acquire().await;
         let read = move || keys.iter().map(|key| pool.find(key)).collect();
         tokio::task::spawn_blocking(read).await.unwrap_or_else(|_| vec![None; count])
     }

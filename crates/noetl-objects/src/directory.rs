@@ -21,17 +21,21 @@ use object_store::{
     ObjectStore, PutMode, PutMultipartOptions, PutOptions, PutPayload, PutResult, Result,
     UploadPart, local::LocalFileSystem, path::Path,
 };
+use tokio::sync::Semaphore;
 
 /// The library leaves names that end in `#` and digits out of listings.
 const DRAFT_PREFIX: &str = ".draft#";
 /// A draft that nobody has written to for this long was left by a crash.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
+/// Each read has a thread, and each thread keeps memory of its own.
+const CONCURRENT_READS: usize = 4;
 const NO_TAGS: PutResult = PutResult { e_tag: None, version: None };
 
 #[derive(Debug)]
 pub struct Directory {
     root: PathBuf,
     files: LocalFileSystem,
+    readers: Semaphore,
 }
 
 impl Directory {
@@ -48,7 +52,11 @@ impl Directory {
             }
         }
         let files = LocalFileSystem::new_with_prefix(root).with_context(place)?;
-        Ok(Self { root: root.canonicalize().with_context(place)?, files })
+        Ok(Self {
+            root: root.canonicalize().with_context(place)?,
+            files,
+            readers: Semaphore::new(CONCURRENT_READS),
+        })
     }
 
     /// Fills a draft and publishes it, in one trip to a blocking thread.
@@ -99,6 +107,7 @@ impl ObjectStore for Directory {
     }
 
     async fn get_ranges(&self, location: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let _turn = self.readers.acquire().await;
         self.files.get_ranges(location, ranges).await
     }
 

@@ -63,6 +63,9 @@ pub trait Engine: Send + Sync {
     /// Waits until the pipeline is deployed.
     async fn owner(&self, pipeline: u64) -> Result<Owner>;
 
+    /// Resolves once the cluster has no worker at this address.
+    async fn until_gone(&self, address: &str);
+
     /// Hands one statement's rows (the layout's columns, then `_op`) to a Writes node. They land in
     /// one epoch, after those of earlier calls. `Conflict` means that the generation is over and
     /// nothing was applied.

@@ -68,6 +68,10 @@ impl Engine for Service {
         }
     }
 
+    async fn until_gone(&self, address: &str) {
+        self.0.until(|view| view.workers.iter().all(|worker| worker.address != address)).await;
+    }
+
     async fn write(
         &self,
         pipeline: u64,

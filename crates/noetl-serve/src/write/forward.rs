@@ -1,6 +1,6 @@
 //! Passes a write to the worker that owns its table.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, time::Duration};
 
 use noetl_core::{Error, Result};
 use noetl_net::{Channel, MAX_MESSAGE_BYTES, Security};
@@ -15,6 +15,8 @@ use crate::{
 };
 
 const MAX_PEERS: usize = 64;
+/// An owner that leaves in good order may answer just after it has left.
+const LAST_WORD: Duration = Duration::from_millis(200);
 
 /// Connections to other workers, by address.
 #[derive(Default)]
@@ -49,7 +51,30 @@ pub(super) async fn forward(
         )));
     }
     let shared = &session.shared;
-    let mut client = shared.peers.client(shared.engine.security(), owner)?;
+    let client = shared.peers.client(shared.engine.security(), owner)?;
+    // A frozen owner keeps its connection open, long after meta has moved its tables elsewhere.
+    let given_up = async {
+        shared.engine.until_gone(owner).await;
+        tokio::time::sleep(LAST_WORD).await;
+    };
+    let outcome = tokio::select! {
+        outcome = ask(client, owner, request) => outcome?,
+        () = given_up => return Err(unknown(owner, "it has left the cluster")),
+    };
+    let shown = shared.reach_latest().await;
+    shown.map_err(|error| {
+        Error::failed(format!(
+            "the write is committed, but this worker does not show it yet: {error}"
+        ))
+    })?;
+    Ok(outcome)
+}
+
+async fn ask(
+    mut client: SqlClient<Channel>,
+    owner: &str,
+    request: ExecuteRequest,
+) -> Result<Outcome> {
     let failed = |status| failure(owner, &status).unwrap_or_else(|| status.into());
     let mut responses = client.execute(request).await.map_err(failed)?.into_inner();
 
@@ -67,12 +92,6 @@ pub(super) async fn forward(
             Some(Part::Rows(_)) | None => {}
         }
     }
-    let shown = shared.reach_latest().await;
-    shown.map_err(|error| {
-        Error::failed(format!(
-            "the write is committed, but this worker does not show it yet: {error}"
-        ))
-    })?;
     Ok(match columns {
         Some(columns) => Outcome::Rows(Rows::ready(columns, batches).tagged(tag)),
         None => Outcome::Done(tag),
@@ -123,7 +142,11 @@ fn failure(owner: &str, status: &tonic::Status) -> Option<Error> {
     Some(if refused {
         Error::conflict(format!("the table's owner, {owner}, is down; nothing was written"))
     } else {
-        let message = format!("the outcome of the write is unknown: its owner, {owner}: {error}");
-        Error::unavailable(message).with_sqlstate("40003")
+        unknown(owner, error)
     })
+}
+
+fn unknown(owner: &str, cause: impl std::fmt::Display) -> Error {
+    let message = format!("the outcome of the write is unknown: its owner, {owner}: {cause}");
+    Error::unavailable(message).with_sqlstate("40003")
 }

@@ -3,6 +3,7 @@
 //! `CHAOS_FAULTS` and `CHAOS_SEED` choose another campaign than the short one.
 
 mod bank;
+mod frozen;
 
 use std::{env, thread::sleep, time::Duration};
 
