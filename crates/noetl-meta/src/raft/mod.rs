@@ -32,10 +32,11 @@ pub(crate) async fn start(disk: &Disk, machine: Machine, members: &Members) -> R
     let config = Config {
         cluster_name: "noetl".to_owned(),
         // It is also how long a follower has to answer an append.
-        heartbeat_interval: 200,
-        // A follower waits for the longest timeout and then its own: 1.3 to 1.6 s in all.
-        election_timeout_min: 500,
-        election_timeout_max: 800,
+        heartbeat_interval: 150,
+        // A follower waits for the longest timeout and then its own: 1.05 to 1.3 s in all, so that
+        // a vote that is split once is still over within 3 s.
+        election_timeout_min: 400,
+        election_timeout_max: 650,
         install_snapshot_timeout: 30_000,
         max_payload_entries: 64,
         snapshot_policy: SnapshotPolicy::LogsSinceLast(1000),
