@@ -50,10 +50,10 @@ fn text(mut file: File) -> Result<String> {
     Ok(text)
 }
 
-/// A running process's resident memory.
+/// A running process's resident memory, without its code, which the kernel loads and drops freely.
 pub(crate) fn resident_mb(process: u32) -> Result<f64> {
     let status = fs::read_to_string(format!("/proc/{process}/status"))?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
     let kb =
         line.and_then(|line| line.split_whitespace().next()).context("the process has ended")?;
     Ok(kb.parse::<f64>()? / 1024.0)

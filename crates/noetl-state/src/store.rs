@@ -18,7 +18,7 @@ use quick_cache::{DefaultHashBuilder, OptionsBuilder, Weighter, sync::Cache};
 
 use crate::{
     StateTable,
-    run::{Cached, PartId, RunReader},
+    run::{Cached, PartId, RunReader, run_of_disk_key},
 };
 
 const TYPICAL_PART_BYTES: u64 = 16 << 10;
@@ -163,13 +163,18 @@ impl Snapshot {
         tables.filter(|stored| stored.table == table).map(|stored| stored.bytes).sum()
     }
 
-    /// Frees the memory cache's copies of the runs that a later snapshot no longer has.
+    /// Frees the caches' copies of the runs that a later snapshot no longer has.
     pub(crate) fn forget_replaced(&self, later: &Self) {
         let id = |run: &Run| [run.lease, run.sequence];
         let kept: HashSet<_> = later.0.runs.iter().map(id).collect();
         let gone: HashSet<_> = self.0.runs.iter().map(id).filter(|id| !kept.contains(id)).collect();
-        if !gone.is_empty() {
-            self.0.store.0.memory.retain(|part, _| !gone.contains(&[part[0], part[1]]));
+        if gone.is_empty() {
+            return;
+        }
+        let Shared { memory, disk, .. } = &*self.0.store.0;
+        memory.retain(|part, _| !gone.contains(&[part[0], part[1]]));
+        if let Some(disk) = disk {
+            disk.forget(|key| run_of_disk_key(key).is_some_and(|run| gone.contains(&run)));
         }
     }
 

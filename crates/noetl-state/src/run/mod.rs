@@ -24,7 +24,7 @@ pub(crate) use filter::key_hash;
 pub(crate) use index::{Directory, Index};
 #[cfg(test)]
 pub(crate) use reader::disk_key;
-pub(crate) use reader::{Cached, PartId, RunReader};
+pub(crate) use reader::{Cached, PartId, RunReader, run_of_disk_key};
 
 /// Where runs are kept in the object store.
 pub const RUN_FOLDER: &str = "state";

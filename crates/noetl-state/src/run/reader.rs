@@ -22,6 +22,7 @@ use crate::store::{ReadCounters, Shared};
 const SMALL_RUN_BYTES: u64 = 64 << 10;
 /// Stands in a [`PartId`] for all of a small run.
 const WHOLE: u64 = u64::MAX;
+const DISK_KEY_PREFIX: &[u8] = b"run/";
 
 /// A run's lease and sequence, and an offset in it.
 pub(crate) type PartId = [u64; 3];
@@ -275,9 +276,17 @@ fn part_id(run: &Run, offset: u64) -> PartId {
 }
 
 pub(crate) fn disk_key(run: &Run, offset: u64) -> Vec<u8> {
-    b"run/"
+    DISK_KEY_PREFIX
         .iter()
         .copied()
         .chain(part_id(run, offset).into_iter().flat_map(u64::to_be_bytes))
         .collect()
+}
+
+/// The lease and sequence of the run that a key of the disk cache belongs to, if to any.
+pub(crate) fn run_of_disk_key(key: &[u8]) -> Option<[u64; 2]> {
+    let [lease, sequence, _] = key.strip_prefix(DISK_KEY_PREFIX)?.as_chunks().0 else {
+        return None;
+    };
+    Some([*lease, *sequence].map(u64::from_be_bytes))
 }

@@ -134,12 +134,20 @@ async fn an_unknown_version_is_refused_by_readers_and_merges() {
 }
 
 #[tokio::test]
-async fn replaced_runs_leave_the_memory_cache() {
-    let mut rig = rig_with(&pairs(0..5, 8)).await;
+async fn replaced_runs_leave_both_caches() {
+    let dir = tempfile::tempdir().unwrap();
+    let disk = open_cache(&dir);
+    disk.insert(Pool::Data, b"a result", Bytes::from_static(b"stays")).await;
+    let mut rig = Rig::new(Some(disk.clone()), &[]);
+    rig.put(4, &pairs(0..5, 8));
+    rig.commit().await;
     scan(&rig.snapshot_in(&rig.store), 4).await.unwrap();
-    assert!(rig.store.memory_bytes() > 0);
+    disk.persist().await;
+    let entries = || disk.stats().iter().map(|pool| pool.entries).sum::<u64>();
+    assert!(rig.store.memory_bytes() > 0 && entries() > 1);
     rig.merge(0..1, keeping(&[1])).await;
-    assert_eq!(rig.store.memory_bytes(), 0);
+    assert_eq!((rig.store.memory_bytes(), entries()), (0, 1));
+    disk.close().await;
 }
 
 #[tokio::test]
