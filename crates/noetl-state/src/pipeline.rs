@@ -40,12 +40,15 @@ struct Current {
     /// Newest first.
     segments: BTreeMap<TableId, Vec<Arc<Segment>>>,
     buffered_bytes: usize,
+    /// Where they count, with those of other pipelines.
+    store: StateStore,
 }
 
 impl PipelineState {
     /// The blocks of `uncached_tables` stay out of the disk cache.
     pub fn new(snapshot: Snapshot, generation: u64, uncached_tables: HashSet<TableId>) -> Self {
-        let current = Current { snapshot, segments: BTreeMap::new(), buffered_bytes: 0 };
+        let store = snapshot.store().clone();
+        let current = Current { snapshot, store, segments: BTreeMap::new(), buffered_bytes: 0 };
         Self(Arc::new(Deployment { generation, uncached_tables, current: RwLock::new(current) }))
     }
 
@@ -110,14 +113,14 @@ impl PipelineState {
 
     /// The memory taken by writes that are not committed yet, in every pipeline of the store.
     pub fn buffered_bytes(&self) -> usize {
-        self.0.current.read().snapshot.store().0.buffered_bytes.load(Relaxed)
+        self.0.current.read().store.0.buffered_bytes.load(Relaxed)
     }
 
     pub(crate) fn write(&self, table: TableId, epoch: Epoch, batch: WriteBatch) {
         let segment = Arc::new(Segment::new(epoch, batch));
         let mut current = self.0.current.write();
         current.buffered_bytes += segment.memory_bytes();
-        current.snapshot.store().0.buffered_bytes.fetch_add(segment.memory_bytes(), Relaxed);
+        current.store.0.buffered_bytes.fetch_add(segment.memory_bytes(), Relaxed);
         current.segments.entry(table).or_default().insert(0, segment);
     }
 
@@ -131,7 +134,7 @@ impl PipelineState {
 impl Current {
     fn release(&mut self, bytes: usize) {
         self.buffered_bytes -= bytes;
-        self.snapshot.store().0.buffered_bytes.fetch_sub(bytes, Relaxed);
+        self.store.0.buffered_bytes.fetch_sub(bytes, Relaxed);
     }
 }
 
