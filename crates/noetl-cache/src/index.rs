@@ -4,10 +4,7 @@
 //! been read since it was written is hot. When a segment goes, its hot entries move to a new one
 //! and the rest are evicted, so a scan that reads everything once displaces only cold entries.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, ops::Bound, sync::Arc};
 
 pub(crate) type Key = Arc<[u8]>;
 pub(crate) type SegmentId = u64;
@@ -24,6 +21,11 @@ const MERGE_WIDTH: usize = 32;
 /// The space that an entry takes: its key is stored twice, with some framing.
 pub(crate) fn charge(key: &[u8], value_bytes: u64) -> u64 {
     value_bytes + 2 * key.len() as u64 + 96
+}
+
+pub(crate) fn keys_with_prefix<T>(map: &BTreeMap<Key, T>, prefix: &[u8]) -> Vec<Key> {
+    let from = map.range::<[u8], _>((Bound::Included(prefix), Bound::Unbounded));
+    from.map(|(key, _)| key).take_while(|key| key.starts_with(prefix)).cloned().collect()
 }
 
 struct Entry {
@@ -52,7 +54,8 @@ pub(crate) struct Cleaning {
 #[derive(Default)]
 pub(crate) struct Index {
     hot_limit_bytes: u64,
-    entries: HashMap<Key, Entry>,
+    /// Ordered, so that the keys with one prefix are found without a scan.
+    entries: BTreeMap<Key, Entry>,
     segments: BTreeMap<SegmentId, Segment>,
     hot: BTreeMap<u64, Key>,
     hot_bytes: u64,
@@ -104,6 +107,12 @@ impl Index {
         let entry = self.entries.remove(key)?;
         self.segments.get_mut(&entry.segment)?.live_bytes -= entry.bytes;
         Some(entry.segment)
+    }
+
+    pub(crate) fn remove_prefix(&mut self, prefix: &[u8]) {
+        for key in keys_with_prefix(&self.entries, prefix) {
+            self.remove(&key);
+        }
     }
 
     pub(crate) fn remove_where(&mut self, is_dead: impl Fn(&[u8]) -> bool) {

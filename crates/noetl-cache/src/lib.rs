@@ -42,7 +42,7 @@ pub enum Pool {
 }
 
 impl Pool {
-    pub fn name(self) -> &'static str {
+    fn name(self) -> &'static str {
         match self {
             Self::Meta => "meta",
             Self::Data => "data",
@@ -140,8 +140,15 @@ impl DiskCache {
         self.pool(pool).shared().remove(key);
     }
 
-    /// Forgets, in both pools, entries that nobody will ask for again. Their space is the first to
-    /// be reclaimed. They stay on disk until then, and a restart finds them there.
+    /// Forgets, in both pools, the keys that start with `prefix`, and visits no other. Their space is
+    /// the first to be reclaimed. They stay on disk until then, and a restart finds them there.
+    pub fn forget_prefix(&self, prefix: &[u8]) {
+        for pool in [&self.0.meta, &self.0.data] {
+            pool.shared().contents.lock().forget_prefix(prefix);
+        }
+    }
+
+    /// Like `forget_prefix`, but tests every key of both pools, under their locks.
     pub fn forget(&self, is_dead: impl Fn(&[u8]) -> bool) {
         for pool in [&self.0.meta, &self.0.data] {
             let mut contents = pool.shared().contents.lock();

@@ -1,7 +1,7 @@
 //! One pool as its readers see it. All writes go through a queue to the pool's own thread.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     path::{Path, PathBuf},
     sync::{
         Arc, Weak,
@@ -22,7 +22,7 @@ use crate::{
     Pool,
     allowance::Allowance,
     database::Database,
-    index::{Index, Key, SegmentId, charge},
+    index::{Index, Key, SegmentId, charge, keys_with_prefix},
     metrics::Meters,
     throttle::Throttle,
     writer::{Command, Writer},
@@ -46,7 +46,7 @@ impl PoolHandle {
     ) -> Result<Self> {
         let (commands, inbox) = mpsc::channel();
         let contents =
-            Contents { index: Index::new(settings.capacity_bytes), queued: HashMap::new() };
+            Contents { index: Index::new(settings.capacity_bytes), queued: BTreeMap::new() };
         let shared = Arc::new(Shared {
             dir: cache_dir.join(pool.name()),
             settings,
@@ -98,7 +98,22 @@ impl Drop for PoolHandle {
 pub(crate) struct Contents {
     pub(crate) index: Index,
     /// Readable already, though not yet written.
-    pub(crate) queued: HashMap<Key, Queued>,
+    pub(crate) queued: BTreeMap<Key, Queued>,
+}
+
+impl Contents {
+    fn read_queued(&mut self, key: &[u8]) -> Option<Bytes> {
+        let queued = self.queued.get_mut(key)?;
+        queued.was_read = true;
+        Some(queued.value.clone())
+    }
+
+    pub(crate) fn forget_prefix(&mut self, prefix: &[u8]) {
+        for key in keys_with_prefix(&self.queued, prefix) {
+            self.queued.remove(&key);
+        }
+        self.index.remove_prefix(prefix);
+    }
 }
 
 pub(crate) struct Queued {
@@ -165,12 +180,26 @@ impl Shared {
 
     async fn look_up_many(self: &Arc<Self>, keys: Vec<Vec<u8>>) -> Vec<Option<Bytes>> {
         self.until_loaded().await;
-        let (pool, count) = (self.clone(), keys.len());
-        if !keys.iter().any(|key| self.contains(key)) {
-            return vec![None; count];
+        let (mut values, mut on_disk) = (Vec::with_capacity(keys.len()), Vec::new());
+        for (place, key) in keys.into_iter().enumerate() {
+            let mut contents = self.contents.lock();
+            let queued = contents.read_queued(&key);
+            if queued.is_none() && contents.index.segment_of(&key).is_some() {
+                on_disk.push((place, key));
+            }
+            values.push(queued);
         }
+        if on_disk.is_empty() {
+            return values;
+        }
+        let (pool, count) = (self.clone(), values.len());
         let _turn = self.readers.acquire().await;
-        let read = move || keys.iter().map(|key| pool.find(key)).collect();
+        let read = move || {
+            for (place, key) in on_disk {
+                values[place] = pool.find(&key);
+            }
+            values
+        };
         tokio::task::spawn_blocking(read).await.unwrap_or_else(|_| vec![None; count])
     }
 
@@ -179,9 +208,8 @@ impl Shared {
         loop {
             let segment = {
                 let mut contents = self.contents.lock();
-                if let Some(queued) = contents.queued.get_mut(key) {
-                    queued.was_read = true;
-                    return Some(queued.value.clone());
+                if let Some(value) = contents.read_queued(key) {
+                    return Some(value);
                 }
                 let segment = contents.index.segment_of(key)?;
                 contents.index.touch(key);

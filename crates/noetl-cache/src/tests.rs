@@ -4,6 +4,7 @@ use std::{
     time::Duration,
 };
 
+use futures::FutureExt;
 use noetl_core::{ErrorKind, KB, MB, RecoverMode};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use tempfile::TempDir;
@@ -148,6 +149,42 @@ async fn concurrent_misses_make_one_fetch_and_a_failure_is_not_kept() {
     let values = futures::future::try_join_all(readers).await.unwrap();
     assert!(values.iter().all(|found| *found == value(1)));
     assert_eq!(fetches.load(SeqCst), 1);
+}
+
+#[tokio::test]
+async fn a_queued_value_is_read_without_waiting() {
+    let (_dir, cache) = open(4);
+    cache.offer(Pool::Data, b"written", value(1));
+    cache.persist().await;
+    let stalled = cache.0.data.shared().database.write();
+    cache.offer(Pool::Data, b"queued", value(2));
+    let keys = vec![b"absent".to_vec(), b"queued".to_vec()];
+    let found = cache.get_many(Pool::Data, keys).now_or_never();
+    drop(stalled);
+    assert!(found == Some(vec![None, Some(value(2))]));
+}
+
+#[tokio::test]
+async fn forgetting_a_prefix_drops_written_and_queued_keys_and_spares_their_neighbours() {
+    let (_dir, cache) = open(4);
+    let pools = [Pool::Meta, Pool::Data];
+    let offer = |keys: [&'static str; 3]| {
+        for pool in pools {
+            keys.into_iter().for_each(|key| cache.offer(pool, key.as_bytes(), key.into()));
+        }
+    };
+    offer(["a", "ab", "ac"]);
+    cache.persist().await;
+    let stalled = [&cache.0.meta, &cache.0.data].map(|pool| pool.shared().database.write());
+    offer(["aa", "ab1", "b"]);
+    cache.forget_prefix(b"ab");
+    drop(stalled);
+    cache.persist().await;
+    for pool in pools {
+        let keys = ["a", "aa", "ab", "ab1", "ac", "b"].map(Vec::from);
+        let found: Vec<_> = cache.get_many(pool, keys.into()).await.into_iter().flatten().collect();
+        assert_eq!(found, ["a", "aa", "ac", "b"]);
+    }
 }
 
 #[tokio::test]
