@@ -6,6 +6,7 @@ use async_stream::try_stream;
 use async_trait::async_trait;
 use futures::{
     Stream, StreamExt, TryStreamExt,
+    future::BoxFuture,
     stream::{self, BoxStream},
 };
 use noetl_core::{Error, MB, Result};
@@ -18,7 +19,7 @@ use noetl_proto::{
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
-    ByteStream, Opened, PutOptions, ResultStore, Scope, Tier,
+    ByteStream, Opened, Peer, PutOptions, ResultStore, Scope, Tier,
     payload::once,
     read::gone,
     records::{Entry, Records},
@@ -26,6 +27,8 @@ use crate::{
 };
 
 const PEER_PATIENCE: Duration = Duration::from_secs(30);
+/// A worker that has left may still be serving, so only this much silence gives it up.
+const LAST_WORD: Duration = Duration::from_secs(1);
 
 type Answer<T> = Result<Response<T>, Status>;
 type Answers<T> = BoxStream<'static, Result<T, Status>>;
@@ -187,9 +190,33 @@ pub(crate) async fn read_held(
     worker: &str,
     entry: &Entry,
 ) -> Result<ByteStream> {
-    let mut client = ResultsClient::new(records.registry.worker(worker).await?);
+    let Peer { channel, gone: mut left } = records.registry.worker(worker).await?;
+    let (mut client, worker) = (ResultsClient::new(channel), worker.to_owned());
     let call = client.get_held(ResultRequest { r#ref: entry.envelope.uri.clone() });
-    let silent = |_| Error::unavailable(format!("worker `{worker}` does not answer"));
-    let chunks = tokio::time::timeout(PEER_PATIENCE, call).await.map_err(silent)??.into_inner();
-    Ok(chunks.map_ok(|chunk| chunk.data).err_into().boxed())
+    let mut chunks = hear_from(&worker, &mut left, call).await?.into_inner();
+    Ok(Box::pin(try_stream! {
+        while let Some(chunk) = hear_from(&worker, &mut left, chunks.message()).await? {
+            yield chunk.data;
+        }
+    }))
+}
+
+/// Awaits another worker's next word, unless it stays silent or has `left` the cluster.
+async fn hear_from<T>(
+    worker: &str,
+    left: &mut BoxFuture<'static, ()>,
+    answer: impl Future<Output = Result<T, Status>>,
+) -> Result<T> {
+    let given_up = async {
+        tokio::time::sleep(LAST_WORD).await;
+        match tokio::time::timeout(PEER_PATIENCE, left).await {
+            Ok(()) => "has left the cluster",
+            Err(_) => "does not answer",
+        }
+    };
+    tokio::select! {
+        biased;
+        answer = answer => Ok(answer?),
+        cause = given_up => Err(Error::unavailable(format!("worker `{worker}` {cause}"))),
+    }
 }

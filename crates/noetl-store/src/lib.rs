@@ -33,6 +33,6 @@ pub use envelope::{Envelope, EnvelopeMeta};
 pub use http::stats_json;
 pub use legacy::{find_legacy_uris, rewrite_legacy_uris};
 pub use payload::ByteStream;
-pub use registry::{LocalRegistry, Registry};
+pub use registry::{LocalRegistry, Peer, Registry};
 pub use router::{Scope, Tier, parse_ttl};
 pub use store::{Opened, PutOptions, ResultStore, StoreOptions};

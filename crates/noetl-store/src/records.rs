@@ -137,8 +137,7 @@ impl Records {
     /// The entry to read a result by: meta's, or while meta does not answer, the meta pool's.
     pub(crate) async fn resolve(&self, uri: &Uri) -> Result<Option<Entry>> {
         let key = entry_key(uri);
-        let mut lookup =
-            pin!(self.registry.lookup(LookupRequest { key: key.clone(), ..Default::default() }));
+        let mut lookup = pin!(self.lookup(key.clone()));
         let prompt = tokio::time::timeout(META_PATIENCE, &mut lookup).await.ok();
         let is_silent =
             prompt.as_ref().is_none_or(|answer| answer.as_ref().is_err_and(Error::is_transient));
@@ -153,7 +152,7 @@ impl Records {
             Some(answer) => answer,
             None => lookup.await,
         };
-        let Some(record) = answer?.records.pop() else {
+        let Some(record) = answer? else {
             self.cache.remove(Pool::Meta, key.as_bytes());
             return Ok(None);
         };
@@ -167,8 +166,11 @@ impl Records {
     }
 
     async fn get<T: DeserializeOwned>(&self, key: String) -> Result<Option<Versioned<T>>> {
-        let found = self.registry.lookup(LookupRequest { key, ..Default::default() }).await?;
-        found.records.first().map(decode).transpose()
+        self.lookup(key).await?.as_ref().map(decode).transpose()
+    }
+
+    async fn lookup(&self, key: String) -> Result<Option<Record>> {
+        Ok(self.registry.lookup(LookupRequest { key, ..Default::default() }).await?.records.pop())
     }
 
     pub(crate) fn scan<T>(&self, prefix: String) -> BoxStream<'static, Result<Versioned<T>>>

@@ -1,17 +1,27 @@
 //! What the store needs from the rest of the cluster: a consistent map, and a way to other workers.
 
-use std::{collections::BTreeMap, ops::Bound};
+use std::{collections::BTreeMap, ops::Bound, time::Duration};
 
 use async_trait::async_trait;
+use futures::future::{BoxFuture, pending};
 use noetl_client::Client;
 use noetl_core::{Error, Result};
 use noetl_net::{Channel, Security};
 use noetl_proto::{
     LookupRequest, LookupResponse, Record, StatusRequest, TransactRequest, TransactResponse,
+    WorkerInfo,
 };
 use parking_lot::Mutex;
 
 const PAGE_RECORDS: usize = 1000;
+const ROSTER_POLL: Duration = Duration::from_secs(1);
+
+/// Another worker.
+pub struct Peer {
+    pub channel: Channel,
+    /// Resolves once the cluster has given it up. A frozen worker keeps its connections open.
+    pub gone: BoxFuture<'static, ()>,
+}
 
 /// The first two calls are those of meta's `Registry` service.
 #[async_trait]
@@ -19,7 +29,7 @@ pub trait Registry: Send + Sync {
     async fn lookup(&self, request: LookupRequest) -> Result<LookupResponse>;
     async fn transact(&self, request: TransactRequest) -> Result<TransactResponse>;
     /// Reaches a worker by name, since its address may change when it restarts.
-    async fn worker(&self, name: &str) -> Result<Channel>;
+    async fn worker(&self, name: &str) -> Result<Peer>;
 }
 
 #[async_trait]
@@ -32,11 +42,23 @@ impl Registry for Client {
         Client::transact(self, request).await
     }
 
-    async fn worker(&self, name: &str) -> Result<Channel> {
-        let workers = self.status(StatusRequest {}).await?.workers;
-        let found = workers.into_iter().filter_map(|status| status.worker).find(|w| w.name == name);
-        self.security().channel(&found.ok_or_else(|| absent(name))?.address)
+    async fn worker(&self, name: &str) -> Result<Peer> {
+        let found = roster(self).await?.find(|worker| worker.name == name);
+        let (WorkerInfo { id, address, .. }, client) =
+            (found.ok_or_else(|| absent(name))?, self.clone());
+        let gone = async move {
+            // While meta does not answer, nobody is known to have gone.
+            while !roster(&client).await.is_ok_and(|mut all| all.all(|worker| worker.id != id)) {
+                tokio::time::sleep(ROSTER_POLL).await;
+            }
+        };
+        Ok(Peer { channel: self.security().channel(&address)?, gone: Box::pin(gone) })
     }
+}
+
+async fn roster(client: &Client) -> Result<impl Iterator<Item = WorkerInfo> + use<>> {
+    let workers = client.status(StatusRequest {}).await?.workers;
+    Ok(workers.into_iter().filter_map(|status| status.worker))
 }
 
 fn absent(worker: &str) -> Error {
@@ -90,9 +112,9 @@ impl Registry for LocalRegistry {
         Ok(TransactResponse { applied, revision: *revision })
     }
 
-    async fn worker(&self, name: &str) -> Result<Channel> {
+    async fn worker(&self, name: &str) -> Result<Peer> {
         let workers = self.workers.lock();
         let (address, security) = workers.get(name).ok_or_else(|| absent(name))?;
-        security.channel(address)
+        Ok(Peer { channel: security.channel(address)?, gone: Box::pin(pending()) })
     }
 }

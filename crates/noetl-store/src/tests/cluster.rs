@@ -1,6 +1,8 @@
 //! Several workers on one registry.
 
 use futures::future::try_join_all;
+use noetl_core::Result;
+use noetl_proto::{LookupRequest, LookupResponse, TransactRequest, TransactResponse};
 
 use super::*;
 
@@ -69,4 +71,35 @@ async fn racing_puts_and_deletes_of_equal_bytes_harm_no_ref() {
     try_join_all(racers).await.unwrap();
     try_join_all(workers.iter().map(ResultStore::flush)).await.unwrap();
     assert_eq!(site.objects_in("blobs").await, 0);
+}
+
+/// A registry that gives each worker up as soon as it has been reached.
+struct GivingUp(Arc<LocalRegistry>);
+
+#[async_trait::async_trait]
+impl Registry for GivingUp {
+    async fn lookup(&self, request: LookupRequest) -> Result<LookupResponse> {
+        self.0.lookup(request).await
+    }
+
+    async fn transact(&self, request: TransactRequest) -> Result<TransactResponse> {
+        self.0.transact(request).await
+    }
+
+    async fn worker(&self, name: &str) -> Result<Peer> {
+        Ok(Peer { gone: Box::pin(async {}), ..self.0.worker(name).await? })
+    }
+}
+
+#[tokio::test]
+async fn a_read_from_a_frozen_worker_ends_once_that_is_given_up() {
+    let site = Site::new();
+    let holder = site.worker("holder");
+    let envelope = holder.put(in_tier(Tier::Memory), bytes(1, KB)).await.unwrap();
+    let frozen = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = frozen.local_addr().unwrap().to_string();
+    site.registry.add_worker("holder", &address, Security::private());
+    let reader = site.worker_on(Arc::new(GivingUp(site.registry.clone())), "reader");
+    let error = reader.get(&envelope.uri).await.unwrap_err();
+    assert!(error.is_transient() && error.message().contains("has left the cluster"), "{error}");
 }

@@ -130,7 +130,7 @@ impl Registry for Flaky {
         self.registry.transact(request).await
     }
 
-    async fn worker(&self, name: &str) -> Result<noetl_net::Channel> {
+    async fn worker(&self, name: &str) -> Result<Peer> {
         self.registry.worker(name).await
     }
 }

@@ -10,7 +10,7 @@ use super::*;
 async fn grpc_streams_both_ways_and_refuses_a_short_stream() {
     let (site, payload) = (Site::new(), bytes(1, 5 * MB));
     let store = site.serving_worker("w").await;
-    let mut client = ResultsClient::new(site.registry.worker("w").await.unwrap());
+    let mut client = ResultsClient::new(site.registry.worker("w").await.unwrap().channel);
     let messages = |bytes| {
         let options =
             ResultOptions { execution: "1".into(), name: "n".into(), bytes, ..Default::default() };

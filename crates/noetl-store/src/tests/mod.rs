@@ -56,11 +56,15 @@ impl Site {
     }
 
     fn worker(&self, name: &str) -> ResultStore {
+        self.worker_on(self.registry.clone(), name)
+    }
+
+    fn worker_on(&self, client: Arc<dyn Registry>, name: &str) -> ResultStore {
         ResultStore::on_registry(StoreOptions {
             settings: Arc::new(self.settings.clone()),
             cache: DiskCache::open(&self.settings.cache_dir().join(name), &self.settings).unwrap(),
             objects: self.objects.clone(),
-            client: self.registry.clone(),
+            client,
             worker_name: name.to_owned(),
         })
     }
