@@ -6,7 +6,6 @@ mod metrics;
 mod tasks;
 
 use std::{
-    net::SocketAddr,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -39,7 +38,6 @@ pub struct CompactorOptions {
 pub struct Compactor {
     stop: CancellationToken,
     loops: JoinSet<()>,
-    http_address: Option<SocketAddr>,
 }
 
 struct Shared {
@@ -78,10 +76,9 @@ impl Compactor {
         });
         metrics::register();
 
-        let (mut loops, mut http_address) = (JoinSet::new(), None);
+        let mut loops = JoinSet::new();
         if let Some(address) = http_listen {
             let listener = security.bind(&address).await?;
-            http_address = Some(listener.local_addr()?);
             let (watched, stop) = (shared.clone(), shared.stop.clone());
             let ready = Arc::new(move || watched.ready.load(Relaxed));
             let serving = serve_http(listener, Router::new(), Router::new(), security, ready, stop);
@@ -93,11 +90,7 @@ impl Compactor {
             loops.spawn(tasks::work(shared.clone()));
         }
         loops.spawn(garbage::collect(shared.clone()));
-        Ok(Self { stop: shared.stop.clone(), loops, http_address })
-    }
-
-    pub fn http_address(&self) -> Option<SocketAddr> {
-        self.http_address
+        Ok(Self { stop: shared.stop.clone(), loops })
     }
 
     /// Finishes a merge that is small or long overdue, and gives any other back. Call it before

@@ -21,7 +21,6 @@ use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 use axum::Router;
 use noetl_core::{Error, Result, Settings};
 use noetl_net::{Security, serve_grpc, serve_http};
-pub use state::FORMAT_VERSION;
 use tokio::time::{sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -58,7 +57,6 @@ pub struct Meta {
     node: Arc<Node>,
     disk: Disk,
     address: SocketAddr,
-    http_address: Option<SocketAddr>,
     tasks: TaskTracker,
     stop: CancellationToken,
 }
@@ -79,7 +77,6 @@ impl Meta {
             Some(address) => Some(security.bind(address).await?),
             None => None,
         };
-        let http_address = http.as_ref().map(|listener| listener.local_addr()).transpose()?;
 
         peers.entry(id).or_insert_with(|| address.to_string());
         let members = Members::new(disk.node(), peers, security.clone());
@@ -88,7 +85,7 @@ impl Meta {
         let raft = raft::start(&disk, machine, &members).await?;
         let node = Arc::new(Node::new(settings, security.clone(), raft, replica, members, standby));
         let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());
-        let meta = Self { node: node.clone(), disk, address, http_address, tasks, stop };
+        let meta = Self { node: node.clone(), disk, address, tasks, stop };
 
         meta.tasks.spawn(node.clone().supervise(meta.stop.clone()));
         if node.members.is_alone()
@@ -109,10 +106,6 @@ impl Meta {
 
     pub fn address(&self) -> SocketAddr {
         self.address
-    }
-
-    pub fn http_address(&self) -> Option<SocketAddr> {
-        self.http_address
     }
 
     /// Resolves if this member can go on no longer, as when its disk fails.

@@ -53,6 +53,12 @@ pub(crate) fn of_pipeline(name: &str) -> Labels {
     vec![("pipeline", name.to_owned())]
 }
 
+/// Removes a dropped pipeline's series that `clear_cluster` leaves, since they count up.
+pub(crate) fn forget_pipeline(name: &str) {
+    BARRIER_SECONDS.remove(&of_pipeline(name));
+    FAILURES.remove(&of_pipeline(name));
+}
+
 pub(crate) async fn follow_raft(mut metrics: watch::Receiver<RaftMetrics<u64, BasicNode>>) {
     LazyLock::force(&LEADER);
     LazyLock::force(&BARRIER_SECONDS);

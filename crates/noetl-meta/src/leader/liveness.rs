@@ -170,6 +170,7 @@ impl Leader {
             }
         }
     }
+
     pub(super) async fn watch_workers(self: Arc<Self>) -> Result<()> {
         let mut shown = 0;
         loop {

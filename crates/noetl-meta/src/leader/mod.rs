@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::{compaction::Leases, coordinator::Coordinator, liveness::Roster};
 use crate::{
-    mirror,
+    metrics, mirror,
     node::Node,
     state::{Lead, Op, Outcome, Proposal, State},
 };
@@ -132,7 +132,8 @@ impl Leader {
     /// The line to a pipeline's coordinator, which is started if there is none yet.
     pub(crate) fn desk(self: &Arc<Self>, pipeline: u64) -> Option<Arc<Desk>> {
         let mut desks = self.desks.lock();
-        if !desks.contains_key(&pipeline) && self.state().pipelines.contains_key(&pipeline) {
+        if !desks.contains_key(&pipeline) {
+            let name = self.state().pipelines.get(&pipeline)?.definition.name.clone();
             let desk = Arc::new(Desk::default());
             desks.insert(pipeline, desk.clone());
             let leader = self.clone();
@@ -142,6 +143,7 @@ impl Leader {
                 if returned.is_some() && !leader.ended.is_cancelled() {
                     leader.desks.lock().remove(&pipeline);
                     desk.close();
+                    metrics::forget_pipeline(&name);
                 }
             });
         }

@@ -1,11 +1,11 @@
 //! The Catalog and Registry services.
 
-use noetl_core::{Error, KB, MB, Result};
+use noetl_core::{Error, KB, MB};
 use noetl_proto::{catalog_server::Catalog, registry_server::Registry, *};
 use prost::Message;
 use tonic::Request;
 
-use super::{Reply, Service, reply};
+use super::{Reply, Service, reply, within};
 use crate::state::Op;
 
 const MAX_IDS: u32 = 1 << 20;
@@ -13,15 +13,6 @@ const MAX_APPLY_BYTES: u64 = 16 * MB;
 const MAX_KEY_BYTES: u64 = 4 * KB;
 const MAX_VALUE_BYTES: u64 = 256 * KB;
 const MAX_TRANSACTION_BYTES: u64 = 8 * MB;
-
-pub(super) fn within(what: &str, bytes: usize, limit: u64) -> Result<()> {
-    if bytes as u64 > limit {
-        return Err(Error::exhausted(format!(
-            "{what} has {bytes} bytes, and the limit is {limit}"
-        )));
-    }
-    Ok(())
-}
 
 #[tonic::async_trait]
 impl Catalog for Service {

@@ -7,7 +7,7 @@ use prost::Message;
 use tonic::Request;
 use tracing::{Instrument, info_span};
 
-use super::{Replies, Reply, Service, call_id, catalog::within, reply, settle};
+use super::{Replies, Reply, Service, call_id, reply, settle, within};
 use crate::state::{Op, SetStatus, State, Submit};
 
 const MAX_REQUEST_BYTES: u64 = 4 * MB;

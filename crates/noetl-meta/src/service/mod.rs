@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use async_stream::stream;
 use futures::stream::BoxStream;
-use noetl_core::Result;
+use noetl_core::{Error, Result};
 use noetl_net::{LEADER_METADATA, MAX_MESSAGE_BYTES, REQUEST_METADATA};
 use noetl_proto::{
     catalog_server::CatalogServer, cluster_server::ClusterServer,
@@ -46,6 +46,15 @@ pub(crate) fn routes(node: &Arc<Node>) -> Routes {
 fn call_id<T>(request: &Request<T>) -> u64 {
     let id = request.metadata().get(REQUEST_METADATA).and_then(|id| id.to_str().ok());
     id.and_then(|id| id.parse().ok()).unwrap_or_default()
+}
+
+fn within(what: &str, bytes: usize, limit: u64) -> Result<()> {
+    if bytes as u64 > limit {
+        return Err(Error::exhausted(format!(
+            "{what} has {bytes} bytes, and the limit is {limit}"
+        )));
+    }
+    Ok(())
 }
 
 /// Marks a transient error as meta's own word, so that the client reports it as it is.

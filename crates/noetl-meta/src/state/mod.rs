@@ -22,7 +22,7 @@ use prost::Message;
 pub(crate) use stored::*;
 
 /// The version of meta's directory, its snapshots and its backups.
-pub const FORMAT_VERSION: u32 = 1;
+pub(crate) const FORMAT_VERSION: u32 = 1;
 
 /// How many calls are remembered, so that sending one again does not apply it again.
 const REMEMBERED_CALLS: usize = 2048;

@@ -308,3 +308,16 @@ async fn a_directory_that_is_in_use_or_newer_is_refused() {
     assert!(refusal(&dir).await.contains("format version 2"));
     assert_eq!(fs::read_to_string(format).unwrap(), r#"{"format_version": 2}"#);
 }
+
+#[tokio::test]
+async fn a_dropped_pipeline_leaves_no_metric_behind() {
+    let single = Single::start().await;
+    let put = vec![Pipeline { name: "short_lived".into(), ..playbook_pipeline() }];
+    single.client.apply(ApplyRequest { put, ..Default::default() }).await.unwrap();
+    let labels = crate::metrics::of_pipeline("short_lived");
+    let is_shown = || crate::metrics::FAILURES.get(&labels).is_some();
+    eventually("it is shown", async || is_shown()).await;
+    single.client.apply(ApplyRequest { drop: vec![PIPELINE], ..Default::default() }).await.unwrap();
+    eventually("it is not shown", async || !is_shown()).await;
+    single.stop().await;
+}
