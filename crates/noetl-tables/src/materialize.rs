@@ -66,7 +66,7 @@ impl RowWriter {
             if !self.codec.multiset {
                 encoder.write(row, &mut bytes);
             }
-            self.tally.add(&bytes, key.len(), change.weight(row));
+            self.tally.add(&bytes, key.len(), change.weight(row))?;
         }
         Ok(())
     }
@@ -98,12 +98,16 @@ impl RowWriter {
                         let row = self.codec.key_text(key)?;
                         return Err(Error::internal(format!("{row} was retracted but not stored")));
                     }
-                    None => return Err(Error::exhausted("a row has more than 2^63 copies")),
+                    None => return Err(too_many_copies()),
                 }
             }
         }
         Ok(batch)
     }
+}
+
+fn too_many_copies() -> Error {
+    Error::exhausted("a row has more than 2^63 copies")
 }
 
 /// A key that has a new row keeps it, whenever its old row was retracted.
@@ -138,19 +142,23 @@ struct Net {
 
 impl Tally {
     #[inline]
-    fn add(&mut self, row: &[u8], key_bytes: usize, weight: i64) {
+    fn add(&mut self, row: &[u8], key_bytes: usize, weight: i64) -> Result<()> {
         let widen = |hash: u32| u64::from(hash) << 32 | u64::from(hash);
         let hash = self.hasher.hash_one(row) as u32;
         let same =
             |(number, other): &(u32, u32)| *other == hash && self.rows.get(*number as usize) == row;
         match self.index.entry(widen(hash), same, |(_, hash)| widen(*hash)) {
-            Entry::Occupied(found) => self.nets[found.get().0 as usize].weight += weight,
+            Entry::Occupied(found) => {
+                let net = &mut self.nets[found.get().0 as usize].weight;
+                *net = net.checked_add(weight).ok_or_else(too_many_copies)?;
+            }
             Entry::Vacant(free) => {
                 free.insert((self.nets.len() as u32, hash));
                 self.rows.push(row);
                 self.nets.push(Net { key_bytes, weight });
             }
         }
+        Ok(())
     }
 
     /// The key, the other columns and the weight of the rows whose weight is not 0.

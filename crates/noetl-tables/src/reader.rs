@@ -20,6 +20,7 @@ use crate::layout::{RelationCodec, StoredRows};
 pub struct RelationReader {
     table: StateTable,
     codec: Arc<RelationCodec>,
+    /// Every column of the layout, hidden ones too.
     schema: SchemaRef,
     stored_bytes: u64,
 }
@@ -34,11 +35,6 @@ impl RelationReader {
             codec: Arc::new(codec),
             stored_bytes: snapshot.stored_bytes(table),
         })
-    }
-
-    /// Every column of the layout, hidden ones too.
-    pub fn schema(&self) -> SchemaRef {
-        self.schema.clone()
     }
 
     /// What the relation takes in the object store.

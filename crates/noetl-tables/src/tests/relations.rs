@@ -165,3 +165,11 @@ async fn the_reader_repeats_counted_rows_under_any_projection() {
     let swapped = Change::from_batch(reader.get(&key, &[1, 0, 1]).await.unwrap());
     assert_eq!(bag(listed(&[swapped])), bag([("(2, 1, 2)", 20_000)]));
 }
+
+#[tokio::test]
+async fn copies_that_overflow_within_an_epoch_are_an_error() {
+    let plan = Materialize { layout: Some(layout(&["bigint"], true)) };
+    let mut rig = Rig::new(vec![node(1, Op::Materialize(plan))]).await;
+    let change = Change::weighted(columns(&["bigint"], &["1", "1"]), vec![i64::MAX, 1]);
+    assert!(rig.send(change).await.unwrap_err().message().contains("2^63 copies"));
+}
