@@ -64,15 +64,26 @@ pub fn program(name: &str) -> PathBuf {
     found.unwrap_or_else(|| panic!("`{name}` is not installed: `ci/dev test` installs it"))
 }
 
+/// Sends a plain GET on loopback, and gives the socket to read the answer from.
+fn get(port: u16, path: &str) -> io::Result<TcpStream> {
+    let mut socket = TcpStream::connect(("127.0.0.1", port))?;
+    socket.set_read_timeout(Some(Duration::from_secs(10)))?;
+    let request = format!("GET {path} HTTP/1.0\r\nHost: 127.0.0.1:{port}\r\n\r\n");
+    socket.write_all(request.as_bytes())?;
+    Ok(socket)
+}
+
 /// The status of a plain GET on loopback, or `None` if nothing answers.
 pub fn http_status(port: u16, path: &str) -> Option<u16> {
-    let mut socket = TcpStream::connect(("127.0.0.1", port)).ok()?;
-    socket.set_read_timeout(Some(Duration::from_secs(10))).ok()?;
-    let request = format!("GET {path} HTTP/1.0\r\nHost: 127.0.0.1:{port}\r\n\r\n");
-    socket.write_all(request.as_bytes()).ok()?;
     let mut start = [0; 12];
-    socket.read_exact(&mut start).ok()?;
+    get(port, path).ok()?.read_exact(&mut start).ok()?;
     str::from_utf8(&start[9..]).ok()?.parse().ok()
+}
+
+/// The value of a process's metric that has no labels.
+pub fn metric(port: u16, name: &str) -> u64 {
+    let text = get(port, "/metrics").and_then(io::read_to_string).unwrap();
+    text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).expect(name)
 }
 
 /// Starts a child that Linux kills when this process dies.
@@ -152,12 +163,4 @@ impl Drop for Process {
     fn drop(&mut self) {
         self.stop(libc::SIGKILL);
     }
-}
-
-/// The value of a process's metric that has no labels.
-pub fn metric(port: u16, name: &str) -> u64 {
-    let (mut socket, mut text) = (TcpStream::connect(("127.0.0.1", port)).unwrap(), String::new());
-    socket.write_all(b"GET /metrics HTTP/1.0\r\nHost: localhost\r\n\r\n").unwrap();
-    socket.read_to_string(&mut text).unwrap();
-    text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).expect(name)
 }
