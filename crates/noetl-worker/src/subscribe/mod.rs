@@ -3,6 +3,8 @@
 //! Each has a tap in the relation's pipeline. The tap outlives a broken connection, so that the
 //! client can resume, but is dropped before its log could hold the pipeline back.
 
+mod expiry;
+
 use std::{
     collections::VecDeque,
     sync::Arc,
@@ -11,17 +13,19 @@ use std::{
 
 use async_stream::try_stream;
 use futures::stream::BoxStream;
-use noetl_core::{Epoch, Error, MB, Result, now_micros};
+use noetl_core::{Epoch, Error, MB, Result};
 use noetl_pipeline::tap;
 use noetl_proto::{
-    ChangeBatch, Column, Delivery, DriveRequest, Literal, LogProgress, LookupRequest, SinkFeed,
-    SubscribeRequest, TextRow, TransactRequest, changes_server::Changes,
+    ChangeBatch, Column, Delivery, DriveRequest, Literal, LogProgress, SinkFeed, SubscribeRequest,
+    TextRow, changes_server::Changes,
 };
 use noetl_serve::Committed;
 use noetl_stream::Change;
 use noetl_types::ColumnWriter;
 use tonic::{Request, Response, Status};
 
+pub(crate) use self::expiry::expire_abandoned;
+use self::expiry::{mark_seen, to_evict};
 use crate::{
     catalog, changelog,
     driver::net,
@@ -34,15 +38,6 @@ const BATCH_ROWS: usize = 1024;
 const RESUME_TIME: Duration = Duration::from_secs(60);
 const RESUME_BYTES: u64 = 32 * MB;
 const RENEWAL: Duration = Duration::from_secs(10);
-/// A subscription is dropped when no client has had it for this long, or it is this far behind.
-const ABANDONED: Duration = Duration::from_secs(600);
-/// A client that has not renewed for this long counts as gone, though its worker did not say so.
-const SILENT: Duration = Duration::from_secs(60);
-const MAX_BACKLOG_BYTES: u64 = 256 * MB;
-const MAX_SUBSCRIPTIONS: usize = 64;
-/// Starts the key under which meta keeps when a subscription last had a client. One more byte
-/// after that time says that the client has left.
-const SEEN: &str = "subscription/";
 
 #[tonic::async_trait]
 impl Changes for Service {
@@ -151,28 +146,6 @@ fn split_name(relation: &str) -> (Option<&str>, &str) {
     relation.rsplit_once('.').map_or((None, relation), |(schema, name)| (Some(schema), name))
 }
 
-/// At the limit, the subscription that must make way: the one longest without a client.
-async fn to_evict(shared: &Shared) -> Result<Option<u64>> {
-    let ids: Vec<_> = taps(&*shared.latest().await?).map(|(id, _)| id).collect();
-    if ids.len() < MAX_SUBSCRIPTIONS {
-        return Ok(None);
-    }
-    let all = LookupRequest { key: SEEN.to_owned(), prefix: true, ..LookupRequest::default() };
-    let records = shared.client.lookup(all).await?.records;
-    let unconnected = records.iter().filter_map(|record| {
-        let id = record.key.strip_prefix(SEEN)?.parse().ok().filter(|id| ids.contains(id))?;
-        let (seen, left) = record.value.split_first_chunk()?;
-        let seen = i64::from_be_bytes(*seen);
-        (!left.is_empty() || now_micros() - seen > SILENT.as_micros() as i64).then_some((seen, id))
-    });
-    let (_, id) = unconnected.min().ok_or_else(|| {
-        Error::exhausted(format!(
-            "there are {MAX_SUBSCRIPTIONS} subscriptions already, and each has a client"
-        ))
-    })?;
-    Ok(Some(id))
-}
-
 async fn create(shared: &Shared, relation: &str) -> Result<u64> {
     let ((schema, name), evicted) = (split_name(relation), to_evict(shared).await?);
     catalog::edit(shared, |edit, block| {
@@ -254,76 +227,4 @@ impl Drop for Lease {
             });
         }
     }
-}
-
-fn seen_key(id: u64) -> String {
-    format!("{SEEN}{id}")
-}
-
-async fn mark_seen(shared: &Shared, id: u64, has_left: bool) -> Result<()> {
-    let seen: Vec<u8> =
-        now_micros().to_be_bytes().into_iter().chain(has_left.then_some(1)).collect();
-    let put = [(seen_key(id), seen.into())].into();
-    shared.client.transact(TransactRequest { put, ..TransactRequest::default() }).await?;
-    Ok(())
-}
-
-/// Runs on every worker; the first in the view does the work.
-pub(crate) async fn expire_abandoned(shared: Arc<Shared>) {
-    loop {
-        tokio::time::sleep(RENEWAL).await;
-        let view = shared.committed();
-        let is_first = view.workers.first().is_some_and(|worker| worker.id == *shared.id.borrow());
-        if !is_first {
-            continue;
-        }
-        let subscriptions: Vec<_> = taps(&view).collect();
-        drop(view);
-        for (id, tap) in &subscriptions {
-            if let Err(error) = expire_if_abandoned(&shared, *id, tap).await {
-                tracing::warn!(%error, subscription = id, "a subscription could not be checked");
-            }
-        }
-        if let Err(error) = forget_ended(&shared, &subscriptions).await {
-            tracing::debug!(%error, "ended subscriptions could not be forgotten");
-        }
-    }
-}
-
-async fn expire_if_abandoned(shared: &Shared, id: u64, tap: &Tap) -> Result<()> {
-    let found = shared
-        .client
-        .lookup(LookupRequest { key: seen_key(id), ..LookupRequest::default() })
-        .await?;
-    let Some(seen) = found.records.first().and_then(|record| record.value.first_chunk()) else {
-        return mark_seen(shared, id, false).await;
-    };
-    if is_abandoned(seen) || tap.log.backlog_bytes > MAX_BACKLOG_BYTES {
-        catalog::edit(shared, |edit, _| {
-            edit.remove_steps(|_, step| tap::subscription(step) == Some(id));
-            Ok(())
-        })
-        .await?;
-    }
-    Ok(())
-}
-
-fn is_abandoned(seen_micros: &[u8; 8]) -> bool {
-    now_micros() - i64::from_be_bytes(*seen_micros) > ABANDONED.as_micros() as i64
-}
-
-/// Deletes the keys of taps that have gone, by expiry or with their relations. A recent key stays,
-/// since its tap may be newer than `live`.
-async fn forget_ended(shared: &Shared, live: &[(u64, Tap)]) -> Result<()> {
-    let all = LookupRequest { key: SEEN.to_owned(), prefix: true, ..LookupRequest::default() };
-    let mut records = shared.client.lookup(all).await?.records;
-    records.retain(|record| {
-        record.value.first_chunk().is_some_and(is_abandoned)
-            && live.iter().all(|(id, _)| record.key != seen_key(*id))
-    });
-    if !records.is_empty() {
-        let delete = records.into_iter().map(|record| record.key).collect();
-        shared.client.transact(TransactRequest { delete, ..TransactRequest::default() }).await?;
-    }
-    Ok(())
 }
