@@ -8,6 +8,7 @@ use crate::{
     Form, Rows,
     column::{Column, Values, canonical_bits, interval_nanos, span},
     integer,
+    plain::{self, Plain},
 };
 
 pub(crate) const NULL_FIRST: u8 = 0x00;
@@ -47,7 +48,7 @@ impl<'a> Encoder<'a> {
     pub fn write(&self, row: usize, out: &mut Vec<u8>) {
         for (column, order) in &self.columns {
             if column.is_null(row) {
-                out.push(if order.nulls_first { NULL_FIRST } else { NULL_LAST });
+                out.push(null_byte(*order));
                 continue;
             }
             let start = out.len();
@@ -59,9 +60,23 @@ impl<'a> Encoder<'a> {
     }
 
     pub(crate) fn write_all(&self, rows: usize, out: &mut Rows) {
+        let plain = self.columns.iter().map(|(of, order)| Plain::of(of, *order, self.form, rows));
+        if let Some(columns) = plain.collect::<Option<Vec<_>>>() {
+            return plain::write_all(&columns, rows, out);
+        }
         out.clear();
         (0..rows).for_each(|row| out.push_with(|bytes| self.write(row, bytes)));
     }
+}
+
+#[inline(always)]
+pub(crate) fn null_byte(order: SortOptions) -> u8 {
+    if order.nulls_first { NULL_FIRST } else { NULL_LAST }
+}
+
+#[inline(always)]
+pub(crate) fn needs_escapes(bytes: &[u8]) -> bool {
+    bytes.iter().fold(u8::MAX, |least, byte| least.min(*byte)) <= ESCAPE
 }
 
 #[inline(always)]
@@ -114,12 +129,12 @@ fn put_bytes(bytes: &[u8], form: Form, out: &mut Vec<u8>) {
         return out.extend_from_slice(bytes);
     }
     out.push(PRESENT);
-    if bytes.iter().fold(u8::MAX, |least, byte| least.min(*byte)) > ESCAPE {
-        out.extend_from_slice(bytes);
-    } else {
+    if needs_escapes(bytes) {
         for &byte in bytes {
             if byte > ESCAPE { out.push(byte) } else { out.extend([ESCAPE, byte + 1]) }
         }
+    } else {
+        out.extend_from_slice(bytes);
     }
     out.push(END);
 }

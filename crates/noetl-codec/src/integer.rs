@@ -8,23 +8,32 @@ use arrow::datatypes::i256;
 const ZERO: u8 = 0x21;
 const LAST_INLINE: u8 = 0xDE;
 
+/// The most bytes that a 64-bit value takes.
+pub(crate) const MAX_BYTES: usize = 9;
+
 /// Appends a value.
 #[inline(always)]
 pub fn put(value: i64, out: &mut Vec<u8>) {
-    let magnitude = (value ^ (value >> 63)) as u64;
-    let length = (71 - (magnitude | 1).leading_zeros()) / 8;
-    let body = ((value as u64) << (64 - 8 * length)).to_be_bytes();
-    let (marker, length) = if value as u64 <= u64::from(LAST_INLINE - ZERO) {
-        (ZERO + value as u8, 0)
-    } else {
-        (marker(value < 0, length as u8), length as usize)
-    };
+    let (marker, body, length) = parts(value);
     // A copy of fixed size, cut back afterwards, is much faster than one of varying size.
     let end = out.len() + 1 + length;
-    out.reserve(9);
+    out.reserve(MAX_BYTES);
     out.push(marker);
-    out.extend_from_slice(&body);
+    out.extend_from_slice(&body.to_be_bytes());
     out.truncate(end);
+}
+
+/// A value's first byte, the others from the top of a word, and how many others there are.
+#[inline(always)]
+pub(crate) fn parts(value: i64) -> (u8, u64, usize) {
+    let magnitude = (value ^ (value >> 63)) as u64;
+    let length = (71 - (magnitude | 1).leading_zeros()) / 8;
+    let body = (value as u64) << (64 - 8 * length);
+    if value as u64 <= u64::from(LAST_INLINE - ZERO) {
+        (ZERO + value as u8, body, 0)
+    } else {
+        (marker(value < 0, length as u8), body, length as usize)
+    }
 }
 
 /// Cuts a value off the front. `None` if the bytes are not one.
@@ -54,10 +63,17 @@ pub(crate) fn take_masked(input: &mut &[u8], mask: u8) -> Option<i64> {
         *input = rest;
         return Some(i64::from(marker - ZERO));
     }
-    let (body, rest) = rest.split_at_checked(length).filter(|_| length <= 8)?;
-    *input = rest;
+    let (body, after) = rest.split_at_checked(length).filter(|_| length <= 8)?;
+    *input = after;
     let fill = if marker < ZERO { -1 } else { 0 };
-    Some(body.iter().fold(fill, |value, byte| value << 8 | i64::from(byte ^ mask)))
+    Some(match rest.first_chunk() {
+        // One load, which may read past the value, spares a loop of varying length.
+        Some(word) => {
+            let word = u64::from_be_bytes(word.map(|byte| byte ^ mask)) ^ fill as u64;
+            (word >> (64 - 8 * length)) as i64 ^ fill
+        }
+        None => body.iter().fold(fill, |value, byte| value << 8 | i64::from(byte ^ mask)),
+    })
 }
 
 #[inline]

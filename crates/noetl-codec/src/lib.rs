@@ -5,6 +5,7 @@ mod column;
 mod decode;
 mod encode;
 pub mod integer;
+mod plain;
 mod rows;
 #[cfg(test)]
 mod tests;

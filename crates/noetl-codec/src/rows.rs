@@ -39,6 +39,25 @@ impl Rows {
         self.ends.push(self.bytes.len());
     }
 
+    /// Replaces the rows. `write` is given a row's number, the buffer and the row's start, and
+    /// returns its end.
+    #[inline(always)]
+    pub(crate) fn fill(
+        &mut self,
+        rows: usize,
+        max_bytes: usize,
+        mut write: impl FnMut(usize, &mut [u8], usize) -> usize,
+    ) {
+        self.bytes.resize(max_bytes, 0);
+        self.ends.resize(rows, 0);
+        let (bytes, mut at) = (&mut self.bytes[..], 0);
+        for (row, end) in self.ends.iter_mut().enumerate() {
+            at = write(row, bytes, at);
+            *end = at;
+        }
+        self.bytes.truncate(at);
+    }
+
     pub fn clear(&mut self) {
         self.bytes.clear();
         self.ends.clear();

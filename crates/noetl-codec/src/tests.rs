@@ -154,6 +154,45 @@ fn rows_read_back_and_can_be_stepped_over() {
 }
 
 #[test]
+fn a_batch_gives_the_bytes_that_its_rows_do_alone() {
+    let mut random = StdRng::seed_from_u64(2);
+    let mut batch = Rows::default();
+    for _ in 0..300 {
+        let (rows, mut types, mut columns, mut orders) =
+            (random.random_range(0..40), Vec::new(), Vec::new(), Vec::new());
+        for _ in 0..random.random_range(0..4) {
+            let of = ["integer", "bigint", "text"][random.random_range(0..3)];
+            let mut value = || {
+                let text = match of {
+                    "integer" => (random.random::<i32>() >> random.random_range(0..32)).to_string(),
+                    "bigint" => (random.random::<i64>() >> random.random_range(0..64)).to_string(),
+                    _ if random.random_bool(0.01) => "a\u{1}".to_owned(),
+                    _ => "x".repeat(random.random_range(0..15) * random.random_range(0..20)),
+                };
+                random.random_bool(0.9).then_some(text)
+            };
+            let values: Vec<_> = (0..=rows).map(|_| value()).collect();
+            let (of, array) = column(of, &values.iter().map(Option::as_deref).collect::<Vec<_>>());
+            types.push(of);
+            columns.push(array.slice(1, rows));
+            orders.push(SortOptions::new(random.random_bool(0.2), random.random()));
+        }
+        let alone = |encoder: crate::Encoder<'_>| {
+            let mut alone = Rows::default();
+            (0..rows).for_each(|row| alone.push_with(|out| encoder.write(row, out)));
+            alone
+        };
+        let (keys, whole) = (KeyCodec::ordered(&types, &orders), RowCodec::new(&types));
+        keys.encode(&columns, rows, &mut batch).unwrap();
+        assert_eq!(batch, alone(keys.encoder(&columns).unwrap()));
+        assert_eq!(keys.decode(&mut batch.iter().collect::<Vec<_>>()).unwrap(), columns);
+        whole.encode(&columns, rows, &mut batch).unwrap();
+        assert_eq!(batch, alone(whole.encoder(&columns).unwrap()));
+        assert_eq!(whole.decode(&mut batch.iter().collect::<Vec<_>>()).unwrap(), columns);
+    }
+}
+
+#[test]
 fn equal_values_share_a_key_and_a_vnode_but_not_a_row() {
     for (name, a, b) in
         [("real", "-0", "0"), ("float8", "-0", "0"), ("interval", "1 mon", "30 days")]

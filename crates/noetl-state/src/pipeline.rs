@@ -2,7 +2,10 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use futures::{StreamExt, TryStreamExt, stream};
@@ -32,6 +35,8 @@ pub struct PipelineState(Arc<Deployment>);
 struct Deployment {
     generation: u64,
     uncached_tables: HashSet<TableId>,
+    /// Shared with the store's other pipelines.
+    buffered_bytes: Arc<AtomicUsize>,
     current: RwLock<Current>,
 }
 
@@ -39,17 +44,14 @@ struct Current {
     snapshot: Snapshot,
     /// Newest first.
     segments: BTreeMap<TableId, Vec<Arc<Segment>>>,
-    buffered_bytes: usize,
-    /// Where they count, with those of other pipelines.
-    store: StateStore,
 }
 
 impl PipelineState {
     /// The blocks of `uncached_tables` stay out of the disk cache.
     pub fn new(snapshot: Snapshot, generation: u64, uncached_tables: HashSet<TableId>) -> Self {
-        let store = snapshot.store().clone();
-        let current = Current { snapshot, store, segments: BTreeMap::new(), buffered_bytes: 0 };
-        Self(Arc::new(Deployment { generation, uncached_tables, current: RwLock::new(current) }))
+        let buffered_bytes = snapshot.store().0.buffered_bytes.clone();
+        let current = RwLock::new(Current { snapshot, segments: BTreeMap::new() });
+        Self(Arc::new(Deployment { generation, uncached_tables, buffered_bytes, current }))
     }
 
     /// Empty, on an object store in memory.
@@ -105,42 +107,26 @@ impl PipelineState {
             freed.extend(segments.extract_if(.., |segment| segment.epoch <= committed));
             !segments.is_empty()
         });
-        current.release(freed.iter().map(|segment| segment.memory_bytes()).sum());
         // Freeing memory and releasing a pin need not hold readers up.
         drop(current);
         previous.forget_replaced(&snapshot);
     }
 
-    /// The memory taken by writes that are not committed yet, in every pipeline of the store.
+    /// The memory taken by writes that are not committed yet, or that a cursor still holds, in every
+    /// pipeline of the store.
     pub fn buffered_bytes(&self) -> usize {
-        self.0.current.read().store.0.buffered_bytes.load(Relaxed)
+        self.0.buffered_bytes.load(Relaxed)
     }
 
     pub(crate) fn write(&self, table: TableId, epoch: Epoch, batch: WriteBatch) {
-        let segment = Arc::new(Segment::new(epoch, batch));
-        let mut current = self.0.current.write();
-        current.buffered_bytes += segment.memory_bytes();
-        current.store.0.buffered_bytes.fetch_add(segment.memory_bytes(), Relaxed);
-        current.segments.entry(table).or_default().insert(0, segment);
+        let segment = Arc::new(Segment::new(epoch, batch, self.0.buffered_bytes.clone()));
+        self.0.current.write().segments.entry(table).or_default().insert(0, segment);
     }
 
     pub(crate) fn view(&self, table: TableId) -> View {
         let current = self.0.current.read();
         let segments = current.segments.get(&table).cloned().unwrap_or_default();
         View { table, segments, snapshot: current.snapshot.clone() }
-    }
-}
-
-impl Current {
-    fn release(&mut self, bytes: usize) {
-        self.buffered_bytes -= bytes;
-        self.store.0.buffered_bytes.fetch_sub(bytes, Relaxed);
-    }
-}
-
-impl Drop for Current {
-    fn drop(&mut self) {
-        self.release(self.buffered_bytes);
     }
 }
 

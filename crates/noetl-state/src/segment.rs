@@ -1,5 +1,10 @@
 //! A write batch in key order, with each key once. The entries stay where they were written.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
 use noetl_core::Epoch;
 
 use crate::{Address, Entry, EntryLog, WriteBatch};
@@ -17,18 +22,32 @@ pub(crate) struct Segment {
     pub(crate) epoch: Epoch,
     log: EntryLog,
     order: Vec<Address>,
+    /// A total that includes its memory for as long as it lives.
+    counted_in: Arc<AtomicUsize>,
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        self.counted_in.fetch_sub(self.memory_bytes(), Relaxed);
+    }
 }
 
 impl Segment {
-    pub(crate) fn new(epoch: Epoch, WriteBatch(log): WriteBatch) -> Self {
-        Self { epoch, order: sorted_addresses(&log), log }
+    pub(crate) fn new(
+        epoch: Epoch,
+        WriteBatch(log): WriteBatch,
+        counted_in: Arc<AtomicUsize>,
+    ) -> Self {
+        let segment = Self { epoch, order: sorted_addresses(&log), log, counted_in };
+        segment.counted_in.fetch_add(segment.memory_bytes(), Relaxed);
+        segment
     }
 
     pub(crate) fn len(&self) -> usize {
         self.order.len()
     }
 
-    pub(crate) fn memory_bytes(&self) -> usize {
+    fn memory_bytes(&self) -> usize {
         self.log.memory_bytes() + self.order.len() * size_of::<Address>()
     }
 

@@ -38,7 +38,7 @@ pub(crate) struct Shared {
     /// A run ends with the section that takes it past this.
     pub(crate) run_bytes: u64,
     /// Of every pipeline's writes that are not committed yet.
-    pub(crate) buffered_bytes: AtomicUsize,
+    pub(crate) buffered_bytes: Arc<AtomicUsize>,
     /// By pipeline, for as long as it has a snapshot.
     counters: Mutex<HashMap<u64, Weak<ReadCounters>>>,
 }
@@ -92,7 +92,7 @@ impl StateStore {
             disk: cache,
             memory,
             run_bytes: (limit_bytes / 64).clamp(SMALLEST_RUN_BYTES, LARGEST_RUN_BYTES),
-            buffered_bytes: AtomicUsize::new(0),
+            buffered_bytes: Arc::default(),
             counters: Mutex::default(),
         }))
     }

@@ -20,6 +20,8 @@ use self::{
 
 const QUERIES: &str = "q0,q1,q2,q3,q4,q5,q7,q8,q9,q14,q15,q16,q17,q18,q19,q20,q21,q22";
 
+const SHORT_RUN_SECONDS: f64 = 4.0;
+
 /// Nexmark, beside Apache Flink and DuckDB
 #[derive(Args)]
 pub(crate) struct Options {
@@ -90,13 +92,13 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                         &input,
                     )
                 };
-                match engine {
+                steadied(|| match engine {
                     Engine::FlinkRocksdb => flink("rocksdb"),
                     Engine::FlinkHeap => flink("hashmap"),
                     Engine::Duckdb => query.on_duckdb(&input),
                     Engine::NoetlTenth => query.on_noetl(engine, &generate(options.events / 10)?),
                     _ => query.on_noetl(engine, &input),
-                }
+                })
             };
             match time() {
                 Ok(timing) => {
@@ -125,6 +127,17 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     eprintln!("the chart is {}", chart.display());
     ensure!(failures == 0, "{failures} runs failed");
     Ok(())
+}
+
+/// One run, or the median of three if it is short enough for noise to matter.
+fn steadied(run: impl Fn() -> Result<Timing>) -> Result<Timing> {
+    let first = run()?;
+    if first.seconds >= SHORT_RUN_SECONDS {
+        return Ok(first);
+    }
+    let mut runs = [first, run()?, run()?];
+    runs.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    Ok(runs[1])
 }
 
 fn flink_jars(options: &Options) -> Result<PathBuf> {

@@ -48,13 +48,21 @@ impl Feed<'_> {
     /// Gives `add` each row with its group and weight.
     #[inline(always)]
     pub(crate) fn for_each(&self, mut add: impl FnMut(usize, usize, i64)) {
-        let mut add = |row: usize, weight| add(row, self.groups[row] as usize, weight);
+        let groups = self.groups;
         match (self.mask.as_ref().filter(|mask| mask.null_count() > 0), self.weights) {
-            (None, None) => (0..self.groups.len()).for_each(|row| add(row, 1)),
-            (None, Some(weights)) => (0..weights.len()).for_each(|row| add(row, weights[row])),
+            (None, None) => {
+                for (row, group) in groups.iter().enumerate() {
+                    add(row, *group as usize, 1);
+                }
+            }
+            (None, Some(weights)) => {
+                for (row, weight) in weights.iter().enumerate() {
+                    add(row, groups[row] as usize, *weight);
+                }
+            }
             (Some(mask), weights) => {
                 for row in mask.valid_indices() {
-                    add(row, weights.map_or(1, |weights| weights[row]));
+                    add(row, groups[row] as usize, weights.map_or(1, |weights| weights[row]));
                 }
             }
         }

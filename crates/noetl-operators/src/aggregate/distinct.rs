@@ -1,6 +1,8 @@
 //! Counts each value of each group, and feeds a DISTINCT call only its first and last copy. Calls
 //! with the same arguments share one entry for a value, with a count for each call's FILTER.
 
+use std::ops::Range;
+
 use arrow::{array::ArrayRef, buffer::NullBuffer};
 use noetl_codec::{KeyCodec, Rows};
 use noetl_core::{Epoch, Result};
@@ -9,7 +11,7 @@ use noetl_types::Type;
 
 use crate::{
     accumulator::{Accumulator, Feed},
-    state::{Dirty, Groups, KeyTable, Reader, put_int, vec_bytes, worth_compacting},
+    state::{Dirty, Groups, KeyTable, LOOK_AHEAD, Reader, put_int, vec_bytes, worth_compacting},
 };
 
 pub(super) struct Distinct {
@@ -17,17 +19,63 @@ pub(super) struct Distinct {
     tag: [u8; 2],
     codec: KeyCodec,
     calls: usize,
-    /// Then a count need not go past 1, and a value that is seen again changes nothing.
-    append_only: bool,
     /// A value's scope is its group.
     values: KeyTable,
     /// `calls` for each value.
-    counts: Vec<i64>,
+    counts: Counts,
     dirty: Dirty,
     garbage: usize,
     /// The values of the rows last found.
     ids: Vec<u32>,
     scratch: Rows,
+}
+
+enum Counts {
+    Exact(Vec<i64>),
+    /// Where nothing is retracted, a count need not go past 1.
+    Seen(Vec<bool>),
+}
+
+impl Counts {
+    fn resize(&mut self, len: usize) {
+        match self {
+            Self::Exact(counts) => counts.resize(len, 0),
+            Self::Seen(seen) => seen.resize(len, false),
+        }
+    }
+
+    #[inline]
+    fn get(&self, place: usize) -> i64 {
+        match self {
+            Self::Exact(counts) => counts[place],
+            Self::Seen(seen) => seen[place].into(),
+        }
+    }
+
+    /// Returns the count before and after.
+    #[inline(always)]
+    fn add(&mut self, place: usize, copies: i64) -> (i64, i64) {
+        let before = self.get(place);
+        match self {
+            Self::Exact(counts) => counts[place] += copies,
+            Self::Seen(seen) => seen[place] |= copies != 0,
+        }
+        (before, self.get(place))
+    }
+
+    fn retain(&mut self, places: impl Iterator<Item = usize>) {
+        match self {
+            Self::Exact(counts) => *counts = places.map(|place| counts[place]).collect(),
+            Self::Seen(seen) => *seen = places.map(|place| seen[place]).collect(),
+        }
+    }
+
+    fn memory_bytes(&self) -> usize {
+        match self {
+            Self::Exact(counts) => vec_bytes(counts),
+            Self::Seen(seen) => vec_bytes(seen),
+        }
+    }
 }
 
 impl Distinct {
@@ -43,9 +91,8 @@ impl Distinct {
             tag: (tag as u16).to_be_bytes(),
             codec: KeyCodec::new(types),
             calls,
-            append_only,
             values: KeyTable::default(),
-            counts: Vec::new(),
+            counts: if append_only { Counts::Seen(Vec::new()) } else { Counts::Exact(Vec::new()) },
             dirty: Dirty::default(),
             garbage: 0,
             ids: Vec::new(),
@@ -67,7 +114,7 @@ impl Distinct {
         let before = self.values.len();
         self.codec.encode(values, ids.len(), &mut self.scratch)?;
         self.values.intern_all(&self.scratch, Some(ids), &mut self.ids);
-        self.counts.resize(self.values.len() * self.calls, 0);
+        self.counts.resize(self.values.len() * self.calls);
         if groups.is_complete() || before == self.values.len() {
             return Ok(());
         }
@@ -78,13 +125,11 @@ impl Distinct {
             self.scratch.push(&key);
         }
         let stored = self.table.get_many(&self.scratch).await?;
-        for (counts, stored) in
-            self.counts[before * self.calls..].chunks_mut(self.calls).zip(stored)
-        {
+        for (id, stored) in (before as u32..).zip(stored) {
             let Some(stored) = stored else { continue };
             let mut stored = Reader::new(&stored);
-            for count in counts {
-                *count = stored.int()?;
+            for place in places(id, self.calls) {
+                self.counts.add(place, stored.int()?);
             }
         }
         Ok(())
@@ -99,19 +144,19 @@ impl Distinct {
         accumulator: &mut dyn Accumulator,
     ) -> Result<()> {
         let (mut changed, mut signs) = (Vec::new(), Vec::new());
-        Feed { groups: &self.ids, arguments: &[], weights, mask }.for_each(|_, id, weight| {
-            let count = &mut self.counts[id * self.calls + call];
-            let was_present = *count != 0;
-            if was_present && self.append_only {
-                return;
-            }
-            *count += weight;
-            self.dirty.mark(id as u32);
-            if was_present != (*count != 0) {
-                changed.push(id as u32);
-                signs.push(if was_present { -1 } else { 1 });
-            }
-        });
+        Feed { groups: &self.ids, arguments: &[], weights, mask }.for_each(
+            #[inline(always)]
+            |_, id, weight| {
+                let (before, after) = self.counts.add(id * self.calls + call, weight);
+                if before != after {
+                    self.dirty.mark(id as u32);
+                }
+                if (before == 0) != (after == 0) {
+                    changed.push(id as u32);
+                    signs.push(if after == 0 { -1 } else { 1 });
+                }
+            },
+        );
         let groups: Vec<u32> = changed.iter().map(|id| self.values.scope(*id)).collect();
         // The key, and not the row, so that a value leaves in the form in which it came.
         let mut keys: Vec<&[u8]> = changed.iter().map(|id| self.values.key(*id)).collect();
@@ -121,13 +166,17 @@ impl Distinct {
 
     pub(super) fn store(&mut self, groups: &Groups, epoch: Epoch) {
         let (mut writes, mut key) = (WriteBatch::default(), Vec::new());
-        for id in self.dirty.take() {
+        let dirty = self.dirty.take();
+        for (step, &id) in dirty.iter().enumerate() {
+            if let Some(ahead) = dirty.get(step + LOOK_AHEAD) {
+                self.values.prefetch(*ahead);
+            }
             if groups.is_closed(self.values.scope(id)) {
                 continue;
             }
             self.storage_key(id, groups, &mut key);
             if self.is_live(id) {
-                writes.put_with(&key, |out| self.counts(id).iter().for_each(|n| put_int(out, *n)));
+                writes.put_with(&key, |out| self.counts(id).for_each(|n| put_int(out, n)));
             } else {
                 writes.delete(&key);
                 self.garbage += 1;
@@ -143,22 +192,22 @@ impl Distinct {
     pub(super) fn compact(&mut self, new_id: impl Fn(u32) -> Option<u32>) {
         let stays = |id: &u32| new_id(self.values.scope(*id)).is_some() && self.is_live(*id);
         let kept: Vec<u32> = (0..self.values.len() as u32).filter(stays).collect();
-        self.counts = kept.iter().flat_map(|id| self.counts(*id)).copied().collect();
+        self.counts.retain(kept.iter().flat_map(|id| places(*id, self.calls)));
         self.values = self.values.retained(&kept, |group| new_id(group).unwrap_or(group));
         self.dirty = Dirty::default();
         self.garbage = 0;
     }
 
     pub(super) fn memory_bytes(&self) -> usize {
-        self.values.memory_bytes() + vec_bytes(&self.counts)
+        self.values.memory_bytes() + self.counts.memory_bytes()
     }
 
-    fn counts(&self, id: u32) -> &[i64] {
-        &self.counts[id as usize * self.calls..][..self.calls]
+    fn counts(&self, id: u32) -> impl Iterator<Item = i64> {
+        places(id, self.calls).map(|place| self.counts.get(place))
     }
 
     fn is_live(&self, id: u32) -> bool {
-        self.counts(id).iter().any(|count| *count != 0)
+        self.counts(id).any(|count| count != 0)
     }
 
     fn storage_key(&self, id: u32, groups: &Groups, out: &mut Vec<u8>) {
@@ -166,4 +215,9 @@ impl Distinct {
         out.extend_from_slice(&self.tag);
         out.extend_from_slice(self.values.key(id));
     }
+}
+
+/// Where a value's counts are.
+fn places(id: u32, calls: usize) -> Range<usize> {
+    id as usize * calls..(id as usize + 1) * calls
 }

@@ -2,13 +2,15 @@
 
 use noetl_codec::{RowCodec, Rows};
 use noetl_core::Result;
-use noetl_state::StateTable;
+use noetl_state::{StateTable, prefetch};
 use noetl_stream::{Change, OperatorContext};
 
 use super::{LEFT, output::Shape};
 use crate::{
     ordinal::{is_timestamp, times},
-    state::{Arena, Dirty, Expiry, KeyTable, Span, renumbering, vec_bytes, worth_compacting},
+    state::{
+        Arena, Dirty, Expiry, KeyTable, LOOK_AHEAD, Span, renumbering, vec_bytes, worth_compacting,
+    },
 };
 
 const END: u32 = u32::MAX;
@@ -106,6 +108,18 @@ impl Entries {
         }
     }
 
+    /// Asks the processor for where a far appended row is, and for the bytes of a near one.
+    #[inline]
+    pub(super) fn prefetch(&self, far: Option<u32>, near: Option<u32>) {
+        let Contents::Appended(arena, spans) = &self.contents else { return };
+        if let Some(far) = far {
+            prefetch(&spans[far as usize]);
+        }
+        if let Some(near) = near {
+            arena.prefetch(spans[near as usize].0);
+        }
+    }
+
     pub(super) fn time(&self, entry: u32) -> i64 {
         self.times.get(entry as usize).copied().unwrap_or(i64::MAX)
     }
@@ -197,6 +211,16 @@ impl Side {
         (before == 0 || before + matches == 0).then_some((entry, before))
     }
 
+    /// Asks the processor for a far key's list, and for the first entry of a near one's.
+    #[inline]
+    pub(super) fn prefetch_lists(&self, far: Option<&u32>, near: Option<&u32>) {
+        if let Some(far) = far {
+            prefetch(&self.lists[*far as usize]);
+        }
+        let head = near.map_or(END, |near| self.lists[*near as usize].head);
+        self.rows.entries.get(head as usize).into_iter().for_each(prefetch);
+    }
+
     #[inline]
     pub(super) fn first(&mut self, key: u32) -> Option<u32> {
         let first = self.live_from(self.lists[key as usize].head);
@@ -245,6 +269,7 @@ impl Side {
         self.scratch = encoded;
         let appended = self.rows.are_appended();
         for (row, (entry, key)) in ids.into_iter().zip(keys.iter().copied()).enumerate() {
+            self.prefetch_lists(keys.get(row + 2 * LOOK_AHEAD), None);
             if entry as usize == self.rows.entries.len() {
                 let stored = (appended || self.lists[key as usize].loaded).then_some(false);
                 self.push_entry(stored, times.as_ref().map_or(0, |times| times[row]));

@@ -11,11 +11,13 @@ use noetl_state::WriteBatch;
 use noetl_stream::Frontier;
 
 use super::side::Side;
-use crate::state::{Groups, Reader, SCAN_ENTRIES, put_bytes, put_int};
+use crate::state::{Groups, LOOK_AHEAD, Reader, SCAN_ENTRIES, put_bytes, put_int};
 
 const PACK_BYTES: usize = if cfg!(test) { 16 } else { 32 << 10 };
 /// Packs are large, so a scan takes few at a time.
 const SCAN_PACKS: usize = 64;
+/// How many keys' new rows are gathered, then packed. Few enough to stay in the processor's cache.
+const STORED_KEYS: usize = 512;
 const VNODE_BYTES: usize = 2;
 
 #[derive(Default)]
@@ -25,6 +27,8 @@ struct Writes {
     key: Vec<u8>,
     /// How much of `key` is the join key.
     prefix: usize,
+    /// The key as it is listed under its time.
+    listed: Vec<u8>,
 }
 
 impl Writes {
@@ -39,11 +43,14 @@ impl Writes {
             return;
         }
         let (vnode, rest) = self.key.split_at(VNODE_BYTES);
-        let key = [vnode, &time_prefix(side, time), rest].concat();
-        if count == 0 {
-            return self.index.delete(&key);
+        self.listed.clear();
+        for part in [vnode, &time_prefix(side, time), rest] {
+            self.listed.extend_from_slice(part);
         }
-        self.index.put_with(&key, |out| {
+        if count == 0 {
+            return self.index.delete(&self.listed);
+        }
+        self.index.put_with(&self.listed, |out| {
             [count, self.prefix as i64].into_iter().for_each(|n| put_int(out, n))
         });
     }
@@ -104,10 +111,10 @@ impl Side {
         }
         let mut writes = Writes::default();
         if self.rows.are_appended() {
-            let mut pack = Vec::new();
-            for key in self.keys_with_new_rows() {
-                writes.start(keys, key);
-                self.store_appended(key, barrier.epoch, &mut pack, &mut writes);
+            let new_keys = self.keys_with_new_rows();
+            for new_keys in new_keys.chunks(STORED_KEYS) {
+                let entries = self.take_new_entries(new_keys);
+                self.store_appended(keys, &entries, barrier.epoch, &mut writes);
             }
         } else {
             let dirty = self.dirty.take().into_iter().map(|entry| (self.rows.key(entry), entry));
@@ -198,27 +205,47 @@ impl Side {
         writes.index(self.number, time, count);
     }
 
-    fn store_appended(&mut self, key: u32, epoch: Epoch, pack: &mut Vec<u8>, writes: &mut Writes) {
-        let (mut part, mut latest, mut total) = (0, i64::MIN, 0);
-        let mut next = self.first(key);
-        while let Some(entry) = next {
-            next = self
-                .next(entry)
-                .filter(|next| self.rows.entries[*next as usize].stored == Some(false));
-            let time = self.rows.time(entry);
-            self.rows.entries[entry as usize].stored = Some(true);
-            put_int(pack, self.count(entry));
-            put_bytes(pack, self.rows.bytes(entry));
-            (latest, total) = (latest.max(time), total + self.count(entry));
-            if pack.len() >= PACK_BYTES || next.is_none() {
-                writes.key.truncate(writes.prefix);
+    /// The entries of these keys that storage does not have, each beside its key.
+    fn take_new_entries(&mut self, keys: &[u32]) -> Vec<(u32, u32)> {
+        let mut entries = Vec::new();
+        for (step, &key) in keys.iter().enumerate() {
+            self.prefetch_lists(keys.get(step + 2 * LOOK_AHEAD), keys.get(step + LOOK_AHEAD));
+            let mut next = self.first(key);
+            while let Some(entry) = next {
+                self.rows.entries[entry as usize].stored = Some(true);
+                entries.push((key, entry));
+                next = self
+                    .next(entry)
+                    .filter(|next| self.rows.entries[*next as usize].stored == Some(false));
+            }
+        }
+        entries
+    }
+
+    fn store_appended(
+        &self,
+        keys: &Groups,
+        entries: &[(u32, u32)],
+        epoch: Epoch,
+        writes: &mut Writes,
+    ) {
+        let (mut pack, mut part, mut latest, mut total) = (Vec::new(), 0, i64::MIN, 0);
+        for (step, &(key, entry)) in entries.iter().enumerate() {
+            let ahead = |steps| entries.get(step + steps).map(|(_, entry)| *entry);
+            self.rows.prefetch(ahead(2 * LOOK_AHEAD), ahead(LOOK_AHEAD));
+            put_int(&mut pack, self.count(entry));
+            put_bytes(&mut pack, self.rows.bytes(entry));
+            (latest, total) = (latest.max(self.rows.time(entry)), total + self.count(entry));
+            let key_goes_on = entries.get(step + 1).is_some_and(|(next, _)| *next == key);
+            if pack.len() >= PACK_BYTES || !key_goes_on {
+                writes.start(keys, key);
                 [epoch as i64, part].into_iter().for_each(|n| put_int(&mut writes.key, n));
                 writes.rows.put_with(&writes.key, |out| {
                     put_int(out, latest);
-                    out.append(pack);
+                    out.append(&mut pack);
                 });
                 writes.index(self.number, latest, total);
-                (part, latest, total) = (part + 1, i64::MIN, 0);
+                (part, latest, total) = (if key_goes_on { part + 1 } else { 0 }, i64::MIN, 0);
             }
         }
     }

@@ -1,5 +1,10 @@
 //! Byte strings in pages that never move, freed all together.
 
+use noetl_state::prefetch;
+
+const LINE_BYTES: usize = 64;
+/// The processor fetches the rest of a longer string by itself.
+const PREFETCHED_LINES: usize = 4;
 const FIRST_PAGE_BYTES: usize = 1 << 10;
 const PAGE_BYTES: usize = 1 << 20;
 
@@ -46,6 +51,14 @@ impl Arena {
     #[inline]
     pub(crate) fn get(&self, span: Span) -> &[u8] {
         &self.pages[span.page as usize][span.start as usize..][..span.len as usize]
+    }
+
+    /// Starts to bring the first of the bytes into the processor's cache.
+    #[inline]
+    pub(crate) fn prefetch(&self, span: Span) {
+        if span.len > 0 {
+            self.get(span).iter().step_by(LINE_BYTES).take(PREFETCHED_LINES).for_each(prefetch);
+        }
     }
 
     pub(crate) fn memory_bytes(&self) -> usize {

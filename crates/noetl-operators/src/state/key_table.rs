@@ -60,6 +60,12 @@ impl KeyTable {
         self.long_keys.get(Span { page, start, len: entry.len })
     }
 
+    #[inline]
+    pub(crate) fn prefetch(&self, id: u32) {
+        noetl_state::prefetch(&self.entries[id as usize]);
+    }
+
+    #[inline]
     pub(crate) fn scope(&self, id: u32) -> u32 {
         self.entries[id as usize].scope
     }

@@ -21,6 +21,9 @@ pub(crate) use wire::{Reader, put_bytes, put_int, put_wide};
 /// How many entries one step of a scan reads.
 pub(crate) const SCAN_ENTRIES: usize = 4096;
 
+/// How many items ahead a loop over scattered state asks the processor for.
+pub(crate) const LOOK_AHEAD: usize = 8;
+
 /// The ids that have changed since the last barrier, in the order of their first change.
 #[derive(Default)]
 pub(crate) struct Dirty {

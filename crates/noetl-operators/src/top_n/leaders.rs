@@ -6,15 +6,15 @@
 use async_trait::async_trait;
 use noetl_core::Result;
 use noetl_proto::Barrier;
-use noetl_state::{StateTable, WriteBatch};
+use noetl_state::{StateTable, WriteBatch, prefetch};
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
 
 use super::ranks::Ranks;
 use crate::{
     input_types,
     state::{
-        Arena, Dirty, Groups, Outbox, Reader, SortedRows, Span, order_of, put_bytes, row_of,
-        vec_bytes, worth_compacting,
+        Arena, Dirty, Groups, LOOK_AHEAD, Outbox, Reader, SortedRows, Span, order_of, put_bytes,
+        row_of, vec_bytes, worth_compacting,
     },
 };
 
@@ -56,6 +56,16 @@ impl Places {
     #[inline]
     fn last(&self, group: u32) -> Option<&[u8]> {
         self.of(group).last().filter(|span| span.len() > 0).map(|span| self.entries.get(*span))
+    }
+
+    /// Asks the processor for the places of a far group, and for some entries of a near one.
+    #[inline]
+    fn prefetch(&self, far: Option<&u32>, near: Option<&u32>, entries: usize) {
+        if let Some(far) = far {
+            prefetch(&self.of(*far)[0]);
+        }
+        let spans = near.map_or(&[][..], |near| self.of(*near));
+        spans.iter().rev().take(entries).for_each(|span| self.entries.prefetch(*span));
     }
 
     /// The entry is less than `last`.
@@ -139,9 +149,13 @@ impl Operator for Leaders {
         let mut rows = self.codec.encode(&change.columns, change.rows)?;
         // Starting from the better end, as with the latest rows of a log, fewer take a place.
         let backwards = change.rows > 1 && rows.order(change.rows - 1) < rows.order(0);
-        for step in 0..change.rows {
+        if backwards {
+            self.ids.reverse();
+        }
+        for (step, &group) in self.ids.iter().enumerate() {
             let row = if backwards { change.rows - 1 - step } else { step };
-            let group = self.ids[row];
+            let ahead = |steps| self.ids.get(step + steps);
+            places.prefetch(ahead(2 * LOOK_AHEAD), ahead(LOOK_AHEAD), 1);
             if places.last(group).is_some_and(|last| rows.order(row) > order_of(last)) {
                 continue;
             }
@@ -170,7 +184,9 @@ impl Operator for Leaders {
         let (mut changes, mut writes, mut key) =
             (Outbox::default(), WriteBatch::default(), Vec::new());
         let decode = |rows: &mut [&[u8]]| self.codec.row_codec.decode(rows);
-        for (group, old) in dirty.into_iter().zip(previous.chunks(self.places.per_group)) {
+        for (step, old) in previous.chunks(self.places.per_group).enumerate() {
+            let (group, ahead) = (dirty[step], |steps| dirty.get(step + steps));
+            self.places.prefetch(ahead(LOOK_AHEAD), ahead(LOOK_AHEAD / 2), old.len());
             let new = self.places.of(group);
             self.compare(old, new, &mut changes);
             if self.groups.is_closed(group) {

@@ -69,7 +69,7 @@ async fn reads_match_a_map_through_commits_merges_and_crashes() {
                 0..6 => write(&rig, &mut model, &mut random),
                 6..9 => {
                     rig.commit().await;
-                    assert_eq!(rig.state.buffered_bytes(), 0);
+                    assert!(rig.state.buffered_bytes() == 0 || !held.is_empty(), "seed {seed}");
                     committed = model.clone();
                 }
                 9 if !rig.runs.is_empty() => {
@@ -88,5 +88,7 @@ async fn reads_match_a_map_through_commits_merges_and_crashes() {
         for (cursor, then) in held {
             assert!(read_all(cursor, 64).await.unwrap() == then, "seed {seed}: an old cursor");
         }
+        rig.commit().await;
+        assert_eq!(rig.state.buffered_bytes(), 0, "seed {seed}");
     }
 }
