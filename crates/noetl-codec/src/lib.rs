@@ -19,6 +19,9 @@ pub use encode::Encoder;
 pub use rows::Rows;
 pub use vnode::vnodes;
 
+/// Every stored key starts with its vnode, big-endian.
+pub const VNODE_BYTES: usize = size_of::<Vnode>();
+
 /// Whether values are written to be compared, or to be read back exactly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Form {

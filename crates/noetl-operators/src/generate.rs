@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::TimestampMicrosecondArray;
 use async_trait::async_trait;
-use noetl_core::{Error, Result};
+use noetl_core::Result;
 use noetl_proto::Barrier;
 use noetl_state::{StateTable, WriteBatch};
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
@@ -30,10 +30,6 @@ impl Values {
 
 #[async_trait]
 impl Operator for Values {
-    async fn change(&mut self, _: usize, _: Change, _: &mut dyn Output) -> Result<()> {
-        Err(Error::internal("VALUES has no input"))
-    }
-
     async fn barrier(
         &mut self,
         at: &Barrier,
@@ -74,10 +70,6 @@ impl Now {
 
 #[async_trait]
 impl Operator for Now {
-    async fn change(&mut self, _: usize, _: Change, _: &mut dyn Output) -> Result<()> {
-        Err(Error::internal("now() has no input"))
-    }
-
     async fn barrier(
         &mut self,
         at: &Barrier,

@@ -6,6 +6,7 @@
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use bytes::Bytes;
+use futures::future::try_join_all;
 use noetl_codec::Rows;
 use noetl_core::Result;
 
@@ -41,6 +42,19 @@ pub struct Cursor {
 impl Cursor {
     pub(crate) fn new(view: View, from: &[u8], below: Option<&[u8]>) -> Self {
         Self { view, from: from.to_vec(), below: below.map(<[u8]>::to_vec), merger: None }
+    }
+
+    /// Reads the first blocks of several new cursors at once, so that their waits overlap.
+    pub async fn start_all(cursors: &mut [Self]) -> Result<()> {
+        let starts = cursors.iter_mut().map(|cursor| async move {
+            let Self { view, from, below, merger } = cursor;
+            let merger = merger.insert(Merger::open(view, from, below.as_deref()).await?);
+            while merger.sources.last().is_some_and(|next| next.unread.is_empty()) {
+                merger.load(&view.snapshot, from, below.as_deref()).await?;
+            }
+            Ok(())
+        });
+        try_join_all(starts).await.map(drop)
     }
 
     /// At least one entry, or `None` at the end. It may return fewer than asked for before then.

@@ -20,7 +20,6 @@ mod tests;
 
 pub use batch::{Address, EntryLog, WriteBatch, prefetch};
 pub use cursor::{Cursor, Entries};
-pub use noetl_codec::Rows;
 pub use pipeline::PipelineState;
 pub use run::{RUN_FOLDER, parse_run_path, run_path};
 pub use store::{Snapshot, StateStore};

@@ -5,6 +5,7 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
+use noetl_codec::VNODE_BYTES;
 use noetl_core::Epoch;
 
 use crate::{Address, Entry, EntryLog, WriteBatch};
@@ -13,7 +14,6 @@ use crate::{Address, Entry, EntryLog, WriteBatch};
 const PREFETCH_DISTANCE: usize = 12;
 /// Below this many entries, counting them by vnode costs more than it saves.
 const COUNTING_SORT_ENTRIES: usize = 1024;
-const VNODE_BYTES: usize = 2;
 const DIGIT_BYTES: usize = 7;
 const ADDRESS_BITS: u32 = 48;
 const SUPERSEDED: u64 = u64::MAX;

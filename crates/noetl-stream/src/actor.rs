@@ -45,7 +45,7 @@ pub(crate) struct Actor {
     signals: Signals,
     state: PipelineState,
     memory: MemoryShare,
-    /// Where the next look for work starts, so that no inlet or source starves.
+    /// Where the next look for work starts, so that no inlet starves.
     turn: usize,
     started: bool,
     produced_in_epoch: bool,

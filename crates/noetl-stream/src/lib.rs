@@ -18,6 +18,6 @@ pub use change::{BATCH_ROWS, Change};
 pub use dataflow::{Alarm, Dataflow, DataflowOptions};
 pub use exchange::Message;
 pub use memory::MemoryBudget;
-pub use operator::{Frontier, Operator, OperatorContext, Output, closed_below};
+pub use operator::{Frontier, Operator, OperatorContext, Output};
 pub use signals::Signals;
 pub use wiring::RemoteEdges;

@@ -49,14 +49,29 @@ impl MemoryShare {
         self.budget.used_bytes() + buffered_bytes > self.budget.limit_bytes
     }
 
-    /// Small state stays: evicting it would free little and cost reads.
+    /// Small state stays, as evicting it would free little and cost reads, until there is so much
+    /// of it that it fills the budget.
     pub(crate) fn is_worth_evicting(&self, operator_bytes: usize) -> bool {
-        operator_bytes > self.budget.limit_bytes / 1024
+        operator_bytes > self.budget.limit_bytes / 1024 || self.is_spent(0)
     }
 }
 
 impl Drop for MemoryShare {
     fn drop(&mut self) {
         self.set(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn small_state_is_evicted_once_it_fills_the_budget() {
+        let mut share = MemoryBudget::new(1 << 20).share();
+        share.set(900_000);
+        assert!(share.is_worth_evicting(2000) && !share.is_worth_evicting(500));
+        share.set(3000 * 500);
+        assert!(share.is_worth_evicting(500));
     }
 }

@@ -11,7 +11,7 @@ use std::{
 
 use async_trait::async_trait;
 use noetl_core::{Error, Result, Vnode, table_id};
-use noetl_proto::{Barrier, Column, Node, TimeBound};
+use noetl_proto::{Barrier, Column, Node};
 use noetl_state::{PipelineState, StateTable};
 
 use crate::{Change, Signals};
@@ -123,10 +123,4 @@ impl OperatorContext {
     pub fn table(&self, slot: u8) -> StateTable {
         self.state.table(table_id(self.node.id, slot))
     }
-}
-
-/// The value, in microseconds, below which a bounded column is closed as of this barrier.
-pub fn closed_below(bound: &TimeBound, barrier: &Barrier) -> Option<i64> {
-    let least = bound.watermark_nodes.iter().map(|node| barrier.watermarks.get(node)).min()??;
-    Some(least.saturating_sub(bound.lag_micros))
 }

@@ -11,7 +11,7 @@ use arrow::{
 use noetl_core::{Error, Result};
 
 /// Arrow's offsets are 32 bits.
-const MAX_BATCH_ELEMENTS: usize = i32::MAX as usize;
+const MAX_BATCH_BYTES: usize = i32::MAX as usize;
 
 /// One result for each list of rows: an array for one argument, and a string for two.
 pub(crate) fn collect_lists<L: Iterator<Item = usize>>(
@@ -46,7 +46,7 @@ fn strings<L: Iterator<Item = usize>>(
             }
             joined.extend_from_slice(texts.value(row));
             any = true;
-            if results.values_slice().len() + joined.len() > MAX_BATCH_ELEMENTS {
+            if results.values_slice().len() + joined.len() > MAX_BATCH_BYTES {
                 return Err(too_long());
             }
         }
@@ -63,11 +63,13 @@ fn arrays<L: Iterator<Item = usize>>(
     lists: impl Iterator<Item = L>,
 ) -> Result<ArrayRef> {
     let (mut elements, mut lengths) = (Vec::new(), Vec::new());
+    let element_bytes = size_of::<u32>() + values.data_type().primitive_width().unwrap_or(8);
+    let max_elements = MAX_BATCH_BYTES / element_bytes;
     for rows in lists {
         let before = elements.len();
         elements.extend(rows.map(|row| row as u32));
         lengths.push(elements.len() - before);
-        if elements.len() > MAX_BATCH_ELEMENTS {
+        if elements.len() > max_elements {
             return Err(too_long());
         }
     }

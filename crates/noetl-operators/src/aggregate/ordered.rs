@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 
 use crate::{
     accumulator::{Accumulator, ExtremeCodec, Failures, Feed, collect_lists, decode_optional},
-    state::{Bags, Groups, Reader, SortedRows, put_bytes, retain, row_of, vec_bytes},
+    state::{Bags, Groups, Reader, Run, SortedRows, put_bytes, retain, row_of, vec_bytes},
 };
 
 const LOADED_EXTREMES: usize = if cfg!(test) { 2 } else { 64 };
@@ -85,14 +85,16 @@ impl Ordered {
             }
             return Ok(());
         }
-        for (group, run) in deltas.runs() {
-            if self.bags.get(group).total() == 0 {
-                let least = &self.results[group as usize][..];
-                if run.iter().all(|(value, weight)| weight > 0 || value != least) {
-                    continue;
-                }
-                self.bags.load(groups, group, LOADED_EXTREMES).await?;
-            }
+        let may_change = |(group, run): &(u32, Run<'_>)| {
+            let least = &self.results[*group as usize][..];
+            self.bags.get(*group).total() != 0
+                || run.iter().any(|(value, weight)| weight <= 0 && value == least)
+        };
+        let changed: Vec<u32> = deltas.runs().filter(may_change).map(|(group, _)| group).collect();
+        let emptied: Vec<u32> =
+            changed.iter().copied().filter(|group| self.bags.get(*group).total() == 0).collect();
+        self.bags.load(groups, &emptied, LOADED_EXTREMES).await?;
+        for group in changed {
             let least = self.bags.get(group).iter().next().map_or(&[][..], |(value, _)| value);
             set(&mut self.results[group as usize], least, &mut self.result_bytes);
         }
@@ -101,9 +103,7 @@ impl Ordered {
 
     async fn settle_lists(&mut self, groups: &Groups, changed: &[u32]) -> Result<()> {
         let Kind::List(list) = &self.kind else { return Ok(()) };
-        for group in changed {
-            self.bags.load(groups, *group, usize::MAX).await?;
-        }
+        self.bags.load(groups, changed, usize::MAX).await?;
         let (mut rows, mut counts, mut lists) = (Vec::new(), Vec::new(), Vec::new());
         for group in changed {
             let start = rows.len();

@@ -76,7 +76,6 @@ pub(super) struct Side {
     pub(super) probes: usize,
     /// The bytes of the longest row in memory.
     pub(super) widest: usize,
-    scratch: Rows,
 }
 
 impl Entries {
@@ -156,7 +155,6 @@ impl Side {
             garbage: 0,
             probes: 0,
             widest: 0,
-            scratch: Rows::default(),
         }
     }
 
@@ -255,7 +253,7 @@ impl Side {
 
     pub(super) fn insert(&mut self, change: &Change, keys: &[u32], degrees: &[i64]) -> Result<()> {
         let times = self.expiry.as_ref().map(|(_, place)| times(&change.columns[*place]));
-        let mut encoded = std::mem::take(&mut self.scratch);
+        let mut encoded = Rows::default();
         self.codec.encode(&change.columns, change.rows, &mut encoded)?;
         let mut ids = Vec::new();
         match &mut self.rows.contents {
@@ -266,7 +264,6 @@ impl Side {
             }
         }
         self.widest = encoded.iter().map(<[u8]>::len).fold(self.widest, usize::max);
-        self.scratch = encoded;
         let appended = self.rows.are_appended();
         for (row, (entry, key)) in ids.into_iter().zip(keys.iter().copied()).enumerate() {
             self.prefetch_lists(keys.get(row + 2 * LOOK_AHEAD), None);

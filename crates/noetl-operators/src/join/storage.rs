@@ -4,21 +4,20 @@
 //! - Appended rows are packed, as `key | epoch | part` → latest time, then each count and row.
 //! - What will expire is listed as `vnode | side | time | the rest of its key` → count, key length.
 
-use noetl_codec::Rows;
+use noetl_codec::{Rows, VNODE_BYTES};
 use noetl_core::{Epoch, Result};
 use noetl_proto::Barrier;
-use noetl_state::WriteBatch;
+use noetl_state::{Cursor, WriteBatch};
 use noetl_stream::Frontier;
 
 use super::side::Side;
-use crate::state::{Groups, LOOK_AHEAD, Reader, SCAN_ENTRIES, put_bytes, put_int};
+use crate::state::{CONCURRENT_SCANS, Groups, LOOK_AHEAD, Reader, SCAN_ENTRIES, put_bytes, put_int};
 
 const PACK_BYTES: usize = if cfg!(test) { 16 } else { 32 << 10 };
 /// Packs are large, so a scan takes few at a time.
 const SCAN_PACKS: usize = 64;
 /// How many keys' new rows are gathered, then packed. Few enough to stay in the processor's cache.
-const STORED_KEYS: usize = 512;
-const VNODE_BYTES: usize = 2;
+const STORED_KEYS: usize = if cfg!(test) { 3 } else { 512 };
 
 #[derive(Default)]
 struct Writes {
@@ -65,38 +64,47 @@ fn time_prefix(side: u8, time: i64) -> [u8; 9] {
 impl Side {
     /// Brings all the rows of these keys into memory.
     pub(super) async fn load(&mut self, keys: &Groups, wanted: &[u32]) -> Result<()> {
-        let mut prefix = Vec::new();
+        let mut cold = Vec::new();
         for &key in wanted {
             self.probes += usize::from(self.total(key) != 0);
-            if self.lists[key as usize].loaded {
-                continue;
+            if !std::mem::replace(&mut self.lists[key as usize].loaded, true) {
+                cold.push(key);
             }
-            let appended = self.rows.are_appended();
-            let new_rows = if appended { self.detach_new_rows(key) } else { Vec::new() };
-            keys.storage_key(key, &mut prefix);
-            let mut cursor = self.table.scan_prefix(&prefix);
-            while let Some(entries) =
-                cursor.next(if appended { SCAN_PACKS } else { SCAN_ENTRIES }).await?
-            {
-                for (stored_key, value) in entries.keys.iter().zip(entries.values.iter()) {
-                    let mut value = Reader::new(value);
-                    let time = value.int()?;
-                    if !appended {
-                        self.restore(
-                            key,
-                            &stored_key[prefix.len()..],
-                            [value.int()?, value.int()?, time],
-                        );
-                    }
-                    while !value.is_empty() {
-                        let count = value.int()?;
-                        self.restore(key, value.bytes()?, [count, 0, time]);
-                    }
+        }
+        let mut prefix = Vec::new();
+        for cold in cold.chunks(CONCURRENT_SCANS) {
+            let scan = |key: &u32| {
+                keys.storage_key(*key, &mut prefix);
+                (prefix.len(), self.table.scan_prefix(&prefix))
+            };
+            let (prefix_bytes, mut cursors): (Vec<_>, Vec<_>) = cold.iter().map(scan).unzip();
+            Cursor::start_all(&mut cursors).await?;
+            for ((key, prefix_bytes), cursor) in cold.iter().zip(prefix_bytes).zip(cursors) {
+                self.load_key(*key, prefix_bytes, cursor).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn load_key(&mut self, key: u32, prefix_bytes: usize, mut cursor: Cursor) -> Result<()> {
+        let appended = self.rows.are_appended();
+        let new_rows = if appended { self.detach_new_rows(key) } else { Vec::new() };
+        let step = if appended { SCAN_PACKS } else { SCAN_ENTRIES };
+        while let Some(entries) = cursor.next(step).await? {
+            for (stored_key, value) in entries.keys.iter().zip(entries.values.iter()) {
+                let mut value = Reader::new(value);
+                let time = value.int()?;
+                if !appended {
+                    let row = &stored_key[prefix_bytes..];
+                    self.restore(key, row, [value.int()?, value.int()?, time]);
+                }
+                while !value.is_empty() {
+                    let count = value.int()?;
+                    self.restore(key, value.bytes()?, [count, 0, time]);
                 }
             }
-            new_rows.into_iter().for_each(|entry| self.add(key, entry, 0));
-            self.lists[key as usize].loaded = true;
         }
+        new_rows.into_iter().for_each(|entry| self.add(key, entry, 0));
         Ok(())
     }
 
@@ -250,7 +258,8 @@ impl Side {
         }
     }
 
-    /// Deletes the stored rows that this barrier closed, and returns the key, count and rest of the storage key of each entry.
+    /// Deletes the stored rows that this barrier closed. For each entry it returns the key, the
+    /// count and the rest of the storage key.
     pub(super) async fn sweep(
         &self,
         keys: &mut Groups,

@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use noetl_codec::Rows;
 use noetl_core::{Epoch, Result};
-use noetl_state::{StateTable, WriteBatch, prefix_end};
+use noetl_state::{Cursor, StateTable, WriteBatch, prefix_end};
 
-use super::{Arena, Bag, Groups, Reader, SCAN_ENTRIES, Span, put_int, retain, vec_bytes};
+use super::{Arena, Bag, CONCURRENT_SCANS, Groups, Reader, SCAN_ENTRIES, Span, put_int, retain, vec_bytes};
 
 /// Net changes to the counts of entries, sorted by group and entry.
 #[derive(Default)]
@@ -220,24 +220,45 @@ impl Bags {
         Ok(())
     }
 
-    /// Brings the next `wanted` stored entries of a bag into memory, or as many as there are.
-    pub(crate) async fn load(
+    /// Brings the next `wanted` stored entries of each bag into memory, or as many as there are.
+    pub(crate) async fn load(&mut self, groups: &Groups, ids: &[u32], wanted: usize) -> Result<()> {
+        let mut prefix = Vec::new();
+        for ids in ids.chunks(CONCURRENT_SCANS) {
+            let scan = |&group: &u32| {
+                let horizon = self.get(group).horizon()?;
+                self.prefix(groups, group, &mut prefix);
+                let (from, below) = ([&prefix, horizon].concat(), prefix_end(&prefix));
+                Some(((group, prefix.len()), self.table.scan(&from, below.as_deref())))
+            };
+            let (cold, mut cursors): (Vec<_>, Vec<_>) = ids.iter().filter_map(scan).unzip();
+            Cursor::start_all(&mut cursors).await?;
+            for ((group, prefix_bytes), cursor) in cold.into_iter().zip(cursors) {
+                self.load_bag(group, prefix_bytes, cursor, wanted).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Forgets a bag whose entries are all stored.
+    pub(crate) fn unload(&mut self, group: u32) {
+        self.bag_bytes -= self.get(group).memory_bytes();
+        self.bags[group as usize] = Bag::unknown_from(&[]);
+        self.bag_bytes += self.get(group).memory_bytes();
+    }
+
+    async fn load_bag(
         &mut self,
-        groups: &Groups,
         group: u32,
+        prefix_bytes: usize,
+        mut cursor: Cursor,
         mut wanted: usize,
     ) -> Result<()> {
-        let Some(horizon) = self.get(group).horizon() else { return Ok(()) };
-        let mut prefix = Vec::new();
-        self.prefix(groups, group, &mut prefix);
-        let mut cursor =
-            self.table.scan(&[&prefix, horizon].concat(), prefix_end(&prefix).as_deref());
         let bag = &mut self.bags[group as usize];
         self.bag_bytes -= bag.memory_bytes();
         let mut horizon = None;
         while let Some(entries) = cursor.next(wanted.min(SCAN_ENTRIES)).await? {
             for (key, value) in entries.keys.iter().zip(entries.values.iter()) {
-                bag.push(&key[prefix.len()..], Reader::new(value).int()?);
+                bag.push(&key[prefix_bytes..], Reader::new(value).int()?);
             }
             wanted = wanted.saturating_sub(entries.keys.len());
             if wanted == 0 {

@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use noetl_core::{Epoch, Result, Vnode};
 use noetl_proto::{Barrier, TimeBound};
 use noetl_state::{StateTable, WriteBatch};
-use noetl_stream::{Frontier, OperatorContext, closed_below};
+use noetl_stream::{Frontier, OperatorContext};
 
 use super::SCAN_ENTRIES;
 
@@ -63,4 +63,10 @@ impl Expiry {
         table.write(epoch, writes);
         Ok(())
     }
+}
+
+/// The value, in microseconds, below which a bounded column is closed as of this barrier.
+fn closed_below(bound: &TimeBound, barrier: &Barrier) -> Option<i64> {
+    let least = bound.watermark_nodes.iter().map(|node| barrier.watermarks.get(node)).min()??;
+    Some(least.saturating_sub(bound.lag_micros))
 }

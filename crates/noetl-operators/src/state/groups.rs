@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use arrow::array::{ArrayRef, Int64Array, UInt32Array};
 use bytes::Bytes;
-use noetl_codec::{KeyCodec, Rows};
+use noetl_codec::{KeyCodec, Rows, VNODE_BYTES};
 use noetl_core::{Epoch, Result, Vnode};
 use noetl_proto::{Barrier, TimeBound};
 use noetl_state::StateTable;
@@ -130,7 +130,7 @@ impl Groups {
     /// The group with this storage key. It is new in memory if the id is the former `len`.
     pub(crate) fn assign_stored(&mut self, storage_key: &[u8]) -> u32 {
         debug_assert!(self.expiry.is_none());
-        let id = self.keys.intern(&storage_key[2..], 0);
+        let id = self.keys.intern(&storage_key[VNODE_BYTES..], 0);
         self.vnodes.resize(self.len(), Vnode::from_be_bytes([storage_key[0], storage_key[1]]));
         id
     }

@@ -6,6 +6,7 @@ mod bags;
 mod expiry;
 mod groups;
 mod key_table;
+mod outbox;
 mod sorted_rows;
 mod wire;
 
@@ -15,12 +16,14 @@ pub(crate) use bags::{Bags, Deltas, Run};
 pub(crate) use expiry::Expiry;
 pub(crate) use groups::Groups;
 pub(crate) use key_table::KeyTable;
-pub(crate) use sorted_rows::{Outbox, SortedRows, order_of, row_of};
+pub(crate) use outbox::Outbox;
+pub(crate) use sorted_rows::{ SortedRows, order_of, row_of};
 pub(crate) use wire::{Reader, put_bytes, put_int, put_wide};
 
 /// How many entries one step of a scan reads.
 pub(crate) const SCAN_ENTRIES: usize = 4096;
-
+/// How many groups' scans start at once.
+pub(crate) const CONCURRENT_SCANS: usize = if cfg!(test) { 2 } else { 16 };
 /// How many items ahead a loop over scattered state asks the processor for.
 pub(crate) const LOOK_AHEAD: usize = 8;
 

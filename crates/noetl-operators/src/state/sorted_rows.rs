@@ -1,18 +1,12 @@
 //! Rows as entries that sort by an ORDER BY: the sort key, the exact row, and the key's length.
 
-use std::sync::Arc;
-
-use arrow::{
-    array::{ArrayRef, Int64Array},
-    compute::SortOptions,
-};
+use arrow::{array::ArrayRef, compute::SortOptions};
 use noetl_codec::{Encoder, KeyCodec, RowCodec, Rows};
 use noetl_core::Result;
 use noetl_proto::SortKey;
-use noetl_stream::{BATCH_ROWS, Change, Output};
 use noetl_types::Type;
 
-use crate::{batching::BATCH_BYTES, pick};
+use crate::pick;
 
 const LENGTH_BYTES: usize = 4;
 
@@ -87,51 +81,3 @@ impl Encoded<'_> {
     }
 }
 
-type Decode<'a> = dyn Fn(&mut [&[u8]]) -> Result<Vec<ArrayRef>> + Sync + 'a;
-
-/// Encoded rows on their way out.
-#[derive(Default)]
-pub(crate) struct Outbox {
-    rows: Rows,
-    weights: Vec<i64>,
-    /// Empty, or a last column.
-    ranks: Vec<i64>,
-}
-
-impl Outbox {
-    pub(crate) fn len(&self) -> usize {
-        self.weights.len()
-    }
-
-    #[inline]
-    pub(crate) fn push(&mut self, row: &[u8], rank: Option<i64>, weight: i64) {
-        if weight != 0 {
-            self.rows.push(row);
-            self.weights.push(weight);
-            self.ranks.extend(rank);
-        }
-    }
-
-    pub(crate) async fn flush(&mut self, decode: &Decode<'_>, out: &mut dyn Output) -> Result<()> {
-        let mut start = 0;
-        while start < self.len() {
-            let (mut rows, mut bytes) = (Vec::with_capacity(BATCH_ROWS.min(self.len())), 0);
-            while start + rows.len() < self.len() && rows.len() < BATCH_ROWS && bytes < BATCH_BYTES
-            {
-                rows.push(self.rows.get(start + rows.len()));
-                bytes += rows[rows.len() - 1].len();
-            }
-            let range = start..start + rows.len();
-            start = range.end;
-            let mut columns = decode(&mut rows)?;
-            if let Some(ranks) = self.ranks.get(range.clone()) {
-                columns.push(Arc::new(Int64Array::from(ranks.to_vec())));
-            }
-            out.emit(Change::weighted(columns, self.weights[range].to_vec())).await?;
-        }
-        self.rows.clear();
-        self.weights.clear();
-        self.ranks.clear();
-        Ok(())
-    }
-}

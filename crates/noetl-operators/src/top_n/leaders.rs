@@ -1,7 +1,7 @@
 //! Top-N of a few rows that are never retracted, such as the latest row of each key.
 //!
-//! A partition has a fixed number of places, and is stored as one value. A row that takes no place
-//! is not even encoded.
+//! A partition has a fixed number of places, and is stored as `partition` → each entry of
+//! [`SortedRows`] in order, after its length. A row that takes no place is not even encoded.
 
 use async_trait::async_trait;
 use noetl_core::Result;
@@ -18,6 +18,7 @@ use crate::{
     },
 };
 
+/// It decides which layout a view is stored in, so it is part of the plan format.
 pub(super) const MAX_PLACES: i64 = 16;
 
 pub(super) struct Leaders {

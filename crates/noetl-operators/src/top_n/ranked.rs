@@ -1,5 +1,7 @@
 //! Top-N in general. Every row is stored, in order, and only a partition's first rows are loaded.
 //! With no retractions, rows past the last rank can never return, and are dropped.
+//!
+//! It is stored as `partition | entry` → count, where [`SortedRows`] makes the entry.
 
 use async_trait::async_trait;
 use noetl_core::Result;
@@ -100,15 +102,20 @@ impl Operator for Ranked {
         let deltas = self.rows.take_deltas();
         let (mut changes, mut trimmed) = (Outbox::default(), Deltas::default());
         let decode = |rows: &mut [&[u8]]| self.codec.row_codec.decode(rows);
-        for (group, run) in deltas.runs() {
-            let mut more = (self.ranks.end as usize).min(MAX_FIRST_LOAD) + SPARE_ROWS;
-            while !self.compare(group, run, &mut changes, &mut trimmed) {
-                self.rows.load(&self.groups, group, more).await?;
-                more *= 2;
+        let mut waiting: Vec<_> = deltas.runs().collect();
+        let mut more = (self.ranks.end as usize).min(MAX_FIRST_LOAD) + SPARE_ROWS;
+        while !waiting.is_empty() {
+            for (group, run) in std::mem::take(&mut waiting) {
+                if !self.compare(group, run, &mut changes, &mut trimmed) {
+                    waiting.push((group, run));
+                }
+                if changes.len() >= BATCH_ROWS {
+                    changes.flush(&decode, out).await?;
+                }
             }
-            if changes.len() >= BATCH_ROWS {
-                changes.flush(&decode, out).await?;
-            }
+            let short: Vec<u32> = waiting.iter().map(|(group, _)| *group).collect();
+            self.rows.load(&self.groups, &short, more).await?;
+            more *= 2;
         }
         changes.flush(&decode, out).await?;
         self.rows

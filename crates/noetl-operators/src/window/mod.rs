@@ -1,4 +1,5 @@
-//! Window functions. Only the input rows are stored, in order, and a partition loads whole.
+//! Window functions. Only the input rows are stored, as `partition | entry` → count, where
+//! [`SortedRows`] makes the entry. A partition loads whole.
 //!
 //! At a barrier each cluster of changes is widened to a stretch of the rows that it can affect and
 //! the rows that those can see. The calls are computed over that stretch as it was and as it is,
@@ -29,8 +30,11 @@ use crate::{
     accumulator::Failures,
     expression::OnError,
     input_types,
-    state::{Bags, Groups, Outbox, Position, Run, SortedRows, retain, row_of, vec_bytes},
+    state::{Bags, CONCURRENT_SCANS, Groups, Outbox, Position, Run, SortedRows, retain, row_of, vec_bytes},
 };
+
+/// Once a barrier has loaded this much, it drops further partitions as soon as it has used them.
+const KEPT_BYTES_PER_BARRIER: usize = if cfg!(test) { 200 } else { 32 << 20 };
 
 pub(crate) struct Window {
     partition: Vec<u32>,
@@ -160,7 +164,20 @@ impl Window {
         Ok(marks.into_iter().map(|mark| (stretches[mark.stretch].group, mark.checkpoint)).collect())
     }
 
+    /// Adds the stretches around a partition's deltas, and returns how many rows they have.
+    fn widen<'a>(&mut self, group: u32, run: Run<'a>, stretches: &mut Vec<Stretch<'a>>) -> usize {
+        let (bag, before) = (self.rows.get(group), stretches.len());
+        self.reach.stretches(group, bag, run, &mut self.checkpoints[group as usize], stretches);
+        let size = |stretch: &Stretch<'_>| {
+            stretch.deltas.len() + bag.range(stretch.entries.clone()).count()
+        };
+        stretches[before..].iter().map(size).sum()
+    }
+
     async fn emit(&mut self, stretches: &[Stretch<'_>], out: &mut dyn Output) -> Result<()> {
+        if stretches.is_empty() {
+            return Ok(());
+        }
         let mut changes = Outbox::default();
         for (group, checkpoint) in self.compare(stretches, &mut changes)? {
             self.checkpoints[group as usize].push(checkpoint);
@@ -194,29 +211,32 @@ impl Operator for Window {
         out: &mut dyn Output,
     ) -> Result<()> {
         let deltas = self.rows.take_deltas();
+        let runs: Vec<_> = deltas.runs().collect();
         let (mut stretches, mut rows) = (Vec::new(), 0);
-        for (group, run) in deltas.runs() {
-            self.rows.load(&self.groups, group, usize::MAX).await?;
-            let (bag, before) = (self.rows.get(group), stretches.len());
-            self.reach.stretches(
-                group,
-                bag,
-                run,
-                &mut self.checkpoints[group as usize],
-                &mut stretches,
-            );
-            let size = |stretch: &Stretch<'_>| {
-                stretch.deltas.len() + bag.range(stretch.entries.clone()).count()
-            };
-            rows += stretches[before..].iter().map(size).sum::<usize>();
-            if rows >= BATCH_ROWS {
+        let keep_below = self.rows.memory_bytes() + KEPT_BYTES_PER_BARRIER;
+        for runs in runs.chunks(CONCURRENT_SCANS) {
+            let groups = runs.iter().map(|(group, _)| *group);
+            let cold: Vec<u32> =
+                groups.filter(|group| self.rows.get(*group).horizon().is_some()).collect();
+            let is_passing = !cold.is_empty() && self.rows.memory_bytes() > keep_below;
+            self.rows.load(&self.groups, &cold, usize::MAX).await?;
+            for &(group, run) in runs {
+                rows += self.widen(group, run, &mut stretches);
+                if rows >= BATCH_ROWS {
+                    self.emit(&std::mem::take(&mut stretches), out).await?;
+                    rows = 0;
+                }
+            }
+            if is_passing {
                 self.emit(&std::mem::take(&mut stretches), out).await?;
                 rows = 0;
+                for group in cold {
+                    self.rows.unload(group);
+                    self.checkpoints[group as usize] = Vec::new();
+                }
             }
         }
-        if !stretches.is_empty() {
-            self.emit(&stretches, out).await?;
-        }
+        self.emit(&stretches, out).await?;
         self.rows.apply(&deltas, &self.groups, at.epoch).await?;
         if let Some(kept) = self.rows.free(&deltas, &mut self.groups, at.epoch).await? {
             retain(&mut self.checkpoints, &kept);

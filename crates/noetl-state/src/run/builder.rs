@@ -9,7 +9,7 @@ use noetl_proto::{Run, RunTable};
 use prost::Message;
 
 use super::{
-    MAGIC, VERSION, block, filter,
+    BuiltRun, MAGIC, VERSION, block, filter,
     frame::{self, Compressor},
     index::{BOUND_BYTES, BlockPlace, Directory, Index, Section},
 };
@@ -17,24 +17,6 @@ use crate::Entry;
 
 const BLOCK_BYTES: usize = 16 << 10;
 const SECTION_BLOCKS: usize = 64;
-
-pub(crate) struct BuiltRun {
-    pub(crate) run: Run,
-    /// The object's bytes, in pieces.
-    pub(crate) pieces: Vec<Bytes>,
-    /// The frames that the disk cache may keep, each with its pool and its offset.
-    pub(crate) frames: Vec<(Pool, u64, Bytes)>,
-}
-
-impl BuiltRun {
-    /// Leaves the blocks past an allowance out of the disk cache, and takes the others off it.
-    pub(crate) fn limit_cached_blocks(&mut self, allowance_bytes: &mut u64) {
-        self.frames.retain(|(pool, _, frame)| {
-            let cost = if *pool == Pool::Data { frame.len() as u64 } else { 0 };
-            allowance_bytes.checked_sub(cost).map(|left| *allowance_bytes = left).is_some()
-        });
-    }
-}
 
 pub(crate) struct RunBuilder {
     compressor: Compressor,

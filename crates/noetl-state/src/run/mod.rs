@@ -14,17 +14,19 @@ mod filter;
 mod frame;
 mod index;
 mod reader;
+mod upload;
 
 use noetl_proto::{Run, RunId};
 use object_store::path::Path;
 
 pub(crate) use block::Block;
-pub(crate) use builder::{BuiltRun, RunBuilder};
+pub(crate) use builder::RunBuilder;
 pub(crate) use filter::key_hash;
 pub(crate) use index::{Directory, Index};
 #[cfg(test)]
 pub(crate) use reader::disk_key;
 pub(crate) use reader::{Cached, PartId, RunReader, run_of_disk_key};
+pub(crate) use upload::BuiltRun;
 
 /// Where runs are kept in the object store.
 pub const RUN_FOLDER: &str = "state";

@@ -12,16 +12,16 @@ use bytes::Bytes;
 use noetl_cache::{DiskCache, Pool};
 use noetl_core::{Error, ErrorKind, Result};
 use noetl_proto::Run;
-use object_store::{ObjectStoreExt, PutPayload};
+use object_store::ObjectStoreExt;
 use prost::Message;
 
-use super::{Block, BuiltRun, Directory, Index, frame, index::Section, path_of};
+use super::{Block, Directory, Index, frame, index::Section, path_of};
 use crate::store::{ReadCounters, Shared};
 
 /// A run of at most this size is fetched in one request.
-const SMALL_RUN_BYTES: u64 = 64 << 10;
+pub(super) const SMALL_RUN_BYTES: u64 = 64 << 10;
 /// Stands in a [`PartId`] for all of a small run.
-const WHOLE: u64 = u64::MAX;
+pub(super) const WHOLE: u64 = u64::MAX;
 const DISK_KEY_PREFIX: &[u8] = b"run/";
 
 /// A run's lease and sequence, and an offset in it.
@@ -249,29 +249,7 @@ impl RunReader<'_> {
     }
 }
 
-impl BuiltRun {
-    /// Makes the run durable, and offers its parts to the caches.
-    pub(crate) async fn upload(self, store: &Shared) -> Result<Run> {
-        let Self { run, pieces, frames } = self;
-        let path = path_of(&run);
-        let whole = (run.bytes <= SMALL_RUN_BYTES).then(|| Bytes::from(pieces.concat()));
-        let put = store.objects.put(&path, PutPayload::from_iter(pieces)).await;
-        put.map_err(|error| Error::from(error).context(format!("cannot write {path}")))?;
-        if let Some(whole) = whole {
-            store.memory.insert(part_id(&run, WHOLE), Cached::Whole(whole));
-        }
-        if let Some(disk) = &store.disk {
-            for (pool, offset, bytes) in frames {
-                if disk.refills(pool, run.level) {
-                    disk.offer(pool, &disk_key(&run, offset), bytes);
-                }
-            }
-        }
-        Ok(run)
-    }
-}
-
-fn part_id(run: &Run, offset: u64) -> PartId {
+pub(super) fn part_id(run: &Run, offset: u64) -> PartId {
     [run.lease, run.sequence, offset]
 }
 

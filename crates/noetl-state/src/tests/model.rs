@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use noetl_codec::Rows;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
 use super::{Pairs, Rig, keeping, read_all};
-use crate::{PipelineState, Rows, WriteBatch};
+use crate::{Cursor, PipelineState, WriteBatch};
 
 const TABLES: [u64; 3] = [4, 5, 8];
 
@@ -51,9 +52,14 @@ async fn check(rig: &Rig, model: &Model, random: &mut StdRng, seed: u64) {
         assert!(value.as_deref() == stored, "seed {seed}: {key:?}");
     }
     let (from, below, step) = (key(random), key(random), random.random_range(1..200));
-    let range = read_all(table.scan(&from, Some(&below)), step).await.unwrap();
+    let mut cursors = [table.scan(&from, Some(&below)), table.scan_prefix(&from)];
+    if random.random() {
+        Cursor::start_all(&mut cursors).await.unwrap();
+    }
+    let [range, prefixed] = cursors;
+    let range = read_all(range, step).await.unwrap();
     assert!(range == expected(model, id, |key| *from <= *key && *key < *below), "seed {seed}");
-    let prefixed = read_all(table.scan_prefix(&from), step).await.unwrap();
+    let prefixed = read_all(prefixed, step).await.unwrap();
     assert!(prefixed == expected(model, id, |key| key.starts_with(&from)), "seed {seed}");
 }
 

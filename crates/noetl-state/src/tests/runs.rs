@@ -4,13 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use noetl_cache::{DiskCache, Pool};
+use noetl_codec::Rows;
 use noetl_core::{ErrorKind, MB, Settings};
 use noetl_proto::{Merge, Run, Tree};
 use object_store::{ObjectStoreExt, path::Path};
 use rand::{RngCore, SeedableRng, rngs::StdRng};
 
 use super::{Pairs, Rig, keeping, read_all};
-use crate::{Rows, Snapshot, StateStore, WriteBatch, parse_run_path, run::disk_key, run_path};
+use crate::{Snapshot, StateStore, WriteBatch, parse_run_path, run::disk_key, run_path};
 
 /// Ascending keys in vnode 0, shaped as a change log's are, with values that do not compress.
 fn pairs(numbers: impl Iterator<Item = u64>, value_bytes: usize) -> Pairs {

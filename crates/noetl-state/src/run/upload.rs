@@ -1,0 +1,52 @@
+//! A finished run, on its way to the object store and the caches.
+
+use bytes::Bytes;
+use noetl_cache::Pool;
+use noetl_core::{Error, Result};
+use noetl_proto::Run;
+use object_store::{ObjectStoreExt, PutPayload};
+
+use super::{
+    path_of,
+    reader::{Cached, SMALL_RUN_BYTES, WHOLE, disk_key, part_id},
+};
+use crate::store::Shared;
+
+pub(crate) struct BuiltRun {
+    pub(crate) run: Run,
+    /// The object's bytes, in pieces.
+    pub(crate) pieces: Vec<Bytes>,
+    /// The frames that the disk cache may keep, each with its pool and its offset.
+    pub(crate) frames: Vec<(Pool, u64, Bytes)>,
+}
+
+impl BuiltRun {
+    /// Leaves the blocks past an allowance out of the disk cache, and takes the others off it.
+    pub(crate) fn limit_cached_blocks(&mut self, allowance_bytes: &mut u64) {
+        self.frames.retain(|(pool, _, frame)| {
+            let cost = if *pool == Pool::Data { frame.len() as u64 } else { 0 };
+            allowance_bytes.checked_sub(cost).map(|left| *allowance_bytes = left).is_some()
+        });
+    }
+
+    /// Makes the run durable, and offers its parts to the caches.
+    pub(crate) async fn upload(self, store: &Shared) -> Result<Run> {
+        let Self { run, pieces, frames } = self;
+        let path = path_of(&run);
+        let whole = (run.bytes <= SMALL_RUN_BYTES).then(|| Bytes::from(pieces.concat()));
+        let put = store.objects.put(&path, PutPayload::from_iter(pieces)).await;
+        put.map_err(|error| Error::from(error).context(format!("cannot write {path}")))?;
+        if let Some(whole) = whole {
+            store.memory.insert(part_id(&run, WHOLE), Cached::Whole(whole));
+        }
+        if let Some(disk) = &store.disk {
+            for (pool, offset, bytes) in frames {
+                if disk.refills(pool, run.level) {
+                    disk.offer(pool, &disk_key(&run, offset), bytes);
+                }
+            }
+        }
+        Ok(run)
+    }
+}
+
