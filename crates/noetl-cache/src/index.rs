@@ -115,13 +115,6 @@ impl Index {
         }
     }
 
-    pub(crate) fn remove_where(&mut self, is_dead: impl Fn(&[u8]) -> bool) {
-        let dead: Vec<Key> = self.entries.keys().filter(|key| is_dead(key)).cloned().collect();
-        for key in dead {
-            self.remove(&key);
-        }
-    }
-
     /// Forgets a segment, and returns how many entries that evicts.
     pub(crate) fn drop_segment(&mut self, id: SegmentId) -> u64 {
         let evicted = self.residents(id, false);

@@ -148,15 +148,6 @@ impl DiskCache {
         }
     }
 
-    /// Like `forget_prefix`, but tests every key of both pools, under their locks.
-    pub fn forget(&self, is_dead: impl Fn(&[u8]) -> bool) {
-        for pool in [&self.0.meta, &self.0.data] {
-            let mut contents = pool.shared().contents.lock();
-            contents.queued.retain(|key, _| !is_dead(key));
-            contents.index.remove_where(&is_dead);
-        }
-    }
-
     /// Whether the pool wants new runs of this LSM level loaded ahead of use.
     pub fn refills(&self, pool: Pool, level: u32) -> bool {
         level < u8::BITS && self.pool(pool).shared().settings.refill_levels >> level & 1 == 1

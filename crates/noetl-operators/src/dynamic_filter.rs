@@ -137,7 +137,11 @@ impl DynamicFilter {
             let mut cursor = self.rows.table().scan(&from, Some(&below));
             while let Some(entries) = cursor.next(SCAN_ENTRIES).await? {
                 for (key, count) in entries.keys.iter().zip(entries.values.iter()) {
-                    crossed.push(&key[noetl_codec::VNODE_BYTES..], None, sign * Reader::new(count).int()?);
+                    crossed.push(
+                        &key[noetl_codec::VNODE_BYTES..],
+                        None,
+                        sign * Reader::new(count).int()?,
+                    );
                 }
                 self.emit(&mut crossed, BATCH_ROWS, out).await?;
             }

@@ -18,7 +18,7 @@ use quick_cache::{DefaultHashBuilder, OptionsBuilder, Weighter, sync::Cache};
 
 use crate::{
     StateTable,
-    run::{Cached, PartId, RunReader, run_of_disk_key},
+    run::{Cached, PartId, RunReader, disk_prefix},
 };
 
 const TYPICAL_PART_BYTES: u64 = 16 << 10;
@@ -174,7 +174,7 @@ impl Snapshot {
         let Shared { memory, disk, .. } = &*self.0.store.0;
         memory.retain(|part, _| !gone.contains(&[part[0], part[1]]));
         if let Some(disk) = disk {
-            disk.forget(|key| run_of_disk_key(key).is_some_and(|run| gone.contains(&run)));
+            gone.iter().for_each(|run| disk.forget_prefix(&disk_prefix(*run)));
         }
     }
 

@@ -9,12 +9,10 @@
 //! written again, exactly: in the value, or at the end of a multiset's key.
 
 use arrow::array::ArrayRef;
-use noetl_codec::{Encoder, KeyCodec, RowCodec, Rows, integer, vnodes};
+use noetl_codec::{Encoder, KeyCodec, RowCodec, Rows, VNODE_BYTES, integer, vnodes};
 use noetl_core::{Error, Result, Vnode};
 use noetl_proto::{Column, Layout};
 use noetl_stream::{Change, OperatorContext};
-
-pub(crate) const VNODE_BYTES: usize = 2;
 
 /// The read that last returned a row, and where in it. Zero for rows that came another way.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

@@ -36,5 +36,23 @@ fn stored_data_directories_open_and_carry_on() {
         assert_eq!(summary["steps"][3]["rows_out"], 4);
         noetl.cli(&["sql", "UPDATE customers SET name = 'Grace H' WHERE id = 2; FLUSH"]);
         assert_eq!(noetl.sql("SELECT * FROM best"), ["Grace H,13.00"]);
+        assert_views_carry_on(&noetl);
+    }
+}
+
+/// Each change meets stored state of every layout, and the last row makes some of it expire.
+fn assert_views_carry_on(noetl: &Noetl) {
+    noetl.sql(
+        "DELETE FROM layouts.items WHERE id IN (1, 2); INSERT INTO layouts.items VALUES (5, 2, 1, 1);
+         INSERT INTO layouts.log VALUES (1, 5, '2026-01-01 00:00:05'), (2, 9, '2026-01-01 00:00:06'); FLUSH;
+         INSERT INTO layouts.log VALUES (1, 3, '2026-01-01 00:05:00'); FLUSH",
+    );
+    for (query, number) in noetl.read("views.txt").lines().zip(1..) {
+        let [mut stored, mut computed] =
+            [&format!("SELECT * FROM layout{number}"), query].map(|query| noetl.sql(query));
+        stored.sort();
+        computed.sort();
+        assert!(!stored.is_empty(), "{query}");
+        assert_eq!(stored, computed, "{query}");
     }
 }

@@ -11,7 +11,9 @@ use noetl_state::{Cursor, WriteBatch};
 use noetl_stream::Frontier;
 
 use super::side::Side;
-use crate::state::{CONCURRENT_SCANS, Groups, LOOK_AHEAD, Reader, SCAN_ENTRIES, put_bytes, put_int};
+use crate::state::{
+    CONCURRENT_SCANS, Groups, LOOK_AHEAD, Reader, SCAN_ENTRIES, put_bytes, put_int,
+};
 
 const PACK_BYTES: usize = if cfg!(test) { 16 } else { 32 << 10 };
 /// Packs are large, so a scan takes few at a time.

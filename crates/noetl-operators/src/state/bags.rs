@@ -9,7 +9,9 @@ use noetl_codec::Rows;
 use noetl_core::{Epoch, Result};
 use noetl_state::{Cursor, StateTable, WriteBatch, prefix_end};
 
-use super::{Arena, Bag, CONCURRENT_SCANS, Groups, Reader, SCAN_ENTRIES, Span, put_int, retain, vec_bytes};
+use super::{
+    Arena, Bag, CONCURRENT_SCANS, Groups, Reader, SCAN_ENTRIES, Span, put_int, retain, vec_bytes,
+};
 
 /// Net changes to the counts of entries, sorted by group and entry.
 #[derive(Default)]

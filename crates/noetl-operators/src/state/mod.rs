@@ -17,7 +17,7 @@ pub(crate) use expiry::Expiry;
 pub(crate) use groups::Groups;
 pub(crate) use key_table::KeyTable;
 pub(crate) use outbox::Outbox;
-pub(crate) use sorted_rows::{ SortedRows, order_of, row_of};
+pub(crate) use sorted_rows::{SortedRows, order_of, row_of};
 pub(crate) use wire::{Reader, put_bytes, put_int, put_wide};
 
 /// How many entries one step of a scan reads.

@@ -80,4 +80,3 @@ impl Encoded<'_> {
         &self.entry
     }
 }
-

@@ -30,7 +30,10 @@ use crate::{
     accumulator::Failures,
     expression::OnError,
     input_types,
-    state::{Bags, CONCURRENT_SCANS, Groups, Outbox, Position, Run, SortedRows, retain, row_of, vec_bytes},
+    state::{
+        Bags, CONCURRENT_SCANS, Groups, Outbox, Position, Run, SortedRows, retain, row_of,
+        vec_bytes,
+    },
 };
 
 /// Once a barrier has loaded this much, it drops further partitions as soon as it has used them.

@@ -25,7 +25,7 @@ pub(crate) use filter::key_hash;
 pub(crate) use index::{Directory, Index};
 #[cfg(test)]
 pub(crate) use reader::disk_key;
-pub(crate) use reader::{Cached, PartId, RunReader, run_of_disk_key};
+pub(crate) use reader::{Cached, PartId, RunReader, disk_prefix};
 pub(crate) use upload::BuiltRun;
 
 /// Where runs are kept in the object store.

@@ -254,17 +254,12 @@ pub(super) fn part_id(run: &Run, offset: u64) -> PartId {
 }
 
 pub(crate) fn disk_key(run: &Run, offset: u64) -> Vec<u8> {
-    DISK_KEY_PREFIX
-        .iter()
-        .copied()
-        .chain(part_id(run, offset).into_iter().flat_map(u64::to_be_bytes))
-        .collect()
+    let mut key = disk_prefix([run.lease, run.sequence]);
+    key.extend(offset.to_be_bytes());
+    key
 }
 
-/// The lease and sequence of the run that a key of the disk cache belongs to, if to any.
-pub(crate) fn run_of_disk_key(key: &[u8]) -> Option<[u64; 2]> {
-    let [lease, sequence, _] = key.strip_prefix(DISK_KEY_PREFIX)?.as_chunks().0 else {
-        return None;
-    };
-    Some([*lease, *sequence].map(u64::from_be_bytes))
+/// What the disk cache's keys start with for the run of this lease and sequence.
+pub(crate) fn disk_prefix(run: [u64; 2]) -> Vec<u8> {
+    [DISK_KEY_PREFIX, run.map(u64::to_be_bytes).as_flattened()].concat()
 }

@@ -49,4 +49,3 @@ impl BuiltRun {
         Ok(run)
     }
 }
-
