@@ -53,18 +53,17 @@ impl Encoding {
     }
 
     pub(crate) fn start(self, schema: &Schema) -> Result<Encoder> {
-        Ok(self.encoder(Writer::new(self.format, schema)?))
+        Ok(self.encoder(Writer::new(self.format, self.delimiter, schema)?))
     }
 
     /// For rows that go after others in a CSV or NDJSON file.
     pub(crate) fn go_on(self, schema: &Schema) -> Result<Encoder> {
-        Ok(self.encoder(Writer::continuing(self.format, schema)?))
+        Ok(self.encoder(Writer::continuing(self.format, self.delimiter, schema)?))
     }
 
     fn encoder(self, writer: Writer) -> Encoder {
         Encoder {
             writer,
-            delimiter: self.delimiter,
             zip: self.zipped.then(|| GzEncoder::new(Vec::new(), Compression::fast())),
         }
     }
@@ -72,14 +71,13 @@ impl Encoding {
 
 pub(crate) struct Encoder {
     writer: Writer,
-    delimiter: u8,
     zip: Option<GzEncoder<Vec<u8>>>,
 }
 
 impl Encoder {
     /// The next part of the file.
     pub(crate) fn write(&mut self, rows: &RecordBatch) -> Result<Vec<u8>> {
-        let part = delimited(self.writer.write(rows)?, self.delimiter);
+        let part = self.writer.write(rows)?;
         let Some(zip) = &mut self.zip else { return Ok(part) };
         zip.write_all(&part)?;
         Ok(std::mem::take(zip.get_mut()))
@@ -87,7 +85,7 @@ impl Encoder {
 
     /// The last part of the file.
     pub(crate) fn finish(self) -> Result<Vec<u8>> {
-        let part = delimited(self.writer.finish()?, self.delimiter);
+        let part = self.writer.finish()?;
         let Some(mut zip) = self.zip else { return Ok(part) };
         zip.write_all(&part)?;
         Ok(zip.finish()?)
@@ -99,25 +97,4 @@ impl Encoder {
         bytes.extend(self.finish()?);
         Ok(bytes)
     }
-}
-
-/// Whole lines of CSV, with another delimiter. A field with a comma stays quoted, so that a reader
-/// cannot take that for the delimiter.
-fn delimited(csv: Vec<u8>, delimiter: u8) -> Vec<u8> {
-    if delimiter == b',' {
-        return csv;
-    }
-    let (mut out, mut quoted) = (Vec::with_capacity(csv.len()), false);
-    let fields = csv.split_inclusive(|byte| {
-        quoted ^= *byte == b'"';
-        !quoted && b",\n".contains(byte)
-    });
-    for (end, field) in fields.filter_map(<[u8]>::split_last) {
-        let quote = (field.first() != Some(&b'"') && field.contains(&delimiter)).then_some(b'"');
-        out.extend(quote);
-        out.extend_from_slice(field);
-        out.extend(quote);
-        out.push(if *end == b',' { delimiter } else { *end });
-    }
-    out
 }

@@ -310,7 +310,7 @@ fn a_huge_json_integer_is_kept_or_refused_but_never_dropped() {
 }
 
 fn write(format: Format, batches: &[RecordBatch]) -> Vec<u8> {
-    let mut writer = Writer::new(format, &batches[0].schema()).unwrap();
+    let mut writer = Writer::new(format, b',', &batches[0].schema()).unwrap();
     let mut file: Vec<u8> = batches.iter().flat_map(|batch| writer.write(batch).unwrap()).collect();
     file.extend(writer.finish().unwrap());
     file

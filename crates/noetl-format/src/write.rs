@@ -16,23 +16,25 @@ const ROW_GROUP_ROWS: usize = 128 << 10;
 /// Turns batches into the successive parts of one file.
 pub struct Writer {
     format: Format,
+    delimiter: u8,
     parquet: Option<(ArrowWriter<Vec<u8>>, SchemaRef)>,
     pending: Vec<u8>,
     rows: u64,
 }
 
 impl Writer {
-    pub fn new(format: Format, schema: &Schema) -> Result<Self> {
-        let mut writer = Self { format, parquet: None, pending: Vec::new(), rows: 0 };
+    /// Only CSV uses `delimiter`, which is a byte that no number has.
+    pub fn new(format: Format, delimiter: u8, schema: &Schema) -> Result<Self> {
+        let mut writer = Self { format, delimiter, parquet: None, pending: Vec::new(), rows: 0 };
         match format {
             Format::Csv => {
                 for field in schema.fields() {
                     let start = writer.pending.len();
                     writer.pending.extend(field.name().bytes());
-                    quote_field(start, &mut writer.pending);
-                    writer.pending.push(b',');
+                    quote_field(start, delimiter, &mut writer.pending);
+                    writer.pending.push(delimiter);
                 }
-                end_line(&mut writer.pending);
+                end_line(delimiter, &mut writer.pending);
             }
             Format::Json => writer.pending.push(b'['),
             Format::Ndjson => {}
@@ -55,8 +57,8 @@ impl Writer {
     }
 
     /// A writer for rows that follow others in a CSV or NDJSON file.
-    pub fn continuing(format: Format, schema: &Schema) -> Result<Self> {
-        Ok(Self { pending: Vec::new(), ..Self::new(format, schema)? })
+    pub fn continuing(format: Format, delimiter: u8, schema: &Schema) -> Result<Self> {
+        Ok(Self { pending: Vec::new(), ..Self::new(format, delimiter, schema)? })
     }
 
     /// The next part of the file.
@@ -73,7 +75,7 @@ impl Writer {
             }
             out = std::mem::take(parquet.inner_mut());
         } else if self.format == Format::Csv {
-            write_csv(batch, &mut out)?;
+            write_csv(batch, self.delimiter, &mut out)?;
         } else {
             let rows = JsonRows::new(batch)?;
             for row in 0..batch.num_rows() {
@@ -114,7 +116,7 @@ fn column_writers(batch: &RecordBatch) -> Result<Vec<ColumnWriter<'_>>> {
 }
 
 /// NULL is an empty field, and empty text is `""`.
-fn write_csv(batch: &RecordBatch, out: &mut Vec<u8>) -> Result<()> {
+fn write_csv(batch: &RecordBatch, delimiter: u8, out: &mut Vec<u8>) -> Result<()> {
     let writers = column_writers(batch)?;
     for row in 0..batch.num_rows() {
         for (writer, column) in writers.iter().zip(batch.columns()) {
@@ -125,26 +127,28 @@ fn write_csv(batch: &RecordBatch, out: &mut Vec<u8>) -> Result<()> {
                 other => {
                     writer.text(row, out);
                     if !other.is_numeric() {
-                        quote_field(start, out);
+                        quote_field(start, delimiter, out);
                     }
                 }
             }
-            out.push(b',');
+            out.push(delimiter);
         }
-        end_line(out);
+        end_line(delimiter, out);
     }
     Ok(())
 }
 
-fn end_line(out: &mut Vec<u8>) {
-    out.pop_if(|last| *last == b',');
+fn end_line(delimiter: u8, out: &mut Vec<u8>) {
+    out.pop_if(|last| *last == delimiter);
     out.push(b'\n');
 }
 
-/// Puts quotes around the field that starts at `start`, if it needs them.
-fn quote_field(start: usize, out: &mut Vec<u8>) {
+/// Puts quotes around the field that starts at `start`, if it needs them. A comma always does, so
+/// that a reader cannot take it for the delimiter.
+fn quote_field(start: usize, delimiter: u8, out: &mut Vec<u8>) {
     let field = &out[start..];
-    if !field.is_empty() && !field.iter().any(|byte| b",\"\r\n".contains(byte)) {
+    let special = |byte: &u8| *byte == delimiter || matches!(byte, b',' | b'"' | b'\r' | b'\n');
+    if !field.is_empty() && !field.iter().any(special) {
         return;
     }
     let field = out.split_off(start);
