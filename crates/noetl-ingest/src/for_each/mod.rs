@@ -180,13 +180,14 @@ impl ForEach {
             chunks = appended(&old, chunks);
         }
         // The same rows are passed on again in a drain, for a `for_each` further down to see.
-        if emitted.as_ref() == Some(&current) && old == chunks && !self.draining {
-            return Ok(());
+        let same_parent = emitted.as_ref() == Some(&current) && !self.draining;
+        let (gone, added) = if same_parent { difference(&old, &chunks) } else { (&*old, &*chunks) };
+        if let Some(emitted) = emitted.filter(|_| !gone.is_empty()) {
+            out.emit(self.change_of(&key, &emitted, gone)?.negated()).await?;
         }
-        if let Some(emitted) = emitted {
-            out.emit(self.change_of(&key, &emitted, &old)?.negated()).await?;
+        if !added.is_empty() {
+            out.emit(self.change_of(&key, &current, added)?).await?;
         }
-        out.emit(self.change_of(&key, &current, &chunks)?).await?;
         if old != chunks {
             self.store.set_chunks(&key, chunks);
         }
@@ -248,6 +249,12 @@ fn appended(old: &[Chunk], mut new: Vec<Chunk>) -> Vec<Chunk> {
     let start = old.last().map_or(0, |last| last.position + GAP);
     new.iter_mut().for_each(|chunk| chunk.position += start);
     [old, &new].concat()
+}
+
+/// The chunks to retract and those to emit. What both reads start with stays as it is.
+fn difference<'a>(old: &'a [Chunk], new: &'a [Chunk]) -> (&'a [Chunk], &'a [Chunk]) {
+    let shared = old.iter().zip(new).take_while(|(old, new)| old == new).count();
+    (&old[shared..], &new[shared..])
 }
 
 #[async_trait]
@@ -329,5 +336,19 @@ impl Operator for ForEach {
             self.context.signals.request_barrier();
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_incremental_read_emits_only_its_own_chunks() {
+        let read = |data: &'static str| vec![Chunk { data: data.into(), ..Chunk::default() }];
+        let old = appended(&read("a"), read("b"));
+        let new = appended(&old, read("b"));
+        assert_eq!(difference(&old, &new), (&[][..], &new[2..]));
+        assert_eq!(difference(&old, &read("c")), (&old[..], &read("c")[..]));
     }
 }
