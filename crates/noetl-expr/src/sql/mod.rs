@@ -12,6 +12,7 @@ mod bind;
 mod error;
 mod guard;
 mod lower;
+mod offset;
 mod pushdown;
 mod respell;
 mod session;

@@ -102,18 +102,6 @@ fn literal_text(expr: &Expr) -> Option<String> {
     }
 }
 
-/// Whether it is `NULL`, or a cast of that which was rewritten already.
-fn is_null(expr: &Expr) -> bool {
-    match expr {
-        Expr::Value(value) => value.value == Value::Null,
-        Expr::Function(Function { name, args: FunctionArguments::List(list), .. }) => {
-            function_name(name).as_deref() == Some(CAST)
-                && list.args.first().and_then(plain_argument).is_some_and(is_null)
-        }
-        _ => false,
-    }
-}
-
 /// The name without `pg_catalog`, and with `jsonb` for `json`.
 pub(super) fn function_name(name: &ObjectName) -> Option<String> {
     let fold = |part: &ObjectNamePart| {
@@ -412,15 +400,6 @@ fn rewrite_function(mut function: Function) -> Result<Expr> {
         ("date", 1) => call(CAST, plain().chain([string(Type::Date)])),
         ("age", 1) => call("age", [now_as(Type::Date)].into_iter().chain(plain())),
         ("make_interval", ..=7) => call("make_interval", interval_arguments(arguments)?),
-        // DataFusion reads a NULL offset as 0. This gives NULLs of the value's type.
-        ("lag" | "lead", 2 | 3) if plain_argument(&arguments[1]).is_some_and(is_null) => {
-            let never = [Expr::value(Value::Boolean(false))].into_iter();
-            let nothing = call(CASE, never.chain(plain().take(1)).chain([null()]));
-            if let FunctionArguments::List(list) = &mut function.args {
-                list.args = vec![FunctionArg::Unnamed(FunctionArgExpr::Expr(nothing))];
-            }
-            Expr::Function(function)
-        }
         ("jsonb_agg", 1) => {
             function.name = name("array_agg");
             call("to_jsonb", [Expr::Function(function)])

@@ -20,7 +20,7 @@ use noetl_types::Type;
 
 use super::{
     aggregate, ambient, analyzer::PostgresTypes, error, guard::GuardingPlanner,
-    pushdown::SoundPushDown, udf,
+    offset::NullOffsets, pushdown::SoundPushDown, udf,
 };
 use crate::foreign;
 
@@ -42,6 +42,7 @@ pub fn session_state(runtime: Arc<RuntimeEnv>) -> SessionStateBuilder {
     for rule in optimizer.iter_mut().filter(|rule| rule.name() == push_down.name()) {
         *rule = push_down.clone();
     }
+    optimizer.push(Arc::new(NullOffsets));
     // Of two functions with one name, the later is kept.
     let scalars = [&foreign::FUNCTIONS[..], &udf::FUNCTIONS, &ambient::functions()].concat();
     let aggregates = [SessionStateDefaults::default_aggregate_functions(), aggregate::functions()];

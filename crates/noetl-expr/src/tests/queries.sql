@@ -44,6 +44,9 @@ SELECT count(*) OVER (ORDER BY ts RANGE INTERVAL '400 days' PRECEDING) FROM t OR
 SELECT row_number() OVER (ORDER BY id) - 2 FROM t ORDER BY id
 SELECT rank() OVER (ORDER BY b) FROM t ORDER BY id
 SELECT lag(d, 2, 0) OVER (ORDER BY id) FROM t ORDER BY id -- value
+SELECT lag(id, nullif(1, 1), 7) OVER (ORDER BY id) FROM t ORDER BY id
+SELECT lead(s, 1 + NULL::int) OVER (ORDER BY id) FROM t ORDER BY id
+SELECT nth_value(d, nullif(1, 1)) OVER (ORDER BY id) FROM t ORDER BY id
 SELECT lag(id, NULL) OVER (ORDER BY id) FROM t ORDER BY id
 SELECT lead(id, NULL::int, 7) OVER (ORDER BY id) FROM t ORDER BY id
 SELECT nth_value(s, 2) OVER (ORDER BY id) FROM t ORDER BY id

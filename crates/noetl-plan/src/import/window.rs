@@ -9,6 +9,7 @@ use datafusion::{
 };
 use noetl_core::{Error, Result};
 use noetl_proto::{Hop, WindowCall, window_call::Units};
+use noetl_types::Type;
 
 use super::{Bound, Importer, aggregate::aggregate_name, expression::constant};
 use crate::{
@@ -109,7 +110,17 @@ impl Importer {
             ("lag" | "lead" | "nth_value", _) => {
                 offset = match params.args.len() {
                     0 | 1 => 1,
-                    _ => window_offset(&params.args.remove(1), name)?,
+                    _ => match window_offset(&params.args.remove(1), name)? {
+                        Some(offset) => offset,
+                        // A NULL offset gives NULL, whatever the value and the default.
+                        None => {
+                            let ty = result_type.parse::<Type>()?.arrow();
+                            params.args = vec![df::lit(
+                                ScalarValue::try_from(ty).map_err(noetl_expr::error)?,
+                            )];
+                            1
+                        }
+                    },
                 };
                 match name {
                     "lag" if offset < 0 => "lead",
@@ -139,9 +150,11 @@ impl Importer {
     }
 }
 
-fn window_offset(expr: &df::Expr, function: &str) -> Result<i64> {
-    match scalar::as_integer(&constant(expr, &format!("the offset of {function}"))?) {
-        Some(offset) if offset > 0 || function != "nth_value" => Ok(offset),
+fn window_offset(expr: &df::Expr, function: &str) -> Result<Option<i64>> {
+    let value = constant(expr, &format!("the offset of {function}"))?;
+    match scalar::as_integer(&value) {
+        Some(offset) if offset > 0 || function != "nth_value" => Ok(Some(offset)),
+        None if scalar::as_literal(&value) == Some(None) => Ok(None),
         _ => Err(Error::invalid(format!("the offset of {function} is out of range"))),
     }
 }

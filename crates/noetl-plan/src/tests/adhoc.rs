@@ -86,6 +86,7 @@ async fn ad_hoc_queries_mean_what_they_do_in_postgres() {
             "1 5 1; - - 1",
         ),
         ("SELECT 1 FROM r GROUP BY ()", "1"),
+        ("SELECT lag(w, nullif(1, 1), 0) OVER () FROM r WHERE k IN (SELECT 3)", "-; -"),
         ("SELECT rank() OVER (p ORDER BY w) FROM r WINDOW p AS (PARTITION BY k) ORDER BY w", "1; 1; 2; 1"),
         ("SELECT DISTINCT k + 1 FROM l JOIN r USING (k) WHERE k > 0", "2"),
         ("SELECT k, l.k FROM l RIGHT JOIN r USING (k) WHERE k > 1 ORDER BY k + w", "3 -; 3 -"),

@@ -239,3 +239,11 @@ fn a_rebuilt_view_keeps_its_stored_rows_only_under_the_same_layout() {
     assert_eq!(filtered.node, first.node);
     assert_ne!(widened.node, first.node);
 }
+
+#[test]
+fn a_null_offset_reads_neither_the_value_nor_the_default() {
+    for offset in ["NULL", "nullif(1, 1)"] {
+        let text = plan(&format!("SELECT lag(zone, {offset}, 7) OVER (ORDER BY id) FROM shops")).1;
+        assert!(text.contains("NULL") && !text.contains("zone") && !text.contains('7'), "{text}");
+    }
+}
