@@ -13,7 +13,7 @@ pub const HOUR: i64 = 60 * MINUTE;
 pub const DAY: i64 = 24 * HOUR;
 
 /// PostgreSQL's wire format counts from 2000.
-pub const DAYS_TO_2000: i32 = 10_957;
+pub(crate) const DAYS_TO_2000: i32 = 10_957;
 pub const MICROS_TO_2000: i64 = DAYS_TO_2000 as i64 * DAY;
 
 pub const MONTHS: [&str; 12] = [

@@ -65,6 +65,16 @@ pub fn cast(array: &ArrayRef, to: &Type) -> Result<ArrayRef> {
         }
         (_, Text) => rewrite(array, to, ColumnWriter::text),
         (_, Jsonb) => rewrite(array, to, ColumnWriter::json),
+        // As text, `1` and `0` would pass for booleans.
+        (Jsonb, Bool)
+            if array
+                .as_string::<i64>()
+                .iter()
+                .flatten()
+                .any(|v| !matches!(v, "true" | "false")) =>
+        {
+            Err(Error::failed("only a jsonb boolean can be cast to boolean").with_sqlstate("22023"))
+        }
         (Jsonb, Bool | Float4 | Float8) => parse(array.as_string::<i64>().iter(), to),
         (Jsonb, _) => cast(&parse(array.as_string::<i64>().iter(), &Numeric)?, to),
         (Uuid, _) | (_, Uuid) | (Bool, _) | (_, Bool) => foreign::arrow_cast(array, &target),
@@ -208,7 +218,17 @@ fn cast_exact<T: ArrowPrimitiveType>(
             })
         }
         Type::Decimal { .. } => {
-            convert::<_, Decimal128Type>(array, to, |v| Ok(exact(v)?.as_i128()))
+            // Dividing in 64 bits is many times quicker than in 256.
+            let unit = scale.checked_sub(to_scale).and_then(|cut| 10_i64.checked_pow(cut.into()));
+            let limit = numeric::pow10(precision);
+            let short = |value: i256| {
+                let (value, unit) = (i64::try_from(value.to_i128()?).ok()?, unit?);
+                let rounded = i128::from(value.checked_add(value.signum() * (unit / 2))? / unit);
+                (rounded.abs() < limit).then_some(rounded)
+            };
+            convert::<_, Decimal128Type>(array, to, |v| {
+                short(widen(v)).map_or_else(|| Ok(exact(v)?.as_i128()), Ok)
+            })
         }
         _ => {
             let whole = |value| exact(value)?.as_i128().try_into().map_err(|_| out_of_range(to));

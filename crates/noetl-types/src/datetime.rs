@@ -118,7 +118,12 @@ impl<'a> Scanner<'a> {
             (packed, 6) => (packed / 10_000, packed / 100 % 100, packed % 100),
             (hour, _) if self.eat(|byte| byte == b':') => {
                 let minute = self.number()?.0;
-                (hour, minute, if self.eat(|byte| byte == b':') { self.number()?.0 } else { 0 })
+                match self.eat(|byte| byte == b':') {
+                    true => (hour, minute, self.number()?.0),
+                    // Two parts with a fraction, as in `12:34.5`, are minutes and seconds.
+                    false if self.rest.starts_with(b".") => (0, hour, minute),
+                    false => (hour, minute, 0),
+                }
             }
             _ => return Err(Fault::Syntax),
         };

@@ -141,7 +141,10 @@ impl Sum {
             let (word, after) = take(|c| c.is_ascii_alphabetic());
             match word {
                 "" if number.contains(':') => {
-                    self.add_joined(number, ':', &[HOUR, MINUTE, SECOND].map(Unit::Micros))?;
+                    // Two parts with a fraction, as in `1:30.5`, are minutes and seconds.
+                    let no_hours = number.contains('.') && number.matches(':').count() == 1;
+                    let units = [HOUR, MINUTE, SECOND].map(Unit::Micros);
+                    self.add_joined(number, ':', &units[usize::from(no_hours)..])?;
                 }
                 "" if number.rfind('-').is_some_and(|dash| dash > 0) => {
                     self.add_joined(number, '-', &[Unit::Years(1), Unit::Months])?;

@@ -11,7 +11,7 @@ use crate::{Type, errors, numeric};
 pub const MAX_DEPTH: usize = 200;
 
 /// Appends the stored form of any JSON text. On an error it appends nothing.
-pub fn canonical(text: &str, out: &mut Vec<u8>) -> Result<()> {
+pub(crate) fn canonical(text: &str, out: &mut Vec<u8>) -> Result<()> {
     let start = out.len();
     let mut parser = Parser { text, at: 0 };
     let parsed = parser.value(0, out).and_then(|()| match parser.peek() {

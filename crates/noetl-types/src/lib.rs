@@ -17,7 +17,5 @@ mod writer;
 pub use builder::{ColumnBuilder, literal};
 pub use cast::{can_cast, cannot_cast, cast};
 pub use errors::{division_by_zero, out_of_range};
-pub use sql_type::{
-    MAX_DECIMAL_PRECISION, NUMERIC_PRECISION, NUMERIC_SCALE, Type, columns, schema, types,
-};
+pub use sql_type::{MAX_DECIMAL_PRECISION, NUMERIC_SCALE, Type, columns, schema, types};
 pub use writer::{ColumnWriter, element_range, row_text};

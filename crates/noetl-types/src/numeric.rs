@@ -6,7 +6,7 @@ use arrow::datatypes::i256;
 use bigdecimal::{BigDecimal, RoundingMode, Signed, Zero, num_bigint::BigInt};
 use noetl_core::{Error, Result};
 
-use crate::{MAX_DECIMAL_PRECISION, NUMERIC_PRECISION, NUMERIC_SCALE, Type, errors};
+use crate::{MAX_DECIMAL_PRECISION, NUMERIC_SCALE, Type, errors, sql_type::NUMERIC_PRECISION};
 
 /// PostgreSQL gives a quotient at least this many significant digits.
 const QUOTIENT_DIGITS: i64 = 16;
@@ -78,7 +78,7 @@ pub fn to_big(value: i256, ty: &Type) -> BigDecimal {
 }
 
 /// Without trailing zeros after the point.
-pub fn trimmed(value: &BigDecimal) -> BigDecimal {
+fn trimmed(value: &BigDecimal) -> BigDecimal {
     let value = value.normalized();
     if value.fractional_digit_count() < 0 { value.with_scale(0) } else { value }
 }
@@ -106,7 +106,7 @@ fn leading_group(value: &BigDecimal) -> (i64, BigInt) {
 }
 
 /// The digits after the point that PostgreSQL gives a quotient, within what `numeric` holds here.
-pub fn division_scale(dividend: &BigDecimal, divisor: &BigDecimal) -> i64 {
+fn division_scale(dividend: &BigDecimal, divisor: &BigDecimal) -> i64 {
     let (top, bottom) = (leading_group(dividend), leading_group(divisor));
     let weight = top.0 - bottom.0 - i64::from(top.1 <= bottom.1);
     (QUOTIENT_DIGITS - weight * 4)
@@ -300,7 +300,7 @@ pub(crate) fn store_input(value: &BigDecimal, ty: &Type) -> Result<i256> {
 }
 
 /// Appends the text form. `trim` drops trailing zeros after the point.
-pub fn write_text(value: i256, scale: u8, trim: bool, out: &mut Vec<u8>) {
+pub(crate) fn write_text(value: i256, scale: u8, trim: bool, out: &mut Vec<u8>) {
     let (mut short, long);
     let text = match value.to_i128() {
         Some(value) => {

@@ -7,7 +7,7 @@ use noetl_core::{Context, Error, Result};
 use noetl_proto::Column;
 
 /// The digits that an unconstrained `numeric` holds.
-pub const NUMERIC_PRECISION: u8 = 76;
+pub(crate) const NUMERIC_PRECISION: u8 = 76;
 /// How many of them follow the decimal point.
 pub const NUMERIC_SCALE: u8 = 30;
 /// The widest `numeric(p,s)` that keeps its own precision and scale.
