@@ -6,7 +6,7 @@ use arrow::{
     array::*,
     buffer::{Buffer, NullBuffer, OffsetBuffer, ScalarBuffer},
     compute,
-    datatypes::{DataType, Field, IntervalMonthDayNano, i256},
+    datatypes::{ByteArrayType, DataType, Field, IntervalMonthDayNano, i256},
 };
 use noetl_core::{Error, Result};
 use noetl_types::Type;
@@ -133,6 +133,12 @@ impl<'a> Call<'a> {
         let column = T::column(&arg.array);
         move |row| (!arg.is_null(row)).then(|| T::get(&column, arg.index(row)))
     }
+}
+
+/// Equality that is quick for a scalar argument, which lies at one address in every row.
+#[inline]
+pub(crate) fn same_text(a: &str, b: &str) -> bool {
+    std::ptr::eq(a, b) || a == b
 }
 
 pub(crate) fn check_text_size(bytes: usize) -> Result<()> {
@@ -310,12 +316,12 @@ impl<'a> Input<'a> for List<'a> {
 }
 
 macro_rules! built {
-    ($($value:ty => $builder:ty, $finish:expr;)*) => {$(
+    ($($value:ty => $builder:ty, $start:expr;)*) => {$(
         impl Output for $value {
             type Builder = $builder;
 
-            fn builder(_rows: usize) -> Self::Builder {
-                Default::default()
+            fn builder(rows: usize) -> Self::Builder {
+                $start(rows)
             }
 
             #[inline]
@@ -329,17 +335,21 @@ macro_rules! built {
             }
 
             fn finish(mut builder: Self::Builder, ty: &Type) -> Result<ArrayRef> {
-                $finish(Arc::new(builder.finish()), ty)
+                relabel(Arc::new(builder.finish()), ty)
             }
         }
     )*};
 }
 
 built! {
-    bool => BooleanBuilder, relabel;
-    &str => LargeStringBuilder, relabel;
-    Cow<'_, str> => LargeStringBuilder, relabel;
-    Vec<u8> => LargeBinaryBuilder, relabel;
+    bool => BooleanBuilder, BooleanBuilder::with_capacity;
+    &str => LargeStringBuilder, bytes_builder;
+    Cow<'_, str> => LargeStringBuilder, bytes_builder;
+    Vec<u8> => LargeBinaryBuilder, bytes_builder;
+}
+
+fn bytes_builder<T: ByteArrayType>(rows: usize) -> GenericByteBuilder<T> {
+    GenericByteBuilder::with_capacity(rows, rows * 8)
 }
 
 /// Text and `jsonb` differ only in the width of their offsets.

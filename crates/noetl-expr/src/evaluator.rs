@@ -8,7 +8,7 @@ use arrow::{
     compute,
 };
 use noetl_core::{Error, Result};
-use noetl_proto::{Expr, expr::Kind};
+use noetl_proto::{Call, Expr, expr::Kind};
 use noetl_types::Type;
 
 use crate::{
@@ -39,6 +39,8 @@ enum Operation {
     Constant(ArrayRef),
     Cast,
     Case,
+    /// A `CASE` whose conditions test only its first operand, which they read as column 0.
+    CaseOf,
     Coalesce,
     /// `OR`, which a true operand decides, or `AND`, which a false one does.
     Connective {
@@ -60,7 +62,9 @@ impl Scope<'_> {
     fn narrow(&self, rows: &[u32]) -> Self {
         let chosen = match &self.chosen {
             _ if rows.len() == self.rows => return self.clone(),
-            Some(outer) => rows.iter().map(|row| outer.value(*row as usize)).collect(),
+            Some(outer) => {
+                UInt32Array::from_iter_values(rows.iter().map(|row| outer.value(*row as usize)))
+            }
             None => rows.to_vec().into(),
         };
         Self { columns: self.columns, rows: rows.len(), chosen: Some(chosen) }
@@ -155,12 +159,49 @@ impl Node {
                     Operation::Constant(noetl_types::literal(&ty, literal.text.as_deref())?)
                 }
                 Kind::Call(call) => {
+                    if let Some(shared) = Self::case_of(call, &ty)? {
+                        return Ok(shared);
+                    }
                     let operands =
                         call.arguments.iter().map(Self::compile).collect::<Result<_>>()?;
                     return Ok(Self::call(&call.function, operands, &ty)?.cast(&ty));
                 }
             };
         Ok(Self::new(ty, leaf, Vec::new(), true))
+    }
+
+    /// Computes once the value that every condition of a `CASE` tests, if there is one. The first
+    /// condition needs it in every row, so no more rows can fail.
+    fn case_of(call: &Call, ty: &Type) -> Result<Option<Self>> {
+        let count = call.arguments.len();
+        if call.function != "case" || count < 3 || count.is_multiple_of(2) {
+            return Ok(None);
+        }
+        let mut subject = &call.arguments[0];
+        while let Some(Kind::Call(test)) = &subject.kind
+            && is_test(&test.function)
+            && let Some(first) = test.arguments.first()
+        {
+            subject = first;
+        }
+        let mut arguments = call.arguments.clone();
+        if !arguments[..count - 1]
+            .iter_mut()
+            .step_by(2)
+            .all(|condition| refer_to(subject, condition))
+        {
+            return Ok(None);
+        }
+        let mut operands = vec![Self::compile(subject)?];
+        for (index, argument) in arguments.iter().enumerate() {
+            let is_condition = index % 2 == 0 && index + 1 < count;
+            operands.push(Self::compile(argument)?.cast(if is_condition {
+                &Type::Bool
+            } else {
+                ty
+            }));
+        }
+        Ok(Some(Self::new(ty.clone(), Operation::CaseOf, operands, true)))
     }
 
     fn call(name: &str, mut operands: Vec<Self>, ty: &Type) -> Result<Self> {
@@ -193,13 +234,12 @@ impl Node {
                     operands.iter().map(|o| Argument::Typed(o.ty.clone())).collect();
                 let function = registry::resolve(name, &arguments)?;
                 let operands = typed(operands, &|index| function.arguments[index].clone());
-                let infallible = COMPARISONS.contains(&name)
-                    || matches!(name, "not" | "is_null" | "is_not_null" | "in");
+
                 Self::new(
                     function.result.clone(),
                     Operation::Function(function),
                     operands,
-                    infallible,
+                    is_test(name),
                 )
             }
             _ => {
@@ -228,7 +268,15 @@ impl Node {
             }
             Operation::Constant(value) => Ok(Value::scalar(value.clone())),
             Operation::Cast => self.operands[0].evaluate(scope)?.cast(&self.ty),
-            Operation::Case => self.case(scope),
+            Operation::Case => Self::case(&self.operands, scope, scope),
+            Operation::CaseOf => {
+                let columns = &[self.operands[0].evaluate(scope)?.expand(scope.rows)?];
+                Self::case(
+                    &self.operands[1..],
+                    &Scope { columns, rows: scope.rows, chosen: None },
+                    scope,
+                )
+            }
             Operation::Coalesce => self.coalesce(scope),
             Operation::Connective { decisive } => self.connective(*decisive, scope),
             Operation::Function(function) => function.invoke(&operands()?, scope.rows, &self.ty),
@@ -236,13 +284,27 @@ impl Node {
         }
     }
 
-    fn case(&self, scope: &Scope) -> Result<Value> {
+    /// The conditions read `tested`, which has the same rows as `scope`.
+    fn case(operands: &[Self], tested: &Scope, scope: &Scope) -> Result<Value> {
         let mut merge = Merge::new(scope.rows);
         let mut open: Vec<u32> = (0..scope.rows as u32).collect();
-        for branch in self.operands.chunks(2) {
+        for branch in operands.chunks(2) {
             let (taken, result) = match branch {
+                // Testing every row costs less than gathering most of them.
+                [condition, result]
+                    if condition.harmless
+                        && tested.chosen.is_none()
+                        && open.len() * 2 >= scope.rows =>
+                {
+                    let verdicts = condition.evaluate(tested)?.expand(scope.rows)?;
+                    let verdicts = verdicts.as_boolean();
+                    let holds = |row: &mut u32| {
+                        verdicts.is_valid(*row as usize) && verdicts.value(*row as usize)
+                    };
+                    (open.extract_if(.., holds).collect(), result)
+                }
                 [condition, result] => {
-                    let verdicts = condition.evaluate(&scope.narrow(&open))?.expand(open.len())?;
+                    let verdicts = condition.evaluate(&tested.narrow(&open))?.expand(open.len())?;
                     let mut verdicts = verdicts.as_boolean().iter();
                     (open.extract_if(.., |_| verdicts.next() == Some(Some(true))).collect(), result)
                 }
@@ -290,6 +352,27 @@ impl Node {
                 (if decisive { compute::or_kleene } else { compute::and_kleene })(&so_far, &next)?;
         }
         Ok(Value::column(Arc::new(so_far)))
+    }
+}
+
+/// Whether a function compares values or joins such verdicts. None of these can fail.
+fn is_test(name: &str) -> bool {
+    COMPARISONS.contains(&name)
+        || matches!(name, "and" | "or" | "not" | "is_null" | "is_not_null" | "in")
+}
+
+/// Puts column 0 in place of `subject`, and says whether only tests and literals are left.
+fn refer_to(subject: &Expr, expr: &mut Expr) -> bool {
+    if expr == subject {
+        expr.kind = Some(Kind::Column(0));
+        return true;
+    }
+    match &mut expr.kind {
+        Some(Kind::Call(call)) => {
+            is_test(&call.function)
+                && call.arguments.iter_mut().all(|argument| refer_to(subject, argument))
+        }
+        other => matches!(other, Some(Kind::Literal(_))),
     }
 }
 

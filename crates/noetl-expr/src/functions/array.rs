@@ -14,7 +14,7 @@ use noetl_types::{
 
 use super::compare::{comparator, value_and_array};
 use crate::{
-    call::{Call, Elements, List, lists},
+    call::{Call, Elements, List, check_text_size, lists},
     coerce::{self, Argument},
     registry::{Registry, Signature},
 };
@@ -215,6 +215,7 @@ fn to_string(call: Call) -> Result<ArrayRef> {
                 Some(for_null) => text.extend_from_slice(for_null.as_bytes()),
                 None => writer.text(element, &mut text),
             }
+            check_text_size(text.len())?;
         }
         Ok(Some(text))
     })

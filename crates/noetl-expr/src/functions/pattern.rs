@@ -2,17 +2,20 @@
 
 use std::{borrow::Cow, cell::RefCell, collections::HashMap, rc::Rc, sync::Arc};
 
-use arrow::compute::kernels::comparison::{ilike, like};
+use arrow::{
+    array::ArrayRef,
+    compute::kernels::comparison::{ilike, like},
+};
 use noetl_core::Result;
 use noetl_types::Type::{Bool, Int4, Text};
-use regex::{Regex, RegexBuilder};
+use regex::{CaptureLocations, Match, Regex, RegexBuilder};
 
 use super::{
     compare::{Comparison, quantified},
     fault,
 };
 use crate::{
-    call::{Elements, check_text_size},
+    call::{Call, Elements, check_text_size, lists, same_text},
     registry::Registry,
 };
 
@@ -26,17 +29,76 @@ thread_local! {
 /// The pattern of the row before, which is nearly always that of the next.
 #[derive(Default)]
 struct Patterns<'a> {
-    last: Option<((&'a str, &'a str), Rc<Regex>)>,
+    last: Option<Pattern<'a>>,
+}
+
+struct Pattern<'a> {
+    source: &'a str,
+    flags: &'a str,
+    regex: Rc<Regex>,
+    /// The groups of the latest match, kept so that no row allocates.
+    groups: CaptureLocations,
 }
 
 impl<'a> Patterns<'a> {
-    fn get(&mut self, pattern: &'a str, flags: &'a str) -> Result<&Regex> {
-        let last = match self.last.take() {
-            Some(last) if last.0 == (pattern, flags) => last,
-            _ => ((pattern, flags), cached(pattern, flags)?),
-        };
-        Ok(&self.last.insert(last).1)
+    #[inline]
+    fn get(&mut self, source: &'a str, flags: &'a str) -> Result<&mut Pattern<'a>> {
+        self.last.take_if(|last| !same_text(last.source, source) || !same_text(last.flags, flags));
+        match &mut self.last {
+            Some(last) => Ok(last),
+            none => {
+                let regex = cached(source, flags)?;
+                Ok(none.insert(Pattern { source, flags, groups: regex.capture_locations(), regex }))
+            }
+        }
     }
+}
+
+impl Pattern<'_> {
+    /// The groups of the first match, or the whole of it if the pattern has none.
+    fn first<'t>(&mut self, text: &'t str) -> Option<impl Iterator<Item = Option<&'t str>>> {
+        self.regex.captures_read(&mut self.groups, text)?;
+        let groups = &self.groups;
+        let numbers = usize::from(groups.len() > 1)..groups.len();
+        Some(numbers.map(move |number| groups.get(number).map(|(start, end)| &text[start..end])))
+    }
+
+    fn count(&self, text: &str) -> usize {
+        let next = |last: &Match<'_>| self.regex.find_at(text, after(text, last)?);
+        std::iter::successors(self.regex.find(text), next).count()
+    }
+
+    fn replace(&mut self, text: &str, new: &str, all: bool, out: &mut String) -> Result<()> {
+        let (mut copied, mut from) = (0, Some(0));
+        while let Some(whole) =
+            from.and_then(|from| self.regex.captures_read_at(&mut self.groups, text, from))
+        {
+            let group =
+                |number| self.groups.get(number).map_or("", |(start, end)| &text[start..end]);
+            out.push_str(&text[copied..whole.start()]);
+            let mut chars = new.chars();
+            while let Some(c) = chars.next() {
+                match (c, if c == '\\' { chars.next() } else { None }) {
+                    (_, Some(digit @ '1'..='9')) => {
+                        out.push_str(group(digit as usize - '0' as usize))
+                    }
+                    (_, Some('&')) => out.push_str(group(0)),
+                    (_, other) => out.extend([c].into_iter().chain(other.filter(|c| *c != '\\'))),
+                }
+                check_text_size(out.len())?;
+            }
+            (copied, from) = (whole.end(), after(text, &whole).filter(|_| all));
+        }
+        out.push_str(&text[copied..]);
+        Ok(())
+    }
+}
+
+/// Where the next search starts. Unlike `find_iter`, PostgreSQL takes an empty match that touches
+/// the match before it.
+fn after(text: &str, found: &Match<'_>) -> Option<usize> {
+    let step = if found.is_empty() { text[found.end()..].chars().next()?.len_utf8() } else { 0 };
+    Some(found.end() + step)
 }
 
 fn cached(pattern: &str, flags: &str) -> Result<Rc<Regex>> {
@@ -76,19 +138,40 @@ fn compile(pattern: &str, flags: &str) -> Result<Regex> {
     })
 }
 
-/// Respells the escapes that PostgreSQL and the `regex` crate do not share.
+/// Respells what PostgreSQL and the `regex` crate read differently.
 fn translate(pattern: &str) -> String {
-    let (mut out, mut chars) = (String::new(), pattern.chars());
+    let (mut out, mut chars, mut in_class) = (String::new(), pattern.chars(), false);
     while let Some(c) = chars.next() {
-        match (c, if c == '\\' { chars.next() } else { None }) {
+        let escaped = if c == '\\' { chars.next() } else { None };
+        let rest = chars.as_str();
+        match (c, escaped) {
             (_, Some('y')) => out.push_str(r"\b"),
             (_, Some('Y')) => out.push_str(r"\B"),
             (_, Some('m')) => out.push_str(r"\<"),
             (_, Some('M')) => out.push_str(r"\>"),
             (_, Some('Z')) => out.push_str(r"\z"),
             (_, Some('b')) => out.push('\x08'),
+            (_, Some('d')) => out.push_str("[0-9]"),
+            (_, Some('D')) => out.push_str("[^0-9]"),
             (_, Some(plain @ ('<' | '>'))) => out.push(plain),
-            (_, escaped) => out.extend([c].into_iter().chain(escaped)),
+            ('[', _) if !in_class || rest.starts_with(':') => {
+                // A `]` that comes first in a class, or ends a name such as `[:digit:]`, closes nothing.
+                let kept = match in_class {
+                    true => rest.find(":]").map_or(0, |end| end + 2),
+                    false => {
+                        ["^]", "]"].iter().find(|s| rest.starts_with(**s)).map_or(0, |s| s.len())
+                    }
+                };
+                out.extend(["[", &rest[..kept]]);
+                (chars, in_class) = (rest[kept..].chars(), true);
+            }
+            // PostgreSQL has no nested classes and no operators on them.
+            ('[' | '&' | '~', _) if in_class => out.extend(['\\', c]),
+            ('{', _) if !rest.starts_with(|c: char| c.is_ascii_digit()) => out.push_str(r"\{"),
+            _ => {
+                in_class &= c != ']';
+                out.extend([c].into_iter().chain(escaped));
+            }
         }
     }
     out
@@ -114,62 +197,65 @@ pub(super) fn register(registry: &mut Registry) {
     for (names, flags) in [("~,regexp_like", ""), ("~*", "i")] {
         registry.fixed(names, &[Text, Text], Bool, move |c| {
             let mut patterns = Patterns::default();
-            c.map(|(text, pattern)| Ok(patterns.get(pattern, flags)?.is_match(text)))
+            c.map(|(text, pattern)| Ok(patterns.get(pattern, flags)?.regex.is_match(text)))
         });
     }
     registry.fixed("regexp_like", &[Text, Text, Text], Bool, |c| {
         let mut patterns = Patterns::default();
-        c.map(|(text, pattern, flags)| Ok(patterns.get(pattern, flags)?.is_match(text)))
+        c.map(|(text, pattern, flags)| Ok(patterns.get(pattern, flags)?.regex.is_match(text)))
     });
     registry.fixed("regexp_count", &[Text, Text], Int4, |c| {
         let mut patterns = Patterns::default();
-        c.map(|(text, pattern)| Ok(patterns.get(pattern, "")?.find_iter(text).count() as i32))
+        c.map(|(text, pattern)| Ok(patterns.get(pattern, "")?.count(text) as i32))
     });
     registry.fixed("substring", &[Text, Text], Text, |c| {
         let mut patterns = Patterns::default();
         c.map(|(text, pattern)| {
-            Ok(groups(patterns.get(pattern, "")?, text).and_then(|found| found[0]))
+            Ok(patterns.get(pattern, "")?.first(text).and_then(|mut groups| groups.next()?))
         })
     });
     registry.fixed("regexp_substr", &[Text, Text], Text, |c| {
         let mut patterns = Patterns::default();
         c.map(|(text, pattern)| {
-            Ok(patterns.get(pattern, "")?.find(text).map(|found| found.as_str()))
+            Ok(patterns.get(pattern, "")?.regex.find(text).map(|found| found.as_str()))
         })
     });
-    registry.fixed("regexp_match", &[Text, Text], Text.array(), |c| {
-        let mut patterns = Patterns::default();
-        c.map(|(text, pattern)| Ok(groups(patterns.get(pattern, "")?, text).map(Elements)))
-    });
-    registry.fixed("regexp_match", &[Text, Text, Text], Text.array(), |c| {
-        let mut patterns = Patterns::default();
-        c.map(
-            |(text, pattern, flags)| Ok(groups(patterns.get(pattern, flags)?, text).map(Elements)),
-        )
-    });
+    for texts in [&[Text, Text][..], &[Text, Text, Text]] {
+        registry.fixed("regexp_match", texts, Text.array(), first_matches);
+    }
     registry.fixed("regexp_split_to_array", &[Text, Text], Text.array(), |c| {
         let mut patterns = Patterns::default();
-        c.map(|(text, pattern)| Ok(Elements(split(patterns.get(pattern, "")?, text))))
+        c.map(|(text, pattern)| Ok(Elements(split(&patterns.get(pattern, "")?.regex, text))))
     });
     registry.fixed("regexp_replace", &[Text, Text, Text], Text, |c| {
         let mut patterns = Patterns::default();
         c.write(|(text, pattern, new), out| {
-            replace(patterns.get(pattern, "")?, text, new, false, out)
+            patterns.get(pattern, "")?.replace(text, new, false, out)
         })
     });
     registry.fixed("regexp_replace", &[Text, Text, Text, Text], Text, |c| {
         let mut patterns = Patterns::default();
         c.write(|(text, pattern, new, flags): (_, _, _, &str), out| {
-            replace(patterns.get(pattern, flags)?, text, new, flags.contains('g'), out)
+            patterns.get(pattern, flags)?.replace(text, new, flags.contains('g'), out)
         })
     });
 }
 
-/// The groups of the first match, or the whole of it if the pattern has none.
-fn groups<'a>(regex: &Regex, text: &'a str) -> Option<Vec<Option<&'a str>>> {
-    let found = regex.captures(text)?;
-    let groups = found.iter().skip(usize::from(found.len() > 1));
-    Some(groups.map(|group| group.map(|group| group.as_str())).collect())
+fn first_matches(call: Call) -> Result<ArrayRef> {
+    use crate::call::Output;
+
+    let (text, pattern) = (call.reader::<&str>(0), call.reader::<&str>(1));
+    let flags = (call.args.len() > 2).then(|| call.reader::<&str>(2));
+    let (mut patterns, mut elements) = (Patterns::default(), <&str>::builder(call.rows));
+    let mut lengths = vec![None; call.rows];
+    for (row, length) in lengths.iter_mut().enumerate() {
+        let flags = flags.as_ref().map_or(Some(""), |flags| flags(row));
+        if let (Some(text), Some(pattern), Some(flags)) = (text(row), pattern(row), flags) {
+            let groups = patterns.get(pattern, flags)?.first(text);
+            *length = groups.map(|groups| groups.map(|group| group.push(&mut elements)).count());
+        }
+    }
+    lists(<&str>::finish(elements, &Text)?, &lengths)
 }
 
 /// An empty match splits only between two characters that no other match touches.
@@ -183,27 +269,6 @@ fn split<'a>(regex: &Regex, text: &'a str) -> Vec<&'a str> {
     }
     parts.push(&text[start..]);
     parts
-}
-
-fn replace(regex: &Regex, text: &str, new: &str, all: bool, out: &mut String) -> Result<()> {
-    let mut start = 0;
-    for found in regex.captures_iter(text).take(if all { usize::MAX } else { 1 }) {
-        let group = |index| found.get(index).map_or("", |group| group.as_str());
-        let whole = found.get(0).map_or(0..0, |whole| whole.range());
-        out.push_str(&text[start..whole.start]);
-        let mut chars = new.chars();
-        while let Some(c) = chars.next() {
-            match (c, if c == '\\' { chars.next() } else { None }) {
-                (_, Some(digit @ '1'..='9')) => out.push_str(group(digit as usize - '0' as usize)),
-                (_, Some('&')) => out.push_str(group(0)),
-                (_, other) => out.extend([c].into_iter().chain(other.filter(|c| *c != '\\'))),
-            }
-        }
-        check_text_size(out.len())?;
-        start = whole.end;
-    }
-    out.push_str(&text[start..]);
-    Ok(())
 }
 
 /// The pattern's characters, each with whether the escape character stood before it.

@@ -2,11 +2,11 @@
 
 use std::{fmt::Write, rc::Rc};
 
-use arrow::datatypes::i256;
+use arrow::{array::AsArray, compute, datatypes::i256};
 use bigdecimal::{RoundingMode, Signed};
 use noetl_core::Result;
 use noetl_types::{
-    Type::{Date, Interval, Numeric, Text, Timestamp, TimestampTz},
+    Type::{Bool, Date, Interval, Numeric, Text, Timestamp, TimestampTz},
     calendar::{self, DAY, HOUR, MINUTE, MONTHS, SECOND},
     interval, numeric,
 };
@@ -133,21 +133,35 @@ pub(super) fn register(registry: &mut Registry) {
                 remembering(|text| tokens(text).map(|tokens| (resolution(&tokens), tokens)));
             // Rows are often close in time, so the last text may serve again.
             let (mut last, mut written) = (None, String::new());
-            c.write(|(at, text): (i64, &str), out| {
+            let mut any_infinite = false;
+            let texts = c.write(|(at, text): (i64, &str), out| {
                 let (resolution, tokens) = template(text)?;
                 let key = Some((at.div_euclid(resolution), text));
                 if std::mem::replace(&mut last, key) != key {
                     written.clear();
+                    any_infinite |= !calendar::is_finite(at);
                     if calendar::is_finite(at) {
                         let (days, time) = (at.div_euclid(DAY), at.rem_euclid(DAY));
                         let (year, month, day) = calendar::civil_from_days(days);
-                        Moment { days, date: [year, month.into(), day.into()], time, zone }
-                            .write(&tokens, &mut written);
+                        let shown_year = if year > 0 { year } else { 1 - year };
+                        Moment {
+                            days,
+                            date: [year, month.into(), day.into()],
+                            shown_year,
+                            time,
+                            zone,
+                        }
+                        .write(&tokens, &mut written);
                     }
                 }
                 out.push_str(&written);
                 Ok(())
-            })
+            })?;
+            if !any_infinite {
+                return Ok(texts);
+            }
+            let infinite = c.returning(&Bool).map(|at: i64| Ok(!calendar::is_finite(at)))?;
+            Ok(compute::nullif(&texts, infinite.as_boolean())?)
         });
     }
     registry.fixed("to_char", &[Interval, Text], Text, |c| {
@@ -155,7 +169,8 @@ pub(super) fn register(registry: &mut Registry) {
         c.write(|(span, template), out| {
             let (months, days, time) = interval::parts(span);
             let date = [months / 12, months % 12, days];
-            Moment { days, date, time, zone: "" }.write(&tokens(template)?, out);
+            Moment { days, date, shown_year: date[0], time, zone: "" }
+                .write(&tokens(template)?, out);
             Ok(())
         })
     });
@@ -182,6 +197,8 @@ pub(super) fn register(registry: &mut Registry) {
 struct Moment {
     days: i64,
     date: [i64; 3],
+    /// A year BC counts back from 1.
+    shown_year: i64,
     time: i64,
     zone: &'static str,
 }
@@ -212,8 +229,8 @@ impl Moment {
             "MI" => self.time / MINUTE % 60,
             "SS" => self.time / SECOND % 60,
             "SSSS" | "SSSSS" => self.time / SECOND,
-            "YYYY" => year,
-            "YYY" | "YY" | "Y" => year % 10_i64.pow(width as u32),
+            "YYYY" => self.shown_year,
+            "YYY" | "YY" | "Y" => self.shown_year % 10_i64.pow(width as u32),
             "IYYY" | "IY" => iso_week(self.days).0 % 10_i64.pow(width as u32),
             "IW" => iso_week(self.days).1,
             "ID" => iso_weekday(self.days),

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, sync::Arc};
 
 use arrow::array::{Array, ArrayRef, AsArray, StringArray};
-use noetl_core::Result;
+use noetl_core::{Error, Result};
 use noetl_types::{
     ColumnWriter,
     Type::{self, Bool, Bytea, Int4, Text},
@@ -145,7 +145,7 @@ fn recase<I: ExactSizeIterator<Item = char>>(
     let used = texts.value_offsets()[texts.len()] - texts.value_offsets()[0];
     // A column that is all ASCII, and no small slice of a larger one, is done in one pass.
     if used as usize * 2 >= texts.values().len() && texts.values().is_ascii() {
-        let mut all = String::from_utf8_lossy(texts.values()).into_owned();
+        let mut all = String::from_utf8(texts.values().to_vec()).map_err(Error::internal)?;
         ascii(&mut all);
         let (offsets, _, nulls) = texts.clone().into_parts();
         return Ok(Arc::new(StringArray::try_new(offsets, all.into_bytes().into(), nulls)?));
@@ -231,6 +231,7 @@ fn concatenate(call: Call, separated: bool) -> Result<ArrayRef> {
                 writers[0].text(call.args[0].index(row), &mut text);
             }
             writer.text(arg.index(row), &mut text);
+            check_text_size(text.len())?;
         }
         Ok((!separated || !call.args[0].is_null(row)).then_some(text))
     })

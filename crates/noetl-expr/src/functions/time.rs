@@ -11,7 +11,10 @@ use noetl_types::{
 };
 
 use super::fault;
-use crate::{call::Call, registry::Registry};
+use crate::{
+    call::{Call, same_text},
+    registry::Registry,
+};
 
 type Kernel = fn(Call) -> Result<ArrayRef>;
 
@@ -177,7 +180,7 @@ pub(super) fn remembering<'a, T: Clone>(
 ) -> impl FnMut(&'a str) -> Result<T> {
     let mut last: Option<(&str, T)> = None;
     move |name| match &last {
-        Some((known, parsed)) if *known == name => Ok(parsed.clone()),
+        Some((known, parsed)) if same_text(known, name) => Ok(parsed.clone()),
         _ => Ok(last.insert((name, parse(name)?)).1.clone()),
     }
 }

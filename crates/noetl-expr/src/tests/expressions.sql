@@ -408,3 +408,28 @@ i = ANY ('{7,0}')
 array_to_string(a, ',')
 array_to_string(a, ',', '?')
 string_to_array(s, ' ')
+
+-- Empty matches, classes and braces
+regexp_replace(s, 'l*', '<\&>', 'g')
+regexp_count(s, 'l*')
+regexp_replace('a[b]&c~', '[[&&~~]', '-', 'g')
+regexp_replace('a]1[', '[^][:digit:]]', '-', 'g')
+regexp_replace('x{a}' || s, '{a}|l{2}', '-', 'g')
+regexp_replace('1٣x', '[\d]|\D$', '-', 'g')
+regexp_match(s, '(x)?([A-Z])(.)', CASE WHEN id > 1 THEN 'i' WHEN id = 1 THEN 'c' END)
+
+-- A CASE that tests one value
+CASE WHEN lower(s) = 'ásia' THEN id WHEN lower(s) IN ('', 'x') THEN 10 / id WHEN lower(s) IS NULL THEN -1 END
+CASE WHEN extract(hour FROM ts) BETWEEN 8 AND 18 THEN s WHEN extract(hour FROM ts) <= 1 OR extract(hour FROM ts) >= 20 THEN 'night' ELSE 'other' END
+CASE WHEN i <> 0 THEN CASE 14 / i WHEN 2 THEN id WHEN -4 THEN -id ELSE 0 END END
+CASE WHEN i = 0 THEN 0 WHEN id = 2 THEN 1 WHEN 7 / i = 1 THEN 2 END
+
+-- Rare spellings and values
+interval '-1:30.5'
+time '12:34.5'
+to_char(timestamp '0044-03-15 BC', 'YYYY YY BC')
+to_char(CASE WHEN id = 2 THEN 'infinity' ELSE ts END, 'YYYY')
+'1'::jsonb::boolean
+d::numeric(4,1)
+d::numeric(3,1)
+(d - 1)::numeric(3,0)

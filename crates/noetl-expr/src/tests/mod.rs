@@ -248,3 +248,11 @@ async fn the_optimiser_sees_join_keys_and_plain_comparisons() {
         assert!(plan.contains(part), "{plan}");
     }
 }
+
+#[tokio::test]
+async fn joining_with_a_long_separator_stops_at_the_limit() {
+    let expression =
+        "array_to_string(generate_series(1, 1000000 * id), repeat('0123456789', 100000))";
+    let evaluator = evaluator(&context(), expression).await.unwrap();
+    assert_eq!(describe(&evaluator.evaluate(table().slice(0, 1).columns(), 1)), "error 54000");
+}
