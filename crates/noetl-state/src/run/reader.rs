@@ -12,7 +12,6 @@ use bytes::Bytes;
 use noetl_cache::{DiskCache, Pool};
 use noetl_core::{Error, ErrorKind, Result};
 use noetl_proto::Run;
-use object_store::ObjectStoreExt;
 use prost::Message;
 
 use super::{Block, Directory, Index, frame, index::Section, path_of};
