@@ -8,6 +8,7 @@ mod json;
 mod math;
 mod pattern;
 mod series;
+mod split;
 mod template;
 mod text;
 mod time;
