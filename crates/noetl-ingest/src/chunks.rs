@@ -17,6 +17,9 @@ use prost::Message;
 /// The place of `_parent` in a ForEach's output. The parent's own columns follow it.
 pub(crate) const PARENT: usize = 3;
 
+/// The place of `_read` in a Read's output: the first of the tries at the chunk's read.
+pub(crate) const FIRST_TRY: usize = 3;
+
 /// What a Read emits or, given its parent's columns, a ForEach.
 pub fn chunk_columns(parent: Option<&[Column]>) -> Vec<Column> {
     let mut columns = vec![
@@ -24,9 +27,12 @@ pub fn chunk_columns(parent: Option<&[Column]>) -> Vec<Column> {
         Column::hidden("_context", Type::Bytea),
         Column::hidden("_pos", Type::Int8),
     ];
-    if let Some(parent) = parent {
-        columns.push(Column::hidden("_parent", Type::Bytea));
-        columns.extend_from_slice(parent);
+    match parent {
+        Some(parent) => {
+            columns.push(Column::hidden("_parent", Type::Bytea));
+            columns.extend_from_slice(parent);
+        }
+        None => columns.push(Column::hidden("_read", Type::Int8)),
     }
     columns
 }

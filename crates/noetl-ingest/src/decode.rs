@@ -17,7 +17,7 @@ use noetl_types::{Type, cast, row_text};
 use prost::Message;
 
 use crate::{
-    chunks::{self, PARENT},
+    chunks::{self, FIRST_TRY, PARENT},
     config,
 };
 
@@ -101,6 +101,9 @@ impl Decode {
             Control::ReadAndPosition => {
                 columns.push(Arc::new(Int64Array::from_value(self.seen.read as i64, rows)));
                 columns.push(Arc::new(positions));
+            }
+            Control::FirstTryAndPosition => {
+                columns.extend([repeated(FIRST_TRY)?, Arc::new(positions)]);
             }
             Control::Parent => columns.extend([repeated(PARENT)?, Arc::new(positions)]),
         }

@@ -25,7 +25,7 @@ use tokio::sync::Semaphore;
 
 pub use chunks::chunk_columns;
 pub use config::{Discovered, SourceConfig};
-pub use for_each::failed_parents;
+pub use for_each::{FailedParents, failed_parents};
 
 /// What the worker lends to its connectors.
 #[derive(Clone)]

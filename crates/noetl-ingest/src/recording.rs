@@ -1,7 +1,7 @@
 //! Recorded reads. An actor packs the chunks of one epoch into one `disk` result, and indexes them
 //! in a state table under `vnode | execution | name of the read`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use bytes::Bytes;
 use noetl_connect::Chunk;
@@ -99,6 +99,9 @@ pub(crate) struct Recorder {
     signals: Signals,
     pending: BTreeMap<Vec<u8>, Bytes>,
     pending_bytes: usize,
+    removed: WriteBatch,
+    /// The packs that it has uploaded and not deleted.
+    packs: HashSet<String>,
 }
 
 impl Recorder {
@@ -113,6 +116,8 @@ impl Recorder {
             signals: context.signals.clone(),
             pending: BTreeMap::new(),
             pending_bytes: 0,
+            removed: WriteBatch::default(),
+            packs: HashSet::new(),
         }
     }
 
@@ -123,6 +128,11 @@ impl Recorder {
         if self.is_full() {
             self.signals.request_barrier();
         }
+    }
+
+    pub(crate) fn remove(&mut self, key: &[u8]) {
+        self.pending_bytes -= self.pending.remove(key).map_or(0, |encoded| encoded.len());
+        self.removed.delete(key);
     }
 
     pub(crate) fn is_full(&self) -> bool {
@@ -143,6 +153,7 @@ impl Recorder {
 
     /// Uploads the epoch's pack before indexing it, so that a checkpoint never points at nothing.
     pub(crate) async fn seal(&mut self, epoch: Epoch) -> Result<()> {
+        self.recordings.index.write(epoch, std::mem::take(&mut self.removed));
         if self.pending.is_empty() {
             return Ok(());
         }
@@ -159,6 +170,7 @@ impl Recorder {
         };
         let uri = self.recordings.results.put(options, pack.into()).await?.uri;
 
+        self.packs.insert(uri.clone());
         let mut index = WriteBatch::default();
         let mut place = Place { uri, offset: PACK_HEADER.len() as u64, length: 0 };
         for (key, encoded) in std::mem::take(&mut self.pending) {
@@ -204,9 +216,26 @@ impl Recorder {
         Ok(packs)
     }
 
+    /// Deletes the packs that the index no longer points to. All that the index has must be
+    /// committed, as it is before a barrier's `seal`.
+    pub(crate) async fn delete_replaced_packs(&mut self, vnodes: &[Vnode]) -> Result<()> {
+        let mut replaced = self.packs.clone();
+        for vnode in vnodes {
+            let mut cursor = self.recordings.index.scan_prefix(&self.recordings.key(*vnode, &[]));
+            while let Some(entries) = cursor.next(SCAN_ENTRIES).await? {
+                for place in entries.values.iter() {
+                    replaced.remove(&chunks::stored::<Place>(Bytes::copy_from_slice(place))?.uri);
+                }
+            }
+        }
+        self.delete_packs(replaced).await;
+        Ok(())
+    }
+
     /// A pack that cannot be deleted now goes with its execution's other results.
-    pub(crate) async fn delete_packs(&self, packs: Vec<String>) {
+    pub(crate) async fn delete_packs(&mut self, packs: impl IntoIterator<Item = String>) {
         for uri in packs {
+            self.packs.remove(&uri);
             if let Err(error) = self.recordings.results.delete(&uri).await {
                 tracing::debug!(%error, uri, "a recording was left for later");
             }

@@ -302,7 +302,7 @@ fn row_values_stay_text_in_urls_and_paths() {
 
 #[test]
 fn values_stay_literals_in_sql() {
-    with_row(json!({"s": "o'k\\\"", "ids": [1, "a"], "nul": "\0"}), |scope| {
+    with_row(json!({"s": "o'k\\\"", "ids": [1, "a"], "no": [], "nul": "\0"}), |scope| {
         for (template, expected) in [
             ("a = {{ row.s }}", r#"a = 'o''k\"'"#),
             ("a LIKE '%{{ row.s }}%'", r#"a LIKE '%o''k\"%'"#),
@@ -319,6 +319,8 @@ fn values_stay_literals_in_sql() {
         }
         assert!(scope.sql("DO $x$ {{ row.s }} $x$").is_err());
         assert!(scope.sql("{{ row.nul }}").is_err());
+        assert_eq!(scope.sql("a IN ({{ row.no }})").unwrap(), "a IN (NULL)");
+        assert!(scope.sql("a not\n IN( {{ row.no }})").is_err());
     });
 }
 

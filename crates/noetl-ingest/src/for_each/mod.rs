@@ -25,7 +25,7 @@ use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output};
 use noetl_types::{row_text, types};
 use tokio::task::JoinSet;
 
-pub use self::store::failed_parents;
+pub use self::store::{FailedParents, failed_parents};
 use self::{fetch::Fetcher, parent::Counted, store::Store};
 use crate::{
     Ingest, SourceConfig, chunks,
@@ -47,6 +47,7 @@ pub(crate) struct ForEach {
     context: OperatorContext,
     key: Vec<u32>,
     draining: bool,
+    retries_failed: bool,
     key_codec: KeyCodec,
     row_codec: RowCodec,
     fetcher: Fetcher,
@@ -89,6 +90,7 @@ impl ForEach {
             context: context.clone(),
             key: spec.key.clone(),
             draining: spec.draining,
+            retries_failed: spec.draining && spec.retries_failed,
             key_codec: KeyCodec::new(&key_types),
             row_codec: RowCodec::new(&row_types),
             fetcher,
@@ -161,10 +163,12 @@ impl ForEach {
             self.enqueue(&key);
             return Ok(());
         };
+        let is_retry = parent.awaits_retry && !parent.is_in_pass(read);
         parent.mark_tried(read);
+        parent.awaits_retry = self.retries_failed && chunks.is_err();
         let mut chunks = match chunks {
             Ok(chunks) => chunks,
-            Err(error) => return self.fail(&key, &row, error),
+            Err(error) => return self.fail(&key, &row, is_retry, error),
         };
         self.store.clear_failed(&key);
         if let Some(recorder) = &mut self.recorder {
@@ -195,7 +199,7 @@ impl ForEach {
     }
 
     /// Under `on_error: continue` the parent keeps the rows of its last good read.
-    fn fail(&mut self, key: &[u8], row: &[u8], error: Error) -> Result<()> {
+    fn fail(&mut self, key: &[u8], row: &[u8], is_retry: bool, error: Error) -> Result<()> {
         let arrays = self.row_codec.decode(&mut [row])?;
         let visible =
             arrays.into_iter().zip(&self.context.inputs[0]).filter(|(_, column)| !column.hidden);
@@ -204,7 +208,7 @@ impl ForEach {
             return Err(error.context(format!("for row {text}")));
         }
         self.context.signals.row_error(&self.context.node, &error, &text);
-        self.store.set_failed(key, self.read, row);
+        self.store.set_failed(key, self.read, is_retry, row);
         Ok(())
     }
 
@@ -220,6 +224,9 @@ impl ForEach {
         for key in self.store.deleted() {
             self.store.clear_failed(&key);
             if let Some(emitted) = self.store.parent(&key).emitted.take() {
+                if let Some(recorder) = &mut self.recorder {
+                    recorder.remove(&recorder.recordings.key(vnode_of(&key), &key[2..]));
+                }
                 let chunks = self.store.chunks(&key).await?;
                 out.emit(self.change_of(&key, &emitted, &chunks)?.negated()).await?;
                 self.store.set_chunks(&key, Vec::new());
@@ -292,12 +299,16 @@ impl Operator for ForEach {
         self.store.save(barrier.epoch);
         let read = barrier.reads.get(&self.context.node.id).copied().unwrap_or(0);
         if let Some(recorder) = &mut self.recorder {
+            if self.read != 0 && read != self.read && read != 0 && !self.draining {
+                recorder.delete_replaced_packs(&self.context.vnodes).await?;
+            }
             recorder.seal(barrier.epoch).await?;
             if self.read == 0 && read != 0 {
                 recorder.forget_earlier(&self.context.vnodes, barrier.epoch).await?;
             }
         }
-        if read != self.read && (self.read == 0 || !self.draining) {
+        let has_retries = self.retries_failed && self.store.may_have_failed();
+        if read != self.read && (self.read == 0 || !self.draining || has_retries) {
             self.scan_from = Some(Vec::new());
         }
         if read == 0 {

@@ -31,6 +31,9 @@ pub(super) struct Parent {
     /// The highest `incremental` value of its reads.
     #[prost(string, optional, tag = "6")]
     pub(super) cursor: Option<String>,
+    /// Its last attempt failed, and no arrival can be counted on to bring the next.
+    #[prost(bool, tag = "7")]
+    pub(super) awaits_retry: bool,
 }
 
 impl Parent {
@@ -51,9 +54,12 @@ impl Parent {
 
     pub(super) fn is_due(&self, read: u64, draining: bool) -> bool {
         let done = self.tried_in == read && self.tried.as_ref() == self.current();
-        let in_this_pass =
-            self.arrived_in == read || (self.arrived_in == 0 && self.tried.is_none());
-        read != 0 && self.current().is_some() && !done && (in_this_pass || !draining)
+        let wanted = !draining || self.awaits_retry || self.is_in_pass(read);
+        read != 0 && self.current().is_some() && !done && wanted
+    }
+
+    pub(super) fn is_in_pass(&self, read: u64) -> bool {
+        self.arrived_in == read || (self.arrived_in == 0 && self.tried.is_none())
     }
 
     pub(super) fn mark_tried(&mut self, read: u64) {

@@ -19,7 +19,7 @@ use crate::chunks::{self, PARENT};
 
 const PARENTS_SLOT: u8 = 0;
 const CHUNKS_SLOT: u8 = 1;
-/// `vnode | key` to `read | row`, for each parent whose last attempt failed.
+/// `vnode | key` to `read | is a retry | row`, for each parent whose last attempt failed.
 const FAILED_SLOT: u8 = 3;
 const SCAN_ENTRIES: usize = 4096;
 const PARENT_OVERHEAD_BYTES: usize = 256;
@@ -86,12 +86,16 @@ impl Store {
         self.dirty_chunks.insert(key.clone(), chunks);
     }
 
-    pub(super) fn set_failed(&mut self, key: &[u8], read: u64, row: &[u8]) {
-        self.dirty_failed.put(key, &[&read.to_be_bytes()[..], row].concat());
+    pub(super) fn set_failed(&mut self, key: &[u8], read: u64, is_retry: bool, row: &[u8]) {
+        self.dirty_failed.put(key, &[&read.to_be_bytes()[..], &[is_retry.into()], row].concat());
+    }
+
+    pub(super) fn may_have_failed(&self) -> bool {
+        !self.dirty_failed.is_empty() || !self.failed.is_empty()
     }
 
     pub(super) fn clear_failed(&mut self, key: &[u8]) {
-        if !self.dirty_failed.is_empty() || !self.failed.is_empty() {
+        if self.may_have_failed() {
             self.dirty_failed.delete(key);
         }
     }
@@ -148,20 +152,26 @@ impl Store {
     }
 }
 
-/// The parent rows that a ForEach could not fetch for during a read, with their columns.
-pub async fn failed_parents(
-    snapshot: &Snapshot,
-    node: &Node,
-    read: u64,
-) -> Result<(Vec<Column>, Vec<ArrayRef>)> {
-    let mut rows = Rows::default();
+/// The parent rows that a ForEach could not fetch for during a read.
+pub struct FailedParents {
+    pub columns: Vec<Column>,
+    pub arrays: Vec<ArrayRef>,
+    /// For each row, whether it was tried only because it had failed before.
+    pub retries: Vec<bool>,
+}
+
+pub async fn failed_parents(snapshot: &Snapshot, node: &Node, read: u64) -> Result<FailedParents> {
+    let (mut rows, mut retries) = (Rows::default(), Vec::new());
     let mut cursor = snapshot.table(table_id(node.id, FAILED_SLOT)).scan(&[], None);
     while let Some(entries) = cursor.next(SCAN_ENTRIES).await? {
-        let of_read =
-            entries.values.iter().filter_map(|value| value.strip_prefix(&read.to_be_bytes()));
-        of_read.for_each(|row| rows.push(row));
+        for value in entries.values.iter() {
+            if let Some([is_retry, row @ ..]) = value.strip_prefix(&read.to_be_bytes()) {
+                retries.push(*is_retry != 0);
+                rows.push(row);
+            }
+        }
     }
     let columns = node.columns[PARENT + 1..].to_vec();
     let arrays = RowCodec::new(&types(&columns)?).decode(&mut rows.iter().collect::<Vec<_>>())?;
-    Ok((columns, arrays))
+    Ok(FailedParents { columns, arrays, retries })
 }

@@ -11,6 +11,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
+use arrow::array::Int64Array;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::StreamExt;
@@ -48,12 +49,15 @@ struct Checkpoint {
     /// The source has given all that this read will bring.
     #[prost(bool, tag = "7")]
     fetched: bool,
-    /// The highest `incremental` value of the complete reads.
+    /// The highest `incremental` value of the reads that have been emitted whole.
     #[prost(string, optional, tag = "8")]
     cursor: Option<String>,
     /// The same, with this read so far.
     #[prost(string, optional, tag = "9")]
     highest: Option<String>,
+    /// This read, or the unfinished `incremental` one whose cursor it starts from.
+    #[prost(uint64, tag = "10")]
+    first_try: u64,
 }
 
 /// The source, read ahead on a task of its own so that it never delays a barrier.
@@ -130,10 +134,12 @@ impl Read {
     }
 
     async fn begin(&mut self, read: u64, epoch: Epoch) -> Result<()> {
+        let tries_again = self.cursor.is_some() && self.checkpoint.read != 0 && !self.is_complete();
         let last = std::mem::take(&mut self.checkpoint);
         let same_execution = last.execution == self.config.execution;
         self.checkpoint = Checkpoint {
             read,
+            first_try: if tries_again { last.first_try } else { read },
             execution: self.config.execution,
             pass: if same_execution { last.pass + 1 } else { 0 },
             resume: last.resume.filter(|_| self.config.step.tool.is_cdc()),
@@ -193,7 +199,7 @@ impl Read {
         {
             tracing::warn!(step = self.config.name, %error, "the source was not told of a checkpoint");
         }
-        if let Some(recorder) = &self.recorder {
+        if let Some(recorder) = &mut self.recorder {
             recorder.delete_packs(std::mem::take(&mut self.unused_packs)).await;
         }
     }
@@ -216,7 +222,6 @@ impl Read {
                 self.checkpoint.resume = Some(resume);
             }
             self.checkpoint.fetched = true;
-            self.checkpoint.cursor = self.checkpoint.highest.clone();
             self.in_transaction = false;
             return Ok(None);
         };
@@ -314,9 +319,12 @@ impl Operator for Read {
             None => self.unspool().await?,
         };
         if let Some(chunk) = chunk {
-            out.emit(Change::inserts(chunks::to_arrays(&[chunk]), 1)).await?;
+            let mut columns = chunks::to_arrays(&[chunk]);
+            columns.push(Arc::new(Int64Array::from_value(self.checkpoint.first_try as i64, 1)));
+            out.emit(Change::inserts(columns, 1)).await?;
         }
         if self.is_complete() && !was_complete {
+            self.checkpoint.cursor = self.checkpoint.highest.clone();
             self.context.signals.request_barrier();
         }
         Ok(())

@@ -137,6 +137,7 @@ impl<'a> Planner<'a> {
         };
         planned.nodes.extend(builder.take_nodes());
         self.compiled.notices.extend(sink::notice(step, &planned));
+        self.compiled.notices.extend(table::notice(self.inputs.playbook, step));
         self.compiled.steps.push(planned);
         if self.inputs.replay_of.is_some()
             && step.source().is_some_and(|s| s.incremental.is_some() && s.tool.is_recorded())

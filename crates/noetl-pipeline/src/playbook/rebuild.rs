@@ -8,7 +8,9 @@ use std::collections::HashSet;
 
 use noetl_core::{Error, Result};
 use noetl_ingest::SourceConfig;
-use noetl_playbook::{Playbook, SinkTool, SourceStep, Step, StepKind};
+use noetl_playbook::{
+    Mode, Playbook, PostgresSink, SinkTool, SourceStep, Step, StepKind, template::Scope,
+};
 use noetl_proto::{self as proto, Pipeline};
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -23,8 +25,20 @@ pub(super) fn fingerprint(playbook: &Playbook, step: &Step) -> String {
         _ => false,
     };
     let mut said = serde_json::json!([step.kind, step.on_error, shape]);
+    if let Some(target) = chosen_target(playbook, step) {
+        said = serde_json::json!([said, target]);
+    }
     drop_unset(&mut said);
     format!("{:032x}", xxh3_128(said.to_string().as_bytes()))
+}
+
+/// The PostgreSQL table that the workload picks for a sink to keep current. Another one needs every
+/// row, and not just the changes to come.
+fn chosen_target(playbook: &Playbook, step: &Step) -> Option<String> {
+    let StepKind::Sink(sink) = &step.kind else { return None };
+    let SinkTool::Postgres(PostgresSink { table, .. }) = &sink.tool else { return None };
+    let target = Scope::new(&playbook.workload).text(table).ok()?;
+    (target != *table && sink.mode != Some(Mode::Append)).then_some(target)
 }
 
 /// So that a key added by a later version, and not used, is no edit.
@@ -172,10 +186,8 @@ pub(super) fn surviving_taps(
 
 pub(super) fn refuse_loss(inputs: &Inputs<'_>, steps: &[proto::Step]) -> Result<()> {
     let kept = node_ids(steps);
-    let loses_rows = |node: &proto::Node| {
-        let is_table = matches!(node.op, Some(proto::node::Op::Table(_)));
-        is_table && inputs.occupied.contains(&node.id) && !kept.contains(&node.id)
-    };
+    let loses_rows =
+        |node: &proto::Node| inputs.occupied.contains(&node.id) && !kept.contains(&node.id);
     let mut previous = inputs.previous.iter().flat_map(|pipeline| &pipeline.steps);
     match previous.find(|step| step.irreplaceable && step.nodes.iter().any(loses_rows)) {
         Some(step) => Err(Error::failed(format!(

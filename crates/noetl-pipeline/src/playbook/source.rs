@@ -11,7 +11,7 @@ use noetl_proto::{
 use noetl_types::Type;
 
 use super::{Planner, columns, needs_discovery, rebuild::config_of};
-use crate::relation::position;
+use crate::relation::{position, visible};
 
 impl Planner<'_> {
     /// `None` if its columns are not known yet.
@@ -81,10 +81,18 @@ impl Planner<'_> {
         spec: ForEach,
         builder: &mut Builder,
     ) -> Result<Step> {
-        let parents = self.changes_of(parent, builder)?;
-        let declared =
-            parents.key.as_ref().map(|key| key.columns.clone()).filter(|key| !key.is_empty());
-        let key = declared.unwrap_or_else(|| (0..parents.columns.len() as u32).collect());
+        let mut parents = self.changes_of(parent, builder)?;
+        let mut key = parents.key.clone().unwrap_or_default().columns;
+        let is_hidden = |column: &u32| parents.columns[*column as usize].hidden;
+        if source.incremental.is_some() && key.iter().any(is_hidden) {
+            // A cursor belongs to a row's values, and must not pass to the next row in its position.
+            parents = builder.project(&parents, &visible(&parents.columns));
+            key.clear();
+        }
+        if key.is_empty() {
+            key = (0..parents.columns.len() as u32).collect();
+        }
+        let sees_repeats = |node: &Node| matches!(&node.op, Some(Op::Table(table)) if table.touch);
         // A rate, or one read at a time, is kept by one actor.
         let has_rate =
             matches!(&source.tool, SourceTool::Http(http) if http.request.rate.is_some());
@@ -95,10 +103,12 @@ impl Planner<'_> {
         let op = Op::ForEach(ForEach {
             key,
             draining: drained && self.inputs.replay_of.is_none(),
+            retries_failed: !parent.nodes.iter().any(sees_repeats),
             ..spec
         });
         let node = builder.add(op, vec![input], chunk_columns(Some(&parents.columns)), single);
-        Ok(Step { rows_in_nodes: vec![parents.node], ..reading(node, single) })
+        let irreplaceable = source.incremental.is_some();
+        Ok(Step { rows_in_nodes: vec![parents.node], irreplaceable, ..reading(node, single) })
     }
 
     fn recording(&self, step: &yaml::Step, source: &SourceStep) -> Result<Option<Recording>> {
@@ -199,7 +209,9 @@ fn control_columns(control: Control) -> Vec<Column> {
     match control {
         Control::None => Vec::new(),
         Control::Position => vec![position],
-        Control::ReadAndPosition => vec![Column::hidden("_read", Type::Int8), position],
+        Control::ReadAndPosition | Control::FirstTryAndPosition => {
+            vec![Column::hidden("_read", Type::Int8), position]
+        }
         Control::Cdc => {
             vec![Column::hidden("_unchanged", Type::Bytea), Column::hidden("_op", Type::Int2)]
         }

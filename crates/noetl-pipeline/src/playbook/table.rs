@@ -151,10 +151,11 @@ impl Planner<'_> {
         let source_node =
             self.planned(&source.name)?.stream.as_ref().map_or(0, |chunks| chunks.node);
         let spec = Table { feed: Feed::Reads.into(), source_node, ..spec };
-        let control = if key.is_empty() && !spec.mirror {
-            Control::ReadAndPosition
-        } else {
-            Control::Position
+        let control = match key.is_empty() && !spec.mirror {
+            false => Control::Position,
+            // A second try may give its rows in another order, and these may not be replaced.
+            true if spec.append_only => Control::ReadAndPosition,
+            true => Control::FirstTryAndPosition,
         };
         let decoded = self.decode(source, reader, columns.clone(), control, builder)?;
         if !key.is_empty() {
@@ -165,6 +166,21 @@ impl Planner<'_> {
         let key = (columns.len() as u32..width).collect();
         Ok((decoded.node, add_table(builder, &input, decoded.columns, key, spec)))
     }
+}
+
+/// Only a table of a source's own reads can keep the rows that its upstream loses.
+pub(super) fn notice(playbook: &yaml::Playbook, step: &yaml::Step) -> Option<String> {
+    let yaml::StepKind::Table(table) = &step.kind else { return None };
+    let upstream = playbook.step(table.upstream.as_ref()?)?;
+    let follows = upstream
+        .source()
+        .is_none_or(|source| source.for_each.is_some() && source.incremental.is_none());
+    (follows && table.load == Load::Upsert).then(|| {
+        let (name, upstream) = (&step.name, &upstream.name);
+        format!(
+            "`load: upsert` does not apply to `{name}`, which loses the rows that `{upstream}` does"
+        )
+    })
 }
 
 /// A captured delete names its row by the source's key alone, unless it carries whole rows.

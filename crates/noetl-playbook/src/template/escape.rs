@@ -120,6 +120,11 @@ pub(super) fn sql(fenced: &str) -> Result<String, String> {
     unfence(fenced, |out, value, _| {
         let place = place_at_end(out);
         let text = match place {
+            Place::Code if value.as_array().is_some_and(Vec::is_empty) && ends_in_not_in(out) => {
+                return Err(
+                    "`NOT IN` needs a list that is not empty; put it inside `{% if … %}`".into()
+                );
+            }
             Place::Code => format!(" {} ", literal(value)),
             Place::Comment => String::new(),
             Place::Text => plain(value)?.replace('\'', "''"),
@@ -144,6 +149,13 @@ pub(super) fn sql(fenced: &str) -> Result<String, String> {
         });
         Ok(())
     })
+}
+
+/// An empty list is NULL, which `NOT IN` would take to exclude every row.
+fn ends_in_not_in(sql: &str) -> bool {
+    let Some(before) = sql.trim_end().strip_suffix('(') else { return false };
+    let mut words = before.split_whitespace().rev();
+    ["in", "not"].iter().all(|word| words.next().is_some_and(|w| w.eq_ignore_ascii_case(word)))
 }
 
 fn literal(value: &Value) -> String {

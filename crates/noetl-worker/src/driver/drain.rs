@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use arrow::array::{ArrayRef, BooleanArray};
 use noetl_codec::{RowCodec, Rows};
 use noetl_core::{Epoch, Error, Result};
-use noetl_ingest::failed_parents;
+use noetl_ingest::{FailedParents, failed_parents};
 use noetl_proto::{Column, Delivery, DriveRequest, Pipeline, SinkFeed, node::Op};
 use noetl_serve::Committed;
 use noetl_stream::Change;
@@ -89,7 +89,7 @@ impl Driver {
     }
 
     /// A failed parent is traced to its source rows by the columns that they share. If it cannot
-    /// be, the whole pass stays queued.
+    /// be, the whole pass stays queued, unless it is left from an earlier pass.
     async fn without_failed(
         &self,
         view: &Committed,
@@ -110,7 +110,7 @@ impl Driver {
                 self.playbook.sources_of(&step.name).iter().any(|above| above.name == source);
             let Some(read) = read.filter(|_| is_below && node.continue_on_error) else { continue };
 
-            let (parent_columns, parents) =
+            let FailedParents { columns: parent_columns, arrays: parents, retries } =
                 failed_parents(&snapshot_of(view, pipeline.id)?, node, *read).await?;
             let (mut own, mut theirs) = (Vec::new(), Vec::new());
             for (column, array) in columns.iter().zip(&rows.columns) {
@@ -121,12 +121,11 @@ impl Driver {
                     theirs.push(parents[index].clone());
                 }
             }
-            let failed: HashSet<_> =
-                texts(&theirs, parents.first().map_or(0, |column| column.len()))?
-                    .into_iter()
-                    .collect();
-            let own = texts(&own, rows.rows)?;
-            let all_traced = failed.is_subset(&own.iter().cloned().collect());
+            let (failed, own) = (texts(&theirs, retries.len())?, texts(&own, rows.rows)?);
+            let brought: HashSet<_> = own.iter().collect();
+            let all_traced =
+                failed.iter().zip(retries).all(|(row, is_retry)| is_retry || brought.contains(row));
+            let failed: HashSet<_> = failed.into_iter().collect();
             keep.iter_mut()
                 .zip(&own)
                 .for_each(|(keep, row)| *keep &= all_traced && !failed.contains(row));

@@ -11,7 +11,11 @@ mod plain;
 mod plan;
 mod sink;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use backon::{ExponentialBuilder, Retryable};
 use noetl_connect::Environment;
@@ -40,6 +44,8 @@ struct Place {
     pipeline_done: bool,
     /// By draining source: a digest of its last pass.
     last_pass: BTreeMap<String, u64>,
+    /// The steps that hold only a sample, and would hold it twice if they kept it.
+    sampled: BTreeSet<String>,
 }
 
 impl Place {

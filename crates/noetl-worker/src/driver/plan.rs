@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use noetl_core::{Error, Result, table_id};
 use noetl_pipeline::{Compiled, Inputs, compile, ddl};
 use noetl_playbook::{Step, StepKind, Storage};
-use noetl_proto::{ApplyRequest, DriveRequest, PLAN_FORMAT_VERSION, Pipeline, node::Op};
+use noetl_proto::{ApplyRequest, DriveRequest, Node, PLAN_FORMAT_VERSION, Pipeline, node::Op};
 use noetl_serve::Committed;
 
 use super::{Driver, discover::Columns, sink::mirror_url};
@@ -37,6 +37,7 @@ impl Driver {
             from_nothing = false;
             let start_reads = self.read_nodes(|_| true)?;
             if !undiscovered.is_empty() {
+                self.note_sampled(&undiscovered).await?;
                 self.save(DriveRequest {
                     start_reads: start_reads.clone(),
                     ..DriveRequest::default()
@@ -55,6 +56,33 @@ impl Driver {
                 .save(DriveRequest { start_reads, notices, ..DriveRequest::default() })
                 .await;
         }
+    }
+
+    /// Sources are read again after a sample, so the steps that keep every read are then rebuilt.
+    async fn note_sampled(&mut self, undiscovered: &[String]) -> Result<()> {
+        let view = self.link.shared.committed();
+        let Some(pipeline) = self.pipeline(&view) else { return Ok(()) };
+        let occupied = occupied(&view, Some(pipeline)).await?;
+        let repeating =
+            self.read_nodes(|step| step.source().is_some_and(|s| s.incremental.is_none()))?;
+        let keeps_repeats = |node: &&Node| {
+            matches!(&node.op, Some(Op::Table(table)) if repeating.contains(&table.source_node))
+                && node.columns.iter().any(|column| column.hidden && column.name == "_read")
+        };
+        for step in &pipeline.steps {
+            for node in step.nodes.iter().filter(keeps_repeats) {
+                if occupied.contains(&node.id) && !self.place.sampled.contains(&step.name) {
+                    return Err(Error::invalid(format!(
+                        "inferring the columns of `{}` would add rows to `{}` twice; give it a \
+                         `schema`, or run with --fresh to drop the playbook's state",
+                        undiscovered.join("`, `"),
+                        step.name
+                    )));
+                }
+                self.place.sampled.insert(step.name.clone());
+            }
+        }
+        Ok(())
     }
 
     /// The Read and ForEach nodes of the sources that pass a test.
@@ -112,13 +140,18 @@ impl Driver {
             let dropped = ddl::Edit::new(&view.pipelines, block).drop_pipeline(&self.name, false);
             dropped.map_err(|error| Error::failed(error.message()))?;
         }
-        let previous = stored.filter(|_| !from_nothing);
+        let mut previous = stored.filter(|_| !from_nothing).cloned();
+        if let Some(previous) = &mut previous {
+            previous.steps.retain(|step| !self.place.sampled.contains(&step.name));
+        }
+        let previous = previous.as_ref();
         let replay_of = self.live_pipeline(&view).filter(|_| self.request.replay);
         if self.request.replay && replay_of.is_none() {
             return Err(Error::failed("the playbook has never run, so there is nothing to replay"));
         }
-        let mut compiled =
-            self.compile(columns, previous, &occupied(&view, previous).await?, replay_of, block)?;
+        // Only a sample is lost by a rebuild that follows one.
+        let occupied = occupied(&view, previous.filter(|_| self.place.sampled.is_empty())).await?;
+        let mut compiled = self.compile(columns, previous, &occupied, replay_of, block)?;
         let pipeline = Pipeline {
             id: previous.map_or(block, |previous| previous.id),
             name: self.name.clone(),
@@ -147,14 +180,14 @@ impl Driver {
     }
 }
 
-/// The tables of irreplaceable steps that have a row.
+/// The tables of irreplaceable steps that have a row, and their `for_each` nodes that have a parent.
 async fn occupied(view: &Committed, pipeline: Option<&Pipeline>) -> Result<HashSet<u64>> {
     let mut occupied = HashSet::new();
     let Some(pipeline) = pipeline else { return Ok(occupied) };
     let snapshot = snapshot_of(view, pipeline.id)?;
     for step in pipeline.steps.iter().filter(|step| step.irreplaceable) {
         for node in &step.nodes {
-            if matches!(node.op, Some(Op::Table(_)))
+            if matches!(node.op, Some(Op::Table(_) | Op::ForEach(_)))
                 && snapshot.table(table_id(node.id, 0)).scan(&[], None).next(1).await?.is_some()
             {
                 occupied.insert(node.id);

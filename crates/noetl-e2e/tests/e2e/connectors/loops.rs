@@ -1,6 +1,6 @@
 //! `for_each`, `drain` and `pop`.
 
-use noetl_testkit::{Noetl, Postgres};
+use noetl_testkit::{Noetl, Postgres, wait_until};
 
 use super::{RUN, api::Api, assert_has, playbook, rows};
 
@@ -106,4 +106,85 @@ fn a_queue_that_starts_empty_ends_at_once() {
     postgres.psql("TRUNCATE queue");
     noetl.cli(&RUN);
     assert_eq!([api.take_paths(), rows(&noetl, "SELECT count(*) FROM p.results")], ["", "0"]);
+}
+
+#[test]
+fn a_row_stays_queued_until_its_nested_fetch_is_mended() {
+    let nested = r#"
+- step: more
+  kind: source
+  for_each: results
+  on_error: continue
+  tool: {kind: http, url: "API/v{{ row.v }}", retry: {attempts: 1}}
+- {step: details, kind: table, upstream: more, schema: {id: int, w: int}, primary_key: [id]}"#;
+    let (noetl, postgres, api) = queue(&(QUEUE.to_owned() + nested));
+    postgres.psql("DELETE FROM queue WHERE id = 4");
+    api.answer("/v10", 200, r#"{"w":1}"#);
+    assert_has(&noetl.fails(1, &RUN), "failed twice");
+    assert_eq!(ids(&postgres, "queue"), "3 5");
+
+    // One row is mended. The other is given up, and must not hold later rows back.
+    api.answer("/v30", 200, r#"{"w":3}"#);
+    postgres.psql("DELETE FROM queue WHERE id = 5");
+    noetl.cli(&RUN);
+    assert_eq!(ids(&postgres, "queue"), "");
+    assert_eq!(rows(&noetl, "SELECT id, w FROM p.details ORDER BY 1"), "1,1 3,3");
+}
+
+#[test]
+fn inferring_columns_leaves_no_sample_in_a_drained_table_with_no_key() {
+    let steps = QUEUE.replace("pending, primary_key: [id]", "pending");
+    let (noetl, postgres, api) = queue(&steps.replace("schema: {id: int, v: int}, ", ""));
+    api.answer("/4", 200, r#"{"v":40}"#);
+    noetl.cli(&RUN);
+    assert_eq!(rows(&noetl, "SELECT id FROM p.work ORDER BY 1"), "1 2 3 4 5");
+    assert_eq!([ids(&postgres, "queue"), ids(&postgres, "done")], ["", "1 3 4 5"]);
+}
+
+const HISTORIES: &str = r#"
+- {step: file, kind: source, tool: {kind: file, path: users.csv}}
+- {step: users, kind: table, upstream: file}
+- step: fetch
+  kind: source
+  for_each: users
+  concurrency: 2
+  incremental: {column: post, initial: 0}
+  tool: {kind: http, url: "API/{{ row.name }}/{{ cursor }}"}
+- {step: posts, kind: table, upstream: fetch, schema: {name: text, post: int}}
+"#;
+
+#[test]
+fn an_incremental_parent_keeps_its_own_history() {
+    let api = Api::start(&[
+        ("/ann/0", r#"[{"post":7}]"#),
+        ("/ann/7", r#"[{"post":8}]"#),
+        ("/ann/8", "[]"),
+        ("/bo/0", r#"[{"post":1}]"#),
+        ("/bo/1", "[]"),
+    ]);
+    let noetl = playbook(HISTORIES, Some(&api));
+    for users in ["name\nann", "name\nbo\nann"] {
+        noetl.write("users.csv", users);
+        noetl.cli(&RUN);
+    }
+    assert_eq!(rows(&noetl, "SELECT name, post FROM p.posts ORDER BY 2"), "bo,1 ann,7 ann,8");
+
+    noetl.write("p.yaml", noetl.read("p.yaml").replace("concurrency: 2", "concurrency: 3"));
+    assert_has(&noetl.fails(1, &RUN), "--fresh");
+}
+
+#[test]
+fn a_polled_for_each_keeps_only_its_latest_recordings() {
+    let api = Api::start(&[("/a", r#"[{"post":1}]"#)]);
+    let mut noetl =
+        playbook(&FAN_OUT.replace("for_each: users", "for_each: users, poll: 50ms"), Some(&api));
+    noetl.set("NOETL_BARRIER_INTERVAL_MS", 20).write("users.csv", "name\na");
+    let server = noetl.serve();
+    noetl.set("NOETL_SERVER", &server.address);
+    noetl.cli(&["run", "p.yaml", "--follow", "--detach"]);
+    wait_until("many polls", || api.calls().len() > 15);
+    noetl.cli(&["pause", "1"]);
+    let listed = noetl.cli(&["store", "ls"]);
+    let packs = listed.lines().filter(|line| line.contains("/fetch/")).count();
+    assert!((1..=4).contains(&packs), "{listed}");
 }

@@ -1,8 +1,8 @@
-//! File, bucket and HTTP sinks.
+//! File, bucket and HTTP sinks, and a sink whose target changes.
 
 use std::collections::BTreeMap;
 
-use noetl_testkit::{BUCKET, Gcs, Minio, Noetl, wait_until};
+use noetl_testkit::{BUCKET, Gcs, Minio, Noetl, Postgres, wait_until};
 use serde_json::Value;
 
 use super::{RUN, api::Api, assert_has, playbook, rows};
@@ -106,4 +106,20 @@ fn a_refusal_names_the_row_which_the_next_run_delivers() {
     api.answer("/hook", 200, "");
     noetl.cli(&RUN);
     assert_eq!(api.take_paths(), "/hook /hook");
+}
+
+#[test]
+fn a_table_that_the_workload_newly_names_gets_every_row() {
+    let postgres = Postgres::start();
+    let steps = r#"
+- {step: file, kind: source, tool: {kind: file, path: in.csv}}
+- {step: kept, kind: table, upstream: file, primary_key: [id]}
+- {step: out, kind: sink, upstream: kept, tool: {kind: postgres, table: "{{ workload.target }}"}}
+"#;
+    let noetl = playbook(steps, None).with(postgres.env());
+    noetl.write("in.csv", "id\n1\n2\n");
+    for target in ["first", "second"] {
+        noetl.cli(&["run", "p.yaml", "--set", &format!("target={target}")]);
+        assert_eq!(postgres.psql(&format!("SELECT sum(id) FROM {target}")), "3");
+    }
 }

@@ -128,3 +128,31 @@ fn plain_steps_run_once_around_the_pipeline_and_a_failure_stops_the_rest() {
     let calls: Vec<_> = api.calls().into_iter().map(|call| call.path + &call.body).collect();
     assert_eq!(calls, ["/before", "/x", r#"/after{"ok":true}"#]);
 }
+
+#[test]
+fn an_incremental_read_that_fails_half_way_loses_no_row_and_repeats_none() {
+    let postgres = Postgres::start();
+    postgres.psql(
+        "CREATE TABLE t AS SELECT id, 60000 - id AS n, repeat('x', 200) AS padding
+         FROM generate_series(1, 60000) id",
+    );
+    let steps = r#"
+- step: new
+  kind: source
+  incremental: {column: id, initial: 0}
+  tool: {kind: postgres, query: "SELECT * FROM t WHERE id > {{ cursor }} ORDER BY id"}
+- {step: kept, kind: table, upstream: new}
+- {step: shares, kind: mv, upstream: kept, query: "SELECT count(*), max(100 / n) FROM kept"}
+"#;
+    let mut noetl = playbook(steps, None).with(postgres.env());
+    noetl.set("NOETL_BARRIER_INTERVAL_MS", 10);
+    assert_has(&noetl.fails(1, &RUN), "division by zero");
+    assert_ne!(rows(&noetl, "SELECT count(*) FROM p.kept"), "0", "no checkpoint came half way");
+
+    postgres.psql("UPDATE t SET n = 1 WHERE n = 0");
+    noetl.cli(&RUN);
+    assert_eq!(rows(&noetl, "SELECT * FROM p.shares"), "60000,100");
+    postgres.psql("INSERT INTO t VALUES (60001, 1, '')");
+    noetl.cli(&RUN);
+    assert_eq!(rows(&noetl, "SELECT * FROM p.shares"), "60001,100");
+}
