@@ -67,15 +67,14 @@ impl Report {
             let speeds = engines.iter().map(|engine| match timings.get(engine) {
                 Some(timing) => format!(
                     "{}{:.0} ({:.0})",
-                    if timing.unfinished { "<" } else { "" },
+                    mark_unfinished(Some(timing), "<"),
                     self.thousands_per_core(*engine, timing),
                     timing.peak_mb
                 ),
                 None => "failed".to_owned(),
             });
             let ratios = others.iter().map(|other| {
-                let unfinished = timings.get(other).is_some_and(|timing| timing.unfinished);
-                let bound = if unfinished { ">" } else { "" };
+                let bound = mark_unfinished(timings.get(other), ">");
                 self.ratio(timings, *other)
                     .map_or("–".into(), |ratio| format!("{bound}{ratio:.2}"))
             });
@@ -102,9 +101,10 @@ impl Report {
             let memory = self.queries.iter().filter_map(|(name, timings)| {
                 Some((name, timings.get(&Engine::Noetl)?.peak_mb / timings.get(&other)?.peak_mb))
             });
+            let timings = self.queries.iter().filter_map(|(_, timings)| timings.get(&other));
             let cells = [
                 ratios.len().to_string(),
-                format!("{mean:.2}×"),
+                format!("{}{mean:.2}×", mark_unfinished(timings, ">")),
                 format!("{least:.2}× ({worst})"),
                 if lost.is_empty() { "none".to_owned() } else { lost.join(", ") },
                 memory
@@ -144,9 +144,10 @@ impl Report {
             for engine in &shown {
                 let (speed, color) = (speed(timings, *engine), COLORS[*engine as usize]);
                 let (width, end) = (speed * scale, BAR_START as f64 + speed * scale + 4.0);
+                let bound = mark_unfinished(timings.get(engine), "&lt;");
                 shapes += &format!(
                     "<rect x='{BAR_START}' y='{y}' width='{width:.1}' height='{}' fill='{color}'/>\
-                     <text x='{end:.1}' y='{}' font-size='9'>{speed:.0}</text>\n",
+                     <text x='{end:.1}' y='{}' font-size='9'>{bound}{speed:.0}</text>\n",
                     BAR_HEIGHT - 1,
                     y + BAR_HEIGHT - 2
                 );
@@ -159,6 +160,11 @@ impl Report {
              <rect width='700' height='{y}' fill='white'/>\n{shapes}</svg>\n"
         )
     }
+}
+
+/// The mark, if any of these runs was stopped at its limit.
+fn mark_unfinished<'a>(timings: impl IntoIterator<Item = &'a Timing>, mark: &str) -> &str {
+    if timings.into_iter().any(|timing| timing.unfinished) { mark } else { "" }
 }
 
 fn row(first: &str, cells: impl Iterator<Item = String>) -> String {
