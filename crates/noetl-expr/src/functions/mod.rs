@@ -8,7 +8,6 @@ mod json;
 mod math;
 mod pattern;
 mod series;
-mod split;
 mod template;
 mod text;
 mod time;

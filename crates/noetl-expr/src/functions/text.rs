@@ -9,7 +9,7 @@ use noetl_types::{
     Type::{self, Bool, Bytea, Int4, Text},
 };
 
-use super::{fault, split::parts};
+use super::fault;
 use crate::{
     call::{Call, check_text_size},
     coerce::Argument,
@@ -165,6 +165,20 @@ fn recase<I: ExactSizeIterator<Item = char>>(
 fn trim<'a>(text: &'a str, set: &str, start: bool, end: bool) -> &'a str {
     text.trim_start_matches(|c| start && set.contains(c))
         .trim_end_matches(|c| end && set.contains(c))
+}
+
+/// `str::split`, which is slow to set up, only for a separator of several bytes.
+fn parts<'a>(text: &'a str, separator: &str) -> impl Iterator<Item = &'a str> {
+    let mut rest = Some(text);
+    std::iter::from_fn(move || {
+        let text = rest?;
+        let end = match separator.as_bytes() {
+            [byte] => memchr::memchr(*byte, text.as_bytes()),
+            _ => text.find(separator),
+        };
+        rest = end.map(|end| &text[end + separator.len()..]);
+        Some(&text[..end.unwrap_or(text.len())])
+    })
 }
 
 fn split_part<'a>((text, separator, field): (&'a str, &str, i32)) -> Result<&'a str> {
