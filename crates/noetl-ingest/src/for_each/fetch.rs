@@ -6,7 +6,7 @@ use futures::StreamExt;
 use noetl_connect::{Chunk, Piece, Variables};
 use noetl_core::{Error, MB, Result};
 
-use super::vnode_of;
+use super::recording_key;
 use crate::{FanOut, recording::Recordings};
 
 /// A parent's read is held in memory until it is whole.
@@ -23,7 +23,7 @@ impl Fetcher {
         match self {
             Self::Live(fan_out) => read_whole(fan_out, variables).await,
             Self::Replay(recordings) => recordings
-                .get(&recordings.key(vnode_of(key), &key[2..]))
+                .get(&recording_key(recordings, key))
                 .await?
                 .ok_or_else(|| Error::failed("the last execution recorded no read")),
         }

@@ -17,7 +17,7 @@ use std::{
 use arrow::array::{ArrayRef, BinaryArray};
 use async_trait::async_trait;
 use bytes::Bytes;
-use noetl_codec::{KeyCodec, RowCodec, Rows};
+use noetl_codec::{KeyCodec, RowCodec, Rows, VNODE_BYTES};
 use noetl_connect::{Chunk, Variables, row_to_json};
 use noetl_core::{Error, Result, Vnode};
 use noetl_proto::Barrier;
@@ -67,8 +67,8 @@ pub(crate) struct ForEach {
     scan_from: Option<Vec<u8>>,
 }
 
-fn vnode_of(key: &[u8]) -> Vnode {
-    Vnode::from_be_bytes([key[0], key[1]])
+fn recording_key(recordings: &Recordings, parent: &[u8]) -> Vec<u8> {
+    recordings.key(Vnode::from_be_bytes([parent[0], parent[1]]), &parent[VNODE_BYTES..])
 }
 
 impl ForEach {
@@ -172,7 +172,7 @@ impl ForEach {
         };
         self.store.clear_failed(&key);
         if let Some(recorder) = &mut self.recorder {
-            recorder.record(recorder.recordings.key(vnode_of(&key), &key[2..]), &chunks);
+            recorder.record(recording_key(&recorder.recordings, &key), &chunks);
         }
 
         let emitted = self.store.parent(&key).emitted.replace(current.clone());
@@ -214,7 +214,7 @@ impl ForEach {
 
     fn change_of(&self, key: &[u8], parent: &Counted, chunks: &[Chunk]) -> Result<Change> {
         let mut columns = chunks::to_arrays(chunks);
-        let keys = BinaryArray::from_iter_values(vec![&key[2..]; chunks.len()]);
+        let keys = BinaryArray::from_iter_values(vec![&key[VNODE_BYTES..]; chunks.len()]);
         columns.push(Arc::new(keys) as ArrayRef);
         columns.extend(self.row_codec.decode(&mut vec![&parent.row[..]; chunks.len()])?);
         Ok(Change::weighted(columns, vec![parent.count; chunks.len()]))
@@ -225,7 +225,7 @@ impl ForEach {
             self.store.clear_failed(&key);
             if let Some(emitted) = self.store.parent(&key).emitted.take() {
                 if let Some(recorder) = &mut self.recorder {
-                    recorder.remove(&recorder.recordings.key(vnode_of(&key), &key[2..]));
+                    recorder.remove(&recording_key(&recorder.recordings, &key));
                 }
                 let chunks = self.store.chunks(&key).await?;
                 out.emit(self.change_of(&key, &emitted, &chunks)?.negated()).await?;

@@ -35,6 +35,15 @@ fn for_each_follows_its_parents_and_their_latest_reads() {
     assert_has(&noetl.fails(1, &RUN), "`name`");
 }
 
+#[test]
+fn a_table_that_cannot_upsert_says_so() {
+    let api = Api::start(&[("/a", r#"[{"post":1}]"#)]);
+    let noetl =
+        playbook(&FAN_OUT.replace("fetch, primary", "fetch, load: upsert, primary"), Some(&api));
+    noetl.write("users.csv", "name\na");
+    assert_has(&noetl.try_cli(&RUN).stderr, "`load: upsert` does not apply to `posts`");
+}
+
 const QUEUE: &str = r#"
 - step: pending
   kind: source
