@@ -43,7 +43,7 @@ fn report(noetl: &Noetl) -> Vec<String> {
 #[test]
 fn a_year_of_flights_gives_postgresqls_answer_and_a_second_run_doubles_nothing() {
     let noetl = with_flights();
-    let year = in_repository("crates/noetl-e2e/tests/data/flights.csv.gz");
+    let year = in_repository("crates/dev/e2e/tests/data/flights.csv.gz");
     let expected =
         without_trailing_zeros(postgres_delays(&noetl, &format!("zcat {}", year.display())));
     assert_eq!(expected.len(), 16);

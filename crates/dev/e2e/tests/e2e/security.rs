@@ -44,7 +44,7 @@ fn every_rpc() -> Vec<String> {
 }
 
 fn every_route() -> BTreeSet<String> {
-    let code = sources("crates/noetl-serve/src") + &sources("crates/noetl-store/src");
+    let code = sources("crates/sql/serve/src") + &sources("crates/storage/store/src");
     let literals = code
         .split(".route(")
         .filter_map(|rest| rest.trim_start().strip_prefix('"')?.split('"').next());

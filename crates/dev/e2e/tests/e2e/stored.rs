@@ -8,7 +8,7 @@ use noetl_testkit::{Noetl, in_repository};
 
 #[test]
 fn stored_data_directories_open_and_carry_on() {
-    let folder = fs::read_dir(in_repository("crates/noetl-e2e/tests/data/stored")).unwrap();
+    let folder = fs::read_dir(in_repository("crates/dev/e2e/tests/data/stored")).unwrap();
     let paths = folder.map(|entry| entry.unwrap().path());
     let archives: Vec<_> =
         paths.filter(|path| path.extension().is_some_and(|e| e == "gz")).collect();

@@ -36,7 +36,7 @@ impl DB for Database {
 }
 
 fn run_files(name: &'static str, url: &str) {
-    let folder = in_repository("crates/noetl-e2e/tests/e2e/views/logic");
+    let folder = in_repository("crates/dev/e2e/tests/e2e/views/logic");
     let mut files: Vec<_> =
         fs::read_dir(folder).unwrap().map(|file| file.unwrap().path()).collect();
     files.sort();

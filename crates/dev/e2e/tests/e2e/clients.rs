@@ -16,7 +16,7 @@ use crate::serving::{Sql, psql};
 const JDBC_DRIVER: &str = "/usr/share/java/postgresql.jar";
 
 fn run_client(mut interpreter: Command, source: &str, url: &str) -> String {
-    let source = in_repository("crates/noetl-e2e/tests/e2e/clients").join(source);
+    let source = in_repository("crates/dev/e2e/tests/e2e/clients").join(source);
     let output = interpreter.arg(source).arg(url).output().unwrap();
     let [stdout, stderr] =
         [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());

@@ -162,7 +162,7 @@ fn comparable(case: &str, answer: &str) -> String {
 
 fn cases(file: &str) -> Vec<String> {
     let text =
-        fs::read_to_string(in_repository(&format!("crates/noetl-expr/src/tests/{file}"))).unwrap();
+        fs::read_to_string(in_repository(&format!("crates/engine/expr/src/tests/{file}"))).unwrap();
     text.lines()
         .filter(|line| !line.is_empty() && !line.starts_with("--"))
         .map(str::to_owned)
