@@ -24,11 +24,11 @@ const MAX_MEMBERS: usize = 16;
 
 #[derive(Clone)]
 pub struct Client {
-    shared: Arc<Shared>,
+    connections: Arc<Connections>,
     patience: Duration,
 }
 
-struct Shared {
+struct Connections {
     security: Security,
     /// Channels are made on first use.
     members: Mutex<Vec<(String, Option<Channel>)>>,
@@ -50,17 +50,17 @@ impl Client {
         let members: Vec<_> = addresses.iter().map(|at| (at.trim().to_owned(), None)).collect();
         let first = members.first().map(|(address, _)| address.clone()).unwrap_or_default();
         let leader = tokio::sync::watch::Sender::new(first);
-        let shared = Shared { security, members: Mutex::new(members), leader };
-        Self { shared: Arc::new(shared), patience: DEFAULT_PATIENCE }
+        let connections = Connections { security, members: Mutex::new(members), leader };
+        Self { connections: Arc::new(connections), patience: DEFAULT_PATIENCE }
     }
 
     /// A client on the same connections that looks for a leader this long before it gives up.
     pub fn with_patience(&self, patience: Duration) -> Self {
-        Self { shared: self.shared.clone(), patience }
+        Self { connections: self.connections.clone(), patience }
     }
 
     pub fn security(&self) -> &Security {
-        &self.shared.security
+        &self.connections.security
     }
 
     async fn call<M: Clone, T>(
@@ -96,12 +96,12 @@ impl Client {
     }
 
     fn channel(&self, address: &str) -> Result<Channel> {
-        let mut members = self.shared.members.lock();
+        let mut members = self.connections.members.lock();
         let known = members.iter().position(|(known, _)| known == address);
         if let Some(channel) = known.and_then(|index| members[index].1.clone()) {
             return Ok(channel);
         }
-        let channel = self.shared.security.channel(address)?;
+        let channel = self.connections.security.channel(address)?;
         match known {
             Some(index) => members[index].1 = Some(channel.clone()),
             None => {
@@ -113,14 +113,14 @@ impl Client {
     }
 
     fn found_leader(&self, address: String) {
-        if *self.shared.leader.borrow() != address {
-            self.shared.leader.send_replace(address);
+        if *self.connections.leader.borrow() != address {
+            self.connections.leader.send_replace(address);
         }
     }
 
     /// Resolves when some other call finds that another member leads.
     async fn replacement_of(&self, address: &str) -> String {
-        let mut leader = self.shared.leader.subscribe();
+        let mut leader = self.connections.leader.subscribe();
         while leader.changed().await.is_ok() {
             let now = leader.borrow_and_update().clone();
             if now != address {
@@ -145,7 +145,7 @@ struct Search<'a> {
 
 impl<'a> Search<'a> {
     fn new(client: &'a Client) -> Self {
-        let queue = VecDeque::from([client.shared.leader.borrow().clone()]);
+        let queue = VecDeque::from([client.connections.leader.borrow().clone()]);
         Self { client, queue, tried: Vec::new(), rounds: 0, failing_since: None, cause: None }
     }
 
@@ -155,7 +155,7 @@ impl<'a> Search<'a> {
                 return Err(self.cause.take().unwrap_or_else(|| Error::unavailable("no answer")));
             }
             let untried = self.queue.pop_front().or_else(|| {
-                let members = self.client.shared.members.lock();
+                let members = self.client.connections.members.lock();
                 members.iter().map(|(at, _)| at).find(|at| !self.tried.contains(at)).cloned()
             });
             match untried {
@@ -176,7 +176,9 @@ impl<'a> Search<'a> {
     fn attempt_limit(&self, pace: Pace) -> Duration {
         match pace {
             Pace::Waits => Duration::MAX,
-            Pace::Quick if self.client.shared.members.lock().len() == 1 => self.client.patience,
+            Pace::Quick if self.client.connections.members.lock().len() == 1 => {
+                self.client.patience
+            }
             Pace::Quick => {
                 let waited = self.failing_since.map_or(Duration::ZERO, |since| since.elapsed());
                 FIRST_ATTEMPT_LIMIT.max(waited / 3)

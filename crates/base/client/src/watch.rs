@@ -53,7 +53,7 @@ impl Client {
     ) -> Result<BoxStream<'static, Result<T>>> {
         let client = self.clone();
         let mut stream = open(self, request).await?;
-        let mut leader = self.shared.leader.subscribe();
+        let mut leader = self.connections.leader.subscribe();
         Ok(Box::pin(try_stream! {
             loop {
                 let next = tokio::select! {

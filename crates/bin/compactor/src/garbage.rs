@@ -11,7 +11,7 @@ use object_store::path::Path;
 use tokio::time::sleep;
 use tracing::{debug, warn};
 
-use crate::{Shared, metrics::METRICS};
+use crate::{CompactorState, metrics::METRICS};
 
 /// Passes come this often after a merge, and then ever less often, as its readers move on.
 const SHORTEST_WAIT: Duration = Duration::from_secs(1);
@@ -20,32 +20,32 @@ const OBJECTS_PER_CALL: usize = 10_000;
 /// Lets a short-lived process end the pass that it began at its start.
 const STOP_GRACE: Duration = Duration::from_millis(100);
 
-pub(crate) async fn collect(shared: Arc<Shared>) {
+pub(crate) async fn collect(role: Arc<CompactorState>) {
     let mut wait = SHORTEST_WAIT;
-    while !shared.stop.is_cancelled() {
+    while !role.stop.is_cancelled() {
         tokio::select! {
-            outcome = pass(&shared) => if let Err(error) = outcome {
+            outcome = pass(&role) => if let Err(error) = outcome {
                 warn!(%error, "garbage collection failed");
                 METRICS.failures.inc();
             },
-            () = shared.stopped_for(STOP_GRACE) => return,
+            () = role.stopped_for(STOP_GRACE) => return,
         }
         let rest = async {
             tokio::select! {
                 () = sleep(wait) => LONGEST_WAIT.min(wait * 2),
-                () = shared.merged.notified() => {
+                () = role.merged.notified() => {
                     sleep(SHORTEST_WAIT).await;
                     SHORTEST_WAIT
                 }
             }
         };
-        wait = shared.stop.run_until_cancelled(rest).await.unwrap_or(wait);
+        wait = role.stop.run_until_cancelled(rest).await.unwrap_or(wait);
     }
 }
 
-async fn pass(shared: &Shared) -> Result<()> {
-    shared.check_store(&shared.client.status(StatusRequest {}).await?.cluster_id).await?;
-    let listing = shared.objects.list(Some(&Path::from(RUN_FOLDER)));
+async fn pass(role: &CompactorState) -> Result<()> {
+    role.check_store(&role.client.status(StatusRequest {}).await?.cluster_id).await?;
+    let listing = role.objects.list(Some(&Path::from(RUN_FOLDER)));
     let runs = listing.try_filter_map(|object| {
         ready(Ok(parse_run_path(&object.location).map(|id| (id, object.size))))
     });
@@ -54,9 +54,9 @@ async fn pass(shared: &Shared) -> Result<()> {
     while let Some(page) = pages.try_next().await.map_err(|error| error.1)? {
         let mut sizes: HashMap<RunId, u64> = page.into_iter().collect();
         let request = FindGarbageRequest { listed: sizes.keys().copied().collect() };
-        let garbage = shared.client.find_garbage(request).await?.garbage;
+        let garbage = role.client.find_garbage(request).await?.garbage;
         let freed_bytes: u64 = garbage.iter().filter_map(|id| sizes.remove(id)).sum();
-        delete(shared, garbage).await?;
+        delete(role, garbage).await?;
         METRICS.deleted_bytes.inc_by(freed_bytes);
         objects += sizes.len();
         bytes += sizes.values().sum::<u64>();
@@ -66,9 +66,9 @@ async fn pass(shared: &Shared) -> Result<()> {
     Ok(())
 }
 
-async fn delete(shared: &Shared, garbage: Vec<RunId>) -> Result<()> {
+async fn delete(role: &CompactorState, garbage: Vec<RunId>) -> Result<()> {
     let paths = stream::iter(garbage).map(|id| Ok(run_path(id.lease, id.sequence)));
-    let mut deletes = shared.objects.delete_stream(paths.boxed());
+    let mut deletes = role.objects.delete_stream(paths.boxed());
     while let Some(deleted) = deletes.next().await {
         match deleted {
             // Another compactor got there first.

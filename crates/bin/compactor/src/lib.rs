@@ -40,7 +40,7 @@ pub struct Compactor {
     loops: JoinSet<()>,
 }
 
-struct Shared {
+struct CompactorState {
     name: String,
     client: Client,
     objects: Arc<dyn ObjectStore>,
@@ -59,7 +59,7 @@ impl Compactor {
         let objects = noetl_objects::cloud(&settings)?;
         let limit_bytes = settings.memory_limit_bytes();
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "compactor".to_owned());
-        let shared = Arc::new(Shared {
+        let role = Arc::new(CompactorState {
             name: format!("{host}-{:04x}", rand::random::<u16>()),
             client: Client::new(&meta, security.clone()),
             state: StateStore::within(
@@ -79,7 +79,7 @@ impl Compactor {
         let mut loops = JoinSet::new();
         if let Some(address) = http_listen {
             let listener = security.bind(&address).await?;
-            let (watched, stop) = (shared.clone(), shared.stop.clone());
+            let (watched, stop) = (role.clone(), role.stop.clone());
             let ready = Arc::new(move || watched.ready.load(Relaxed));
             let serving = serve_http(listener, Router::new(), Router::new(), security, ready, stop);
             loops.spawn(async {
@@ -87,10 +87,10 @@ impl Compactor {
             });
         }
         for _ in 0..CONCURRENT_TASKS {
-            loops.spawn(tasks::work(shared.clone()));
+            loops.spawn(tasks::work(role.clone()));
         }
-        loops.spawn(garbage::collect(shared.clone()));
-        Ok(Self { stop: shared.stop.clone(), loops })
+        loops.spawn(garbage::collect(role.clone()));
+        Ok(Self { stop: role.stop.clone(), loops })
     }
 
     /// Finishes a merge that is small or long overdue, and gives any other back. Call it before
@@ -101,7 +101,7 @@ impl Compactor {
     }
 }
 
-impl Shared {
+impl CompactorState {
     /// Refuses to touch an object store that is another cluster's.
     async fn check_store(&self, cluster_id: &str) -> Result<()> {
         if self.cluster.lock().as_deref() != Some(cluster_id) {

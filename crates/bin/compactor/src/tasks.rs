@@ -18,7 +18,7 @@ use noetl_state::policy;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use crate::{Shared, metrics::METRICS};
+use crate::{CompactorState, metrics::METRICS};
 
 const RENEW_EVERY: Duration = Duration::from_secs(3);
 /// Tasks start no closer together than this, so that tiny runs gather into fewer merges.
@@ -35,15 +35,15 @@ const OVERDUE_MERGE_GRACE: Duration = Duration::from_secs(20);
 const SMALL_MERGE_BYTES: u64 = 8 * MB;
 const REPORT_GRACE: Duration = Duration::from_millis(500);
 
-pub(crate) async fn work(shared: Arc<Shared>) {
+pub(crate) async fn work(role: Arc<CompactorState>) {
     let mut pause_after_failure = LEAST_TASK_TIME;
-    while let Some(leased) = shared.stop.run_until_cancelled(lease(&shared)).await {
+    while let Some(leased) = role.stop.run_until_cancelled(lease(&role)).await {
         let started = Instant::now();
         let outcome = match leased {
             Ok(None) => continue,
-            Ok(Some(task)) => run(&shared, &task).await,
+            Ok(Some(task)) => run(&role, &task).await,
             Err(error) => {
-                shared.ready.store(false, Relaxed);
+                role.ready.store(false, Relaxed);
                 Err(error.context("cannot lease a task"))
             }
         };
@@ -52,7 +52,7 @@ pub(crate) async fn work(shared: Arc<Shared>) {
                 pause_after_failure = LEAST_TASK_TIME;
                 LEAST_TASK_TIME.saturating_sub(started.elapsed())
             }
-            Err(_) if shared.stop.is_cancelled() => return,
+            Err(_) if role.stop.is_cancelled() => return,
             Err(error) => {
                 warn!(%error, "compaction failed");
                 METRICS.failures.inc();
@@ -60,18 +60,17 @@ pub(crate) async fn work(shared: Arc<Shared>) {
                 pause_after_failure
             }
         };
-        shared.stop.run_until_cancelled(sleep(pause)).await;
+        role.stop.run_until_cancelled(sleep(pause)).await;
     }
 }
 
-async fn lease(shared: &Shared) -> Result<Option<CompactionTask>> {
-    let answer =
-        shared.client.lease_task(LeaseTaskRequest { compactor: shared.name.clone() }).await?;
-    shared.check_store(&answer.cluster_id).await?;
+async fn lease(role: &CompactorState) -> Result<Option<CompactionTask>> {
+    let answer = role.client.lease_task(LeaseTaskRequest { compactor: role.name.clone() }).await?;
+    role.check_store(&answer.cluster_id).await?;
     Ok(answer.task)
 }
 
-async fn run(shared: &Shared, task: &CompactionTask) -> Result<()> {
+async fn run(role: &CompactorState, task: &CompactionTask) -> Result<()> {
     let (lease, reason, started) = (task.lease, &task.reason, Instant::now());
     let grace = match &task.work {
         Some(Work::Merge(merge)) if policy::is_overdue(merge) => OVERDUE_MERGE_GRACE,
@@ -79,9 +78,9 @@ async fn run(shared: &Shared, task: &CompactionTask) -> Result<()> {
         _ => Duration::ZERO,
     };
     let outcome = tokio::select! {
-        outputs = perform(shared, task) => outputs,
-        lapsed = keep_lease(shared, lease) => return Err(lapsed.context(reason)),
-        () = shared.stopped_for(grace) => Err(Error::cancelled("the compactor is stopping")),
+        outputs = perform(role, task) => outputs,
+        lapsed = keep_lease(role, lease) => return Err(lapsed.context(reason)),
+        () = role.stopped_for(grace) => Err(Error::cancelled("the compactor is stopping")),
     };
     let request = FinishTaskRequest {
         lease,
@@ -89,8 +88,8 @@ async fn run(shared: &Shared, task: &CompactionTask) -> Result<()> {
         failure: outcome.as_ref().err().map(Error::to_string),
     };
     let reported = tokio::select! {
-        reported = shared.client.finish_task(request) => reported,
-        () = shared.stopped_for(REPORT_GRACE) => Err(Error::cancelled("the compactor is stopping")),
+        reported = role.client.finish_task(request) => reported,
+        () = role.stopped_for(REPORT_GRACE) => Err(Error::cancelled("the compactor is stopping")),
     };
     let outputs =
         outcome.and_then(|outputs| reported.map(|_| outputs)).map_err(|e| e.context(reason))?;
@@ -104,7 +103,7 @@ async fn run(shared: &Shared, task: &CompactionTask) -> Result<()> {
         METRICS.merges.inc();
         METRICS.read_bytes.inc_by(input_bytes);
         METRICS.written_bytes.inc_by(output_bytes);
-        shared.merged.notify_one();
+        role.merged.notify_one();
     } else {
         info!(reason, lease, seconds, "compacted a cache pool");
         METRICS.pool_compactions.inc();
@@ -112,7 +111,7 @@ async fn run(shared: &Shared, task: &CompactionTask) -> Result<()> {
     Ok(())
 }
 
-async fn perform(shared: &Shared, task: &CompactionTask) -> Result<Vec<Run>> {
+async fn perform(role: &CompactorState, task: &CompactionTask) -> Result<Vec<Run>> {
     match &task.work {
         Some(Work::Merge(merge)) => {
             let first_load = merge.inputs.iter().all(|run| run.level == 0);
@@ -120,11 +119,11 @@ async fn perform(shared: &Shared, task: &CompactionTask) -> Result<Vec<Run>> {
             {
                 sleep(AFTER_LOAD).await;
             }
-            shared.state.merge(task.lease, merge).await
+            role.state.merge(task.lease, merge).await
         }
         Some(Work::CompactPool(pool)) => {
             let mut worker =
-                WorkerClient::new(shared.client.security().channel(&pool.worker_address)?);
+                WorkerClient::new(role.client.security().channel(&pool.worker_address)?);
             let compacted = worker.compact_cache(CompactCacheRequest { pool: pool.pool.clone() });
             let late = |_| Error::unavailable("the worker did not answer");
             timeout(POOL_COMPACTION_LIMIT, compacted).await.map_err(late)??;
@@ -135,10 +134,10 @@ async fn perform(shared: &Shared, task: &CompactionTask) -> Result<Vec<Run>> {
 }
 
 /// Resolves only when the lease is lost.
-async fn keep_lease(shared: &Shared, lease: u64) -> Error {
+async fn keep_lease(role: &CompactorState, lease: u64) -> Error {
     loop {
         sleep(RENEW_EVERY).await;
-        if let Err(error) = shared.client.renew_task(RenewTaskRequest { lease }).await {
+        if let Err(error) = role.client.renew_task(RenewTaskRequest { lease }).await {
             return error.context("the lease was lost");
         }
     }

@@ -11,7 +11,7 @@ mod membership;
 mod memory;
 mod nodes;
 mod service;
-mod shared;
+mod state;
 mod subscribe;
 mod worker;
 

@@ -7,7 +7,7 @@ use noetl_core::{Error, ErrorKind, Result};
 use noetl_proto::{HeartbeatRequest, RegisterRequest, WatchViewRequest, WorkerInfo};
 use tokio::time::{MissedTickBehavior, sleep};
 
-use crate::shared::Shared;
+use crate::state::WorkerState;
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
 const HEARTBEAT_PATIENCE: Duration = Duration::from_secs(3);
@@ -28,52 +28,52 @@ where
 }
 
 /// Returns the worker's new id.
-pub(crate) async fn join(shared: &Shared, info: &WorkerInfo) -> Result<u64> {
-    let request = || shared.client.register(RegisterRequest { worker: Some(info.clone()) });
+pub(crate) async fn join(role: &WorkerState, info: &WorkerInfo) -> Result<u64> {
+    let request = || role.client.register(RegisterRequest { worker: Some(info.clone()) });
     let joined = until_reached("meta", request).await?;
-    if joined.cluster_id != shared.host.cluster_id {
+    if joined.cluster_id != role.host.cluster_id {
         return Err(Error::failed("meta now belongs to another cluster; restart this worker"));
     }
-    shared.id.send_replace(joined.worker);
+    role.id.send_replace(joined.worker);
     Ok(joined.worker)
 }
 
-pub(crate) async fn stay_joined(shared: Arc<Shared>, info: WorkerInfo) {
-    let client = shared.client.with_patience(HEARTBEAT_PATIENCE);
+pub(crate) async fn stay_joined(role: Arc<WorkerState>, info: WorkerInfo) {
+    let client = role.client.with_patience(HEARTBEAT_PATIENCE);
     let mut ticks = tokio::time::interval(HEARTBEAT);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
-        let worker = *shared.id.borrow();
+        let worker = *role.id.borrow();
         let heartbeat = HeartbeatRequest {
             worker,
-            pinned_revision: shared.pinned_revision(),
-            pools: shared.cache.stats(),
-            reads: shared.state.read_stats(),
-            state_memory_bytes: shared.memory.used_bytes() as u64 + shared.state.memory_bytes(),
+            pinned_revision: role.pinned_revision(),
+            pools: role.cache.stats(),
+            reads: role.state.read_stats(),
+            state_memory_bytes: role.memory.used_bytes() as u64 + role.state.memory_bytes(),
         };
         match client.heartbeat(heartbeat).await {
-            Err(error) if error.kind() == ErrorKind::NotFound && !shared.is_leaving() => {
+            Err(error) if error.kind() == ErrorKind::NotFound && !role.is_leaving() => {
                 tracing::warn!("meta gave this worker up; joining again");
-                shared.id.send_replace(0);
-                shared.deployments.retain(|_| false);
-                if let Err(error) = join(&shared, &info).await {
+                role.id.send_replace(0);
+                role.deployments.retain(|_| false);
+                if let Err(error) = join(&role, &info).await {
                     tracing::error!(%error, "the worker could not join");
                     return;
                 }
             }
-            Err(error) if !shared.is_leaving() => tracing::warn!(%error, "a heartbeat failed"),
+            Err(error) if !role.is_leaving() => tracing::warn!(%error, "a heartbeat failed"),
             _ => {}
         }
     }
 }
 
-pub(crate) async fn follow_view(shared: Arc<Shared>) {
+pub(crate) async fn follow_view(role: Arc<WorkerState>) {
     loop {
         let follow = async {
-            let mut views = shared.client.watch_view(WatchViewRequest {}).await?;
+            let mut views = role.client.watch_view(WatchViewRequest {}).await?;
             while let Some(view) = views.next().await {
-                shared.accept_view(view?);
+                role.accept_view(view?);
             }
             Ok::<(), Error>(())
         };

@@ -11,13 +11,13 @@ use noetl_proto::{
 };
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::{deployment, shared::Shared};
+use crate::{deployment, state::WorkerState};
 
 type Reply<T> = Result<Response<T>, Status>;
 
 /// The worker, as its callers see it.
 #[derive(Clone)]
-pub(crate) struct Service(pub(crate) Arc<Shared>);
+pub(crate) struct Service(pub(crate) Arc<WorkerState>);
 
 #[tonic::async_trait]
 impl worker_server::Worker for Service {

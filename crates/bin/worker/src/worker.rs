@@ -22,7 +22,7 @@ use tonic::service::Routes;
 use crate::{
     driver, membership, memory,
     service::Service,
-    shared::{Parts, Shared},
+    state::{Parts, WorkerState},
     subscribe,
 };
 
@@ -45,7 +45,7 @@ pub struct WorkerOptions {
 }
 
 pub struct Worker {
-    shared: Arc<Shared>,
+    role: Arc<WorkerState>,
     address: String,
     http_address: Option<String>,
     pg_address: Option<String>,
@@ -84,9 +84,9 @@ impl Worker {
             .build()?;
         let handle = runtime.handle().clone();
         let actors = ActorThreads(Some(runtime));
-        let shared = Arc::new(Shared::new(open(options, &info, handle).await?));
+        let role = Arc::new(WorkerState::new(open(options, &info, handle).await?));
         let mut worker = Self {
-            shared: shared.clone(),
+            role: role.clone(),
             address: info.address.clone(),
             http_address: http.as_ref().map(local_address).transpose()?,
             pg_address: postgres.as_ref().map(local_address).transpose()?,
@@ -95,13 +95,13 @@ impl Worker {
             _actors: actors,
         };
         worker.serve(grpc, http, postgres)?;
-        worker.spawn(memory::trim_near_limit(shared.host.settings.memory_limit_bytes()));
-        worker.spawn(membership::follow_view(shared.clone()));
-        let joined = membership::join(&shared, &info).await?;
-        worker.spawn(membership::stay_joined(shared.clone(), info));
-        worker.spawn(driver::supervise(shared.clone()));
-        worker.spawn(subscribe::expire_abandoned(shared.clone()));
-        shared.wait_for(|view| view.workers.iter().any(|worker| worker.id == joined)).await?;
+        worker.spawn(memory::trim_near_limit(role.host.settings.memory_limit_bytes()));
+        worker.spawn(membership::follow_view(role.clone()));
+        let joined = membership::join(&role, &info).await?;
+        worker.spawn(membership::stay_joined(role.clone(), info));
+        worker.spawn(driver::supervise(role.clone()));
+        worker.spawn(subscribe::expire_abandoned(role.clone()));
+        role.wait_for(|view| view.workers.iter().any(|worker| worker.id == joined)).await?;
         Ok(worker)
     }
 
@@ -111,20 +111,20 @@ impl Worker {
         http: Option<TcpListener>,
         postgres: Option<TcpListener>,
     ) -> Result<()> {
-        let shared = self.shared.clone();
-        let security = shared.client.security().clone();
-        let service = Service(shared.clone());
-        let sql = Server::new(Arc::new(service.clone()), &shared.host.settings)?;
+        let role = self.role.clone();
+        let security = role.client.security().clone();
+        let service = Service(role.clone());
+        let sql = Server::new(Arc::new(service.clone()), &role.host.settings)?;
         let routes = Routes::new(
             WorkerServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
         )
         .add_service(ChangesServer::new(service))
         .add_service(sql.sql_service())
-        .add_service(shared.results.grpc_service());
+        .add_service(role.results.grpc_service());
         self.listen(noetl_net::serve_grpc(grpc, routes, security.clone(), self.stop.clone()));
         if let Some(listener) = http {
-            let guarded = sql.api_routes().merge(shared.results.http_routes());
-            let ready = Arc::new(move || shared.is_joined());
+            let guarded = sql.api_routes().merge(role.results.http_routes());
+            let ready = Arc::new(move || role.is_joined());
             let public = sql.console_routes();
             self.listen(noetl_net::serve_http(
                 listener,
@@ -170,19 +170,19 @@ impl Worker {
     /// Finishes pending uploads and stops. With `hand_over`, its pipelines first take a checkpoint
     /// and move to the other workers, if there are any.
     pub async fn shutdown(mut self, hand_over: bool) -> Result<()> {
-        let worker = self.shared.start_leaving();
+        let worker = self.role.start_leaving();
         if hand_over {
             let left =
-                tokio::time::timeout(HAND_OVER, self.shared.client.leave(LeaveRequest { worker }));
+                tokio::time::timeout(HAND_OVER, self.role.client.leave(LeaveRequest { worker }));
             if let Err(error) =
                 left.await.unwrap_or_else(|_| Err(Error::unavailable("meta did not answer")))
             {
                 tracing::warn!(%error, "stopping with no hand-over; work resumes from the last checkpoint");
             }
         }
-        self.shared.deployments.retain(|_| false);
-        let closed = self.shared.results.flush().await;
-        self.shared.results.close().await;
+        self.role.deployments.retain(|_| false);
+        let closed = self.role.results.flush().await;
+        self.role.results.close().await;
         self.stop.cancel();
         _ = tokio::time::timeout(STOP, self.tasks.shutdown()).await;
         closed

@@ -17,7 +17,7 @@ use noetl_proto::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{http::error_response, server::Shared};
+use crate::{http::error_response, server::ServerState};
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 const ASSETS: [(&str, &str, &str); 10] = [
@@ -53,16 +53,16 @@ pub(crate) fn assets() -> Router {
     })
 }
 
-pub(crate) fn routes() -> Router<Arc<Shared>> {
+pub(crate) fn routes() -> Router<Arc<ServerState>> {
     Router::new()
         .route(
             "/api/overview",
-            get(async |State(shared): State<Arc<Shared>>| answer(overview(&shared).await)),
+            get(async |State(server): State<Arc<ServerState>>| answer(overview(&server).await)),
         )
         .route(
             "/api/plan",
-            get(async |State(shared): State<Arc<Shared>>, Query(name)| {
-                answer(plan(&shared, &name))
+            get(async |State(server): State<Arc<ServerState>>, Query(name)| {
+                answer(plan(&server, &name))
             }),
         )
 }
@@ -77,8 +77,8 @@ struct StepName {
     step: String,
 }
 
-fn plan(shared: &Shared, name: &StepName) -> Result<Value> {
-    let committed = shared.engine.committed();
+fn plan(server: &ServerState, name: &StepName) -> Result<Value> {
+    let committed = server.engine.committed();
     let pipeline = committed.pipelines.iter().find(|pipeline| pipeline.name == name.pipeline);
     let step = pipeline.and_then(|pipeline| pipeline.step(&name.step)).ok_or_else(|| {
         Error::not_found(format!("there is no step `{}.{}`", name.pipeline, name.step))
@@ -86,11 +86,11 @@ fn plan(shared: &Shared, name: &StepName) -> Result<Value> {
     Ok(json!({"query": step.query, "plan": noetl_plan::explain(&step.nodes)}))
 }
 
-async fn overview(shared: &Shared) -> Result<Value> {
-    let client = shared.engine.client().with_patience(PATIENCE);
+async fn overview(server: &ServerState) -> Result<Value> {
+    let client = server.engine.client().with_patience(PATIENCE);
     let (status, listed) =
         tokio::try_join!(client.status(StatusRequest {}), client.list(ListExecutionsRequest {}))?;
-    let committed = shared.engine.committed();
+    let committed = server.engine.committed();
     let pipelines = committed.pipelines.iter().filter_map(|definition| {
         let status = status.pipelines.iter().find(|status| status.id == definition.id)?;
         let latest = listed.executions.iter().find(|execution| execution.pipeline == definition.id);

@@ -60,7 +60,7 @@ pub(crate) async fn create_table(
             let checked = check_default(session, default, &column.r#type.parse()?).await;
             checked.with_context(|| format!("the default of column \"{}\"", column.name))?;
         }
-        session.shared.engine.create_table(table).await?;
+        session.server.engine.create_table(table).await?;
     }
     Ok(Outcome::Done("CREATE TABLE".into()))
 }
@@ -187,7 +187,7 @@ pub(crate) async fn create_view(
             list if list.is_empty() => query.to_owned(),
             list => format!("SELECT * FROM ({query}) AS {} ({list})", quoted(&name)),
         };
-        session.shared.engine.create_view(&name, &query).await?;
+        session.server.engine.create_view(&name, &query).await?;
     }
     Ok(Outcome::Done("CREATE MATERIALIZED VIEW".into()))
 }
@@ -199,7 +199,7 @@ pub(crate) async fn drop(
     if_exists: bool,
     cascade: bool,
 ) -> Result<Outcome> {
-    let engine = session.shared.engine.clone();
+    let engine = session.server.engine.clone();
     let catalog = session.scope()?.catalog;
     match what {
         ObjectType::Schema => {

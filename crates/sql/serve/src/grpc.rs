@@ -18,7 +18,7 @@ use tonic::{Request, Response, Status};
 
 use crate::{
     query::{Batch, Output, Rows},
-    server::{self, Shared},
+    server::{self, ServerState},
     session::{Outcome, Session},
     sql::{self, Parameter},
 };
@@ -27,7 +27,7 @@ use crate::{
 const MESSAGE_BYTES: usize = 256 * 1024;
 
 /// The `Sql` service.
-pub struct SqlService(pub(crate) Arc<Shared>);
+pub struct SqlService(pub(crate) Arc<ServerState>);
 
 #[tonic::async_trait]
 impl Sql for SqlService {
@@ -63,7 +63,7 @@ async fn execute(session: &mut Session, request: ExecuteRequest, reply: &Reply) 
     let parameters = request.parameters.into_iter().map(parameter).collect::<Result<Vec<_>>>()?;
     let statements = sql::parse(&request.sql)?;
     session.forwarded = request.forwarded;
-    session.shared.catch_up().await;
+    session.server.catch_up().await;
     for statement in &statements {
         let mut outcome = session.execute(statement, &parameters).await?;
         if let Outcome::CopyIn(mut copy) = outcome {

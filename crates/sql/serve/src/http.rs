@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use crate::{
     query::Rows,
-    server::{self, Shared},
+    server::{self, ServerState},
     session::{Outcome, Session},
     sql::{self, Parameter},
 };
@@ -36,8 +36,8 @@ struct SqlRequest {
 }
 
 /// Answers with a result for each statement that ran, and the error that stopped the rest.
-pub(crate) async fn post_sql(State(shared): State<Arc<Shared>>, body: Bytes) -> Response {
-    let mut session = Session::for_request(shared);
+pub(crate) async fn post_sql(State(server): State<Arc<ServerState>>, body: Bytes) -> Response {
+    let mut session = Session::for_request(server);
     let _cancel_when_dropped = session.cancel.clone().drop_guard();
     let answer = server::spawn(async move {
         let mut results = Vec::new();
@@ -79,7 +79,7 @@ async fn run(session: &mut Session, body: &[u8], results: &mut Vec<Vec<u8>>) -> 
     };
     let parameters: Vec<_> = request.parameters.iter().map(parameter).collect();
     let statements = sql::parse(&request.sql)?;
-    session.shared.catch_up().await;
+    session.server.catch_up().await;
     let mut room = MAX_MESSAGE_BYTES;
     for statement in &statements {
         let result = match session.execute(statement, &parameters).await? {

@@ -48,7 +48,7 @@ pub(crate) fn spawn<T: Send + 'static>(
 
 /// A worker's SQL fronts and its console.
 #[derive(Clone)]
-pub struct Server(Arc<Shared>);
+pub struct Server(Arc<ServerState>);
 
 impl Server {
     pub fn new(engine: Arc<dyn Engine>, settings: &Settings) -> Result<Self> {
@@ -60,7 +60,7 @@ impl Server {
             )
             .build_arc()
             .map_err(noetl_expr::error)?;
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(Arc::new(ServerState {
             engine,
             runtime,
             time_limit: Duration::from_secs(settings.query_timeout_s.into()),
@@ -99,7 +99,7 @@ impl Server {
     }
 }
 
-pub(crate) struct Shared {
+pub(crate) struct ServerState {
     pub engine: Arc<dyn Engine>,
     pub runtime: Arc<RuntimeEnv>,
     pub time_limit: Duration,
@@ -112,7 +112,7 @@ pub(crate) struct Shared {
     catalog: Mutex<Arc<Catalog>>,
 }
 
-impl Shared {
+impl ServerState {
     /// DataFusion, with no tables yet.
     pub(crate) fn planner(&self) -> SessionState {
         let build = || {

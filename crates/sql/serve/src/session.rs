@@ -15,8 +15,8 @@ use crate::{
     copy::{self, CopyFormat, CopyIn},
     ddl,
     query::{self, Limit, Output, Rows, Scope},
-    server::Shared,
-    sql::{Chatter, Kind, Parameter, Statement, unsupported},
+    server::ServerState,
+    sql::{Kind, Parameter, SessionCommand, Statement, unsupported},
     variables::Variables,
     write,
 };
@@ -50,7 +50,7 @@ struct Transaction {
 }
 
 pub(crate) struct Session {
-    pub shared: Arc<Shared>,
+    pub server: Arc<ServerState>,
     pub variables: Variables,
     /// Cancels the running statement.
     pub cancel: CancellationToken,
@@ -63,9 +63,9 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub(crate) fn new(shared: Arc<Shared>, variables: Variables) -> Self {
+    pub(crate) fn new(server: Arc<ServerState>, variables: Variables) -> Self {
         Self {
-            shared,
+            server,
             initial: variables.clone(),
             variables,
             cancel: CancellationToken::new(),
@@ -76,8 +76,8 @@ impl Session {
     }
 
     /// A session for one gRPC or HTTP request.
-    pub(crate) fn for_request(shared: Arc<Shared>) -> Self {
-        Self::new(shared, Variables::new("noetl", "noetl", 0))
+    pub(crate) fn for_request(server: Arc<ServerState>) -> Self {
+        Self::new(server, Variables::new("noetl", "noetl", 0))
     }
 
     pub(crate) fn in_transaction(&self) -> bool {
@@ -86,14 +86,14 @@ impl Session {
 
     /// Starts the clock for a statement.
     pub(crate) fn limit(&self) -> Limit {
-        let longest = self.shared.time_limit;
+        let longest = self.server.time_limit;
         let time = self.variables.statement_timeout.map_or(longest, |own| own.min(longest));
         Limit::new(time, self.cancel.clone())
     }
 
     /// What a statement that starts now reads.
     pub(crate) fn scope(&self) -> Result<Scope<'_>> {
-        Scope::new(&self.shared, &self.variables, self.limit())
+        Scope::new(&self.server, &self.variables, self.limit())
     }
 
     pub(crate) async fn execute(
@@ -120,10 +120,10 @@ impl Session {
         parameters: &[Parameter],
     ) -> Result<Outcome> {
         let outcome = match &statement.kind {
-            Kind::Chatter(chatter) => return self.chat(chatter),
+            Kind::SessionCommand(command) => return self.run_command(command),
             Kind::Flush => return self.flush().await,
             Kind::CreateView { query, explain: true, .. } => {
-                let plan = self.shared.engine.explain_view(query).await?;
+                let plan = self.server.engine.explain_view(query).await?;
                 return Ok(Outcome::Rows(query::plan_rows(&plan)));
             }
             Kind::CreateView { view, query, .. } => {
@@ -165,7 +165,7 @@ impl Session {
     }
 
     async fn flush(&self) -> Result<Outcome> {
-        let engine = &self.shared.engine;
+        let engine = &self.server.engine;
         let flush = async {
             let flushed = engine.client().flush(FlushRequest {}).await?;
             engine.reach(flushed.revision).await
@@ -204,7 +204,7 @@ impl Session {
     ) -> Result<Description> {
         let mut parameters = declared.to_vec();
         let columns = match &statement.kind {
-            Kind::Chatter(Chatter::Show(name)) => Some(self.show(name)?.columns),
+            Kind::SessionCommand(SessionCommand::Show(name)) => Some(self.show(name)?.columns),
             Kind::CreateView { explain: true, .. } => Some(query::plan_rows("").columns),
             Kind::Other(tree) => {
                 let scope = self.scope()?;
@@ -246,10 +246,10 @@ impl Session {
         Ok(Rows::of_text([(name, vec![self.variables.get(name)?])]).tagged("SHOW"))
     }
 
-    fn chat(&mut self, chatter: &Chatter) -> Result<Outcome> {
-        let tag = match chatter {
-            Chatter::Show(name) => return self.show(name).map(Outcome::Rows),
-            Chatter::Set { name, values, local } => {
+    fn run_command(&mut self, command: &SessionCommand) -> Result<Outcome> {
+        let tag = match command {
+            SessionCommand::Show(name) => return self.show(name).map(Outcome::Rows),
+            SessionCommand::Set { name, values, local } => {
                 match &mut self.transaction {
                     None if *local => return Ok(Outcome::Done("SET".into())),
                     Some(transaction) if *local => {
@@ -261,13 +261,13 @@ impl Session {
                 self.notices.extend(self.variables.set(name, values)?);
                 "SET"
             }
-            Chatter::Reset(Some(name)) => self.variables.set(name, &[]).map(|_| "RESET")?,
-            Chatter::Reset(None) | Chatter::DiscardAll => {
+            SessionCommand::Reset(Some(name)) => self.variables.set(name, &[]).map(|_| "RESET")?,
+            SessionCommand::Reset(None) | SessionCommand::DiscardAll => {
                 self.variables = self.initial.clone();
-                if *chatter == Chatter::DiscardAll { "DISCARD ALL" } else { "RESET" }
+                if *command == SessionCommand::DiscardAll { "DISCARD ALL" } else { "RESET" }
             }
-            Chatter::Begin(modes) | Chatter::SetTransaction(modes) => {
-                let begins = matches!(chatter, Chatter::Begin(_));
+            SessionCommand::Begin(modes) | SessionCommand::SetTransaction(modes) => {
+                let begins = matches!(command, SessionCommand::Begin(_));
                 if begins || self.in_transaction() {
                     self.transaction.get_or_insert_default().read_only |= modes.read_only;
                 }
@@ -276,20 +276,22 @@ impl Session {
                 }
                 if begins { "BEGIN" } else { "SET" }
             }
-            Chatter::Commit => {
+            SessionCommand::Commit => {
                 self.end_transaction();
                 "COMMIT"
             }
-            Chatter::Rollback => refuse_undo(self.end_transaction())?,
-            Chatter::Savepoint(name) | Chatter::Release(name) | Chatter::RollbackTo(name) => {
+            SessionCommand::Rollback => refuse_undo(self.end_transaction())?,
+            SessionCommand::Savepoint(name)
+            | SessionCommand::Release(name)
+            | SessionCommand::RollbackTo(name) => {
                 let transaction = self.transaction.as_mut().ok_or_else(|| {
                     Error::invalid("a savepoint needs a transaction").with_sqlstate("25P01")
                 })?;
-                transaction.savepoint(chatter, name)?
+                transaction.savepoint(command, name)?
             }
-            Chatter::Deallocate(Some(_)) => "DEALLOCATE",
-            Chatter::Deallocate(None) => "DEALLOCATE ALL",
-            Chatter::Idle(tag) => tag,
+            SessionCommand::Deallocate(Some(_)) => "DEALLOCATE",
+            SessionCommand::Deallocate(None) => "DEALLOCATE ALL",
+            SessionCommand::Idle(tag) => tag,
         };
         Ok(Outcome::Done(tag.into()))
     }
@@ -305,8 +307,8 @@ impl Session {
 }
 
 impl Transaction {
-    fn savepoint(&mut self, action: &Chatter, name: &str) -> Result<&'static str> {
-        if let Chatter::Savepoint(_) = action {
+    fn savepoint(&mut self, action: &SessionCommand, name: &str) -> Result<&'static str> {
+        if let SessionCommand::Savepoint(_) = action {
             if self.savepoints.len() == MAX_SAVEPOINTS {
                 return Err(Error::exhausted(format!("more than {MAX_SAVEPOINTS} savepoints")));
             }
@@ -318,7 +320,7 @@ impl Transaction {
                 Error::invalid(format!("savepoint \"{name}\" does not exist"))
                     .with_sqlstate("3B001")
             })?;
-        if let Chatter::Release(_) = action {
+        if let SessionCommand::Release(_) = action {
             self.savepoints.truncate(position);
             return Ok("RELEASE");
         }

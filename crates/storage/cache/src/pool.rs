@@ -33,7 +33,7 @@ const OFFER_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Owns the pool's thread.
 pub(crate) struct PoolHandle {
-    shared: Arc<Shared>,
+    pool: Arc<PoolState>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -47,7 +47,7 @@ impl PoolHandle {
         let (commands, inbox) = mpsc::channel();
         let contents =
             Contents { index: Index::new(settings.capacity_bytes), queued: BTreeMap::new() };
-        let shared = Arc::new(Shared {
+        let pool = Arc::new(PoolState {
             dir: cache_dir.join(pool.name()),
             settings,
             memory,
@@ -64,20 +64,20 @@ impl PoolHandle {
             readers: Semaphore::new(memory.concurrent_reads),
             flights: Mutex::default(),
         });
-        let writer = Writer::new(shared.clone());
+        let writer = Writer::new(pool.clone());
         let thread = thread::Builder::new()
             .name(format!("cache-{}", pool.name()))
             .spawn(move || writer.run(inbox))
             .context("starting the disk cache")?;
-        Ok(Self { shared, thread: Mutex::new(Some(thread)) })
+        Ok(Self { pool, thread: Mutex::new(Some(thread)) })
     }
 
-    pub(crate) fn shared(&self) -> &Arc<Shared> {
-        &self.shared
+    pub(crate) fn pool(&self) -> &Arc<PoolState> {
+        &self.pool
     }
 
     pub(crate) fn begin_close(&self) {
-        self.shared.send(Command::Close);
+        self.pool.send(Command::Close);
     }
 
     pub(crate) fn close(&self) {
@@ -121,7 +121,7 @@ pub(crate) struct Queued {
     pub(crate) was_read: bool,
 }
 
-pub(crate) struct Shared {
+pub(crate) struct PoolState {
     pub(crate) dir: PathBuf,
     pub(crate) settings: PoolSettings,
     pub(crate) memory: Allowance,
@@ -142,7 +142,7 @@ pub(crate) struct Shared {
     flights: Mutex<HashMap<Key, Weak<OnceCell<Bytes>>>>,
 }
 
-impl Shared {
+impl PoolState {
     pub(crate) async fn get(self: &Arc<Self>, key: &[u8]) -> Option<Bytes> {
         let value = self.look_up(key).await;
         self.meters.count_read(value.is_some());
@@ -326,13 +326,13 @@ impl Shared {
 
 /// One load of a key, shared by all who want it meanwhile. If it fails, the next of them tries.
 struct Flight<'a> {
-    pool: &'a Shared,
+    pool: &'a PoolState,
     key: &'a [u8],
     value: Arc<OnceCell<Bytes>>,
 }
 
 impl<'a> Flight<'a> {
-    fn join(pool: &'a Shared, key: &'a [u8]) -> Self {
+    fn join(pool: &'a PoolState, key: &'a [u8]) -> Self {
         let mut flights = pool.flights.lock();
         let value = flights.get(key).and_then(Weak::upgrade).unwrap_or_else(|| {
             let value = Arc::default();

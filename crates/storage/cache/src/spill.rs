@@ -27,7 +27,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use crate::{pool::Shared, writer::Command};
+use crate::{pool::PoolState, writer::Command};
 
 /// How long a writer waits for room while no upload frees any.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -38,13 +38,13 @@ pub struct Spill(Arc<Files>);
 
 struct Files {
     dir: PathBuf,
-    pool: Arc<Shared>,
+    pool: Arc<PoolState>,
     pinned: Mutex<HashMap<String, Pin>>,
 }
 
 /// A share of the data pool's capacity, given back on drop.
 struct Pin {
-    pool: Arc<Shared>,
+    pool: Arc<PoolState>,
     bytes: u64,
 }
 
@@ -56,7 +56,7 @@ impl Drop for Pin {
 }
 
 impl Spill {
-    pub(crate) fn open(dir: PathBuf, pool: &Arc<Shared>) -> io::Result<Self> {
+    pub(crate) fn open(dir: PathBuf, pool: &Arc<PoolState>) -> io::Result<Self> {
         let mut pinned = HashMap::new();
         if dir.exists() {
             for entry in fs::read_dir(&dir)? {
@@ -234,7 +234,7 @@ impl Drop for SpillWriter {
     }
 }
 
-async fn wait_for(pool: &Shared, has_room: impl Fn() -> bool) -> Result<()> {
+async fn wait_for(pool: &PoolState, has_room: impl Fn() -> bool) -> Result<()> {
     let mut deadline = Instant::now() + PATIENCE;
     loop {
         let freed = pin!(pool.space_freed.notified());

@@ -19,7 +19,7 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use crate::{
     database::Database,
     index::{Cleaning, Index, Key, SegmentId, charge},
-    pool::Shared,
+    pool::PoolState,
 };
 
 const SEGMENTS_PER_POOL: u64 = 16;
@@ -52,7 +52,7 @@ pub(crate) enum Command {
 }
 
 pub(crate) struct Writer {
-    pool: Arc<Shared>,
+    pool: Arc<PoolState>,
     segment_limit_bytes: u64,
     open_segment: SegmentId,
     open_bytes: u64,
@@ -62,7 +62,7 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub(crate) fn new(pool: Arc<Shared>) -> Self {
+    pub(crate) fn new(pool: Arc<PoolState>) -> Self {
         Self {
             segment_limit_bytes: (pool.settings.capacity_bytes / SEGMENTS_PER_POOL)
                 .min(pool.memory.segment_bytes),
@@ -152,7 +152,7 @@ impl Writer {
         if let Some(database) = self.pool.database.read().as_ref() {
             return work(database);
         }
-        let Shared { dir, settings, memory, .. } = &*self.pool;
+        let PoolState { dir, settings, memory, .. } = &*self.pool;
         let database = Database::open(dir, settings.capacity_bytes, memory.block_cache_bytes)?;
         let outcome = work(&database);
         *self.pool.database.write() = Some(database);

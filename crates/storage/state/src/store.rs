@@ -29,9 +29,9 @@ const SMALLEST_RUN_BYTES: u64 = 2 * MB;
 const LARGEST_RUN_BYTES: u64 = 16 * MB;
 
 #[derive(Clone)]
-pub struct StateStore(pub(crate) Arc<Shared>);
+pub struct StateStore(pub(crate) Arc<StoreInner>);
 
-pub(crate) struct Shared {
+pub(crate) struct StoreInner {
     pub(crate) objects: Arc<dyn ObjectStore>,
     pub(crate) disk: Option<DiskCache>,
     pub(crate) memory: Cache<PartId, Cached, ByMemory>,
@@ -87,7 +87,7 @@ impl StateStore {
             DefaultHashBuilder::default(),
             Default::default(),
         );
-        Self(Arc::new(Shared {
+        Self(Arc::new(StoreInner {
             objects,
             disk: cache,
             memory,
@@ -171,7 +171,7 @@ impl Snapshot {
         if gone.is_empty() {
             return;
         }
-        let Shared { memory, disk, .. } = &*self.0.store.0;
+        let StoreInner { memory, disk, .. } = &*self.0.store.0;
         memory.retain(|part, _| !gone.contains(&[part[0], part[1]]));
         if let Some(disk) = disk {
             gone.iter().for_each(|run| disk.forget_prefix(&disk_prefix(*run)));

@@ -17,21 +17,21 @@ use super::{Leader, retry::PATIENCE};
 /// Row errors past this many in one epoch are left out of the history.
 const ERRORS_PER_EPOCH: usize = 1001;
 
-pub(super) struct Crew {
+pub(super) struct Generation {
     leader: Arc<Leader>,
     pipeline: u64,
-    pub generation: u64,
+    pub number: u64,
     pub workers: Vec<WorkerInfo>,
 }
 
-impl Crew {
+impl Generation {
     pub(super) fn new(
         leader: Arc<Leader>,
         pipeline: u64,
         generation: u64,
         workers: Vec<WorkerInfo>,
     ) -> Self {
-        Self { leader, pipeline, generation, workers }
+        Self { leader, pipeline, number: generation, workers }
     }
 
     pub(super) async fn deploy(&self, request: DeployRequest) -> Result<(), Failure> {
@@ -46,7 +46,7 @@ impl Crew {
     /// never finish the barrier.
     pub(super) async fn inject(&self, barrier: &Barrier) -> Result<BarrierReport, Failure> {
         let inject = |mut client: WorkerClient<Channel>| {
-            let (pipeline, generation) = (self.pipeline, self.generation);
+            let (pipeline, generation) = (self.pipeline, self.number);
             let request =
                 InjectBarrierRequest { pipeline, generation, barrier: Some(barrier.clone()) };
             async move { client.inject_barrier(request).await }
@@ -60,10 +60,10 @@ impl Crew {
     }
 
     /// In the background, and at best effort: whatever the generation still says is refused.
-    pub(super) fn dismiss(&self, keep: &[WorkerInfo]) {
-        let request = UndeployRequest { pipeline: self.pipeline, generation: self.generation };
+    pub(super) fn undeploy(&self, keep: &[WorkerInfo]) {
+        let request = UndeployRequest { pipeline: self.pipeline, generation: self.number };
         for worker in self.workers.iter().filter(|old| !keep.iter().any(|new| new.id == old.id)) {
-            if let Ok(mut client) = self.leader.roster.client(worker) {
+            if let Ok(mut client) = self.leader.liveness.client(worker) {
                 self.leader.spawn(async move { timeout(PATIENCE, client.undeploy(request)).await });
             }
         }
@@ -76,17 +76,17 @@ impl Crew {
     ) -> Result<(), Failure> {
         let mut calls = FuturesUnordered::new();
         for worker in &self.workers {
-            let client = self.leader.roster.client(worker);
-            let call = ask(client.map_err(|error| self.blame(worker, error))?);
+            let client = self.leader.liveness.client(worker);
+            let call = ask(client.map_err(|error| self.failure_of(worker, error))?);
             calls.push(async move { (worker, call.await) });
         }
         while let Some((worker, answer)) = calls.next().await {
-            accept(answer.map_err(|status| self.blame(worker, status.into()))?.into_inner())?;
+            accept(answer.map_err(|status| self.failure_of(worker, status.into()))?.into_inner())?;
         }
         Ok(())
     }
 
-    fn blame(&self, worker: &WorkerInfo, error: Error) -> Failure {
+    fn failure_of(&self, worker: &WorkerInfo, error: Error) -> Failure {
         // A worker that has restarted, or is stopping, does not know the generation.
         let transient = matches!(
             error.kind(),
@@ -97,7 +97,7 @@ impl Crew {
         );
         let mut message = error.to_string();
         if transient {
-            self.leader.roster.suspect(worker.id);
+            self.leader.liveness.suspect(worker.id);
             message = format!("worker `{}` at {}: {message}", worker.name, worker.address);
         }
         Failure {

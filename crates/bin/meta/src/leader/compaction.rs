@@ -95,7 +95,7 @@ impl Leader {
         let state = self.state();
         let heartbeats: Vec<_> = state
             .staying_workers()
-            .filter_map(|worker| Some((worker, self.roster.heartbeat(worker.id)?)))
+            .filter_map(|worker| Some((worker, self.liveness.heartbeat(worker.id)?)))
             .collect();
         // A generation on its way out still reads the state of nodes that the catalog has dropped.
         let steady = state.pipelines.values().filter(|record| {
@@ -178,7 +178,7 @@ impl Leader {
             let record = state.pipelines.get(&pipeline).filter(|_| !outputs.is_empty());
             let readers =
                 state.staying_workers().filter(|w| record.is_some_and(|r| r.runs_on(w.id)));
-            readers.filter_map(|worker| self.roster.client(worker).ok()).collect()
+            readers.filter_map(|worker| self.liveness.client(worker).ok()).collect()
         };
         let refills = clients.into_iter().map(|mut client| {
             let request = RefillRequest { runs: outputs.clone(), pipeline };
@@ -196,7 +196,7 @@ impl Leader {
             self.leases.lock().current().running.values().map(|(task, _)| task.clone()).collect();
         let (garbage, runs) = {
             let state = self.state();
-            let pin = self.roster.oldest_pin(&state);
+            let pin = self.liveness.oldest_pin(&state);
             let garbage = state.garbage(listed, pin, &tasks);
             let runs = state.forgettable(pin, &garbage);
             (garbage, runs)

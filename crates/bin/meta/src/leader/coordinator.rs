@@ -16,8 +16,8 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{Instrument, info_span};
 
 use super::{
-    Desk, Leader,
-    barrier::Crew,
+    CoordinatorHandle, Leader,
+    barrier::Generation,
     placement::place,
     retry::{PATIENCE, Streak},
 };
@@ -32,7 +32,7 @@ const FOLLOW_PAUSE: Duration = Duration::from_millis(1);
 pub(super) struct Coordinator {
     leader: Arc<Leader>,
     id: u64,
-    desk: Arc<Desk>,
+    handle: Arc<CoordinatorHandle>,
     streak: Streak,
     /// The last barrier's clock.
     time_micros: i64,
@@ -68,7 +68,7 @@ impl Basis {
     }
 
     /// Whether the generation is over, or can commit nothing that the next would keep.
-    fn is_moot(&self, state: &State, generation: u64) -> bool {
+    fn is_obsolete(&self, state: &State, generation: u64) -> bool {
         let stored = state.pipelines.get(&self.definition.id);
         stored.filter(|record| record.generation() == Some(generation)).is_none_or(|record| {
             record.definition.revision != self.definition.revision && {
@@ -80,15 +80,15 @@ impl Basis {
 }
 
 impl Coordinator {
-    pub(super) fn new(leader: Arc<Leader>, id: u64, desk: Arc<Desk>) -> Self {
-        Self { leader, id, desk, streak: Streak::default(), time_micros: 0 }
+    pub(super) fn new(leader: Arc<Leader>, id: u64, handle: Arc<CoordinatorHandle>) -> Self {
+        Self { leader, id, handle, streak: Streak::default(), time_micros: 0 }
     }
 
     /// Returns when the pipeline is dropped, or the tenure has ended.
     pub(super) async fn run(mut self) {
-        let mut crew = None;
+        let mut generation = None;
         let mut revision = 0;
-        while let Some(basis) = self.next_basis(&mut crew).await {
+        while let Some(basis) = self.next_basis(&mut generation).await {
             if revision != basis.definition.revision {
                 revision = basis.definition.revision;
                 self.streak = Streak::default();
@@ -98,62 +98,64 @@ impl Coordinator {
                 Err(error) if error.is_transient() => return,
                 Err(_) => continue,
             };
-            if let Some(previous) = crew.take() {
-                previous.dismiss(&next.workers);
+            if let Some(previous) = generation.take() {
+                previous.undeploy(&next.workers);
             }
-            let (leader, generation) = (self.leader.clone(), next.generation);
-            let moot = leader.node.replica.until(|s| basis.is_moot(s, generation).then_some(()));
+            let (leader, number) = (self.leader.clone(), next.number);
+            let obsolete =
+                leader.node.replica.until(|s| basis.is_obsolete(s, number).then_some(()));
             let ending = tokio::select! {
                 biased;
-                () = moot => Ending::Outdated,
+                () = obsolete => Ending::Outdated,
                 ending = self.operate(&basis, &next, request) => ending,
             };
-            crew = Some(next);
+            generation = Some(next);
             if let Ending::Failed(failure) = ending {
-                self.recover(&basis, &mut crew, failure).await;
+                self.recover(&basis, &mut generation, failure).await;
             }
         }
-        crew.inspect(|crew| crew.dismiss(&[]));
+        generation.inspect(|generation| generation.undeploy(&[]));
     }
 
     /// Waits until the pipeline can be deployed, with its old generation stopped meanwhile.
-    async fn next_basis(&self, crew: &mut Option<Crew>) -> Option<Basis> {
+    async fn next_basis(&self, generation: &mut Option<Generation>) -> Option<Basis> {
         let mut changes = self.leader.node.replica.subscribe();
-        let mut arrivals = self.leader.roster.arrivals();
+        let mut arrivals = self.leader.liveness.arrivals();
         loop {
-            let ticket = self.desk.last_ticket();
+            let ticket = self.handle.last_ticket();
             let (wanted, placed) = {
                 let state = self.leader.state();
                 let record = state.pipelines.get(&self.id)?;
                 let wanted = state.should_run(self.id);
                 let workers: Vec<_> = state.staying_workers().cloned().collect();
                 // A worker that this leader has not heard from may be long gone from its address.
-                if wanted && !workers.is_empty() && self.leader.roster.has_heard(&workers) {
+                if wanted && !workers.is_empty() && self.leader.liveness.has_heard(&workers) {
                     return Some(Basis { definition: record.definition.clone(), workers });
                 }
                 (wanted, record.generation().is_some())
             };
-            crew.take().inspect(|crew| crew.dismiss(&[]));
+            generation.take().inspect(|generation| generation.undeploy(&[]));
             if placed {
                 let halt = Halt { pipeline: self.id, ..Halt::default() };
                 self.leader.propose(Op::Halt(halt)).await.ok()?;
             }
-            self.desk.set_trouble(wanted.then(|| "waiting for a worker".to_owned()));
+            self.handle.set_trouble(wanted.then(|| "waiting for a worker".to_owned()));
             if !wanted {
-                self.desk.serve(ticket);
+                self.handle.serve(ticket);
             }
             tokio::select! {
                 _ = changes.changed() => {}
                 _ = arrivals.changed() => {}
-                () = self.desk.until_requested(), if !wanted => {}
+                () = self.handle.until_requested(), if !wanted => {}
             }
         }
     }
 
-    async fn begin_generation(&self, basis: &Basis) -> Result<(Crew, DeployRequest)> {
-        let (placement, seats) = {
+    async fn begin_generation(&self, basis: &Basis) -> Result<(Generation, DeployRequest)> {
+        let (placement, assignments) = {
             let state = self.leader.state();
-            let previous = state.pipelines.get(&self.id).map_or(&[][..], |record| &record.seats);
+            let previous =
+                state.pipelines.get(&self.id).map_or(&[][..], |record| &record.assignments);
             let driver = state.execution_of(self.id).map_or(0, |e| e.execution.driver_worker);
             place(previous, &basis.workers, driver, state.vnode_count)
         };
@@ -163,7 +165,7 @@ impl Coordinator {
             pipeline: self.id,
             pipeline_revision: basis.definition.revision,
             placement: placement.clone(),
-            seats,
+            assignments,
         };
         let outcome = self.leader.propose(Op::Deploy(deploy)).await?;
         let (pipeline, generation) = (&basis.definition.name, outcome.id);
@@ -173,11 +175,16 @@ impl Coordinator {
             placement: Some(Placement { generation, ..placement }),
             revision: outcome.revision,
         };
-        Ok((Crew::new(self.leader.clone(), self.id, generation, workers), request))
+        Ok((Generation::new(self.leader.clone(), self.id, generation, workers), request))
     }
 
-    async fn operate(&mut self, basis: &Basis, crew: &Crew, request: DeployRequest) -> Ending {
-        if let Err(failure) = crew.deploy(request).await {
+    async fn operate(
+        &mut self,
+        basis: &Basis,
+        generation: &Generation,
+        request: DeployRequest,
+    ) -> Ending {
+        if let Err(failure) = generation.deploy(request).await {
             return Ending::Failed(failure);
         }
         let deployed = Instant::now();
@@ -186,10 +193,11 @@ impl Coordinator {
             let span = info_span!(
                 parent: None, "barrier", pipeline = basis.definition.name, epoch = tracing::field::Empty
             );
-            let done = match self.checkpoint(basis, crew, last.as_ref()).instrument(span).await {
-                Ok(done) => done,
-                Err(ending) => return ending,
-            };
+            let done =
+                match self.checkpoint(basis, generation, last.as_ref()).instrument(span).await {
+                    Ok(done) => done,
+                    Err(ending) => return ending,
+                };
             if deployed.elapsed() > PATIENCE / 2 {
                 self.streak = Streak::default();
             }
@@ -202,16 +210,16 @@ impl Coordinator {
     async fn checkpoint(
         &mut self,
         basis: &Basis,
-        crew: &Crew,
+        generation: &Generation,
         last: Option<&Last>,
     ) -> Result<Last, Ending> {
         let epoch = self.leader.next_number().await.map_err(|_| Ending::Outdated)?;
         tracing::Span::current().record("epoch", epoch);
         // Taken before the state is read, so that the barrier carries what its askers changed.
-        let ticket = self.desk.last_ticket();
+        let ticket = self.handle.last_ticket();
         let barrier = self.compose(basis, epoch, last).ok_or(Ending::Outdated)?;
         let injected = Instant::now();
-        let mut report = crew.inject(&barrier).await.map_err(Ending::Failed)?;
+        let mut report = generation.inject(&barrier).await.map_err(Ending::Failed)?;
 
         let lasted = last.map_or(injected, |last| last.injected).elapsed().as_micros().max(1);
         let share = |(node, micros)| (node, (micros as f32 / lasted as f32).min(1.0));
@@ -219,12 +227,12 @@ impl Coordinator {
             std::mem::take(&mut report.blocked_micros).into_iter().map(share).collect();
         let (busy, wrote) = (!report.busy_nodes.is_empty(), !report.runs.is_empty());
         let Barrier { reads, time_micros, paused, .. } = barrier;
-        let (pipeline, generation) = (self.id, crew.generation);
+        let (pipeline, generation) = (self.id, generation.number);
         let commit =
             Commit { pipeline, generation, epoch, time_micros, reads: reads.clone(), report };
-        let asked = barrier.last || !self.desk.is_served(ticket);
-        let news = self.leader.state().is_news(&commit);
-        if news || asked || last.is_none() {
+        let asked = barrier.last || !self.handle.is_served(ticket);
+        let changed = self.leader.state().changes_state(&commit);
+        if changed || asked || last.is_none() {
             let proposal = self.leader.propose(Op::Commit(commit));
             proposal.instrument(info_span!("commit")).await.map_err(|_| Ending::Outdated)?;
         }
@@ -232,10 +240,10 @@ impl Coordinator {
         let latency = injected.elapsed();
         let labels = metrics::of_pipeline(&basis.definition.name);
         metrics::BARRIER_SECONDS.get_or_create(&labels).observe(latency.as_secs_f64());
-        self.desk.note_barrier(latency, back_pressure);
+        self.handle.note_barrier(latency, back_pressure);
         // Sources stand still until the first barrier, so it says little about their health.
         if last.is_some() || reads.is_empty() {
-            self.desk.set_trouble(None);
+            self.handle.set_trouble(None);
         }
         if last.is_some() && wrote {
             self.streak = Streak::default();
@@ -244,9 +252,9 @@ impl Coordinator {
         if barrier.last {
             return Err(Ending::Outdated);
         }
-        self.desk.serve(ticket);
+        self.handle.serve(ticket);
         let follow_pause = match last {
-            Some(last) if !news && self.with_record(State::is_behind) => {
+            Some(last) if !changed && self.with_record(State::is_behind) => {
                 (last.follow_pause * 2).clamp(FOLLOW_PAUSE, self.interval().max(FOLLOW_PAUSE))
             }
             _ => Duration::ZERO,
@@ -295,7 +303,7 @@ impl Coordinator {
         };
         // SQL writes wait for their barrier, so this slows them while compaction is behind.
         let requested = async {
-            self.desk.until_requested().await;
+            self.handle.until_requested().await;
             replica
                 .until(|state| state.pipelines.get(&self.id)?.stall().is_none().then_some(()))
                 .await;
@@ -309,7 +317,12 @@ impl Coordinator {
     }
 
     /// Ends a generation that failed, and waits before the next.
-    async fn recover(&mut self, basis: &Basis, crew: &mut Option<Crew>, failure: Failure) {
+    async fn recover(
+        &mut self,
+        basis: &Basis,
+        generation: &mut Option<Generation>,
+        failure: Failure,
+    ) {
         let Pipeline { name: pipeline, revision, is_playbook, .. } = &basis.definition;
         let verdict = self.streak.judge(&failure, Instant::now());
         let cause = match failure.step.as_str() {
@@ -322,7 +335,7 @@ impl Coordinator {
             tracing::warn!(pipeline, "restarting from its last checkpoint: {cause}");
         }
         metrics::FAILURES.get_or_create(&metrics::of_pipeline(pipeline)).inc();
-        self.desk.set_trouble(Some(format!("restarting: {cause}")));
+        self.handle.set_trouble(Some(format!("restarting: {cause}")));
         let halt = Halt {
             pipeline: self.id,
             pipeline_revision: *revision,
@@ -330,7 +343,7 @@ impl Coordinator {
             give_up: verdict.repeated && *is_playbook,
         };
         let _ = self.leader.propose(Op::Halt(halt)).await;
-        crew.take().inspect(|crew| crew.dismiss(&[]));
+        generation.take().inspect(|generation| generation.undeploy(&[]));
         let changed =
             |state: &State| (!basis.holds(state) || !state.should_run(self.id)).then_some(());
         tokio::select! {

@@ -15,8 +15,8 @@ const TROUBLE_LIMIT: Duration = Duration::from_secs(30);
 impl Leader {
     /// Returns once a barrier injected after this call has committed, if the pipeline runs.
     pub(crate) async fn checkpoint(self: &Arc<Self>, pipeline: u64) -> Result<()> {
-        let Some(desk) = self.desk(pipeline) else { return Ok(()) };
-        self.wait_on(pipeline, desk.until_served(desk.request())).await
+        let Some(handle) = self.coordinator(pipeline) else { return Ok(()) };
+        self.wait_on(pipeline, handle.until_served(handle.request())).await
     }
 
     pub(crate) async fn flush(self: &Arc<Self>) -> Result<u64> {
@@ -50,7 +50,9 @@ impl Leader {
         self.during(async {
             tokio::pin!(wait);
             while timeout(TROUBLE_LIMIT, &mut wait).await.is_err() {
-                if let Some(trouble) = self.desk(pipeline).and_then(|desk| desk.trouble()) {
+                if let Some(trouble) =
+                    self.coordinator(pipeline).and_then(|handle| handle.trouble())
+                {
                     let state = self.state();
                     let name = state.pipelines.get(&pipeline).map_or("", |p| &p.definition.name);
                     return Err(Error::failed(format!("pipeline `{name}` is stuck, {trouble}")));

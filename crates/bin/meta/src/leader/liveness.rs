@@ -33,7 +33,7 @@ const PROBE_LIMIT: Duration = Duration::from_secs(2);
 const UNANSWERED_PROBES: u32 = 3;
 const LEAVE_LIMIT: Duration = Duration::from_secs(20);
 
-pub(crate) struct Roster {
+pub(crate) struct Liveness {
     security: Security,
     workers: Mutex<BTreeMap<u64, Entry>>,
     arrivals: watch::Sender<()>,
@@ -49,7 +49,7 @@ struct Entry {
     channel: Option<Channel>,
 }
 
-impl Roster {
+impl Liveness {
     pub(super) fn new(security: Security) -> Self {
         Self { security, workers: Mutex::default(), arrivals: watch::Sender::new(()) }
     }
@@ -160,7 +160,7 @@ impl Leader {
                 continue;
             }
             let verdicts =
-                join_all(workers.iter().map(|worker| self.roster.is_cut_off(worker))).await;
+                join_all(workers.iter().map(|worker| self.liveness.is_cut_off(worker))).await;
             for (worker, _) in workers.iter().zip(verdicts).filter(|(_, cut_off)| *cut_off) {
                 tracing::warn!(
                     worker = worker.name,
@@ -176,7 +176,7 @@ impl Leader {
         loop {
             sleep(TICK).await;
             metrics::show_cluster(&self.state(), &mut shown);
-            let lost = self.roster.tick(&self.state());
+            let lost = self.liveness.tick(&self.state());
             for worker in lost {
                 tracing::warn!(worker = worker.name, "a worker has gone silent; its work moves on");
                 self.propose(Op::RemoveWorker(worker.id)).await?;
@@ -188,7 +188,7 @@ impl Leader {
         if !self.state().workers.contains_key(&heartbeat.worker) {
             return Err(Error::not_found("meta has given this worker up"));
         }
-        self.roster.hear(heartbeat);
+        self.liveness.hear(heartbeat);
         Ok(())
     }
 

@@ -3,20 +3,20 @@
 mod barrier;
 mod compaction;
 mod coordinator;
-mod desk;
 mod flush;
+mod handle;
 mod liveness;
 mod placement;
 mod retry;
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
-pub(crate) use desk::Desk;
+pub(crate) use handle::CoordinatorHandle;
 use noetl_core::{Error, Result, now_micros};
 use parking_lot::{Mutex, RwLockReadGuard};
 use tokio_util::sync::CancellationToken;
 
-use self::{compaction::Leases, coordinator::Coordinator, liveness::Roster};
+use self::{compaction::Leases, coordinator::Coordinator, liveness::Liveness};
 use crate::{
     metrics, mirror,
     node::Node,
@@ -31,10 +31,10 @@ pub(crate) struct Leader {
     pub ended: CancellationToken,
     /// Stops the coordinators alone.
     pub halted: CancellationToken,
-    pub roster: Roster,
+    pub liveness: Liveness,
     tenure: u64,
     numbers: tokio::sync::Mutex<Range<u64>>,
-    desks: Mutex<BTreeMap<u64, Arc<Desk>>>,
+    coordinators: Mutex<BTreeMap<u64, Arc<CoordinatorHandle>>>,
     leases: Mutex<Leases>,
 }
 
@@ -52,13 +52,13 @@ impl Leader {
             standby: node.standby,
         };
         let leader = Arc::new(Self {
-            roster: Roster::new(node.security.clone()),
+            liveness: Liveness::new(node.security.clone()),
             node,
             ended: CancellationToken::new(),
             halted: CancellationToken::new(),
             tenure: rand::random(),
             numbers: Default::default(),
-            desks: Mutex::default(),
+            coordinators: Mutex::default(),
             leases: Mutex::default(),
         });
         leader.propose(Op::Lead(lead)).await?;
@@ -68,7 +68,7 @@ impl Leader {
                 "this catalog keeps its {vnodes} vnodes, whatever NOETL_SHARD_COUNT says"
             );
         }
-        leader.spawn(leader.clone().staff_pipelines());
+        leader.spawn(leader.clone().start_coordinators());
         leader.spawn(leader.clone().watch_workers());
         leader.spawn(leader.clone().probe_workers());
         mirror::start(&leader);
@@ -130,27 +130,27 @@ impl Leader {
     }
 
     /// The line to a pipeline's coordinator, which is started if there is none yet.
-    pub(crate) fn desk(self: &Arc<Self>, pipeline: u64) -> Option<Arc<Desk>> {
-        let mut desks = self.desks.lock();
-        if !desks.contains_key(&pipeline) {
+    pub(crate) fn coordinator(self: &Arc<Self>, pipeline: u64) -> Option<Arc<CoordinatorHandle>> {
+        let mut coordinators = self.coordinators.lock();
+        if !coordinators.contains_key(&pipeline) {
             let name = self.state().pipelines.get(&pipeline)?.definition.name.clone();
-            let desk = Arc::new(Desk::default());
-            desks.insert(pipeline, desk.clone());
+            let handle = Arc::new(CoordinatorHandle::default());
+            coordinators.insert(pipeline, handle.clone());
             let leader = self.clone();
             self.spawn(async move {
-                let coordinator = Coordinator::new(leader.clone(), pipeline, desk.clone());
+                let coordinator = Coordinator::new(leader.clone(), pipeline, handle.clone());
                 let returned = leader.halted.run_until_cancelled(coordinator.run()).await;
                 if returned.is_some() && !leader.ended.is_cancelled() {
-                    leader.desks.lock().remove(&pipeline);
-                    desk.close();
+                    leader.coordinators.lock().remove(&pipeline);
+                    handle.close();
                     metrics::forget_pipeline(&name);
                 }
             });
         }
-        desks.get(&pipeline).cloned()
+        coordinators.get(&pipeline).cloned()
     }
 
-    async fn staff_pipelines(self: Arc<Self>) {
+    async fn start_coordinators(self: Arc<Self>) {
         let mut changes = self.node.replica.subscribe();
         loop {
             let (catalog, pipelines) = {
@@ -158,7 +158,7 @@ impl Leader {
                 (state.catalog_revision, state.pipelines.keys().copied().collect::<Vec<_>>())
             };
             for pipeline in pipelines {
-                self.desk(pipeline);
+                self.coordinator(pipeline);
             }
             while self.state().catalog_revision == catalog {
                 let _ = changes.changed().await;

@@ -4,20 +4,20 @@ use std::cmp::Reverse;
 
 use noetl_proto::{Placement, Slot, WorkerInfo};
 
-use crate::state::Seat;
+use crate::state::SlotAssignment;
 
-/// How many seats of absent workers are remembered, in case they come back to a warm cache.
-const KEPT_VACANT_SEATS: usize = 256;
+/// How many assignments of absent workers are remembered, in case they come back to a warm cache.
+const KEPT_VACANT_ASSIGNMENTS: usize = 256;
 
-/// The owner, in the first seat, stays the owner while it lives; else it is `preferred`.
+/// The owner, in the first assignment, stays the owner while it lives; else it is `preferred`.
 /// `workers` must not be empty.
 pub(super) fn place(
-    previous: &[Seat],
+    previous: &[SlotAssignment],
     workers: &[WorkerInfo],
     preferred: u64,
     vnode_count: u32,
-) -> (Placement, Vec<Seat>) {
-    let owner = previous.first().map(|seat| &seat.worker);
+) -> (Placement, Vec<SlotAssignment>) {
+    let owner = previous.first().map(|assignment| &assignment.worker);
     let mut slots: Vec<_> =
         workers.iter().flat_map(|w| (0..w.parallelism.max(1)).map(move |i| (w, i))).collect();
     let rank = |w: &WorkerInfo| (Some(&w.name) != owner, w.id != preferred, w.name.clone());
@@ -26,32 +26,48 @@ pub(super) fn place(
     slots.truncate(vnode_count as usize);
     slots.sort_by_cached_key(|(worker, index)| (rank(worker), *index));
 
-    let is_of = |seat: &Seat, (worker, index): &(&WorkerInfo, u32)| {
-        seat.worker == worker.name && seat.index == *index
+    let is_of = |assignment: &SlotAssignment, (worker, index): &(&WorkerInfo, u32)| {
+        assignment.worker == worker.name && assignment.index == *index
     };
-    let before: Vec<_> =
-        slots.iter().map(|slot| previous.iter().find(|seat| is_of(seat, slot))).collect();
+    let before: Vec<_> = slots
+        .iter()
+        .map(|slot| previous.iter().find(|assignment| is_of(assignment, slot)))
+        .collect();
     let shares = share(&before, vnode_count as usize);
 
     let mut placement = Placement::default();
-    let mut seats = Vec::new();
+    let mut assignments = Vec::new();
     for ((worker, index), vnodes) in slots.iter().zip(shares) {
         let address = worker.address.clone();
         placement.slots.push(Slot { worker: worker.id, address, vnodes: vnodes.clone() });
-        seats.push(Seat { worker: worker.name.clone(), index: *index, vnodes, vacant: false });
+        assignments.push(SlotAssignment {
+            worker: worker.name.clone(),
+            index: *index,
+            vnodes,
+            vacant: false,
+        });
     }
-    let absent = previous.iter().filter(|seat| !slots.iter().any(|slot| is_of(seat, slot)));
-    seats.extend(absent.take(KEPT_VACANT_SEATS).map(|seat| Seat { vacant: true, ..seat.clone() }));
-    (placement, seats)
+    let absent =
+        previous.iter().filter(|assignment| !slots.iter().any(|slot| is_of(assignment, slot)));
+    assignments.extend(
+        absent
+            .take(KEPT_VACANT_ASSIGNMENTS)
+            .map(|assignment| SlotAssignment { vacant: true, ..assignment.clone() }),
+    );
+    (placement, assignments)
 }
 
-/// Each slot's vnodes, given the seat that it had before, if any.
-fn share(before: &[Option<&Seat>], vnode_count: usize) -> Vec<Vec<u32>> {
+/// Each slot's vnodes, given the assignment that it had before, if any.
+fn share(before: &[Option<&SlotAssignment>], vnode_count: usize) -> Vec<Vec<u32>> {
     let slots = before.len();
     let mut holder = vec![None; vnode_count];
     let mut held = vec![0; slots];
-    for (slot, seat) in before.iter().enumerate() {
-        for vnode in seat.iter().filter(|seat| !seat.vacant).flat_map(|seat| &seat.vnodes) {
+    for (slot, assignment) in before.iter().enumerate() {
+        for vnode in assignment
+            .iter()
+            .filter(|assignment| !assignment.vacant)
+            .flat_map(|assignment| &assignment.vnodes)
+        {
             holder[*vnode as usize] = Some(slot);
             held[slot] += 1;
         }
@@ -74,8 +90,8 @@ fn share(before: &[Option<&Seat>], vnode_count: usize) -> Vec<Vec<u32>> {
         }
         held[slot] < quota[slot]
     };
-    for (slot, seat) in before.iter().enumerate() {
-        for vnode in seat.iter().flat_map(|seat| &seat.vnodes) {
+    for (slot, assignment) in before.iter().enumerate() {
+        for vnode in assignment.iter().flat_map(|assignment| &assignment.vnodes) {
             offer(*vnode as usize, slot);
         }
     }
@@ -107,8 +123,8 @@ mod tests {
         WorkerInfo { id, name: format!("w{id}"), address: String::new(), parallelism }
     }
 
-    fn holders(seats: &[Seat]) -> BTreeMap<u32, (&str, u32)> {
-        let present = seats.iter().filter(|seat| !seat.vacant);
+    fn holders(assignments: &[SlotAssignment]) -> BTreeMap<u32, (&str, u32)> {
+        let present = assignments.iter().filter(|assignment| !assignment.vacant);
         present.flat_map(|s| s.vnodes.iter().map(|v| (*v, (s.worker.as_str(), s.index)))).collect()
     }
 
@@ -116,30 +132,36 @@ mod tests {
     fn shares_are_even_and_only_what_must_move_moves() {
         let mut random = StdRng::seed_from_u64(7);
         for vnodes in [1, 5, 64, 256] {
-            let mut seats: Vec<Seat> = Vec::new();
+            let mut assignments: Vec<SlotAssignment> = Vec::new();
             for _ in 0..200 {
                 let mask = random.random_range(1..32);
                 let ids = (0..5).filter(|id| mask >> id & 1 == 1);
                 let workers: Vec<_> = ids.map(|id| worker(id, 1 + id as u32 % 3)).collect();
-                let (placement, next) = place(&seats, &workers, 0, vnodes);
+                let (placement, next) = place(&assignments, &workers, 0, vnodes);
                 let sizes: Vec<_> = placement.slots.iter().map(|slot| slot.vnodes.len()).collect();
                 assert_eq!(sizes.iter().sum::<usize>(), vnodes as usize);
                 assert!(sizes.iter().max().unwrap() - sizes.iter().min().unwrap() <= 1);
 
-                let (before, after) = (holders(&seats), holders(&next));
+                let (before, after) = (holders(&assignments), holders(&next));
                 assert_eq!(after.len(), vnodes as usize);
-                let moved = after.iter().filter(|(v, seat)| before.get(v) != Some(seat)).count();
-                let growth = next.iter().filter(|seat| !seat.vacant).map(|seat| {
-                    let had = before.values().filter(|old| **old == (&seat.worker, seat.index));
-                    seat.vnodes.len().saturating_sub(had.count())
-                });
+                let moved = after
+                    .iter()
+                    .filter(|(v, assignment)| before.get(v) != Some(assignment))
+                    .count();
+                let growth =
+                    next.iter().filter(|assignment| !assignment.vacant).map(|assignment| {
+                        let had = before
+                            .values()
+                            .filter(|old| **old == (&assignment.worker, assignment.index));
+                        assignment.vnodes.len().saturating_sub(had.count())
+                    });
                 assert_eq!(moved, growth.sum::<usize>(), "a slot both gave and took");
-                if let Some(owner) = seats.first()
+                if let Some(owner) = assignments.first()
                     && workers.iter().any(|worker| worker.name == owner.worker)
                 {
                     assert_eq!(next[0].worker, owner.worker);
                 }
-                seats = next;
+                assignments = next;
             }
         }
     }

@@ -55,7 +55,7 @@ impl Replica {
 }
 
 pub(crate) struct Machine {
-    shelf: Shelf,
+    snapshots: SnapshotStore,
     replica: Arc<Replica>,
     /// Where the state is in the log.
     position: Header,
@@ -63,13 +63,13 @@ pub(crate) struct Machine {
 
 /// Where the one snapshot is kept.
 #[derive(Clone)]
-struct Shelf {
+struct SnapshotStore {
     disk: Disk,
     /// A snapshot that is being built may finish after a newer one has been installed.
     writing: Arc<Mutex<()>>,
 }
 
-impl Shelf {
+impl SnapshotStore {
     fn load(&self) -> Result<Option<(Header, Vec<u8>)>> {
         let view = self.disk.db().snapshot();
         let get = |key| view.get(key).map_err(storage_error);
@@ -93,13 +93,13 @@ impl Shelf {
 
 impl Machine {
     pub(crate) fn open(disk: Disk) -> Result<Self> {
-        let shelf = Shelf { disk, writing: Arc::default() };
-        let (position, state) = match shelf.load()? {
+        let snapshots = SnapshotStore { disk, writing: Arc::default() };
+        let (position, state) = match snapshots.load()? {
             Some((header, image)) => (header, State::from_image(&image)?),
             None => Default::default(),
         };
         let replica = Replica { state: RwLock::new(state), changed: watch::Sender::new(()) };
-        Ok(Self { shelf, replica: Arc::new(replica), position })
+        Ok(Self { snapshots, replica: Arc::new(replica), position })
     }
 
     /// Makes an empty disk the only voter of a group that starts from this state. No log leads up
@@ -162,7 +162,7 @@ impl RaftStateMachine<Types> for Machine {
     async fn get_snapshot_builder(&mut self) -> Draft {
         let snapshot_id = format!("{:016x}", rand::random::<u64>());
         let header = Header { snapshot_id, ..self.position.clone() };
-        Draft { shelf: self.shelf.clone(), header, image: self.replica.read().to_image() }
+        Draft { snapshots: self.snapshots.clone(), header, image: self.replica.read().to_image() }
     }
 
     async fn begin_receiving_snapshot(&mut self) -> Stored<Box<Cursor<Vec<u8>>>> {
@@ -175,7 +175,7 @@ impl RaftStateMachine<Types> for Machine {
         image: Box<Cursor<Vec<u8>>>,
     ) -> Stored<()> {
         let state = State::from_image(image.get_ref()).map_err(unreadable)?;
-        self.shelf.save(header, image.get_ref()).await.map_err(unwritable)?;
+        self.snapshots.save(header, image.get_ref()).await.map_err(unwritable)?;
         self.position = header.clone();
         *self.replica.state.write() = state;
         self.replica.changed.send_replace(());
@@ -183,21 +183,21 @@ impl RaftStateMachine<Types> for Machine {
     }
 
     async fn get_current_snapshot(&mut self) -> Stored<Option<Snapshot<Types>>> {
-        let saved = self.shelf.load().map_err(unreadable)?;
+        let saved = self.snapshots.load().map_err(unreadable)?;
         Ok(saved.map(|(meta, image)| Snapshot { meta, snapshot: Box::new(Cursor::new(image)) }))
     }
 }
 
 /// A snapshot that has been taken and not yet saved.
 pub(crate) struct Draft {
-    shelf: Shelf,
+    snapshots: SnapshotStore,
     header: Header,
     image: Vec<u8>,
 }
 
 impl RaftSnapshotBuilder<Types> for Draft {
     async fn build_snapshot(&mut self) -> Stored<Snapshot<Types>> {
-        self.shelf.save(&self.header, &self.image).await.map_err(unwritable)?;
+        self.snapshots.save(&self.header, &self.image).await.map_err(unwritable)?;
         let snapshot = Box::new(Cursor::new(self.image.clone()));
         Ok(Snapshot { meta: self.header.clone(), snapshot })
     }

@@ -19,9 +19,9 @@ impl Cluster for Service {
             let message = format!("a worker needs a name and from 1 to {MAX_PARALLELISM} slots");
             return reply(Err(Error::invalid(message)));
         }
-        leader.roster.check_reachable(&address).await?;
+        leader.liveness.check_reachable(&address).await?;
         let worker = self.propose(request, Op::Register).await?.id;
-        leader.roster.hear(HeartbeatRequest { worker, ..HeartbeatRequest::default() });
+        leader.liveness.hear(HeartbeatRequest { worker, ..HeartbeatRequest::default() });
         tracing::info!(worker = name, address, "a worker has joined");
         let state = leader.state();
         let (cluster_id, vnode_count) = (state.cluster_id.clone(), state.vnode_count);
@@ -60,8 +60,8 @@ impl Cluster for Service {
         &self,
         request: Request<RequestBarrierRequest>,
     ) -> Reply<RequestBarrierResponse> {
-        if let Some(desk) = self.leader()?.desk(request.get_ref().pipeline) {
-            desk.request();
+        if let Some(handle) = self.leader()?.coordinator(request.get_ref().pipeline) {
+            handle.request();
         }
         reply(Ok(RequestBarrierResponse {}))
     }
@@ -83,7 +83,7 @@ impl Cluster for Service {
             status.vnode_count = state.vnode_count;
             status.workers.extend(state.workers.iter().map(|(id, worker)| WorkerStatus {
                 worker: Some(worker.info.clone()),
-                last_heartbeat: leader.roster.heartbeat(*id),
+                last_heartbeat: leader.liveness.heartbeat(*id),
             }));
             status.pipelines.extend(state.pipelines.iter().map(|(id, record)| PipelineStatus {
                 id: *id,
@@ -94,8 +94,8 @@ impl Cluster for Service {
             }));
         }
         for pipeline in &mut status.pipelines {
-            if let Some(desk) = leader.desk(pipeline.id) {
-                desk.describe(pipeline);
+            if let Some(handle) = leader.coordinator(pipeline.id) {
+                handle.describe(pipeline);
             }
         }
         leader.describe_compaction(&mut status);

@@ -136,11 +136,12 @@ impl State {
 
     /// Starts a generation, and returns its number.
     pub(super) fn deploy(&mut self, deploy: Deploy, now: i64) -> Result<u64> {
-        let Deploy { pipeline: id, pipeline_revision, placement, seats } = deploy;
+        let Deploy { pipeline: id, pipeline_revision, placement, assignments } = deploy;
         let stale = || Error::conflict("the pipeline or its workers changed meanwhile");
         let current = self.pipelines.get(&id).ok_or_else(stale)?.definition.revision;
-        let staffed = placement.slots.iter().all(|slot| self.workers.contains_key(&slot.worker));
-        if current != pipeline_revision || !staffed || !self.should_run(id) {
+        let workers_exist =
+            placement.slots.iter().all(|slot| self.workers.contains_key(&slot.worker));
+        if current != pipeline_revision || !workers_exist || !self.should_run(id) {
             return Err(stale());
         }
         let generation = self.allocate(1);
@@ -152,7 +153,7 @@ impl State {
         }
         record.progress.placement = Some(placement);
         record.deployed_revision = pipeline_revision;
-        record.seats = seats;
+        record.assignments = assignments;
         Ok(generation)
     }
 

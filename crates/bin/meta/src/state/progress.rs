@@ -119,7 +119,7 @@ impl State {
     }
 
     /// Whether committing this would do more than move the epoch on.
-    pub(crate) fn is_news(&self, commit: &Commit) -> bool {
+    pub(crate) fn changes_state(&self, commit: &Commit) -> bool {
         let Some(PipelineRecord { progress, .. }) = self.pipelines.get(&commit.pipeline) else {
             return true;
         };

@@ -83,12 +83,12 @@ pub(crate) struct Deploy {
     #[prost(message, required, tag = "3")]
     pub placement: Placement,
     #[prost(message, repeated, tag = "4")]
-    pub seats: Vec<Seat>,
+    pub assignments: Vec<SlotAssignment>,
 }
 
 /// One actor slot of a worker, by name, with the vnodes that it has or last had.
 #[derive(Clone, PartialEq, Message)]
-pub(crate) struct Seat {
+pub(crate) struct SlotAssignment {
     #[prost(string, tag = "1")]
     pub worker: String,
     #[prost(uint32, tag = "2")]
@@ -242,7 +242,7 @@ pub(crate) struct PipelineRecord {
     #[prost(message, required, tag = "2")]
     pub progress: Progress,
     #[prost(message, repeated, tag = "3")]
-    pub seats: Vec<Seat>,
+    pub assignments: Vec<SlotAssignment>,
     /// The revision of the definition that the current placement runs.
     #[prost(uint64, tag = "4")]
     pub deployed_revision: u64,

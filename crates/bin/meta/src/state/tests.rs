@@ -53,7 +53,7 @@ impl Subject {
             pipeline: PIPELINE,
             pipeline_revision: self.state.pipelines[&PIPELINE].definition.revision,
             placement: Placement { generation: 0, slots },
-            seats: Vec::new(),
+            assignments: Vec::new(),
         };
         self.generation = self.must(Op::Deploy(deploy)).id;
     }

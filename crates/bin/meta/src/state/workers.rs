@@ -65,10 +65,10 @@ impl State {
 
     /// The pipeline's owner, or else the worker that drives least.
     fn best_driver(&self, playbook: &str) -> Option<u64> {
-        let owner = self.pipeline_named(playbook).and_then(|pipeline| pipeline.seats.first());
+        let owner = self.pipeline_named(playbook).and_then(|pipeline| pipeline.assignments.first());
         let cost = |worker: &&WorkerInfo| {
             let driving = self.unfinished().filter(|e| e.execution.driver_worker == worker.id);
-            (owner.is_none_or(|seat| seat.worker != worker.name), driving.count())
+            (owner.is_none_or(|assignment| assignment.worker != worker.name), driving.count())
         };
         self.staying_workers().min_by_key(cost).map(|worker| worker.id)
     }

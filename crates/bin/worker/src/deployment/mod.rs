@@ -28,7 +28,7 @@ use tracing::Instrument;
 pub(crate) use self::{registry::Deployments, remote::receive_edge};
 use crate::{
     nodes::{Factory, Writers},
-    shared::{Shared, snapshot_of},
+    state::{WorkerState, snapshot_of},
 };
 
 /// How long an undeployed generation waits to learn whether its last epoch was committed.
@@ -57,7 +57,7 @@ pub(crate) struct Deployment {
     _tasks: JoinSet<()>,
 }
 
-pub(crate) async fn deploy(shared: &Arc<Shared>, request: DeployRequest) -> Result<()> {
+pub(crate) async fn deploy(role: &Arc<WorkerState>, request: DeployRequest) -> Result<()> {
     let DeployRequest { pipeline: Some(pipeline), placement: Some(placement), revision } = request
     else {
         return Err(Error::invalid("a deployment needs a pipeline and a placement"));
@@ -69,33 +69,32 @@ pub(crate) async fn deploy(shared: &Arc<Shared>, request: DeployRequest) -> Resu
         )));
     }
     let is_placed = |id: &u64| placement.slots.iter().any(|slot| slot.worker == *id);
-    let mut ids = shared.id.subscribe();
+    let mut ids = role.id.subscribe();
     let registered = tokio::time::timeout(REGISTRATION, ids.wait_for(is_placed)).await;
     let worker = registered.ok().and_then(|id| id.ok().map(|id| *id));
     let worker =
         worker.ok_or_else(|| Error::unavailable("this worker has no slot in that placement"))?;
 
-    let view = shared.reach(revision).await?;
-    let deployment = Deployment::start(shared, &view, &pipeline, &placement, worker)?;
-    shared.deployments.insert(deployment, || shared.committed())
+    let view = role.reach(revision).await?;
+    let deployment = Deployment::start(role, &view, &pipeline, &placement, worker)?;
+    role.deployments.insert(deployment, || role.committed())
 }
 
-pub(crate) async fn undeploy(shared: &Shared, pipeline: u64, generation: u64) {
-    let in_doubt = shared.deployments.get(pipeline, generation).is_ok_and(|deployment| {
+pub(crate) async fn undeploy(role: &WorkerState, pipeline: u64, generation: u64) {
+    let in_doubt = role.deployments.get(pipeline, generation).is_ok_and(|deployment| {
         let Epochs { reported, committed } = *deployment.epochs.borrow();
         reported > committed
     });
     if in_doubt {
-        _ = tokio::time::timeout(LAST_WORD, shared.latest()).await;
+        _ = tokio::time::timeout(LAST_WORD, role.latest()).await;
     }
-    shared
-        .deployments
+    role.deployments
         .retain(|running| running.pipeline != pipeline || running.generation > generation);
 }
 
 impl Deployment {
     fn start(
-        shared: &Arc<Shared>,
+        role: &Arc<WorkerState>,
         view: &Committed,
         pipeline: &Pipeline,
         placement: &Placement,
@@ -103,25 +102,25 @@ impl Deployment {
     ) -> Result<Self> {
         let snapshot = snapshot_of(view, pipeline.id).map_err(Error::unavailable)?;
         let state = PipelineState::new(snapshot, placement.generation, uncached_tables(pipeline));
-        let factory = Factory::new(shared, placement, worker);
+        let factory = Factory::new(role, placement, worker);
         let (dataflow, edges) = Dataflow::start(&DataflowOptions {
             pipeline,
             placement,
             worker,
-            vnode_count: shared.vnode_count,
+            vnode_count: role.vnode_count,
             state: state.clone(),
-            memory: shared.memory.clone(),
-            runtime: &shared.actors,
+            memory: role.memory.clone(),
+            runtime: &role.actors,
             build_operator: &|context| factory.build(context),
         })?;
 
         let mut tasks = JoinSet::new();
         for (edge, messages) in edges.outgoing {
-            let channel = shared.peer(&placement.slots[edge.to_slot as usize].address)?;
+            let channel = role.peer(&placement.slots[edge.to_slot as usize].address)?;
             tasks.spawn(remote::send_edge(channel, edge, messages, dataflow.alarm().clone()));
         }
         tasks.spawn(pass_on_barrier_requests(
-            shared.client.clone(),
+            role.client.clone(),
             pipeline.id,
             dataflow.alarm().clone(),
         ));
@@ -134,7 +133,7 @@ impl Deployment {
             writers: factory.into_writers(),
             epochs: watch::Sender::default(),
             incoming: Mutex::new(edges.incoming),
-            metrics: metrics::Metrics::new(pipeline, &shared.cache),
+            metrics: metrics::Metrics::new(pipeline, &role.cache),
             _tasks: tasks,
         })
     }
@@ -144,7 +143,7 @@ impl Deployment {
     }
 
     /// Takes a barrier through the actors, and uploads what they wrote while they go on.
-    pub(crate) async fn checkpoint(&self, shared: &Shared, barrier: Barrier) -> BarrierReport {
+    pub(crate) async fn checkpoint(&self, role: &WorkerState, barrier: Barrier) -> BarrierReport {
         let (epoch, started) = (barrier.epoch, Instant::now());
         let span = tracing::info_span!("checkpoint", pipeline = self.pipeline, epoch);
         noetl_net::set_parent(&span, &barrier.traceparent);
@@ -161,7 +160,7 @@ impl Deployment {
         match checkpoint.instrument(span).await {
             Ok(mut report) => {
                 self.epochs.send_modify(|epochs| epochs.reported = epoch);
-                self.metrics.observe(&mut report, started.elapsed(), &shared.cache);
+                self.metrics.observe(&mut report, started.elapsed(), &role.cache);
                 report
             }
             Err(error) => {

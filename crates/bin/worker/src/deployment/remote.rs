@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
-use crate::shared::Shared;
+use crate::state::WorkerState;
 
 const FIRST_CREDITS: u32 = 4;
 /// Well under gRPC's limit, since rows differ in size.
@@ -61,7 +61,7 @@ fn within_limit(message: Message) -> Vec<Message> {
 }
 
 pub(crate) async fn receive_edge(
-    shared: &Shared,
+    role: &WorkerState,
     mut wire: Streaming<ExchangeMessage>,
 ) -> Result<BoxStream<'static, Result<ExchangeCredit, Status>>> {
     let Some(ExchangeMessage { message: Some(exchange_message::Message::Open(edge)) }) =
@@ -69,7 +69,7 @@ pub(crate) async fn receive_edge(
     else {
         return Err(Error::invalid("an exchange starts by naming its edge"));
     };
-    let deployment = shared.deployments.started(edge.pipeline, edge.generation).await?;
+    let deployment = role.deployments.started(edge.pipeline, edge.generation).await?;
     let actor = deployment.incoming.lock().remove(&edge);
     let actor =
         actor.ok_or_else(|| Error::unavailable("that edge is open already, or ends elsewhere"))?;

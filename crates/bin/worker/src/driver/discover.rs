@@ -13,7 +13,7 @@ use noetl_serve::Committed;
 use noetl_tables::RelationReader;
 
 use super::{Driver, with_retries};
-use crate::shared::snapshot_of;
+use crate::state::snapshot_of;
 
 /// How many parents are tried, since a read may have no rows to infer from.
 const SAMPLE_PARENTS: usize = 20;
@@ -86,7 +86,7 @@ impl Driver {
     }
 
     async fn ask(&self, step: &Step, row: Option<Row>) -> Result<Discovered> {
-        let call = || ask(&self.link.shared.host, &self.playbook, &self.run, step, row.clone());
+        let call = || ask(&self.link.role.host, &self.playbook, &self.run, step, row.clone());
         with_retries(&step.name, call).await
     }
 
@@ -118,7 +118,7 @@ impl Driver {
     }
 
     async fn sample_rows(&self, step: Option<&String>) -> Result<Vec<Row>> {
-        let view = self.link.shared.committed();
+        let view = self.link.role.committed();
         let found = self
             .pipeline(&view)
             .and_then(|pipeline| Some((pipeline.id, pipeline.step(step?)?.relation.as_ref()?)));

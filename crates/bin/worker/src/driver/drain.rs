@@ -13,7 +13,7 @@ use noetl_types::{ColumnWriter, schema, types};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Driver, net, sink::SinkRunner};
-use crate::{changelog, shared::snapshot_of};
+use crate::{changelog, state::snapshot_of};
 
 /// What one draining source brought in a pass.
 struct Pass {
@@ -32,7 +32,7 @@ impl Driver {
         settled: Epoch,
         popping: &mut [SinkRunner],
     ) -> Result<DriveRequest> {
-        let passes = self.passes(&self.link.shared.committed()).await?;
+        let passes = self.passes(&self.link.role.committed()).await?;
         let mut request = DriveRequest::default();
         let mut again = Vec::new();
         for pass in &passes {

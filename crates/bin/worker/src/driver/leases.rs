@@ -12,14 +12,14 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::{Driver, Link, Place};
-use crate::{check, deployment::failure, shared::Shared};
+use crate::{check, deployment::failure, state::WorkerState};
 
 const RESTART: Duration = Duration::from_millis(200);
 
 /// Starts and stops drivers as leases come and go.
-pub(crate) async fn supervise(shared: Arc<Shared>) {
+pub(crate) async fn supervise(role: Arc<WorkerState>) {
     let mut drivers: HashMap<(u64, u64), AbortOnDropHandle<()>> = HashMap::new();
-    let (mut executions, mut ids) = (shared.executions.subscribe(), shared.id.subscribe());
+    let (mut executions, mut ids) = (role.executions.subscribe(), role.id.subscribe());
     loop {
         let worker = *ids.borrow_and_update();
         let is_ours = |execution: &&Execution| worker != 0 && execution.driver_worker == worker;
@@ -28,11 +28,11 @@ pub(crate) async fn supervise(shared: Arc<Shared>) {
             .collect();
         for ((execution, _), driver) in drivers.extract_if(|lease, _| !leases.contains(lease)) {
             if !driver.is_finished() {
-                tokio::spawn(clean_up_if_stopped(shared.clone(), execution));
+                tokio::spawn(clean_up_if_stopped(role.clone(), execution));
             }
         }
         for (execution, lease) in leases {
-            let start = || tokio::spawn(drive(shared.clone(), DriverLease { execution, lease }));
+            let start = || tokio::spawn(drive(role.clone(), DriverLease { execution, lease }));
             drivers.entry((execution, lease)).or_insert_with(|| AbortOnDropHandle::new(start()));
         }
         tokio::select! {
@@ -43,18 +43,17 @@ pub(crate) async fn supervise(shared: Arc<Shared>) {
 }
 
 /// For an execution that meta ended: it was cancelled, or its pipeline failed.
-async fn clean_up_if_stopped(shared: Arc<Shared>, id: u64) {
-    let ended =
-        shared.client.get(ExecutionRequest { id }).await.map(|execution| execution.status());
+async fn clean_up_if_stopped(role: Arc<WorkerState>, id: u64) {
+    let ended = role.client.get(ExecutionRequest { id }).await.map(|execution| execution.status());
     if matches!(ended, Ok(ExecutionStatus::Cancelled | ExecutionStatus::Failed))
-        && let Err(error) = shared.results.end_execution(id).await
+        && let Err(error) = role.results.end_execution(id).await
     {
         tracing::warn!(%error, execution = id, "an execution's results were left behind");
     }
 }
 
-async fn drive(shared: Arc<Shared>, lease: DriverLease) {
-    let link = Link { shared, lease };
+async fn drive(role: Arc<WorkerState>, lease: DriverLease) {
+    let link = Link { role, lease };
     while let Err(error) = Box::pin(attempt(&link)).await {
         // Connectors' passing faults have had their retries by now. These are the cluster's own.
         let may_pass = matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Conflict);
@@ -69,15 +68,15 @@ async fn drive(shared: Arc<Shared>, lease: DriverLease) {
 async fn fail(link: &Link, error: &Error) -> Result<()> {
     // A driver that has been replaced must leave the results to its successor.
     link.confirm().await?;
-    _ = link.shared.results.end_execution(link.lease.execution).await;
+    _ = link.role.results.end_execution(link.lease.execution).await;
     let invalid = error.kind() == ErrorKind::Invalid && error.step().is_none();
     let end = Some(End::Failed(Failure { invalid, ..failure(error) }));
     link.send(DriveRequest { end, ..DriveRequest::default() }).await.map(drop)
 }
 
 async fn attempt(link: &Link) -> Result<()> {
-    let Link { shared, lease } = link;
-    let execution = shared.client.get(ExecutionRequest { id: lease.execution }).await?;
+    let Link { role, lease } = link;
+    let execution = role.client.get(ExecutionRequest { id: lease.execution }).await?;
     if execution.status().is_final() {
         return Ok(());
     }
@@ -89,7 +88,7 @@ async fn attempt(link: &Link) -> Result<()> {
     noetl_net::set_parent(&span, &execution.traceparent);
     let request = execution.request.unwrap_or_default();
     let (playbook, diagnostics) = check::load(&request.playbook, &request.file_name, &request.set)?;
-    let base_dir = match (request.base_dir.as_str(), &shared.host.settings.file_root) {
+    let base_dir = match (request.base_dir.as_str(), &role.host.settings.file_root) {
         ("", Some(root)) => root.clone(),
         (folder, _) => folder.into(),
     };

@@ -30,7 +30,7 @@ use noetl_serve::Committed;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::leases::supervise;
-use crate::shared::Shared;
+use crate::state::WorkerState;
 
 const PLACE_VERSION: u32 = 1;
 
@@ -65,7 +65,7 @@ impl Place {
 /// A driver's, or one of its sinks', way to meta.
 #[derive(Clone)]
 struct Link {
-    shared: Arc<Shared>,
+    role: Arc<WorkerState>,
     lease: DriverLease,
 }
 
@@ -73,7 +73,7 @@ impl Link {
     /// Returns the revision that shows the request.
     async fn send(&self, request: DriveRequest) -> Result<u64> {
         Ok(self
-            .shared
+            .role
             .client
             .drive(DriveRequest { lease: Some(self.lease), ..request })
             .await?
@@ -126,7 +126,7 @@ impl Driver {
         let place = serde_json::to_vec(&self.place).map_err(Error::internal)?;
         let revision =
             self.link.send(DriveRequest { driver_state: Some(place.into()), ..request }).await?;
-        self.link.shared.reach(revision).await.map(drop)
+        self.link.role.reach(revision).await.map(drop)
     }
 
     fn pipeline<'a>(&self, view: &'a Committed) -> Option<&'a Pipeline> {
@@ -134,7 +134,7 @@ impl Driver {
     }
 
     fn environment(&self, step: &str) -> Environment {
-        let host = &self.link.shared.host;
+        let host = &self.link.role.host;
         Environment {
             settings: host.settings.clone(),
             base_dir: self.run.base_dir.clone(),
@@ -147,9 +147,9 @@ impl Driver {
 
     /// A workflow's results, recorded reads among them, last until its next execution succeeds.
     async fn end_scopes(&self) -> Result<()> {
-        let shared = &self.link.shared;
+        let role = &self.link.role;
         let mut earlier = Vec::new();
-        for execution in shared.client.list(ListExecutionsRequest {}).await?.executions {
+        for execution in role.client.list(ListExecutionsRequest {}).await?.executions {
             if execution.playbook == self.name && execution.id < self.run.execution {
                 earlier.push(execution.id);
                 if execution.status() == ExecutionStatus::Completed {
@@ -158,8 +158,8 @@ impl Driver {
             }
         }
         let ended = async {
-            shared.results.end_execution(self.run.execution).await?;
-            shared.results.end_workflow(&earlier).await
+            role.results.end_execution(self.run.execution).await?;
+            role.results.end_workflow(&earlier).await
         };
         if let Err(error) = ended.await {
             tracing::warn!(%error, "results whose scope has ended were left behind");

@@ -67,7 +67,7 @@ impl Driver {
 
     /// The first view in which the current reads have reached every step, with that epoch.
     pub(super) async fn settled(&self) -> Result<(Arc<Committed>, Epoch)> {
-        let view = self.link.shared.until(|view| self.settled_epoch(view) != Ok(0)).await;
+        let view = self.link.role.until(|view| self.settled_epoch(view) != Ok(0)).await;
         self.settled_epoch(&view).map(|epoch| (view, epoch))
     }
 
@@ -83,7 +83,7 @@ impl Driver {
         through: &mut [watch::Receiver<Epoch>],
         popping: &mut [SinkRunner],
     ) -> Result<Epoch> {
-        let mut views = self.link.shared.view.subscribe();
+        let mut views = self.link.role.view.subscribe();
         let settled = loop {
             let view = views.borrow_and_update().clone();
             let settled = self.settled_epoch(&view)?;
@@ -109,7 +109,7 @@ impl Driver {
     async fn finish(&mut self, request: DriveRequest) -> Result<()> {
         if self.playbook.steps.iter().filter_map(Step::source).any(|source| source.tool.is_cdc()) {
             // A source acknowledges a checkpoint at the next barrier.
-            self.link.shared.client.flush(FlushRequest {}).await?;
+            self.link.role.client.flush(FlushRequest {}).await?;
         }
         self.place.pipeline_done = true;
         self.save(request).await
@@ -134,10 +134,10 @@ impl Driver {
             }
         }
         let next = polls.values().min().copied();
-        let mut views = self.link.shared.view.subscribe();
+        let mut views = self.link.role.view.subscribe();
         loop {
             for sink in &mut *popping {
-                sink.deliver_through(sink.committed_epoch(&self.link.shared.committed())).await?;
+                sink.deliver_through(sink.committed_epoch(&self.link.role.committed())).await?;
             }
             tokio::select! {
                 () = tokio::time::sleep_until(next.unwrap_or_else(Instant::now)), if next.is_some() => break,

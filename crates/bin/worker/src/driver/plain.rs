@@ -18,7 +18,7 @@ impl Driver {
                 .nth(self.place.plain_steps_done)
                 .cloned()
                 .expect("`count` is within the steps");
-            self.link.shared.until(|_| !self.is_paused()).await;
+            self.link.role.until(|_| !self.is_paused()).await;
             let mut request = DriveRequest::default();
             match self.run_plain(&step).await {
                 Ok(envelope) => request.events.push(event(
@@ -45,7 +45,7 @@ impl Driver {
     }
 
     fn is_paused(&self) -> bool {
-        let executions = self.link.shared.executions.borrow();
+        let executions = self.link.role.executions.borrow();
         let own = executions.iter().find(|execution| execution.id == self.run.execution);
         own.is_some_and(|execution| execution.status() == noetl_proto::ExecutionStatus::Paused)
     }
@@ -65,7 +65,7 @@ impl Driver {
             content_type: Some("application/json".to_owned()),
             ..PutOptions::default()
         };
-        let results = &self.link.shared.results;
+        let results = &self.link.role.results;
         let envelope = results.put(options, result.to_string().into()).await?;
         results.end_step(self.run.execution, &step.name).await?;
         serde_json::to_value(envelope).map_err(Error::internal)

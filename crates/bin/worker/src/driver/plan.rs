@@ -12,7 +12,7 @@ use noetl_proto::{ApplyRequest, DriveRequest, Node, PLAN_FORMAT_VERSION, Pipelin
 use noetl_serve::Committed;
 
 use super::{Driver, discover::Columns, sink::mirror_url};
-use crate::{catalog, shared::snapshot_of};
+use crate::{catalog, state::snapshot_of};
 
 impl Driver {
     /// Finds the mistakes that show without any source, before a plain step has an effect.
@@ -24,13 +24,13 @@ impl Driver {
     }
 
     pub(super) async fn plan_and_start(&mut self) -> Result<()> {
-        let shared = self.link.shared.clone();
+        let role = self.link.role.clone();
         let in_postgres = |step: &&Step| matches!(&step.kind, StepKind::Table(table) if table.storage == Storage::Db);
         if let Some(step) = self.playbook.steps.iter().find(in_postgres) {
-            mirror_url(&shared.host.settings).map_err(|error| error.in_step(&step.name))?;
+            mirror_url(&role.host.settings).map_err(|error| error.in_step(&step.name))?;
         }
         let mut from_nothing = self.request.fresh || self.request.replay;
-        let mut columns = self.ask_sources(&*shared.latest().await?).await?;
+        let mut columns = self.ask_sources(&*role.latest().await?).await?;
         loop {
             let Compiled { undiscovered, mut notices, .. } =
                 self.apply(&columns, from_nothing).await?;
@@ -60,7 +60,7 @@ impl Driver {
 
     /// Sources are read again after a sample, so the steps that keep every read are then rebuilt.
     async fn note_sampled(&mut self, undiscovered: &[String]) -> Result<()> {
-        let view = self.link.shared.committed();
+        let view = self.link.role.committed();
         let Some(pipeline) = self.pipeline(&view) else { return Ok(()) };
         let occupied = occupied(&view, Some(pipeline)).await?;
         let repeating =
@@ -87,7 +87,7 @@ impl Driver {
 
     /// The Read and ForEach nodes of the sources that pass a test.
     pub(super) fn read_nodes(&self, wanted: impl Fn(&Step) -> bool) -> Result<Vec<u64>> {
-        let view = self.link.shared.committed();
+        let view = self.link.role.committed();
         let pipeline = self
             .pipeline(&view)
             .ok_or_else(|| Error::not_found("the pipeline has been dropped"))?;
@@ -126,9 +126,9 @@ impl Driver {
 
     /// Stores the plan, in place of the pipeline of this name.
     async fn apply(&self, columns: &Columns, from_nothing: bool) -> Result<Compiled> {
-        let shared = &self.link.shared;
-        let block = catalog::allocate_block(shared).await?;
-        let view = shared.latest().await?;
+        let role = &self.link.role;
+        let block = catalog::allocate_block(role).await?;
+        let view = role.latest().await?;
         let stored = self.pipeline(&view);
         if self.name == ddl::PUBLIC {
             return Err(Error::invalid(
@@ -167,15 +167,15 @@ impl Driver {
             .flat_map(|stored| stored.nodes())
             .filter(|node| !kept.contains(&node.id))
             .collect();
-        if let Err(error) = catalog::release_sources(shared, &gone).await {
+        if let Err(error) = catalog::release_sources(role, &gone).await {
             compiled.notices.push(error.to_string());
         }
         let drop = stored.filter(|_| from_nothing).map(|stored| stored.id).into_iter().collect();
-        let applied = shared
+        let applied = role
             .client
             .apply(ApplyRequest { put: vec![pipeline], drop, driver: Some(self.link.lease) })
             .await?;
-        shared.reach(applied.revision).await?;
+        role.reach(applied.revision).await?;
         Ok(compiled)
     }
 }

@@ -19,7 +19,7 @@ use noetl_types::schema;
 use tokio::sync::watch;
 
 use super::{Driver, Link, back_off, given_up, net};
-use crate::{changelog, shared::snapshot_of};
+use crate::{changelog, state::snapshot_of};
 
 /// How long a target may be down before the execution fails. The log is kept for the next one.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -52,7 +52,7 @@ pub(super) fn mirror_url(settings: &Settings) -> Result<&Secret> {
 
 impl SinkRunner {
     pub(super) fn all_of(driver: &Driver) -> Result<Vec<Self>> {
-        let view = driver.link.shared.committed();
+        let view = driver.link.role.committed();
         let mut runners = Vec::new();
         let Some(pipeline) = driver.pipeline(&view) else { return Ok(runners) };
         for step in &driver.playbook.steps {
@@ -77,7 +77,7 @@ impl SinkRunner {
         step: &noetl_playbook::Step,
         feed: SinkFeed,
     ) -> Result<Self> {
-        let host = &driver.link.shared.host;
+        let host = &driver.link.role.host;
         let environment = driver.environment(&step.name);
         let mut setup = SinkSetup {
             columns: feed
@@ -137,7 +137,7 @@ impl SinkRunner {
 
     /// Keeps up with the pipeline, and ends only by failing.
     pub(super) async fn run(mut self, through: watch::Sender<Epoch>) -> Result<()> {
-        let mut views = self.link.shared.view.subscribe();
+        let mut views = self.link.role.view.subscribe();
         self.attempt(Work::Prepare).await?;
         loop {
             let view = views.borrow_and_update().clone();
@@ -197,7 +197,7 @@ impl SinkRunner {
 
     /// The view is let go before the batch is sent, so a target that is down pins no old state.
     async fn next_epoch(&mut self, last: Epoch) -> Result<Option<(Epoch, Vec<Change>)>> {
-        let view = self.link.shared.committed();
+        let view = self.link.role.committed();
         if self.log(&view).written_epoch.min(last) <= self.delivered {
             return Ok(None);
         }
@@ -268,7 +268,7 @@ impl SinkRunner {
             Work::Prepare => Ok(0),
             Work::Write(batch) => self.sink.write(batch).await.map(|()| batch.weights.len() as u64),
             Work::Replace(relation) => {
-                let view = self.link.shared.committed();
+                let view = self.link.role.committed();
                 let reader = RelationReader::new(
                     snapshot_of(&view, self.pipeline)?,
                     relation,

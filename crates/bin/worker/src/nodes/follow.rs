@@ -13,7 +13,7 @@ use tokio::sync::Mutex;
 use super::upgrade;
 use crate::{
     changelog,
-    shared::{Shared, snapshot_of},
+    state::{WorkerState, snapshot_of},
 };
 
 const POSITION_KEY: &[u8] = &[0, 0];
@@ -21,13 +21,13 @@ const POSITION_KEY: &[u8] = &[0, 0];
 /// Gives every Follow of a deployment the same view at a barrier, so that a join of two followed
 /// relations never sees half of an upstream epoch.
 pub(super) struct UpstreamView {
-    shared: Weak<Shared>,
+    role: Weak<WorkerState>,
     at_barrier: Mutex<Option<(Epoch, Arc<Committed>)>>,
 }
 
 impl UpstreamView {
-    pub(super) fn new(shared: Weak<Shared>) -> Self {
-        Self { shared, at_barrier: Mutex::default() }
+    pub(super) fn new(role: Weak<WorkerState>) -> Self {
+        Self { role, at_barrier: Mutex::default() }
     }
 
     async fn at(&self, epoch: Epoch) -> Result<Arc<Committed>> {
@@ -35,7 +35,7 @@ impl UpstreamView {
         if let Some((_, view)) = held.as_ref().filter(|(taken_at, _)| *taken_at == epoch) {
             return Ok(view.clone());
         }
-        let view = upgrade(&self.shared)?.latest().await?;
+        let view = upgrade(&self.role)?.latest().await?;
         *held = Some((epoch, view.clone()));
         Ok(view)
     }

@@ -13,7 +13,7 @@ use noetl_stream::{Operator, OperatorContext};
 use parking_lot::Mutex;
 
 pub(crate) use self::writes::{Writers, write};
-use crate::shared::{Shared, snapshot_of};
+use crate::state::{WorkerState, snapshot_of};
 
 /// For one deployment.
 pub(crate) struct Factory {
@@ -23,22 +23,22 @@ pub(crate) struct Factory {
 }
 
 impl Factory {
-    pub(crate) fn new(shared: &Arc<Shared>, placement: &Placement, worker: u64) -> Self {
+    pub(crate) fn new(role: &Arc<WorkerState>, placement: &Placement, worker: u64) -> Self {
         let mut workers: Vec<u64> = placement.slots.iter().map(|slot| slot.worker).collect();
         workers.sort_unstable();
         workers.dedup();
         let place = workers.iter().position(|id| *id == worker).unwrap_or(0);
-        let weak = Arc::downgrade(shared);
+        let weak = Arc::downgrade(role);
         let snapshots =
             Arc::new(move |pipeline| snapshot_of(&upgrade(&weak)?.committed(), pipeline));
         Self {
             ingest: Ingest::new(
-                shared.host.clone(),
-                shared.results.clone(),
+                role.host.clone(),
+                role.results.clone(),
                 snapshots,
                 (place as u32, workers.len() as u32),
             ),
-            upstream: Arc::new(follow::UpstreamView::new(Arc::downgrade(shared))),
+            upstream: Arc::new(follow::UpstreamView::new(Arc::downgrade(role))),
             writers: Mutex::default(),
         }
     }
@@ -68,6 +68,6 @@ impl Factory {
 }
 
 /// Operators belong to the worker, so they hold it weakly.
-fn upgrade(shared: &Weak<Shared>) -> Result<Arc<Shared>> {
-    shared.upgrade().ok_or_else(|| Error::unavailable("the worker is stopping"))
+fn upgrade(role: &Weak<WorkerState>) -> Result<Arc<WorkerState>> {
+    role.upgrade().ok_or_else(|| Error::unavailable("the worker is stopping"))
 }

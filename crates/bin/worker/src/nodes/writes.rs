@@ -14,7 +14,7 @@ use noetl_proto::Barrier;
 use noetl_stream::{Alarm, Change, Frontier, Operator, OperatorContext, Output, Signals};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::{deployment::Epochs, shared::Shared};
+use crate::{deployment::Epochs, state::WorkerState};
 
 const QUEUED_STATEMENTS: usize = 64;
 /// After this, a writer is told that the outcome is unknown.
@@ -31,7 +31,7 @@ pub(crate) struct Statement {
 
 /// See `Engine::write`.
 pub(crate) async fn write(
-    shared: &Shared,
+    role: &WorkerState,
     pipeline: u64,
     generation: u64,
     node: u64,
@@ -39,7 +39,7 @@ pub(crate) async fn write(
 ) -> Result<BoxFuture<'static, Result<Epoch>>> {
     let over = || Error::conflict("the pipeline was deployed again");
     let (writer, epochs, alarm) = {
-        let deployment = shared.deployments.get(pipeline, generation).map_err(|_| over())?;
+        let deployment = role.deployments.get(pipeline, generation).map_err(|_| over())?;
         let writer = deployment.writers.get(&node).ok_or_else(over)?.clone();
         (writer, deployment.epochs.subscribe(), deployment.alarm().clone())
     };

@@ -8,7 +8,7 @@ use noetl_pipeline::tap;
 use noetl_proto::{LookupRequest, Record, TransactRequest};
 
 use super::{RENEWAL, Tap, taps};
-use crate::{catalog, shared::Shared};
+use crate::{catalog, state::WorkerState};
 
 /// A subscription is dropped when no client has had it for this long, or it is this far behind.
 const ABANDONED: Duration = Duration::from_secs(600);
@@ -54,24 +54,24 @@ fn seen_key(id: u64) -> String {
     format!("{SEEN}{id}")
 }
 
-async fn all_seen(shared: &Shared) -> Result<Vec<Record>> {
+async fn all_seen(role: &WorkerState) -> Result<Vec<Record>> {
     let all = LookupRequest { key: SEEN.to_owned(), prefix: true, ..LookupRequest::default() };
-    Ok(shared.client.lookup(all).await?.records)
+    Ok(role.client.lookup(all).await?.records)
 }
 
-pub(super) async fn mark_seen(shared: &Shared, id: u64, has_left: bool) -> Result<()> {
+pub(super) async fn mark_seen(role: &WorkerState, id: u64, has_left: bool) -> Result<()> {
     let put = [(seen_key(id), Seen { at_micros: now_micros(), has_left }.encode())].into();
-    shared.client.transact(TransactRequest { put, ..TransactRequest::default() }).await?;
+    role.client.transact(TransactRequest { put, ..TransactRequest::default() }).await?;
     Ok(())
 }
 
 /// At the limit, the subscription that must make way: the one longest without a client.
-pub(super) async fn to_evict(shared: &Shared) -> Result<Option<u64>> {
-    let ids: Vec<_> = taps(&*shared.latest().await?).map(|(id, _)| id).collect();
+pub(super) async fn to_evict(role: &WorkerState) -> Result<Option<u64>> {
+    let ids: Vec<_> = taps(&*role.latest().await?).map(|(id, _)| id).collect();
     if ids.len() < MAX_SUBSCRIPTIONS {
         return Ok(None);
     }
-    let unconnected = all_seen(shared).await?.into_iter().filter_map(|record| {
+    let unconnected = all_seen(role).await?.into_iter().filter_map(|record| {
         let id = record.key.strip_prefix(SEEN)?.parse().ok().filter(|id| ids.contains(id))?;
         let seen = Seen::decode(&record.value)?;
         (!seen.has_client(now_micros())).then_some((seen.at_micros, id))
@@ -85,35 +85,35 @@ pub(super) async fn to_evict(shared: &Shared) -> Result<Option<u64>> {
 }
 
 /// Runs on every worker; the first in the view does the work.
-pub(crate) async fn expire_abandoned(shared: Arc<Shared>) {
+pub(crate) async fn expire_abandoned(role: Arc<WorkerState>) {
     loop {
         tokio::time::sleep(RENEWAL).await;
-        let view = shared.committed();
-        let is_first = view.workers.first().is_some_and(|worker| worker.id == *shared.id.borrow());
+        let view = role.committed();
+        let is_first = view.workers.first().is_some_and(|worker| worker.id == *role.id.borrow());
         if !is_first {
             continue;
         }
         let subscriptions: Vec<_> = taps(&view).collect();
         drop(view);
         for (id, tap) in &subscriptions {
-            if let Err(error) = expire_if_abandoned(&shared, *id, tap).await {
+            if let Err(error) = expire_if_abandoned(&role, *id, tap).await {
                 tracing::warn!(%error, subscription = id, "a subscription could not be checked");
             }
         }
-        if let Err(error) = forget_ended(&shared, &subscriptions).await {
+        if let Err(error) = forget_ended(&role, &subscriptions).await {
             tracing::debug!(%error, "ended subscriptions could not be forgotten");
         }
     }
 }
 
-async fn expire_if_abandoned(shared: &Shared, id: u64, tap: &Tap) -> Result<()> {
+async fn expire_if_abandoned(role: &WorkerState, id: u64, tap: &Tap) -> Result<()> {
     let request = LookupRequest { key: seen_key(id), ..LookupRequest::default() };
-    let found = shared.client.lookup(request).await?;
+    let found = role.client.lookup(request).await?;
     let Some(seen) = found.records.first().and_then(|record| Seen::decode(&record.value)) else {
-        return mark_seen(shared, id, false).await;
+        return mark_seen(role, id, false).await;
     };
     if seen.has_expired(tap.log.backlog_bytes, now_micros()) {
-        catalog::edit(shared, |edit, _| {
+        catalog::edit(role, |edit, _| {
             edit.remove_steps(|_, step| tap::subscription(step) == Some(id));
             Ok(())
         })
@@ -124,15 +124,15 @@ async fn expire_if_abandoned(shared: &Shared, id: u64, tap: &Tap) -> Result<()> 
 
 /// Deletes the keys of taps that have gone, by expiry or with their relations. A recent key stays,
 /// since its tap may be newer than `live`.
-async fn forget_ended(shared: &Shared, live: &[(u64, Tap)]) -> Result<()> {
-    let mut records = all_seen(shared).await?;
+async fn forget_ended(role: &WorkerState, live: &[(u64, Tap)]) -> Result<()> {
+    let mut records = all_seen(role).await?;
     records.retain(|record| {
         Seen::decode(&record.value).is_some_and(|seen| seen.is_older(ABANDONED, now_micros()))
             && live.iter().all(|(id, _)| record.key != seen_key(*id))
     });
     if !records.is_empty() {
         let delete = records.into_iter().map(|record| record.key).collect();
-        shared.client.transact(TransactRequest { delete, ..TransactRequest::default() }).await?;
+        role.client.transact(TransactRequest { delete, ..TransactRequest::default() }).await?;
     }
     Ok(())
 }

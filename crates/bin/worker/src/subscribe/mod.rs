@@ -30,7 +30,7 @@ use crate::{
     catalog, changelog,
     driver::net,
     service::Service,
-    shared::{Shared, snapshot_of},
+    state::{WorkerState, snapshot_of},
 };
 
 const BATCH_ROWS: usize = 1024;
@@ -48,20 +48,20 @@ impl Changes for Service {
         request: Request<SubscribeRequest>,
     ) -> Result<Response<Self::SubscribeStream>, Status> {
         let SubscribeRequest { relation, after_epoch, subscription } = request.into_inner();
-        let shared = self.0.clone();
-        let id = if subscription == 0 { create(&shared, &relation).await? } else { subscription };
+        let role = self.0.clone();
+        let id = if subscription == 0 { create(&role, &relation).await? } else { subscription };
         let mut position = after_epoch.filter(|_| subscription != 0).unwrap_or(0);
-        let tap = find(&*shared.latest().await?, id)?;
+        let tap = find(&*role.latest().await?, id)?;
         tap.check_resumable(&relation, position)?;
-        let mut lease = Lease { shared: shared.clone(), id, renewed: None, sent: VecDeque::new() };
+        let mut lease = Lease { role: role.clone(), id, renewed: None, sent: VecDeque::new() };
         lease.keep(&tap).await?;
         Ok(Response::new(Box::pin(try_stream! {
             loop {
                 let has_news = |view: &Committed| find(view, id).map_or(true, |tap| {
                     tap.log.written_epoch > position || position == 0 && tap.is_empty
                 });
-                _ = tokio::time::timeout(RENEWAL, shared.until(has_news)).await;
-                let (tap, next) = read(&shared, id, position).await?;
+                _ = tokio::time::timeout(RENEWAL, role.until(has_news)).await;
+                let (tap, next) = read(&role, id, position).await?;
                 lease.keep(&tap).await?;
                 let Some((epoch, changes)) = next else { continue };
                 let change = net::netted(changes, &tap.feed.columns)?;
@@ -146,9 +146,9 @@ fn split_name(relation: &str) -> (Option<&str>, &str) {
     relation.rsplit_once('.').map_or((None, relation), |(schema, name)| (Some(schema), name))
 }
 
-async fn create(shared: &Shared, relation: &str) -> Result<u64> {
-    let ((schema, name), evicted) = (split_name(relation), to_evict(shared).await?);
-    catalog::edit(shared, |edit, block| {
+async fn create(role: &WorkerState, relation: &str) -> Result<u64> {
+    let ((schema, name), evicted) = (split_name(relation), to_evict(role).await?);
+    catalog::edit(role, |edit, block| {
         edit.remove_steps(|_, step| evicted.is_some() && tap::subscription(step) == evicted);
         let (pipeline, step) = edit.find(schema, name)?;
         let (pipeline, tap) = (pipeline.name.clone(), tap::for_subscriber(block, step)?);
@@ -158,11 +158,11 @@ async fn create(shared: &Shared, relation: &str) -> Result<u64> {
 }
 
 async fn read(
-    shared: &Shared,
+    role: &WorkerState,
     id: u64,
     after: Epoch,
 ) -> Result<(Tap, Option<(Epoch, Vec<Change>)>)> {
-    let view = shared.committed();
+    let view = role.committed();
     let tap = find(&view, id)?;
     // Another connection to the same subscription may have trimmed the log.
     tap.check_kept(after)?;
@@ -192,7 +192,7 @@ fn as_text(change: &Change, columns: &[Column]) -> Result<ChangeBatch> {
 
 /// A connected client's hold on its subscription.
 struct Lease {
-    shared: Arc<Shared>,
+    role: Arc<WorkerState>,
     id: u64,
     renewed: Option<Instant>,
     sent: VecDeque<(Instant, Epoch)>,
@@ -206,13 +206,13 @@ impl Lease {
             return Ok(());
         }
         self.renewed = Some(Instant::now());
-        mark_seen(&self.shared, self.id, false).await?;
+        mark_seen(&self.role, self.id, false).await?;
         let old =
             self.sent.iter().take_while(|(at, _)| is_large || at.elapsed() > RESUME_TIME).count();
         let last = self.sent.drain(..old).next_back();
         if let Some((_, epoch)) = last {
             let delivered = vec![Delivery { node: tap.feed.node, epoch, rows: 0 }];
-            self.shared.client.drive(DriveRequest { delivered, ..DriveRequest::default() }).await?;
+            self.role.client.drive(DriveRequest { delivered, ..DriveRequest::default() }).await?;
         }
         Ok(())
     }
@@ -220,10 +220,10 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let (shared, id) = (self.shared.clone(), self.id);
+        let (role, id) = (self.role.clone(), self.id);
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn(async move {
-                tokio::time::timeout(RENEWAL, mark_seen(&shared, id, true)).await
+                tokio::time::timeout(RENEWAL, mark_seen(&role, id, true)).await
             });
         }
     }

@@ -96,7 +96,7 @@ impl CopyIn {
             columns: listed.iter().map(|&column| stored.columns[column].name.clone()).collect(),
             batches: Vec::new(),
             schema: Arc::new(stored.arrow.project(&listed)?),
-            memory: scope.shared.reservation("copy"),
+            memory: scope.server.reservation("copy"),
         };
         Ok(Self {
             copied,

@@ -8,7 +8,7 @@ use pgwire::messages::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Seat,
+    Registration,
     extended::Prepared,
     output::Formats,
     wire::{Body, Wire, violation},
@@ -17,14 +17,14 @@ use crate::{
     copy::CopyIn,
     query::Rows,
     session::{Outcome, Session},
-    sql::{self, Chatter, Kind, Parameter, Statement},
+    sql::{self, Kind, Parameter, SessionCommand, Statement},
 };
 
 pub(super) struct Connection {
     pub wire: Wire,
     pub session: Session,
     pub prepared: Prepared,
-    seat: Seat,
+    registration: Registration,
 }
 
 /// A statement that has run, as far as it can before its rows are asked for.
@@ -34,9 +34,9 @@ pub(super) enum Started {
 }
 
 impl Connection {
-    pub(super) fn new(wire: Wire, session: Session, seat: Seat) -> Self {
-        seat.listen(session.cancel.clone());
-        Self { wire, session, prepared: Prepared::default(), seat }
+    pub(super) fn new(wire: Wire, session: Session, registration: Registration) -> Self {
+        registration.listen(session.cancel.clone());
+        Self { wire, session, prepared: Prepared::default(), registration }
     }
 
     pub(super) async fn run(mut self) -> Result<()> {
@@ -47,7 +47,7 @@ impl Connection {
             let (kind, body) = self.wire.read().await?;
             if self.session.cancel.is_cancelled() {
                 self.session.cancel = CancellationToken::new();
-                self.seat.listen(self.session.cancel.clone());
+                self.registration.listen(self.session.cancel.clone());
             }
             let result = match kind {
                 b'X' => return self.wire.flush().await,
@@ -116,8 +116,10 @@ impl Connection {
         parameters: &[Parameter],
     ) -> Result<Started> {
         match &statement.kind {
-            Kind::Chatter(Chatter::Deallocate(Some(name))) => self.prepared.deallocate(name)?,
-            Kind::Chatter(Chatter::Deallocate(None) | Chatter::DiscardAll) => {
+            Kind::SessionCommand(SessionCommand::Deallocate(Some(name))) => {
+                self.prepared.deallocate(name)?
+            }
+            Kind::SessionCommand(SessionCommand::Deallocate(None) | SessionCommand::DiscardAll) => {
                 self.prepared = Prepared::default();
             }
             _ => {}

@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 pub(crate) use self::output::type_size;
 use self::{connection::Connection, startup::Gate};
 use crate::{
-    server::{self, Shared},
+    server::{self, ServerState},
     session::Session,
 };
 
@@ -30,12 +30,12 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(20);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) async fn serve(
-    shared: Arc<Shared>,
+    server: Arc<ServerState>,
     listener: TcpListener,
     stop: CancellationToken,
 ) -> Result<()> {
-    let gate = Arc::new(Gate::new(shared.engine.security()));
-    let sessions = Arc::new(Sessions { most: shared.max_connections, open: Mutex::default() });
+    let gate = Arc::new(Gate::new(server.engine.security()));
+    let sessions = Arc::new(Sessions { most: server.max_connections, open: Mutex::default() });
     let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
     let accept = async {
         while let Ok(handshake) = handshakes.clone().acquire_owned().await {
@@ -47,7 +47,7 @@ pub(crate) async fn serve(
                     continue;
                 }
             };
-            let served = connect(shared.clone(), gate.clone(), sessions.clone(), socket, handshake);
+            let served = connect(server.clone(), gate.clone(), sessions.clone(), socket, handshake);
             let served = stop.clone().run_until_cancelled_owned(served);
             server::spawn(async move {
                 if let Some(Err(error)) = served.await {
@@ -61,7 +61,7 @@ pub(crate) async fn serve(
 }
 
 async fn connect(
-    shared: Arc<Shared>,
+    server: Arc<ServerState>,
     gate: Arc<Gate>,
     sessions: Arc<Sessions>,
     socket: std::net::TcpStream,
@@ -72,10 +72,10 @@ async fn connect(
     let admitted = tokio::time::timeout(HANDSHAKE_TIME, gate.admit(socket, &sessions)).await;
     let admitted = admitted.map_err(|_| Error::unavailable("the client did not log in"))??;
     drop(handshake);
-    let Some((mut wire, variables, seat)) = admitted else { return Ok(()) };
-    wire.patience = shared.time_limit;
-    shared.catch_up().await;
-    Connection::new(wire, Session::new(shared, variables), seat).run().await
+    let Some((mut wire, variables, registration)) = admitted else { return Ok(()) };
+    wire.patience = server.time_limit;
+    server.catch_up().await;
+    Connection::new(wire, Session::new(server, variables), registration).run().await
 }
 
 /// The open sessions by process id, each with its secret and its running statement's token.
@@ -85,7 +85,7 @@ struct Sessions {
 }
 
 impl Sessions {
-    fn seat(self: &Arc<Self>) -> Result<Seat> {
+    fn register(self: &Arc<Self>) -> Result<Registration> {
         let mut open = self.open.lock();
         if open.len() >= self.most {
             let message = format!("too many connections: NOETL_MAX_CONNECTIONS is {}", self.most);
@@ -95,7 +95,7 @@ impl Sessions {
         let process_id = ids.find(|id| !open.contains_key(id)).unwrap_or_default();
         let secret = rand::random();
         open.insert(process_id, (secret, CancellationToken::new()));
-        Ok(Seat { sessions: self.clone(), process_id, secret })
+        Ok(Registration { sessions: self.clone(), process_id, secret })
     }
 
     fn cancel(&self, process_id: i32, secret: i32) {
@@ -108,20 +108,20 @@ impl Sessions {
 }
 
 /// A session's place among the open ones.
-struct Seat {
+struct Registration {
     sessions: Arc<Sessions>,
     process_id: i32,
     secret: i32,
 }
 
-impl Seat {
+impl Registration {
     /// Makes a token the one that a cancel request for this session cancels.
     fn listen(&self, token: CancellationToken) {
         self.sessions.open.lock().insert(self.process_id, (self.secret, token));
     }
 }
 
-impl Drop for Seat {
+impl Drop for Registration {
     fn drop(&mut self) {
         self.sessions.open.lock().remove(&self.process_id);
     }

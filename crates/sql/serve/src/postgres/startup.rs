@@ -20,7 +20,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 
 use super::{
-    Seat, Sessions,
+    Registration, Sessions,
     wire::{Body, Wire, violation},
 };
 use crate::variables::{REPORTED, Variables};
@@ -55,7 +55,7 @@ impl Gate {
         &self,
         socket: TcpStream,
         sessions: &Arc<Sessions>,
-    ) -> Result<Option<(Wire, Variables, Seat)>> {
+    ) -> Result<Option<(Wire, Variables, Registration)>> {
         let mut wire = Wire::new(Box::new(socket));
         let mut awaited_tls = self.tls.as_ref();
         let (version, body) = loop {
@@ -80,7 +80,7 @@ impl Gate {
             }
         };
         match self.log_in(&mut wire, version, body, sessions).await {
-            Ok((variables, seat)) => Ok(Some((wire, variables, seat))),
+            Ok((variables, registration)) => Ok(Some((wire, variables, registration))),
             Err(error) => Err(wire.fatal(error).await),
         }
     }
@@ -91,7 +91,7 @@ impl Gate {
         version: i32,
         mut body: Body,
         sessions: &Arc<Sessions>,
-    ) -> Result<(Variables, Seat)> {
+    ) -> Result<(Variables, Registration)> {
         if version >> 16 != VERSION_3 >> 16 {
             return Err(violation("only version 3 of the protocol is spoken"));
         }
@@ -110,15 +110,18 @@ impl Gate {
         if let Some(password) = &self.password {
             scram(wire, password.clone()).await?;
         }
-        let seat = sessions.seat()?;
-        let variables = variables(&settings, seat.process_id)?;
+        let registration = sessions.register()?;
+        let variables = variables(&settings, registration.process_id)?;
         wire.max_message_bytes = MAX_MESSAGE_BYTES;
         wire.send(Authentication::Ok)?;
         for (name, value) in REPORTED {
             wire.send(ParameterStatus::new(name.into(), value.into()))?;
         }
-        wire.send(BackendKeyData::new(seat.process_id, SecretKey::I32(seat.secret)))?;
-        Ok((variables, seat))
+        wire.send(BackendKeyData::new(
+            registration.process_id,
+            SecretKey::I32(registration.secret),
+        ))?;
+        Ok((variables, registration))
     }
 }
 

@@ -36,7 +36,7 @@ pub(crate) use rows::{Batch, Limit, Output, Rows};
 use crate::{
     Committed,
     catalog::{Catalog, Stored},
-    server::Shared,
+    server::ServerState,
     sql::{self, Name, Parameter, unsupported},
     system,
     variables::Variables,
@@ -60,7 +60,7 @@ pub(crate) fn configure(state: &mut SessionState, parallelism: usize) {
 
 /// What one statement reads.
 pub(crate) struct Scope<'a> {
-    pub shared: &'a Shared,
+    pub server: &'a ServerState,
     pub variables: &'a Variables,
     pub committed: Arc<Committed>,
     pub catalog: Arc<Catalog>,
@@ -103,11 +103,15 @@ impl Planned {
 }
 
 impl<'a> Scope<'a> {
-    pub(crate) fn new(shared: &'a Shared, variables: &'a Variables, limit: Limit) -> Result<Self> {
-        let committed = shared.engine.committed();
-        let catalog = shared.catalog(&committed)?;
+    pub(crate) fn new(
+        server: &'a ServerState,
+        variables: &'a Variables,
+        limit: Limit,
+    ) -> Result<Self> {
+        let committed = server.engine.committed();
+        let catalog = server.catalog(&committed)?;
         Ok(Self {
-            shared,
+            server,
             variables,
             committed,
             catalog,
@@ -187,7 +191,7 @@ impl<'a> Scope<'a> {
             system::planner(self)?
         } else {
             noetl_plan::rewrite_statement(&mut statement)?;
-            self.shared.planner()
+            self.server.planner()
         };
         let statement = PlannerStatement::Statement(Box::new(statement));
         let tables = MemoryCatalogProviderList::new();

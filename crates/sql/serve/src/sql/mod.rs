@@ -1,19 +1,19 @@
 //! SQL text and syntax trees: parsing, parameters, and small helpers over sqlparser's types.
 
 mod bind;
-mod chatter;
 mod parse;
+mod session_command;
 
 use std::{fmt, ops::ControlFlow};
 
 pub(crate) use bind::{Parameter, bind, constant, parameter_index};
-pub(crate) use chatter::Chatter;
 use datafusion::sql::sqlparser::ast::{
     self, Expr, Ident, ObjectName, Query, Select, SetExpr, Value, visit_expressions_mut,
 };
 use noetl_core::{Error, ErrorKind, Result};
 pub(crate) use noetl_plan::{folded, last_part};
 pub(crate) use parse::{Kind, Statement, parse, parse_expression, parse_name, parse_query};
+pub(crate) use session_command::SessionCommand;
 
 /// A relation's name, as a statement gives it.
 #[derive(Clone, Debug, PartialEq)]

@@ -8,7 +8,7 @@ use datafusion::sql::sqlparser::{
 };
 use noetl_core::Result;
 
-use super::Chatter;
+use super::SessionCommand;
 
 pub(crate) struct Statement {
     pub text: String,
@@ -36,7 +36,7 @@ impl Statement {
 }
 
 pub(crate) enum Kind {
-    Chatter(Chatter),
+    SessionCommand(SessionCommand),
     Flush,
     CreateTable {
         table: Box<ast::CreateTable>,
@@ -100,8 +100,8 @@ fn statement(mut tokens: Vec<TokenWithSpan>, offsets: &mut Offsets) -> Result<St
 
     let kind = if tokens.len() == 1 && is_word(&tokens[0], "flush") {
         Kind::Flush
-    } else if let Some(chatter) = Chatter::parse(&tokens)? {
-        Kind::Chatter(chatter)
+    } else if let Some(command) = SessionCommand::parse(&tokens)? {
+        Kind::SessionCommand(command)
     } else {
         match parse_whole(tokens, |parser| parser.parse_statement())? {
             ast::Statement::CreateTable(table) => {

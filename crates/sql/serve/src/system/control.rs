@@ -43,7 +43,7 @@ pub(super) fn claims(name: &Name) -> bool {
 }
 
 pub(super) async fn table(scope: &Scope<'_>, name: &str) -> Result<Arc<dyn TableProvider>> {
-    let client = scope.shared.engine.client();
+    let client = scope.server.engine.client();
     let rows: Vec<Row> = match name {
         "workers" => (scope.committed.workers.iter())
             .map(|w| row(&[&w.id, &w.name, &w.address, &w.parallelism]))

@@ -64,7 +64,7 @@ pub(crate) fn base_planner(runtime: Arc<RuntimeEnv>) -> SessionState {
 }
 
 pub(crate) fn planner(scope: &Scope) -> Result<SessionState> {
-    let mut state = scope.shared.catalog_planner();
+    let mut state = scope.server.catalog_planner();
     for function in functions(scope, &pg_catalog::classes(&scope.catalog)?) {
         state.register_udf(Arc::new(ScalarUDF::from(function))).map_err(query::error)?;
     }

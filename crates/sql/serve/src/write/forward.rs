@@ -50,18 +50,18 @@ pub(super) async fn forward(
             MAX_MESSAGE_BYTES >> 20
         )));
     }
-    let shared = &session.shared;
-    let client = shared.peers.client(shared.engine.security(), owner)?;
+    let server = &session.server;
+    let client = server.peers.client(server.engine.security(), owner)?;
     // A frozen owner keeps its connection open, long after meta has moved its tables elsewhere.
     let given_up = async {
-        shared.engine.until_gone(owner).await;
+        server.engine.until_gone(owner).await;
         tokio::time::sleep(LAST_WORD).await;
     };
     let outcome = tokio::select! {
         outcome = ask(client, owner, request) => outcome?,
         () = given_up => return Err(unknown(owner, "it has left the cluster")),
     };
-    let shown = shared.reach_latest().await;
+    let shown = server.reach_latest().await;
     shown.map_err(|error| {
         Error::failed(format!(
             "the write is committed, but this worker does not show it yet: {error}"

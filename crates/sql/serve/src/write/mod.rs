@@ -171,7 +171,7 @@ pub(crate) async fn run(
     loop {
         let stored = session.scope()?.relation(&name)?;
         writes_node(&stored)?;
-        let outcome = match limit.run(session.shared.engine.owner(stored.pipeline)).await? {
+        let outcome = match limit.run(session.server.engine.owner(stored.pipeline)).await? {
             Owner::Here { generation } => {
                 run_here(session, stored.relation.node, generation, write, parameters).await
             }
@@ -200,7 +200,7 @@ async fn run_here(
     write: Write<'_>,
     parameters: &[Parameter],
 ) -> Result<Outcome> {
-    let overlay = session.shared.overlays.of(node);
+    let overlay = session.server.overlays.of(node);
     let turn = session.limit().run(async { Ok(overlay.turn.lock().await) }).await?;
     let (pending, last_commit) = overlay.pending(generation)?;
     let mut target = Target::new(session.scope()?, write, parameters)?;
@@ -231,9 +231,9 @@ async fn run_here(
         }
         return Ok(outcome);
     }
-    let engine = &session.shared.engine;
+    let engine = &session.server.engine;
     let epoch = engine.write(stored.pipeline, generation, writes_node(&stored)?, rows).await?;
-    let commit = epoch.map(|epoch| epoch.map(drop)).boxed().shared();
+    let commit = epoch.map(|epoch| epoch.map(drop)).boxed().server();
     overlay.push(changes.clone(), commit.clone());
     drop(turn);
     let committed = server::spawn(async move {

@@ -38,7 +38,7 @@ pub(super) struct Target<'a> {
 impl<'a> Target<'a> {
     pub(super) fn new(scope: Scope<'a>, write: Write, parameters: &'a [Parameter]) -> Result<Self> {
         let (name, alias) = write.table()?;
-        let (stored, memory) = (scope.relation(&name)?, scope.shared.reservation("write"));
+        let (stored, memory) = (scope.relation(&name)?, scope.server.reservation("write"));
         Ok(Self { scope, stored, alias, parameters, memory })
     }
 

@@ -15,7 +15,7 @@ use noetl_proto::Run;
 use prost::Message;
 
 use super::{Block, Directory, Index, frame, index::Section, path_of};
-use crate::store::{ReadCounters, Shared};
+use crate::store::{ReadCounters, StoreInner};
 
 /// A run of at most this size is fetched in one request.
 pub(super) const SMALL_RUN_BYTES: u64 = 64 << 10;
@@ -56,7 +56,7 @@ struct Kind {
 
 #[derive(Clone, Copy)]
 pub(crate) struct RunReader<'a> {
-    pub(crate) store: &'a Shared,
+    pub(crate) store: &'a StoreInner,
     pub(crate) counters: &'a ReadCounters,
     pub(crate) run: &'a Run,
 }

@@ -10,7 +10,7 @@ use super::{
     path_of,
     reader::{Cached, SMALL_RUN_BYTES, WHOLE, disk_key, part_id},
 };
-use crate::store::Shared;
+use crate::store::StoreInner;
 
 pub(crate) struct BuiltRun {
     pub(crate) run: Run,
@@ -30,7 +30,7 @@ impl BuiltRun {
     }
 
     /// Makes the run durable, and offers its parts to the caches.
-    pub(crate) async fn upload(self, store: &Shared) -> Result<Run> {
+    pub(crate) async fn upload(self, store: &StoreInner) -> Result<Run> {
         let Self { run, pieces, frames } = self;
         let path = path_of(&run);
         let whole = (run.bytes <= SMALL_RUN_BYTES).then(|| Bytes::from(pieces.concat()));

@@ -13,7 +13,7 @@ const KEPT_LATENCIES: usize = 300;
 
 /// Each request takes a ticket. A barrier serves every ticket taken before it was injected.
 #[derive(Default)]
-pub(crate) struct Desk {
+pub(crate) struct CoordinatorHandle {
     taken: watch::Sender<u64>,
     served: watch::Sender<u64>,
     figures: Mutex<Figures>,
@@ -26,7 +26,7 @@ struct Figures {
     trouble: Option<String>,
 }
 
-impl Desk {
+impl CoordinatorHandle {
     pub(crate) fn request(&self) -> u64 {
         let mut ticket = 0;
         self.taken.send_modify(|taken| {

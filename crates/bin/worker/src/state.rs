@@ -39,7 +39,7 @@ pub(crate) struct Parts {
     pub(crate) actors: Handle,
 }
 
-pub(crate) struct Shared {
+pub(crate) struct WorkerState {
     parts: Parts,
     /// 0 while the worker is not registered.
     pub(crate) id: watch::Sender<u64>,
@@ -54,7 +54,7 @@ pub(crate) struct Shared {
     leaving: AtomicBool,
 }
 
-impl Deref for Shared {
+impl Deref for WorkerState {
     type Target = Parts;
 
     fn deref(&self) -> &Parts {
@@ -62,7 +62,7 @@ impl Deref for Shared {
     }
 }
 
-impl Shared {
+impl WorkerState {
     pub(crate) fn new(parts: Parts) -> Self {
         let nothing = Committed {
             revision: 0,

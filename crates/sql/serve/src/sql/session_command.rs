@@ -6,7 +6,7 @@ use noetl_core::Result;
 use super::{parse::is_word, syntax_error};
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Chatter {
+pub(crate) enum SessionCommand {
     /// No values means the default.
     Set {
         name: String,
@@ -55,7 +55,7 @@ const FIRST_WORDS: [&str; 15] = [
     "close",
 ];
 
-impl Chatter {
+impl SessionCommand {
     pub(super) fn parse(tokens: &[TokenWithSpan]) -> Result<Option<Self>> {
         if !FIRST_WORDS.iter().any(|word| is_word(&tokens[0], word)) {
             return Ok(None);
@@ -124,7 +124,7 @@ fn setting(words: &[&str]) -> String {
     }
 }
 
-fn set(words: &[&str], local: bool) -> Result<Chatter> {
+fn set(words: &[&str], local: bool) -> Result<SessionCommand> {
     let (name, values) = match words {
         ["time", "zone", values @ ..] => ("timezone", values),
         ["names", values @ ..] => ("client_encoding", values),
@@ -133,5 +133,5 @@ fn set(words: &[&str], local: bool) -> Result<Chatter> {
         _ => return Err(syntax_error("syntax error: write SET name = value")),
     };
     let values = values.iter().filter(|_| values != ["default"]).map(ToString::to_string).collect();
-    Ok(Chatter::Set { name: name.to_ascii_lowercase(), values, local })
+    Ok(SessionCommand::Set { name: name.to_ascii_lowercase(), values, local })
 }
