@@ -88,7 +88,7 @@ impl DiskCache {
         let memory = Allowance::within(settings.memory_limit_bytes());
         let meta = PoolHandle::open(Pool::Meta, &dir, settings.meta_pool(), memory)?;
         let data = PoolHandle::open(Pool::Data, &dir, settings.data_pool(), memory)?;
-        let spill = Spill::open(dir.join("spill"), data.pool()).with_context(place)?;
+        let spill = Spill::open(dir.join("spill"), data.state()).with_context(place)?;
         Ok(Self(Arc::new(Opened { dir, meta, data, spill, lock })))
     }
 
@@ -99,12 +99,12 @@ impl DiskCache {
 
     /// A damaged entry is dropped, and reads as a miss.
     pub async fn get(&self, pool: Pool, key: &[u8]) -> Option<Bytes> {
-        self.pool(pool).pool().get(key).await
+        self.pool(pool).state().get(key).await
     }
 
     /// Like `get` for each key, on one thread.
     pub async fn get_many(&self, pool: Pool, keys: Vec<Vec<u8>>) -> Vec<Option<Bytes>> {
-        self.pool(pool).pool().get_many(keys).await
+        self.pool(pool).state().get_many(keys).await
     }
 
     /// On a miss, awaits `fetch` and offers what it returns. Concurrent callers share one fetch.
@@ -114,22 +114,22 @@ impl DiskCache {
         key: &[u8],
         fetch: impl Future<Output = Result<Bytes>> + Send,
     ) -> Result<Bytes> {
-        self.pool(pool).pool().get_or_fetch(key, fetch).await
+        self.pool(pool).state().get_or_fetch(key, fetch).await
     }
 
     /// Whether the key is cached. It counts as neither a hit nor a miss.
     pub fn contains(&self, pool: Pool, key: &[u8]) -> bool {
-        self.pool(pool).pool().contains(key)
+        self.pool(pool).state().contains(key)
     }
 
     /// Caches a value in the background, unless the pool is behind or over its insert rate.
     pub fn offer(&self, pool: Pool, key: &[u8], value: Bytes) {
-        self.pool(pool).pool().offer(key, value);
+        self.pool(pool).state().offer(key, value);
     }
 
     /// Like `offer`, but waits for its turn instead of giving up. For loading ahead of use.
     pub async fn insert(&self, pool: Pool, key: &[u8], value: Bytes) {
-        let pool = self.pool(pool).pool();
+        let pool = self.pool(pool).state();
         if pool.admits(value.len() as u64) && !pool.contains(key) {
             pool.throttle.pass(value.len() as u64).await;
             pool.insert(key, value).await;
@@ -137,20 +137,20 @@ impl DiskCache {
     }
 
     pub fn remove(&self, pool: Pool, key: &[u8]) {
-        self.pool(pool).pool().remove(key);
+        self.pool(pool).state().remove(key);
     }
 
     /// Forgets, in both pools, the keys that start with `prefix`, and visits no other. Their space is
     /// the first to be reclaimed. They stay on disk until then, and a restart finds them there.
     pub fn forget_prefix(&self, prefix: &[u8]) {
         for pool in [&self.0.meta, &self.0.data] {
-            pool.pool().contents.lock().forget_prefix(prefix);
+            pool.state().contents.lock().forget_prefix(prefix);
         }
     }
 
     /// Whether the pool wants new runs of this LSM level loaded ahead of use.
     pub fn refills(&self, pool: Pool, level: u32) -> bool {
-        level < u8::BITS && self.pool(pool).pool().settings.refill_levels >> level & 1 == 1
+        level < u8::BITS && self.pool(pool).state().settings.refill_levels >> level & 1 == 1
     }
 
     pub fn spill(&self) -> &Spill {
@@ -159,17 +159,17 @@ impl DiskCache {
 
     /// The meta pool's figures, then the data pool's.
     pub fn stats(&self) -> Vec<PoolStats> {
-        vec![self.0.meta.pool().stats(), self.0.data.pool().stats()]
+        vec![self.0.meta.state().stats(), self.0.data.state().stats()]
     }
 
     /// Gives back the space of removed entries, and merges the pool's files.
     pub async fn compact(&self, pool: Pool) {
-        self.pool(pool).pool().ask(writer::Command::Compact).await;
+        self.pool(pool).state().ask(writer::Command::Compact).await;
     }
 
     /// Returns once everything offered so far would survive a crash.
     pub async fn persist(&self) {
-        let [meta, data] = [&self.0.meta, &self.0.data].map(PoolHandle::pool);
+        let [meta, data] = [&self.0.meta, &self.0.data].map(PoolHandle::state);
         tokio::join!(meta.ask(writer::Command::Persist), data.ask(writer::Command::Persist));
     }
 

@@ -33,7 +33,7 @@ const OFFER_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Owns the pool's thread.
 pub(crate) struct PoolHandle {
-    pool: Arc<PoolState>,
+    state: Arc<PoolState>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -47,7 +47,7 @@ impl PoolHandle {
         let (commands, inbox) = mpsc::channel();
         let contents =
             Contents { index: Index::new(settings.capacity_bytes), queued: BTreeMap::new() };
-        let pool = Arc::new(PoolState {
+        let state = Arc::new(PoolState {
             dir: cache_dir.join(pool.name()),
             settings,
             memory,
@@ -64,20 +64,20 @@ impl PoolHandle {
             readers: Semaphore::new(memory.concurrent_reads),
             flights: Mutex::default(),
         });
-        let writer = Writer::new(pool.clone());
+        let writer = Writer::new(state.clone());
         let thread = thread::Builder::new()
             .name(format!("cache-{}", pool.name()))
             .spawn(move || writer.run(inbox))
             .context("starting the disk cache")?;
-        Ok(Self { pool, thread: Mutex::new(Some(thread)) })
+        Ok(Self { state, thread: Mutex::new(Some(thread)) })
     }
 
-    pub(crate) fn pool(&self) -> &Arc<PoolState> {
-        &self.pool
+    pub(crate) fn state(&self) -> &Arc<PoolState> {
+        &self.state
     }
 
     pub(crate) fn begin_close(&self) {
-        self.pool.send(Command::Close);
+        self.state.send(Command::Close);
     }
 
     pub(crate) fn close(&self) {

@@ -156,7 +156,7 @@ async fn a_queued_value_is_read_without_waiting() {
     let (_dir, cache) = open(4);
     cache.offer(Pool::Data, b"written", value(1));
     cache.persist().await;
-    let stalled = cache.0.data.pool().database.write();
+    let stalled = cache.0.data.state().database.write();
     cache.offer(Pool::Data, b"queued", value(2));
     let keys = vec![b"absent".to_vec(), b"queued".to_vec()];
     let found = cache.get_many(Pool::Data, keys).now_or_never();
@@ -175,7 +175,7 @@ async fn forgetting_a_prefix_drops_written_and_queued_keys_and_spares_their_neig
     };
     offer(["a", "ab", "ac"]);
     cache.persist().await;
-    let stalled = [&cache.0.meta, &cache.0.data].map(|pool| pool.pool().database.write());
+    let stalled = [&cache.0.meta, &cache.0.data].map(|pool| pool.state().database.write());
     offer(["aa", "ab1", "b"]);
     cache.forget_prefix(b"ab");
     drop(stalled);

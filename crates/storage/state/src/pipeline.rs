@@ -35,7 +35,7 @@ pub struct PipelineState(Arc<Deployment>);
 struct Deployment {
     generation: u64,
     uncached_tables: HashSet<TableId>,
-    /// StoreInner with the store's other pipelines.
+    /// Shared with the store's other pipelines.
     buffered_bytes: Arc<AtomicUsize>,
     current: RwLock<Current>,
 }

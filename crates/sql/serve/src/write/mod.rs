@@ -233,7 +233,7 @@ async fn run_here(
     }
     let engine = &session.server.engine;
     let epoch = engine.write(stored.pipeline, generation, writes_node(&stored)?, rows).await?;
-    let commit = epoch.map(|epoch| epoch.map(drop)).boxed().server();
+    let commit = epoch.map(|epoch| epoch.map(drop)).boxed().shared();
     overlay.push(changes.clone(), commit.clone());
     drop(turn);
     let committed = server::spawn(async move {

@@ -10,7 +10,7 @@ use std::{
 };
 
 use arrow::{array::BooleanArray, compute::filter};
-use futures::future::{BoxFuture, ServerState};
+use futures::future::{BoxFuture, Shared};
 use noetl_codec::{KeyCodec, Rows};
 use noetl_core::{Error, Result};
 use parking_lot::Mutex;
@@ -19,7 +19,7 @@ use super::Changes;
 use crate::{catalog::Stored, query::Batch};
 
 /// Ends when a statement is committed.
-pub(super) type Commit = ServerState<BoxFuture<'static, Result<()>>>;
+pub(super) type Commit = Shared<BoxFuture<'static, Result<()>>>;
 
 /// By the node that stores the table.
 #[derive(Default)]
@@ -165,7 +165,7 @@ mod tests {
 
     fn push(overlay: &Overlay) -> Arc<Changes> {
         let changes = Arc::<Changes>::default();
-        overlay.push(changes.clone(), futures::future::pending().boxed().server());
+        overlay.push(changes.clone(), futures::future::pending().boxed().shared());
         changes
     }
 
