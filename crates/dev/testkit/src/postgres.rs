@@ -1,10 +1,13 @@
 //! PostgreSQL, with logical replication on and the C collation.
 
 use std::{
-    fs,
+    env, fs,
     io::Write,
-    os::unix::{fs::chown, process::CommandExt},
-    path::PathBuf,
+    os::unix::{
+        fs::{PermissionsExt, chown},
+        process::CommandExt,
+    },
+    path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::Mutex,
 };
@@ -32,22 +35,40 @@ pub struct Postgres {
     process: Mutex<Option<Process>>,
     port: u16,
     dir: TempDir,
+    /// The folder of the server's programs.
+    programs: PathBuf,
 }
 
 impl Postgres {
     /// A new cluster. The user `postgres` needs no password.
     pub fn start() -> Self {
+        let server = Self::without_data();
+        let mut initdb = server.command("initdb");
+        initdb.args(["-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync"]);
+        run(initdb);
+        server.restart();
+        server
+    }
+
+    /// A cluster on the data directory in a tar archive, run by the major version that wrote it.
+    pub fn from_archive(archive: &Path) -> Self {
+        let mut server = Self::without_data();
+        let mut tar = server.as_owner("tar".into());
+        tar.args(["-xJ", "--one-top-level=data"]).stdin(fs::File::open(archive).unwrap());
+        run(tar);
+        fs::set_permissions(server.data_dir(), fs::Permissions::from_mode(0o700)).unwrap();
+        let major = fs::read_to_string(server.data_dir().join("PG_VERSION")).unwrap();
+        server.programs = programs_of(major.trim());
+        server.restart();
+        server
+    }
+
+    fn without_data() -> Self {
         let dir = tempfile::Builder::new().prefix("noetl-postgres-").tempdir().unwrap();
         if user_id() == 0 {
             chown(dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
         }
-        let server = Self { process: Mutex::new(None), port: free_port(), dir };
-        let mut initdb = server.command("initdb");
-        initdb.args(["-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync"]);
-        let output = initdb.output().unwrap();
-        assert!(output.status.success(), "initdb: {}", String::from_utf8_lossy(&output.stderr));
-        server.restart();
-        server
+        Self { process: Mutex::new(None), port: free_port(), dir, programs: default_programs() }
     }
 
     pub fn port(&self) -> u16 {
@@ -74,7 +95,7 @@ impl Postgres {
     }
 
     pub fn try_psql(&self, sql: &str) -> Result<String, String> {
-        let mut psql = Command::new(binary("psql"))
+        let mut psql = Command::new(self.programs.join("psql"))
             .args(["-XAtq", "-v", "ON_ERROR_STOP=1", &self.url()])
             .env("PGCLIENTENCODING", "UTF8")
             .stdin(Stdio::piped())
@@ -118,8 +139,14 @@ impl Postgres {
     }
 
     fn command(&self, name: &str) -> Command {
-        let mut command = Command::new(binary(name));
-        command.arg("-D").arg(self.data_dir()).current_dir(self.dir.path());
+        let mut command = self.as_owner(self.programs.join(name));
+        command.arg("-D").arg(self.data_dir());
+        command
+    }
+
+    fn as_owner(&self, program: PathBuf) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(self.dir.path());
         if user_id() == 0 {
             command.uid(NOBODY).gid(NOBODY);
         }
@@ -133,7 +160,27 @@ impl Drop for Postgres {
     }
 }
 
-/// The one beside `initdb`, which skips Debian's slow wrapper and keeps the versions together.
-fn binary(name: &str) -> PathBuf {
-    program("initdb").canonicalize().unwrap().with_file_name(name)
+fn run(mut command: Command) {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+}
+
+/// The folder of `initdb`, which skips Debian's slow wrapper and keeps the versions together.
+fn default_programs() -> PathBuf {
+    program("initdb").canonicalize().unwrap().parent().unwrap().to_owned()
+}
+
+/// Only the major version that made a data directory can open it.
+fn programs_of(major: &str) -> PathBuf {
+    let is_that_version = |folder: &PathBuf| {
+        let output = Command::new(folder.join("postgres")).arg("--version").output();
+        output.is_ok_and(|output| {
+            String::from_utf8_lossy(&output.stdout).contains(&format!("(PostgreSQL) {major}."))
+        })
+    };
+    let debian = PathBuf::from(format!("/usr/lib/postgresql/{major}/bin"));
+    let on_path = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>();
+    [debian].into_iter().chain(on_path).find(is_that_version).unwrap_or_else(|| {
+        panic!("PostgreSQL {major} is not installed: put its `postgres` and `psql` on the path")
+    })
 }
