@@ -12,7 +12,10 @@ use arrow::array::ArrayRef;
 use noetl_codec::{Encoder, KeyCodec, RowCodec, Rows, VNODE_BYTES, integer, vnodes};
 use noetl_core::{Error, Result, Vnode};
 use noetl_proto::{Column, Layout};
-use noetl_stream::{Change, OperatorContext};
+use noetl_stream::{BATCH_ROWS, Change, OperatorContext};
+
+/// Keeps a batch of wide rows far below the 2 GB that one Arrow column of text can hold.
+const BATCH_BYTES: usize = 8 << 20;
 
 /// The read that last returned a row, and where in it. Zero for rows that came another way.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -139,7 +142,7 @@ impl RelationCodec {
 
     /// Decodes some columns of stored rows.
     pub(crate) fn project(&self, rows: StoredRows<'_>, projection: &[usize]) -> Result<Change> {
-        let StoredRows { mut keys, mut rests, weights } = rows;
+        let StoredRows { mut keys, mut rests, weights, .. } = rows;
         let mut columns = vec![None; self.columns.len()];
         if self.multiset || projection.iter().any(|column| !self.rest.contains(column)) {
             for (column, array) in self.key.iter().zip(self.key_codec.decode(&mut keys)?) {
@@ -174,6 +177,7 @@ pub(crate) struct StoredRows<'a> {
     keys: Vec<&'a [u8]>,
     rests: Vec<&'a [u8]>,
     weights: Vec<i64>,
+    bytes: usize,
 }
 
 impl<'a> StoredRows<'a> {
@@ -195,10 +199,16 @@ impl<'a> StoredRows<'a> {
         self.keys.push(&key[VNODE_BYTES..]);
         self.rests.push(rest);
         self.weights.push(weight);
+        self.bytes += key.len() + rest.len();
     }
 
     pub(crate) fn len(&self) -> usize {
         self.keys.len()
+    }
+
+    /// Whether there are enough rows for one batch.
+    pub(crate) fn is_full(&self) -> bool {
+        self.len() >= BATCH_ROWS || self.bytes >= BATCH_BYTES
     }
 }
 

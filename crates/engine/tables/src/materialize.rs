@@ -153,7 +153,10 @@ impl Tally {
                 *net = net.checked_add(weight).ok_or_else(too_many_copies)?;
             }
             Entry::Vacant(free) => {
-                free.insert((self.nets.len() as u32, hash));
+                let number = u32::try_from(self.nets.len()).map_err(|_| {
+                    Error::exhausted("one actor changed over 2^32 distinct rows in one epoch")
+                })?;
+                free.insert((number, hash));
                 self.rows.push(row);
                 self.nets.push(Net { key_bytes, weight });
             }

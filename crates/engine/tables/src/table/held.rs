@@ -64,7 +64,7 @@ impl Held {
                 shown.into_iter().for_each(|rest| rows.push(key, rest, -1));
                 now.into_iter().for_each(|rest| rows.push(key, rest, 1));
             }
-            if rows.len() >= BATCH_ROWS {
+            if rows.is_full() {
                 changes.push(codec.decode(std::mem::take(&mut rows))?);
             }
         }

@@ -1,22 +1,22 @@
 //! A table's recently written rows: a hash index over the very log that is handed to storage.
 //!
-//! A slot is 32 bits of a key's hash and the address of its latest entry. The hash's top bits pick
-//! the slot, so growing the index is one sequential pass that reads no key.
+//! A slot is 32 bits of a key's hash and the low 32 bits of the address of its latest entry. The
+//! hash's top bits pick the slot, so growing the index is one sequential pass that reads no key.
+//! The rest of each address is in a second array, which exists only once the log has passed 4 GB.
 
 use std::hash::BuildHasher;
 
 use foldhash::quality::RandomState;
-use noetl_core::{Error, Result};
 use noetl_state::{Address, Entry, EntryLog, WriteBatch, prefetch};
 
 const LEAST_SLOTS: usize = 64;
 /// The log is packed at a barrier once it has this many more replaced entries than keys.
 const SPARE_ENTRIES: usize = 1 << 16;
-/// Half of what a slot can address, so that one more epoch always fits.
+/// The log is also packed at this size, so that an ordinary epoch never takes it past 4 GB.
 const FULL_LOG: Address = 1 << 31;
 
 /// Names one version of a row, until the next barrier.
-pub(super) type Version = u32;
+pub(super) type Version = Address;
 
 /// Where a key is in the index, or would go. Valid until the next write.
 #[derive(Clone, Copy)]
@@ -31,6 +31,8 @@ pub(super) struct HotRows {
     hasher: RandomState,
     /// 0 is a free slot, and no hash is 0. There are none, or a power of two.
     slots: Vec<u64>,
+    /// The high 32 bits of each slot's address. Empty while they are all 0.
+    high_bits: Vec<u32>,
     log: EntryLog,
     keys: usize,
     entries: usize,
@@ -48,7 +50,9 @@ impl HotRows {
     }
 
     pub(super) fn memory_bytes(&self) -> usize {
-        self.slots.len() * size_of::<u64>() + self.log.memory_bytes()
+        self.slots.len() * size_of::<u64>()
+            + self.high_bits.len() * size_of::<u32>()
+            + self.log.memory_bytes()
     }
 
     #[inline]
@@ -63,13 +67,22 @@ impl HotRows {
             return;
         }
         let size = needed.next_power_of_two().max(LEAST_SLOTS);
-        for taken in std::mem::replace(&mut self.slots, vec![0; size]) {
+        let high_bits = std::mem::take(&mut self.high_bits);
+        if !high_bits.is_empty() {
+            self.high_bits = vec![0; size];
+        }
+        for (old, taken) in
+            std::mem::replace(&mut self.slots, vec![0; size]).into_iter().enumerate()
+        {
             if taken != 0 {
                 let mut slot = self.home((taken >> 32) as u32);
                 while self.slots[slot] != 0 {
                     slot = (slot + 1) & (size - 1);
                 }
                 self.slots[slot] = taken;
+                if let Some(high) = high_bits.get(old) {
+                    self.high_bits[slot] = *high;
+                }
             }
         }
     }
@@ -87,8 +100,8 @@ impl HotRows {
             if taken == 0 {
                 return Place { slot, hash, version: None };
             }
-            if (taken >> 32) as u32 == hash && self.get(taken as Version).0 == key {
-                return Place { slot, hash, version: Some(taken as Version) };
+            if (taken >> 32) as u32 == hash && self.get(self.version_in(slot)).0 == key {
+                return Place { slot, hash, version: Some(self.version_in(slot)) };
             }
             slot = (slot + 1) & (self.slots.len() - 1);
         }
@@ -96,7 +109,7 @@ impl HotRows {
 
     #[inline]
     pub(super) fn get(&self, version: Version) -> Entry<'_> {
-        self.log.get(version.into())
+        self.log.get(version)
     }
 
     #[inline]
@@ -105,19 +118,21 @@ impl HotRows {
         place: Place,
         key: &[u8],
         append: impl FnOnce(&mut Vec<u8>),
-    ) -> Result<Version> {
+    ) -> Version {
         let address = self.log.put_with(key, append);
         self.point(place, address)
     }
 
-    pub(super) fn delete(&mut self, place: Place, key: &[u8]) -> Result<Version> {
+    pub(super) fn delete(&mut self, place: Place, key: &[u8]) -> Version {
         let address = self.log.delete(key);
         self.point(place, address)
     }
 
     /// The latest version of each key.
     pub(super) fn versions(&self) -> impl Iterator<Item = Version> {
-        self.slots.iter().filter(|taken| **taken != 0).map(|taken| *taken as Version)
+        (0..self.slots.len())
+            .filter(|slot| self.slots[*slot] != 0)
+            .map(|slot| self.version_in(slot))
     }
 
     /// What was written since the last call.
@@ -135,8 +150,8 @@ impl HotRows {
         for version in self.versions() {
             let (key, Some(value)) = self.get(version) else { continue };
             let place = packed.find(key, packed.hash(key));
-            let copied = packed.put_with(place, key, |out| out.extend_from_slice(value));
-            if copied.is_err() || packed.log.end() >= FULL_LOG / 2 {
+            packed.put_with(place, key, |out| out.extend_from_slice(value));
+            if packed.log.end() >= FULL_LOG / 2 {
                 packed = Self::new(false);
                 break;
             }
@@ -152,16 +167,66 @@ impl HotRows {
 
     #[inline]
     fn home(&self, hash: u32) -> usize {
-        ((u64::from(hash) * self.slots.len() as u64) >> 32) as usize
+        ((u128::from(hash) * self.slots.len() as u128) >> 32) as usize
     }
 
     #[inline]
-    fn point(&mut self, place: Place, address: Address) -> Result<Version> {
-        let version = Version::try_from(address)
-            .map_err(|_| Error::exhausted("one actor wrote over 2 GB of rows in one epoch"))?;
-        self.slots[place.slot] = u64::from(place.hash) << 32 | address;
+    fn version_in(&self, slot: usize) -> Version {
+        let high = self.high_bits.get(slot).copied().unwrap_or(0);
+        Version::from(high) << 32 | Version::from(self.slots[slot] as u32)
+    }
+
+    #[inline]
+    fn point(&mut self, place: Place, address: Address) -> Version {
+        self.slots[place.slot] = u64::from(place.hash) << 32 | u64::from(address as u32);
+        // Addresses only rise, so the slot's old high bits are 0 whenever the new ones are.
+        if let high @ 1.. = (address >> 32) as u32 {
+            self.high_bits.resize(self.slots.len(), 0);
+            self.high_bits[place.slot] = high;
+        }
         self.keys += usize::from(place.version.is_none());
         self.entries += 1;
-        Ok(version)
+        address
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use rand::{Rng, SeedableRng, rngs::StdRng};
+
+    use super::*;
+
+    #[test]
+    fn rows_are_found_after_the_log_has_passed_4_gb() {
+        let (mut hot, mut model) = (HotRows::new(true), BTreeMap::new());
+        let mut random = StdRng::seed_from_u64(1);
+        let assert_holds = |hot: &HotRows, model: &BTreeMap<[u8; 4], Option<[u8; 4]>>| {
+            for (key, value) in model {
+                let found = hot.find(key, hot.hash(key)).version.and_then(|at| hot.get(at).1);
+                assert_eq!(found, value.as_ref().map(|value| &value[..]));
+            }
+        };
+        // Taking a batch starts a new chunk, which uses up 64 KB of addresses but no more memory.
+        // The keys keep growing in number, so the index also grows beyond that point.
+        for write in 0..150_000_u32 {
+            let key = random.random_range(0..=write / 2).to_be_bytes();
+            let value = random.random_bool(0.8).then(|| write.to_be_bytes());
+            hot.reserve(1);
+            let place = hot.find(&key, hot.hash(&key));
+            match value {
+                Some(value) => hot.put_with(place, &key, |out| out.extend(value)),
+                None => hot.delete(place, &key),
+            };
+            model.insert(key, value);
+            hot.take_batch();
+        }
+        assert!(hot.versions().any(|version| version > 2 << 32));
+        assert_eq!(hot.versions().count(), model.len());
+        assert_holds(&hot, &model);
+        hot.tidy();
+        assert!(hot.high_bits.is_empty());
+        assert_holds(&hot, &model);
     }
 }

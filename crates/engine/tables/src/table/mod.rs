@@ -164,7 +164,7 @@ impl Table {
                     self.hot.put_with(place, key, |value| {
                         stamp.put(value);
                         encoder.write(row, value);
-                    })?;
+                    });
                     continue;
                 }
                 Action::Upsert { stamp, unchanged } => {
@@ -233,7 +233,7 @@ impl Table {
         let version = self.hot.put_with(target.place, target.key, |value| {
             stamp.put(value);
             value.extend_from_slice(&self.new_row);
-        })?;
+        });
         if !self.held.follow(target.place.version, version) && (differs || self.plan.touch) {
             self.held.hold(version, old_stamp.map(|_| &self.old_row[..]));
         }
@@ -248,7 +248,7 @@ impl Table {
         if self.plan.append_only {
             return self.refuse_change(target.key, "deleted").map(|()| false);
         }
-        let version = self.hot.delete(target.place, target.key)?;
+        let version = self.hot.delete(target.place, target.key);
         if !self.held.follow(target.place.version, version) {
             self.held.hold(version, Some(&self.old_row));
         }

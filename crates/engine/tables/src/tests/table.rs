@@ -196,3 +196,16 @@ async fn memory_follows_the_keys_and_not_the_updates() {
     rig.settle().await;
     assert_eq!(bag(rig.take()), bag([("(0, 69998)", 1), ("(1, z)", 1)]));
 }
+
+#[tokio::test]
+async fn wide_rows_that_change_are_emitted_in_batches_of_bounded_size() {
+    let mut rig = rig(mirror()).await;
+    let rows = |text: &str| (0..40).map(|key| format!("{key} {text} {key}")).collect::<Vec<_>>();
+    rig.read(&rows("a")).await.unwrap();
+    rig.next_read().await;
+    rig.take();
+    rig.read(&rows(&"b".repeat(1 << 19))).await.unwrap();
+    rig.settle().await;
+    assert!(rig.emitted.iter().all(|change| change.memory_bytes() < 10 << 20));
+    assert_eq!(rig.emitted.iter().map(|change| change.rows).sum::<usize>(), 80);
+}
