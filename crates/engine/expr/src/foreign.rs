@@ -18,7 +18,7 @@ use datafusion::{
 use noetl_core::Result;
 use noetl_types::Type;
 
-use crate::{call::Value, coerce::Argument, error, registry};
+use crate::{call::Value, coerce::Argument, error, generators, registry};
 
 /// Those that speak of Arrow's types or of files have no place in SQL here.
 pub(crate) static FUNCTIONS: LazyLock<Vec<Arc<ScalarUDF>>> = LazyLock::new(|| {
@@ -27,7 +27,7 @@ pub(crate) static FUNCTIONS: LazyLock<Vec<Arc<ScalarUDF>>> = LazyLock::new(|| {
         let name = function.name();
         !registry::contains(name) && !name.starts_with("arrow_") && !name.contains("file")
     });
-    functions
+    functions.into_iter().map(generators::limited).collect()
 });
 
 #[derive(Debug)]

@@ -6,10 +6,12 @@ mod coerce;
 mod evaluator;
 mod foreign;
 mod functions;
+mod generators;
 mod registry;
 mod sql;
 #[cfg(test)]
 mod tests;
 
 pub use evaluator::Evaluator;
+pub use functions::JSONB_SORT_KEY;
 pub use sql::{aggregate_type, error, lower, parameter_types, rewrite_statement, session_state};

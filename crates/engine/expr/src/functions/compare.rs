@@ -11,6 +11,7 @@ use arrow::{
 use noetl_core::Result;
 use noetl_types::{Type, interval};
 
+use super::jsonb_sort_keys;
 use crate::{
     call::{Call, List, Value},
     coerce::{self, Argument},
@@ -64,7 +65,14 @@ pub(super) fn register(registry: &mut Registry) {
         registry.generic(
             name,
             |arguments| alike(arguments, 1, usize::MAX),
-            move |c| pick(c, wanted),
+            move |c| pick(c, wanted, ArrayRef::clone),
+        );
+    }
+    for (name, wanted) in [("jsonb_greatest", Ordering::Greater), ("jsonb_least", Ordering::Less)] {
+        registry.generic(
+            name,
+            |arguments| alike(arguments, 1, usize::MAX).filter(|(_, ty)| *ty == Type::Jsonb),
+            move |c| pick(c, Some(wanted), |values| Arc::new(jsonb_sort_keys(values))),
         );
     }
 }
@@ -182,11 +190,12 @@ fn is_in(call: Call) -> Result<ArrayRef> {
     })
 }
 
-/// Among the arguments that are not NULL: the first, or the one furthest in the wanted direction.
-fn pick(call: Call, wanted: Option<Ordering>) -> Result<ArrayRef> {
+/// Among the arguments that are not NULL: the first, or the one whose key is furthest in the wanted
+/// direction.
+fn pick(call: Call, wanted: Option<Ordering>, key: fn(&ArrayRef) -> ArrayRef) -> Result<ArrayRef> {
     let mut best = call.args[0].expand(call.rows)?;
     for next in &call.args[1..] {
-        let order = comparator(&next.array, &best)?;
+        let order = comparator(&key(&next.array), &key(&best))?;
         let choose = |row| {
             let index = next.index(row);
             let better = !next.is_null(row) && Some(order(index, row)) == wanted;

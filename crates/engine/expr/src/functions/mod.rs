@@ -5,6 +5,7 @@ mod array;
 mod compare;
 mod fields;
 mod json;
+mod json_order;
 mod math;
 mod pattern;
 mod series;
@@ -16,6 +17,9 @@ use noetl_core::Error;
 
 pub(crate) use compare::COMPARISONS;
 pub(crate) use fields::extract_scale;
+pub use json_order::JSONB_SORT_KEY;
+pub(crate) use json_order::jsonb_sort_keys;
+pub(crate) use series::{MAX_GENERATED_VALUES, too_many_values};
 
 use crate::registry::Registry;
 
@@ -26,6 +30,7 @@ pub(crate) fn register(registry: &mut Registry) {
     // Before text, so that an array or `jsonb` joined to a literal keeps its type.
     array::register(registry);
     json::register(registry);
+    json_order::register(registry);
     text::register(registry);
     pattern::register(registry);
     time::register(registry);

@@ -1,7 +1,7 @@
 //! The result types of aggregates, and DataFusion aggregates for those where its own differ.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, hash_map::Entry},
     sync::{Arc, LazyLock},
 };
 
@@ -24,6 +24,7 @@ use noetl_types::{MAX_DECIMAL_PRECISION, Type};
 
 use super::{
     error::external,
+    key_bytes::keys,
     total::{Measure, Statistic, Total, encode_all},
 };
 use crate::{coerce::Argument, registry};
@@ -127,7 +128,7 @@ impl AggregateUDFImpl for Summary {
         let input = args.expr_fields[0].data_type().clone();
         let measure = self.measure(&input)?;
         Ok(match args.is_distinct {
-            true => Box::new(DistinctValues { measure, input, values: HashSet::new(), bytes: 0 }),
+            true => Box::new(DistinctValues { measure, input, values: HashMap::new(), bytes: 0 }),
             false => Box::new(Frame::new(measure, false)),
         })
     }
@@ -299,16 +300,22 @@ impl Accumulator for Frame {
 struct DistinctValues {
     measure: Measure,
     input: DataType,
-    values: HashSet<ScalarValue>,
+    /// By their keys, which equal values share.
+    values: HashMap<Vec<u8>, ScalarValue>,
     bytes: usize,
 }
 
 impl Accumulator for DistinctValues {
     fn update_batch(&mut self, values: &[ArrayRef]) -> DfResult<()> {
-        for row in 0..values[0].len() {
-            let value = ScalarValue::try_from_array(&values[0], row)?;
-            let bytes = value.size();
-            self.bytes += if !value.is_null() && self.values.insert(value) { bytes } else { 0 };
+        if self.input.is_null() {
+            return Ok(());
+        }
+        for (row, key) in keys(&values[0]).map_err(external)?.iter().enumerate() {
+            if let Some(Entry::Vacant(entry)) = key.map(|key| self.values.entry(key.to_vec())) {
+                let value = ScalarValue::try_from_array(&values[0], row)?;
+                self.bytes += entry.key().len() + value.size();
+                entry.insert(value);
+            }
         }
         Ok(())
     }
@@ -322,7 +329,7 @@ impl Accumulator for DistinctValues {
     }
 
     fn state(&mut self) -> DfResult<Vec<ScalarValue>> {
-        let values: Vec<_> = self.values.iter().cloned().collect();
+        let values: Vec<_> = self.values.values().cloned().collect();
         Ok(vec![ScalarValue::List(ScalarValue::new_list_nullable(&values, &self.input))])
     }
 

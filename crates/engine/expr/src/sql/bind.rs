@@ -19,6 +19,7 @@ use noetl_types::{MAX_DECIMAL_PRECISION, Type, can_cast, cannot_cast, numeric};
 
 use super::{
     error,
+    frames::respell_range,
     udf::{Bound, CASE, CASE_OF, CAST, NUMBER, Named, implementation, scalar},
 };
 use crate::{
@@ -214,6 +215,10 @@ impl Binder<'_> {
         if functions::COMPARISONS.contains(&name) && args.len() == 2 {
             let ty = self.comparison_type(name, &args)?;
             args = self.cast_all(args, &ty)?;
+            if ty == Type::Jsonb && matches!(name, "<" | "<=" | ">" | ">=") {
+                let key = |value| self.call(functions::JSONB_SORT_KEY, vec![value]);
+                args = args.into_iter().map(key).collect::<Result<_>>()?;
+            }
             if let Some((operator, _)) =
                 OPERATORS.iter().find(|o| o.1 == name && compares_natively(&ty))
             {
@@ -228,6 +233,8 @@ impl Binder<'_> {
                 let value = self.cast(args.remove(0), &result)?;
                 Ok(Bound { name, function: None, result }.call(vec![value]))
             }
+            "greatest" if result == Type::Jsonb => self.call("jsonb_greatest", args),
+            "least" if result == Type::Jsonb => self.call("jsonb_least", args),
             NUMBER | CAST => self.cast(args.remove(0), &result),
             CASE | CASE_OF => self.case(args, name == CASE_OF, &result),
             _ => {
@@ -317,6 +324,10 @@ impl Binder<'_> {
                 Some((_, name)) => self.call(name, vec![*binary.left, *binary.right])?,
                 None => Expr::BinaryExpr(binary),
             },
+            Expr::WindowFunction(mut call) => {
+                respell_range(&mut call, self.0)?;
+                Expr::WindowFunction(call)
+            }
             Expr::Negative(value) => self.call("neg", vec![*value])?,
             Expr::Not(value) => Expr::Not(test("NOT", value)?),
             Expr::Between(Between { expr, negated, low, high }) => {

@@ -7,7 +7,7 @@ use datafusion::{
 };
 use noetl_core::Error;
 
-pub(super) fn external(error: Error) -> DataFusionError {
+pub(crate) fn external(error: Error) -> DataFusionError {
     DataFusionError::External(Box::new(error))
 }
 

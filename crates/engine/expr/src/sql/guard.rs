@@ -3,22 +3,15 @@
 //! DataFusion evaluates both sides for every row, but the branches of a `CASE` only where they are
 //! taken. The optimiser must not see that `CASE`, so it is written just before the physical plan.
 
-use std::sync::Arc;
-
-use async_trait::async_trait;
 use datafusion::{
-    catalog::Session,
     common::{
         Result, ScalarValue,
         tree_node::{Transformed, TreeNode, TreeNodeRecursion},
     },
-    execution::context::QueryPlanner,
     logical_expr::{
         BinaryExpr, Expr, LogicalPlan, Operator, binary_expr, case, expr_rewriter::NamePreserver,
         lit,
     },
-    physical_plan::ExecutionPlan,
-    physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner},
 };
 
 use super::udf::{Bound, implementation};
@@ -26,34 +19,18 @@ use super::udf::{Bound, implementation};
 /// The guarded side is written twice, so its size is bounded.
 const LARGEST_GUARDED: usize = 200;
 
-#[derive(Debug)]
-pub(super) struct GuardingPlanner;
-
-#[async_trait]
-impl QueryPlanner for GuardingPlanner {
-    async fn create_physical_plan(
-        &self,
-        plan: &LogicalPlan,
-        session: &dyn Session,
-    ) -> Result<Arc<dyn ExecutionPlan>> {
-        let guarded = plan.clone().transform_up_with_subqueries(|node| {
-            if !matches!(
-                node,
-                LogicalPlan::Filter(_) | LogicalPlan::Projection(_) | LogicalPlan::Join(_)
-            ) {
-                return Ok(Transformed::no(node));
-            }
-            let names = NamePreserver::new(&node);
-            node.map_expressions(|expr| {
-                if !needs_guard(&expr)? {
-                    return Ok(Transformed::no(expr));
-                }
-                let name = names.save(&expr);
-                Ok(expr.transform_up(guard)?.update_data(|expr| name.restore(expr)))
-            })
-        })?;
-        DefaultPhysicalPlanner::default().create_physical_plan(&guarded.data, session).await
+pub(super) fn with_guards(node: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
+    if !matches!(node, LogicalPlan::Filter(_) | LogicalPlan::Projection(_) | LogicalPlan::Join(_)) {
+        return Ok(Transformed::no(node));
     }
+    let names = NamePreserver::new(&node);
+    node.map_expressions(|expr| {
+        if !needs_guard(&expr)? {
+            return Ok(Transformed::no(expr));
+        }
+        let name = names.save(&expr);
+        Ok(expr.transform_up(guard)?.update_data(|expr| name.restore(expr)))
+    })
 }
 
 fn needs_guard(expr: &Expr) -> Result<bool> {

@@ -19,8 +19,8 @@ use datafusion::{
 use noetl_types::Type;
 
 use super::{
-    aggregate, ambient, analyzer::PostgresTypes, error, guard::GuardingPlanner,
-    offset::NullOffsets, pushdown::SoundPushDown, udf,
+    aggregate, ambient, analyzer::PostgresTypes, error, offset::NullOffsets,
+    planner::PostgresPlanner, pushdown::SoundPushDown, udf,
 };
 use crate::foreign;
 
@@ -34,6 +34,7 @@ pub fn session_state(runtime: Arc<RuntimeEnv>) -> SessionStateBuilder {
     options.sql_parser.dialect = Dialect::PostgreSQL;
     options.sql_parser.parse_float_as_decimal = true;
     options.sql_parser.map_string_types_to_utf8view = false;
+    options.sql_parser.enable_subquery_sort_elimination = false;
     options.execution.time_zone = Some("UTC".to_owned());
 
     let mut optimizer = Optimizer::new().rules;
@@ -61,7 +62,7 @@ pub fn session_state(runtime: Arc<RuntimeEnv>) -> SessionStateBuilder {
             Arc::new(TypeCoercion::new()),
         ])
         .with_optimizer_rules(optimizer)
-        .with_query_planner(Arc::new(GuardingPlanner))
+        .with_query_planner(Arc::new(PostgresPlanner))
 }
 
 #[derive(Debug)]

@@ -433,3 +433,8 @@ to_char(CASE WHEN id = 2 THEN 'infinity' ELSE ts END, 'YYYY')
 d::numeric(4,1)
 d::numeric(3,1)
 (d - 1)::numeric(3,0)
+to_jsonb(id * 4) > '5'
+j < '[1, 2]'
+to_jsonb(d) BETWEEN '-10' AND '100'
+greatest(to_jsonb(id * 4), '5', NULL)
+least(j, '12')

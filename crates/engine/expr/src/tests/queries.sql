@@ -72,3 +72,46 @@ SELECT nothing FROM t
 SELECT nothing(id) FROM t
 SELECT id FROM nothing
 SELECT id::nothing FROM t
+SELECT max(x) FROM (VALUES (interval '1 day'), (interval '100 hours'), (NULL)) v (x)
+SELECT min(x) FROM (VALUES (interval '1 mon'), (interval '31 days'), (interval '700 hours')) v (x)
+SELECT max(span * id - interval '1000 hours' * id) FROM t GROUP BY b ORDER BY b
+SELECT x FROM (VALUES (interval '1 day'), (interval '100 hours'), (NULL), (interval '-1 mon 31 days 1 s')) v (x) ORDER BY x
+SELECT x FROM (VALUES (interval '1 day'), (interval '100 hours'), (NULL)) v (x) ORDER BY x DESC NULLS LAST LIMIT 1
+SELECT id FROM t GROUP BY id ORDER BY sum(span) DESC, id DESC
+SELECT count(*) FROM t GROUP BY span ORDER BY span
+SELECT span FROM t WHERE id <> 5 GROUP BY span ORDER BY span
+SELECT span FROM t WHERE id <> 5 GROUP BY ROLLUP (span) ORDER BY grouping(span), span
+SELECT count(*) FROM t GROUP BY GROUPING SETS ((span), (span, b), ()) ORDER BY 1
+SELECT count(*) FROM (SELECT DISTINCT span FROM t) q
+SELECT count(*) FROM (SELECT span FROM t UNION SELECT interval '1440 minutes') q
+SELECT count(*) FROM (SELECT span FROM t EXCEPT SELECT interval '1440 minutes') q
+SELECT count(*) FROM (SELECT span FROM t INTERSECT SELECT interval '1440 minutes') q
+SELECT count(*) FROM t x JOIN t y USING (span)
+SELECT count(*) FROM t x JOIN t y ON x.span = y.span
+SELECT count(DISTINCT span) FROM t
+SELECT extract(epoch FROM sum(DISTINCT span)) FROM t -- value
+SELECT cardinality(array_agg(DISTINCT span)) FROM t
+SELECT array_agg(DISTINCT span ORDER BY span DESC) FROM t WHERE id <> 5
+SELECT array_agg(id ORDER BY span, id DESC) FROM t
+SELECT string_agg(id::text, ',' ORDER BY span DESC, id) FROM t
+SELECT rank() OVER (ORDER BY span) FROM t ORDER BY id
+SELECT sum(id) OVER (ORDER BY span) FROM t ORDER BY id
+SELECT count(*) OVER (PARTITION BY span) FROM t ORDER BY id
+SELECT max(span * id) OVER (ORDER BY id ROWS 1 PRECEDING) FROM t ORDER BY id
+SELECT rank() OVER (ORDER BY u) + rank() OVER (ORDER BY y) + rank() OVER (ORDER BY clock) FROM t ORDER BY id
+SELECT greatest(span, '100 hours') FROM t ORDER BY id
+SELECT id FROM t ORDER BY ARRAY[span], id DESC
+SELECT max(ARRAY[x]) FROM (VALUES (interval '1 day'), (interval '100 hours')) v (x)
+SELECT id FROM t ORDER BY a NULLS FIRST
+SELECT max(a) FROM t
+SELECT count(DISTINCT x) FROM (VALUES (0::float8), ('-0'), ('NaN'), (-'NaN'::float8)) v (x)
+SELECT count(*) FROM (VALUES (0::real), ('-0'), (1)) v (x) GROUP BY x ORDER BY x
+SELECT n FROM (VALUES (0::float8, 1), ('-0', 2), (-'NaN'::float8, 3), (1, 4)) v (x, n) ORDER BY x, n
+SELECT rank() OVER (ORDER BY odd * 0) FROM t ORDER BY id
+SELECT count(*) OVER (ORDER BY f RANGE 1 PRECEDING) + rank() OVER (ORDER BY f) FROM t ORDER BY id
+SELECT min(odd) FROM t GROUP BY id ORDER BY id
+SELECT max(odd) FROM t GROUP BY b ORDER BY b
+SELECT count(*) FROM (SELECT 1.5::float8 AS x GROUP BY 1 UNION ALL SELECT 2) q GROUP BY x
+SELECT x::jsonb FROM (SELECT unnest('{12,5,-3,-20,-3.5,0,0.25,true,false,null,[],[9],"[1,2]",[[]],"{}"}'::text[] || ARRAY['"b"', '"ab"', '{"b": 1}', '{"aa": 0}', '{"b": 0, "c": 1}'])) u (x) ORDER BY 1
+SELECT rank() OVER (ORDER BY to_jsonb(id * 4)) FROM t ORDER BY id
+SELECT array_agg(DISTINCT to_jsonb(id / 2 * 6) ORDER BY to_jsonb(id / 2 * 6)) FROM t
