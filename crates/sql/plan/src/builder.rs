@@ -127,7 +127,7 @@ impl Builder {
         if is_identity(stream, &exprs) && columns == stream.columns {
             return stream.clone();
         }
-        let output = projected(stream, &exprs, columns);
+        let output = self.projected(stream, &exprs, columns);
         let (op, input) = (Op::Project(Project { exprs }), Input::local(stream.node));
         Stream { node: self.add(op, vec![input], output.columns.clone(), output.single), ..output }
     }
@@ -142,8 +142,38 @@ impl Builder {
         if is_identity(stream, &exprs) {
             return Stream { columns, ..stream.clone() };
         }
-        let output = projected(stream, &exprs, columns);
+        let output = self.projected(stream, &exprs, columns);
         self.share(Op::Project(Project { exprs }), vec![Input::local(stream.node)], output)
+    }
+
+    /// What is known of `stream` once `exprs` are computed from it.
+    pub(crate) fn projected(
+        &self,
+        stream: &Stream,
+        exprs: &[Expr],
+        columns: Vec<Column>,
+    ) -> Stream {
+        let same = |column| exprs.iter().position(|expr| scalar::as_column(expr) == Some(column));
+        // A time moved by a constant, as `window_end` is, tells rows apart just as well, unless
+        // those in which it overflows go on as NULL.
+        let shifted = |column| {
+            let is_shift = |near: bounds::Near| near.column == column && near.least == near.most;
+            let shift = exprs.iter().position(|expr| bounds::near(expr).is_some_and(is_shift));
+            same(column).or(shift.filter(|_| !self.continue_on_error))
+        };
+        let moved = |old: &Option<Indices>, find: &dyn Fn(u32) -> Option<usize>| {
+            let columns = old.as_ref()?.columns.iter().map(|&c| find(c).map(|index| index as u32));
+            Some(Indices { columns: columns.collect::<Option<_>>()? })
+        };
+        Stream {
+            node: stream.node,
+            columns,
+            key: moved(&stream.key, &shifted),
+            single: stream.single,
+            distribution: moved(&stream.distribution, &same),
+            append_only: stream.append_only,
+            bounds: bounds::projected(&stream.bounds, exprs),
+        }
     }
 
     /// For each key, the row that is greatest by `order`.
@@ -235,27 +265,4 @@ pub(crate) fn placed(columns: Vec<Column>, distribution: &[u32]) -> Stream {
 
 fn is_identity(stream: &Stream, exprs: &[Expr]) -> bool {
     exprs.iter().map(scalar::as_column).eq((0..stream.columns.len() as u32).map(Some))
-}
-
-/// What is known of `stream` once `exprs` are computed from it.
-pub(crate) fn projected(stream: &Stream, exprs: &[Expr], columns: Vec<Column>) -> Stream {
-    let same = |column| exprs.iter().position(|expr| scalar::as_column(expr) == Some(column));
-    // A time moved by a constant, as `window_end` is, tells rows apart just as well.
-    let shifted = |column| {
-        let is_shift = |near: bounds::Near| near.column == column && near.least == near.most;
-        same(column).or_else(|| exprs.iter().position(|e| bounds::near(e).is_some_and(is_shift)))
-    };
-    let moved = |old: &Option<Indices>, find: &dyn Fn(u32) -> Option<usize>| {
-        let columns = old.as_ref()?.columns.iter().map(|&c| find(c).map(|index| index as u32));
-        Some(Indices { columns: columns.collect::<Option<_>>()? })
-    };
-    Stream {
-        node: stream.node,
-        columns,
-        key: moved(&stream.key, &shifted),
-        single: stream.single,
-        distribution: moved(&stream.distribution, &same),
-        append_only: stream.append_only,
-        bounds: bounds::projected(&stream.bounds, exprs),
-    }
 }

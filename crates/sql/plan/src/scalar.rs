@@ -5,6 +5,7 @@ use datafusion::arrow::{
     array::{Array, ArrayRef, AsArray},
     datatypes::IntervalMonthDayNanoType,
 };
+use noetl_core::{Error, ErrorKind, Result};
 use noetl_expr::Evaluator;
 use noetl_proto::{Call, Expr, Literal, expr::Kind};
 use noetl_types::{ColumnWriter, Type};
@@ -15,6 +16,7 @@ pub(crate) const BOOLEAN: &str = "boolean";
 pub(crate) const INTEGER: &str = "integer";
 pub(crate) const BIGINT: &str = "bigint";
 pub(crate) const MICROS_PER_DAY: i64 = 86_400_000_000;
+const LIMIT_EXCEEDED: &str = "54000";
 
 pub(crate) fn column(id: Id, type_name: &str) -> Expr {
     Expr { r#type: type_name.to_owned(), kind: Some(Kind::Column(id)) }
@@ -217,6 +219,10 @@ pub(crate) fn fold(mut expr: Expr) -> Expr {
     if call.arguments.iter().any(|argument| as_literal(argument).is_none()) {
         return expr;
     }
+    // A series is far shorter as a call than as its values.
+    if call.function == "generate_series" {
+        return expr;
+    }
     let computed = || {
         let value = evaluate(&expr)?;
         if value.is_null(0) {
@@ -227,6 +233,28 @@ pub(crate) fn fold(mut expr: Expr) -> Expr {
         Some(literal(String::from_utf8(text).ok()?, &expr.r#type))
     };
     computed().unwrap_or(expr)
+}
+
+/// Refuses a part that is past a limit whatever the row, such as an endless series. In a view it
+/// would be NULL in every row.
+pub(crate) fn check_limits(expr: &Expr) -> Result<()> {
+    let Some((function, arguments)) = as_call(expr) else { return Ok(()) };
+    arguments.iter().try_for_each(check_limits)?;
+    let is_infinite =
+        |bound: &Expr| matches!(as_literal(bound), Some(Some("infinity" | "-infinity")));
+    if function == "generate_series" && arguments.iter().any(is_infinite) {
+        let message = "generate_series from or to infinity has no end";
+        return Err(Error::invalid(message).with_sqlstate(LIMIT_EXCEEDED));
+    }
+    if !columns(expr).is_empty() {
+        return Ok(());
+    }
+    match Evaluator::new(expr).and_then(|constant| constant.evaluate(&[], 1)) {
+        Err(error) if error.sqlstate() == Some(LIMIT_EXCEEDED) => {
+            Err(error.with_kind(ErrorKind::Invalid))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Casts two values to the one type in which they compare.

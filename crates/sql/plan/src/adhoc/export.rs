@@ -228,6 +228,10 @@ impl Exporter<'_> {
             "is_null" => Ok(first.is_null()),
             "in" => Ok(first.in_list(arguments, false)),
             "-" => Ok(first - arguments.remove(0)),
+            "cardinality" | "generate_series" => {
+                arguments.insert(0, first);
+                Ok(self.state.udf(function)?.call(arguments))
+            }
             "coalesce" => {
                 df::when(first.clone().is_not_null(), first).otherwise(arguments.remove(0))
             }

@@ -21,7 +21,8 @@ use noetl_proto::Expr;
 use noetl_types::Type;
 
 use crate::{
-    analyze, import,
+    analyze,
+    import::{self, order},
     optimize::optimize,
     scalar::{self, BOOLEAN},
     with_deep_stack,
@@ -31,10 +32,11 @@ use crate::{
 const OPAQUE: char = '#';
 
 /// Flattens every subquery of a plan whose parameters are bound, and mends EXCEPT ALL, INTERSECT
-/// ALL, DISTINCT ON and outer joins with USING. A plan with none of these comes back as it was.
+/// ALL, DISTINCT ON, outer joins with USING and a subquery's ORDER BY. A plan with none of these
+/// comes back as it was.
 pub fn correct_plan(plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
     with_deep_stack(|| {
-        if !needs_import(&plan) {
+        if !needs_import(&plan) && !order::is_sorted_by_subquery(&plan) {
             return Ok(plan);
         }
         if matches!(plan, LogicalPlan::Explain(_) | LogicalPlan::Analyze(_) | LogicalPlan::Dml(_)) {
@@ -73,7 +75,8 @@ fn has_expr(plan: &LogicalPlan, test: &dyn Fn(&df::Expr) -> bool) -> bool {
 pub(crate) fn needs_import(plan: &LogicalPlan) -> bool {
     let is_misread = |node: &LogicalPlan| {
         let LogicalPlan::Join(join) = node else {
-            return matches!(node, LogicalPlan::Distinct(Distinct::On(_)));
+            return matches!(node, LogicalPlan::Distinct(Distinct::On(_)))
+                || order::depends_on_subquery_order(node);
         };
         let is_bag_operation = join.null_equality == NullEquality::NullEqualsNull
             && !matches!(*join.left, LogicalPlan::Distinct(Distinct::All(_)));

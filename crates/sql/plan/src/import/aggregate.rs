@@ -9,7 +9,7 @@ use noetl_core::{Error, Result};
 use noetl_proto::{AggregateCall, Expr};
 use noetl_types::Type;
 
-use super::{Bound, Importer};
+use super::{Bound, Importer, order::aggregate_inherits_order};
 use crate::{
     rel::{Id, Op, Rel, distinct},
     scalar::{self, BOOLEAN, INTEGER},
@@ -70,7 +70,10 @@ impl Importer {
                 continue;
             }
             let name = if self.opaque.is_some() { name } else { aggregate_name(name)? };
-            let call = self.call(name, &function.params, result_type, &mut at)?;
+            let mut call = self.call(name, &function.params, result_type, &mut at)?;
+            if aggregate_inherits_order(&function) {
+                call.order.clone_from(&at.order);
+            }
             let is_outer = |a: &df::Expr| a.contains_outer() && !a.any_column_refs();
             if !function.params.args.is_empty() && function.params.args.iter().all(is_outer) {
                 return Err(unmaintainable(

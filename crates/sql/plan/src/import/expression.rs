@@ -12,7 +12,7 @@ use datafusion::{
     },
 };
 use noetl_core::{Error, Result};
-use noetl_proto::{Expr, SortKey};
+use noetl_proto::Expr;
 use noetl_types::Type;
 
 use super::{Bound, Importer, Scope};
@@ -81,7 +81,9 @@ impl Importer {
         scalar::edit_columns(&mut lowered, &mut |index, column| {
             *column = scalar::cast(values[index as usize].clone(), &column.r#type);
         });
-        Ok(scalar::fold(lowered))
+        let folded = scalar::fold(lowered);
+        scalar::check_limits(&folded)?;
+        Ok(folded)
     }
 
     pub(super) fn bind(&mut self, expr: &df::Expr, at: &mut Bound) -> Result<Id> {
@@ -92,21 +94,6 @@ impl Importer {
 
     pub(super) fn bind_all(&mut self, exprs: &[df::Expr], at: &mut Bound) -> Result<Vec<Id>> {
         exprs.iter().map(|expr| self.bind(expr, at)).collect()
-    }
-
-    pub(super) fn sort_keys(
-        &mut self,
-        sorts: &[df::SortExpr],
-        at: &mut Bound,
-    ) -> Result<Vec<SortKey>> {
-        let key = |sort: &df::SortExpr| {
-            let column = self.bind(&sort.expr, at)?;
-            Ok(SortKey { column, descending: !sort.asc, nulls_first: sort.nulls_first })
-        };
-        let mut keys = sorts.iter().map(key).collect::<Result<Vec<_>>>()?;
-        let mut seen = Ids::new();
-        keys.retain(|key| seen.insert(key.column));
-        Ok(keys)
     }
 
     /// Plain terms go first, so that subqueries are joined to the rows that pass them.
@@ -230,7 +217,10 @@ impl Importer {
         let has_no_nulls = rows.is_never_null(ids[0])
             && scalar::as_column(&value).is_some_and(|id| at.rel.is_never_null(id));
         let (mut copy, renamed) = rows.copy(&mut self.columns)?;
-        let (left, right) = self.unify(value.clone(), self.columns.expr(ids[0]));
+        let (mut left, mut right) = self.unify(value.clone(), self.columns.expr(ids[0]));
+        if !matches!(op, Operator::Eq | Operator::NotEq) {
+            (left, right) = (self.sortable(left), self.sortable(right));
+        }
         let matched = self.mark(rows, vec![scalar::compare(&operator, left, right)], at)?;
         if has_no_nulls {
             return Ok(matched);

@@ -9,7 +9,7 @@ use datafusion::{
 use noetl_core::Result;
 use noetl_proto::Expr;
 
-use super::{Bound, Importer, Scope, expression::needs_join};
+use super::{Bound, Importer, Scope, expression::needs_join, order::keeps_order};
 use crate::{
     decorrelate,
     predicate::conjuncts,
@@ -18,7 +18,7 @@ use crate::{
     unmaintainable,
 };
 
-fn is_lateral(plan: &LogicalPlan) -> bool {
+pub(super) fn is_lateral(plan: &LogicalPlan) -> bool {
     match plan {
         LogicalPlan::Subquery(_) => true,
         LogicalPlan::SubqueryAlias(_) | LogicalPlan::Join(_) => {
@@ -37,8 +37,19 @@ impl Importer {
         self.outer.insert(place, left.scope.clone());
         let right = self.plan(&join.right);
         self.outer.remove(place);
-        let mut right = right?;
+        let right = right?;
+        let mut order = std::mem::take(&mut left.order);
+        if is_lateral(&join.right) {
+            order.extend(&right.order);
+        }
+        let mut joined = self.join_inputs(join, left, right)?;
+        if keeps_order(join) {
+            joined.order = order;
+        }
+        Ok(joined)
+    }
 
+    fn join_inputs(&mut self, join: &df::Join, mut left: Bound, mut right: Bound) -> Result<Bound> {
         let mut keys = Vec::new();
         for (a, b) in &join.on {
             let (a, b) = (self.scalar(a, &mut left)?, self.scalar(b, &mut right)?);

@@ -3,6 +3,7 @@
 mod aggregate;
 mod expression;
 mod join;
+pub(crate) mod order;
 mod window;
 
 use std::{collections::HashMap, sync::Arc};
@@ -39,7 +40,11 @@ pub(crate) struct Query {
 
 pub(crate) fn query(plan: &LogicalPlan, opaque: Option<Opaque>) -> Result<Query> {
     let mut importer = Importer { opaque, repeated: repeated_choices(plan), ..Importer::default() };
-    let Bound { rel, scope, order } = importer.plan(plan)?;
+    let Bound { rel, scope, mut order } = importer.plan(plan)?;
+    if importer.opaque.is_none() {
+        // A view's rows have no order.
+        order.clear();
+    }
     let names = plan.schema().fields().iter().map(|field| field.name().clone()).collect();
     let Importer { columns, sources, opaque, .. } = importer;
     Ok(Query { rel, outputs: scope.ids, names, order, columns, sources, opaque })
@@ -82,7 +87,7 @@ struct Scope {
 struct Bound {
     rel: Rel,
     scope: Scope,
-    /// What ORDER BY asked for, which only a LIMIT or the final result heeds.
+    /// The order that an ORDER BY, here or in a subquery, has given the rows.
     order: Vec<SortKey>,
 }
 
@@ -104,7 +109,10 @@ impl Bound {
 impl Importer {
     fn plan(&mut self, plan: &LogicalPlan) -> Result<Bound> {
         self.columns.check_size()?;
-        if let Some(opaque) = self.opaque.as_mut().filter(|_| !adhoc::needs_import(plan)) {
+        if let Some(opaque) = &mut self.opaque
+            && !order::is_sorted(plan)
+            && !adhoc::needs_import(plan)
+        {
             let (source, key) = opaque.leaf(plan);
             return self.scan(plan, source, 0.., key);
         }
@@ -253,13 +261,16 @@ impl Importer {
     }
 
     fn union(&mut self, union: &df::Union) -> Result<Bound> {
-        let mut branches = Vec::new();
+        let (mut branches, mut orders) = (Vec::new(), Vec::new());
         for input in &union.inputs {
-            let Bound { rel, scope, .. } = self.plan(input)?;
+            let Bound { rel, scope, order } = self.plan(input)?;
             branches.push((rel, scope.ids.iter().map(|&id| self.columns.expr(id)).collect()));
+            orders.push(order);
         }
         let ids = self.new_columns(&union.schema)?;
-        Ok(Bound::new(self.concatenate(branches, &ids), &union.schema, ids))
+        let order = self.order_branches(&mut branches, &orders);
+        let all: Vec<_> = ids.iter().copied().chain(order.iter().map(|key| key.column)).collect();
+        Ok(Bound { order, ..Bound::new(self.concatenate(branches, &all), &union.schema, ids) })
     }
 
     /// UNION ALL of expressions over each branch, as the columns `ids`.
@@ -279,7 +290,8 @@ impl Importer {
     fn distinct_on(&mut self, on: &df::DistinctOn) -> Result<Bound> {
         let mut input = self.plan(&on.input)?;
         let partition = distinct(self.bind_all(&on.on_expr, &mut input)?);
-        input.order = self.sort_keys(on.sort_expr.as_deref().unwrap_or_default(), &mut input)?;
+        let own = self.sort_keys(on.sort_expr.as_deref().unwrap_or_default(), &mut input)?;
+        input.order = order::distinct_keys(own.into_iter().chain(input.order));
         let mut order = input.order.clone();
         order.retain(|key| !partition.contains(&key.column));
         let top = TopN { partition, order, limit: Some(1), ..TopN::default() };
@@ -291,7 +303,7 @@ impl Importer {
         if is_nested || !unnest.struct_type_columns.is_empty() {
             return Err(unmaintainable("unnest of anything but a one-dimensional array"));
         }
-        let input = self.plan(&unnest.input)?;
+        let mut input = self.plan(&unnest.input)?;
         if self.is_hop(unnest) {
             return Ok(input);
         }
@@ -303,6 +315,9 @@ impl Importer {
                 pairs.push((element, std::mem::replace(&mut id, element)));
             }
             ids.push(id);
+        }
+        if !input.order.is_empty() {
+            self.order_elements(&mut pairs, &mut input);
         }
         Ok(input.then(Op::Unnest(pairs)).with_ids(ids))
     }

@@ -11,7 +11,12 @@ use noetl_core::{Error, Result};
 use noetl_proto::{Hop, WindowCall, window_call::Units};
 use noetl_types::Type;
 
-use super::{Bound, Importer, aggregate::aggregate_name, expression::constant};
+use super::{
+    Bound, Importer,
+    aggregate::aggregate_name,
+    expression::constant,
+    order::{ascending, with_inherited_order},
+};
 use crate::{
     functions::{self, HOP_STARTS},
     rel::{Id, Op, distinct},
@@ -53,16 +58,25 @@ impl Importer {
         let mut at = self.plan(&window.input)?;
         let mut ids = at.scope.ids.clone();
         let mut windows: Vec<Op> = Vec::new();
+        let mut row_number = None;
         for (expr, field) in window.window_expr.iter().zip(&window.schema.fields()[ids.len()..]) {
             let df::Expr::WindowFunction(function) = expr.clone().unalias_nested().data else {
                 return Err(unmaintainable(format!("`{}`", field.name())));
             };
             let partition = distinct(self.bind_all(&function.params.partition_by, &mut at)?);
-            let order = self.sort_keys(&function.params.order_by, &mut at)?;
+            let inheriting = with_inherited_order(&function).filter(|_| !at.order.is_empty());
+            let inherits = inheriting.is_some();
+            let (order, function) = match inheriting {
+                Some(function) => (at.order.clone(), function),
+                None => (self.sort_keys(&function.params.order_by, &mut at)?, *function),
+            };
             let call = self.window_call(&function, self.type_name(field.data_type())?, &mut at)?;
             let result_type = call.call.as_ref().map_or(BIGINT, |call| &call.result_type);
             let id = self.columns.add(function.fun.name(), result_type);
             ids.push(id);
+            if inherits && partition.is_empty() && function.fun.name() == "row_number" {
+                row_number = Some(id);
+            }
             let same = windows.iter_mut().find_map(|op| match op {
                 Op::Window { partition: p, order: o, calls } if *p == partition && *o == order => {
                     Some(calls)
@@ -74,11 +88,9 @@ impl Importer {
                 None => windows.push(Op::Window { partition, order, calls: vec![(id, call)] }),
             }
         }
-        Ok(Bound::new(
-            windows.into_iter().fold(at.rel, |rel, op| rel.then(op)),
-            &window.schema,
-            ids,
-        ))
+        // Rows that tie come out in the order in which they were numbered.
+        at.order.extend(row_number.map(ascending));
+        Ok(windows.into_iter().fold(at, Bound::then).with_ids(ids))
     }
 
     fn window_call(
@@ -98,6 +110,8 @@ impl Importer {
         let name = function.fun.name();
         if let Some(opaque) = &mut self.opaque {
             let offset = opaque.window(function);
+            // DataFusion gets this back as part of the function.
+            params.null_treatment = None;
             let call = Some(self.call(name, &params, result_type, at)?);
             return Ok(WindowCall { call, offset, ..WindowCall::default() });
         }

@@ -8,7 +8,7 @@ use noetl_proto::{
 use super::{Emitter, Flow};
 use crate::{
     bounds::{self, near},
-    builder::{hashed_by, indices, is_unique_on, placed, projected, route},
+    builder::{hashed_by, indices, is_unique_on, placed, route},
     predicate,
     rel::{Id, Ids, Kind, Op, Rel},
     scalar,
@@ -86,7 +86,7 @@ impl Emitter<'_> {
         let output: Vec<_> = exprs.iter().filter_map(scalar::as_column).collect();
 
         let whole = joined(kind, &left, &right, &output, &orderings);
-        let stream = projected(&whole, &exprs, self.describe(&ids));
+        let stream = self.builder.projected(&whole, &exprs, self.describe(&ids));
         let op = proto::Join {
             kind: node_kind(kind).into(),
             left_keys: left.keys.clone(),

@@ -10,7 +10,7 @@ use noetl_proto::{self as proto, Column, Expr, Input, Route, Stream, node::Op as
 
 use crate::{
     Upstreams, bounds,
-    builder::{Builder, indices, placed, projected},
+    builder::{Builder, indices, placed},
     import::Query,
     rel::{Columns, Id, Ids, Op, Rel},
     scalar,
@@ -215,7 +215,10 @@ impl Emitter<'_> {
                 let stream = self.exactly(&input, &ids)?;
                 ids.pop();
                 let kept = self.values(&Flow::new(stream.clone(), ids.clone()), &ids)?;
-                let output = Stream { key: None, ..projected(&stream, &kept, self.describe(&ids)) };
+                let output = Stream {
+                    key: None,
+                    ..self.builder.projected(&stream, &kept, self.describe(&ids))
+                };
                 let stream = self.beside(NodeOp::Repeat(proto::Repeat {}), &stream, output);
                 return Ok(Flow::new(stream, ids));
             }
@@ -263,7 +266,10 @@ impl Emitter<'_> {
         let ids: Vec<_> = kept.iter().copied().chain(pairs.iter().map(|pair| pair.0)).collect();
         let stream = self.exactly(&input, &arrays)?;
         let unchanged = self.values(&Flow::new(stream.clone(), kept.clone()), &kept)?;
-        let output = Stream { key: None, ..projected(&stream, &unchanged, self.describe(&ids)) };
+        let output = Stream {
+            key: None,
+            ..self.builder.projected(&stream, &unchanged, self.describe(&ids))
+        };
         let columns = (kept.len() as u32..ids.len() as u32).collect();
         Ok(Flow::new(self.beside(NodeOp::Unnest(proto::Unnest { columns }), &stream, output), ids))
     }

@@ -7,7 +7,7 @@ use datafusion::sql::sqlparser::ast::{
 use noetl_core::{Error, Result};
 
 use super::{
-    names::{folded, item_name, output_name, suffixed},
+    names::{folded, item_name, suffixed},
     shorthand::Shorthands,
     template::{alias, derived, expr_like, query_like, unsupported},
 };
@@ -112,35 +112,8 @@ pub(super) fn resolve_order(query: &mut Query) -> Result<()> {
 }
 
 /// `ARRAY(subquery)` is `array_agg` in the subquery's order, and empty if it has no rows.
-pub(super) fn array_of_rows(mut query: Box<Query>) -> Result<Expr> {
-    let (mut names, mut order) = (vec![Ident::new("element")], Vec::new());
-    if query.order_by.is_some() {
-        let refusal = || unsupported("ARRAY of a subquery that is sorted this way");
-        let (select, keys) = parts(&mut query).ok_or_else(refusal)?;
-        let items = &mut select.projection;
-        if let [SelectItem::Wildcard(options)] = items.as_mut_slice() {
-            options.opt_exclude.take().ok_or_else(refusal)?;
-        }
-        let is_wrapped = item_expr(items.first().ok_or_else(refusal)?).is_none();
-        for key in keys {
-            let is_element = match &key.expr {
-                Expr::Identifier(name) if is_wrapped => output_name(&name.value) == name.value,
-                expr => is_output(expr, &items[..1]),
-            };
-            let name =
-                if is_element { "element".to_owned() } else { format!("key_{}", names.len()) };
-            order.push(format!("{name}{}", key.options));
-            if !is_element {
-                names.push(Ident::new(name));
-                let alias = Ident::with_quote('"', suffixed("sort", items.len()));
-                let item = SelectItem::ExprWithAlias { expr: key.expr.clone(), alias };
-                items.extend((!is_wrapped).then_some(item));
-            }
-        }
-    }
-    let order =
-        if order.is_empty() { String::new() } else { format!("ORDER BY {}", order.join(", ")) };
-    let template =
-        format!("(SELECT coalesce(array_agg(element {order}), '{{}}') AS \"array\" FROM source)");
-    expr_like(&template, &[], Some(&derived(query, alias(Ident::new("elements"), names), false)))
+pub(super) fn array_of_rows(query: Box<Query>) -> Result<Expr> {
+    let rows = derived(query, alias(Ident::new("elements"), [Ident::new("element")]), false);
+    let template = "(SELECT coalesce(array_agg(element), '{}') AS \"array\" FROM source)";
+    expr_like(template, &[], Some(&rows))
 }

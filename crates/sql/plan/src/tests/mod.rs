@@ -22,6 +22,7 @@ const TABLES: [(&str, &str); 5] = [
 #[derive(Default)]
 struct Tables {
     opened: Vec<(String, Vec<u32>)>,
+    continue_on_error: bool,
 }
 
 fn columns(name: &str) -> Result<Vec<Column>> {
@@ -63,15 +64,20 @@ impl Upstreams for Tables {
             (stream.append_only, stream.distribution) = (true, None);
         }
         let stream = builder.project(&stream, wanted);
-        builder.set_step("view", false);
+        builder.set_step("view", self.continue_on_error);
         Ok(stream)
     }
 }
 
 fn try_plan(sql: &str) -> Result<(Stream, Vec<Node>)> {
+    try_plan_with(sql, false)
+}
+
+fn try_plan_with(sql: &str, continue_on_error: bool) -> Result<(Stream, Vec<Node>)> {
     let mut builder = Builder::new(1);
-    builder.set_step("view", false);
-    let stream = plan_view(sql, &mut Tables::default(), &mut builder)?;
+    builder.set_step("view", continue_on_error);
+    let stream =
+        plan_view(sql, &mut Tables { continue_on_error, ..Tables::default() }, &mut builder)?;
     Ok((stream, builder.take_nodes()))
 }
 

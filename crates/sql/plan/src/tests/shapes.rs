@@ -1,6 +1,6 @@
 use noetl_proto::node::Op;
 
-use super::{Tables, assert_plan, plan, try_plan};
+use super::{Tables, assert_plan, plan, try_plan, try_plan_with};
 use crate::{Builder, Staging, plan_view};
 
 #[test]
@@ -246,4 +246,11 @@ fn a_null_offset_reads_neither_the_value_nor_the_default() {
         let text = plan(&format!("SELECT lag(zone, {offset}, 7) OVER (ORDER BY id) FROM shops")).1;
         assert!(text.contains("NULL") && !text.contains("zone") && !text.contains('7'), "{text}");
     }
+}
+
+#[test]
+fn a_shifted_time_is_no_key_where_an_overflow_becomes_null() {
+    let sql = "SELECT sold + INTERVAL '1 day' AS due, count(*) FROM sales GROUP BY sold";
+    assert!(plan(sql).0.key.is_some());
+    assert!(try_plan_with(sql, true).unwrap().0.key.is_none());
 }

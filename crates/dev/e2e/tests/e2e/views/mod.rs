@@ -5,6 +5,7 @@ mod differential;
 mod generate;
 mod logic;
 mod nexmark;
+mod ordering;
 mod pair;
 mod tpch;
 mod watermarks;
