@@ -5,12 +5,13 @@ use std::{sync::Arc, time::Duration};
 use futures::StreamExt;
 use noetl_core::{Error, ErrorKind, Result};
 use noetl_proto::{HeartbeatRequest, RegisterRequest, WatchViewRequest, WorkerInfo};
-use tokio::time::{MissedTickBehavior, sleep};
+use tokio::time::{MissedTickBehavior, sleep, timeout};
 
 use crate::state::WorkerState;
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
 const HEARTBEAT_PATIENCE: Duration = Duration::from_secs(3);
+const CONFIRM_EVERY: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(200);
 
 /// A worker has nothing else to do, so it waits for a service that is down.
@@ -48,6 +49,7 @@ pub(crate) async fn stay_joined(role: Arc<WorkerState>, info: WorkerInfo) {
         let heartbeat = HeartbeatRequest {
             worker,
             pinned_revision: role.pinned_revision(),
+            pinned_runs: role.pinned_runs(),
             pools: role.cache.stats(),
             reads: role.state.read_stats(),
             state_memory_bytes: role.memory.used_bytes() as u64 + role.state.memory_bytes(),
@@ -69,6 +71,25 @@ pub(crate) async fn stay_joined(role: Arc<WorkerState>, info: WorkerInfo) {
 }
 
 pub(crate) async fn follow_view(role: Arc<WorkerState>) {
+    tokio::join!(receive_views(&role), confirm_view(&role));
+}
+
+/// Only this tells a quiet cluster from a broken stream, or from a leader that has lost its quorum.
+async fn confirm_view(role: &WorkerState) {
+    let mut was_current = true;
+    loop {
+        let is_current = matches!(timeout(HEARTBEAT_PATIENCE, role.latest()).await, Ok(Ok(_)));
+        match (was_current, is_current) {
+            (true, false) => tracing::warn!("cut off from meta; queries here may show old rows"),
+            (false, true) => tracing::info!("in touch with meta again; queries here are current"),
+            _ => {}
+        }
+        was_current = is_current;
+        sleep(if is_current { CONFIRM_EVERY } else { RETRY }).await;
+    }
+}
+
+async fn receive_views(role: &WorkerState) {
     loop {
         let follow = async {
             let mut views = role.client.watch_view(WatchViewRequest {}).await?;

@@ -1,22 +1,22 @@
 //! What every part of a worker uses: its stores, and its copy of meta's committed view.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
     ops::Deref,
     sync::{
         Arc, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use noetl_cache::DiskCache;
 use noetl_client::Client;
-use noetl_core::{Error, Result};
+use noetl_core::{Error, Result, TableId};
 use noetl_ingest::Host;
 use noetl_net::Channel;
-use noetl_proto::{Execution, GetRevisionRequest, View};
-use noetl_serve::Committed;
+use noetl_proto::{Execution, GetRevisionRequest, RunId, View};
+use noetl_serve::{Committed, Reads};
 use noetl_state::{Snapshot, StateStore};
 use noetl_store::ResultStore;
 use noetl_stream::MemoryBudget;
@@ -50,6 +50,10 @@ pub(crate) struct WorkerState {
     pub(crate) catalog_turn: tokio::sync::Mutex<()>,
     /// Each view's revision, oldest first, alive for as long as a snapshot of that view is.
     pins: Mutex<VecDeque<Weak<u64>>>,
+    /// The runs of each table that a query reads, alive for as long as it does.
+    run_pins: Mutex<Vec<Weak<Vec<RunId>>>>,
+    /// The view has everything that was committed before this.
+    current_as_of: Mutex<Instant>,
     peers: Mutex<HashMap<String, Channel>>,
     leaving: AtomicBool,
 }
@@ -80,6 +84,8 @@ impl WorkerState {
             deployments: Deployments::default(),
             catalog_turn: Default::default(),
             pins: Mutex::default(),
+            run_pins: Mutex::default(),
+            current_as_of: Mutex::new(Instant::now()),
             peers: Mutex::default(),
             leaving: AtomicBool::new(false),
         }
@@ -127,6 +133,14 @@ impl WorkerState {
         pins.iter().find_map(Weak::upgrade).map_or(latest, |revision| *revision)
     }
 
+    /// Call it after `pinned_revision`. A query pins its runs before it lets go of its view, so in
+    /// that order one of the two always covers them.
+    pub(crate) fn pinned_runs(&self) -> Vec<RunId> {
+        let pins: Vec<_> = self.run_pins.lock().iter().filter_map(Weak::upgrade).collect();
+        let runs: HashSet<_> = pins.iter().flat_map(|runs| runs.iter().copied()).collect();
+        runs.into_iter().collect()
+    }
+
     /// The first view that passes a test, however long that takes.
     pub(crate) async fn until(&self, mut passes: impl FnMut(&Committed) -> bool) -> Arc<Committed> {
         let mut views = self.view.subscribe();
@@ -150,7 +164,12 @@ impl WorkerState {
 
     /// A view with everything that was committed before this call.
     pub(crate) async fn latest(&self) -> Result<Arc<Committed>> {
-        self.reach(self.client.get_revision(GetRevisionRequest {}).await?.revision).await
+        let asked = Instant::now();
+        let view =
+            self.reach(self.client.get_revision(GetRevisionRequest {}).await?.revision).await?;
+        let mut current_as_of = self.current_as_of.lock();
+        *current_as_of = asked.max(*current_as_of);
+        Ok(view)
     }
 
     /// One connection to each other worker.
@@ -175,6 +194,25 @@ impl WorkerState {
     pub(crate) fn start_leaving(&self) -> u64 {
         self.leaving.store(true, Relaxed);
         *self.id.borrow()
+    }
+}
+
+impl Reads for WorkerState {
+    fn pin(&self, committed: &Committed, pipeline: u64, table: TableId) -> Option<Snapshot> {
+        let tree = committed.progress.get(&pipeline)?.tree.clone().unwrap_or_default();
+        let runs = tree.runs.iter().filter(|run| run.tables.iter().any(|held| held.table == table));
+        let runs = runs.map(|run| RunId { lease: run.lease, sequence: run.sequence });
+        let pin: Arc<Vec<_>> = Arc::new(runs.collect());
+        let mut pins = self.run_pins.lock();
+        if pins.len() == pins.capacity() {
+            pins.retain(|pin| pin.strong_count() > 0);
+        }
+        pins.push(Arc::downgrade(&pin));
+        Some(self.state.snapshot(pipeline, tree, pin))
+    }
+
+    fn staleness(&self) -> Duration {
+        self.current_as_of.lock().elapsed()
     }
 }
 

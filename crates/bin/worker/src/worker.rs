@@ -114,12 +114,13 @@ impl Worker {
         let role = self.role.clone();
         let security = role.client.security().clone();
         let service = Service(role.clone());
-        let sql = Server::new(Arc::new(service.clone()), &role.host.settings)?;
+        let sql = Server::new(Arc::new(service.clone()), role.clone(), &role.host.settings)?;
         let routes = Routes::new(
             WorkerServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
         )
         .add_service(ChangesServer::new(service))
         .add_service(sql.sql_service())
+        .add_service(sql.forwarding_service())
         .add_service(role.results.grpc_service());
         self.listen(noetl_net::serve_grpc(grpc, routes, security.clone(), self.stop.clone()));
         if let Some(listener) = http {

@@ -9,50 +9,91 @@ use arrow::{
 use futures::{StreamExt, stream::BoxStream};
 use noetl_core::{Error, Result};
 use noetl_proto::{
-    Column, ExecuteRequest, ExecuteResponse, Literal, ResultColumns, TextRow, TextRows,
-    execute_response::Part, sql_server::Sql,
+    Column, ExecuteRequest, ExecuteResponse, ForwardRequest, Literal, ResultColumns, TextRow,
+    TextRows, execute_response::Part, forwarding_server::Forwarding, sql_server::Sql,
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
     query::{Batch, Output, Rows},
     server::{self, ServerState},
     session::{Outcome, Session},
     sql::{self, Parameter},
+    variables::Variables,
 };
 
 /// Results are sent in messages of about this size, well within any client's default limit.
 const MESSAGE_BYTES: usize = 256 * 1024;
 
-/// The `Sql` service.
+/// Set in the response's metadata by a worker that is cut off from meta.
+const WARNING_KEY: &str = "noetl-warning";
+
+/// The `Sql` and `Forwarding` services.
 pub struct SqlService(pub(crate) Arc<ServerState>);
+
+type Responses = BoxStream<'static, Result<ExecuteResponse, Status>>;
 
 #[tonic::async_trait]
 impl Sql for SqlService {
-    type ExecuteStream = BoxStream<'static, Result<ExecuteResponse, Status>>;
+    type ExecuteStream = Responses;
 
     async fn execute(
         &self,
         request: Request<ExecuteRequest>,
-    ) -> Result<Response<Self::ExecuteStream>, Status> {
-        let mut session = Session::for_request(self.0.clone());
-        let cancel_when_dropped = session.cancel.clone().drop_guard();
-        let (sender, receiver) = mpsc::channel(2);
-        server::spawn(async move {
-            let reply = Reply(sender);
-            if let Err(error) = execute(&mut session, request.into_inner(), &reply).await {
-                let sqlstate = sql::sqlstate(&error).to_owned();
-                let _ = reply.0.send(Err(error.with_sqlstate(&sqlstate))).await;
-            }
-        });
-        let responses = ReceiverStream::new(receiver).map(move |part| {
-            let _ = &cancel_when_dropped;
-            Ok(ExecuteResponse { part: Some(part?) })
-        });
-        Ok(Response::new(responses.boxed()))
+    ) -> Result<Response<Responses>, Status> {
+        let session = Session::for_request(self.0.clone());
+        let mut response = Response::new(respond(session, request.into_inner()));
+        if self.0.is_stale()
+            && let Ok(warning) = self.0.staleness_warning().parse()
+        {
+            response.metadata_mut().insert(WARNING_KEY, warning);
+        }
+        Ok(response)
     }
+}
+
+#[tonic::async_trait]
+impl Forwarding for SqlService {
+    type ForwardStream = Responses;
+
+    async fn forward(
+        &self,
+        requests: Request<Streaming<ForwardRequest>>,
+    ) -> Result<Response<Responses>, Status> {
+        let mut requests = requests.into_inner();
+        let Some(ForwardRequest { statement: Some(statement), session: Some(context) }) =
+            requests.message().await?
+        else {
+            return Err(Error::invalid("a forwarded write needs a statement and a session").into());
+        };
+        let session = Session::new(self.0.clone(), Variables::from_context(&context)?);
+        let cancel = session.cancel.clone();
+        server::spawn(async move {
+            cancel.run_until_cancelled(requests.message()).await;
+            cancel.cancel();
+        });
+        Ok(Response::new(respond(session, ExecuteRequest { forwarded: true, ..statement })))
+    }
+}
+
+/// Dropping the stream cancels the statement.
+fn respond(mut session: Session, request: ExecuteRequest) -> Responses {
+    let cancel_when_dropped = session.cancel.clone().drop_guard();
+    let (sender, receiver) = mpsc::channel(2);
+    server::spawn(async move {
+        let reply = Reply(sender);
+        if let Err(error) = execute(&mut session, request, &reply).await {
+            let sqlstate = sql::sqlstate(&error).to_owned();
+            let _ = reply.0.send(Err(error.with_sqlstate(&sqlstate))).await;
+        }
+    });
+    let responses = ReceiverStream::new(receiver).map(move |part| {
+        let _ = &cancel_when_dropped;
+        Ok(ExecuteResponse { part: Some(part?) })
+    });
+    responses.boxed()
 }
 
 async fn execute(session: &mut Session, request: ExecuteRequest, reply: &Reply) -> Result<()> {

@@ -43,6 +43,10 @@ pub(crate) async fn post_sql(State(server): State<Arc<ServerState>>, body: Bytes
         let mut results = Vec::new();
         let error = run(&mut session, &body, &mut results).await.err();
         let mut answer = [b"{\"results\":[", &results.join(&b',')[..], b"]"].concat();
+        if !session.warnings.is_empty() {
+            session.warnings.dedup();
+            answer.extend(format!(",\"warnings\":{}", json!(session.warnings)).bytes());
+        }
         if let Some(error) = &error {
             answer.extend(format!(",\"error\":{}", error_json(error)).bytes());
         }

@@ -12,6 +12,7 @@ mod grpc;
 mod http;
 mod postgres;
 mod query;
+mod reads;
 mod server;
 mod session;
 mod sql;
@@ -21,4 +22,5 @@ mod write;
 
 pub use engine::{Committed, Engine, NewTable, Owner};
 pub use grpc::SqlService;
+pub use reads::Reads;
 pub use server::Server;

@@ -14,13 +14,13 @@ use datafusion::execution::{
 };
 use noetl_core::{MB, Result, Settings};
 use noetl_net::MAX_MESSAGE_BYTES;
-use noetl_proto::{GetRevisionRequest, sql_server::SqlServer};
+use noetl_proto::{GetRevisionRequest, forwarding_server::ForwardingServer, sql_server::SqlServer};
 use parking_lot::Mutex;
 use tokio::{net::TcpListener, runtime::Runtime, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Engine, SqlService,
+    Engine, Reads, SqlService,
     catalog::Catalog,
     console, http, postgres, query, system,
     write::{Overlays, Peers},
@@ -32,18 +32,20 @@ const MEMORY_SHARE: u64 = 4;
 /// How long a new session waits for meta before it makes do with what the worker has.
 const CATCH_UP: Duration = Duration::from_secs(2);
 
-/// Statements have threads of their own, so that a heavy query delays no barrier or heartbeat.
-/// Their stacks hold the deepest expression that the parser lets through.
-static THREADS: LazyLock<Runtime> = LazyLock::new(|| {
+/// Sessions have threads of their own, so that they delay no barrier or heartbeat.
+static SESSION_RUNTIME: LazyLock<Runtime> = LazyLock::new(|| runtime("noetl-sql"));
+
+/// Its stacks hold the deepest expression that the parser lets through.
+pub(crate) fn runtime(thread_name: &str) -> Runtime {
     let mut builder = tokio::runtime::Builder::new_multi_thread();
-    builder.thread_name("noetl-sql").thread_stack_size(256 * MB as usize).enable_all();
+    builder.thread_name(thread_name).thread_stack_size(256 * MB as usize).enable_all();
     builder.build().expect("the process can start threads")
-});
+}
 
 pub(crate) fn spawn<T: Send + 'static>(
     work: impl Future<Output = T> + Send + 'static,
 ) -> JoinHandle<T> {
-    THREADS.spawn(work)
+    SESSION_RUNTIME.spawn(work)
 }
 
 /// A worker's SQL fronts and its console.
@@ -51,7 +53,11 @@ pub(crate) fn spawn<T: Send + 'static>(
 pub struct Server(Arc<ServerState>);
 
 impl Server {
-    pub fn new(engine: Arc<dyn Engine>, settings: &Settings) -> Result<Self> {
+    pub fn new(
+        engine: Arc<dyn Engine>,
+        reads: Arc<dyn Reads>,
+        settings: &Settings,
+    ) -> Result<Self> {
         let memory_bytes = (settings.memory_limit_bytes() / MEMORY_SHARE) as usize;
         let runtime = RuntimeEnvBuilder::new()
             .with_memory_pool(Arc::new(GreedyMemoryPool::new(memory_bytes)))
@@ -62,6 +68,7 @@ impl Server {
             .map_err(noetl_expr::error)?;
         Ok(Self(Arc::new(ServerState {
             engine,
+            reads,
             runtime,
             time_limit: Duration::from_secs(settings.query_timeout_s.into()),
             max_connections: settings.max_connections as usize,
@@ -87,6 +94,11 @@ impl Server {
         SqlServer::new(SqlService(self.0.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
+    pub fn forwarding_service(&self) -> ForwardingServer<SqlService> {
+        let service = SqlService(self.0.clone());
+        ForwardingServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+
     /// The routes that need the token.
     pub fn api_routes(&self) -> Router {
         let sql = post(http::post_sql).layer(DefaultBodyLimit::max(MAX_MESSAGE_BYTES));
@@ -101,6 +113,7 @@ impl Server {
 
 pub(crate) struct ServerState {
     pub engine: Arc<dyn Engine>,
+    pub reads: Arc<dyn Reads>,
     pub runtime: Arc<RuntimeEnv>,
     pub time_limit: Duration,
     pub max_connections: usize,
@@ -151,10 +164,8 @@ impl ServerState {
         self.engine.reach(latest.revision).await.map(drop)
     }
 
-    /// `reach_latest` for a new session. Queries go on working while meta is away.
-    pub(crate) async fn catch_up(&self) {
-        if !matches!(tokio::time::timeout(CATCH_UP, self.reach_latest()).await, Ok(Ok(()))) {
-            tracing::debug!("meta does not answer; the session reads what this worker has");
-        }
+    /// `reach_latest`, given up soon so that queries go on while meta is away. False if it was.
+    pub(crate) async fn catch_up(&self) -> bool {
+        matches!(tokio::time::timeout(CATCH_UP, self.reach_latest()).await, Ok(Ok(())))
     }
 }

@@ -1,7 +1,6 @@
 //! The statement executor behind every front.
-//!
-//! Each statement commits by itself. `BEGIN` and `COMMIT` are accepted because drivers send them,
-//! and the session counts the writes in between so that `ROLLBACK` never pretends.
+
+mod commands;
 
 use std::sync::Arc;
 
@@ -11,6 +10,7 @@ use noetl_proto::FlushRequest;
 use noetl_types::Type;
 use tokio_util::sync::CancellationToken;
 
+use self::commands::Transaction;
 use crate::{
     copy::{self, CopyFormat, CopyIn},
     ddl,
@@ -20,8 +20,6 @@ use crate::{
     variables::Variables,
     write,
 };
-
-const MAX_SAVEPOINTS: usize = 10_000;
 
 pub(crate) enum Outcome {
     Rows(Rows),
@@ -39,16 +37,6 @@ pub(crate) struct Description {
     pub columns: Option<Vec<Output>>,
 }
 
-#[derive(Default)]
-struct Transaction {
-    read_only: bool,
-    writes: u64,
-    /// Each with `writes` as it was.
-    savepoints: Vec<(String, u64)>,
-    /// Settings to go back to, after `SET LOCAL`.
-    outer: Option<Variables>,
-}
-
 pub(crate) struct Session {
     pub server: Arc<ServerState>,
     pub variables: Variables,
@@ -56,6 +44,7 @@ pub(crate) struct Session {
     pub cancel: CancellationToken,
     /// For the front to send.
     pub notices: Vec<String>,
+    pub warnings: Vec<String>,
     /// Another worker passed the statements on.
     pub forwarded: bool,
     initial: Variables,
@@ -70,6 +59,7 @@ impl Session {
             variables,
             cancel: CancellationToken::new(),
             notices: Vec::new(),
+            warnings: Vec::new(),
             forwarded: false,
             transaction: None,
         }
@@ -101,6 +91,13 @@ impl Session {
         statement: &Statement,
         parameters: &[Parameter],
     ) -> Result<Outcome> {
+        if let Some(transaction) = &mut self.transaction {
+            transaction.has_started |= !matches!(statement.kind, Kind::SessionCommand(_));
+        }
+        if self.server.is_stale() && statement.reads_relations() {
+            let warning = Box::pin(self.server.check_staleness(self.variables.max_staleness));
+            self.warnings.extend(warning.await?);
+        }
         if let Kind::Other(tree) = &statement.kind
             && let ast::Statement::Query(query) = &**tree
         {
@@ -119,6 +116,12 @@ impl Session {
         statement: &Statement,
         parameters: &[Parameter],
     ) -> Result<Outcome> {
+        if self.variables.is_read_only() && !statement.is_read_only() {
+            let command = statement.text.split(|c: char| !c.is_ascii_alphabetic()).next();
+            let command = command.unwrap_or_default().to_ascii_uppercase();
+            let message = format!("cannot execute {command} in a read-only transaction");
+            return Err(Error::invalid(message).with_sqlstate("25006"));
+        }
         let outcome = match &statement.kind {
             Kind::SessionCommand(command) => return self.run_command(command),
             Kind::Flush => return self.flush().await,
@@ -126,12 +129,8 @@ impl Session {
                 let plan = self.server.engine.explain_view(query).await?;
                 return Ok(Outcome::Rows(query::plan_rows(&plan)));
             }
-            Kind::CreateView { view, query, .. } => {
-                self.check_writable()?;
-                ddl::create_view(self, view, query).await?
-            }
+            Kind::CreateView { view, query, .. } => ddl::create_view(self, view, query).await?,
             Kind::CreateTable { table, append_only } => {
-                self.check_writable()?;
                 ddl::create_table(self, table, *append_only).await?
             }
             Kind::Other(tree) => match &**tree {
@@ -147,7 +146,6 @@ impl Session {
                     return self.copy(statement, source, *to, format).await;
                 }
                 ast::Statement::Drop { object_type, if_exists, names, cascade, .. } => {
-                    self.check_writable()?;
                     ddl::drop(self, *object_type, names, *if_exists, *cascade).await?
                 }
                 tree => {
@@ -155,7 +153,6 @@ impl Session {
                         let words: Vec<_> = statement.text.split_whitespace().take(2).collect();
                         unsupported(format!("`{}`", words.join(" ")))
                     })?;
-                    self.check_writable()?;
                     write::run(self, &statement.text, write, parameters).await?
                 }
             },
@@ -185,7 +182,6 @@ impl Session {
         if out {
             return Ok(Outcome::CopyOut(scope.query(copy::query(source)?, &[]).await?, format));
         }
-        self.check_writable()?;
         Ok(Outcome::CopyIn(Box::new(CopyIn::new(&scope, &statement.text, source, format)?)))
     }
 
@@ -225,116 +221,9 @@ impl Session {
         Ok(Description { parameters, columns })
     }
 
-    fn check_writable(&self) -> Result<()> {
-        if self.transaction.as_ref().is_some_and(|transaction| transaction.read_only) {
-            return Err(Error::invalid("the transaction is read-only").with_sqlstate("25006"));
-        }
-        Ok(())
-    }
-
     fn count_write(&mut self) {
         if let Some(transaction) = &mut self.transaction {
             transaction.writes += 1;
         }
     }
-
-    fn show(&self, name: &str) -> Result<Rows> {
-        if name == "all" {
-            let (names, values) = self.variables.all().into_iter().unzip();
-            return Ok(Rows::of_text([("name", names), ("setting", values)]).tagged("SHOW"));
-        }
-        Ok(Rows::of_text([(name, vec![self.variables.get(name)?])]).tagged("SHOW"))
-    }
-
-    fn run_command(&mut self, command: &SessionCommand) -> Result<Outcome> {
-        let tag = match command {
-            SessionCommand::Show(name) => return self.show(name).map(Outcome::Rows),
-            SessionCommand::Set { name, values, local } => {
-                match &mut self.transaction {
-                    None if *local => return Ok(Outcome::Done("SET".into())),
-                    Some(transaction) if *local => {
-                        transaction.outer.get_or_insert_with(|| self.variables.clone());
-                    }
-                    Some(Transaction { outer: Some(outer), .. }) => drop(outer.set(name, values)?),
-                    _ => {}
-                }
-                self.notices.extend(self.variables.set(name, values)?);
-                "SET"
-            }
-            SessionCommand::Reset(Some(name)) => self.variables.set(name, &[]).map(|_| "RESET")?,
-            SessionCommand::Reset(None) | SessionCommand::DiscardAll => {
-                self.variables = self.initial.clone();
-                if *command == SessionCommand::DiscardAll { "DISCARD ALL" } else { "RESET" }
-            }
-            SessionCommand::Begin(modes) | SessionCommand::SetTransaction(modes) => {
-                let begins = matches!(command, SessionCommand::Begin(_));
-                if begins || self.in_transaction() {
-                    self.transaction.get_or_insert_default().read_only |= modes.read_only;
-                }
-                if modes.isolated {
-                    self.notices.push("each statement reads the latest committed version".into());
-                }
-                if begins { "BEGIN" } else { "SET" }
-            }
-            SessionCommand::Commit => {
-                self.end_transaction();
-                "COMMIT"
-            }
-            SessionCommand::Rollback => refuse_undo(self.end_transaction())?,
-            SessionCommand::Savepoint(name)
-            | SessionCommand::Release(name)
-            | SessionCommand::RollbackTo(name) => {
-                let transaction = self.transaction.as_mut().ok_or_else(|| {
-                    Error::invalid("a savepoint needs a transaction").with_sqlstate("25P01")
-                })?;
-                transaction.savepoint(command, name)?
-            }
-            SessionCommand::Deallocate(Some(_)) => "DEALLOCATE",
-            SessionCommand::Deallocate(None) => "DEALLOCATE ALL",
-            SessionCommand::Idle(tag) => tag,
-        };
-        Ok(Outcome::Done(tag.into()))
-    }
-
-    /// Answers with the number of statements that wrote in it.
-    fn end_transaction(&mut self) -> u64 {
-        let transaction = self.transaction.take().unwrap_or_default();
-        if let Some(outer) = transaction.outer {
-            self.variables = outer;
-        }
-        transaction.writes
-    }
-}
-
-impl Transaction {
-    fn savepoint(&mut self, action: &SessionCommand, name: &str) -> Result<&'static str> {
-        if let SessionCommand::Savepoint(_) = action {
-            if self.savepoints.len() == MAX_SAVEPOINTS {
-                return Err(Error::exhausted(format!("more than {MAX_SAVEPOINTS} savepoints")));
-            }
-            self.savepoints.push((name.to_owned(), self.writes));
-            return Ok("SAVEPOINT");
-        }
-        let position =
-            self.savepoints.iter().rposition(|kept| kept.0 == name).ok_or_else(|| {
-                Error::invalid(format!("savepoint \"{name}\" does not exist"))
-                    .with_sqlstate("3B001")
-            })?;
-        if let SessionCommand::Release(_) = action {
-            self.savepoints.truncate(position);
-            return Ok("RELEASE");
-        }
-        self.savepoints.truncate(position + 1);
-        refuse_undo(self.writes - self.savepoints[position].1)
-    }
-}
-
-fn refuse_undo(writes: u64) -> Result<&'static str> {
-    let what = match writes {
-        0 => return Ok("ROLLBACK"),
-        1 => "1 write".to_owned(),
-        _ => format!("{writes} writes"),
-    };
-    let message = format!("ROLLBACK cannot undo {what}: each statement was committed when it ran");
-    Err(Error::failed(message).with_sqlstate("0A000"))
 }

@@ -1,9 +1,12 @@
-//! A session's settings. `search_path` and `statement_timeout` take effect. A few are fixed, and the
-//! rest are only remembered, so that drivers can set what they like.
+//! A session's settings. Those with a field in `Variables` take effect. A few are fixed, and the rest
+//! are only remembered, so that drivers can set what they like.
 
 use std::{collections::BTreeMap, time::Duration};
 
+use arrow::array::AsArray;
 use noetl_core::{Error, Result};
+use noetl_proto::{SessionContext, SessionSetting};
+use noetl_types::Type;
 
 use crate::catalog::PUBLIC;
 
@@ -11,6 +14,12 @@ use crate::catalog::PUBLIC;
 const SERVER_VERSION: &str = "15.0";
 const MAX_SETTINGS: usize = 256;
 const MAX_SETTING_BYTES: usize = 4096;
+
+pub(crate) const READ_ONLY: &str = "transaction_read_only";
+pub(crate) const DEFAULT_READ_ONLY: &str = "default_transaction_read_only";
+pub(crate) const MAX_STALENESS: &str = "noetl.max_staleness";
+const IDLE_TIMEOUT: &str = "idle_in_transaction_session_timeout";
+const DEFAULT_MAX_STALENESS: Duration = Duration::from_secs(60);
 
 /// Fixed settings that a client is told of when it connects.
 pub(crate) const REPORTED: [(&str, &str); 8] = [
@@ -32,14 +41,15 @@ const FIXED: [(&str, &str); 5] = [
     ("max_identifier_length", "63"),
 ];
 
-const DEFAULTS: [(&str, &str); 7] = [
+const DEFAULTS: [(&str, &str); 8] = [
     ("application_name", ""),
     ("client_min_messages", "notice"),
     ("extra_float_digits", "1"),
     ("max_index_keys", "32"),
     ("search_path", PUBLIC),
     ("statement_timeout", "0"),
-    ("transaction_read_only", "off"),
+    (IDLE_TIMEOUT, "0"),
+    (MAX_STALENESS, "60s"),
 ];
 
 #[derive(Clone, Default)]
@@ -49,12 +59,55 @@ pub(crate) struct Variables {
     pub process_id: i32,
     pub search_path: Vec<String>,
     pub statement_timeout: Option<Duration>,
-    values: BTreeMap<String, String>,
+    /// For a session that sends nothing while it has a transaction block or a portal open.
+    pub idle_timeout: Option<Duration>,
+    pub max_staleness: Option<Duration>,
+    pub default_read_only: bool,
+    /// The current transaction's access mode, once it has one of its own.
+    pub transaction_read_only: Option<bool>,
+    /// What the client has set.
+    values: BTreeMap<String, Vec<String>>,
 }
 
 impl Variables {
     pub(crate) fn new(user: &str, database: &str, process_id: i32) -> Self {
-        Self { user: user.into(), database: database.into(), process_id, ..Self::default() }
+        Self {
+            user: user.into(),
+            database: database.into(),
+            process_id,
+            max_staleness: Some(DEFAULT_MAX_STALENESS),
+            ..Self::default()
+        }
+    }
+
+    /// All that another worker needs to run a statement as this session would.
+    pub(crate) fn to_context(&self) -> SessionContext {
+        let setting = |(name, values)| SessionSetting { name, values };
+        SessionContext {
+            user: self.user.clone(),
+            database: self.database.clone(),
+            process_id: self.process_id,
+            settings: self.values.clone().into_iter().map(setting).collect(),
+            read_only: self.is_read_only(),
+        }
+    }
+
+    pub(crate) fn from_context(context: &SessionContext) -> Result<Self> {
+        let mut variables = Self::new(&context.user, &context.database, context.process_id);
+        for setting in &context.settings {
+            variables.set(&setting.name, &setting.values)?;
+        }
+        variables.transaction_read_only = Some(context.read_only);
+        Ok(variables)
+    }
+
+    pub(crate) fn is_read_only(&self) -> bool {
+        self.transaction_read_only.unwrap_or(self.default_read_only)
+    }
+
+    /// What the client has set a setting to, as `set` takes it.
+    pub(crate) fn given(&self, name: &str) -> Vec<String> {
+        self.values.get(name).cloned().unwrap_or_default()
     }
 
     pub(crate) fn version() -> String {
@@ -68,7 +121,10 @@ impl Variables {
     pub(crate) fn all(&self) -> BTreeMap<String, String> {
         let known = REPORTED.iter().chain(&FIXED).chain(&DEFAULTS);
         let known = known.map(|(name, value)| (name.to_ascii_lowercase(), value.to_string()));
-        known.chain(self.values.clone()).collect()
+        let given = self.values.iter().map(|(name, values)| (name.clone(), values.join(", ")));
+        let modes = [(DEFAULT_READ_ONLY, self.default_read_only), (READ_ONLY, self.is_read_only())];
+        let modes = modes.map(|(name, on)| (name.into(), if on { "on" } else { "off" }.into()));
+        known.chain(given).chain(modes).collect()
     }
 
     pub(crate) fn get(&self, name: &str) -> Result<String> {
@@ -98,28 +154,43 @@ impl Variables {
         }
         match name.as_str() {
             "search_path" => self.search_path = values.to_vec(),
-            "statement_timeout" => self.statement_timeout = timeout(&value)?,
+            "statement_timeout" => self.statement_timeout = time_limit(&name, &value)?,
+            IDLE_TIMEOUT => self.idle_timeout = time_limit(&name, &value)?,
+            MAX_STALENESS if values.is_empty() => self.max_staleness = Some(DEFAULT_MAX_STALENESS),
+            MAX_STALENESS => self.max_staleness = time_limit(&name, &value)?,
+            DEFAULT_READ_ONLY => {
+                self.default_read_only = !values.is_empty() && boolean(&name, &value)?
+            }
+            // It comes here only at start-up, when there is no transaction for it to apply to.
+            READ_ONLY => return self.set(DEFAULT_READ_ONLY, values),
             _ => {}
         }
         if values.is_empty() {
             self.values.remove(&name);
         } else {
-            self.values.insert(name, value);
+            self.values.insert(name, values.to_vec());
         }
         Ok(None)
     }
 }
 
+pub(crate) fn boolean(name: &str, text: &str) -> Result<bool> {
+    let value = noetl_types::literal(&Type::Bool, Some(text)).map_err(|_| {
+        Error::invalid(format!("{name}: \"{text}\" is neither on nor off")).with_sqlstate("22023")
+    })?;
+    Ok(value.as_boolean().value(0))
+}
+
 /// Milliseconds, or a number with a unit. 0 is no limit.
-fn timeout(text: &str) -> Result<Option<Duration>> {
+fn time_limit(name: &str, text: &str) -> Result<Option<Duration>> {
     let duration = match text.parse() {
         Ok(milliseconds) => Duration::from_millis(milliseconds),
         Err(_) if text.is_empty() => Duration::ZERO,
         Err(_) => humantime::parse_duration(text).map_err(|_| {
-            let message =
-                format!("statement_timeout: \"{text}\" is not a time such as 500ms or 2s");
+            let message = format!("{name}: \"{text}\" is not a time such as 500ms or 2s");
             Error::invalid(message).with_sqlstate("22023")
         })?,
     };
-    Ok((!duration.is_zero()).then_some(duration))
+    // PostgreSQL's own limit, which also keeps a deadline from overflowing.
+    Ok((!duration.is_zero()).then_some(duration.min(Duration::from_millis(i32::MAX as u64))))
 }

@@ -196,9 +196,12 @@ impl Leader {
             self.leases.lock().current().running.values().map(|(task, _)| task.clone()).collect();
         let (garbage, runs) = {
             let state = self.state();
-            let pin = self.liveness.oldest_pin(&state);
-            let garbage = state.garbage(listed, pin, &tasks);
-            let runs = state.forgettable(pin, &garbage);
+            let (pin, pinned_runs) = self.liveness.pins(&state);
+            let mut garbage = state.garbage(listed, pin, &tasks);
+            garbage.retain(|run| !pinned_runs.contains(run));
+            let mut runs = state.forgettable(pin, &garbage);
+            // The next leader keeps a run by its record, until it has heard from the workers.
+            runs.retain(|run| !pinned_runs.contains(run));
             (garbage, runs)
         };
         if !runs.is_empty() {

@@ -1,12 +1,16 @@
 //! Which workers are alive. Silence is counted in the leader's own ticks, so that a leader that was
 //! itself stalled gives nobody up.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::future::join_all;
 use noetl_core::{Error, Result};
 use noetl_net::{Channel, MAX_MESSAGE_BYTES, Security};
-use noetl_proto::{HeartbeatRequest, WorkerInfo, worker_client::WorkerClient};
+use noetl_proto::{HeartbeatRequest, RunId, WorkerInfo, worker_client::WorkerClient};
 use parking_lot::Mutex;
 use tokio::{
     sync::watch,
@@ -111,14 +115,19 @@ impl Liveness {
         entry.unanswered_probes >= UNANSWERED_PROBES
     }
 
-    /// The oldest view that any worker may still read.
-    pub(super) fn oldest_pin(&self, state: &State) -> u64 {
+    /// What workers may still read: every view from a revision on, and some runs of older ones.
+    pub(super) fn pins(&self, state: &State) -> (u64, HashSet<RunId>) {
         let known = self.workers.lock();
-        let pins = state.workers.iter().map(|(id, worker)| {
+        let (mut oldest, mut runs) = (None::<u64>, HashSet::new());
+        for (id, worker) in &state.workers {
             let heartbeat = known.get(id).and_then(|entry| entry.heartbeat.as_ref());
-            heartbeat.map_or(0, |beat| beat.pinned_revision).max(worker.joined_revision)
-        });
-        pins.min().unwrap_or(state.revision)
+            // Until it is heard from in this term, it may read anything since it joined.
+            let pinned =
+                heartbeat.map_or(0, |beat| beat.pinned_revision).max(worker.joined_revision);
+            oldest = Some(oldest.map_or(pinned, |oldest| oldest.min(pinned)));
+            runs.extend(heartbeat.into_iter().flat_map(|beat| &beat.pinned_runs));
+        }
+        (oldest.unwrap_or(state.revision), runs)
     }
 
     /// Counts a tick, and returns the workers that have been silent too long.

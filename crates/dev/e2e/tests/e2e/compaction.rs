@@ -12,7 +12,7 @@ const RUNS: &str = ".noetl/objects/state";
 /// Where `Noetl::cluster` keeps its compactor.
 const COMPACTOR: usize = 1;
 
-fn runs(noetl: &Noetl) -> BTreeSet<PathBuf> {
+pub(crate) fn runs(noetl: &Noetl) -> BTreeSet<PathBuf> {
     let entries = fs::read_dir(noetl.dir().join(RUNS)).into_iter().flatten().flatten();
     entries
         .map(|entry| entry.path())

@@ -15,6 +15,7 @@ mod results;
 mod runs;
 mod security;
 mod serving;
+mod sessions;
 mod stored;
 mod telemetry;
 mod views;

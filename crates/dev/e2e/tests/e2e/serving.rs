@@ -45,7 +45,7 @@ impl Sql {
 
     /// Runs each line. After `=>` come its rows, or after `!>` a SQLSTATE and part of its error.
     #[track_caller]
-    fn script(&mut self, script: &str) {
+    pub(crate) fn script(&mut self, script: &str) {
         let mut wrong = Vec::new();
         for line in script.lines().map(str::trim).filter(|line| !line.is_empty()) {
             let (sql, rows) = line.split_once(" => ").unwrap_or((line, ""));
@@ -78,7 +78,7 @@ pub(crate) fn psql(url: &str, arguments: &[&str]) -> String {
 }
 
 /// Adds a worker to a cluster, and answers with its URL.
-fn add_worker(noetl: &Noetl, server: &mut Server) -> String {
+pub(crate) fn add_worker(noetl: &Noetl, server: &mut Server) -> String {
     let ports = [free_port(), free_port(), free_port()];
     let [grpc, http, pg] = ports.map(|port| format!("127.0.0.1:{port}"));
     let listen = ["--listen", &grpc, "--http-listen", &http, "--pg-listen", &pg];

@@ -1,10 +1,13 @@
 //! One session's message loop, with the simple protocol and COPY.
 
-use noetl_core::Result;
+use std::pin::pin;
+
+use noetl_core::{Error, Result};
 use pgwire::messages::{
     copy::CopyInResponse,
     response::{CommandComplete, EmptyQueryResponse, ReadyForQuery, TransactionStatus},
 };
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -44,7 +47,7 @@ impl Connection {
         // After an error in the extended protocol, everything up to the next Sync is skipped.
         let mut skipping = false;
         loop {
-            let (kind, body) = self.wire.read().await?;
+            let (kind, body) = self.next_message().await?;
             if self.session.cancel.is_cancelled() {
                 self.session.cancel = CancellationToken::new();
                 self.registration.listen(self.session.cancel.clone());
@@ -81,7 +84,24 @@ impl Connection {
         }
     }
 
+    async fn next_message(&mut self) -> Result<(u8, Body)> {
+        let limit = self.session.variables.idle_timeout;
+        let Some(limit) =
+            limit.filter(|_| self.session.in_transaction() || self.prepared.has_portals())
+        else {
+            return self.wire.read().await;
+        };
+        self.wire.flush().await?;
+        if let Ok(message) = timeout(limit, self.wire.read()).await {
+            return message;
+        }
+        self.prepared.close_portals();
+        let error = Error::exhausted("terminating connection due to idle-in-transaction timeout");
+        Err(self.wire.fatal(error.with_sqlstate("25P03")).await)
+    }
+
     fn ready(&mut self) -> Result<()> {
+        self.session.end_request();
         let mut status = TransactionStatus::Transaction;
         if !self.session.in_transaction() {
             self.prepared.close_portals();
@@ -124,7 +144,10 @@ impl Connection {
             }
             _ => {}
         }
-        let mut outcome = self.session.execute(statement, parameters).await;
+        let mut outcome = self.execute_statement(statement, parameters).await;
+        for warning in self.session.warnings.drain(..) {
+            self.wire.warning(&warning)?;
+        }
         for notice in self.session.notices.drain(..) {
             self.wire.notice(&notice)?;
         }
@@ -143,6 +166,21 @@ impl Connection {
         }
     }
 
+    /// A client that goes away cancels the statement, which then ends as it would for a cancel request.
+    async fn execute_statement(
+        &mut self,
+        statement: &Statement,
+        parameters: &[Parameter],
+    ) -> Result<Outcome> {
+        let mut running = pin!(self.session.execute(statement, parameters));
+        tokio::select! {
+            biased;
+            outcome = &mut running => return outcome,
+            _ = self.wire.disconnected(Instant::now()) => self.registration.cancel(),
+        }
+        running.await
+    }
+
     async fn copy_in(&mut self, mut copy: CopyIn) -> Result<Outcome> {
         self.wire.send(CopyInResponse::new(0, copy.width() as i16, vec![0; copy.width()]))?;
         loop {
@@ -151,7 +189,7 @@ impl Connection {
                 (b'c', _) => return self.session.finish_copy(copy).await,
                 (b'f', mut reason) => {
                     let message = format!("COPY from stdin failed: {}", reason.string()?);
-                    return Err(noetl_core::Error::cancelled(message));
+                    return Err(Error::cancelled(message));
                 }
                 (b'H' | b'S', _) => {}
                 _ => return Err(violation("a message other than data during COPY")),

@@ -67,6 +67,10 @@ struct Portal {
 }
 
 impl Prepared {
+    pub(super) fn has_portals(&self) -> bool {
+        !self.portals.is_empty()
+    }
+
     pub(super) fn close_portals(&mut self) {
         self.portals.clear();
     }

@@ -119,6 +119,10 @@ impl Registration {
     fn listen(&self, token: CancellationToken) {
         self.sessions.open.lock().insert(self.process_id, (self.secret, token));
     }
+
+    fn cancel(&self) {
+        self.sessions.cancel(self.process_id, self.secret);
+    }
 }
 
 impl Drop for Registration {

@@ -6,6 +6,7 @@ use pgwire::messages::{
     copy::{CopyDone, CopyOutResponse},
     data::{FieldDescription, NoData, RowDescription},
 };
+use tokio::time::Instant;
 
 use super::wire::{Wire, violation};
 use crate::{
@@ -114,10 +115,14 @@ impl Wire {
         kind: u8,
         mut write: impl FnMut(&[ColumnWriter], usize, &mut Vec<u8>),
     ) -> Result<usize> {
-        let mut sent = 0;
-        while sent < most
-            && let Some(batch) = rows.next(most - sent).await?
-        {
+        let (mut sent, start) = (0, Instant::now());
+        while sent < most {
+            let batch = tokio::select! {
+                biased;
+                batch = rows.next(most - sent) => batch?,
+                error = self.disconnected(start) => return Err(error),
+            };
+            let Some(batch) = batch else { break };
             let writers = batch.writers()?;
             for row in 0..batch.rows {
                 self.send_with(kind, |out| write(&writers, row, out));

@@ -154,12 +154,13 @@ fn variables(settings: &[(String, String)], process_id: i32) -> Result<Variables
         options.filter_map(|o| o.trim_start_matches("--").trim_start_matches("-c").split_once('='));
     let direct = settings.iter().map(|(name, value)| (name.as_str(), value.as_str()));
     for (name, value) in direct.chain(options) {
-        let values: Vec<String> = match name {
+        let name = name.replace('-', "_");
+        let values: Vec<String> = match name.as_str() {
             "user" | "database" | "options" => continue,
             "search_path" => value.split(',').map(|s| s.trim().trim_matches('"').into()).collect(),
             _ => vec![value.into()],
         };
-        variables.set(name, &values)?;
+        variables.set(&name, &values)?;
     }
     Ok(variables)
 }

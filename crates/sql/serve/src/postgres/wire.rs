@@ -11,7 +11,10 @@ use pgwire::messages::{
     Message,
     response::{ErrorResponse, NoticeResponse},
 };
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    time::Instant,
+};
 
 use crate::sql;
 
@@ -19,6 +22,8 @@ use crate::sql;
 const MAX_STARTUP_BYTES: usize = 10_000;
 const BUFFER_BYTES: usize = 64 * 1024;
 const MAX_REPORT_CHARS: usize = 4000;
+/// A statement runs at least this long, for a client that sends it and closes without waiting.
+const DISCONNECT_GRACE: Duration = Duration::from_secs(1);
 
 pub(super) trait Socket: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Socket for T {}
@@ -80,6 +85,19 @@ impl Wire {
         Ok(())
     }
 
+    /// Resolves if the client goes away under a statement. What it sends meanwhile is kept for later.
+    pub(super) async fn disconnected(&mut self, statement_start: Instant) -> Error {
+        tokio::time::sleep_until(statement_start + DISCONNECT_GRACE).await;
+        while self.input.len() < BUFFER_BYTES {
+            self.input.reserve(4096);
+            if !matches!(self.socket.read_buf(&mut self.input).await, Ok(1..)) {
+                self.close();
+                return Error::unavailable("the client closed the connection");
+            }
+        }
+        std::future::pending().await
+    }
+
     pub(super) fn send(&mut self, message: impl Message) -> Result<()> {
         self.scratch.clear();
         message.encode(&mut self.scratch).map_err(Error::exhausted)?;
@@ -103,6 +121,10 @@ impl Wire {
 
     pub(super) fn notice(&mut self, message: &str) -> Result<()> {
         self.send(NoticeResponse::new(report("NOTICE", "00000", message)))
+    }
+
+    pub(super) fn warning(&mut self, message: &str) -> Result<()> {
+        self.send(NoticeResponse::new(report("WARNING", "01000", message)))
     }
 
     /// Ends the connection, and tells the client why if it still listens.

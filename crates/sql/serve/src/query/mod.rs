@@ -3,6 +3,7 @@
 //! Only queries reach DataFusion, and it is given only the tables that they name. It has no file
 //! format, table factory or temporary directory, so SQL can reach no file.
 
+mod execution;
 mod lookup;
 mod parameters;
 mod provider;
@@ -18,16 +19,18 @@ use datafusion::{
     common::{DataFusionError, TableReference},
     execution::SessionState,
     logical_expr::LogicalPlan,
-    physical_plan::{self, display::DisplayableExecutionPlan},
+    physical_plan::display::DisplayableExecutionPlan,
     sql::{
         parser::Statement as PlannerStatement,
         resolve::resolve_table_references,
         sqlparser::ast::{self, Expr, Query, SelectItem, SetExpr},
     },
 };
-use futures::{StreamExt, TryStreamExt};
+use execution::{Execution, offload};
+use futures::TryStreamExt;
 pub(crate) use lookup::lookup;
-use noetl_core::{Error, ErrorKind, Result};
+use noetl_core::{Error, ErrorKind, Result, table_id};
+use noetl_tables::RelationReader;
 use noetl_types::Type;
 pub(crate) use parameters::{Evident, suggest};
 pub(crate) use provider::{Part, StoredTable};
@@ -53,6 +56,7 @@ pub(crate) fn configure(state: &mut SessionState, parallelism: usize) {
     let options = state.config_mut().options_mut();
     options.catalog.default_schema = BARE_NAMES.into();
     options.catalog.information_schema = false;
+    options.sql_parser.enable_subquery_sort_elimination = false;
     options.execution.target_partitions = parallelism;
     // There is nowhere to spill to.
     options.execution.sort_spill_reservation_bytes = 0;
@@ -71,16 +75,40 @@ pub(crate) struct Scope<'a> {
     pub own_tables: Vec<(&'static str, Arc<dyn TableProvider>)>,
 }
 
+/// A query with its parameters and tables. Planning it can take long, so that is offloaded.
+struct Resolved {
+    state: SessionState,
+    statement: PlannerStatement,
+    about_catalog: bool,
+}
+
+impl Resolved {
+    async fn plan(self) -> Result<Planned> {
+        let Self { state, statement, .. } = self;
+        let plan = state.statement_to_plan(statement).await.map_err(error)?;
+        let only_queries = datafusion::prelude::SQLOptions::new()
+            .with_allow_ddl(false)
+            .with_allow_dml(false)
+            .with_allow_statements(false);
+        only_queries.verify_plan(&plan).map_err(|_| unsupported("a write inside a query"))?;
+        Ok(Planned { state, plan })
+    }
+}
+
 struct Planned {
     state: SessionState,
     plan: LogicalPlan,
-    about_catalog: bool,
 }
 
 impl Planned {
     /// The plan with PostgreSQL's meaning, where DataFusion's differs.
     fn corrected(&self) -> Result<LogicalPlan> {
         noetl_plan::correct_plan(self.plan.clone(), &self.state)
+    }
+
+    async fn execution(&self) -> Result<Execution> {
+        let physical = self.state.create_physical_plan(&self.corrected()?).await.map_err(error)?;
+        Execution::new(physical, self.state.task_ctx())
     }
 
     fn outputs(&self) -> Result<Vec<Output>> {
@@ -129,18 +157,22 @@ impl<'a> Scope<'a> {
     pub(crate) fn table(&self, stored: &Arc<Stored>, shown: Vec<usize>) -> Result<StoredTable> {
         let uncommitted = self.uncommitted.as_ref().filter(|own| own.0 == stored.relation.node);
         let uncommitted = uncommitted.map(|own| own.1.clone());
-        StoredTable::new(stored.clone(), self.committed.clone(), uncommitted, shown)
+        let (node, vnode_count) = (stored.relation.node, self.committed.vnode_count);
+        let snapshot = self.server.reads.pin(&self.committed, stored.pipeline, table_id(node, 0));
+        let reader = snapshot.map(|kept| RelationReader::new(kept, &stored.relation, vnode_count));
+        StoredTable::new(stored.clone(), reader.transpose()?, uncommitted, shown)
     }
 
     pub(crate) async fn query(&self, query: Box<Query>, parameters: &[Parameter]) -> Result<Rows> {
         let start = async {
-            let planned = self.plan(query, &|index| Parameter::at(parameters, index)).await?;
-            let physical =
-                planned.state.create_physical_plan(&planned.corrected()?).await.map_err(error)?;
-            let columns = planned.named(&physical.schema())?;
-            let batches = physical_plan::execute_stream(physical, planned.state.task_ctx());
-            let batches = batches.map_err(error)?.map_ok(Batch::from).map_err(error).boxed();
-            Ok(Rows::streamed(columns, batches, Some(self.limit.clone())))
+            let resolved = self.resolve(query, &|index| Parameter::at(parameters, index)).await?;
+            let (columns, execution) = offload(async {
+                let planned = resolved.plan().await?;
+                let execution = planned.execution().await?;
+                Ok((planned.named(&execution.plan.schema())?, execution))
+            })
+            .await?;
+            Ok(Rows::streamed(columns, execution.batches(), Some(self.limit.clone())))
         };
         self.limit.run(start).await
     }
@@ -155,24 +187,28 @@ impl<'a> Scope<'a> {
             return Ok(format!("Key lookup on {}.{}", lookup.stored.schema, lookup.stored.name));
         }
         let explain = async {
-            let planned = self.plan(query, &|index| Parameter::at(parameters, index)).await?;
-            let (plan, state) = (planned.corrected()?, planned.state);
+            let resolved = self.resolve(query, &|index| Parameter::at(parameters, index)).await?;
             if !analyze {
-                return Ok(state.optimize(&plan).map_err(error)?.display_indent().to_string());
+                return offload(async {
+                    let planned = resolved.plan().await?;
+                    let plan = planned.state.optimize(&planned.corrected()?).map_err(error)?;
+                    Ok(plan.display_indent().to_string())
+                })
+                .await;
             }
-            let physical = state.create_physical_plan(&plan).await.map_err(error)?;
-            let batches = physical_plan::execute_stream(physical.clone(), state.task_ctx());
-            batches.map_err(error)?.try_for_each(|_| async { Ok(()) }).await.map_err(error)?;
-            Ok(DisplayableExecutionPlan::with_metrics(physical.as_ref()).indent(false).to_string())
+            let execution = offload(async { resolved.plan().await?.execution().await }).await?;
+            let plan = execution.plan.clone();
+            execution.batches().try_for_each(|_| async { Ok(()) }).await?;
+            Ok(DisplayableExecutionPlan::with_metrics(plan.as_ref()).indent(false).to_string())
         };
         self.limit.run(explain).await
     }
 
-    async fn plan<'p>(
+    async fn resolve<'p>(
         &self,
         mut query: Box<Query>,
         parameters: &(dyn Fn(usize) -> Result<Option<&'p Parameter>> + Sync),
-    ) -> Result<Planned> {
+    ) -> Result<Resolved> {
         if !matches!(
             *query.body,
             SetExpr::Select(_)
@@ -202,13 +238,7 @@ impl<'a> Scope<'a> {
         }
         state.register_catalog_list(Arc::new(tables));
         state.mark_start_execution();
-        let plan = state.statement_to_plan(statement).await.map_err(error)?;
-        let only_queries = datafusion::prelude::SQLOptions::new()
-            .with_allow_ddl(false)
-            .with_allow_dml(false)
-            .with_allow_statements(false);
-        only_queries.verify_plan(&plan).map_err(|_| unsupported("a write inside a query"))?;
-        Ok(Planned { state, plan, about_catalog })
+        Ok(Resolved { state, statement, about_catalog })
     }
 
     /// `None` for a table function.

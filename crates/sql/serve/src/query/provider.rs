@@ -25,9 +25,10 @@ use futures::{
     stream::{self, BoxStream},
 };
 use noetl_core::{Error, MB, Result};
+use noetl_tables::RelationReader;
 
 use super::Batch;
-use crate::{Committed, catalog::Stored, write::Uncommitted};
+use crate::{catalog::Stored, write::Uncommitted};
 
 /// With more keys than this, a scan is as good.
 const MAX_KEYS: usize = 100_000;
@@ -37,7 +38,8 @@ const BYTES_PER_PART: u64 = 4 * MB;
 #[derive(Clone)]
 pub(crate) struct StoredTable {
     stored: Arc<Stored>,
-    committed: Arc<Committed>,
+    /// `None` until its pipeline has committed something.
+    reader: Option<RelationReader>,
     /// For a statement that writes the table.
     uncommitted: Option<Arc<Uncommitted>>,
     /// The stored columns that it shows.
@@ -56,7 +58,7 @@ impl fmt::Debug for StoredTable {
 impl StoredTable {
     pub(crate) fn new(
         stored: Arc<Stored>,
-        committed: Arc<Committed>,
+        reader: Option<RelationReader>,
         uncommitted: Option<Arc<Uncommitted>>,
         shown: Vec<usize>,
     ) -> Result<Self> {
@@ -66,23 +68,19 @@ impl StoredTable {
             key.and_then(|key| key.iter().map(|k| shown.iter().position(|s| s == k)).collect());
         let constraints =
             key.map(|key| Constraints::new_unverified(vec![Constraint::PrimaryKey(key)]));
-        Ok(Self { stored, committed, uncommitted, shown, schema, constraints })
+        Ok(Self { stored, reader, uncommitted, shown, schema, constraints })
     }
 
     /// These stored columns of one part of the rows, or of the rows with these keys. Uncommitted
     /// rows all come with part 0, whatever their keys.
     pub(crate) fn read(&self, columns: &[usize], part: Part) -> BoxStream<'static, Result<Batch>> {
-        let reader = match self.stored.reader(&self.committed) {
-            Ok(reader) => reader,
-            Err(error) => return stream::iter([Err(error)]).boxed(),
-        };
         let width = columns.len();
         let mut wanted = columns.to_vec();
         if self.uncommitted.is_some() {
             wanted.extend(&self.stored.key);
         }
         let first = matches!(part, Part::Keys(_) | Part::Share { index: 0, .. });
-        let stored = match (reader, part) {
+        let stored = match (self.reader.clone(), part) {
             (None, _) => stream::empty().boxed(),
             (Some(reader), Part::Share { index, of }) => reader.scan(&wanted, index, of),
             (Some(reader), Part::Keys(keys)) => {
@@ -183,8 +181,7 @@ impl TableProvider for StoredTable {
         let parts = match self.keys(filters) {
             Some(keys) => vec![Part::Keys(keys)],
             None => {
-                let reader = self.stored.reader(&self.committed).map_err(external)?;
-                let bytes = reader.map_or(0, |reader| reader.estimated_bytes());
+                let bytes = self.reader.as_ref().map_or(0, RelationReader::estimated_bytes);
                 let of = (bytes / BYTES_PER_PART + 1) as usize;
                 let of = of.min(state.config().target_partitions());
                 (0..of).map(|index| Part::Share { index, of }).collect()

@@ -28,8 +28,7 @@ impl Limit {
             tokio::select! {
                 biased;
                 result = AssertUnwindSafe(work).catch_unwind() => {
-                    let bug = |_| Err(Error::internal("the statement hit a bug; see the server's log"));
-                    return result.unwrap_or_else(bug);
+                    return result.unwrap_or_else(|_| Err(panicked()));
                 }
                 () = self.cancel.cancelled() => {}
                 () = tokio::time::sleep_until(self.deadline) => {}
@@ -43,6 +42,10 @@ impl Limit {
         };
         Err(error.with_sqlstate("57014"))
     }
+}
+
+pub(super) fn panicked() -> Error {
+    Error::internal("the statement hit a bug; see the server's log")
 }
 
 /// A column of a result.

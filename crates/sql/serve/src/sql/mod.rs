@@ -13,7 +13,7 @@ use datafusion::sql::sqlparser::ast::{
 use noetl_core::{Error, ErrorKind, Result};
 pub(crate) use noetl_plan::{folded, last_part};
 pub(crate) use parse::{Kind, Statement, parse, parse_expression, parse_name, parse_query};
-pub(crate) use session_command::SessionCommand;
+pub(crate) use session_command::{Modes, SessionCommand};
 
 /// A relation's name, as a statement gives it.
 #[derive(Clone, Debug, PartialEq)]

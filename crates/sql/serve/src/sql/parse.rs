@@ -1,8 +1,10 @@
 //! Cuts SQL text into statements and parses each. A statement keeps its own text, since a view
 //! stores it and a write may be forwarded.
 
+use std::ops::ControlFlow;
+
 use datafusion::sql::sqlparser::{
-    ast::{self, Expr, Query},
+    ast::{self, Expr, Query, visit_relations},
     parser::{Parser, ParserError},
     tokenizer::{Location, Token, TokenWithSpan},
 };
@@ -22,6 +24,31 @@ impl Statement {
 
     pub(crate) fn is_query(&self) -> bool {
         matches!(&self.kind, Kind::Other(tree) if matches!(**tree, ast::Statement::Query(_)))
+    }
+
+    /// Whatever is not known to change nothing counts as a write.
+    pub(crate) fn is_read_only(&self) -> bool {
+        match &self.kind {
+            Kind::SessionCommand(_) | Kind::Flush | Kind::CreateView { explain: true, .. } => true,
+            Kind::Other(tree) => matches!(
+                **tree,
+                ast::Statement::Query(_)
+                    | ast::Statement::Explain { .. }
+                    | ast::Statement::Copy { to: true, .. }
+            ),
+            _ => false,
+        }
+    }
+
+    /// Whether it answers with the rows of some relation, and writes nothing.
+    pub(crate) fn reads_relations(&self) -> bool {
+        let Kind::Other(tree) = &self.kind else { return false };
+        match &**tree {
+            ast::Statement::Query(query) => {
+                visit_relations(query, |_| ControlFlow::Break(())).is_break()
+            }
+            other => matches!(other, ast::Statement::Copy { to: true, .. }),
+        }
     }
 
     pub(crate) fn may_return_rows(&self) -> bool {

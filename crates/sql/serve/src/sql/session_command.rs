@@ -18,6 +18,8 @@ pub(crate) enum SessionCommand {
     Show(String),
     Begin(Modes),
     SetTransaction(Modes),
+    /// The modes of later transactions.
+    SetCharacteristics(Modes),
     Commit,
     Rollback,
     Savepoint(String),
@@ -26,13 +28,14 @@ pub(crate) enum SessionCommand {
     /// `None` is every prepared statement.
     Deallocate(Option<String>),
     DiscardAll,
-    /// It concerns something that no session here has. The text is its tag.
-    Idle(&'static str),
+    /// It discards something that no session here has, such as a cursor. The text is its tag.
+    NoOp(&'static str),
 }
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Modes {
-    pub read_only: bool,
+    /// `None` if it says neither `READ ONLY` nor `READ WRITE`.
+    pub read_only: Option<bool>,
     /// Asks for more than read committed.
     pub isolated: bool,
 }
@@ -63,13 +66,18 @@ impl SessionCommand {
         let texts = words(tokens);
         let words: Vec<&str> = texts.iter().map(String::as_str).collect();
         let modes = || Modes {
-            read_only: words.windows(2).any(|pair| pair == ["read", "only"]),
+            read_only: words.windows(2).rev().find_map(|pair| match pair {
+                ["read", mode @ ("only" | "write")] => Some(*mode == "only"),
+                _ => None,
+            }),
             isolated: words.contains(&"serializable") || words.contains(&"repeatable"),
         };
         Ok(Some(match words[..] {
             ["begin", ..] | ["start", "transaction", ..] => Self::Begin(modes()),
-            ["set", "transaction", ..] => Self::SetTransaction(modes()),
-            ["set", "session", "characteristics", ..] => Self::Idle("SET"),
+            ["set", "transaction", ..] | ["set", "session" | "local", "transaction", ..] => {
+                Self::SetTransaction(modes())
+            }
+            ["set", "session", "characteristics", ..] => Self::SetCharacteristics(modes()),
             ["commit" | "end"] | ["commit" | "end", "work" | "transaction"] => Self::Commit,
             ["rollback" | "abort"] | ["rollback" | "abort", "work" | "transaction"] => {
                 Self::Rollback
@@ -82,9 +90,9 @@ impl SessionCommand {
                 Self::Deallocate(Some(name.into()))
             }
             ["discard", "all"] => Self::DiscardAll,
-            ["discard", _] => Self::Idle("DISCARD"),
-            ["unlisten", _] => Self::Idle("UNLISTEN"),
-            ["close", "all"] => Self::Idle("CLOSE CURSOR ALL"),
+            ["discard", _] => Self::NoOp("DISCARD"),
+            ["unlisten", _] => Self::NoOp("UNLISTEN"),
+            ["close", "all"] => Self::NoOp("CLOSE CURSOR ALL"),
             ["reset", "all"] => Self::Reset(None),
             ["reset", _, ..] => Self::Reset(Some(setting(&words[1..]))),
             ["show", _, ..] => Self::Show(setting(&words[1..])),

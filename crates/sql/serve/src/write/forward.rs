@@ -2,28 +2,32 @@
 
 use std::{collections::HashMap, time::Duration};
 
+use futures::{StreamExt, stream};
 use noetl_core::{Error, Result};
 use noetl_net::{Channel, MAX_MESSAGE_BYTES, Security};
-use noetl_proto::{ExecuteRequest, execute_response::Part, sql_client::SqlClient};
+use noetl_proto::{
+    ExecuteRequest, ForwardRequest, execute_response::Part, forwarding_client::ForwardingClient,
+};
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use super::Write;
 use crate::{
     query::{Output, Rows},
     session::{Outcome, Session},
-    sql::{Parameter, quoted},
+    sql::Parameter,
 };
 
 const MAX_PEERS: usize = 64;
 /// An owner that leaves in good order may answer just after it has left.
-const LAST_WORD: Duration = Duration::from_millis(200);
+const LEAVE_GRACE: Duration = Duration::from_millis(200);
 
 /// Connections to other workers, by address.
 #[derive(Default)]
 pub(crate) struct Peers(Mutex<HashMap<String, Channel>>);
 
 impl Peers {
-    fn client(&self, security: &Security, address: &str) -> Result<SqlClient<Channel>> {
+    fn client(&self, security: &Security, address: &str) -> Result<ForwardingClient<Channel>> {
         let mut channels = self.0.lock();
         if !channels.contains_key(address) {
             if channels.len() == MAX_PEERS {
@@ -31,7 +35,8 @@ impl Peers {
             }
             channels.insert(address.to_owned(), security.channel(address)?);
         }
-        Ok(SqlClient::new(channels[address].clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        Ok(ForwardingClient::new(channels[address].clone())
+            .max_decoding_message_size(MAX_MESSAGE_BYTES))
     }
 }
 
@@ -42,23 +47,27 @@ pub(super) async fn forward(
     write: Write<'_>,
     parameters: &[Parameter],
 ) -> Result<Outcome> {
-    let request = request(session, text, write, parameters)?;
-    if request.sql.len() + request.copy_data.len() >= MAX_MESSAGE_BYTES {
+    let statement = statement(text, write, parameters)?;
+    if statement.sql.len() + statement.copy_data.len() >= MAX_MESSAGE_BYTES {
         return Err(Error::exhausted(format!(
             "a write of more than {} MB cannot be passed to the table's owner, {owner}: \
              connect to that worker, or split it",
             MAX_MESSAGE_BYTES >> 20
         )));
     }
+    let request = ForwardRequest {
+        statement: Some(statement),
+        session: Some(session.variables.to_context()),
+    };
     let server = &session.server;
     let client = server.peers.client(server.engine.security(), owner)?;
     // A frozen owner keeps its connection open, long after meta has moved its tables elsewhere.
     let given_up = async {
         server.engine.until_gone(owner).await;
-        tokio::time::sleep(LAST_WORD).await;
+        tokio::time::sleep(LEAVE_GRACE).await;
     };
     let outcome = tokio::select! {
-        outcome = ask(client, owner, request) => outcome?,
+        outcome = call(client, owner, request, session.cancel.child_token()) => outcome?,
         () = given_up => return Err(unknown(owner, "it has left the cluster")),
     };
     let shown = server.reach_latest().await;
@@ -70,13 +79,18 @@ pub(super) async fn forward(
     Ok(outcome)
 }
 
-async fn ask(
-    mut client: SqlClient<Channel>,
+/// Only the owner knows whether a cancel request came in time, so its answer is still awaited.
+async fn call(
+    mut client: ForwardingClient<Channel>,
     owner: &str,
-    request: ExecuteRequest,
+    request: ForwardRequest,
+    cancel: CancellationToken,
 ) -> Result<Outcome> {
     let failed = |status| failure(owner, &status).unwrap_or_else(|| status.into());
-    let mut responses = client.execute(request).await.map_err(failed)?.into_inner();
+    let _end_requests = cancel.clone().drop_guard();
+    let until_cancelled = stream::pending().take_until(cancel.cancelled_owned());
+    let requests = stream::iter([request]).chain(until_cancelled);
+    let mut responses = client.forward(requests).await.map_err(failed)?.into_inner();
 
     let (mut columns, mut batches, mut tag) = (None, Vec::new(), String::new());
     while let Some(response) = responses.message().await.map_err(failed)? {
@@ -98,27 +112,13 @@ async fn ask(
     })
 }
 
-fn request(
-    session: &Session,
-    text: &str,
-    write: Write<'_>,
-    parameters: &[Parameter],
-) -> Result<ExecuteRequest> {
-    let variables = &session.variables;
-    let mut sql = String::new();
-    if !variables.search_path.is_empty() {
-        let path: Vec<_> = variables.search_path.iter().map(|schema| quoted(schema)).collect();
-        sql += &format!("SET search_path = {};", path.join(", "));
-    }
-    if let Some(timeout) = variables.statement_timeout {
-        sql += &format!("SET statement_timeout = {};", timeout.as_millis());
-    }
+fn statement(text: &str, write: Write<'_>, parameters: &[Parameter]) -> Result<ExecuteRequest> {
     let parameters = parameters.iter().map(|parameter| noetl_proto::Parameter {
         r#type: parameter.sql_type.as_ref().map(ToString::to_string).unwrap_or_default(),
         text: parameter.text.clone(),
     });
     Ok(ExecuteRequest {
-        sql: sql + text,
+        sql: text.to_owned(),
         parameters: parameters.collect(),
         arrow: true,
         forwarded: true,
@@ -135,6 +135,11 @@ fn failure(owner: &str, status: &tonic::Status) -> Option<Error> {
     let error = Error::from(status.clone());
     if error.sqlstate().is_some() {
         return None;
+    }
+    if status.code() == tonic::Code::Unimplemented {
+        return Some(Error::unavailable(format!(
+            "the table's owner, {owner}, runs an older release; nothing was written"
+        )));
     }
     let causes = std::iter::successors(std::error::Error::source(status), |cause| cause.source());
     let refused = (causes.filter_map(|cause| cause.downcast_ref::<std::io::Error>()))
