@@ -9,15 +9,15 @@ use noetl_proto::{
 };
 use tonic::Streaming;
 
-use crate::{Client, Pace};
+use crate::{CallKind, Client};
 
 macro_rules! calls {
     ($($service:ident {
-        $($visibility:vis $pace:ident $name:ident $(= $rpc:ident)? ($request:ty) -> $response:ty;)*
+        $($visibility:vis $kind:ident $name:ident $(= $rpc:ident)? ($request:ty) -> $response:ty;)*
     })*) => {
         impl Client {$($(
             $visibility async fn $name(&self, request: $request) -> Result<$response> {
-                self.call(Pace::$pace, request, |channel, request| {
+                self.call(CallKind::$kind, request, |channel, request| {
                     let mut client =
                         $service::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
                     Box::pin(async move { calls!(@send client request $($rpc)? $name).await })
@@ -38,10 +38,10 @@ calls! {
     ClusterClient {
         pub Quick register(RegisterRequest) -> RegisterResponse;
         pub Quick heartbeat(HeartbeatRequest) -> HeartbeatResponse;
-        pub Waits leave(LeaveRequest) -> LeaveResponse;
+        pub LongPoll leave(LeaveRequest) -> LeaveResponse;
         pub(crate) Quick open_views = watch_view(WatchViewRequest) -> Streaming<View>;
         pub Quick request_barrier(RequestBarrierRequest) -> RequestBarrierResponse;
-        pub Waits flush(FlushRequest) -> FlushResponse;
+        pub LongPoll flush(FlushRequest) -> FlushResponse;
         pub Quick get_revision(GetRevisionRequest) -> FlushResponse;
         pub Quick status(StatusRequest) -> ClusterStatus;
     }
@@ -54,19 +54,19 @@ calls! {
         pub Quick get(ExecutionRequest) -> Execution;
         pub Quick list(ListExecutionsRequest) -> ListExecutionsResponse;
         pub(crate) Quick open_execution = watch(ExecutionRequest) -> Streaming<Execution>;
-        pub Waits pause(ExecutionRequest) -> Execution;
+        pub LongPoll pause(ExecutionRequest) -> Execution;
         pub Quick resume(ExecutionRequest) -> Execution;
         pub Quick cancel(ExecutionRequest) -> Execution;
         pub Quick history(HistoryRequest) -> HistoryResponse;
         pub Quick drive(DriveRequest) -> DriveResponse;
     }
     RaftClient {
-        pub(crate) Waits open_export = export(ExportRequest) -> Streaming<RaftMessage>;
+        pub(crate) LongPoll open_export = export(ExportRequest) -> Streaming<RaftMessage>;
     }
     CompactionClient {
-        pub Waits lease_task(LeaseTaskRequest) -> LeaseTaskResponse;
+        pub LongPoll lease_task(LeaseTaskRequest) -> LeaseTaskResponse;
         pub Quick renew_task(RenewTaskRequest) -> RenewTaskResponse;
-        pub Waits finish_task(FinishTaskRequest) -> FinishTaskResponse;
+        pub LongPoll finish_task(FinishTaskRequest) -> FinishTaskResponse;
         pub Quick find_garbage(FindGarbageRequest) -> FindGarbageResponse;
     }
 }

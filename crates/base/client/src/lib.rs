@@ -17,8 +17,8 @@ use tonic::{Code, Request, Response, Status};
 
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(20);
 /// A member that takes longer over a short call may be frozen, so the others are asked.
-const FIRST_ATTEMPT_LIMIT: Duration = Duration::from_secs(1);
-const MAX_PAUSE: Duration = Duration::from_millis(100);
+const FIRST_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_millis(100);
 /// Given addresses and learned ones together.
 const MAX_MEMBERS: usize = 16;
 
@@ -38,9 +38,9 @@ struct Connections {
 
 /// Whether an answer can be slow in coming from a healthy leader.
 #[derive(Clone, Copy, PartialEq)]
-enum Pace {
+enum CallKind {
     Quick,
-    Waits,
+    LongPoll,
 }
 
 type Attempt<T> = BoxFuture<'static, Result<Response<T>, Status>>;
@@ -65,18 +65,18 @@ impl Client {
 
     async fn call<M: Clone, T>(
         &self,
-        pace: Pace,
+        kind: CallKind,
         message: M,
         send: fn(Channel, Request<M>) -> Attempt<T>,
     ) -> Result<T> {
         let id = rand::random::<u64>().max(1);
-        let mut search = Search::new(self);
+        let mut search = LeaderSearch::new(self);
         loop {
             let address = search.next().await?;
             let mut request = Request::new(message.clone());
             request.metadata_mut().insert(REQUEST_METADATA, id.into());
             let attempt = send(self.channel(&address)?, request);
-            let limit = search.attempt_limit(pace);
+            let limit = search.attempt_timeout(kind);
             let status = tokio::select! {
                 answer = timeout(limit, attempt) => match answer {
                     Ok(Ok(response)) => {
@@ -86,7 +86,7 @@ impl Client {
                     Ok(Err(status)) => status,
                     Err(_) => Status::deadline_exceeded("no answer"),
                 },
-                leader = self.replacement_of(&address) => {
+                leader = self.leader_other_than(&address) => {
                     search.queue.push_front(leader);
                     continue;
                 }
@@ -119,7 +119,7 @@ impl Client {
     }
 
     /// Resolves when some other call finds that another member leads.
-    async fn replacement_of(&self, address: &str) -> String {
+    async fn leader_other_than(&self, address: &str) -> String {
         let mut leader = self.connections.leader.subscribe();
         while leader.changed().await.is_ok() {
             let now = leader.borrow_and_update().clone();
@@ -132,7 +132,7 @@ impl Client {
 }
 
 /// One call's way through the members, in rounds.
-struct Search<'a> {
+struct LeaderSearch<'a> {
     client: &'a Client,
     queue: VecDeque<String>,
     /// The members that have failed in this round.
@@ -143,7 +143,7 @@ struct Search<'a> {
     cause: Option<Error>,
 }
 
-impl<'a> Search<'a> {
+impl<'a> LeaderSearch<'a> {
     fn new(client: &'a Client) -> Self {
         let queue = VecDeque::from([client.connections.leader.borrow().clone()]);
         Self { client, queue, tried: Vec::new(), rounds: 0, failing_since: None, cause: None }
@@ -167,21 +167,21 @@ impl<'a> Search<'a> {
                     self.rounds += 1;
                     // A member that has just failed to answer goes last.
                     self.queue.extend(self.tried.drain(..).rev());
-                    sleep(MAX_PAUSE.min(Duration::from_millis(10) * self.rounds)).await;
+                    sleep(MAX_BACKOFF.min(Duration::from_millis(10) * self.rounds)).await;
                 }
             }
         }
     }
 
-    fn attempt_limit(&self, pace: Pace) -> Duration {
-        match pace {
-            Pace::Waits => Duration::MAX,
-            Pace::Quick if self.client.connections.members.lock().len() == 1 => {
+    fn attempt_timeout(&self, kind: CallKind) -> Duration {
+        match kind {
+            CallKind::LongPoll => Duration::MAX,
+            CallKind::Quick if self.client.connections.members.lock().len() == 1 => {
                 self.client.patience
             }
-            Pace::Quick => {
+            CallKind::Quick => {
                 let waited = self.failing_since.map_or(Duration::ZERO, |since| since.elapsed());
-                FIRST_ATTEMPT_LIMIT.max(waited / 3)
+                FIRST_ATTEMPT_TIMEOUT.max(waited / 3)
             }
         }
     }
@@ -190,13 +190,14 @@ impl<'a> Search<'a> {
     fn failed(&mut self, address: String, status: Status) -> Result<()> {
         let hint = status.metadata().get(LEADER_METADATA).and_then(|at| at.to_str().ok());
         let hint = hint.map(str::to_owned);
-        let silent = status.code() == Code::DeadlineExceeded;
+        let timed_out = status.code() == Code::DeadlineExceeded;
         let error = Error::from(status);
         if !error.is_transient() {
             return Err(error);
         }
         if self.failing_since.is_none() {
-            let waited = if silent { self.attempt_limit(Pace::Quick) } else { Duration::ZERO };
+            let waited =
+                if timed_out { self.attempt_timeout(CallKind::Quick) } else { Duration::ZERO };
             self.failing_since = Some(Instant::now() - waited);
         }
         // A member that says why it cannot serve tells more than one that is down.

@@ -11,9 +11,9 @@ use tonic::Streaming;
 use crate::Client;
 
 /// Keeps a stream that breaks as soon as it opens from spinning.
-const REOPEN_PAUSE: Duration = Duration::from_millis(10);
+const REOPEN_DELAY: Duration = Duration::from_millis(10);
 
-type Open<M, T> = for<'a> fn(&'a Client, M) -> BoxFuture<'a, Result<Streaming<T>>>;
+type OpenStream<M, T> = for<'a> fn(&'a Client, M) -> BoxFuture<'a, Result<Streaming<T>>>;
 
 impl Client {
     /// The committed view, now and after each change. It ends only after an error, when no leader
@@ -31,7 +31,7 @@ impl Client {
         &self,
         request: ExecutionRequest,
     ) -> Result<BoxStream<'static, Result<Execution>>> {
-        let open: Open<_, _> = |client, request| Box::pin(client.open_execution(request));
+        let open: OpenStream<_, _> = |client, request| Box::pin(client.open_execution(request));
         self.follow(request, open, |execution: &Execution| execution.status().is_final()).await
     }
 
@@ -48,7 +48,7 @@ impl Client {
     async fn follow<M: Copy + Send + 'static, T: Send + 'static>(
         &self,
         request: M,
-        open: Open<M, T>,
+        open: OpenStream<M, T>,
         is_last: fn(&T) -> bool,
     ) -> Result<BoxStream<'static, Result<T>>> {
         let client = self.clone();
@@ -70,7 +70,7 @@ impl Client {
                     }
                     Err(error) if !error.is_transient() => Err(error)?,
                     _ => {
-                        tokio::time::sleep(REOPEN_PAUSE).await;
+                        tokio::time::sleep(REOPEN_DELAY).await;
                         stream = open(&client, request).await?;
                         leader.mark_unchanged();
                     }

@@ -15,12 +15,12 @@ pub(crate) const NANOS_PER_DAY: i128 = 86_400_000_000_000;
 pub(crate) const DAYS_PER_MONTH: i128 = 30;
 pub(crate) const UUID_BYTES: usize = 16;
 
-pub(crate) struct Column<'a> {
+pub(crate) struct ColumnView<'a> {
     pub(crate) nulls: Option<&'a NullBuffer>,
-    pub(crate) values: Values<'a>,
+    pub(crate) values: ValueBuffers<'a>,
 }
 
-pub(crate) enum Values<'a> {
+pub(crate) enum ValueBuffers<'a> {
     Bool(&'a BooleanBuffer),
     Int16(&'a [i16]),
     Int32(&'a [i32]),
@@ -33,51 +33,51 @@ pub(crate) enum Values<'a> {
     Uuid(&'a [[u8; UUID_BYTES]]),
     Bytes(&'a [i32], &'a [u8]),
     LargeBytes(&'a [i64], &'a [u8]),
-    List(&'a [i32], Box<Column<'a>>),
+    List(&'a [i32], Box<ColumnView<'a>>),
 }
 
-impl<'a> Column<'a> {
+impl<'a> ColumnView<'a> {
     pub(crate) fn new(array: &'a dyn Array) -> Result<Self> {
         fn of<T: ArrowPrimitiveType>(array: &dyn Array) -> &[T::Native] {
             array.as_primitive::<T>().values()
         }
         let values = match array.data_type() {
-            DataType::Boolean => Values::Bool(array.as_boolean().values()),
-            DataType::Int16 => Values::Int16(of::<Int16Type>(array)),
-            DataType::Int32 => Values::Int32(of::<Int32Type>(array)),
-            DataType::Date32 => Values::Int32(of::<Date32Type>(array)),
-            DataType::Int64 => Values::Int64(of::<Int64Type>(array)),
+            DataType::Boolean => ValueBuffers::Bool(array.as_boolean().values()),
+            DataType::Int16 => ValueBuffers::Int16(of::<Int16Type>(array)),
+            DataType::Int32 => ValueBuffers::Int32(of::<Int32Type>(array)),
+            DataType::Date32 => ValueBuffers::Int32(of::<Date32Type>(array)),
+            DataType::Int64 => ValueBuffers::Int64(of::<Int64Type>(array)),
             DataType::Time64(TimeUnit::Microsecond) => {
-                Values::Int64(of::<Time64MicrosecondType>(array))
+                ValueBuffers::Int64(of::<Time64MicrosecondType>(array))
             }
             DataType::Timestamp(TimeUnit::Microsecond, _) => {
-                Values::Int64(of::<TimestampMicrosecondType>(array))
+                ValueBuffers::Int64(of::<TimestampMicrosecondType>(array))
             }
-            DataType::Decimal128(..) => Values::Int128(of::<Decimal128Type>(array)),
-            DataType::Decimal256(..) => Values::Int256(of::<Decimal256Type>(array)),
-            DataType::Float32 => Values::Float32(of::<Float32Type>(array)),
-            DataType::Float64 => Values::Float64(of::<Float64Type>(array)),
+            DataType::Decimal128(..) => ValueBuffers::Int128(of::<Decimal128Type>(array)),
+            DataType::Decimal256(..) => ValueBuffers::Int256(of::<Decimal256Type>(array)),
+            DataType::Float32 => ValueBuffers::Float32(of::<Float32Type>(array)),
+            DataType::Float64 => ValueBuffers::Float64(of::<Float64Type>(array)),
             DataType::Interval(IntervalUnit::MonthDayNano) => {
-                Values::Interval(of::<IntervalMonthDayNanoType>(array))
+                ValueBuffers::Interval(of::<IntervalMonthDayNanoType>(array))
             }
             DataType::FixedSizeBinary(16) => {
-                Values::Uuid(array.as_fixed_size_binary().value_data().as_chunks().0)
+                ValueBuffers::Uuid(array.as_fixed_size_binary().value_data().as_chunks().0)
             }
             DataType::Utf8 => {
                 let text = array.as_string::<i32>();
-                Values::Bytes(text.value_offsets(), text.value_data())
+                ValueBuffers::Bytes(text.value_offsets(), text.value_data())
             }
             DataType::Binary => {
                 let binary = array.as_binary::<i32>();
-                Values::Bytes(binary.value_offsets(), binary.value_data())
+                ValueBuffers::Bytes(binary.value_offsets(), binary.value_data())
             }
             DataType::LargeUtf8 => {
                 let text = array.as_string::<i64>();
-                Values::LargeBytes(text.value_offsets(), text.value_data())
+                ValueBuffers::LargeBytes(text.value_offsets(), text.value_data())
             }
             DataType::List(_) => {
                 let list = array.as_list::<i32>();
-                Values::List(list.value_offsets(), Box::new(Self::new(list.values())?))
+                ValueBuffers::List(list.value_offsets(), Box::new(Self::new(list.values())?))
             }
             other => return Err(Error::internal(format!("{other} is not a stored type"))),
         };

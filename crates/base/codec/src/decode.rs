@@ -19,7 +19,7 @@ use noetl_core::{Error, Result};
 use noetl_types::Type;
 
 use crate::{
-    Form,
+    Encoding,
     column::{DAYS_PER_MONTH, NANOS_PER_DAY, UUID_BYTES},
     encode::{END, ESCAPE, NULL_FIRST, NULL_LAST, SIGN},
     integer::{body_length, take_masked, take_wide},
@@ -33,7 +33,7 @@ pub(crate) fn damaged() -> Error {
 /// Cuts one value off the front of each row.
 pub(crate) fn column(
     of: &Type,
-    form: Form,
+    encoding: Encoding,
     inverted: bool,
     rows: &mut [&[u8]],
 ) -> Result<ArrayRef> {
@@ -43,7 +43,7 @@ pub(crate) fn column(
         let bits = u64::from_be_bytes(take_fixed(input, mask)?);
         Some(f64::from_bits(if bits & SIGN == 0 { !bits } else { bits ^ SIGN }))
     };
-    Ok(match (of, form) {
+    Ok(match (of, encoding) {
         (Type::Bool, _) => {
             let (values, nulls) = each(rows, |input| Some(int(input)? != 0))?;
             Arc::new(BooleanArray::new(values.into(), nulls))
@@ -60,18 +60,18 @@ pub(crate) fn column(
             primitive::<Decimal128Type>(of, rows, |i| take_wide(i, mask)?.to_i128())?
         }
         (Type::Numeric, _) => primitive::<Decimal256Type>(of, rows, |i| take_wide(i, mask))?,
-        (Type::Float4, Form::Key) => {
+        (Type::Float4, Encoding::Key) => {
             primitive::<Float32Type>(of, rows, |i| Some(float_key(i)? as f32))?
         }
-        (Type::Float8, Form::Key) => primitive::<Float64Type>(of, rows, float_key)?,
-        (Type::Float4, Form::Row) => {
+        (Type::Float8, Encoding::Key) => primitive::<Float64Type>(of, rows, float_key)?,
+        (Type::Float4, Encoding::Row) => {
             primitive::<Float32Type>(of, rows, |i| take_fixed(i, 0).map(f32::from_be_bytes))?
         }
-        (Type::Float8, Form::Row) => {
+        (Type::Float8, Encoding::Row) => {
             primitive::<Float64Type>(of, rows, |i| take_fixed(i, 0).map(f64::from_be_bytes))?
         }
         (Type::Interval, _) => {
-            primitive::<IntervalMonthDayNanoType>(of, rows, |i| take_interval(i, form, mask))?
+            primitive::<IntervalMonthDayNanoType>(of, rows, |i| take_interval(i, encoding, mask))?
         }
         (Type::Uuid, _) => {
             let (values, nulls) = each(rows, |input| take_fixed::<UUID_BYTES>(input, mask))?;
@@ -79,25 +79,25 @@ pub(crate) fn column(
             Arc::new(FixedSizeBinaryArray::try_new(UUID_BYTES as i32, values, nulls)?)
         }
         (Type::Text, _) => {
-            let (offsets, data, nulls) = strings(rows, form, mask)?;
+            let (offsets, data, nulls) = strings(rows, encoding, mask)?;
             Arc::new(StringArray::try_new(offsets, data, nulls).map_err(|_| damaged())?)
         }
         (Type::Jsonb, _) => {
-            let (offsets, data, nulls) = strings(rows, form, mask)?;
+            let (offsets, data, nulls) = strings(rows, encoding, mask)?;
             Arc::new(LargeStringArray::try_new(offsets, data, nulls).map_err(|_| damaged())?)
         }
         (Type::Bytea, _) => {
-            let (offsets, data, nulls) = strings(rows, form, mask)?;
+            let (offsets, data, nulls) = strings(rows, encoding, mask)?;
             Arc::new(BinaryArray::try_new(offsets, data, nulls)?)
         }
         (Type::Array(element), _) => {
             let mut elements = Vec::new();
             let (lengths, nulls) = each(rows, |input| {
                 let before = elements.len();
-                take_list(element, form, mask, input, &mut |bytes| elements.push(bytes))?;
+                take_list(element, encoding, mask, input, &mut |bytes| elements.push(bytes))?;
                 Some(elements.len() - before)
             })?;
-            let values = column(element, form, inverted, &mut elements)?;
+            let values = column(element, encoding, inverted, &mut elements)?;
             let DataType::List(field) = of.arrow() else { return Err(damaged()) };
             Arc::new(ListArray::try_new(field, offsets(lengths, values.len())?, values, nulls)?)
         }
@@ -107,27 +107,27 @@ pub(crate) fn column(
 /// Cuts one value's bytes off the front, without reading it.
 pub(crate) fn take_value<'a>(
     of: &Type,
-    form: Form,
+    encoding: Encoding,
     mask: u8,
     input: &mut &'a [u8],
 ) -> Option<&'a [u8]> {
     let first = *input.first()?;
     let mut rest = *input;
-    let length = match (of, form) {
+    let length = match (of, encoding) {
         _ if is_null(first) => 1,
-        (Type::Float4, Form::Row) => 1 + 4,
+        (Type::Float4, Encoding::Row) => 1 + 4,
         (Type::Float4 | Type::Float8, _) => 1 + 8,
         (Type::Uuid, _) => 1 + UUID_BYTES,
         (Type::Text | Type::Jsonb | Type::Bytea, _) => {
-            take_string(&mut rest, form, mask)?;
+            take_string(&mut rest, encoding, mask)?;
             input.len() - rest.len()
         }
         (Type::Interval, _) => {
-            take_interval(&mut rest, form, mask)?;
+            take_interval(&mut rest, encoding, mask)?;
             input.len() - rest.len()
         }
         (Type::Array(element), _) => {
-            take_list(element, form, mask, &mut rest, &mut |_| {})?;
+            take_list(element, encoding, mask, &mut rest, &mut |_| {})?;
             input.len() - rest.len()
         }
         _ => 1 + body_length(first ^ mask),
@@ -173,14 +173,14 @@ fn primitive<T: ArrowPrimitiveType>(
 
 fn strings<O: OffsetSizeTrait>(
     rows: &mut [&[u8]],
-    form: Form,
+    encoding: Encoding,
     mask: u8,
 ) -> Result<(OffsetBuffer<O>, Buffer, Option<NullBuffer>)> {
-    let (stored, nulls) = each(rows, |input| take_string(input, form, mask))?;
+    let (stored, nulls) = each(rows, |input| take_string(input, encoding, mask))?;
     let mut data = Vec::with_capacity(stored.iter().map(|string| string.len()).sum());
     let unpack = |stored: &[u8]| {
         let start = data.len();
-        if form == Form::Row || (mask == 0 && !stored.contains(&ESCAPE)) {
+        if encoding == Encoding::Row || (mask == 0 && !stored.contains(&ESCAPE)) {
             data.extend_from_slice(stored);
         } else {
             let mut bytes = stored.iter().map(|byte| byte ^ mask);
@@ -201,8 +201,8 @@ fn offsets<O: OffsetSizeTrait>(lengths: Vec<usize>, total: usize) -> Result<Offs
 
 /// A string as it is stored, without its framing.
 #[inline(always)]
-fn take_string<'a>(input: &mut &'a [u8], form: Form, mask: u8) -> Option<&'a [u8]> {
-    if form == Form::Row {
+fn take_string<'a>(input: &mut &'a [u8], encoding: Encoding, mask: u8) -> Option<&'a [u8]> {
+    if encoding == Encoding::Row {
         let length = take_masked(input, 0)?.try_into().ok()?;
         return input.split_off(..length);
     }
@@ -217,8 +217,8 @@ fn take_fixed<const N: usize>(input: &mut &[u8], mask: u8) -> Option<[u8; N]> {
     Some(bytes.map(|byte| byte ^ mask))
 }
 
-fn take_interval(input: &mut &[u8], form: Form, mask: u8) -> Option<IntervalMonthDayNano> {
-    let (months, days, nanos) = if form == Form::Row {
+fn take_interval(input: &mut &[u8], encoding: Encoding, mask: u8) -> Option<IntervalMonthDayNano> {
+    let (months, days, nanos) = if encoding == Encoding::Row {
         let mut part = || take_masked(input, 0).map(i128::from);
         (part()?, part()?, part()?)
     } else {
@@ -236,14 +236,14 @@ fn take_interval(input: &mut &[u8], form: Form, mask: u8) -> Option<IntervalMont
 
 fn take_list<'a>(
     element: &Type,
-    form: Form,
+    encoding: Encoding,
     mask: u8,
     input: &mut &'a [u8],
     visit: &mut dyn FnMut(&'a [u8]),
 ) -> Option<()> {
     input.split_off_first()?;
     while input.first()? ^ mask != END {
-        visit(take_value(element, form, mask, input)?);
+        visit(take_value(element, encoding, mask, input)?);
     }
     input.split_off_first().map(drop)
 }

@@ -5,10 +5,10 @@ use noetl_core::{Error, Result};
 use noetl_types::Type;
 
 use crate::{
-    Form, Rows,
-    column::{Column, Values, canonical_bits, interval_nanos, span},
+    Encoding, Rows,
+    column::{ColumnView, ValueBuffers, canonical_bits, interval_nanos, span},
+    fast_path::{self, FastColumn},
     integer,
-    plain::{self, Plain},
 };
 
 pub(crate) const NULL_FIRST: u8 = 0x00;
@@ -23,13 +23,13 @@ pub(crate) const SIGN: u64 = 1 << 63;
 
 /// A batch of columns, ready to be written row by row.
 pub struct Encoder<'a> {
-    form: Form,
-    columns: Vec<(Column<'a>, SortOptions)>,
+    encoding: Encoding,
+    columns: Vec<(ColumnView<'a>, SortOptions)>,
 }
 
 impl<'a> Encoder<'a> {
     pub(crate) fn new(
-        form: Form,
+        encoding: Encoding,
         types: &[Type],
         orders: &[SortOptions],
         arrays: &'a [ArrayRef],
@@ -39,8 +39,8 @@ impl<'a> Encoder<'a> {
             let found: Vec<_> = arrays.iter().map(|array| array.data_type()).collect();
             return Err(Error::internal(format!("cannot store {found:?} as {types:?}")));
         }
-        let columns = arrays.iter().zip(orders).map(|(a, order)| Ok((Column::new(a)?, *order)));
-        Ok(Self { form, columns: columns.collect::<Result<_>>()? })
+        let columns = arrays.iter().zip(orders).map(|(a, order)| Ok((ColumnView::new(a)?, *order)));
+        Ok(Self { encoding, columns: columns.collect::<Result<_>>()? })
     }
 
     /// Appends one row.
@@ -52,7 +52,7 @@ impl<'a> Encoder<'a> {
                 continue;
             }
             let start = out.len();
-            put_value(column, self.form, row, out);
+            put_value(column, self.encoding, row, out);
             if order.descending {
                 out[start..].iter_mut().for_each(|byte| *byte = !*byte);
             }
@@ -60,9 +60,10 @@ impl<'a> Encoder<'a> {
     }
 
     pub(crate) fn write_all(&self, rows: usize, out: &mut Rows) {
-        let plain = self.columns.iter().map(|(of, order)| Plain::of(of, *order, self.form, rows));
-        if let Some(columns) = plain.collect::<Option<Vec<_>>>() {
-            return plain::write_all(&columns, rows, out);
+        let fast =
+            self.columns.iter().map(|(of, order)| FastColumn::of(of, *order, self.encoding, rows));
+        if let Some(columns) = fast.collect::<Option<Vec<_>>>() {
+            return fast_path::write_all(&columns, rows, out);
         }
         out.clear();
         (0..rows).for_each(|row| out.push_with(|bytes| self.write(row, bytes)));
@@ -80,34 +81,42 @@ pub(crate) fn needs_escapes(bytes: &[u8]) -> bool {
 }
 
 #[inline(always)]
-fn put_value(column: &Column<'_>, form: Form, row: usize, out: &mut Vec<u8>) {
+fn put_value(column: &ColumnView<'_>, encoding: Encoding, row: usize, out: &mut Vec<u8>) {
     match &column.values {
-        Values::Bool(values) => integer::put(values.value(row).into(), out),
-        Values::Int16(values) => integer::put(values[row].into(), out),
-        Values::Int32(values) => integer::put(values[row].into(), out),
-        Values::Int64(values) => integer::put(values[row], out),
-        Values::Int128(values) => match i64::try_from(values[row]) {
+        ValueBuffers::Bool(values) => integer::put(values.value(row).into(), out),
+        ValueBuffers::Int16(values) => integer::put(values[row].into(), out),
+        ValueBuffers::Int32(values) => integer::put(values[row].into(), out),
+        ValueBuffers::Int64(values) => integer::put(values[row], out),
+        ValueBuffers::Int128(values) => match i64::try_from(values[row]) {
             Ok(narrow) => integer::put(narrow, out),
             Err(_) => integer::put_wide(i256::from_i128(values[row]), out),
         },
-        Values::Int256(values) => integer::put_wide(values[row], out),
-        Values::Float32(values) if form == Form::Row => put_fixed(values[row].to_be_bytes(), out),
-        Values::Float64(values) if form == Form::Row => put_fixed(values[row].to_be_bytes(), out),
-        Values::Float32(values) => put_float_key(values[row].into(), out),
-        Values::Float64(values) => put_float_key(values[row], out),
-        Values::Interval(values) if form == Form::Key => {
+        ValueBuffers::Int256(values) => integer::put_wide(values[row], out),
+        ValueBuffers::Float32(values) if encoding == Encoding::Row => {
+            put_fixed(values[row].to_be_bytes(), out)
+        }
+        ValueBuffers::Float64(values) if encoding == Encoding::Row => {
+            put_fixed(values[row].to_be_bytes(), out)
+        }
+        ValueBuffers::Float32(values) => put_float_key(values[row].into(), out),
+        ValueBuffers::Float64(values) => put_float_key(values[row], out),
+        ValueBuffers::Interval(values) if encoding == Encoding::Key => {
             integer::put_wide(i256::from_i128(interval_nanos(values[row])), out);
         }
-        Values::Interval(values) => {
+        ValueBuffers::Interval(values) => {
             let interval = values[row];
             for part in [interval.months.into(), interval.days.into(), interval.nanoseconds] {
                 integer::put(part, out);
             }
         }
-        Values::Uuid(values) => put_fixed(values[row], out),
-        Values::Bytes(offsets, data) => put_bytes(&data[span(offsets, row)], form, out),
-        Values::LargeBytes(offsets, data) => put_bytes(&data[span(offsets, row)], form, out),
-        Values::List(offsets, elements) => put_list(elements, span(offsets, row), form, out),
+        ValueBuffers::Uuid(values) => put_fixed(values[row], out),
+        ValueBuffers::Bytes(offsets, data) => put_bytes(&data[span(offsets, row)], encoding, out),
+        ValueBuffers::LargeBytes(offsets, data) => {
+            put_bytes(&data[span(offsets, row)], encoding, out)
+        }
+        ValueBuffers::List(offsets, elements) => {
+            put_list(elements, span(offsets, row), encoding, out)
+        }
     }
 }
 
@@ -123,8 +132,8 @@ fn put_float_key(value: f64, out: &mut Vec<u8>) {
 }
 
 #[inline(always)]
-fn put_bytes(bytes: &[u8], form: Form, out: &mut Vec<u8>) {
-    if form == Form::Row {
+fn put_bytes(bytes: &[u8], encoding: Encoding, out: &mut Vec<u8>) {
+    if encoding == Encoding::Row {
         integer::put(bytes.len() as i64, out);
         return out.extend_from_slice(bytes);
     }
@@ -139,13 +148,18 @@ fn put_bytes(bytes: &[u8], form: Form, out: &mut Vec<u8>) {
     out.push(END);
 }
 
-fn put_list(elements: &Column<'_>, rows: std::ops::Range<usize>, form: Form, out: &mut Vec<u8>) {
+fn put_list(
+    elements: &ColumnView<'_>,
+    rows: std::ops::Range<usize>,
+    encoding: Encoding,
+    out: &mut Vec<u8>,
+) {
     out.push(PRESENT);
     for row in rows {
         if elements.is_null(row) {
             out.push(NULL_LAST);
         } else {
-            put_value(elements, form, row, out);
+            put_value(elements, encoding, row, out);
         }
     }
     out.push(END);

@@ -4,8 +4,8 @@
 mod column;
 mod decode;
 mod encode;
+mod fast_path;
 pub mod integer;
-mod plain;
 mod rows;
 #[cfg(test)]
 mod tests;
@@ -24,7 +24,7 @@ pub const VNODE_BYTES: usize = size_of::<Vnode>();
 
 /// Whether values are written to be compared, or to be read back exactly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Form {
+enum Encoding {
     Key,
     Row,
 }
@@ -62,7 +62,7 @@ impl KeyCodec {
 
     /// For writing chosen rows straight into a buffer.
     pub fn encoder<'a>(&self, columns: &'a [ArrayRef]) -> Result<Encoder<'a>> {
-        Encoder::new(Form::Key, &self.types, &self.orders, columns)
+        Encoder::new(Encoding::Key, &self.types, &self.orders, columns)
     }
 
     /// Replaces `out`.
@@ -92,7 +92,9 @@ impl KeyCodec {
     /// Advances each slice past what it read.
     pub fn decode(&self, keys: &mut [&[u8]]) -> Result<Vec<ArrayRef>> {
         let columns = self.types.iter().zip(&self.orders);
-        columns.map(|(of, order)| decode::column(of, Form::Key, order.descending, keys)).collect()
+        columns
+            .map(|(of, order)| decode::column(of, Encoding::Key, order.descending, keys))
+            .collect()
     }
 }
 
@@ -109,7 +111,7 @@ impl RowCodec {
 
     /// For writing chosen rows straight into a buffer.
     pub fn encoder<'a>(&self, columns: &'a [ArrayRef]) -> Result<Encoder<'a>> {
-        Encoder::new(Form::Row, &self.types, &vec![ASCENDING; self.types.len()], columns)
+        Encoder::new(Encoding::Row, &self.types, &vec![ASCENDING; self.types.len()], columns)
     }
 
     /// Replaces `out`.
@@ -120,7 +122,7 @@ impl RowCodec {
 
     /// Advances each slice past what it read.
     pub fn decode(&self, rows: &mut [&[u8]]) -> Result<Vec<ArrayRef>> {
-        self.types.iter().map(|of| decode::column(of, Form::Row, false, rows)).collect()
+        self.types.iter().map(|of| decode::column(of, Encoding::Row, false, rows)).collect()
     }
 
     /// Decodes the columns that `wanted` marks and steps over the others. It stops at the last
@@ -134,7 +136,7 @@ impl RowCodec {
         let end = wanted.iter().rposition(|wanted| *wanted).map_or(0, |last| last + 1);
         for (index, of) in self.types[..end].iter().enumerate() {
             if wanted[index] {
-                columns[index] = Some(decode::column(of, Form::Row, false, rows)?);
+                columns[index] = Some(decode::column(of, Encoding::Row, false, rows)?);
             } else {
                 rows.iter_mut().try_for_each(|row| self.take_column(index, row).map(drop))?;
             }
@@ -145,6 +147,6 @@ impl RowCodec {
     /// Cuts one column's bytes off the front of a row. A row is its columns' bytes, end to end.
     #[inline]
     pub fn take_column<'a>(&self, index: usize, row: &mut &'a [u8]) -> Result<&'a [u8]> {
-        decode::take_value(&self.types[index], Form::Row, 0, row).ok_or_else(decode::damaged)
+        decode::take_value(&self.types[index], Encoding::Row, 0, row).ok_or_else(decode::damaged)
     }
 }

@@ -1,13 +1,13 @@
 //! The hash that gives a row its vnode.
 //!
 //! Each value is one 64-bit word. The hash starts at 0, and takes in each column's word with
-//! [`absorb`]. Its high 32 bits, modulo the vnode count, are the vnode.
+//! [`mix`]. Its high 32 bits, modulo the vnode count, are the vnode.
 
 use arrow::{array::ArrayRef, datatypes::i256};
 use noetl_core::{Result, Vnode};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::column::{Column, Values, canonical_bits, interval_nanos, span};
+use crate::column::{ColumnView, ValueBuffers, canonical_bits, interval_nanos, span};
 
 const NULL_WORD: u64 = 0x6E75_6C6C_6E75_6C6C;
 
@@ -20,11 +20,11 @@ pub fn vnodes(
 ) -> Result<()> {
     let mut hashes = vec![0; rows];
     for array in columns {
-        let column = Column::new(array)?;
-        if let (Values::Int64(values), None) = (&column.values, column.nulls) {
-            hashes.iter_mut().zip(*values).for_each(|(h, value)| *h = absorb(*h, *value as u64));
+        let column = ColumnView::new(array)?;
+        if let (ValueBuffers::Int64(values), None) = (&column.values, column.nulls) {
+            hashes.iter_mut().zip(*values).for_each(|(h, value)| *h = mix(*h, *value as u64));
         } else {
-            hashes.iter_mut().enumerate().for_each(|(row, h)| *h = absorb(*h, word(&column, row)));
+            hashes.iter_mut().enumerate().for_each(|(row, h)| *h = mix(*h, word(&column, row)));
         }
     }
     let count = u32::from(vnode_count.max(1));
@@ -40,7 +40,7 @@ pub fn vnodes(
 
 /// One step of SplitMix64, from the state `hash ^ word`.
 #[inline(always)]
-fn absorb(hash: u64, word: u64) -> u64 {
+fn mix(hash: u64, word: u64) -> u64 {
     let mixed = (hash ^ word).wrapping_add(0x9E37_79B9_7F4A_7C15);
     let mixed = (mixed ^ (mixed >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
     let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
@@ -48,24 +48,24 @@ fn absorb(hash: u64, word: u64) -> u64 {
 }
 
 #[inline(always)]
-fn word(column: &Column<'_>, row: usize) -> u64 {
+fn word(column: &ColumnView<'_>, row: usize) -> u64 {
     if column.is_null(row) {
         return NULL_WORD;
     }
     match &column.values {
-        Values::Bool(values) => values.value(row).into(),
-        Values::Int16(values) => values[row] as u64,
-        Values::Int32(values) => values[row] as u64,
-        Values::Int64(values) => values[row] as u64,
-        Values::Int128(values) => wide_word(i256::from_i128(values[row])),
-        Values::Int256(values) => wide_word(values[row]),
-        Values::Float32(values) => canonical_bits(values[row].into()),
-        Values::Float64(values) => canonical_bits(values[row]),
-        Values::Interval(values) => wide_word(i256::from_i128(interval_nanos(values[row]))),
-        Values::Uuid(values) => xxh3_64(&values[row]),
-        Values::Bytes(offsets, data) => xxh3_64(&data[span(offsets, row)]),
-        Values::LargeBytes(offsets, data) => xxh3_64(&data[span(offsets, row)]),
-        Values::List(offsets, elements) => list_word(elements, span(offsets, row)),
+        ValueBuffers::Bool(values) => values.value(row).into(),
+        ValueBuffers::Int16(values) => values[row] as u64,
+        ValueBuffers::Int32(values) => values[row] as u64,
+        ValueBuffers::Int64(values) => values[row] as u64,
+        ValueBuffers::Int128(values) => wide_word(i256::from_i128(values[row])),
+        ValueBuffers::Int256(values) => wide_word(values[row]),
+        ValueBuffers::Float32(values) => canonical_bits(values[row].into()),
+        ValueBuffers::Float64(values) => canonical_bits(values[row]),
+        ValueBuffers::Interval(values) => wide_word(i256::from_i128(interval_nanos(values[row]))),
+        ValueBuffers::Uuid(values) => xxh3_64(&values[row]),
+        ValueBuffers::Bytes(offsets, data) => xxh3_64(&data[span(offsets, row)]),
+        ValueBuffers::LargeBytes(offsets, data) => xxh3_64(&data[span(offsets, row)]),
+        ValueBuffers::List(offsets, elements) => list_word(elements, span(offsets, row)),
     }
 }
 
@@ -76,6 +76,6 @@ fn wide_word(value: i256) -> u64 {
     }
 }
 
-fn list_word(elements: &Column<'_>, rows: std::ops::Range<usize>) -> u64 {
-    rows.fold(0, |hash, row| absorb(hash, word(elements, row)))
+fn list_word(elements: &ColumnView<'_>, rows: std::ops::Range<usize>) -> u64 {
+    rows.fold(0, |hash, row| mix(hash, word(elements, row)))
 }

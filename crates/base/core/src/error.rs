@@ -45,10 +45,10 @@ const CODES: [(ErrorKind, Code); 10] = [
 const SQLSTATE_METADATA: &str = "noetl-sqlstate";
 
 #[derive(Clone, PartialEq, Eq)]
-pub struct Error(Box<Details>);
+pub struct Error(Box<ErrorDetails>);
 
 #[derive(Clone, PartialEq, Eq)]
-struct Details {
+struct ErrorDetails {
     kind: ErrorKind,
     message: String,
     sqlstate: Option<String>,
@@ -65,7 +65,12 @@ macro_rules! constructors {
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self(Box::new(Details { kind, message: message.to_string(), sqlstate: None, step: None }))
+        Self(Box::new(ErrorDetails {
+            kind,
+            message: message.to_string(),
+            sqlstate: None,
+            step: None,
+        }))
     }
 
     constructors!(

@@ -13,10 +13,10 @@ use crate::{Type, calendar, datetime, errors, interval, json, numeric, scalar};
 
 pub struct ColumnBuilder {
     ty: Type,
-    values: Values,
+    values: ArrowBuilder,
 }
 
-enum Values {
+enum ArrowBuilder {
     Bool(BooleanBuilder),
     Int2(Int16Builder),
     Int4(Int32Builder),
@@ -34,30 +34,30 @@ enum Values {
     Time(Time64MicrosecondBuilder),
     Timestamp(TimestampMicrosecondBuilder),
     Interval(IntervalMonthDayNanoBuilder),
-    Array(Box<Lists>),
+    Array(Box<ArrayColumnBuilder>),
 }
 
 /// Runs the same code on whichever Arrow builder holds the values.
 macro_rules! each_builder {
     ($values:expr, $builder:ident => $body:expr) => {
         match $values {
-            Values::Bool($builder) => $body,
-            Values::Int2($builder) => $body,
-            Values::Int4($builder) => $body,
-            Values::Int8($builder) => $body,
-            Values::Float4($builder) => $body,
-            Values::Float8($builder) => $body,
-            Values::Decimal($builder) => $body,
-            Values::Numeric($builder) => $body,
-            Values::Text($builder) => $body,
-            Values::Bytea($builder) => $body,
-            Values::Uuid($builder) => $body,
-            Values::Jsonb($builder, _) => $body,
-            Values::Date($builder) => $body,
-            Values::Time($builder) => $body,
-            Values::Timestamp($builder) => $body,
-            Values::Interval($builder) => $body,
-            Values::Array($builder) => $body,
+            ArrowBuilder::Bool($builder) => $body,
+            ArrowBuilder::Int2($builder) => $body,
+            ArrowBuilder::Int4($builder) => $body,
+            ArrowBuilder::Int8($builder) => $body,
+            ArrowBuilder::Float4($builder) => $body,
+            ArrowBuilder::Float8($builder) => $body,
+            ArrowBuilder::Decimal($builder) => $body,
+            ArrowBuilder::Numeric($builder) => $body,
+            ArrowBuilder::Text($builder) => $body,
+            ArrowBuilder::Bytea($builder) => $body,
+            ArrowBuilder::Uuid($builder) => $body,
+            ArrowBuilder::Jsonb($builder, _) => $body,
+            ArrowBuilder::Date($builder) => $body,
+            ArrowBuilder::Time($builder) => $body,
+            ArrowBuilder::Timestamp($builder) => $body,
+            ArrowBuilder::Interval($builder) => $body,
+            ArrowBuilder::Array($builder) => $body,
         }
     };
 }
@@ -70,25 +70,27 @@ impl ColumnBuilder {
     pub fn new(ty: &Type, capacity: usize) -> Self {
         let bytes = capacity * 8;
         let values = match ty {
-            Type::Bool => Values::Bool(BooleanBuilder::with_capacity(capacity)),
-            Type::Int2 => Values::Int2(primitives(ty, capacity)),
-            Type::Int4 => Values::Int4(primitives(ty, capacity)),
-            Type::Int8 => Values::Int8(primitives(ty, capacity)),
-            Type::Float4 => Values::Float4(primitives(ty, capacity)),
-            Type::Float8 => Values::Float8(primitives(ty, capacity)),
-            Type::Decimal { .. } => Values::Decimal(primitives(ty, capacity)),
-            Type::Numeric => Values::Numeric(primitives(ty, capacity)),
-            Type::Text => Values::Text(StringBuilder::with_capacity(capacity, bytes)),
-            Type::Bytea => Values::Bytea(BinaryBuilder::with_capacity(capacity, bytes)),
-            Type::Uuid => Values::Uuid(FixedSizeBinaryBuilder::with_capacity(capacity, 16)),
+            Type::Bool => ArrowBuilder::Bool(BooleanBuilder::with_capacity(capacity)),
+            Type::Int2 => ArrowBuilder::Int2(primitives(ty, capacity)),
+            Type::Int4 => ArrowBuilder::Int4(primitives(ty, capacity)),
+            Type::Int8 => ArrowBuilder::Int8(primitives(ty, capacity)),
+            Type::Float4 => ArrowBuilder::Float4(primitives(ty, capacity)),
+            Type::Float8 => ArrowBuilder::Float8(primitives(ty, capacity)),
+            Type::Decimal { .. } => ArrowBuilder::Decimal(primitives(ty, capacity)),
+            Type::Numeric => ArrowBuilder::Numeric(primitives(ty, capacity)),
+            Type::Text => ArrowBuilder::Text(StringBuilder::with_capacity(capacity, bytes)),
+            Type::Bytea => ArrowBuilder::Bytea(BinaryBuilder::with_capacity(capacity, bytes)),
+            Type::Uuid => ArrowBuilder::Uuid(FixedSizeBinaryBuilder::with_capacity(capacity, 16)),
             Type::Jsonb => {
-                Values::Jsonb(LargeStringBuilder::with_capacity(capacity, bytes), Vec::new())
+                ArrowBuilder::Jsonb(LargeStringBuilder::with_capacity(capacity, bytes), Vec::new())
             }
-            Type::Date => Values::Date(primitives(ty, capacity)),
-            Type::Time => Values::Time(primitives(ty, capacity)),
-            Type::Timestamp | Type::TimestampTz => Values::Timestamp(primitives(ty, capacity)),
-            Type::Interval => Values::Interval(primitives(ty, capacity)),
-            Type::Array(element) => Values::Array(Box::new(Lists {
+            Type::Date => ArrowBuilder::Date(primitives(ty, capacity)),
+            Type::Time => ArrowBuilder::Time(primitives(ty, capacity)),
+            Type::Timestamp | Type::TimestampTz => {
+                ArrowBuilder::Timestamp(primitives(ty, capacity))
+            }
+            Type::Interval => ArrowBuilder::Interval(primitives(ty, capacity)),
+            Type::Array(element) => ArrowBuilder::Array(Box::new(ArrayColumnBuilder {
                 elements: Self::new(element, capacity),
                 lengths: Vec::with_capacity(capacity),
                 nulls: NullBufferBuilder::new(capacity),
@@ -125,33 +127,35 @@ impl ColumnBuilder {
     pub fn push_text(&mut self, text: &str) -> Result<()> {
         let ty = &self.ty;
         match &mut self.values {
-            Values::Bool(values) => values.append_value(scalar::parse_bool(text)?),
-            Values::Int2(values) => values.append_value(scalar::parse_integer(text, ty)?),
-            Values::Int4(values) => values.append_value(scalar::parse_integer(text, ty)?),
-            Values::Int8(values) => values.append_value(scalar::parse_integer(text, ty)?),
-            Values::Float4(values) => values.append_value(scalar::parse_float(text, ty)?),
-            Values::Float8(values) => values.append_value(scalar::parse_float(text, ty)?),
-            Values::Decimal(values) => values.append_value(parse_decimal(text, ty)?),
-            Values::Numeric(values) => values.append_value(parse_numeric(text, ty)?),
-            Values::Text(values) => {
-                check_room(values.values_slice().len() + text.len())?;
+            ArrowBuilder::Bool(values) => values.append_value(scalar::parse_bool(text)?),
+            ArrowBuilder::Int2(values) => values.append_value(scalar::parse_integer(text, ty)?),
+            ArrowBuilder::Int4(values) => values.append_value(scalar::parse_integer(text, ty)?),
+            ArrowBuilder::Int8(values) => values.append_value(scalar::parse_integer(text, ty)?),
+            ArrowBuilder::Float4(values) => values.append_value(scalar::parse_float(text, ty)?),
+            ArrowBuilder::Float8(values) => values.append_value(scalar::parse_float(text, ty)?),
+            ArrowBuilder::Decimal(values) => values.append_value(parse_decimal(text, ty)?),
+            ArrowBuilder::Numeric(values) => values.append_value(parse_numeric(text, ty)?),
+            ArrowBuilder::Text(values) => {
+                check_column_bytes(values.values_slice().len() + text.len())?;
                 values.append_value(text);
             }
-            Values::Bytea(values) => {
-                check_room(values.values_slice().len() + text.len())?;
+            ArrowBuilder::Bytea(values) => {
+                check_column_bytes(values.values_slice().len() + text.len())?;
                 values.append_value(scalar::parse_bytea(text)?);
             }
-            Values::Uuid(values) => values.append_value(scalar::parse_uuid(text)?)?,
-            Values::Jsonb(values, stored) => {
+            ArrowBuilder::Uuid(values) => values.append_value(scalar::parse_uuid(text)?)?,
+            ArrowBuilder::Jsonb(values, stored) => {
                 stored.clear();
                 json::canonical(text, stored)?;
                 values.append_value(utf8(stored)?);
             }
-            Values::Date(values) => values.append_value(datetime::parse_date(text)?),
-            Values::Time(values) => values.append_value(datetime::parse_time(text)?),
-            Values::Timestamp(values) => values.append_value(datetime::parse_timestamp(text, ty)?),
-            Values::Interval(values) => values.append_value(interval::parse(text)?),
-            Values::Array(lists) => lists.push_text(text)?,
+            ArrowBuilder::Date(values) => values.append_value(datetime::parse_date(text)?),
+            ArrowBuilder::Time(values) => values.append_value(datetime::parse_time(text)?),
+            ArrowBuilder::Timestamp(values) => {
+                values.append_value(datetime::parse_timestamp(text, ty)?)
+            }
+            ArrowBuilder::Interval(values) => values.append_value(interval::parse(text)?),
+            ArrowBuilder::Array(lists) => lists.push_text(text)?,
         }
         Ok(())
     }
@@ -160,48 +164,58 @@ impl ColumnBuilder {
     pub fn push_binary(&mut self, bytes: &[u8]) -> Result<()> {
         let ty = &self.ty;
         match &mut self.values {
-            Values::Bool(values) => values.append_value(exactly(bytes, ty)? != [0]),
-            Values::Int2(values) => values.append_value(i16::from_be_bytes(exactly(bytes, ty)?)),
-            Values::Int4(values) => values.append_value(i32::from_be_bytes(exactly(bytes, ty)?)),
-            Values::Int8(values) => values.append_value(match bytes.try_into() {
+            ArrowBuilder::Bool(values) => values.append_value(fixed_bytes(bytes, ty)? != [0]),
+            ArrowBuilder::Int2(values) => {
+                values.append_value(i16::from_be_bytes(fixed_bytes(bytes, ty)?))
+            }
+            ArrowBuilder::Int4(values) => {
+                values.append_value(i32::from_be_bytes(fixed_bytes(bytes, ty)?))
+            }
+            ArrowBuilder::Int8(values) => values.append_value(match bytes.try_into() {
                 Ok(oid) => u32::from_be_bytes(oid).into(),
-                Err(_) => i64::from_be_bytes(exactly(bytes, ty)?),
+                Err(_) => i64::from_be_bytes(fixed_bytes(bytes, ty)?),
             }),
-            Values::Float4(values) => {
-                let value = f32::from_be_bytes(exactly(bytes, ty)?);
+            ArrowBuilder::Float4(values) => {
+                let value = f32::from_be_bytes(fixed_bytes(bytes, ty)?);
                 values.append_value(if value.is_nan() { f32::NAN } else { value });
             }
-            Values::Float8(values) => {
-                let value = f64::from_be_bytes(exactly(bytes, ty)?);
+            ArrowBuilder::Float8(values) => {
+                let value = f64::from_be_bytes(fixed_bytes(bytes, ty)?);
                 values.append_value(if value.is_nan() { f64::NAN } else { value });
             }
-            Values::Decimal(values) => values.append_value(read_numeric(bytes, ty)?.as_i128()),
-            Values::Numeric(values) => values.append_value(read_numeric(bytes, ty)?),
-            Values::Text(_) => self.push_text(utf8(bytes)?)?,
-            Values::Bytea(values) => {
-                check_room(values.values_slice().len() + bytes.len())?;
+            ArrowBuilder::Decimal(values) => {
+                values.append_value(read_numeric(bytes, ty)?.as_i128())
+            }
+            ArrowBuilder::Numeric(values) => values.append_value(read_numeric(bytes, ty)?),
+            ArrowBuilder::Text(_) => self.push_text(utf8(bytes)?)?,
+            ArrowBuilder::Bytea(values) => {
+                check_column_bytes(values.values_slice().len() + bytes.len())?;
                 values.append_value(bytes);
             }
-            Values::Uuid(values) => values.append_value(exactly::<16>(bytes, ty)?)?,
+            ArrowBuilder::Uuid(values) => values.append_value(fixed_bytes::<16>(bytes, ty)?)?,
             // `jsonb` starts with a version byte, and `json` does not.
-            Values::Jsonb(..) => {
+            ArrowBuilder::Jsonb(..) => {
                 self.push_text(utf8(bytes.strip_prefix(&[1]).unwrap_or(bytes))?)?
             }
-            Values::Date(values) => values.append_value(read_date(exactly(bytes, ty)?)?),
-            Values::Time(values) => match i64::from_be_bytes(exactly(bytes, ty)?) {
+            ArrowBuilder::Date(values) => values.append_value(read_date(fixed_bytes(bytes, ty)?)?),
+            ArrowBuilder::Time(values) => match i64::from_be_bytes(fixed_bytes(bytes, ty)?) {
                 micros @ 0..=calendar::DAY => values.append_value(micros),
                 _ => return Err(errors::out_of_range(ty)),
             },
-            Values::Timestamp(values) => values.append_value(read_timestamp(exactly(bytes, ty)?)?),
-            Values::Interval(values) => values.append_value(read_interval(exactly(bytes, ty)?)?),
-            Values::Array(lists) => lists.push_binary(bytes, ty)?,
+            ArrowBuilder::Timestamp(values) => {
+                values.append_value(read_timestamp(fixed_bytes(bytes, ty)?)?)
+            }
+            ArrowBuilder::Interval(values) => {
+                values.append_value(read_interval(fixed_bytes(bytes, ty)?)?)
+            }
+            ArrowBuilder::Array(lists) => lists.push_binary(bytes, ty)?,
         }
         Ok(())
     }
 }
 
 #[inline]
-fn check_room(bytes: usize) -> Result<()> {
+fn check_column_bytes(bytes: usize) -> Result<()> {
     match i32::try_from(bytes) {
         Ok(_) => Ok(()),
         Err(_) => Err(Error::exhausted("one column of one batch holds at most 2 GB")),
@@ -233,7 +247,7 @@ fn utf8(bytes: &[u8]) -> Result<&str> {
     })
 }
 
-fn exactly<const N: usize>(bytes: &[u8], ty: &Type) -> Result<[u8; N]> {
+fn fixed_bytes<const N: usize>(bytes: &[u8], ty: &Type) -> Result<[u8; N]> {
     bytes.try_into().map_err(|_| errors::bad_binary(ty))
 }
 
@@ -260,7 +274,7 @@ fn read_interval(bytes: [u8; 16]) -> Result<IntervalMonthDayNano> {
     interval::new((packed as i32).into(), ((packed >> 32) as i32).into(), (packed >> 64) as i64)
 }
 
-struct Lists {
+struct ArrayColumnBuilder {
     elements: ColumnBuilder,
     lengths: Vec<usize>,
     nulls: NullBufferBuilder,
@@ -268,7 +282,7 @@ struct Lists {
     kept: BooleanBuilder,
 }
 
-impl Lists {
+impl ArrayColumnBuilder {
     fn len(&self) -> usize {
         self.lengths.len()
     }
@@ -302,7 +316,7 @@ impl Lists {
 
     fn push_binary(&mut self, mut rest: &[u8], ty: &Type) -> Result<()> {
         let word = |rest: &mut &[u8]| {
-            Ok::<_, Error>(i32::from_be_bytes(exactly(
+            Ok::<_, Error>(i32::from_be_bytes(fixed_bytes(
                 rest.split_off(..4).unwrap_or_default(),
                 ty,
             )?))

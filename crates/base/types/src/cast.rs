@@ -50,7 +50,7 @@ pub fn cast(array: &ArrayRef, to: &Type) -> Result<ArrayRef> {
     }
     let from = Type::from_arrow(array.data_type())?;
     if *array.data_type() != from.arrow() {
-        return cast(&foreign::adopt(array, &from, to)?, to);
+        return cast(&foreign::normalize(array, &from, to)?, to);
     }
     if !can_cast(&from, to) {
         return Err(cannot_cast(&from, to));
@@ -63,8 +63,8 @@ pub fn cast(array: &ArrayRef, to: &Type) -> Result<ArrayRef> {
                 array.as_boolean().iter().map(|v| v.map(|v| if v { "true" } else { "false" }));
             Ok(Arc::new(words.collect::<StringArray>()))
         }
-        (_, Text) => rewrite(array, to, ColumnWriter::text),
-        (_, Jsonb) => rewrite(array, to, ColumnWriter::json),
+        (_, Text) => cast_through_text(array, to, ColumnWriter::text),
+        (_, Jsonb) => cast_through_text(array, to, ColumnWriter::json),
         // As text, `1` and `0` would pass for booleans.
         (Jsonb, Bool)
             if array
@@ -122,7 +122,7 @@ fn parse<'a>(texts: impl ExactSizeIterator<Item = Option<&'a str>>, to: &Type) -
 }
 
 /// Writes each value out, and reads it back as another type.
-fn rewrite<'a>(
+fn cast_through_text<'a>(
     array: &'a ArrayRef,
     to: &Type,
     write: fn(&ColumnWriter<'a>, usize, &mut Vec<u8>),

@@ -8,15 +8,15 @@ use crate::{
     errors,
 };
 
-enum Fault {
+enum ParseError {
     Syntax,
     Range,
     Other(Error),
 }
 
-impl Fault {
+impl ParseError {
     #[cold]
-    fn about(self, ty: &Type, text: &str) -> Error {
+    fn into_error(self, ty: &Type, text: &str) -> Error {
         match self {
             Self::Syntax => errors::syntax(ty, text),
             Self::Range => errors::field_range(text),
@@ -47,10 +47,10 @@ impl<'a> Scanner<'a> {
 
     /// A number and how many digits it has.
     #[inline]
-    fn number(&mut self) -> Result<(u32, usize), Fault> {
+    fn number(&mut self) -> Result<(u32, usize), ParseError> {
         let digits = self.take(|byte| byte.is_ascii_digit());
         if !(1..=9).contains(&digits.len()) {
-            return Err(Fault::Syntax);
+            return Err(ParseError::Syntax);
         }
         Ok((digits.iter().fold(0, |sum, digit| sum * 10 + u32::from(digit - b'0')), digits.len()))
     }
@@ -67,7 +67,7 @@ impl<'a> Scanner<'a> {
 
     /// Year, month and day, from `2024-03-01`, `20240301`, `3/1/2024`, `Mar 1, 2024` and the like.
     #[inline]
-    fn date(&mut self) -> Result<(i64, u32, u32), Fault> {
+    fn date(&mut self) -> Result<(i64, u32, u32), ParseError> {
         if let [a, b, c, d, b'-', e, f, b'-', g, h, rest @ ..] = self.rest
             && let digits = [a, b, c, d, e, f, g, h].map(|byte| u32::from(byte.wrapping_sub(b'0')))
             && digits.iter().all(|digit| *digit < 10)
@@ -79,15 +79,15 @@ impl<'a> Scanner<'a> {
         self.loose_date()
     }
 
-    fn loose_date(&mut self) -> Result<(i64, u32, u32), Fault> {
+    fn loose_date(&mut self) -> Result<(i64, u32, u32), ParseError> {
         let (mut numbers, mut month) = (Vec::with_capacity(3), None);
         for part in 0..3 {
             if part > 0 && self.take(|byte| b"-/., ".contains(&byte)).is_empty() {
-                return Err(Fault::Syntax);
+                return Err(ParseError::Syntax);
             }
             match self.month_name() {
                 Some(name) if month.is_none() => month = Some(name),
-                Some(_) => return Err(Fault::Syntax),
+                Some(_) => return Err(ParseError::Syntax),
                 None => numbers.push(self.number()?),
             }
             if let ([(packed, 8)], 0) = (numbers.as_slice(), part) {
@@ -101,7 +101,7 @@ impl<'a> Scanner<'a> {
             (&[year @ (_, 3..), month, day], _) | (&[month, day, year], _) => {
                 (year, month.0, day.0)
             }
-            _ => return Err(Fault::Syntax),
+            _ => return Err(ParseError::Syntax),
         };
         let century = match (width, year) {
             (3.., _) => 0,
@@ -113,7 +113,7 @@ impl<'a> Scanner<'a> {
 
     /// Microseconds since midnight.
     #[inline]
-    fn clock(&mut self) -> Result<i64, Fault> {
+    fn time_of_day(&mut self) -> Result<i64, ParseError> {
         let (hour, minute, second) = match self.number()? {
             (packed, 6) => (packed / 10_000, packed / 100 % 100, packed % 100),
             (hour, _) if self.eat(|byte| byte == b':') => {
@@ -125,7 +125,7 @@ impl<'a> Scanner<'a> {
                     false => (hour, minute, 0),
                 }
             }
-            _ => return Err(Fault::Syntax),
+            _ => return Err(ParseError::Syntax),
         };
         let micros = match self.eat(|byte| byte == b'.') {
             true => fraction_micros(self.take(|byte| byte.is_ascii_digit())),
@@ -133,13 +133,13 @@ impl<'a> Scanner<'a> {
         };
         let time = i64::from(hour) * HOUR + i64::from(minute) * MINUTE + i64::from(second) * SECOND;
         if minute > 59 || second > 60 || time + micros > DAY {
-            return Err(Fault::Range);
+            return Err(ParseError::Range);
         }
         Ok(time + micros)
     }
 
     #[inline]
-    fn offset(&mut self) -> Result<i64, Fault> {
+    fn offset(&mut self) -> Result<i64, ParseError> {
         let (hours, minutes) = match self.number()? {
             (packed, 3 | 4) => (packed / 100, packed % 100),
             (hours, _) if self.eat(|byte| byte == b':') => (hours, self.number()?.0),
@@ -147,14 +147,14 @@ impl<'a> Scanner<'a> {
         };
         let seconds = if self.eat(|byte| byte == b':') { self.number()?.0 } else { 0 };
         if hours > 15 || minutes > 59 || seconds > 59 {
-            return Err(Fault::Range);
+            return Err(ParseError::Range);
         }
         Ok(i64::from(hours * 3600 + minutes * 60 + seconds) * SECOND)
     }
 
     /// What may follow the clock: AM or PM, a zone and an era.
     #[inline]
-    fn suffixes(&mut self, time: &mut i64) -> Result<(Zone, bool), Fault> {
+    fn suffixes(&mut self, time: &mut i64) -> Result<(Zone, bool), ParseError> {
         let (mut zone, mut before_christ) = (None, false);
         loop {
             self.take(|byte| byte == b' ');
@@ -170,7 +170,7 @@ impl<'a> Scanner<'a> {
                     let is = |name: &str| word.eq_ignore_ascii_case(name.as_bytes());
                     if is("am") || is("pm") {
                         if *time >= 13 * HOUR {
-                            return Err(Fault::Range);
+                            return Err(ParseError::Range);
                         }
                         *time = *time % (12 * HOUR) + if is("pm") { 12 * HOUR } else { 0 };
                         continue;
@@ -180,27 +180,31 @@ impl<'a> Scanner<'a> {
                         continue;
                     }
                     Zone::named(&String::from_utf8_lossy(word)).map_err(|error| {
-                        if word.contains(&b'/') { Fault::Other(error) } else { Fault::Syntax }
+                        if word.contains(&b'/') {
+                            ParseError::Other(error)
+                        } else {
+                            ParseError::Syntax
+                        }
                     })?
                 }
             };
             if zone.replace(found).is_some() {
-                return Err(Fault::Syntax);
+                return Err(ParseError::Syntax);
             }
         }
     }
 
     /// Day, time of day and zone.
     #[inline]
-    fn moment(&mut self) -> Result<(i32, i64, Zone), Fault> {
+    fn date_time(&mut self) -> Result<(i32, i64, Zone), ParseError> {
         let (year, month, day) = self.date()?;
         let marked = self.eat(|byte| byte == b'T' || byte == b't');
         let spaced = !self.take(|byte| byte == b' ').is_empty();
-        let has_clock = marked || spaced && self.rest.first().is_some_and(u8::is_ascii_digit);
-        let mut time = if has_clock { self.clock()? } else { 0 };
+        let has_time = marked || spaced && self.rest.first().is_some_and(u8::is_ascii_digit);
+        let mut time = if has_time { self.time_of_day()? } else { 0 };
         let (zone, before_christ) = self.suffixes(&mut time)?;
         let day = calendar::valid_day(if before_christ { 1 - year } else { year }, month, day);
-        Ok((day.filter(|_| year != 0).ok_or(Fault::Range)?, time, zone))
+        Ok((day.filter(|_| year != 0).ok_or(ParseError::Range)?, time, zone))
     }
 }
 
@@ -214,7 +218,7 @@ pub(crate) fn fraction_micros(digits: &[u8]) -> i64 {
 }
 
 #[cold]
-fn special(text: &str) -> Option<i64> {
+fn special_value(text: &str) -> Option<i64> {
     match text.trim_ascii().to_ascii_lowercase().as_str() {
         "infinity" | "+infinity" => Some(i64::MAX),
         "-infinity" => Some(i64::MIN),
@@ -230,33 +234,35 @@ fn scanner(text: &str) -> Scanner<'_> {
 
 #[inline]
 pub(crate) fn parse_date(text: &str) -> Result<i32> {
-    scanner(text).moment().map(|moment| moment.0).or_else(|fault| {
-        special(text).map(calendar::timestamp_to_date).ok_or_else(|| fault.about(&Type::Date, text))
+    scanner(text).date_time().map(|date_time| date_time.0).or_else(|error| {
+        special_value(text)
+            .map(calendar::timestamp_to_date)
+            .ok_or_else(|| error.into_error(&Type::Date, text))
     })
 }
 
 /// A `timestamp` ignores the zone that it is written with, and a `timestamptz` applies it.
 #[inline]
 pub(crate) fn parse_timestamp(text: &str, ty: &Type) -> Result<i64> {
-    match scanner(text).moment() {
+    match scanner(text).date_time() {
         Ok((day, time, zone)) => {
             let local =
                 calendar::checked_timestamp(calendar::date_to_timestamp(day)?.checked_add(time))?;
             if matches!(ty, Type::TimestampTz) { zone.to_utc(local) } else { Ok(local) }
         }
-        Err(fault) => special(text).ok_or_else(|| fault.about(ty, text)),
+        Err(error) => special_value(text).ok_or_else(|| error.into_error(ty, text)),
     }
 }
 
 pub(crate) fn parse_time(text: &str) -> Result<i64> {
     let mut scanner = scanner(text);
     let mut alone = || {
-        let mut time = scanner.clock()?;
+        let mut time = scanner.time_of_day()?;
         scanner.suffixes(&mut time).map(|_| time)
     };
-    alone().or_else(|fault: Fault| {
-        let dated = self::scanner(text).moment().ok().filter(|_| text.contains(':'));
-        dated.map(|moment| moment.1).ok_or_else(|| fault.about(&Type::Time, text))
+    alone().or_else(|error: ParseError| {
+        let dated = self::scanner(text).date_time().ok().filter(|_| text.contains(':'));
+        dated.map(|date_time| date_time.1).ok_or_else(|| error.into_error(&Type::Time, text))
     })
 }
 

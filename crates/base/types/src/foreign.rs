@@ -34,7 +34,7 @@ pub(crate) fn as_lists(array: &ArrayRef) -> Result<Option<ListArray>> {
 }
 
 /// Brings an array one step nearer to `nearest`, its SQL type, on the way to `goal`.
-pub(crate) fn adopt(array: &ArrayRef, nearest: &Type, goal: &Type) -> Result<ArrayRef> {
+pub(crate) fn normalize(array: &ArrayRef, nearest: &Type, goal: &Type) -> Result<ArrayRef> {
     match array.data_type() {
         DataType::Dictionary(_, values) => arrow_cast(array, values),
         DataType::UInt64 if !goal.is_integer() => arrow_cast(array, &DataType::Decimal128(20, 0)),

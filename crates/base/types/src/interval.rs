@@ -77,13 +77,13 @@ fn unit(word: &str) -> Option<Unit> {
 }
 
 #[derive(Default)]
-struct Sum {
+struct IntervalParts {
     months: i128,
     days: i128,
     micros: i128,
 }
 
-impl Sum {
+impl IntervalParts {
     fn add(&mut self, number: &str, unit: Unit) -> Option<()> {
         let value: f64 = number.parse().ok()?;
         let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
@@ -160,7 +160,7 @@ impl Sum {
     }
 
     /// ISO 8601, after the `P`.
-    fn add_designated(&mut self, text: &str) -> Option<()> {
+    fn add_iso_8601(&mut self, text: &str) -> Option<()> {
         let (date, time) = text.split_once('t').unwrap_or((text, ""));
         for (section, is_date) in [(date, true), (time, false)] {
             for field in section.split_inclusive(|c: char| c.is_ascii_alphabetic()) {
@@ -178,9 +178,9 @@ impl Sum {
 pub(crate) fn parse(text: &str) -> Result<Interval> {
     let lower = text.trim_ascii().to_ascii_lowercase();
     let (body, sign) = lower.strip_suffix(" ago").map_or((lower.as_str(), 1), |body| (body, -1));
-    let mut sum = Sum::default();
+    let mut sum = IntervalParts::default();
     match body.strip_prefix('p') {
-        Some(designated) => sum.add_designated(designated),
+        Some(iso) => sum.add_iso_8601(iso),
         None => sum.add_words(body),
     }
     .ok_or_else(|| errors::syntax(&Type::Interval, text))?;

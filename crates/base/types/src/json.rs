@@ -16,7 +16,7 @@ pub(crate) fn canonical(text: &str, out: &mut Vec<u8>) -> Result<()> {
     let mut parser = Parser { text, at: 0 };
     let parsed = parser.value(0, out).and_then(|()| match parser.peek() {
         None => Ok(()),
-        Some(_) => Err(parser.fault()),
+        Some(_) => Err(parser.syntax_error()),
     });
     parsed.inspect_err(|_| out.truncate(start))
 }
@@ -27,7 +27,7 @@ struct Parser<'a> {
 }
 
 impl<'a> Parser<'a> {
-    fn fault(&self) -> Error {
+    fn syntax_error(&self) -> Error {
         errors::syntax(&Type::Jsonb, self.text)
     }
 
@@ -46,7 +46,7 @@ impl<'a> Parser<'a> {
     }
 
     fn expect(&mut self, byte: u8) -> Result<()> {
-        if self.eat(byte) { Ok(()) } else { Err(self.fault()) }
+        if self.eat(byte) { Ok(()) } else { Err(self.syntax_error()) }
     }
 
     fn value(&mut self, depth: usize, out: &mut Vec<u8>) -> Result<()> {
@@ -58,7 +58,7 @@ impl<'a> Parser<'a> {
             Some(b'{') => self.object(depth, out),
             Some(b'[') => self.array(depth, out),
             Some(b'"') => self.string().map(|text| write_string(&text, out)),
-            _ => self.bare(out),
+            _ => self.number_or_keyword(out),
         }
     }
 
@@ -98,15 +98,15 @@ impl<'a> Parser<'a> {
 
     fn string(&mut self) -> Result<Cow<'a, str>> {
         if self.peek() != Some(b'"') {
-            return Err(self.fault());
+            return Err(self.syntax_error());
         }
         let rest = &self.text[self.at..];
-        let quoted = &rest[..string_length(rest.as_bytes()).ok_or_else(|| self.fault())?];
+        let quoted = &rest[..string_length(rest.as_bytes()).ok_or_else(|| self.syntax_error())?];
         self.at += quoted.len();
         if !quoted.bytes().any(|byte| byte == b'\\' || byte < b' ') {
             return Ok(Cow::Borrowed(&quoted[1..quoted.len() - 1]));
         }
-        let text: String = serde_json::from_str(quoted).map_err(|_| self.fault())?;
+        let text: String = serde_json::from_str(quoted).map_err(|_| self.syntax_error())?;
         if text.contains('\0') {
             return Err(Error::failed("unsupported Unicode escape sequence: \\u0000 in jsonb")
                 .with_sqlstate("22P05"));
@@ -114,7 +114,7 @@ impl<'a> Parser<'a> {
         Ok(Cow::Owned(text))
     }
 
-    fn bare(&mut self, out: &mut Vec<u8>) -> Result<()> {
+    fn number_or_keyword(&mut self, out: &mut Vec<u8>) -> Result<()> {
         let rest = &self.text[self.at..];
         let in_word = |byte: &u8| byte.is_ascii_alphanumeric() || b"+-.".contains(byte);
         let word = &rest[..rest.bytes().take_while(in_word).count()];
@@ -128,12 +128,12 @@ impl<'a> Parser<'a> {
         let mantissa = unsigned.split(['e', 'E']).next().unwrap_or_default();
         let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, "0"));
         if !digits(whole) || !digits(fraction) || whole.len() > 1 && whole.starts_with('0') {
-            return Err(self.fault());
+            return Err(self.syntax_error());
         }
         if mantissa.len() == unsigned.len() && !word.starts_with("-0") {
             out.extend_from_slice(word.as_bytes());
         } else {
-            let number = numeric::parse_big(word).map_err(|_| self.fault())?;
+            let number = numeric::parse_big(word).map_err(|_| self.syntax_error())?;
             let number = number.with_scale(number.fractional_digit_count().max(0));
             out.extend_from_slice(number.to_plain_string().as_bytes());
         }

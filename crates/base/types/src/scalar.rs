@@ -86,10 +86,12 @@ where
 }
 
 pub(crate) fn parse_bytea(text: &str) -> Result<Vec<u8>> {
-    let fault = || errors::syntax(&Type::Bytea, text);
+    let syntax_error = || errors::syntax(&Type::Bytea, text);
     if let Some(digits) = text.strip_prefix("\\x") {
         let spaceless = || digits.split_ascii_whitespace().collect::<String>();
-        return hex::decode(digits).or_else(|_| hex::decode(spaceless())).map_err(|_| fault());
+        return hex::decode(digits)
+            .or_else(|_| hex::decode(spaceless()))
+            .map_err(|_| syntax_error());
     }
     let (mut rest, mut bytes) = (text.as_bytes(), Vec::with_capacity(text.len()));
     loop {
@@ -99,7 +101,7 @@ pub(crate) fn parse_bytea(text: &str) -> Result<Vec<u8>> {
             [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', after @ ..] => {
                 ((a - b'0') << 6 | (b - b'0') << 3 | (c - b'0'), after)
             }
-            [b'\\', ..] => return Err(fault()),
+            [b'\\', ..] => return Err(syntax_error()),
             [byte, after @ ..] => (*byte, after),
         };
         bytes.push(byte);
@@ -130,7 +132,7 @@ pub(crate) fn unsupported_array() -> Error {
 
 /// The elements of `{a,"b c",NULL}`.
 pub(crate) fn parse_array(text: &str) -> Result<Vec<Option<Cow<'_, str>>>> {
-    let fault = || {
+    let syntax_error = || {
         Error::failed(format!("malformed array literal: \"{}\"", errors::excerpt(text)))
             .with_sqlstate("22P02")
     };
@@ -139,11 +141,11 @@ pub(crate) fn parse_array(text: &str) -> Result<Vec<Option<Cow<'_, str>>>> {
         return Err(unsupported_array());
     }
     let inner = literal.strip_prefix('{').and_then(|rest| rest.strip_suffix('}'));
-    let mut rest = inner.ok_or_else(fault)?.trim_ascii_start();
+    let mut rest = inner.ok_or_else(syntax_error)?.trim_ascii_start();
     let mut elements = Vec::new();
     while !rest.is_empty() {
         if !elements.is_empty() {
-            rest = rest.strip_prefix(',').ok_or_else(fault)?.trim_ascii_start();
+            rest = rest.strip_prefix(',').ok_or_else(syntax_error)?.trim_ascii_start();
         }
         if rest.starts_with('{') {
             return Err(unsupported_array());
@@ -156,11 +158,11 @@ pub(crate) fn parse_array(text: &str) -> Result<Vec<Option<Cow<'_, str>>>> {
             ends
         });
         let (raw, after) = body.split_at(end.unwrap_or(body.len()));
-        rest = if quoted { after.strip_prefix('"').ok_or_else(fault)? } else { after };
+        rest = if quoted { after.strip_prefix('"').ok_or_else(syntax_error)? } else { after };
         rest = rest.trim_ascii_start();
         elements.push(match raw.trim_ascii_end() {
             _ if quoted => Some(unescape(raw)),
-            "" => return Err(fault()),
+            "" => return Err(syntax_error()),
             word if word.eq_ignore_ascii_case("null") => None,
             word => Some(unescape(word)),
         });

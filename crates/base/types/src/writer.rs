@@ -7,10 +7,10 @@ use crate::{NUMERIC_SCALE, Type, calendar, datetime, errors, interval, json, num
 
 pub struct ColumnWriter<'a> {
     nulls: Option<NullBuffer>,
-    values: Values<'a>,
+    values: TypedValues<'a>,
 }
 
-enum Values<'a> {
+enum TypedValues<'a> {
     Null,
     Bool(&'a BooleanArray),
     Int2(&'a [i16]),
@@ -44,35 +44,37 @@ impl<'a> ColumnWriter<'a> {
     pub fn new(array: &'a dyn Array) -> Result<Self> {
         let ty = Type::from_arrow(array.data_type())?;
         let values = match ty {
-            _ if array.data_type().is_null() => Values::Null,
+            _ if array.data_type().is_null() => TypedValues::Null,
             Type::Array(element) if matches!(array.data_type(), DataType::List(_)) => {
                 let lists = array.as_list();
                 let elements = Box::new(Self::new(lists.values())?);
-                Values::Array { lists, elements, element_oid: element.oid() }
+                TypedValues::Array { lists, elements, element_oid: element.oid() }
             }
             _ if *array.data_type() != ty.arrow() => {
                 let found = array.data_type();
                 return Err(Error::internal(format!("a {found} column was not cast to {ty}")));
             }
-            Type::Bool => Values::Bool(array.as_boolean()),
-            Type::Int2 => Values::Int2(values::<Int16Type>(array)),
-            Type::Int4 => Values::Int4(values::<Int32Type>(array)),
-            Type::Int8 => Values::Int8(values::<Int64Type>(array)),
-            Type::Float4 => Values::Float4(values::<Float32Type>(array)),
-            Type::Float8 => Values::Float8(values::<Float64Type>(array)),
-            Type::Decimal { scale, .. } => Values::Decimal(values::<Decimal128Type>(array), scale),
-            Type::Numeric => Values::Numeric(values::<Decimal256Type>(array)),
-            Type::Text => Values::Text(array.as_string()),
-            Type::Bytea => Values::Bytea(array.as_binary()),
-            Type::Uuid => Values::Uuid(array.as_fixed_size_binary()),
-            Type::Jsonb => Values::Jsonb(array.as_string()),
-            Type::Date => Values::Date(values::<Date32Type>(array)),
-            Type::Time => Values::Time(values::<Time64MicrosecondType>(array)),
-            Type::Timestamp | Type::TimestampTz => Values::Timestamp {
+            Type::Bool => TypedValues::Bool(array.as_boolean()),
+            Type::Int2 => TypedValues::Int2(values::<Int16Type>(array)),
+            Type::Int4 => TypedValues::Int4(values::<Int32Type>(array)),
+            Type::Int8 => TypedValues::Int8(values::<Int64Type>(array)),
+            Type::Float4 => TypedValues::Float4(values::<Float32Type>(array)),
+            Type::Float8 => TypedValues::Float8(values::<Float64Type>(array)),
+            Type::Decimal { scale, .. } => {
+                TypedValues::Decimal(values::<Decimal128Type>(array), scale)
+            }
+            Type::Numeric => TypedValues::Numeric(values::<Decimal256Type>(array)),
+            Type::Text => TypedValues::Text(array.as_string()),
+            Type::Bytea => TypedValues::Bytea(array.as_binary()),
+            Type::Uuid => TypedValues::Uuid(array.as_fixed_size_binary()),
+            Type::Jsonb => TypedValues::Jsonb(array.as_string()),
+            Type::Date => TypedValues::Date(values::<Date32Type>(array)),
+            Type::Time => TypedValues::Time(values::<Time64MicrosecondType>(array)),
+            Type::Timestamp | Type::TimestampTz => TypedValues::Timestamp {
                 micros: values::<TimestampMicrosecondType>(array),
                 zoned: ty == Type::TimestampTz,
             },
-            Type::Interval => Values::Interval(values::<IntervalMonthDayNanoType>(array)),
+            Type::Interval => TypedValues::Interval(values::<IntervalMonthDayNanoType>(array)),
             Type::Array(_) => unreachable!("an array of the right Arrow type is a list"),
         };
         Ok(Self { nulls: array.logical_nulls(), values })
@@ -86,27 +88,29 @@ impl<'a> ColumnWriter<'a> {
     /// Appends the text form of a value that is not NULL.
     pub fn text(&self, row: usize, out: &mut Vec<u8>) {
         match &self.values {
-            Values::Null => {}
-            Values::Bool(values) => out.push(if values.value(row) { b't' } else { b'f' }),
-            Values::Int2(values) => write_integer(values[row], out),
-            Values::Int4(values) => write_integer(values[row], out),
-            Values::Int8(values) => write_integer(values[row], out),
-            Values::Float4(values) => scalar::write_float(values[row], 1e6, out),
-            Values::Float8(values) => scalar::write_float(values[row], 1e15, out),
-            Values::Decimal(values, scale) => {
+            TypedValues::Null => {}
+            TypedValues::Bool(values) => out.push(if values.value(row) { b't' } else { b'f' }),
+            TypedValues::Int2(values) => write_integer(values[row], out),
+            TypedValues::Int4(values) => write_integer(values[row], out),
+            TypedValues::Int8(values) => write_integer(values[row], out),
+            TypedValues::Float4(values) => scalar::write_float(values[row], 1e6, out),
+            TypedValues::Float8(values) => scalar::write_float(values[row], 1e15, out),
+            TypedValues::Decimal(values, scale) => {
                 numeric::write_text(i256::from_i128(values[row]), *scale, false, out);
             }
-            Values::Numeric(values) => numeric::write_text(values[row], NUMERIC_SCALE, true, out),
-            Values::Text(values) => out.extend_from_slice(values.value(row).as_bytes()),
-            Values::Bytea(values) => scalar::write_bytea(values.value(row), out),
-            Values::Uuid(values) => {
+            TypedValues::Numeric(values) => {
+                numeric::write_text(values[row], NUMERIC_SCALE, true, out)
+            }
+            TypedValues::Text(values) => out.extend_from_slice(values.value(row).as_bytes()),
+            TypedValues::Bytea(values) => scalar::write_bytea(values.value(row), out),
+            TypedValues::Uuid(values) => {
                 let uuid = uuid::Uuid::from_slice(values.value(row)).unwrap_or_default();
                 out.extend_from_slice(uuid.hyphenated().encode_lower(&mut [0; 36]).as_bytes());
             }
-            Values::Jsonb(values) => out.extend_from_slice(values.value(row).as_bytes()),
-            Values::Date(values) => datetime::write_date(values[row], out),
-            Values::Time(values) => datetime::write_time(values[row].max(0), out),
-            Values::Timestamp { micros, zoned } => {
+            TypedValues::Jsonb(values) => out.extend_from_slice(values.value(row).as_bytes()),
+            TypedValues::Date(values) => datetime::write_date(values[row], out),
+            TypedValues::Time(values) => datetime::write_time(values[row].max(0), out),
+            TypedValues::Timestamp { micros, zoned } => {
                 datetime::write_timestamp(
                     micros[row],
                     b' ',
@@ -114,8 +118,8 @@ impl<'a> ColumnWriter<'a> {
                     out,
                 );
             }
-            Values::Interval(values) => interval::write(values[row], out),
-            Values::Array { lists, elements, .. } => {
+            TypedValues::Interval(values) => interval::write(values[row], out),
+            TypedValues::Array { lists, elements, .. } => {
                 write_list(lists, row, *b"{}", out, |element, out| {
                     if elements.is_null(element) {
                         return out.extend_from_slice(b"NULL");
@@ -140,39 +144,43 @@ impl<'a> ColumnWriter<'a> {
     /// Appends the wire form of a value that is not NULL, without its length.
     pub fn binary(&self, row: usize, out: &mut Vec<u8>) {
         match &self.values {
-            Values::Null | Values::Text(_) => self.text(row, out),
-            Values::Bool(values) => out.push(values.value(row).into()),
-            Values::Int2(values) => out.extend(values[row].to_be_bytes()),
-            Values::Int4(values) => out.extend(values[row].to_be_bytes()),
-            Values::Int8(values) | Values::Time(values) => out.extend(values[row].to_be_bytes()),
-            Values::Float4(values) => out.extend(values[row].to_be_bytes()),
-            Values::Float8(values) => out.extend(values[row].to_be_bytes()),
-            Values::Decimal(values, scale) => {
+            TypedValues::Null | TypedValues::Text(_) => self.text(row, out),
+            TypedValues::Bool(values) => out.push(values.value(row).into()),
+            TypedValues::Int2(values) => out.extend(values[row].to_be_bytes()),
+            TypedValues::Int4(values) => out.extend(values[row].to_be_bytes()),
+            TypedValues::Int8(values) | TypedValues::Time(values) => {
+                out.extend(values[row].to_be_bytes())
+            }
+            TypedValues::Float4(values) => out.extend(values[row].to_be_bytes()),
+            TypedValues::Float8(values) => out.extend(values[row].to_be_bytes()),
+            TypedValues::Decimal(values, scale) => {
                 numeric::write_binary(i256::from_i128(values[row]), *scale, false, out);
             }
-            Values::Numeric(values) => numeric::write_binary(values[row], NUMERIC_SCALE, true, out),
-            Values::Bytea(values) => out.extend_from_slice(values.value(row)),
-            Values::Uuid(values) => out.extend_from_slice(values.value(row)),
-            Values::Jsonb(values) => {
+            TypedValues::Numeric(values) => {
+                numeric::write_binary(values[row], NUMERIC_SCALE, true, out)
+            }
+            TypedValues::Bytea(values) => out.extend_from_slice(values.value(row)),
+            TypedValues::Uuid(values) => out.extend_from_slice(values.value(row)),
+            TypedValues::Jsonb(values) => {
                 out.push(1);
                 out.extend_from_slice(values.value(row).as_bytes());
             }
-            Values::Date(values) => {
+            TypedValues::Date(values) => {
                 let finite = calendar::is_finite_date(values[row]);
                 let shift = if finite { calendar::DAYS_TO_2000 } else { 0 };
                 out.extend(values[row].saturating_sub(shift).to_be_bytes());
             }
-            Values::Timestamp { micros, .. } => {
+            TypedValues::Timestamp { micros, .. } => {
                 let finite = calendar::is_finite(micros[row]);
                 let shift = if finite { calendar::MICROS_TO_2000 } else { 0 };
                 out.extend(micros[row].saturating_sub(shift).to_be_bytes());
             }
-            Values::Interval(values) => {
+            TypedValues::Interval(values) => {
                 out.extend((values[row].nanoseconds / 1000).to_be_bytes());
                 out.extend(values[row].days.to_be_bytes());
                 out.extend(values[row].months.to_be_bytes());
             }
-            Values::Array { lists, elements, element_oid } => {
+            TypedValues::Array { lists, elements, element_oid } => {
                 let range = element_range(lists, row);
                 let has_null = range.clone().any(|element| elements.is_null(element));
                 let dimensions = u32::from(!range.is_empty());
@@ -201,29 +209,29 @@ impl<'a> ColumnWriter<'a> {
             return out.extend_from_slice(b"null");
         }
         match &self.values {
-            Values::Bool(values) => {
+            TypedValues::Bool(values) => {
                 out.extend_from_slice(if values.value(row) { b"true" } else { b"false" });
             }
-            Values::Int2(_)
-            | Values::Int4(_)
-            | Values::Int8(_)
-            | Values::Decimal(..)
-            | Values::Numeric(_) => self.text(row, out),
-            Values::Float4(values) if values[row].is_finite() => self.text(row, out),
-            Values::Float8(values) if values[row].is_finite() => self.text(row, out),
-            Values::Text(values) => json::write_string(values.value(row), out),
-            Values::Jsonb(values) => json::write_compact(values.value(row), out),
-            Values::Array { lists, elements, .. } => {
+            TypedValues::Int2(_)
+            | TypedValues::Int4(_)
+            | TypedValues::Int8(_)
+            | TypedValues::Decimal(..)
+            | TypedValues::Numeric(_) => self.text(row, out),
+            TypedValues::Float4(values) if values[row].is_finite() => self.text(row, out),
+            TypedValues::Float8(values) if values[row].is_finite() => self.text(row, out),
+            TypedValues::Text(values) => json::write_string(values.value(row), out),
+            TypedValues::Jsonb(values) => json::write_compact(values.value(row), out),
+            TypedValues::Array { lists, elements, .. } => {
                 write_list(lists, row, *b"[]", out, |element, out| elements.json(element, out));
             }
             other => {
                 out.push(b'"');
                 match other {
-                    Values::Timestamp { micros, zoned } => {
+                    TypedValues::Timestamp { micros, zoned } => {
                         let zone: &[u8] = if *zoned { b"+00:00" } else { b"" };
                         datetime::write_timestamp(micros[row], b'T', zone, out);
                     }
-                    Values::Bytea(_) => {
+                    TypedValues::Bytea(_) => {
                         out.push(b'\\');
                         self.text(row, out);
                     }

@@ -26,9 +26,9 @@ const MIN_BLOB_BYTES: u64 = 256;
 /// cache.
 const CHUNK_BYTES: usize = 64 * KB as usize;
 
-pub(crate) struct Database(DB);
+pub(crate) struct PoolDatabase(DB);
 
-impl Database {
+impl PoolDatabase {
     pub(crate) fn open(dir: &Path, capacity_bytes: u64, block_cache_bytes: u64) -> Result<Self> {
         let mut options = Options::default();
         options.create_if_missing(true);

@@ -28,7 +28,7 @@ pub(crate) fn keys_with_prefix<T>(map: &BTreeMap<Key, T>, prefix: &[u8]) -> Vec<
     from.map(|(key, _)| key).take_while(|key| key.starts_with(prefix)).cloned().collect()
 }
 
-struct Entry {
+struct IndexEntry {
     segment: SegmentId,
     bytes: u64,
     /// The tick of its last read, while it is hot.
@@ -36,7 +36,7 @@ struct Entry {
 }
 
 #[derive(Default)]
-struct Segment {
+struct SegmentUsage {
     /// Some may have been removed or moved since.
     keys: Vec<Key>,
     written_bytes: u64,
@@ -46,23 +46,23 @@ struct Segment {
 
 /// Segments to drop, after moving `survivors` out of them.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Cleaning {
+pub(crate) struct CleaningPlan {
     pub(crate) segments: Vec<SegmentId>,
     pub(crate) survivors: Vec<(SegmentId, Key)>,
 }
 
 #[derive(Default)]
-pub(crate) struct Index {
+pub(crate) struct PoolIndex {
     hot_limit_bytes: u64,
     /// Ordered, so that the keys with one prefix are found without a scan.
-    entries: BTreeMap<Key, Entry>,
-    segments: BTreeMap<SegmentId, Segment>,
+    entries: BTreeMap<Key, IndexEntry>,
+    segments: BTreeMap<SegmentId, SegmentUsage>,
     hot: BTreeMap<u64, Key>,
     hot_bytes: u64,
     tick: u64,
 }
 
-impl Index {
+impl PoolIndex {
     pub(crate) fn new(capacity_bytes: u64) -> Self {
         Self { hot_limit_bytes: capacity_bytes * HOT_PERCENT / 100, ..Self::default() }
     }
@@ -91,19 +91,19 @@ impl Index {
         into.keys.push(key.clone());
         into.written_bytes += bytes;
         into.live_bytes += bytes;
-        self.entries.insert(key.clone(), Entry { segment, bytes, hot_since: None });
-        self.set_heat(&key, hot_since);
+        self.entries.insert(key.clone(), IndexEntry { segment, bytes, hot_since: None });
+        self.set_hot_since(&key, hot_since);
     }
 
     /// Records a read.
     pub(crate) fn touch(&mut self, key: &[u8]) {
         self.tick += 1;
-        self.set_heat(key, Some(self.tick));
-        while self.hot_bytes > self.hot_limit_bytes && self.cool_one() {}
+        self.set_hot_since(key, Some(self.tick));
+        while self.hot_bytes > self.hot_limit_bytes && self.demote_one() {}
     }
 
     pub(crate) fn remove(&mut self, key: &[u8]) -> Option<SegmentId> {
-        self.set_heat(key, None);
+        self.set_hot_since(key, None);
         let entry = self.entries.remove(key)?;
         self.segments.get_mut(&entry.segment)?.live_bytes -= entry.bytes;
         Some(entry.segment)
@@ -117,7 +117,7 @@ impl Index {
 
     /// Forgets a segment, and returns how many entries that evicts.
     pub(crate) fn drop_segment(&mut self, id: SegmentId) -> u64 {
-        let evicted = self.residents(id, false);
+        let evicted = self.live_keys(id, false);
         for (_, key) in &evicted {
             self.remove(key);
         }
@@ -126,54 +126,58 @@ impl Index {
     }
 
     /// The cheapest way to free some space, or `None` if the pool is empty.
-    pub(crate) fn choose_for_space(&mut self) -> Option<Cleaning> {
+    pub(crate) fn choose_for_space(&mut self) -> Option<CleaningPlan> {
         if let Some(sparse) = self.choose_emptier_than(SPARSE_PERCENT) {
             return Some(sparse);
         }
         loop {
-            let mostly_cold = |s: &Segment| s.hot_bytes * 100 <= s.written_bytes * KEEP_PERCENT;
+            let mostly_cold =
+                |s: &SegmentUsage| s.hot_bytes * 100 <= s.written_bytes * KEEP_PERCENT;
             if let Some((&id, _)) = self.segments.iter().find(|(_, s)| mostly_cold(s)) {
-                return Some(Cleaning { segments: vec![id], survivors: self.residents(id, true) });
+                return Some(CleaningPlan {
+                    segments: vec![id],
+                    survivors: self.live_keys(id, true),
+                });
             }
-            if !self.cool_one() {
+            if !self.demote_one() {
                 return None;
             }
         }
     }
 
     /// A segment of which less than `percent` is live, keeping all of that.
-    pub(crate) fn choose_emptier_than(&self, percent: u64) -> Option<Cleaning> {
+    pub(crate) fn choose_emptier_than(&self, percent: u64) -> Option<CleaningPlan> {
         let (&id, _) = (self.segments.iter())
             .filter(|(_, segment)| segment.live_bytes * 100 < segment.written_bytes * percent)
             .min_by_key(|(_, segment)| segment.live_bytes)?;
-        Some(Cleaning { segments: vec![id], survivors: self.residents(id, false) })
+        Some(CleaningPlan { segments: vec![id], survivors: self.live_keys(id, false) })
     }
 
     /// The smallest segments, to be merged into one.
-    pub(crate) fn choose_smallest(&self) -> Cleaning {
+    pub(crate) fn choose_smallest(&self) -> CleaningPlan {
         let mut segments: Vec<_> = self.segments.keys().copied().collect();
         segments.sort_by_key(|id| self.segments[id].live_bytes);
         segments.truncate(MERGE_WIDTH);
-        let survivors = segments.iter().flat_map(|id| self.residents(*id, false)).collect();
-        Cleaning { segments, survivors }
+        let survivors = segments.iter().flat_map(|id| self.live_keys(*id, false)).collect();
+        CleaningPlan { segments, survivors }
     }
 
-    fn residents(&self, id: SegmentId, only_hot: bool) -> Vec<(SegmentId, Key)> {
+    fn live_keys(&self, id: SegmentId, only_hot: bool) -> Vec<(SegmentId, Key)> {
         let wanted =
-            |entry: &Entry| entry.segment == id && (entry.hot_since.is_some() || !only_hot);
+            |entry: &IndexEntry| entry.segment == id && (entry.hot_since.is_some() || !only_hot);
         let keys = self.segments.get(&id).into_iter().flat_map(|segment| &segment.keys);
         keys.filter(|key| self.entries.get(*key).is_some_and(wanted))
             .map(|key| (id, key.clone()))
             .collect()
     }
 
-    fn cool_one(&mut self) -> bool {
+    fn demote_one(&mut self) -> bool {
         let Some(key) = self.hot.values().next().cloned() else { return false };
-        self.set_heat(&key, None);
+        self.set_hot_since(&key, None);
         true
     }
 
-    fn set_heat(&mut self, key: &[u8], hot_since: Option<u64>) {
+    fn set_hot_since(&mut self, key: &[u8], hot_since: Option<u64>) {
         let Some(entry) = self.entries.get_mut(key) else { return };
         let Some(segment) = self.segments.get_mut(&entry.segment) else { return };
         let mut shared_key = None;

@@ -4,9 +4,9 @@
 //! Only copies are in the [`Spill`], as plain synced files that count against the data pool's
 //! capacity. A key's value never changes.
 
-mod allowance;
 mod database;
 mod index;
+mod memory_budget;
 mod metrics;
 mod pool;
 mod spill;
@@ -26,7 +26,7 @@ use bytes::Bytes;
 use noetl_core::{Context, Error, Result, Settings};
 use noetl_proto::PoolStats;
 
-use allowance::Allowance;
+use memory_budget::MemoryBudget;
 use pool::PoolHandle;
 pub use spill::{Spill, SpillWriter};
 
@@ -60,9 +60,9 @@ impl FromStr for Pool {
 }
 
 #[derive(Clone)]
-pub struct DiskCache(Arc<Opened>);
+pub struct DiskCache(Arc<CacheInner>);
 
-struct Opened {
+struct CacheInner {
     dir: PathBuf,
     meta: PoolHandle,
     data: PoolHandle,
@@ -85,11 +85,11 @@ impl DiskCache {
             }
             Err(TryLockError::Error(error)) => return Err(error).with_context(place),
         }
-        let memory = Allowance::within(settings.memory_limit_bytes());
+        let memory = MemoryBudget::for_limit(settings.memory_limit_bytes());
         let meta = PoolHandle::open(Pool::Meta, &dir, settings.meta_pool(), memory)?;
         let data = PoolHandle::open(Pool::Data, &dir, settings.data_pool(), memory)?;
         let spill = Spill::open(dir.join("spill"), data.state()).with_context(place)?;
-        Ok(Self(Arc::new(Opened { dir, meta, data, spill, lock })))
+        Ok(Self(Arc::new(CacheInner { dir, meta, data, spill, lock })))
     }
 
     /// The folder that is this worker's alone.
@@ -131,7 +131,7 @@ impl DiskCache {
     pub async fn insert(&self, pool: Pool, key: &[u8], value: Bytes) {
         let pool = self.pool(pool).state();
         if pool.admits(value.len() as u64) && !pool.contains(key) {
-            pool.throttle.pass(value.len() as u64).await;
+            pool.throttle.acquire(value.len() as u64).await;
             pool.insert(key, value).await;
         }
     }
@@ -164,13 +164,16 @@ impl DiskCache {
 
     /// Gives back the space of removed entries, and merges the pool's files.
     pub async fn compact(&self, pool: Pool) {
-        self.pool(pool).state().ask(writer::Command::Compact).await;
+        self.pool(pool).state().send_and_wait(writer::WriterCommand::Compact).await;
     }
 
     /// Returns once everything offered so far would survive a crash.
     pub async fn persist(&self) {
         let [meta, data] = [&self.0.meta, &self.0.data].map(PoolHandle::state);
-        tokio::join!(meta.ask(writer::Command::Persist), data.ask(writer::Command::Persist));
+        tokio::join!(
+            meta.send_and_wait(writer::WriterCommand::Persist),
+            data.send_and_wait(writer::WriterCommand::Persist)
+        );
     }
 
     /// Persists the pools and frees the folder, as dropping the last handle does. Call it before

@@ -49,27 +49,27 @@ static FAMILIES: LazyLock<Families> = LazyLock::new(|| {
 });
 
 /// A count of this pool alone, and its share of the process's metric.
-struct Count(AtomicU64, Counter);
+struct PoolCounter(AtomicU64, Counter);
 
-impl Count {
+impl PoolCounter {
     fn add(&self, amount: u64) {
         self.0.fetch_add(amount, Relaxed);
         self.1.inc_by(amount);
     }
 }
 
-pub(crate) struct Meters {
+pub(crate) struct PoolMetrics {
     pool: Pool,
-    hits: Count,
-    misses: Count,
-    evictions: Count,
-    damage: Count,
+    hits: PoolCounter,
+    misses: PoolCounter,
+    evictions: PoolCounter,
+    damage: PoolCounter,
 }
 
-impl Meters {
+impl PoolMetrics {
     pub(crate) fn new(pool: Pool) -> Self {
         let count = |family: &Counters| {
-            Count(AtomicU64::new(0), family.get_or_create(&labels(pool)).clone())
+            PoolCounter(AtomicU64::new(0), family.get_or_create(&labels(pool)).clone())
         };
         Self {
             pool,

@@ -20,16 +20,16 @@ use tokio::sync::{Notify, OnceCell, Semaphore, oneshot, watch};
 
 use crate::{
     Pool,
-    allowance::Allowance,
-    database::Database,
-    index::{Index, Key, SegmentId, charge, keys_with_prefix},
-    metrics::Meters,
+    database::PoolDatabase,
+    index::{Key, PoolIndex, SegmentId, charge, keys_with_prefix},
+    memory_budget::MemoryBudget,
+    metrics::PoolMetrics,
     throttle::Throttle,
-    writer::{Command, Writer},
+    writer::{PoolWriter, WriterCommand},
 };
 
 /// An offer that the insert rate would hold back for longer is dropped.
-const OFFER_PATIENCE: Duration = Duration::from_millis(500);
+const MAX_OFFER_DELAY: Duration = Duration::from_millis(500);
 
 /// Owns the pool's thread.
 pub(crate) struct PoolHandle {
@@ -42,11 +42,13 @@ impl PoolHandle {
         pool: Pool,
         cache_dir: &Path,
         settings: PoolSettings,
-        memory: Allowance,
+        memory: MemoryBudget,
     ) -> Result<Self> {
         let (commands, inbox) = mpsc::channel();
-        let contents =
-            Contents { index: Index::new(settings.capacity_bytes), queued: BTreeMap::new() };
+        let contents = PoolContents {
+            index: PoolIndex::new(settings.capacity_bytes),
+            queued: BTreeMap::new(),
+        };
         let state = Arc::new(PoolState {
             dir: cache_dir.join(pool.name()),
             settings,
@@ -58,13 +60,13 @@ impl PoolHandle {
             database_bytes: AtomicU64::default(),
             pinned_bytes: AtomicU64::default(),
             space_freed: Notify::new(),
-            meters: Meters::new(pool),
+            metrics: PoolMetrics::new(pool),
             commands,
-            queue_room: Arc::new(Semaphore::new(memory.queue_bytes as usize)),
+            queue_permits: Arc::new(Semaphore::new(memory.queue_bytes as usize)),
             readers: Semaphore::new(memory.concurrent_reads),
-            flights: Mutex::default(),
+            shared_loads: Mutex::default(),
         });
-        let writer = Writer::new(state.clone());
+        let writer = PoolWriter::new(state.clone());
         let thread = thread::Builder::new()
             .name(format!("cache-{}", pool.name()))
             .spawn(move || writer.run(inbox))
@@ -77,7 +79,7 @@ impl PoolHandle {
     }
 
     pub(crate) fn begin_close(&self) {
-        self.state.send(Command::Close);
+        self.state.send(WriterCommand::Close);
     }
 
     pub(crate) fn close(&self) {
@@ -95,13 +97,13 @@ impl Drop for PoolHandle {
     }
 }
 
-pub(crate) struct Contents {
-    pub(crate) index: Index,
+pub(crate) struct PoolContents {
+    pub(crate) index: PoolIndex,
     /// Readable already, though not yet written.
-    pub(crate) queued: BTreeMap<Key, Queued>,
+    pub(crate) queued: BTreeMap<Key, QueuedValue>,
 }
 
-impl Contents {
+impl PoolContents {
     fn read_queued(&mut self, key: &[u8]) -> Option<Bytes> {
         let queued = self.queued.get_mut(key)?;
         queued.was_read = true;
@@ -116,7 +118,7 @@ impl Contents {
     }
 }
 
-pub(crate) struct Queued {
+pub(crate) struct QueuedValue {
     pub(crate) value: Bytes,
     pub(crate) was_read: bool,
 }
@@ -124,34 +126,34 @@ pub(crate) struct Queued {
 pub(crate) struct PoolState {
     pub(crate) dir: PathBuf,
     pub(crate) settings: PoolSettings,
-    pub(crate) memory: Allowance,
+    pub(crate) memory: MemoryBudget,
     pub(crate) throttle: Throttle,
-    pub(crate) contents: Mutex<Contents>,
+    pub(crate) contents: Mutex<PoolContents>,
     /// Made at the first write, and again after damage.
-    pub(crate) database: RwLock<Option<Database>>,
+    pub(crate) database: RwLock<Option<PoolDatabase>>,
     pub(crate) loaded: watch::Sender<bool>,
     /// RocksDB's files, and the segment that it is about to flush.
     pub(crate) database_bytes: AtomicU64,
     /// The spill's share of the capacity.
     pub(crate) pinned_bytes: AtomicU64,
     pub(crate) space_freed: Notify,
-    pub(crate) meters: Meters,
-    commands: mpsc::Sender<Command>,
-    queue_room: Arc<Semaphore>,
+    pub(crate) metrics: PoolMetrics,
+    commands: mpsc::Sender<WriterCommand>,
+    queue_permits: Arc<Semaphore>,
     readers: Semaphore,
-    flights: Mutex<HashMap<Key, Weak<OnceCell<Bytes>>>>,
+    shared_loads: Mutex<HashMap<Key, Weak<OnceCell<Bytes>>>>,
 }
 
 impl PoolState {
     pub(crate) async fn get(self: &Arc<Self>, key: &[u8]) -> Option<Bytes> {
         let value = self.look_up(key).await;
-        self.meters.count_read(value.is_some());
+        self.metrics.count_read(value.is_some());
         value
     }
 
     pub(crate) async fn get_many(self: &Arc<Self>, keys: Vec<Vec<u8>>) -> Vec<Option<Bytes>> {
         let values = self.look_up_many(keys).await;
-        values.iter().for_each(|value| self.meters.count_read(value.is_some()));
+        values.iter().for_each(|value| self.metrics.count_read(value.is_some()));
         values
     }
 
@@ -160,7 +162,7 @@ impl PoolState {
         key: &[u8],
         fetch: impl Future<Output = Result<Bytes>>,
     ) -> Result<Bytes> {
-        let flight = Flight::join(self, key);
+        let shared = SharedLoad::join(self, key);
         let mut hit = true;
         let load = async {
             if let Some(value) = self.look_up(key).await {
@@ -169,8 +171,8 @@ impl PoolState {
             hit = false;
             fetch.await.inspect(|value| self.offer(key, value.clone()))
         };
-        let value = flight.value.get_or_try_init(|| load).await.cloned();
-        self.meters.count_read(hit);
+        let value = shared.value.get_or_try_init(|| load).await.cloned();
+        self.metrics.count_read(hit);
         value
     }
 
@@ -181,11 +183,11 @@ impl PoolState {
     async fn look_up_many(self: &Arc<Self>, keys: Vec<Vec<u8>>) -> Vec<Option<Bytes>> {
         self.until_loaded().await;
         let (mut values, mut on_disk) = (Vec::with_capacity(keys.len()), Vec::new());
-        for (place, key) in keys.into_iter().enumerate() {
+        for (position, key) in keys.into_iter().enumerate() {
             let mut contents = self.contents.lock();
             let queued = contents.read_queued(&key);
             if queued.is_none() && contents.index.segment_of(&key).is_some() {
-                on_disk.push((place, key));
+                on_disk.push((position, key));
             }
             values.push(queued);
         }
@@ -193,10 +195,10 @@ impl PoolState {
             return values;
         }
         let (pool, count) = (self.clone(), values.len());
-        let _turn = self.readers.acquire().await;
+        let _permit = self.readers.acquire().await;
         let read = move || {
-            for (place, key) in on_disk {
-                values[place] = pool.find(&key);
+            for (position, key) in on_disk {
+                values[position] = pool.find(&key);
             }
             values
         };
@@ -235,7 +237,7 @@ impl PoolState {
     /// Blocks. A damaged value reads as none.
     pub(crate) fn read(&self, segment: SegmentId, key: &[u8]) -> Option<Bytes> {
         self.database.read().as_ref()?.get(segment, key).unwrap_or_else(|error| {
-            self.meters.count_damage();
+            self.metrics.count_damage();
             tracing::warn!("disk cache {}: dropped a damaged entry: {error}", self.dir.display());
             None
         })
@@ -255,31 +257,33 @@ impl PoolState {
         let bytes = value.len() as u64;
         if self.admits(bytes)
             && !self.contains(key)
-            && let Ok(room) =
-                self.queue_room.clone().try_acquire_many_owned(self.room_for(key, bytes))
-            && let Some(not_before) = self.throttle.book(bytes, Instant::now(), OFFER_PATIENCE)
+            && let Ok(permit) =
+                self.queue_permits.clone().try_acquire_many_owned(self.permits_for(key, bytes))
+            && let Some(not_before) = self.throttle.reserve(bytes, Instant::now(), MAX_OFFER_DELAY)
         {
-            self.enqueue(key, value, |key| Command::Insert { key, not_before, room });
+            self.enqueue(key, value, |key| WriterCommand::Insert { key, not_before, permit });
         }
     }
 
     /// Waits for room in the queue. The caller has passed the throttle.
     pub(crate) async fn insert(&self, key: &[u8], value: Bytes) {
-        let room =
-            self.queue_room.clone().acquire_many_owned(self.room_for(key, value.len() as u64));
-        if let Ok(room) = room.await {
+        let permit = self
+            .queue_permits
+            .clone()
+            .acquire_many_owned(self.permits_for(key, value.len() as u64));
+        if let Ok(permit) = permit.await {
             let not_before = Instant::now();
-            self.enqueue(key, value, |key| Command::Insert { key, not_before, room });
+            self.enqueue(key, value, |key| WriterCommand::Insert { key, not_before, permit });
         }
     }
 
-    fn room_for(&self, key: &[u8], value_bytes: u64) -> u32 {
+    fn permits_for(&self, key: &[u8], value_bytes: u64) -> u32 {
         charge(key, value_bytes).min(self.memory.queue_bytes) as u32
     }
 
-    fn enqueue(&self, key: &[u8], value: Bytes, command: impl FnOnce(Key) -> Command) {
+    fn enqueue(&self, key: &[u8], value: Bytes, command: impl FnOnce(Key) -> WriterCommand) {
         let key = Key::from(key);
-        self.contents.lock().queued.insert(key.clone(), Queued { value, was_read: false });
+        self.contents.lock().queued.insert(key.clone(), QueuedValue { value, was_read: false });
         if !self.send(command(key.clone())) {
             self.contents.lock().queued.remove(&key);
         }
@@ -289,16 +293,16 @@ impl PoolState {
         let mut contents = self.contents.lock();
         contents.queued.remove(key);
         if let Some(segment) = contents.index.remove(key) {
-            self.send(Command::Delete { segment, key: key.into() });
+            self.send(WriterCommand::Delete { segment, key: key.into() });
         }
     }
 
     /// False once the pool has closed.
-    pub(crate) fn send(&self, command: Command) -> bool {
+    pub(crate) fn send(&self, command: WriterCommand) -> bool {
         self.commands.send(command).is_ok()
     }
 
-    pub(crate) async fn ask(&self, command: fn(oneshot::Sender<()>) -> Command) {
+    pub(crate) async fn send_and_wait(&self, command: fn(oneshot::Sender<()>) -> WriterCommand) {
         let (done, wait) = oneshot::channel();
         self.send(command(done));
         let _ = wait.await;
@@ -313,7 +317,7 @@ impl PoolState {
         let database = self.database.try_read().and_then(|open| Some(open.as_ref()?.stats()));
         let pinned_bytes = self.pinned_bytes.load(SeqCst);
         let index = &self.contents.lock().index;
-        self.meters.report(PoolStats {
+        self.metrics.report(PoolStats {
             capacity_bytes: self.settings.capacity_bytes,
             live_bytes: index.live_bytes() + pinned_bytes,
             disk_bytes: self.disk_bytes(),
@@ -325,30 +329,30 @@ impl PoolState {
 }
 
 /// One load of a key, shared by all who want it meanwhile. If it fails, the next of them tries.
-struct Flight<'a> {
+struct SharedLoad<'a> {
     pool: &'a PoolState,
     key: &'a [u8],
     value: Arc<OnceCell<Bytes>>,
 }
 
-impl<'a> Flight<'a> {
+impl<'a> SharedLoad<'a> {
     fn join(pool: &'a PoolState, key: &'a [u8]) -> Self {
-        let mut flights = pool.flights.lock();
-        let value = flights.get(key).and_then(Weak::upgrade).unwrap_or_else(|| {
+        let mut shared_loads = pool.shared_loads.lock();
+        let value = shared_loads.get(key).and_then(Weak::upgrade).unwrap_or_else(|| {
             let value = Arc::default();
-            flights.insert(key.into(), Arc::downgrade(&value));
+            shared_loads.insert(key.into(), Arc::downgrade(&value));
             value
         });
         Self { pool, key, value }
     }
 }
 
-impl Drop for Flight<'_> {
+impl Drop for SharedLoad<'_> {
     fn drop(&mut self) {
-        let mut flights = self.pool.flights.lock();
+        let mut shared_loads = self.pool.shared_loads.lock();
         // Let go under the lock, so that exactly one caller sees itself as the last.
         if Arc::into_inner(std::mem::take(&mut self.value)).is_some() {
-            flights.remove(self.key);
+            shared_loads.remove(self.key);
         }
     }
 }

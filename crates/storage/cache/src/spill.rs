@@ -27,28 +27,28 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use crate::{pool::PoolState, writer::Command};
+use crate::{pool::PoolState, writer::WriterCommand};
 
 /// How long a writer waits for room while no upload frees any.
-const PATIENCE: Duration = Duration::from_secs(10);
+const FULL_TIMEOUT: Duration = Duration::from_secs(10);
 const BLOCK_BYTES: u64 = 4 * KB;
 
 #[derive(Clone)]
-pub struct Spill(Arc<Files>);
+pub struct Spill(Arc<SpillInner>);
 
-struct Files {
+struct SpillInner {
     dir: PathBuf,
     pool: Arc<PoolState>,
-    pinned: Mutex<HashMap<String, Pin>>,
+    pinned: Mutex<HashMap<String, Reservation>>,
 }
 
 /// A share of the data pool's capacity, given back on drop.
-struct Pin {
+struct Reservation {
     pool: Arc<PoolState>,
     bytes: u64,
 }
 
-impl Drop for Pin {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.pool.pinned_bytes.fetch_sub(self.bytes, SeqCst);
         self.pool.space_freed.notify_waiters();
@@ -64,10 +64,10 @@ impl Spill {
                 let bytes = entry.metadata()?.len().next_multiple_of(BLOCK_BYTES);
                 pool.pinned_bytes.fetch_add(bytes, SeqCst);
                 let name = entry.file_name().to_string_lossy().into_owned();
-                pinned.insert(name, Pin { pool: pool.clone(), bytes });
+                pinned.insert(name, Reservation { pool: pool.clone(), bytes });
             }
         }
-        Ok(Self(Arc::new(Files { dir, pool: pool.clone(), pinned: Mutex::new(pinned) })))
+        Ok(Self(Arc::new(SpillInner { dir, pool: pool.clone(), pinned: Mutex::new(pinned) })))
     }
 
     /// Whether a payload of this size is cached at all. A larger one must stream through.
@@ -90,7 +90,7 @@ impl Spill {
 
     /// Counts a read that a pinned file served as a hit of the data pool.
     pub fn count_hit(&self) {
-        self.0.pool.meters.count_read(true);
+        self.0.pool.metrics.count_read(true);
     }
 
     /// Starts a file. `name` is a plain file name that nobody else is writing.
@@ -100,7 +100,7 @@ impl Spill {
             name: name.to_owned(),
             file: None,
             written_bytes: 0,
-            pin: Pin { pool: self.0.pool.clone(), bytes: 0 },
+            reservation: Reservation { pool: self.0.pool.clone(), bytes: 0 },
         }
     }
 
@@ -130,13 +130,13 @@ pub struct SpillWriter {
     name: String,
     file: Option<File>,
     written_bytes: u64,
-    pin: Pin,
+    reservation: Reservation,
 }
 
 impl SpillWriter {
     /// Appends, within the pool's insert rate and capacity.
     pub async fn write(mut self, bytes: Bytes) -> Result<Self> {
-        self.admit(bytes.len() as u64).await?;
+        self.reserve(bytes.len() as u64).await?;
         spawn_blocking(move || match self.append(&bytes) {
             Ok(()) => Ok(self),
             Err(error) => Err(self.failure(error)),
@@ -146,7 +146,7 @@ impl SpillWriter {
 
     /// Appends the last bytes, and returns once the file would survive a power cut as `name`.
     pub async fn finish(mut self, last: Bytes, name: String) -> Result<()> {
-        self.admit(last.len() as u64).await?;
+        self.reserve(last.len() as u64).await?;
         spawn_blocking(move || self.commit(&last, name).map_err(|error| self.failure(error)))
             .await?
     }
@@ -156,7 +156,7 @@ impl SpillWriter {
         match self.write_at_end(bytes) {
             Err(error) if matches!(error.kind(), StorageFull | QuotaExceeded) => {
                 let (done, cleared) = oneshot::channel();
-                self.pin.pool.send(Command::Clear(done));
+                self.reservation.pool.send(WriterCommand::Clear(done));
                 let _ = cleared.blocking_recv();
                 self.write_at_end(bytes)
             }
@@ -199,8 +199,11 @@ impl SpillWriter {
             sync_folder()?;
         }
         self.file = None;
-        let pin = Pin { pool: self.pin.pool.clone(), bytes: std::mem::take(&mut self.pin.bytes) };
-        self.spill.0.pinned.lock().insert(name, pin);
+        let reservation = Reservation {
+            pool: self.reservation.pool.clone(),
+            bytes: std::mem::take(&mut self.reservation.bytes),
+        };
+        self.spill.0.pinned.lock().insert(name, reservation);
         Ok(())
     }
 
@@ -208,17 +211,17 @@ impl SpillWriter {
         Error::from(error).context(format!("disk cache {}", self.spill.0.dir.display()))
     }
 
-    async fn admit(&mut self, bytes: u64) -> Result<()> {
-        let pool = self.pin.pool.clone();
+    async fn reserve(&mut self, bytes: u64) -> Result<()> {
+        let pool = self.reservation.pool.clone();
         let capacity = pool.settings.capacity_bytes;
-        pool.throttle.pass(bytes).await;
+        pool.throttle.acquire(bytes).await;
         pool.until_loaded().await;
         self.written_bytes += bytes;
-        let needed = self.written_bytes.next_multiple_of(BLOCK_BYTES) - self.pin.bytes;
+        let needed = self.written_bytes.next_multiple_of(BLOCK_BYTES) - self.reservation.bytes;
         let fits = |pinned: u64| Some(pinned + needed).filter(|pinned| *pinned <= capacity);
         wait_for(&pool, || pool.pinned_bytes.fetch_update(SeqCst, SeqCst, fits).is_ok()).await?;
-        self.pin.bytes += needed;
-        if pool.disk_bytes() > capacity && pool.send(Command::MakeRoom) {
+        self.reservation.bytes += needed;
+        if pool.disk_bytes() > capacity && pool.send(WriterCommand::MakeRoom) {
             // Eviction may lag by an eighth of the capacity, so that most writes never wait for it.
             wait_for(&pool, || pool.disk_bytes() <= capacity + capacity / 8).await?;
         }
@@ -235,7 +238,7 @@ impl Drop for SpillWriter {
 }
 
 async fn wait_for(pool: &PoolState, has_room: impl Fn() -> bool) -> Result<()> {
-    let mut deadline = Instant::now() + PATIENCE;
+    let mut deadline = Instant::now() + FULL_TIMEOUT;
     loop {
         let freed = pin!(pool.space_freed.notified());
         let pinned = pool.pinned_bytes.load(SeqCst);
@@ -249,11 +252,11 @@ async fn wait_for(pool: &PoolState, has_room: impl Fn() -> bool) -> Result<()> {
                  NOETL_STORAGE_LOCAL_DATA_CACHE_CAPACITY_MB",
                 pinned / KB,
                 pool.settings.capacity_bytes / MB,
-                PATIENCE.as_secs(),
+                FULL_TIMEOUT.as_secs(),
             )));
         }
         if pool.pinned_bytes.load(SeqCst) < pinned {
-            deadline = Instant::now() + PATIENCE;
+            deadline = Instant::now() + FULL_TIMEOUT;
         }
     }
 }

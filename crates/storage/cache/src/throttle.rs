@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 /// Unused time that may be made up, so that a late wake-up does not lower the rate.
-const CREDIT: Duration = Duration::from_millis(50);
+const MAX_BURST: Duration = Duration::from_millis(50);
 
 pub(crate) struct Throttle {
     /// 0 for no limit.
@@ -18,14 +18,14 @@ impl Throttle {
         Self { bytes_per_second, free_from: Mutex::new(Instant::now()) }
     }
 
-    /// When the write may start, or `None` if that is further off than `patience`.
-    pub(crate) fn book(&self, bytes: u64, now: Instant, patience: Duration) -> Option<Instant> {
+    /// When the write may start, or `None` if that is further off than `max_delay`.
+    pub(crate) fn reserve(&self, bytes: u64, now: Instant, max_delay: Duration) -> Option<Instant> {
         if self.bytes_per_second == 0 {
             return Some(now);
         }
         let mut free_from = self.free_from.lock();
-        let start = now.checked_sub(CREDIT).unwrap_or(now).max(*free_from);
-        if start.saturating_duration_since(now) > patience {
+        let start = now.checked_sub(MAX_BURST).unwrap_or(now).max(*free_from);
+        if start.saturating_duration_since(now) > max_delay {
             return None;
         }
         *free_from = start + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);
@@ -33,9 +33,9 @@ impl Throttle {
     }
 
     /// Waits until the write may start.
-    pub(crate) async fn pass(&self, bytes: u64) {
+    pub(crate) async fn acquire(&self, bytes: u64) {
         let now = Instant::now();
-        if let Some(start) = self.book(bytes, now, Duration::MAX).filter(|start| *start > now) {
+        if let Some(start) = self.reserve(bytes, now, Duration::MAX).filter(|start| *start > now) {
             tokio::time::sleep(start - now).await;
         }
     }
@@ -49,10 +49,10 @@ mod tests {
     fn writes_are_spaced_by_their_size_and_idle_time_is_not_saved_up() {
         let throttle = Throttle::new(1000);
         let now = Instant::now() + Duration::from_secs(60);
-        let book = |bytes| throttle.book(bytes, now, Duration::from_secs(2));
-        let first = book(500).unwrap();
-        assert_eq!(first, now - CREDIT);
-        assert_eq!(book(2000), Some(first + Duration::from_millis(500)));
-        assert_eq!(book(1), None);
+        let reserve = |bytes| throttle.reserve(bytes, now, Duration::from_secs(2));
+        let first = reserve(500).unwrap();
+        assert_eq!(first, now - MAX_BURST);
+        assert_eq!(reserve(2000), Some(first + Duration::from_millis(500)));
+        assert_eq!(reserve(1), None);
     }
 }

@@ -17,8 +17,8 @@ use noetl_core::{Error, RecoverMode, Result};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use crate::{
-    database::Database,
-    index::{Cleaning, Index, Key, SegmentId, charge},
+    database::PoolDatabase,
+    index::{CleaningPlan, Key, PoolIndex, SegmentId, charge},
     pool::PoolState,
 };
 
@@ -31,12 +31,12 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 /// `compact` rewrites the segments that are emptier than this.
 const COMPACT_BELOW_PERCENT: u64 = 90;
 
-pub(crate) enum Command {
+pub(crate) enum WriterCommand {
     /// Writes the key's queued value.
     Insert {
         key: Key,
         not_before: Instant,
-        room: OwnedSemaphorePermit,
+        permit: OwnedSemaphorePermit,
     },
     Delete {
         segment: SegmentId,
@@ -51,7 +51,7 @@ pub(crate) enum Command {
     Close,
 }
 
-pub(crate) struct Writer {
+pub(crate) struct PoolWriter {
     pool: Arc<PoolState>,
     segment_limit_bytes: u64,
     open_segment: SegmentId,
@@ -61,7 +61,7 @@ pub(crate) struct Writer {
     paused_until: Instant,
 }
 
-impl Writer {
+impl PoolWriter {
     pub(crate) fn new(pool: Arc<PoolState>) -> Self {
         Self {
             segment_limit_bytes: (pool.settings.capacity_bytes / SEGMENTS_PER_POOL)
@@ -74,37 +74,39 @@ impl Writer {
         }
     }
 
-    pub(crate) fn run(mut self, inbox: Receiver<Command>) {
+    pub(crate) fn run(mut self, inbox: Receiver<WriterCommand>) {
         if let Err(error) = self.load() {
             self.fail(&error);
         }
         self.pool.loaded.send_replace(true);
-        self.attempt(|writer| writer.make_room(0).map(drop));
+        self.try_or_wipe(|writer| writer.make_room(0).map(drop));
         loop {
             let wait = self.seal_at.map(|at| at.saturating_duration_since(Instant::now()));
             match inbox.recv_timeout(wait.unwrap_or(Duration::MAX)) {
-                Ok(Command::Insert { key, not_before, room }) => {
+                Ok(WriterCommand::Insert { key, not_before, permit }) => {
                     thread::sleep(not_before.saturating_duration_since(Instant::now()));
-                    self.attempt(|writer| writer.insert(&key));
+                    self.try_or_wipe(|writer| writer.insert(&key));
                     self.pool.contents.lock().queued.remove(&key);
-                    drop(room);
+                    drop(permit);
                 }
-                Ok(Command::Delete { segment, key }) => {
-                    self.attempt(|writer| writer.delete(segment, &key));
+                Ok(WriterCommand::Delete { segment, key }) => {
+                    self.try_or_wipe(|writer| writer.delete(segment, &key));
                 }
-                Ok(Command::MakeRoom) => self.attempt(|writer| writer.make_room(0).map(drop)),
-                Ok(Command::Clear(_done)) => self.wipe(),
-                Ok(Command::Persist(_done)) => self.attempt(Self::seal),
-                Ok(Command::Compact(_done)) => self.attempt(Self::compact),
-                Err(RecvTimeoutError::Timeout) => self.attempt(Self::seal),
-                Ok(Command::Close) | Err(RecvTimeoutError::Disconnected) => break,
+                Ok(WriterCommand::MakeRoom) => {
+                    self.try_or_wipe(|writer| writer.make_room(0).map(drop))
+                }
+                Ok(WriterCommand::Clear(_done)) => self.wipe(),
+                Ok(WriterCommand::Persist(_done)) => self.try_or_wipe(Self::seal),
+                Ok(WriterCommand::Compact(_done)) => self.try_or_wipe(Self::compact),
+                Err(RecvTimeoutError::Timeout) => self.try_or_wipe(Self::seal),
+                Ok(WriterCommand::Close) | Err(RecvTimeoutError::Disconnected) => break,
             }
         }
-        self.attempt(Self::seal);
+        self.try_or_wipe(Self::seal);
         self.forget_all();
     }
 
-    fn attempt(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) {
+    fn try_or_wipe(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) {
         if let Err(error) = work(self) {
             self.fail(&error);
             self.paused_until = Instant::now() + PAUSE_AFTER_FAILURE;
@@ -113,12 +115,12 @@ impl Writer {
 
     fn fail(&mut self, error: &Error) {
         tracing::warn!("disk cache {}: starting empty, after: {error}", self.pool.dir.display());
-        self.pool.meters.count_damage();
+        self.pool.metrics.count_damage();
         self.wipe();
     }
 
     fn forget_all(&mut self) {
-        self.pool.contents.lock().index = Index::new(self.pool.settings.capacity_bytes);
+        self.pool.contents.lock().index = PoolIndex::new(self.pool.settings.capacity_bytes);
         *self.pool.database.write() = None;
         (self.open_bytes, self.seal_at) = (0, None);
     }
@@ -130,7 +132,7 @@ impl Writer {
         {
             tracing::warn!("disk cache {}: {error}", self.pool.dir.display());
         }
-        self.measure();
+        self.measure_disk_usage();
     }
 
     fn load(&mut self) -> Result<()> {
@@ -138,22 +140,22 @@ impl Writer {
             self.wipe();
             return Ok(());
         }
-        let entries = self.with_database(Database::entries)?;
+        let entries = self.with_database(PoolDatabase::entries)?;
         for (segment, key, value_bytes) in entries {
             let bytes = charge(&key, value_bytes);
             self.pool.contents.lock().index.insert(key, segment, bytes);
             self.open_segment = segment + 1;
         }
-        self.measure();
+        self.measure_disk_usage();
         Ok(())
     }
 
-    fn with_database<T>(&self, work: impl FnOnce(&Database) -> Result<T>) -> Result<T> {
+    fn with_database<T>(&self, work: impl FnOnce(&PoolDatabase) -> Result<T>) -> Result<T> {
         if let Some(database) = self.pool.database.read().as_ref() {
             return work(database);
         }
         let PoolState { dir, settings, memory, .. } = &*self.pool;
-        let database = Database::open(dir, settings.capacity_bytes, memory.block_cache_bytes)?;
+        let database = PoolDatabase::open(dir, settings.capacity_bytes, memory.block_cache_bytes)?;
         let outcome = work(&database);
         *self.pool.database.write() = Some(database);
         outcome
@@ -198,10 +200,10 @@ impl Writer {
 
     fn seal(&mut self) -> Result<()> {
         if self.seal_at.take().is_some() {
-            self.with_database(Database::flush)?;
+            self.with_database(PoolDatabase::flush)?;
             self.open_segment += 1;
             self.open_bytes = 0;
-            self.measure();
+            self.measure_disk_usage();
         }
         Ok(())
     }
@@ -230,7 +232,7 @@ impl Writer {
         Ok(true)
     }
 
-    fn clean(&mut self, cleaning: &Cleaning) -> Result<()> {
+    fn clean(&mut self, cleaning: &CleaningPlan) -> Result<()> {
         for (segment, key) in &cleaning.survivors {
             let Some(value) = self.pool.read(*segment, key) else { continue };
             self.append(key, &value)?;
@@ -244,10 +246,10 @@ impl Writer {
         self.seal()?;
         for &segment in &cleaning.segments {
             let evicted = self.pool.contents.lock().index.drop_segment(segment);
-            self.pool.meters.count_evictions(evicted);
+            self.pool.metrics.count_evictions(evicted);
             self.with_database(|database| database.drop_segment(segment))?;
         }
-        self.measure();
+        self.measure_disk_usage();
         Ok(())
     }
 
@@ -267,12 +269,12 @@ impl Writer {
             database.compact();
             Ok(())
         })?;
-        self.measure();
+        self.measure_disk_usage();
         Ok(())
     }
 
     /// Reads the real size of the files, rather than trusting a tally.
-    fn measure(&self) {
+    fn measure_disk_usage(&self) {
         let files = fs::read_dir(&self.pool.dir).into_iter().flatten().flatten();
         let bytes: u64 = (files.filter_map(|file| file.metadata().ok()))
             .map(|file| file.len().max(file.blocks() * 512))

@@ -12,9 +12,9 @@ use noetl_core::Result;
 
 use crate::{
     Entry, Snapshot, lookup,
-    run::{Block, Directory, Index},
+    run::{Block, Directory, RunIndex},
     segment::Segment,
-    table::View,
+    table::TableView,
 };
 
 /// Read-ahead doubles up to this, which all the overlapping runs share.
@@ -33,14 +33,14 @@ pub struct Entries {
 
 /// Reads a table in ascending order, as it was when the cursor was made.
 pub struct Cursor {
-    view: View,
+    view: TableView,
     from: Vec<u8>,
     below: Option<Vec<u8>>,
     merger: Option<Merger>,
 }
 
 impl Cursor {
-    pub(crate) fn new(view: View, from: &[u8], below: Option<&[u8]>) -> Self {
+    pub(crate) fn new(view: TableView, from: &[u8], below: Option<&[u8]>) -> Self {
         Self { view, from: from.to_vec(), below: below.map(<[u8]>::to_vec), merger: None }
     }
 
@@ -49,7 +49,7 @@ impl Cursor {
         let starts = cursors.iter_mut().map(|cursor| async move {
             let Self { view, from, below, merger } = cursor;
             let merger = merger.insert(Merger::open(view, from, below.as_deref()).await?);
-            while merger.sources.last().is_some_and(|next| next.unread.is_empty()) {
+            while merger.inputs.last().is_some_and(|next| next.unread.is_empty()) {
                 merger.load(&view.snapshot, from, below.as_deref()).await?;
             }
             Ok(())
@@ -80,41 +80,43 @@ impl Cursor {
             unopened => unopened.insert(Merger::open(&self.view, &self.from, below).await?),
         };
         loop {
-            match merger.drain(&mut take) {
-                Stop::Enough => return Ok(true),
-                Stop::End => return Ok(false),
-                Stop::Starved => merger.load(&self.view.snapshot, &self.from, below).await?,
+            match merger.visit_loaded(&mut take) {
+                MergeStop::Paused => return Ok(true),
+                MergeStop::End => return Ok(false),
+                MergeStop::NeedsBlock => {
+                    merger.load(&self.view.snapshot, &self.from, below).await?
+                }
             }
         }
     }
 }
 
-pub(crate) enum Stop {
-    Enough,
+pub(crate) enum MergeStop {
+    Paused,
     End,
     /// The next entry may be in a block that is not loaded.
-    Starved,
+    NeedsBlock,
 }
 
-enum Page {
+enum LoadedPage {
     Segment(Arc<Segment>),
     Block(Arc<Block>),
     /// Nothing is loaded, and no key to come is below this.
     Pending(Bytes),
 }
 
-struct Source {
+struct MergeInput {
     /// Lower is newer.
     age: usize,
-    page: Page,
+    page: LoadedPage,
     unread: Range<usize>,
     run: Option<Box<RunScan>>,
 }
 
 /// What is left of a run.
 struct RunScan {
-    place: usize,
-    index: Arc<Index>,
+    run_number: usize,
+    index: Arc<RunIndex>,
     sections: Range<usize>,
     /// The section being read, with its blocks that are not loaded yet.
     section: Option<(usize, Arc<Directory>, Range<usize>)>,
@@ -122,26 +124,26 @@ struct RunScan {
     read_ahead: usize,
 }
 
-impl Source {
+impl MergeInput {
     #[inline]
     fn entry(&self) -> Entry<'_> {
         match &self.page {
-            Page::Segment(segment) => segment.entry(self.unread.start),
-            Page::Block(block) => block.entry(self.unread.start),
-            Page::Pending(bound) => (bound, None),
+            LoadedPage::Segment(segment) => segment.entry(self.unread.start),
+            LoadedPage::Block(block) => block.entry(self.unread.start),
+            LoadedPage::Pending(bound) => (bound, None),
         }
     }
 
     /// Among equal keys, a pending source comes first, so that it is loaded before any is chosen.
     #[inline]
-    fn rank(&self) -> (&[u8], bool, usize) {
+    fn sort_key(&self) -> (&[u8], bool, usize) {
         (self.entry().0, !self.unread.is_empty(), self.age)
     }
 }
 
 pub(crate) struct Merger {
     /// By descending rank, so the next entry is the last source's.
-    sources: Vec<Source>,
+    inputs: Vec<MergeInput>,
 }
 
 impl Merger {
@@ -150,45 +152,50 @@ impl Merger {
         from: &[u8],
         below: Option<&[u8]>,
     ) -> Self {
-        let mut merger = Self { sources: Vec::new() };
+        let mut merger = Self { inputs: Vec::new() };
         for (age, segment) in segments.iter().enumerate() {
             let unread = segment.seek(from)..below.map_or(segment.len(), |key| segment.seek(key));
-            merger.insert(Source { age, page: Page::Segment(segment.clone()), unread, run: None });
+            merger.insert_unless_ended(MergeInput {
+                age,
+                page: LoadedPage::Segment(segment.clone()),
+                unread,
+                run: None,
+            });
         }
         merger
     }
 
-    async fn open(view: &View, from: &[u8], below: Option<&[u8]>) -> Result<Self> {
+    async fn open(view: &TableView, from: &[u8], below: Option<&[u8]>) -> Result<Self> {
         let mut merger = Self::of_segments(&view.segments, from, below);
         let runs = view.snapshot.runs_of(view.table);
-        for (&place, index) in runs.iter().zip(lookup::indexes(&view.snapshot, &runs).await?) {
+        for (&run_number, index) in runs.iter().zip(lookup::indexes(&view.snapshot, &runs).await?) {
             let sections = index.overlapping(view.table, from, below);
             let Some(first) = index.sections[sections.clone()].first() else { continue };
-            let page = Page::Pending(first.start.clone());
+            let page = LoadedPage::Pending(first.start.clone());
             let loaded = VecDeque::new();
-            let run = RunScan { place, index, sections, section: None, loaded, read_ahead: 1 };
-            let age = view.segments.len() + place;
-            merger.place(Source { age, page, unread: 0..0, run: Some(Box::new(run)) });
+            let run = RunScan { run_number, index, sections, section: None, loaded, read_ahead: 1 };
+            let age = view.segments.len() + run_number;
+            merger.insert_sorted(MergeInput { age, page, unread: 0..0, run: Some(Box::new(run)) });
         }
         Ok(merger)
     }
 
-    pub(crate) fn drain(&mut self, mut take: impl FnMut(Entry<'_>) -> bool) -> Stop {
+    pub(crate) fn visit_loaded(&mut self, mut take: impl FnMut(Entry<'_>) -> bool) -> MergeStop {
         loop {
-            let Some((first, rest)) = self.sources.split_last_mut() else { return Stop::End };
+            let Some((first, rest)) = self.inputs.split_last_mut() else { return MergeStop::End };
             if first.unread.is_empty() {
-                return Stop::Starved;
+                return MergeStop::NeedsBlock;
             }
             let limit = rest.last().map(|second| second.entry().0);
             if limit == Some(first.entry().0) {
-                let mut older = self.sources.remove(self.sources.len() - 2);
+                let mut older = self.inputs.remove(self.inputs.len() - 2);
                 older.unread.start += 1;
-                self.insert(older);
+                self.insert_unless_ended(older);
                 continue;
             }
             let mut more = true;
             while more && !first.unread.is_empty() {
-                if let Page::Segment(segment) = &first.page {
+                if let LoadedPage::Segment(segment) = &first.page {
                     segment.prefetch_after(first.unread.start);
                 }
                 let entry = first.entry();
@@ -198,42 +205,42 @@ impl Merger {
                 more = take(entry);
                 first.unread.start += 1;
             }
-            if let Some(moved) = self.sources.pop() {
-                self.insert(moved);
+            if let Some(moved) = self.inputs.pop() {
+                self.insert_unless_ended(moved);
             }
             if !more {
-                return Stop::Enough;
+                return MergeStop::Paused;
             }
         }
     }
 
     /// Puts a source back in order, unless it has ended.
-    fn insert(&mut self, mut source: Source) {
-        if source.unread.is_empty() {
-            if source.run.is_none() {
+    fn insert_unless_ended(&mut self, mut input: MergeInput) {
+        if input.unread.is_empty() {
+            if input.run.is_none() {
                 return;
             }
-            source.page = Page::Pending(Bytes::new());
+            input.page = LoadedPage::Pending(Bytes::new());
         }
-        self.place(source);
+        self.insert_sorted(input);
     }
 
-    fn place(&mut self, source: Source) {
-        let rank = source.rank();
-        let at = self.sources.partition_point(|other| other.rank() > rank);
-        self.sources.insert(at, source);
+    fn insert_sorted(&mut self, input: MergeInput) {
+        let sort_key = input.sort_key();
+        let at = self.inputs.partition_point(|other| other.sort_key() > sort_key);
+        self.inputs.insert(at, input);
     }
 
     /// Gives the starved source its next block.
     async fn load(&mut self, snapshot: &Snapshot, from: &[u8], below: Option<&[u8]>) -> Result<()> {
-        let open = self.sources.iter().filter(|source| !source.unread.is_empty()).count();
-        let Some(mut source) = self.sources.pop() else { return Ok(()) };
-        let Some(run) = &mut source.run else { return Ok(()) };
+        let open = self.inputs.iter().filter(|input| !input.unread.is_empty()).count();
+        let Some(mut input) = self.inputs.pop() else { return Ok(()) };
+        let Some(run) = &mut input.run else { return Ok(()) };
         run.read_ahead = run.read_ahead.min(READ_AHEAD_BLOCKS / (open + 1)).max(1);
         if let Some(block) = run.next_block(snapshot, from, below).await? {
-            source.unread = block.seek(from)..below.map_or(block.len(), |key| block.seek(key));
-            source.page = Page::Block(block);
-            self.insert(source);
+            input.unread = block.seek(from)..below.map_or(block.len(), |key| block.seek(key));
+            input.page = LoadedPage::Block(block);
+            self.insert_unless_ended(input);
         }
         Ok(())
     }
@@ -246,7 +253,7 @@ impl RunScan {
         from: &[u8],
         below: Option<&[u8]>,
     ) -> Result<Option<Arc<Block>>> {
-        let reader = snapshot.reader(self.place);
+        let reader = snapshot.reader(self.run_number);
         while self.loaded.is_empty() {
             match &mut self.section {
                 Some((section, directory, blocks)) if blocks.start < blocks.end => {

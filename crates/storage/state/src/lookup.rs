@@ -12,8 +12,8 @@ use noetl_core::{Result, TableId};
 
 use crate::{
     Entry, Snapshot,
-    run::{Block, Index, RunReader, key_hash},
-    table::View,
+    run::{Block, RunIndex, RunReader, key_hash},
+    table::TableView,
 };
 
 const CONCURRENT_INDEXES: usize = 16;
@@ -23,31 +23,31 @@ const CONCURRENT_SECTIONS: usize = 4;
 const FEW_KEYS: usize = 64;
 
 /// Values copied end to end, so that they keep no block in memory.
-pub(crate) struct Found {
+pub(crate) struct LookupResults {
     pub(crate) values: Vec<u8>,
-    pub(crate) places: Vec<Option<Range<usize>>>,
+    pub(crate) ranges: Vec<Option<Range<usize>>>,
     decided: Vec<bool>,
     undecided: usize,
 }
 
-impl Found {
+impl LookupResults {
     fn decide(&mut self, key: usize, (_, value): Entry<'_>) {
         if std::mem::replace(&mut self.decided[key], true) {
             return;
         }
         self.undecided -= 1;
-        self.places[key] = value.map(|value| {
+        self.ranges[key] = value.map(|value| {
             self.values.extend_from_slice(value);
             self.values.len() - value.len()..self.values.len()
         });
     }
 }
 
-pub(crate) async fn find(view: &View, keys: &Rows) -> Result<Found> {
+pub(crate) async fn find(view: &TableView, keys: &Rows) -> Result<LookupResults> {
     let count = keys.len();
-    let mut found = Found {
+    let mut found = LookupResults {
         values: Vec::new(),
-        places: vec![None; count],
+        ranges: vec![None; count],
         decided: vec![false; count],
         undecided: count,
     };
@@ -66,14 +66,14 @@ pub(crate) async fn find(view: &View, keys: &Rows) -> Result<Found> {
     let memory = &view.snapshot.store().0.memory;
     let keep_blocks = pending.len() <= FEW_KEYS || memory.weight() < memory.capacity() / 2;
     for (run, index) in runs.iter().zip(indexes(&view.snapshot, &runs).await?) {
-        let probe = Probe {
+        let probe = RunProbe {
             reader: view.snapshot.reader(*run),
             index: &index,
             keys,
             hashes: &hashes,
             keep_blocks,
         };
-        probe.run(view.table, &pending, &mut found).await?;
+        probe.search(view.table, &pending, &mut found).await?;
         // One run of a large table decides few keys, which are not worth a pass over them all.
         if (pending.len() - found.undecided) * 16 > pending.len() {
             pending.retain(|key| !found.decided[*key]);
@@ -85,7 +85,7 @@ pub(crate) async fn find(view: &View, keys: &Rows) -> Result<Found> {
     Ok(found)
 }
 
-pub(crate) async fn indexes(snapshot: &Snapshot, runs: &[usize]) -> Result<Vec<Arc<Index>>> {
+pub(crate) async fn indexes(snapshot: &Snapshot, runs: &[usize]) -> Result<Vec<Arc<RunIndex>>> {
     // Every read comes here, and a large table has many runs, so the usual case makes no futures.
     let in_memory = runs.iter().map(|run| snapshot.reader(*run).index_in_memory());
     if let Some(indexes) = in_memory.collect() {
@@ -96,9 +96,9 @@ pub(crate) async fn indexes(snapshot: &Snapshot, runs: &[usize]) -> Result<Vec<A
 }
 
 #[derive(Clone, Copy)]
-struct Probe<'a> {
+struct RunProbe<'a> {
     reader: RunReader<'a>,
-    index: &'a Index,
+    index: &'a RunIndex,
     keys: &'a Rows,
     hashes: &'a [u64],
     keep_blocks: bool,
@@ -107,8 +107,13 @@ struct Probe<'a> {
 /// The blocks read from a section, and each key that passed its filter with its block among them.
 type Candidates = (Vec<Arc<Block>>, Vec<(usize, usize)>);
 
-impl Probe<'_> {
-    async fn run(self, table: TableId, mut pending: &[usize], found: &mut Found) -> Result<()> {
+impl RunProbe<'_> {
+    async fn search(
+        self,
+        table: TableId,
+        mut pending: &[usize],
+        found: &mut LookupResults,
+    ) -> Result<()> {
         let mut reads = Vec::new();
         let below = pending.last().map(|key| [self.keys.get(*key), &[0]].concat());
         let from = pending.first().map_or(&[][..], |key| self.keys.get(*key));

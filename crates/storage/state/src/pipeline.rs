@@ -17,10 +17,10 @@ use tokio::sync::mpsc;
 
 use crate::{
     Snapshot, StateStore, StateTable, WriteBatch,
-    cursor::{Merger, Stop},
+    cursor::{MergeStop, Merger},
     run::{BuiltRun, RunBuilder},
     segment::Segment,
-    table::View,
+    table::TableView,
 };
 
 const CONCURRENT_UPLOADS: usize = 2;
@@ -30,9 +30,9 @@ const ALWAYS_CACHED_BYTES: u64 = 8 * MB;
 const CACHED_PER_BYTE_LOADED: u64 = 2;
 
 #[derive(Clone)]
-pub struct PipelineState(Arc<Deployment>);
+pub struct PipelineState(Arc<PipelineStateInner>);
 
-struct Deployment {
+struct PipelineStateInner {
     generation: u64,
     uncached_tables: HashSet<TableId>,
     /// Shared with the store's other pipelines.
@@ -51,7 +51,7 @@ impl PipelineState {
     pub fn new(snapshot: Snapshot, generation: u64, uncached_tables: HashSet<TableId>) -> Self {
         let buffered_bytes = snapshot.store().0.buffered_bytes.clone();
         let current = RwLock::new(Current { snapshot, segments: BTreeMap::new() });
-        Self(Arc::new(Deployment { generation, uncached_tables, buffered_bytes, current }))
+        Self(Arc::new(PipelineStateInner { generation, uncached_tables, buffered_bytes, current }))
     }
 
     /// Empty, on an object store in memory.
@@ -79,11 +79,11 @@ impl PipelineState {
         if tables.is_empty() {
             return Ok(Vec::new());
         }
-        let (deployment, run_bytes) = (self.0.clone(), store.0.run_bytes);
+        let (inner, run_bytes) = (self.0.clone(), store.0.run_bytes);
         let (sender, mut built) = mpsc::channel(1);
         let building = tokio::task::spawn_blocking(move || {
-            let builder = RunBuilder::new(deployment.generation, 0, epoch, run_bytes);
-            deployment.build(builder, tables, &sender)
+            let builder = RunBuilder::new(inner.generation, 0, epoch, run_bytes);
+            inner.build(builder, tables, &sender)
         });
         let mut cached_bytes = ALWAYS_CACHED_BYTES + CACHED_PER_BYTE_LOADED * loaded_bytes;
         let uploads = stream::poll_fn(move |context| built.poll_recv(context)).map(
@@ -123,14 +123,14 @@ impl PipelineState {
         self.0.current.write().segments.entry(table).or_default().insert(0, segment);
     }
 
-    pub(crate) fn view(&self, table: TableId) -> View {
+    pub(crate) fn view(&self, table: TableId) -> TableView {
         let current = self.0.current.read();
         let segments = current.segments.get(&table).cloned().unwrap_or_default();
-        View { table, segments, snapshot: current.snapshot.clone() }
+        TableView { table, segments, snapshot: current.snapshot.clone() }
     }
 }
 
-impl Deployment {
+impl PipelineStateInner {
     /// Hands each run over as it is finished, so that few are in memory. It stops if the upload has.
     fn build(
         &self,
@@ -144,7 +144,7 @@ impl Deployment {
         for (table, segments) in tables {
             builder.start_table(table, self.uncached_tables.contains(&table));
             let mut merger = Merger::of_segments(&segments, &[], None);
-            while let Stop::Enough = merger.drain(|entry| {
+            while let MergeStop::Paused = merger.visit_loaded(|entry| {
                 builder.add(entry);
                 !builder.has_finished()
             }) {

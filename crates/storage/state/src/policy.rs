@@ -15,13 +15,13 @@ use noetl_proto::{
 
 const LAST_LEVEL: u32 = 6;
 /// Less garbage than this is not worth a task.
-const LEAST_GARBAGE_BYTES: u64 = 16 * KB;
+const MIN_GARBAGE_BYTES: u64 = 16 * KB;
 /// Layers of at most this size count as equal: requests, not bytes, are what they cost.
 const TINY_LAYER_BYTES: u64 = 64 * KB;
 /// This many layers of similar size are merged; half as many if lookups are slow.
 const FAN_IN: usize = 8;
 /// With this many layers, the newest are merged whatever their sizes.
-const MOST_LAYERS: usize = 24;
+const MAX_LAYERS: usize = 24;
 /// A read in progress may write this many layers before any of them is merged.
 const LOADING_LAYERS: usize = 16;
 /// With this many layers, writes wait for the compactor.
@@ -30,7 +30,7 @@ const SLOW_PROBES_PER_LOOKUP: f64 = 4.0;
 /// A request to the object store costs about as much as this many probes.
 const PROBES_PER_MISS: f64 = 100.0;
 const POOL_LEVEL_0_FILES: u64 = 8;
-const POOL_LEAST_WASTE_BYTES: u64 = 32 * MB;
+const POOL_MIN_WASTE_BYTES: u64 = 32 * MB;
 
 #[derive(Default)]
 pub struct Situation<'a> {
@@ -60,7 +60,7 @@ pub fn stall(tree: &Tree) -> Option<String> {
 
 /// Whether a merge has been put off for so long that it should be finished before stopping.
 pub fn is_overdue(merge: &Merge) -> bool {
-    merge.inputs.chunk_by(same_layer).count() >= MOST_LAYERS
+    merge.inputs.chunk_by(same_layer).count() >= MAX_LAYERS
 }
 
 fn same_layer(a: &Run, b: &Run) -> bool {
@@ -87,7 +87,7 @@ fn merge(
     let start = loading_layers(&layers, progress);
     let end = layers.iter().position(|layer| is_leased(situation, layer)).unwrap_or(layers.len());
     let free = layers.get(start..end).filter(|free| !free.is_empty())?;
-    let reads = Reads::of(situation, pipeline.id);
+    let reads = ReadCost::of(situation, pipeline.id);
 
     let (count, reason) = garbage(free, end == layers.len())
         .map(|reason| (free.len(), reason))
@@ -150,12 +150,12 @@ fn garbage(layers: &[Layer<'_>], reach_bottom: bool) -> Option<String> {
     let (oldest, newer) = layers.split_last()?;
     let dead: u64 = layers.iter().map(|layer| layer.dead_bytes).sum();
     let live = live_bytes(layers);
-    if dead >= LEAST_GARBAGE_BYTES && dead >= live / 2 {
+    if dead >= MIN_GARBAGE_BYTES && dead >= live / 2 {
         return Some(format!("dead_bytes {dead} beside live_bytes {live}"));
     }
     // A newer entry may replace one of its own size, and a tombstone one of the average size.
     let replaced = live_bytes(newer) + layers.iter().map(|l| deleted_bytes(l, oldest)).sum::<u64>();
-    let due = reach_bottom && dead + replaced >= LEAST_GARBAGE_BYTES.max(oldest.live_bytes / 2);
+    let due = reach_bottom && dead + replaced >= MIN_GARBAGE_BYTES.max(oldest.live_bytes / 2);
     due.then(|| {
         let ratio = 1.0 + (dead + replaced) as f64 / oldest.live_bytes.max(1) as f64;
         format!("space_amplification up to {ratio:.2}")
@@ -172,13 +172,13 @@ fn deleted_bytes(layer: &Layer<'_>, oldest: &Layer<'_>) -> u64 {
 }
 
 /// How many of the newest layers to merge, and why.
-fn too_many_layers(layers: &[Layer<'_>], reads: &Reads) -> Option<(usize, String)> {
+fn too_many_layers(layers: &[Layer<'_>], reads: &ReadCost) -> Option<(usize, String)> {
     // Whatever is newer than the similar layers is smaller, and goes along with them.
     let through_similar = |least: usize| {
         let similar = (0..layers.len()).map(|start| (start, similar_layers(&layers[start..])));
         similar.filter(|(_, count)| *count >= least).map(|(start, count)| start + count).next()
     };
-    let (all, Reads { probes, misses }) = (layers.len(), reads);
+    let (all, ReadCost { probes, misses }) = (layers.len(), reads);
     if let Some(count) = through_similar(FAN_IN) {
         return Some((count, format!("layers {all}")));
     }
@@ -186,7 +186,7 @@ fn too_many_layers(layers: &[Layer<'_>], reads: &Reads) -> Option<(usize, String
         let reason = format!("runs_probed {probes:.1} and cache_misses {misses:.3} per lookup");
         return Some((count, reason));
     }
-    (all >= MOST_LAYERS).then(|| (all - MOST_LAYERS / 2, format!("layers {all}")))
+    (all >= MAX_LAYERS).then(|| (all - MAX_LAYERS / 2, format!("layers {all}")))
 }
 
 /// How many layers, from the first, are each at most three times the largest before them.
@@ -206,12 +206,12 @@ fn level_for(bytes: u64) -> u32 {
 }
 
 /// A pipeline's reads on all workers, per lookup.
-struct Reads {
+struct ReadCost {
     probes: f64,
     misses: f64,
 }
 
-impl Reads {
+impl ReadCost {
     fn of(situation: &Situation<'_>, pipeline: u64) -> Self {
         let all = situation.workers.iter().flat_map(|(_, heartbeat)| &heartbeat.reads);
         let stats = all.filter(|stats| stats.pipeline == pipeline);
@@ -235,7 +235,7 @@ fn compact_pool(
     }
     let waste = pool.disk_bytes.saturating_sub(pool.live_bytes);
     let level_0_files = pool.files_at_level.first().copied().unwrap_or(0);
-    let metric = if waste >= POOL_LEAST_WASTE_BYTES.max(pool.live_bytes / 2) {
+    let metric = if waste >= POOL_MIN_WASTE_BYTES.max(pool.live_bytes / 2) {
         format!("disk_bytes {} beside live_bytes {}", pool.disk_bytes, pool.live_bytes)
     } else if level_0_files >= POOL_LEVEL_0_FILES {
         format!("files_at_level_0 {level_0_files}")

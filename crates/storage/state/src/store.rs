@@ -18,7 +18,7 @@ use quick_cache::{DefaultHashBuilder, OptionsBuilder, Weighter, sync::Cache};
 
 use crate::{
     StateTable,
-    run::{Cached, PartId, RunReader, disk_prefix},
+    run::{CachedPart, PartId, RunReader, disk_prefix},
 };
 
 const TYPICAL_PART_BYTES: u64 = 16 << 10;
@@ -34,7 +34,7 @@ pub struct StateStore(pub(crate) Arc<StoreInner>);
 pub(crate) struct StoreInner {
     pub(crate) objects: Arc<dyn ObjectStore>,
     pub(crate) disk: Option<DiskCache>,
-    pub(crate) memory: Cache<PartId, Cached, ByMemory>,
+    pub(crate) memory: Cache<PartId, CachedPart, ByMemory>,
     /// A run ends with the section that takes it past this.
     pub(crate) run_bytes: u64,
     /// Of every pipeline's writes that are not committed yet.
@@ -46,8 +46,8 @@ pub(crate) struct StoreInner {
 #[derive(Clone)]
 pub(crate) struct ByMemory;
 
-impl Weighter<PartId, Cached> for ByMemory {
-    fn weight(&self, _: &PartId, part: &Cached) -> u64 {
+impl Weighter<PartId, CachedPart> for ByMemory {
+    fn weight(&self, _: &PartId, part: &CachedPart) -> u64 {
         part.memory_bytes() as u64 + PART_OVERHEAD_BYTES
     }
 }
@@ -103,7 +103,12 @@ impl StateStore {
         let entry = all.entry(pipeline).or_default();
         let counters = entry.upgrade().unwrap_or_default();
         *entry = Arc::downgrade(&counters);
-        Snapshot(Arc::new(Version { store: self.clone(), runs: tree.runs, counters, _pin: pin }))
+        Snapshot(Arc::new(SnapshotInner {
+            store: self.clone(),
+            runs: tree.runs,
+            counters,
+            _pin: pin,
+        }))
     }
 
     pub fn read_stats(&self) -> Vec<ReadStats> {
@@ -142,9 +147,9 @@ impl StateStore {
 
 /// One pipeline's committed state.
 #[derive(Clone)]
-pub struct Snapshot(Arc<Version>);
+pub struct Snapshot(Arc<SnapshotInner>);
 
-struct Version {
+struct SnapshotInner {
     store: StateStore,
     runs: Vec<Run>,
     counters: Arc<ReadCounters>,
@@ -189,10 +194,14 @@ impl Snapshot {
     /// The places in the tree of the runs that hold some of a table, newest first.
     pub(crate) fn runs_of(&self, table: TableId) -> Vec<usize> {
         let holds = |run: &Run| run.tables.iter().any(|stored| stored.table == table);
-        (0..self.0.runs.len()).filter(|place| holds(&self.0.runs[*place])).collect()
+        (0..self.0.runs.len()).filter(|run_number| holds(&self.0.runs[*run_number])).collect()
     }
 
-    pub(crate) fn reader(&self, place: usize) -> RunReader<'_> {
-        RunReader { store: &self.0.store.0, counters: &self.0.counters, run: &self.0.runs[place] }
+    pub(crate) fn reader(&self, run_number: usize) -> RunReader<'_> {
+        RunReader {
+            store: &self.0.store.0,
+            counters: &self.0.counters,
+            run: &self.0.runs[run_number],
+        }
     }
 }

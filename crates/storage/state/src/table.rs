@@ -11,17 +11,17 @@ use crate::{Cursor, PipelineState, Snapshot, WriteBatch, lookup, segment::Segmen
 #[derive(Clone)]
 pub struct StateTable {
     id: TableId,
-    owner: Owner,
+    backing: Backing,
 }
 
 #[derive(Clone)]
-enum Owner {
+enum Backing {
     Live(PipelineState),
     Committed(Snapshot),
 }
 
 /// A table as of one moment.
-pub(crate) struct View {
+pub(crate) struct TableView {
     pub(crate) table: TableId,
     /// Newest first, and all newer than the snapshot.
     pub(crate) segments: Vec<Arc<Segment>>,
@@ -30,11 +30,11 @@ pub(crate) struct View {
 
 impl StateTable {
     pub(crate) fn live(id: TableId, state: PipelineState) -> Self {
-        Self { id, owner: Owner::Live(state) }
+        Self { id, backing: Backing::Live(state) }
     }
 
     pub(crate) fn committed(id: TableId, snapshot: Snapshot) -> Self {
-        Self { id, owner: Owner::Committed(snapshot) }
+        Self { id, backing: Backing::Committed(snapshot) }
     }
 
     /// Visible at once through every handle. Later writes win.
@@ -42,7 +42,7 @@ impl StateTable {
     /// # Panics
     /// If the table is a [`Snapshot`]'s.
     pub fn write(&self, epoch: Epoch, batch: WriteBatch) {
-        let Owner::Live(state) = &self.owner else { panic!("a snapshot cannot be written") };
+        let Backing::Live(state) = &self.backing else { panic!("a snapshot cannot be written") };
         if !batch.is_empty() {
             state.write(self.id, epoch, batch);
         }
@@ -58,7 +58,7 @@ impl StateTable {
     pub async fn get_many(&self, keys: &Rows) -> Result<Vec<Option<Bytes>>> {
         let found = lookup::find(&self.view(), keys).await?;
         let values = Bytes::from(found.values);
-        Ok(found.places.into_iter().map(|place| Some(values.slice(place?))).collect())
+        Ok(found.ranges.into_iter().map(|range| Some(values.slice(range?))).collect())
     }
 
     pub async fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
@@ -73,11 +73,11 @@ impl StateTable {
         self.scan(prefix, prefix_end(prefix).as_deref())
     }
 
-    fn view(&self) -> View {
-        match &self.owner {
-            Owner::Live(state) => state.view(self.id),
-            Owner::Committed(snapshot) => {
-                View { table: self.id, segments: Vec::new(), snapshot: snapshot.clone() }
+    fn view(&self) -> TableView {
+        match &self.backing {
+            Backing::Live(state) => state.view(self.id),
+            Backing::Committed(snapshot) => {
+                TableView { table: self.id, segments: Vec::new(), snapshot: snapshot.clone() }
             }
         }
     }

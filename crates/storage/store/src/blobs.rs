@@ -20,8 +20,8 @@ use tokio::sync::OwnedMutexGuard;
 use crate::{
     ByteStream, grpc,
     payload::{self, Fingerprint, Hasher, PIECE_BYTES, Payload, once, pieces, verified},
-    records::{Attempts, Blob, Change, Entry, Records},
-    uploader::{Backlog, Pinned},
+    records::{Blob, ConflictRetries, Entry, RecordTransaction, Records},
+    uploader::{PinnedFile, UploadBacklog},
 };
 
 pub(crate) const FOLDER: &str = "blobs";
@@ -31,16 +31,16 @@ pub(crate) struct Blobs {
     pub(crate) objects: Arc<dyn ObjectStore>,
     pub(crate) records: Records,
     pub(crate) worker: String,
-    pub(crate) backlog: Backlog,
+    pub(crate) backlog: UploadBacklog,
     /// By hash, so that equal payloads that arrive together are written once.
-    pub(crate) turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    pub(crate) hash_locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 /// A safe copy that this put has made.
-struct Written<'a> {
+struct WrittenCopy<'a> {
     object: String,
     /// Hands the copy to the uploader when the put ends, however it ends.
-    pinned: Option<Pinned<'a>>,
+    pinned: Option<PinnedFile<'a>>,
 }
 
 impl Blobs {
@@ -60,14 +60,14 @@ impl Blobs {
         };
         let sha256 = fingerprint.sha256.clone();
         entry.set_fingerprint(fingerprint);
-        let _turn = self.turn(&sha256).await;
-        let mut attempts = Attempts::default();
+        let _lock = self.lock_hash(&sha256).await;
+        let mut retries = ConflictRetries::default();
         loop {
             let found = self.records.blob(&sha256).await?;
             let (revision, refs) = found.as_ref().map_or((0, 0), |b| (b.revision, b.value.refs));
             // Another worker's only copy may be lost with that worker, so this put makes its own.
             let shared = found.map(|blob| blob.value).filter(|blob| {
-                let file = Backlog::file_name(&sha256, &blob.object);
+                let file = UploadBacklog::file_name(&sha256, &blob.object);
                 blob.holder.is_none() || !upload_now && self.cache.spill().holds(&file)
             });
             if shared.is_none() && written.is_none() {
@@ -80,7 +80,7 @@ impl Blobs {
             });
             let Some(mut blob) = shared.or(own) else { continue };
             blob.refs += 1;
-            let mut change = Change::default();
+            let mut change = RecordTransaction::default();
             change.add_entry(entry)?;
             change.set_blob(&sha256, revision, &blob)?;
             if self.records.apply(change).await? {
@@ -91,19 +91,19 @@ impl Blobs {
                 }
                 return Ok(());
             }
-            attempts.lost().await?;
+            retries.back_off().await?;
         }
     }
 
-    async fn turn(&self, sha256: &str) -> OwnedMutexGuard<()> {
-        let turn = {
-            let mut turns = self.turns.lock();
-            turns.retain(|_, turn| turn.strong_count() > 0);
-            let turn = turns.get(sha256).and_then(Weak::upgrade).unwrap_or_default();
-            turns.insert(sha256.to_owned(), Arc::downgrade(&turn));
-            turn
+    async fn lock_hash(&self, sha256: &str) -> OwnedMutexGuard<()> {
+        let lock = {
+            let mut hash_locks = self.hash_locks.lock();
+            hash_locks.retain(|_, lock| lock.strong_count() > 0);
+            let lock = hash_locks.get(sha256).and_then(Weak::upgrade).unwrap_or_default();
+            hash_locks.insert(sha256.to_owned(), Arc::downgrade(&lock));
+            lock
         };
-        turn.lock_owned().await
+        lock.lock_owned().await
     }
 
     async fn write_whole(
@@ -111,17 +111,17 @@ impl Blobs {
         sha256: &str,
         bytes: Bytes,
         upload_now: bool,
-    ) -> Result<Written<'_>> {
+    ) -> Result<WrittenCopy<'_>> {
         let (object, spill) = (new_object_name(), self.cache.spill());
         if upload_now || !spill.admits(bytes.len() as u64) {
             let sent = self.objects.put(&object_path(&object), bytes.clone().into()).await;
             sent.context("uploading to the cloud tier")?;
             self.cache.offer(Pool::Data, &cache_key(sha256, 0), bytes);
-            return Ok(Written { object, pinned: None });
+            return Ok(WrittenCopy { object, pinned: None });
         }
-        let pinned = self.backlog.expect(sha256, &object);
+        let pinned = self.backlog.pin_file(sha256, &object);
         spill.create(pinned.file()).finish(bytes, pinned.file().to_owned()).await?;
-        Ok(Written { object, pinned: Some(pinned) })
+        Ok(WrittenCopy { object, pinned: Some(pinned) })
     }
 
     /// Spools to the spill for as long as the payload fits there, and else streams it through.
@@ -129,7 +129,7 @@ impl Blobs {
         &self,
         mut stream: ByteStream,
         upload_now: bool,
-    ) -> Result<(Fingerprint, Written<'_>)> {
+    ) -> Result<(Fingerprint, WrittenCopy<'_>)> {
         let (object, spill) = (new_object_name(), self.cache.spill());
         if upload_now {
             return self.stream_through(object, stream).await;
@@ -148,19 +148,19 @@ impl Blobs {
             (hasher, draft) = tokio::try_join!(hasher.update(&chunk), draft.write(chunk.clone()))?;
         }
         let fingerprint = hasher.finish();
-        let pinned = self.backlog.expect(&fingerprint.sha256, &object);
+        let pinned = self.backlog.pin_file(&fingerprint.sha256, &object);
         draft.finish(Bytes::new(), pinned.file().to_owned()).await?;
-        Ok((fingerprint, Written { object, pinned: Some(pinned) }))
+        Ok((fingerprint, WrittenCopy { object, pinned: Some(pinned) }))
     }
 
     async fn stream_through(
         &self,
         object: String,
         stream: ByteStream,
-    ) -> Result<(Fingerprint, Written<'_>)> {
+    ) -> Result<(Fingerprint, WrittenCopy<'_>)> {
         let fingerprint =
             payload::upload_and_hash(&self.objects, &object_path(&object), stream).await?;
-        Ok((fingerprint, Written { object, pinned: None }))
+        Ok((fingerprint, WrittenCopy { object, pinned: None }))
     }
 
     /// The payload, checked: from this worker's disk, else its holder, else the cloud tier.

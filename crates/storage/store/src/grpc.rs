@@ -19,19 +19,19 @@ use noetl_proto::{
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
-    ByteStream, Opened, Peer, PutOptions, ResultStore, Scope, Tier,
+    ByteStream, OpenedResult, Peer, PutOptions, ResultStore, Scope, Tier,
     payload::once,
     read::gone,
     records::{Entry, Records},
     uri::Uri,
 };
 
-const PEER_PATIENCE: Duration = Duration::from_secs(30);
+const PEER_TIMEOUT: Duration = Duration::from_secs(30);
 /// A worker that has left may still be serving, so only this much silence gives it up.
-const LAST_WORD: Duration = Duration::from_secs(1);
+const DEPARTED_PEER_TIMEOUT: Duration = Duration::from_secs(1);
 
-type Answer<T> = Result<Response<T>, Status>;
-type Answers<T> = BoxStream<'static, Result<T, Status>>;
+type RpcResult<T> = Result<Response<T>, Status>;
+type RpcStream<T> = BoxStream<'static, Result<T, Status>>;
 
 impl ResultStore {
     pub fn grpc_service(&self) -> ResultsServer<Self> {
@@ -41,44 +41,50 @@ impl ResultStore {
 
 #[async_trait]
 impl Results for ResultStore {
-    type GetStream = Answers<ResultChunk>;
-    type GetHeldStream = Answers<ResultChunk>;
-    type ListStream = Answers<ResultEnvelope>;
-    type MigrateStream = Answers<proto::Migrated>;
+    type GetStream = RpcStream<ResultChunk>;
+    type GetHeldStream = RpcStream<ResultChunk>;
+    type ListStream = RpcStream<ResultEnvelope>;
+    type MigrateStream = RpcStream<proto::Migrated>;
 
     async fn put(
         &self,
         request: Request<Streaming<proto::PutResultRequest>>,
-    ) -> Answer<ResultEnvelope> {
+    ) -> RpcResult<ResultEnvelope> {
         let mut messages = request.into_inner();
         let first = messages.message().await?.unwrap_or_default();
         let options = put_options(first.options)?;
         let bytes = once(first.data).chain(messages.map_ok(|message| message.data).err_into());
-        let bytes = of_size(bytes.boxed(), options.size_hint);
+        let bytes = with_checked_size(bytes.boxed(), options.size_hint);
         Ok(Response::new(self.put_stream(options, bytes).await?.into()))
     }
 
-    async fn get(&self, request: Request<ResultRequest>) -> Answer<Self::GetStream> {
+    async fn get(&self, request: Request<ResultRequest>) -> RpcResult<Self::GetStream> {
         Ok(chunks(self.open_result(&request.get_ref().r#ref).await?))
     }
 
-    async fn get_held(&self, request: Request<ResultRequest>) -> Answer<Self::GetHeldStream> {
+    async fn get_held(&self, request: Request<ResultRequest>) -> RpcResult<Self::GetHeldStream> {
         let entry = self.tiers.records.entry(&Uri::parse(&request.get_ref().r#ref)?).await?;
         let bytes = self.tiers.read_held(&entry.ok_or_else(gone)?.value).await?;
-        Ok(chunks(Opened { content_type: String::new(), bytes }))
+        Ok(chunks(OpenedResult { content_type: String::new(), bytes }))
     }
 
-    async fn list(&self, request: Request<proto::ListResultsRequest>) -> Answer<Self::ListStream> {
-        let execution = given(request.into_inner().execution);
-        Ok(answers(ResultStore::list(self, execution.as_deref())?.map_ok(Into::into)))
+    async fn list(
+        &self,
+        request: Request<proto::ListResultsRequest>,
+    ) -> RpcResult<Self::ListStream> {
+        let execution = non_empty(request.into_inner().execution);
+        Ok(stream_response(ResultStore::list(self, execution.as_deref())?.map_ok(Into::into)))
     }
 
-    async fn delete(&self, request: Request<ResultRequest>) -> Answer<DeletedResults> {
+    async fn delete(&self, request: Request<ResultRequest>) -> RpcResult<DeletedResults> {
         let count = ResultStore::delete(self, &request.get_ref().r#ref).await?.into();
         Ok(Response::new(DeletedResults { count }))
     }
 
-    async fn end_scope(&self, request: Request<proto::EndScopeRequest>) -> Answer<DeletedResults> {
+    async fn end_scope(
+        &self,
+        request: Request<proto::EndScopeRequest>,
+    ) -> RpcResult<DeletedResults> {
         let proto::EndScopeRequest { execution, scope, step } = request.into_inner();
         let scope = scope.parse()?;
         let step = (scope == Scope::Step).then_some(step.as_str());
@@ -89,7 +95,7 @@ impl Results for ResultStore {
     async fn put_manifest(
         &self,
         request: Request<proto::PutManifestRequest>,
-    ) -> Answer<ResultEnvelope> {
+    ) -> RpcResult<ResultEnvelope> {
         let proto::PutManifestRequest { options, parts, strategy } = request.into_inner();
         let envelope =
             ResultStore::put_manifest(self, put_options(options)?, &parts, &strategy).await?;
@@ -99,18 +105,18 @@ impl Results for ResultStore {
     async fn collect(
         &self,
         _: Request<proto::CollectResultsRequest>,
-    ) -> Answer<proto::CollectResultsResponse> {
+    ) -> RpcResult<proto::CollectResultsResponse> {
         Ok(Response::new(ResultStore::collect(self).await?))
     }
 
-    async fn stats(&self, _: Request<proto::ResultStatsRequest>) -> Answer<proto::ResultStats> {
+    async fn stats(&self, _: Request<proto::ResultStatsRequest>) -> RpcResult<proto::ResultStats> {
         Ok(Response::new(ResultStore::stats(self).await?))
     }
 
     async fn upload(
         &self,
         _: Request<proto::UploadResultsRequest>,
-    ) -> Answer<proto::UploadResultsResponse> {
+    ) -> RpcResult<proto::UploadResultsResponse> {
         self.flush().await?;
         Ok(Response::new(proto::UploadResultsResponse {}))
     }
@@ -118,13 +124,13 @@ impl Results for ResultStore {
     async fn migrate(
         &self,
         request: Request<proto::MigrateRequest>,
-    ) -> Answer<Self::MigrateStream> {
+    ) -> RpcResult<Self::MigrateStream> {
         let proto::MigrateRequest { dry_run, uris } = request.into_inner();
-        Ok(answers(ResultStore::migrate(self, uris, dry_run)))
+        Ok(stream_response(ResultStore::migrate(self, uris, dry_run)))
     }
 }
 
-fn given(text: String) -> Option<String> {
+fn non_empty(text: String) -> Option<String> {
     Some(text).filter(|text| !text.is_empty())
 }
 
@@ -132,8 +138,8 @@ fn put_options(options: Option<proto::ResultOptions>) -> Result<PutOptions> {
     let options =
         options.ok_or_else(|| Error::invalid("the first message must carry `options`"))?;
     Ok(PutOptions {
-        scope: given(options.scope).map(|scope| scope.parse()).transpose()?,
-        tier: given(options.tier).map(|tier| Tier::parse(&tier, &options.name)).transpose()?,
+        scope: non_empty(options.scope).map(|scope| scope.parse()).transpose()?,
+        tier: non_empty(options.tier).map(|tier| Tier::parse(&tier, &options.name)).transpose()?,
         queryable: match options.access_pattern.as_str() {
             "" => false,
             "query" => true,
@@ -144,15 +150,15 @@ fn put_options(options: Option<proto::ResultOptions>) -> Result<PutOptions> {
         ttl: (options.ttl_millis > 0).then(|| Duration::from_millis(options.ttl_millis)),
         execution: options.execution,
         name: options.name,
-        step: given(options.step),
+        step: non_empty(options.step),
         durable: options.durable,
-        content_type: given(options.content_type),
+        content_type: non_empty(options.content_type),
         size_hint: options.bytes,
     })
 }
 
 /// A client that is cancelled can look like one that has finished, and only the size tells.
-fn of_size(mut bytes: ByteStream, promised: Option<u64>) -> ByteStream {
+fn with_checked_size(mut bytes: ByteStream, promised: Option<u64>) -> ByteStream {
     let Some(promised) = promised else { return bytes };
     Box::pin(try_stream! {
         let mut sent = 0;
@@ -169,11 +175,13 @@ fn of_size(mut bytes: ByteStream, promised: Option<u64>) -> ByteStream {
     })
 }
 
-fn answers<T>(items: impl Stream<Item = Result<T>> + Send + 'static) -> Response<Answers<T>> {
+fn stream_response<T>(
+    items: impl Stream<Item = Result<T>> + Send + 'static,
+) -> Response<RpcStream<T>> {
     Response::new(items.err_into().boxed())
 }
 
-fn chunks(Opened { content_type, bytes }: Opened) -> Response<Answers<ResultChunk>> {
+fn chunks(OpenedResult { content_type, bytes }: OpenedResult) -> Response<RpcStream<ResultChunk>> {
     let cut = |mut rest: bytes::Bytes| {
         stream::iter(std::iter::from_fn(move || {
             let data = rest.split_to(rest.len().min(MB as usize));
@@ -181,7 +189,7 @@ fn chunks(Opened { content_type, bytes }: Opened) -> Response<Answers<ResultChun
         }))
     };
     let first = stream::iter([Ok(ResultChunk { content_type, ..Default::default() })]);
-    answers(first.chain(bytes.map_ok(cut).try_flatten()))
+    stream_response(first.chain(bytes.map_ok(cut).try_flatten()))
 }
 
 /// Fetches, unchecked, what only another worker has.
@@ -193,23 +201,23 @@ pub(crate) async fn read_held(
     let Peer { channel, gone: mut left } = records.registry.worker(worker).await?;
     let (mut client, worker) = (ResultsClient::new(channel), worker.to_owned());
     let call = client.get_held(ResultRequest { r#ref: entry.envelope.uri.clone() });
-    let mut chunks = hear_from(&worker, &mut left, call).await?.into_inner();
+    let mut chunks = await_peer(&worker, &mut left, call).await?.into_inner();
     Ok(Box::pin(try_stream! {
-        while let Some(chunk) = hear_from(&worker, &mut left, chunks.message()).await? {
+        while let Some(chunk) = await_peer(&worker, &mut left, chunks.message()).await? {
             yield chunk.data;
         }
     }))
 }
 
 /// Awaits another worker's next word, unless it stays silent or has `left` the cluster.
-async fn hear_from<T>(
+async fn await_peer<T>(
     worker: &str,
     left: &mut BoxFuture<'static, ()>,
     answer: impl Future<Output = Result<T, Status>>,
 ) -> Result<T> {
     let given_up = async {
-        tokio::time::sleep(LAST_WORD).await;
-        match tokio::time::timeout(PEER_PATIENCE, left).await {
+        tokio::time::sleep(DEPARTED_PEER_TIMEOUT).await;
+        match tokio::time::timeout(PEER_TIMEOUT, left).await {
             Ok(()) => "has left the cluster",
             Err(_) => "does not answer",
         }

@@ -14,12 +14,13 @@ use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 
 use crate::{
-    Opened, PutOptions, ResultStore, Scope, Tier, envelope::JSON, legacy, parse_ttl, payload::once,
+    OpenedResult, PutOptions, ResultStore, Scope, Tier, envelope::JSON, legacy, parse_ttl,
+    payload::once,
 };
 
 const MAX_BODY_BYTES: usize = 64 * MB as usize;
 
-type Answer<T = Json<Value>> = Result<T, Refusal>;
+type HttpResult<T = Json<Value>> = Result<T, HttpError>;
 
 impl ResultStore {
     pub fn http_routes(&self) -> Router {
@@ -53,7 +54,7 @@ async fn put_result(
     State(store): State<ResultStore>,
     Path(execution): Path<String>,
     body: Bytes,
-) -> Answer {
+) -> HttpResult {
     let put: PutBody = serde_json::from_slice(&body)
         .map_err(|error| Error::invalid(format!("the request's body: {error}")))?;
     let ttl =
@@ -79,7 +80,7 @@ async fn put_result(
 }
 
 #[derive(Deserialize)]
-struct Lookup {
+struct RefQuery {
     #[serde(rename = "ref", default)]
     reference: String,
     resolve: Option<bool>,
@@ -87,16 +88,16 @@ struct Lookup {
 
 async fn resolve(
     State(store): State<ResultStore>,
-    Query(lookup): Query<Lookup>,
-) -> Answer<Response> {
+    Query(lookup): Query<RefQuery>,
+) -> HttpResult<Response> {
     send(store.open_result(&lookup.reference).await?).await
 }
 
 async fn latest(
     State(store): State<ResultStore>,
     Path((execution, step)): Path<(String, String)>,
-    Query(lookup): Query<Lookup>,
-) -> Answer<Response> {
+    Query(lookup): Query<RefQuery>,
+) -> HttpResult<Response> {
     let envelope = store.latest(&execution, &step).await?.ok_or_else(|| {
         Error::not_found(format!("step `{step}` of execution {execution} has no result"))
     })?;
@@ -106,7 +107,7 @@ async fn latest(
     }
 }
 
-async fn send(Opened { content_type, mut bytes }: Opened) -> Answer<Response> {
+async fn send(OpenedResult { content_type, mut bytes }: OpenedResult) -> HttpResult<Response> {
     // Most failures show in the first chunk, while they can still have a status.
     let body = match bytes.try_next().await? {
         Some(first) => Body::from_stream(once(first).chain(bytes)),
@@ -118,16 +119,19 @@ async fn send(Opened { content_type, mut bytes }: Opened) -> Answer<Response> {
     Ok(([(header::CONTENT_TYPE, content_type)], inert, body).into_response())
 }
 
-async fn list(State(store): State<ResultStore>, Path(execution): Path<String>) -> Answer {
+async fn list(State(store): State<ResultStore>, Path(execution): Path<String>) -> HttpResult {
     let refs: Vec<_> = store.list(Some(&execution))?.try_collect().await?;
     Ok(Json(json!({"execution_id": execution, "count": refs.len(), "refs": refs})))
 }
 
-async fn stats(State(store): State<ResultStore>) -> Answer {
+async fn stats(State(store): State<ResultStore>) -> HttpResult {
     Ok(Json(stats_json(&store.stats().await?)))
 }
 
-async fn end_execution(State(store): State<ResultStore>, Path(execution): Path<String>) -> Answer {
+async fn end_execution(
+    State(store): State<ResultStore>,
+    Path(execution): Path<String>,
+) -> HttpResult {
     let deleted = store.end_execution(&execution).await?;
     Ok(Json(json!({"execution_id": execution, "deleted": deleted})))
 }
@@ -135,20 +139,20 @@ async fn end_execution(State(store): State<ResultStore>, Path(execution): Path<S
 async fn end_step(
     State(store): State<ResultStore>,
     Path((execution, step)): Path<(String, String)>,
-) -> Answer {
+) -> HttpResult {
     let deleted = store.end_step(&execution, &step).await?;
     Ok(Json(json!({"execution_id": execution, "step": step, "deleted": deleted})))
 }
 
-struct Refusal(Error);
+struct HttpError(Error);
 
-impl From<Error> for Refusal {
+impl From<Error> for HttpError {
     fn from(error: Error) -> Self {
         Self(error)
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
         let status = match self.0.kind() {
             _ if self.0.message().starts_with(legacy::DEPRECATION) => StatusCode::GONE,

@@ -35,4 +35,4 @@ pub use legacy::{find_legacy_uris, rewrite_legacy_uris};
 pub use payload::ByteStream;
 pub use registry::{LocalRegistry, Peer, Registry};
 pub use router::{Scope, Tier, parse_ttl};
-pub use store::{Opened, PutOptions, ResultStore, StoreOptions};
+pub use store::{OpenedResult, PutOptions, ResultStore, StoreOptions};

@@ -15,7 +15,7 @@ use object_store::{ObjectStore, ObjectStoreExt, path::Path};
 
 use crate::{
     Envelope, ResultStore, Scope, Tier,
-    records::{Attempts, Change, ENTRIES, Entry, Place, Versioned},
+    records::{ConflictRetries, ENTRIES, Entry, Location, RecordTransaction, Versioned},
     store::{Reference, Tiers},
     tiers::bucket,
     uri::{Uri, execution_path, is_plain_key},
@@ -56,7 +56,7 @@ impl ResultStore {
         match self.tiers.records.entry(&uri).await? {
             Some(entry) => Ok(self.tiers.remove(vec![entry]).await? > 0),
             None if uri.is_native() => Ok(false),
-            None => self.tiers.remove_pythons(&uri).await,
+            None => self.tiers.remove_python_result(&uri).await,
         }
     }
 
@@ -142,7 +142,7 @@ impl Tiers {
     }
 
     async fn remove(&self, mut entries: Vec<Versioned<Entry>>) -> Result<u64> {
-        let here = Place::Worker(self.blobs.worker.clone());
+        let here = Location::Worker(self.blobs.worker.clone());
         let in_duckdb: Vec<_> = (entries.iter().map(|entry| &entry.value))
             .filter(|entry| entry.envelope.store == Tier::DuckDb && entry.place == here)
             .map(|entry| entry.envelope.uri.clone())
@@ -152,9 +152,9 @@ impl Tiers {
             entries.iter().map(|entry| Ok(self.delete_own_bytes(&entry.value))).collect();
         stream::iter(deletes).try_buffer_unordered(DELETES_AT_ONCE).try_collect::<()>().await?;
 
-        let mut attempts = Attempts::default();
+        let mut retries = ConflictRetries::default();
         while !entries.is_empty() && !self.unregister(&entries).await? {
-            attempts.lost().await?;
+            retries.back_off().await?;
             for entry in std::mem::take(&mut entries) {
                 entries.extend(self.records.entry(&entry.value.uri()?).await?);
             }
@@ -165,12 +165,12 @@ impl Tiers {
     /// Another worker's bytes are left to that worker's own sweep.
     async fn delete_own_bytes(&self, entry: &Entry) -> Result<()> {
         match (&entry.place, entry.envelope.store) {
-            (Place::Key(key), Tier::Kv) => self.kv.delete(key).await?,
-            (Place::Key(key), tier) => {
+            (Location::Key(key), Tier::Kv) => self.kv.delete(key).await?,
+            (Location::Key(key), tier) => {
                 delete_object(&self.buckets.of(tier).await?, &bucket::path(key)?).await?
             }
-            (Place::Row, _) => self.postgres.delete(&entry.envelope.uri).await?,
-            (Place::Worker(_), Tier::Memory) => self.memory.delete(&entry.envelope.uri),
+            (Location::Row, _) => self.postgres.delete(&entry.envelope.uri).await?,
+            (Location::Worker(_), Tier::Memory) => self.memory.delete(&entry.envelope.uri),
             _ => {}
         }
         Ok(())
@@ -179,10 +179,10 @@ impl Tiers {
     /// False if it lost a race.
     async fn unregister(&self, entries: &[Versioned<Entry>]) -> Result<bool> {
         let (mut change, mut released, mut unmapped) =
-            (Change::default(), BTreeMap::new(), Vec::new());
+            (RecordTransaction::default(), BTreeMap::new(), Vec::new());
         for entry in entries {
             change.remove_entry(entry)?;
-            if entry.value.place == Place::Blob {
+            if entry.value.place == Location::Blob {
                 let fingerprint = entry.value.fingerprint();
                 released.entry(fingerprint.sha256.clone()).or_insert((fingerprint, 0)).1 += 1;
             }
@@ -215,7 +215,7 @@ impl Tiers {
         Ok(true)
     }
 
-    async fn remove_pythons(&self, uri: &Uri) -> Result<bool> {
+    async fn remove_python_result(&self, uri: &Uri) -> Result<bool> {
         let (key, mut found) = (uri.python_key(), false);
         if self.kv.is_set_up() && is_plain_key(&key) && self.kv.get(&key).await?.is_some() {
             self.kv.delete(&key).await?;

@@ -10,13 +10,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json, value::RawValue};
 
 use crate::{
-    ByteStream, Envelope, Opened, PutOptions, ResultStore,
+    ByteStream, Envelope, OpenedResult, PutOptions, ResultStore,
     envelope::{JSON, OCTETS},
     payload::{self, once},
     read::gone,
     router::MAX_WHOLE_BYTES,
     store::{Reference, Tiers},
-    uri::{Kind, Uri},
+    uri::{RefKind, Uri},
 };
 
 const MAX_PARTS: usize = 10_000;
@@ -43,11 +43,11 @@ struct Manifest {
     strategy: Strategy,
     /// For `concat`: where each part has its array, such as `$.data.items`.
     merge_path: Option<String>,
-    parts: Vec<Part>,
+    parts: Vec<ManifestPart>,
 }
 
 #[derive(Deserialize)]
-struct Part {
+struct ManifestPart {
     /// A URI, an envelope, or the data itself.
     #[serde(rename = "ref")]
     reference: Value,
@@ -73,7 +73,7 @@ impl ResultStore {
         }
         let (mut listed, mut total_bytes) = (Vec::new(), 0);
         for (index, part) in parts.iter().enumerate() {
-            let uri = flat(Uri::parse(part)?)?;
+            let uri = reject_manifest(Uri::parse(part)?)?;
             let bytes = match self.tiers.records.entry(&uri).await? {
                 Some(entry) => entry.value.envelope.meta.bytes,
                 None if uri.is_native() => return Err(gone().context(uri)),
@@ -82,7 +82,7 @@ impl ResultStore {
             listed.push(json!({"ref": part, "index": index, "bytes_size": bytes}));
             total_bytes += bytes;
         }
-        let uri = Uri::new(&options.execution, Kind::Manifest, &options.name, rand::random())?;
+        let uri = Uri::new(&options.execution, RefKind::Manifest, &options.name, rand::random())?;
         let manifest = json!({
             "kind": "manifest", "ref": uri.to_string(), "execution_id": options.execution,
             "strategy": strategy, "total_parts": parts.len(), "total_bytes": total_bytes,
@@ -92,7 +92,7 @@ impl ResultStore {
     }
 }
 
-fn flat(uri: Uri) -> Result<Uri> {
+fn reject_manifest(uri: Uri) -> Result<Uri> {
     if uri.is_manifest() { Err(nested().context(uri)) } else { Ok(uri) }
 }
 
@@ -101,7 +101,7 @@ fn nested() -> Error {
 }
 
 impl Tiers {
-    pub(crate) fn combine(self: &Arc<Self>, manifest: Value) -> Result<Opened> {
+    pub(crate) fn combine(self: &Arc<Self>, manifest: Value) -> Result<OpenedResult> {
         let Manifest { strategy, merge_path, mut parts } =
             serde_json::from_value(manifest).map_err(Error::invalid).context("the manifest")?;
         parts.sort_by_key(|part| part.index);
@@ -121,10 +121,10 @@ impl Tiers {
                 }
             }
         };
-        Ok(Opened { content_type: content_type.to_owned(), bytes })
+        Ok(OpenedResult { content_type: content_type.to_owned(), bytes })
     }
 
-    async fn open_part(self: Arc<Self>, part: Part) -> Result<ByteStream> {
+    async fn open_part(self: Arc<Self>, part: ManifestPart) -> Result<ByteStream> {
         let kind = part.reference["kind"].as_str();
         let reference = match (&part.reference, kind) {
             (Value::String(uri), _) => Reference::Result(Uri::parse(uri)?, None),
@@ -134,11 +134,11 @@ impl Tiers {
             (data, _) => return Ok(once(data.to_string().into())),
         };
         let Reference::Result(uri, envelope) = reference else { return Err(nested()) };
-        Ok(self.open(&flat(uri)?, envelope.as_deref()).await?.bytes)
+        Ok(self.open(&reject_manifest(uri)?, envelope.as_deref()).await?.bytes)
     }
 }
 
-fn unfit(number: usize, cause: impl std::fmt::Display) -> Error {
+fn invalid_part(number: usize, cause: impl std::fmt::Display) -> Error {
     Error::failed(format!("part {number} does not suit the manifest's strategy: {cause}"))
 }
 
@@ -149,7 +149,7 @@ fn array(parts: ByteStream, strategy: Strategy, path: String) -> ByteStream {
         let mut text = String::from("[");
         while let Some((number, part)) = parts.next().await {
             let part = part?;
-            for item in items(&part, strategy, &path).map_err(|cause| unfit(number, cause))? {
+            for item in items(&part, strategy, &path).map_err(|cause| invalid_part(number, cause))? {
                 text.extend([std::mem::replace(&mut separator, ","), item.get()]);
             }
             yield Bytes::from(std::mem::take(&mut text));
@@ -187,7 +187,9 @@ async fn merge(parts: ByteStream) -> Result<Bytes> {
                 "the parts of a `merge` manifest must total under 128 MB",
             ));
         }
-        merged.append(&mut serde_json::from_slice(&part).map_err(|cause| unfit(number, cause))?);
+        merged.append(
+            &mut serde_json::from_slice(&part).map_err(|cause| invalid_part(number, cause))?,
+        );
     }
     Ok(serde_json::to_vec(&merged).map_err(Error::internal)?.into())
 }

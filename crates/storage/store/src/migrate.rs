@@ -17,11 +17,11 @@ use tokio_util::io::ReaderStream;
 use crate::{
     ByteStream, PutOptions, ResultStore, Scope, find_legacy_uris, legacy,
     payload::{self, once, verified},
-    records::Place,
+    records::Location,
     rewrite_legacy_uris,
     store::Tiers,
     tiers::{bucket, kv, postgres},
-    uri::{Kind, Uri, is_plain_key},
+    uri::{RefKind, Uri, is_plain_key},
     write::new_entry,
 };
 
@@ -29,7 +29,7 @@ use crate::{
 const PYTHON_BUCKET: &str = "noetl_result_objects";
 const EXECUTION: &str = "migrated";
 /// An object with chunks missing would otherwise be waited for without end.
-const READ_PATIENCE: Duration = Duration::from_secs(30);
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
 const COLUMNS: &str = "
     SELECT format('%I.%I', nspname, relname), quote_ident(attname), format_type(atttypid, NULL)
     FROM pg_attribute JOIN pg_class c ON c.oid = attrelid JOIN pg_namespace n ON n.oid = relnamespace
@@ -48,21 +48,21 @@ impl ResultStore {
         let tiers = self.tiers.clone();
         Box::pin(try_stream! {
             let nats = connect_nats(&tiers.kv.settings).await.context("migrating")?;
-            let mut run = Migration {
+            let mut migration = Migration {
                 tiers, nats: jetstream::new(nats), dry_run, refs: BTreeMap::new(), reports: Vec::new(),
             };
-            for uri in uris.into_iter().chain(run.python_uris().await?) {
-                run.object(uri).await;
-                for report in run.reports.drain(..) {
+            for uri in uris.into_iter().chain(migration.python_uris().await?) {
+                migration.object(uri).await;
+                for report in migration.reports.drain(..) {
                     yield report;
                 }
             }
-            if run.tiers.postgres.is_set_up() {
-                let mut connection = run.tiers.postgres.connect().await?;
+            if migration.tiers.postgres.is_set_up() {
+                let mut connection = migration.tiers.postgres.connect().await?;
                 let columns = sqlx::query_as(COLUMNS).fetch_all(&mut connection).await;
                 for column in columns.map_err(postgres::failure)? {
-                    run.column(&mut connection, column).await?;
-                    for report in run.reports.drain(..) {
+                    migration.column(&mut connection, column).await?;
+                    for report in migration.reports.drain(..) {
                         yield report;
                     }
                 }
@@ -115,7 +115,7 @@ impl Migration {
         let name = format!("{bucket_name}/{key}");
         let id = u64::from_str_radix(&payload::sha256(name.as_bytes())[..16], 16)
             .map_err(Error::internal)?;
-        let uri = Uri::new(EXECUTION, Kind::Result, &name, id)?;
+        let uri = Uri::new(EXECUTION, RefKind::Result, &name, id)?;
         let report = |outcome: &str, size| Migrated {
             r#ref: uri.to_string(),
             outcome: outcome.to_owned(),
@@ -151,7 +151,7 @@ impl Migration {
         let options = PutOptions { name, ..Default::default() };
         let mut entry =
             new_entry(&uri, &options, self.tiers.buckets.cloud_tier(), Scope::Forever, is_json);
-        entry.place = Place::Key(key);
+        entry.place = Location::Key(key);
         entry.set_fingerprint(copied);
         if is_gzip && is_json {
             entry.envelope.meta.compression = "gzip".to_owned();
@@ -185,7 +185,7 @@ impl Migration {
                 .context(&source)?;
             let Some((last, _)) = page.last() else { break };
             after.clone_from(last);
-            for (place, old) in page {
+            for (ctid, old) in page {
                 for uri in find_legacy_uris(old.as_bytes()) {
                     self.object(uri).await;
                 }
@@ -195,7 +195,7 @@ impl Migration {
                     size += 1;
                 } else if new != old {
                     let update =
-                        sqlx::query(AssertSqlSafe(update.as_str())).bind(new).bind(place).bind(old);
+                        sqlx::query(AssertSqlSafe(update.as_str())).bind(new).bind(ctid).bind(old);
                     let done = update.execute(&mut *connection).await.map_err(postgres::failure);
                     size += done.context(&source)?.rows_affected();
                 }
@@ -214,7 +214,7 @@ fn read_object(object: Object) -> ByteStream {
     let stream = try_stream! {
         let mut chunks = ReaderStream::with_capacity(object, MB as usize);
         let stalled = |_| Error::unavailable("NATS stopped sending the object");
-        while let Some(chunk) = tokio::time::timeout(READ_PATIENCE, chunks.next()).await.map_err(stalled)? {
+        while let Some(chunk) = tokio::time::timeout(READ_TIMEOUT, chunks.next()).await.map_err(stalled)? {
             yield chunk.context("NATS")?;
         }
     };

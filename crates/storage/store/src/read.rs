@@ -6,11 +6,11 @@ use futures::{StreamExt, TryStreamExt};
 use noetl_core::{Context, Error, ErrorKind, Result};
 
 use crate::{
-    ByteStream, Envelope, Opened, Scope, Tier,
+    ByteStream, Envelope, OpenedResult, Scope, Tier,
     envelope::JSON,
     grpc,
     payload::{self, once, verified},
-    records::{Entry, Place},
+    records::{Entry, Location},
     store::Tiers,
     tiers::bucket,
     uri::{Uri, is_plain_key},
@@ -18,18 +18,21 @@ use crate::{
 
 impl Tiers {
     /// A result's own bytes. Errors name the ref.
-    pub(crate) async fn open(&self, uri: &Uri, given: Option<&Envelope>) -> Result<Opened> {
+    pub(crate) async fn open(&self, uri: &Uri, given: Option<&Envelope>) -> Result<OpenedResult> {
         let opened = match self.records.resolve(uri).await? {
             Some(entry) if entry.envelope.has_expired() => Err(expired(&entry.envelope)),
             Some(entry) => self.read(&entry).await,
             None if uri.is_native() => Err(gone()),
-            None => self.open_pythons(uri, given).await,
+            None => self.open_python_result(uri, given).await,
         };
-        let (Opened { content_type, bytes }, uri) = (opened.context(uri)?, uri.clone());
-        Ok(Opened { content_type, bytes: bytes.map_err(move |error| error.context(&uri)).boxed() })
+        let (OpenedResult { content_type, bytes }, uri) = (opened.context(uri)?, uri.clone());
+        Ok(OpenedResult {
+            content_type,
+            bytes: bytes.map_err(move |error| error.context(&uri)).boxed(),
+        })
     }
 
-    async fn read(&self, entry: &Entry) -> Result<Opened> {
+    async fn read(&self, entry: &Entry) -> Result<OpenedResult> {
         let (tier, meta) = (entry.envelope.store, &entry.envelope.meta);
         let found = |bytes: Option<Bytes>| {
             bytes
@@ -37,23 +40,23 @@ impl Tiers {
                 .ok_or_else(|| Error::not_found(format!("the `{tier}` tier has lost it")))
         };
         let mut bytes = match &entry.place {
-            Place::Blob => self.blobs.read(entry).await?,
-            Place::Worker(name) if *name == self.blobs.worker => self.read_held(entry).await?,
-            Place::Worker(name) => (grpc::read_held(&self.records, name, entry).await)
+            Location::Blob => self.blobs.read(entry).await?,
+            Location::Worker(name) if *name == self.blobs.worker => self.read_held(entry).await?,
+            Location::Worker(name) => (grpc::read_held(&self.records, name, entry).await)
                 .with_context(|| format!("it is in the `{tier}` tier of worker `{name}`"))?,
-            Place::Key(key) if tier == Tier::Kv => found(self.kv.get_known(key).await?)?,
-            Place::Key(key) => {
+            Location::Key(key) if tier == Tier::Kv => found(self.kv.get_known(key).await?)?,
+            Location::Key(key) => {
                 payload::download(self.buckets.of(tier).await?, bucket::path(key)?).await?
             }
-            Place::Row => found(self.postgres.get(&entry.envelope.uri).await?)?,
-            Place::Inline(text) => {
+            Location::Row => found(self.postgres.get(&entry.envelope.uri).await?)?,
+            Location::Inline(text) => {
                 once(BASE64_STANDARD.decode(text).map_err(Error::corrupt)?.into())
             }
         };
-        if entry.place != Place::Blob {
+        if entry.place != Location::Blob {
             bytes = verified(bytes, entry.fingerprint().sha256);
         }
-        Ok(Opened {
+        Ok(OpenedResult {
             content_type: meta.content_type.clone(),
             bytes: inflate(bytes, &meta.compression)?,
         })
@@ -70,11 +73,15 @@ impl Tiers {
     }
 
     /// Looks where the Python NoETL keeps a result: NATS KV, then each bucket.
-    async fn open_pythons(&self, uri: &Uri, given: Option<&Envelope>) -> Result<Opened> {
+    async fn open_python_result(
+        &self,
+        uri: &Uri,
+        given: Option<&Envelope>,
+    ) -> Result<OpenedResult> {
         if let Some(envelope) = given.filter(|e| e.scope != Scope::Forever && e.has_expired()) {
             return Err(expired(envelope));
         }
-        let mut bytes = self.find_pythons(uri).await?.fuse().boxed();
+        let mut bytes = self.find_python_result(uri).await?.fuse().boxed();
         if let Some(sha256) = given.and_then(|envelope| envelope.meta.sha256.clone()) {
             bytes = verified(bytes, sha256).fuse().boxed();
         }
@@ -85,10 +92,13 @@ impl Tiers {
             given => given.unwrap_or("none"),
         };
         let content_type = given.map_or(JSON, |envelope| &envelope.meta.content_type).to_owned();
-        Ok(Opened { content_type, bytes: inflate(once(start).chain(bytes).boxed(), compression)? })
+        Ok(OpenedResult {
+            content_type,
+            bytes: inflate(once(start).chain(bytes).boxed(), compression)?,
+        })
     }
 
-    async fn find_pythons(&self, uri: &Uri) -> Result<ByteStream> {
+    async fn find_python_result(&self, uri: &Uri) -> Result<ByteStream> {
         let key = uri.python_key();
         // One tier that is down should not hide a result that another has.
         let mut failure = None;

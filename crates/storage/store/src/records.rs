@@ -26,7 +26,7 @@ pub(crate) const EXPIRIES: &str = "result/expiry/";
 /// How often a change is tried again after losing a race for a record.
 const ATTEMPTS: u32 = 50;
 /// How long a read waits for meta before it tries the meta pool.
-const META_PATIENCE: Duration = Duration::from_secs(3);
+const META_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Entry {
@@ -34,12 +34,12 @@ pub(crate) struct Entry {
     pub(crate) envelope: Envelope,
     pub(crate) step: String,
     pub(crate) created_micros: i64,
-    pub(crate) place: Place,
+    pub(crate) place: Location,
 }
 
 #[derive(Clone, Serialize, Deserialize, PartialEq)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Place {
+pub(crate) enum Location {
     /// Under its hash, in the disk cache and the cloud tier.
     Blob,
     /// In this worker's memory or DuckDB file.
@@ -90,9 +90,9 @@ impl Entry {
 
 /// Changes that take effect together, if no record that they were based on has changed.
 #[derive(Default)]
-pub(crate) struct Change(TransactRequest);
+pub(crate) struct RecordTransaction(TransactRequest);
 
-impl Change {
+impl RecordTransaction {
     pub(crate) fn add_entry(&mut self, entry: &Entry) -> Result<()> {
         let uri = entry.uri()?;
         if let Some(key) = entry.expiry_key(&uri) {
@@ -138,7 +138,7 @@ impl Records {
     pub(crate) async fn resolve(&self, uri: &Uri) -> Result<Option<Entry>> {
         let key = entry_key(uri);
         let mut lookup = pin!(self.lookup(key.clone()));
-        let prompt = tokio::time::timeout(META_PATIENCE, &mut lookup).await.ok();
+        let prompt = tokio::time::timeout(META_TIMEOUT, &mut lookup).await.ok();
         let is_silent =
             prompt.as_ref().is_none_or(|answer| answer.as_ref().is_err_and(Error::is_transient));
         // Only a native ref is never used twice, as a key of the cache must be.
@@ -194,7 +194,7 @@ impl Records {
     }
 
     /// False if it lost a race.
-    pub(crate) async fn apply(&self, change: Change) -> Result<bool> {
+    pub(crate) async fn apply(&self, change: RecordTransaction) -> Result<bool> {
         // First, since a delete that gets no answer may still have been applied.
         for key in change.0.delete.iter().filter(|key| key.starts_with(ENTRIES)) {
             self.cache.remove(Pool::Meta, key.as_bytes());
@@ -213,10 +213,10 @@ impl Records {
 
 /// Paces the attempts at a contended change, and ends them.
 #[derive(Default)]
-pub(crate) struct Attempts(u32);
+pub(crate) struct ConflictRetries(u32);
 
-impl Attempts {
-    pub(crate) async fn lost(&mut self) -> Result<()> {
+impl ConflictRetries {
+    pub(crate) async fn back_off(&mut self) -> Result<()> {
         self.0 += 1;
         if self.0 == ATTEMPTS {
             return Err(Error::unavailable("too many workers are changing one result at once"));

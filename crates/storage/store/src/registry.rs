@@ -14,7 +14,7 @@ use noetl_proto::{
 use parking_lot::Mutex;
 
 const PAGE_RECORDS: usize = 1000;
-const ROSTER_POLL: Duration = Duration::from_secs(1);
+const MEMBERSHIP_POLL: Duration = Duration::from_secs(1);
 
 /// Another worker.
 pub struct Peer {
@@ -43,20 +43,23 @@ impl Registry for Client {
     }
 
     async fn worker(&self, name: &str) -> Result<Peer> {
-        let found = roster(self).await?.find(|worker| worker.name == name);
+        let found = list_workers(self).await?.find(|worker| worker.name == name);
         let (WorkerInfo { id, address, .. }, client) =
             (found.ok_or_else(|| absent(name))?, self.clone());
         let gone = async move {
             // While meta does not answer, nobody is known to have gone.
-            while !roster(&client).await.is_ok_and(|mut all| all.all(|worker| worker.id != id)) {
-                tokio::time::sleep(ROSTER_POLL).await;
+            while !list_workers(&client)
+                .await
+                .is_ok_and(|mut all| all.all(|worker| worker.id != id))
+            {
+                tokio::time::sleep(MEMBERSHIP_POLL).await;
             }
         };
         Ok(Peer { channel: self.security().channel(&address)?, gone: Box::pin(gone) })
     }
 }
 
-async fn roster(client: &Client) -> Result<impl Iterator<Item = WorkerInfo> + use<>> {
+async fn list_workers(client: &Client) -> Result<impl Iterator<Item = WorkerInfo> + use<>> {
     let workers = client.status(StatusRequest {}).await?.workers;
     Ok(workers.into_iter().filter_map(|status| status.worker))
 }

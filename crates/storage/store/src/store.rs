@@ -17,8 +17,8 @@ use crate::{
     records::Records,
     router::MAX_WHOLE_BYTES,
     tiers::{bucket::Buckets, duckdb::DuckDb, kv::Kv, memory::Memory, postgres::Postgres},
-    uploader::{self, Backlog},
-    uri::{Kind, Uri},
+    uploader::{self, UploadBacklog},
+    uri::{RefKind, Uri},
 };
 
 /// The most that `get` holds in memory. `open_result` has no limit.
@@ -55,7 +55,7 @@ pub struct PutOptions {
 }
 
 /// A result being read. Its bytes are right only if the stream ends without an error.
-pub struct Opened {
+pub struct OpenedResult {
     pub content_type: String,
     pub bytes: ByteStream,
 }
@@ -89,7 +89,7 @@ impl ResultStore {
     pub fn on_registry(options: StoreOptions<Arc<dyn Registry>>) -> Self {
         let StoreOptions { settings, cache, objects, client, worker_name: worker } = options;
         let records = Records { registry: client, cache: cache.clone() };
-        let (backlog, inbox) = Backlog::new(cache.spill().names());
+        let (backlog, inbox) = UploadBacklog::new(cache.spill().names());
         let duckdb_file = Arc::new(cache.dir().join("results.duckdb").into());
         let tiers = Arc::new(Tiers {
             records: records.clone(),
@@ -104,7 +104,7 @@ impl ResultStore {
                 records,
                 worker,
                 backlog,
-                turns: Default::default(),
+                hash_locks: Default::default(),
             }),
             memory: Memory::default(),
             kv: Kv { settings: settings.clone(), connected: Default::default() },
@@ -115,7 +115,7 @@ impl ResultStore {
         tokio::spawn(
             stop.clone().run_until_cancelled_owned(uploader::run(tiers.blobs.clone(), inbox)),
         );
-        tokio::spawn(stop.clone().run_until_cancelled_owned(tiers.clone().keep_tidy()));
+        tokio::spawn(stop.clone().run_until_cancelled_owned(tiers.clone().sweep_periodically()));
         Self { tiers, _running: Arc::new(stop.clone().drop_guard()), stop }
     }
 
@@ -125,7 +125,7 @@ impl ResultStore {
 
     /// Stores nothing if the stream fails.
     pub async fn put_stream(&self, options: PutOptions, stream: ByteStream) -> Result<Envelope> {
-        let uri = Uri::new(&options.execution, Kind::Result, &options.name, rand::random())?;
+        let uri = Uri::new(&options.execution, RefKind::Result, &options.name, rand::random())?;
         self.tiers.put(&uri, &options, stream).await
     }
 
@@ -135,7 +135,7 @@ impl ResultStore {
     }
 
     /// Like `get`, as a stream.
-    pub async fn open_result(&self, reference: &str) -> Result<Opened> {
+    pub async fn open_result(&self, reference: &str) -> Result<OpenedResult> {
         let (uri, envelope) = match Reference::parse(reference)? {
             Reference::Manifest(manifest) => return self.tiers.combine(manifest),
             Reference::Result(uri, envelope) => (uri, envelope),

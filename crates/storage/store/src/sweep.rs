@@ -10,7 +10,7 @@ use object_store::ObjectStore;
 use crate::{
     ResultStore, blobs,
     lifecycle::delete_object,
-    records::{BLOBS, Blob, ENTRIES, EXPIRIES, Entry, Place},
+    records::{BLOBS, Blob, ENTRIES, EXPIRIES, Entry, Location},
     store::Tiers,
     tiers::bucket,
     uri::{Uri, ends_in_native_id},
@@ -36,7 +36,7 @@ impl ResultStore {
 }
 
 impl Tiers {
-    pub(crate) async fn keep_tidy(self: Arc<Self>) {
+    pub(crate) async fn sweep_periodically(self: Arc<Self>) {
         for round in 1.. {
             tokio::time::sleep(EXPIRY_INTERVAL).await;
             let mut outcome = self.expire().await;
@@ -104,7 +104,7 @@ impl Tiers {
         }
         let mut entries = self.records.scan::<Entry>(ENTRIES.to_owned());
         while let Some(entry) = entries.try_next().await? {
-            if let Place::Key(key) = entry.value.place {
+            if let Location::Key(key) = entry.value.place {
                 old.remove(&bucket::path(&key)?);
             }
         }

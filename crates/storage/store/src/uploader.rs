@@ -16,17 +16,17 @@ use tokio::{
 use crate::{
     blobs::{Blobs, cache_key, object_path},
     payload::{self, PIECE_BYTES, once, pieces, verified},
-    records::{Attempts, Blob, Change, Versioned},
+    records::{Blob, ConflictRetries, RecordTransaction, Versioned},
 };
 
 const UPLOADS_AT_ONCE: usize = 4;
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const FIRST_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
 /// How long `flush` waits while uploads fail.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(20);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The pinned files. The spill's capacity bounds it.
-pub(crate) struct Backlog {
+pub(crate) struct UploadBacklog {
     files: watch::Sender<BTreeSet<String>>,
     queue: mpsc::UnboundedSender<String>,
     /// Since when uploads have failed, and the latest cause.
@@ -34,21 +34,21 @@ pub(crate) struct Backlog {
 }
 
 /// A file that a put is writing. It joins the backlog when this is dropped.
-pub(crate) struct Pinned<'a>(&'a Backlog, String);
+pub(crate) struct PinnedFile<'a>(&'a UploadBacklog, String);
 
-impl Pinned<'_> {
+impl PinnedFile<'_> {
     pub(crate) fn file(&self) -> &str {
         &self.1
     }
 }
 
-impl Drop for Pinned<'_> {
+impl Drop for PinnedFile<'_> {
     fn drop(&mut self) {
         self.0.add(std::mem::take(&mut self.1));
     }
 }
 
-impl Backlog {
+impl UploadBacklog {
     pub(crate) fn new(recovered: Vec<String>) -> (Self, mpsc::UnboundedReceiver<String>) {
         let (queue, inbox) = mpsc::unbounded_channel();
         let backlog = Self { files: watch::Sender::default(), queue, failing: Mutex::default() };
@@ -60,8 +60,8 @@ impl Backlog {
         format!("{sha256}.{object}")
     }
 
-    pub(crate) fn expect(&self, sha256: &str, object: &str) -> Pinned<'_> {
-        Pinned(self, Self::file_name(sha256, object))
+    pub(crate) fn pin_file(&self, sha256: &str, object: &str) -> PinnedFile<'_> {
+        PinnedFile(self, Self::file_name(sha256, object))
     }
 
     pub(crate) fn file_of(&self, sha256: &str) -> Option<String> {
@@ -81,7 +81,7 @@ impl Backlog {
         let second = Duration::from_secs(1);
         while timeout(second, files.wait_for(|left| left.is_disjoint(&wanted))).await.is_err() {
             if let Some((since, cause)) = &*self.failing.lock()
-                && started.max(*since).elapsed() > FLUSH_PATIENCE
+                && started.max(*since).elapsed() > FLUSH_TIMEOUT
             {
                 return Err(Error::unavailable(format!(
                     "{} results are safe on local disk, but not in the cloud tier. They are \
@@ -96,13 +96,13 @@ impl Backlog {
 
 pub(crate) async fn run(blobs: Arc<Blobs>, mut inbox: mpsc::UnboundedReceiver<String>) {
     let files = stream::poll_fn(move |context| inbox.poll_recv(context));
-    files.for_each_concurrent(UPLOADS_AT_ONCE, |file| blobs.settle_patiently(file)).await;
+    files.for_each_concurrent(UPLOADS_AT_ONCE, |file| blobs.upload_with_retries(file)).await;
 }
 
 impl Blobs {
-    async fn settle_patiently(&self, file: String) {
-        let mut pause = FIRST_PAUSE;
-        while let Err(error) = self.settle(&file).await {
+    async fn upload_with_retries(&self, file: String) {
+        let mut backoff = FIRST_BACKOFF;
+        while let Err(error) = self.upload_and_release(&file).await {
             {
                 let mut failing = self.backlog.failing.lock();
                 let since = failing.take().map(|(since, _)| since).unwrap_or_else(|| {
@@ -113,14 +113,14 @@ impl Blobs {
                 });
                 *failing = Some((since, error));
             }
-            sleep(pause).await;
-            pause = LONGEST_PAUSE.min(pause * 2);
+            sleep(backoff).await;
+            backoff = MAX_BACKOFF.min(backoff * 2);
         }
         *self.backlog.failing.lock() = None;
         self.backlog.files.send_modify(|files| _ = files.remove(&file));
     }
 
-    async fn settle(&self, file: &str) -> Result<()> {
+    async fn upload_and_release(&self, file: &str) -> Result<()> {
         if let Some((sha256, object)) = file.split_once('.')
             && self.mapping(sha256, object).await?.is_some_and(|blob| blob.value.holder.is_some())
         {
@@ -157,18 +157,18 @@ impl Blobs {
         let checked = verified(stream, sha256.to_owned());
         payload::upload(&self.objects, &object_path(object), checked).await?;
 
-        let mut attempts = Attempts::default();
+        let mut retries = ConflictRetries::default();
         loop {
             let Some(Versioned { value, revision }) = self.mapping(sha256, object).await? else {
                 self.delete_object(object).await;
                 return Ok(());
             };
-            let mut change = Change::default();
+            let mut change = RecordTransaction::default();
             change.set_blob(sha256, revision, &Blob { holder: None, ..value })?;
             if self.records.apply(change).await? {
                 break;
             }
-            attempts.lost().await?;
+            retries.back_off().await?;
         }
         for range in pieces(bytes) {
             let key = cache_key(sha256, range.start);

@@ -19,7 +19,7 @@ const MAX_KEY_BYTES: usize = 200;
 const ID_DIGITS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Kind {
+pub(crate) enum RefKind {
     Result,
     Manifest,
 }
@@ -28,8 +28,8 @@ pub(crate) enum Kind {
 pub(crate) struct Uri(String);
 
 impl Uri {
-    pub(crate) fn new(execution: &str, kind: Kind, name: &str, id: u64) -> Result<Self> {
-        let kind = if kind == Kind::Manifest { "manifest" } else { "result" };
+    pub(crate) fn new(execution: &str, kind: RefKind, name: &str, id: u64) -> Result<Self> {
+        let kind = if kind == RefKind::Manifest { "manifest" } else { "result" };
         let (folder, name) = (execution_path(execution)?, encode("name", name)?);
         Ok(Self(format!("{SCHEME}{folder}{kind}/{name}/{id:0ID_DIGITS$x}")))
     }

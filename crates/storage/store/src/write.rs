@@ -12,7 +12,7 @@ use crate::{
     envelope::{JSON, OCTETS, timestamp},
     payload::{self, Fingerprint, PIECE_BYTES, Payload, once},
     preview::preview,
-    records::{Change, Entry, Place},
+    records::{Entry, Location, RecordTransaction},
     router::route,
     store::Tiers,
     tiers::bucket,
@@ -52,7 +52,7 @@ impl Tiers {
     }
 
     pub(crate) async fn register(&self, entry: &Entry) -> Result<()> {
-        let mut change = Change::default();
+        let mut change = RecordTransaction::default();
         change.add_entry(entry)?;
         match self.records.apply(change).await? {
             true => Ok(()),
@@ -66,7 +66,7 @@ impl Tiers {
         uri: &Uri,
         options: &PutOptions,
         payload: Payload,
-    ) -> Result<Place> {
+    ) -> Result<Location> {
         let (tier, key) = (entry.envelope.store, uri.storage_key());
         let mut stream = match payload {
             Payload::Whole(bytes) => once(bytes),
@@ -75,22 +75,22 @@ impl Tiers {
         if matches!(tier, Tier::S3 | Tier::Gcs) {
             let (store, path) = (self.buckets.of(tier).await?, bucket::path(&key)?);
             entry.set_fingerprint(payload::upload_and_hash(&store, &path, stream).await?);
-            return Ok(Place::Key(key));
+            return Ok(Location::Key(key));
         }
         let bytes = payload::read_up_to(&mut stream, tier.limit_bytes()).await?;
         if bytes.len() as u64 >= tier.limit_bytes() {
             return Err(tier.too_large());
         }
         entry.set_fingerprint(Fingerprint::of(&bytes).await?);
-        let here = Place::Worker(self.blobs.worker.clone());
+        let here = Location::Worker(self.blobs.worker.clone());
         match tier {
             Tier::Memory => {
                 self.memory.put(&entry.envelope.uri, &bytes, entry.created_micros).map(|()| here)
             }
             Tier::DuckDb => self.duckdb.put(entry, options, bytes).await.map(|()| here),
-            Tier::Kv => self.kv.put(&key, bytes).await.map(|()| Place::Key(key)),
-            Tier::Db => self.postgres.put(entry, options, &bytes).await.map(|()| Place::Row),
-            _ => Ok(Place::Inline(BASE64_STANDARD.encode(bytes))),
+            Tier::Kv => self.kv.put(&key, bytes).await.map(|()| Location::Key(key)),
+            Tier::Db => self.postgres.put(entry, options, &bytes).await.map(|()| Location::Row),
+            _ => Ok(Location::Inline(BASE64_STANDARD.encode(bytes))),
         }
     }
 }
@@ -127,5 +127,5 @@ pub(crate) fn new_entry(
     envelope.meta.content_type = options.content_type.as_deref().unwrap_or(sniffed).to_owned();
     envelope.meta.other.insert("created_at".to_owned(), timestamp(now).into());
     let step = options.step.as_ref().unwrap_or(&options.name).clone();
-    Entry { envelope, step, created_micros: now.timestamp_micros(), place: Place::Blob }
+    Entry { envelope, step, created_micros: now.timestamp_micros(), place: Location::Blob }
 }

@@ -16,7 +16,7 @@ pub(super) fn put_entry((key, value): Entry<'_>, out: &mut Vec<u8>) {
 
 /// Where an entry's key starts and ends, and where its value ends, or 0 if it has none.
 #[derive(Clone, Copy)]
-struct Span {
+struct EntrySpan {
     key: u32,
     value: u32,
     end: u32,
@@ -24,7 +24,7 @@ struct Span {
 
 pub(crate) struct Block {
     bytes: Bytes,
-    spans: Vec<Span>,
+    spans: Vec<EntrySpan>,
 }
 
 impl Block {
@@ -39,7 +39,7 @@ impl Block {
     }
 
     pub(crate) fn memory_bytes(&self) -> usize {
-        self.bytes.len() + self.spans.capacity() * size_of::<Span>()
+        self.bytes.len() + self.spans.capacity() * size_of::<EntrySpan>()
     }
 
     #[inline]
@@ -60,12 +60,12 @@ impl Block {
     }
 
     #[inline]
-    fn key(&self, span: Span) -> &[u8] {
+    fn key(&self, span: EntrySpan) -> &[u8] {
         &self.bytes[span.key as usize..span.value as usize]
     }
 }
 
-fn spans(bytes: &[u8]) -> Option<Vec<Span>> {
+fn spans(bytes: &[u8]) -> Option<Vec<EntrySpan>> {
     let mut spans = Vec::new();
     let mut rest = bytes;
     let at = |rest: &[u8]| (bytes.len() - rest.len()) as u32;
@@ -75,7 +75,7 @@ fn spans(bytes: &[u8]) -> Option<Vec<Span>> {
         rest = rest.get(key_length.try_into().ok()?..)?;
         let value = at(rest);
         rest = rest.get(value_length.max(0) as usize..)?;
-        spans.push(Span { key, value, end: if value_length < 0 { 0 } else { at(rest) } });
+        spans.push(EntrySpan { key, value, end: if value_length < 0 { 0 } else { at(rest) } });
     }
     Some(spans)
 }

@@ -11,7 +11,7 @@ use prost::Message;
 use super::{
     BuiltRun, MAGIC, VERSION, block, filter,
     frame::{self, Compressor},
-    index::{BOUND_BYTES, BlockPlace, Directory, Index, Section},
+    index::{BOUND_BYTES, BlockHandle, Directory, RunIndex, Section},
 };
 use crate::Entry;
 
@@ -22,13 +22,13 @@ pub(crate) struct RunBuilder {
     compressor: Compressor,
     run_bytes: u64,
     run: Run,
-    index: Index,
+    index: RunIndex,
     pieces: Vec<Bytes>,
     frames: Vec<(Pool, u64, Bytes)>,
     table: RunTable,
     uncached: bool,
     section: Vec<u8>,
-    places: Vec<BlockPlace>,
+    handles: Vec<BlockHandle>,
     hashes: Vec<u64>,
     /// Where the open block starts in `section`.
     block_offset: usize,
@@ -45,13 +45,13 @@ impl RunBuilder {
             run_bytes,
             compressor: Compressor::for_level(level),
             run: Run { lease, level, max_epoch, ..Run::default() },
-            index: Index::default(),
+            index: RunIndex::default(),
             pieces: Vec::new(),
             frames: Vec::new(),
             table: RunTable::default(),
             uncached: false,
             section: Vec::new(),
-            places: Vec::new(),
+            handles: Vec::new(),
             hashes: Vec::new(),
             block_offset: 0,
             block_start: Bytes::new(),
@@ -107,11 +107,11 @@ impl RunBuilder {
 
     #[cold]
     fn end_full_block(&mut self) {
-        if self.places.is_empty() {
+        if self.handles.is_empty() {
             self.section.reserve(SECTION_BLOCKS * (BLOCK_BYTES + BLOCK_BYTES / 8));
         }
         self.end_block();
-        if self.places.len() == SECTION_BLOCKS
+        if self.handles.len() == SECTION_BLOCKS
             || self.section.len() > 2 * SECTION_BLOCKS * BLOCK_BYTES
         {
             self.end_section();
@@ -129,7 +129,7 @@ impl RunBuilder {
         self.section[self.last_key.clone()].clone_into(&mut self.previous_key);
         self.compressor.close(&mut self.section, start);
         self.block_offset = self.section.len();
-        self.places.push(BlockPlace {
+        self.handles.push(BlockHandle {
             start: take(&mut self.block_start),
             offset: self.run.bytes + start as u64,
             bytes: (self.section.len() - start) as u64,
@@ -138,10 +138,10 @@ impl RunBuilder {
 
     fn end_section(&mut self) {
         self.end_block();
-        let Some(first) = self.places.first() else { return };
+        let Some(first) = self.handles.first() else { return };
         let start = first.start.clone();
         let filter = filter::build(&self.hashes).into();
-        let directory = Directory { blocks: take(&mut self.places), filter };
+        let directory = Directory { blocks: take(&mut self.handles), filter };
         let blocks_bytes = take(&mut self.block_offset);
         frame::put_raw(&directory.encode_to_vec(), &mut self.section);
         self.section.shrink_to_fit();
@@ -149,12 +149,12 @@ impl RunBuilder {
         let (piece, offset) = (Bytes::from(take(&mut self.section)), self.run.bytes);
         let directory_offset = offset + blocks_bytes as u64;
         self.frames.push((Pool::Meta, directory_offset, piece.slice(blocks_bytes..)));
-        for place in directory.blocks.iter().filter(|_| !self.uncached) {
-            let at = (place.offset - offset) as usize;
+        for handle in directory.blocks.iter().filter(|_| !self.uncached) {
+            let at = (handle.offset - offset) as usize;
             self.frames.push((
                 Pool::Data,
-                place.offset,
-                piece.slice(at..at + place.bytes as usize),
+                handle.offset,
+                piece.slice(at..at + handle.bytes as usize),
             ));
         }
         let last = &self.previous_key[..self.previous_key.len().min(BOUND_BYTES)];

@@ -6,7 +6,7 @@ use noetl_core::{Error, Result};
 const RAW: u8 = 0;
 const LZ4: u8 = 1;
 /// How many blocks are stored raw, untried, after one that did not compress well.
-const UNTRIED_BLOCKS: u32 = 15;
+const SKIPPED_BLOCKS: u32 = 15;
 
 pub(super) fn put_raw(payload: &[u8], out: &mut Vec<u8>) {
     let start = out.len();
@@ -41,35 +41,35 @@ pub(super) fn open(frame: &[u8]) -> Result<Bytes> {
 
 /// Compresses blocks for as long as that pays.
 pub(super) struct Compressor {
-    least_saving_percent: usize,
-    untried: u32,
+    min_saving_percent: usize,
+    blocks_to_skip: u32,
     scratch: Vec<u8>,
 }
 
 impl Compressor {
     /// Level 0 is written while the pipeline waits and is soon rewritten, so it asks for more.
     pub(super) fn for_level(level: u32) -> Self {
-        let least_saving_percent = if level == 0 { 50 } else { 12 };
-        Self { least_saving_percent, untried: 0, scratch: Vec::new() }
+        let min_saving_percent = if level == 0 { 50 } else { 12 };
+        Self { min_saving_percent, blocks_to_skip: 0, scratch: Vec::new() }
     }
 
     /// The next blocks are of another kind.
     pub(super) fn reset(&mut self) {
-        self.untried = 0;
+        self.blocks_to_skip = 0;
     }
 
     /// Makes a frame of the block that `out` holds from `start` on.
     pub(super) fn close(&mut self, out: &mut Vec<u8>, start: usize) {
         let raw = out.len() - start;
-        if self.untried > 0 {
-            self.untried -= 1;
+        if self.blocks_to_skip > 0 {
+            self.blocks_to_skip -= 1;
             return close(out, start, raw, RAW);
         }
         self.scratch.resize(lz4_flex::block::get_maximum_output_size(raw), 0);
         let length =
             lz4_flex::block::compress_into(&out[start..], &mut self.scratch).unwrap_or(raw);
-        if length * 100 > raw * (100 - self.least_saving_percent) {
-            self.untried = UNTRIED_BLOCKS;
+        if length * 100 > raw * (100 - self.min_saving_percent) {
+            self.blocks_to_skip = SKIPPED_BLOCKS;
         }
         if length >= raw {
             return close(out, start, raw, RAW);

@@ -12,7 +12,7 @@ use super::{MAGIC, VERSION, filter, frame};
 pub(super) const BOUND_BYTES: usize = 64;
 
 #[derive(Message)]
-pub(crate) struct Index {
+pub(crate) struct RunIndex {
     /// By table, then by key.
     #[prost(message, repeated, tag = "1")]
     pub(crate) sections: Vec<Section>,
@@ -41,13 +41,13 @@ pub(crate) struct Section {
 pub(crate) struct Directory {
     /// End to end in the run.
     #[prost(message, repeated, tag = "1")]
-    pub(crate) blocks: Vec<BlockPlace>,
+    pub(crate) blocks: Vec<BlockHandle>,
     #[prost(bytes = "bytes", tag = "2")]
     pub(crate) filter: Bytes,
 }
 
 #[derive(Message)]
-pub(crate) struct BlockPlace {
+pub(crate) struct BlockHandle {
     /// Not above any key here, and above every key of earlier blocks.
     #[prost(bytes = "bytes", tag = "1")]
     pub(crate) start: Bytes,
@@ -57,7 +57,7 @@ pub(crate) struct BlockPlace {
     pub(crate) bytes: u64,
 }
 
-impl Index {
+impl RunIndex {
     /// Reads the end of a run.
     pub(super) fn parse(tail: &[u8]) -> Result<Self> {
         let (frame, version) = tail
@@ -122,12 +122,12 @@ impl Directory {
 
     /// The blocks that may have keys in a range.
     pub(crate) fn overlapping(&self, from: &[u8], below: Option<&[u8]>) -> Range<usize> {
-        let starts_below = |block: &BlockPlace| below.is_none_or(|below| &block.start[..] < below);
+        let starts_below = |block: &BlockHandle| below.is_none_or(|below| &block.start[..] < below);
         self.block_of(from)..self.blocks.partition_point(starts_below)
     }
 }
 
-impl BlockPlace {
+impl BlockHandle {
     pub(super) fn extent(&self) -> Range<u64> {
         self.offset..self.offset + self.bytes
     }

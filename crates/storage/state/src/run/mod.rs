@@ -22,10 +22,10 @@ use object_store::path::Path;
 pub(crate) use block::Block;
 pub(crate) use builder::RunBuilder;
 pub(crate) use filter::key_hash;
-pub(crate) use index::{Directory, Index};
+pub(crate) use index::{Directory, RunIndex};
 #[cfg(test)]
 pub(crate) use reader::disk_key;
-pub(crate) use reader::{Cached, PartId, RunReader, disk_prefix};
+pub(crate) use reader::{CachedPart, PartId, RunReader, disk_prefix};
 pub(crate) use upload::BuiltRun;
 
 /// Where runs are kept in the object store.

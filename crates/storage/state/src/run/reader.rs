@@ -14,7 +14,7 @@ use noetl_core::{Error, ErrorKind, Result};
 use noetl_proto::Run;
 use prost::Message;
 
-use super::{Block, Directory, Index, frame, index::Section, path_of};
+use super::{Block, Directory, RunIndex, frame, index::Section, path_of};
 use crate::store::{ReadCounters, StoreInner};
 
 /// A run of at most this size is fetched in one request.
@@ -28,14 +28,14 @@ pub(crate) type PartId = [u64; 3];
 
 /// What the memory cache holds.
 #[derive(Clone)]
-pub(crate) enum Cached {
-    Index(Arc<Index>),
+pub(crate) enum CachedPart {
+    Index(Arc<RunIndex>),
     Directory(Arc<Directory>),
     Block(Arc<Block>),
     Whole(Bytes),
 }
 
-impl Cached {
+impl CachedPart {
     pub(crate) fn memory_bytes(&self) -> usize {
         match self {
             Self::Index(index) => index.encoded_len() + size_of_val(&index.sections[..]),
@@ -48,8 +48,8 @@ impl Cached {
 
 /// One kind of part, and where its copies go.
 #[derive(Clone, Copy)]
-struct Kind {
-    parse: fn(&[u8]) -> Result<Cached>,
+struct PartKind {
+    parse: fn(&[u8]) -> Result<CachedPart>,
     pool: Option<Pool>,
     keep_in_memory: bool,
 }
@@ -62,25 +62,25 @@ pub(crate) struct RunReader<'a> {
 }
 
 impl RunReader<'_> {
-    pub(crate) async fn index(self) -> Result<Arc<Index>> {
-        let parse = |bytes: &[u8]| Ok(Cached::Index(Arc::new(Index::parse(bytes)?)));
+    pub(crate) async fn index(self) -> Result<Arc<RunIndex>> {
+        let parse = |bytes: &[u8]| Ok(CachedPart::Index(Arc::new(RunIndex::parse(bytes)?)));
         match self.metadata(self.run.index_offset..self.run.bytes, parse).await? {
-            Cached::Index(index) => Ok(index),
+            CachedPart::Index(index) => Ok(index),
             _ => Err(self.overlapping_parts()),
         }
     }
 
-    pub(crate) fn index_in_memory(self) -> Option<Arc<Index>> {
+    pub(crate) fn index_in_memory(self) -> Option<Arc<RunIndex>> {
         match self.store.memory.get(&part_id(self.run, self.run.index_offset))? {
-            Cached::Index(index) => Some(index),
+            CachedPart::Index(index) => Some(index),
             _ => None,
         }
     }
 
     pub(crate) async fn directory(self, section: &Section) -> Result<Arc<Directory>> {
-        let parse = |bytes: &[u8]| Ok(Cached::Directory(Arc::new(Directory::parse(bytes)?)));
+        let parse = |bytes: &[u8]| Ok(CachedPart::Directory(Arc::new(Directory::parse(bytes)?)));
         match self.metadata(section.directory(), parse).await? {
-            Cached::Directory(directory) => Ok(directory),
+            CachedPart::Directory(directory) => Ok(directory),
             _ => Err(self.overlapping_parts()),
         }
     }
@@ -94,12 +94,14 @@ impl RunReader<'_> {
         blocks: &[usize],
         keep_in_memory: bool,
     ) -> Result<Vec<Arc<Block>>> {
-        let parse = |bytes: &[u8]| Ok(Cached::Block(Arc::new(Block::parse(frame::open(bytes)?)?)));
-        let kind = Kind { parse, pool: (!section.uncached).then_some(Pool::Data), keep_in_memory };
+        let parse =
+            |bytes: &[u8]| Ok(CachedPart::Block(Arc::new(Block::parse(frame::open(bytes)?)?)));
+        let kind =
+            PartKind { parse, pool: (!section.uncached).then_some(Pool::Data), keep_in_memory };
         let extents: Vec<_> =
             blocks.iter().map(|block| directory.blocks[*block].extent()).collect();
         let block = |part| match part {
-            Cached::Block(block) => Ok(block),
+            CachedPart::Block(block) => Ok(block),
             _ => Err(self.overlapping_parts()),
         };
         self.parts(&extents, kind).await?.into_iter().map(block).collect()
@@ -119,10 +121,10 @@ impl RunReader<'_> {
             }
             Ok::<_, Error>(bytes)
         };
-        let index = Index::parse(&load(self.run.index_offset..self.run.bytes).await?);
-        for section in &index.map_err(|error| self.placed(error))?.sections {
+        let index = RunIndex::parse(&load(self.run.index_offset..self.run.bytes).await?);
+        for section in &index.map_err(|error| self.in_run(error))?.sections {
             let directory = Directory::parse(&load(section.directory()).await?);
-            let directory = directory.map_err(|error| self.placed(error))?;
+            let directory = directory.map_err(|error| self.in_run(error))?;
             if data && !section.uncached {
                 let extents: Vec<_> = directory.blocks.iter().map(|block| block.extent()).collect();
                 for (extent, bytes) in extents.iter().zip(self.fetch(&extents).await?) {
@@ -133,15 +135,19 @@ impl RunReader<'_> {
         Ok(())
     }
 
-    async fn metadata(self, at: Range<u64>, parse: fn(&[u8]) -> Result<Cached>) -> Result<Cached> {
+    async fn metadata(
+        self,
+        at: Range<u64>,
+        parse: fn(&[u8]) -> Result<CachedPart>,
+    ) -> Result<CachedPart> {
         if let Some(part) = self.store.memory.get(&part_id(self.run, at.start)) {
             return Ok(part);
         }
-        let kind = Kind { parse, pool: Some(Pool::Meta), keep_in_memory: true };
+        let kind = PartKind { parse, pool: Some(Pool::Meta), keep_in_memory: true };
         Ok(self.parts(slice::from_ref(&at), kind).await?.remove(0))
     }
 
-    async fn parts(self, extents: &[Range<u64>], kind: Kind) -> Result<Vec<Cached>> {
+    async fn parts(self, extents: &[Range<u64>], kind: PartKind) -> Result<Vec<CachedPart>> {
         let memory = &self.store.memory;
         let mut parts: Vec<_> =
             extents.iter().map(|extent| memory.get(&part_id(self.run, extent.start))).collect();
@@ -156,11 +162,11 @@ impl RunReader<'_> {
     async fn load(
         self,
         extents: &[Range<u64>],
-        kind: Kind,
+        kind: PartKind,
         missing: &mut Vec<usize>,
-        parts: &mut [Option<Cached>],
+        parts: &mut [Option<CachedPart>],
     ) -> Result<()> {
-        let mut found = |index: usize, part: Cached| {
+        let mut found = |index: usize, part: CachedPart| {
             if kind.keep_in_memory {
                 self.store.memory.insert(part_id(self.run, extents[index].start), part.clone());
             }
@@ -192,7 +198,7 @@ impl RunReader<'_> {
         for (index, bytes) in missing.iter().zip(self.fetch(&wanted).await?) {
             let part = (kind.parse)(&bytes).map_err(|error| {
                 self.store.memory.remove(&part_id(self.run, WHOLE));
-                self.placed(error.context(format!("at byte {}", extents[*index].start)))
+                self.in_run(error.context(format!("at byte {}", extents[*index].start)))
             })?;
             found(*index, part);
             if let Some((disk, pool)) = disk {
@@ -212,10 +218,12 @@ impl RunReader<'_> {
             return self.get(extents).await;
         }
         let whole = match self.store.memory.get(&part_id(self.run, WHOLE)) {
-            Some(Cached::Whole(bytes)) => bytes,
+            Some(CachedPart::Whole(bytes)) => bytes,
             _ => {
                 let bytes = self.get(slice::from_ref(&(0..self.run.bytes))).await?.remove(0);
-                self.store.memory.insert(part_id(self.run, WHOLE), Cached::Whole(bytes.clone()));
+                self.store
+                    .memory
+                    .insert(part_id(self.run, WHOLE), CachedPart::Whole(bytes.clone()));
                 bytes
             }
         };
@@ -228,20 +236,20 @@ impl RunReader<'_> {
 
     async fn get(self, extents: &[Range<u64>]) -> Result<Vec<Bytes>> {
         let read = self.store.objects.get_ranges(&path_of(self.run), extents).await;
-        let parts = read.map_err(|error| self.placed(error.into()))?;
+        let parts = read.map_err(|error| self.in_run(error.into()))?;
         let lengths = extents.iter().map(|extent| (extent.end - extent.start) as usize);
         if lengths.eq(parts.iter().map(Bytes::len)) { Ok(parts) } else { Err(self.cut_short()) }
     }
 
     fn cut_short(self) -> Error {
-        self.placed(Error::corrupt("it is cut short"))
+        self.in_run(Error::corrupt("it is cut short"))
     }
 
     fn overlapping_parts(self) -> Error {
-        self.placed(Error::corrupt("two of its parts are at one offset"))
+        self.in_run(Error::corrupt("two of its parts are at one offset"))
     }
 
-    fn placed(self, error: Error) -> Error {
+    fn in_run(self, error: Error) -> Error {
         let kind =
             if error.kind() == ErrorKind::NotFound { ErrorKind::Corrupt } else { error.kind() };
         error.with_kind(kind).context(format!("cannot read {}", path_of(self.run)))

@@ -8,7 +8,7 @@ use object_store::{ObjectStoreExt, PutPayload};
 
 use super::{
     path_of,
-    reader::{Cached, SMALL_RUN_BYTES, WHOLE, disk_key, part_id},
+    reader::{CachedPart, SMALL_RUN_BYTES, WHOLE, disk_key, part_id},
 };
 use crate::store::StoreInner;
 
@@ -22,10 +22,10 @@ pub(crate) struct BuiltRun {
 
 impl BuiltRun {
     /// Leaves the blocks past an allowance out of the disk cache, and takes the others off it.
-    pub(crate) fn limit_cached_blocks(&mut self, allowance_bytes: &mut u64) {
+    pub(crate) fn limit_cached_blocks(&mut self, budget_bytes: &mut u64) {
         self.frames.retain(|(pool, _, frame)| {
             let cost = if *pool == Pool::Data { frame.len() as u64 } else { 0 };
-            allowance_bytes.checked_sub(cost).map(|left| *allowance_bytes = left).is_some()
+            budget_bytes.checked_sub(cost).map(|left| *budget_bytes = left).is_some()
         });
     }
 
@@ -37,7 +37,7 @@ impl BuiltRun {
         let put = store.objects.put(&path, PutPayload::from_iter(pieces)).await;
         put.map_err(|error| Error::from(error).context(format!("cannot write {path}")))?;
         if let Some(whole) = whole {
-            store.memory.insert(part_id(&run, WHOLE), Cached::Whole(whole));
+            store.memory.insert(part_id(&run, WHOLE), CachedPart::Whole(whole));
         }
         if let Some(disk) = &store.disk {
             for (pool, offset, bytes) in frames {

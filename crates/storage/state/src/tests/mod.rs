@@ -15,7 +15,7 @@ use crate::{Cursor, PipelineState, Snapshot, StateStore, WriteBatch};
 
 type Pairs = Vec<(Vec<u8>, Vec<u8>)>;
 
-struct Rig {
+struct TestPipeline {
     objects: Arc<InMemory>,
     store: StateStore,
     state: PipelineState,
@@ -23,7 +23,7 @@ struct Rig {
     epoch: Epoch,
 }
 
-impl Rig {
+impl TestPipeline {
     fn new(disk: Option<DiskCache>, uncached: &[TableId]) -> Self {
         let objects = Arc::new(InMemory::new());
         let store = StateStore::new(objects.clone(), disk, MB);

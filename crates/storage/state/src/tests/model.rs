@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use noetl_codec::Rows;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
-use super::{Pairs, Rig, keeping, read_all};
+use super::{Pairs, TestPipeline, keeping, read_all};
 use crate::{Cursor, PipelineState, WriteBatch};
 
 const TABLES: [u64; 3] = [4, 5, 8];
@@ -20,7 +20,7 @@ fn key(random: &mut StdRng) -> Vec<u8> {
     key
 }
 
-fn write(rig: &Rig, model: &mut Model, random: &mut StdRng) {
+fn write(pipeline: &TestPipeline, model: &mut Model, random: &mut StdRng) {
     let (table, mut batch) = (TABLES[random.random_range(0..3)], WriteBatch::default());
     for _ in 0..[1, 20, 1500][random.random_range(0..3)] {
         let key = key(random);
@@ -35,7 +35,7 @@ fn write(rig: &Rig, model: &mut Model, random: &mut StdRng) {
             model.insert((table, key), value);
         }
     }
-    rig.state.table(table).write(rig.epoch, batch);
+    pipeline.state.table(table).write(pipeline.epoch, batch);
 }
 
 fn expected(model: &Model, table: u64, wanted: impl Fn(&[u8]) -> bool) -> Pairs {
@@ -43,9 +43,9 @@ fn expected(model: &Model, table: u64, wanted: impl Fn(&[u8]) -> bool) -> Pairs 
     entries.map(|((_, key), value)| (key.clone(), value.clone())).collect()
 }
 
-async fn check(rig: &Rig, model: &Model, random: &mut StdRng, seed: u64) {
+async fn check(pipeline: &TestPipeline, model: &Model, random: &mut StdRng, seed: u64) {
     let id = TABLES[random.random_range(0..3)];
-    let table = rig.state.table(id);
+    let table = pipeline.state.table(id);
     let keys: Rows = (0..100).map(|_| key(random)).collect();
     for (key, value) in keys.iter().zip(table.get_many(&keys).await.unwrap()) {
         let stored = model.get(&(id, key.to_vec())).map(Vec::as_slice);
@@ -67,34 +67,38 @@ async fn check(rig: &Rig, model: &Model, random: &mut StdRng, seed: u64) {
 async fn reads_match_a_map_through_commits_merges_and_crashes() {
     for seed in 0..8 {
         let mut random = StdRng::seed_from_u64(seed);
-        let mut rig = Rig::new(None, &[]);
+        let mut pipeline = TestPipeline::new(None, &[]);
         let (mut model, mut committed) = (Model::new(), Model::new());
         let mut held = Vec::new();
         for _ in 0..80 {
             match random.random_range(0..12) {
-                0..6 => write(&rig, &mut model, &mut random),
+                0..6 => write(&pipeline, &mut model, &mut random),
                 6..9 => {
-                    rig.commit().await;
-                    assert!(rig.state.buffered_bytes() == 0 || !held.is_empty(), "seed {seed}");
+                    pipeline.commit().await;
+                    assert!(
+                        pipeline.state.buffered_bytes() == 0 || !held.is_empty(),
+                        "seed {seed}"
+                    );
                     committed = model.clone();
                 }
-                9 if !rig.runs.is_empty() => {
-                    let start = random.random_range(0..rig.runs.len());
-                    let end = random.random_range(start..rig.runs.len()) + 1;
-                    rig.merge(start..end, keeping(&[1, 2])).await;
+                9 if !pipeline.runs.is_empty() => {
+                    let start = random.random_range(0..pipeline.runs.len());
+                    let end = random.random_range(start..pipeline.runs.len()) + 1;
+                    pipeline.merge(start..end, keeping(&[1, 2])).await;
                 }
                 10 => {
-                    rig.state = PipelineState::new(rig.cold(None), 3, HashSet::new());
+                    pipeline.state = PipelineState::new(pipeline.cold(None), 3, HashSet::new());
                     model = committed.clone();
                 }
-                _ => held.push((rig.state.table(4).scan(&[], None), expected(&model, 4, |_| true))),
+                _ => held
+                    .push((pipeline.state.table(4).scan(&[], None), expected(&model, 4, |_| true))),
             }
-            check(&rig, &model, &mut random, seed).await;
+            check(&pipeline, &model, &mut random, seed).await;
         }
         for (cursor, then) in held {
             assert!(read_all(cursor, 64).await.unwrap() == then, "seed {seed}: an old cursor");
         }
-        rig.commit().await;
-        assert_eq!(rig.state.buffered_bytes(), 0, "seed {seed}");
+        pipeline.commit().await;
+        assert_eq!(pipeline.state.buffered_bytes(), 0, "seed {seed}");
     }
 }

@@ -10,7 +10,7 @@ use noetl_proto::{Merge, Run, Tree};
 use object_store::{ObjectStoreExt, path::Path};
 use rand::{RngCore, SeedableRng, rngs::StdRng};
 
-use super::{Pairs, Rig, keeping, read_all};
+use super::{Pairs, TestPipeline, keeping, read_all};
 use crate::{Snapshot, StateStore, WriteBatch, parse_run_path, run::disk_key, run_path};
 
 /// Ascending keys in vnode 0, shaped as a change log's are, with values that do not compress.
@@ -25,11 +25,11 @@ fn pairs(numbers: impl Iterator<Item = u64>, value_bytes: usize) -> Pairs {
     numbers.map(pair).collect()
 }
 
-async fn rig_with(pairs: &Pairs) -> Rig {
-    let mut rig = Rig::new(None, &[]);
-    rig.put(4, pairs);
-    rig.commit().await;
-    rig
+async fn pipeline_with(pairs: &Pairs) -> TestPipeline {
+    let mut pipeline = TestPipeline::new(None, &[]);
+    pipeline.put(4, pairs);
+    pipeline.commit().await;
+    pipeline
 }
 
 async fn scan(snapshot: &Snapshot, table: u64) -> noetl_core::Result<Pairs> {
@@ -50,32 +50,32 @@ fn misses(snapshot: &Snapshot) -> u64 {
 
 #[tokio::test]
 async fn an_idle_epoch_uploads_nothing() {
-    let mut rig = Rig::new(None, &[]);
-    rig.state.table(4).write(1, WriteBatch::default());
-    rig.commit().await;
-    assert!(rig.runs.is_empty() && rig.state.table(4).is_empty());
+    let mut pipeline = TestPipeline::new(None, &[]);
+    pipeline.state.table(4).write(1, WriteBatch::default());
+    pipeline.commit().await;
+    assert!(pipeline.runs.is_empty() && pipeline.state.table(4).is_empty());
 }
 
 #[tokio::test]
 async fn a_large_epoch_is_several_runs_and_values_may_be_megabytes() {
     let mut written = pairs(0..80_000, 256);
     written.extend(pairs(80_000..80_002, 5 << 20));
-    let mut rig = rig_with(&written).await;
-    assert!(rig.runs.len() > 1);
-    assert_eq!(rig.runs.iter().map(|run| run.tables[0].entries).sum::<u64>(), 80_002);
+    let mut pipeline = pipeline_with(&written).await;
+    assert!(pipeline.runs.len() > 1);
+    assert_eq!(pipeline.runs.iter().map(|run| run.tables[0].entries).sum::<u64>(), 80_002);
     let sampled: Vec<_> = written.iter().rev().step_by(97).collect();
     let keys: Rows = sampled.iter().map(|pair| &pair.0).collect();
-    let found = rig.cold(None).table(4).get_many(&keys).await.unwrap();
+    let found = pipeline.cold(None).table(4).get_many(&keys).await.unwrap();
     assert!(found.iter().zip(sampled).all(|(found, pair)| found.as_deref() == Some(&pair.1[..])));
-    rig.merge(0..rig.runs.len(), keeping(&[1])).await;
-    assert!(scan(&rig.cold(None), 4).await.unwrap() == written);
+    pipeline.merge(0..pipeline.runs.len(), keeping(&[1])).await;
+    assert!(scan(&pipeline.cold(None), 4).await.unwrap() == written);
 }
 
 #[tokio::test]
 async fn filters_spare_the_blocks_of_absent_keys() {
-    let rig = rig_with(&pairs((0..20_000).map(|number| number * 2), 256)).await;
+    let pipeline = pipeline_with(&pairs((0..20_000).map(|number| number * 2), 256)).await;
     let absent: Rows = pairs((0..400).map(|n| n * 100 + 1), 0).iter().map(|pair| &pair.0).collect();
-    let snapshot = rig.cold(None);
+    let snapshot = pipeline.cold(None);
     assert!(snapshot.table(4).get_many(&absent).await.unwrap().iter().all(Option::is_none));
     // The run has over 300 blocks, an index and six directories.
     assert!(misses(&snapshot) < 15, "{} parts were read", misses(&snapshot));
@@ -83,53 +83,53 @@ async fn filters_spare_the_blocks_of_absent_keys() {
 
 #[tokio::test]
 async fn a_merge_drops_dead_tables_read_logs_and_bottom_tombstones() {
-    let mut rig = Rig::new(None, &[]);
-    [4, 8, 9, 12].into_iter().for_each(|table| rig.put(table, &pairs(1..10, 8)));
-    rig.commit().await;
+    let mut pipeline = TestPipeline::new(None, &[]);
+    [4, 8, 9, 12].into_iter().for_each(|table| pipeline.put(table, &pairs(1..10, 8)));
+    pipeline.commit().await;
     let mut deletes = WriteBatch::default();
     pairs(1..8, 0).iter().for_each(|pair| deletes.delete(&pair.0));
-    rig.state.table(4).write(rig.epoch, deletes);
-    rig.commit().await;
-    rig.merge(0..2, Merge { trimmed_logs: [(2, 6)].into(), ..keeping(&[1, 2]) }).await;
-    let left: Vec<_> = rig.runs[0].tables.iter().map(|t| (t.table, t.entries)).collect();
+    pipeline.state.table(4).write(pipeline.epoch, deletes);
+    pipeline.commit().await;
+    pipeline.merge(0..2, Merge { trimmed_logs: [(2, 6)].into(), ..keeping(&[1, 2]) }).await;
+    let left: Vec<_> = pipeline.runs[0].tables.iter().map(|t| (t.table, t.entries)).collect();
     assert_eq!(left, [(4, 2), (8, 3), (9, 9)]);
-    assert_eq!(scan(&rig.cold(None), 8).await.unwrap(), pairs(7..10, 8));
-    rig.merge(0..1, keeping(&[])).await;
-    assert!(rig.runs.is_empty());
+    assert_eq!(scan(&pipeline.cold(None), 8).await.unwrap(), pairs(7..10, 8));
+    pipeline.merge(0..1, keeping(&[])).await;
+    assert!(pipeline.runs.is_empty());
 }
 
 #[tokio::test]
 async fn any_damaged_byte_is_reported_with_the_object() {
-    let rig = rig_with(&pairs(0..5, 8)).await;
-    let path = path(&rig.runs[0]);
-    let good = rig.objects.get(&path).await.unwrap().bytes().await.unwrap();
+    let pipeline = pipeline_with(&pairs(0..5, 8)).await;
+    let path = path(&pipeline.runs[0]);
+    let good = pipeline.objects.get(&path).await.unwrap().bytes().await.unwrap();
     let flipped = (0..good.len()).map(|at| {
         let mut bad = good.to_vec();
         bad[at] ^= 0x10;
         bad
     });
     for bad in flipped.chain([good[..good.len() - 1].to_vec()]) {
-        rig.objects.put(&path, bad.into()).await.unwrap();
-        let error = scan(&rig.cold(None), 4).await.unwrap_err();
+        pipeline.objects.put(&path, bad.into()).await.unwrap();
+        let error = scan(&pipeline.cold(None), 4).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Corrupt);
         assert!(error.message().contains(path.as_ref()), "{error}");
     }
-    rig.objects.delete(&path).await.unwrap();
-    assert_eq!(scan(&rig.cold(None), 4).await.unwrap_err().kind(), ErrorKind::Corrupt);
+    pipeline.objects.delete(&path).await.unwrap();
+    assert_eq!(scan(&pipeline.cold(None), 4).await.unwrap_err().kind(), ErrorKind::Corrupt);
 }
 
 #[tokio::test]
 async fn an_unknown_version_is_refused_by_readers_and_merges() {
-    let rig = rig_with(&pairs(0..5, 8)).await;
-    let path = path(&rig.runs[0]);
-    let mut bytes = rig.objects.get(&path).await.unwrap().bytes().await.unwrap().to_vec();
+    let pipeline = pipeline_with(&pairs(0..5, 8)).await;
+    let path = path(&pipeline.runs[0]);
+    let mut bytes = pipeline.objects.get(&path).await.unwrap().bytes().await.unwrap().to_vec();
     let version = bytes.len() - 8;
     assert_eq!(&bytes[version..], b"\x01\0\0\0NRUN");
     bytes[version] = 2;
-    rig.objects.put(&path, bytes.into()).await.unwrap();
-    let merge = Merge { inputs: rig.runs.clone(), ..keeping(&[1]) };
-    let merged = StateStore::new(rig.objects.clone(), None, MB).merge(9, &merge).await;
-    for error in [scan(&rig.cold(None), 4).await.unwrap_err(), merged.unwrap_err()] {
+    pipeline.objects.put(&path, bytes.into()).await.unwrap();
+    let merge = Merge { inputs: pipeline.runs.clone(), ..keeping(&[1]) };
+    let merged = StateStore::new(pipeline.objects.clone(), None, MB).merge(9, &merge).await;
+    for error in [scan(&pipeline.cold(None), 4).await.unwrap_err(), merged.unwrap_err()] {
         assert!(error.message().contains("format version 2"), "{error}");
     }
 }
@@ -139,25 +139,27 @@ async fn replaced_runs_leave_both_caches() {
     let dir = tempfile::tempdir().unwrap();
     let disk = open_cache(&dir);
     disk.insert(Pool::Data, b"a result", Bytes::from_static(b"stays")).await;
-    let mut rig = Rig::new(Some(disk.clone()), &[]);
-    rig.put(4, &pairs(0..5, 8));
-    rig.commit().await;
-    scan(&rig.snapshot_in(&rig.store), 4).await.unwrap();
+    let mut pipeline = TestPipeline::new(Some(disk.clone()), &[]);
+    pipeline.put(4, &pairs(0..5, 8));
+    pipeline.commit().await;
+    scan(&pipeline.snapshot_in(&pipeline.store), 4).await.unwrap();
     disk.persist().await;
     let entries = || disk.stats().iter().map(|pool| pool.entries).sum::<u64>();
-    assert!(rig.store.memory_bytes() > 0 && entries() > 1);
-    rig.merge(0..1, keeping(&[1])).await;
-    assert_eq!((rig.store.memory_bytes(), entries()), (0, 1));
+    assert!(pipeline.store.memory_bytes() > 0 && entries() > 1);
+    pipeline.merge(0..1, keeping(&[1])).await;
+    assert_eq!((pipeline.store.memory_bytes(), entries()), (0, 1));
     disk.close().await;
 }
 
 #[tokio::test]
 async fn a_cursor_holds_its_snapshots_pin() {
-    let rig = rig_with(&pairs(0..5, 8)).await;
+    let pipeline = pipeline_with(&pairs(0..5, 8)).await;
     let pin = Arc::new(());
-    rig.state.advance(rig.store.snapshot(1, Tree { runs: rig.runs.clone() }, pin.clone()), 1);
-    let cursor = rig.state.table(4).scan(&[], None);
-    rig.state.advance(rig.snapshot_in(&rig.store), 1);
+    pipeline
+        .state
+        .advance(pipeline.store.snapshot(1, Tree { runs: pipeline.runs.clone() }, pin.clone()), 1);
+    let cursor = pipeline.state.table(4).scan(&[], None);
+    pipeline.state.advance(pipeline.snapshot_in(&pipeline.store), 1);
     assert_eq!(Arc::strong_count(&pin), 2);
     drop(cursor);
     assert_eq!(Arc::strong_count(&pin), 1);
@@ -167,20 +169,20 @@ async fn a_cursor_holds_its_snapshots_pin() {
 async fn uploads_and_refills_reach_the_disk_cache_unless_the_table_is_uncached() {
     let dir = tempfile::tempdir().unwrap();
     let disk = open_cache(&dir);
-    let mut rig = Rig::new(Some(disk.clone()), &[8]);
+    let mut pipeline = TestPipeline::new(Some(disk.clone()), &[8]);
     let written = pairs(0..1000, 256);
-    [4, 8].into_iter().for_each(|table| rig.put(table, &written));
-    rig.commit().await;
+    [4, 8].into_iter().for_each(|table| pipeline.put(table, &written));
+    pipeline.commit().await;
     for refilled in [false, true] {
         if refilled {
-            rig.merge(0..1, keeping(&[1, 2])).await;
+            pipeline.merge(0..1, keeping(&[1, 2])).await;
             let pool_misses = || disk.stats().iter().map(|pool| pool.misses).sum::<u64>();
             let before = pool_misses();
-            rig.store.refill(1, &rig.runs).await.unwrap();
+            pipeline.store.refill(1, &pipeline.runs).await.unwrap();
             assert_eq!(pool_misses(), before, "a refill is not a miss");
         }
         disk.persist().await;
-        let snapshot = rig.cold(Some(disk.clone()));
+        let snapshot = pipeline.cold(Some(disk.clone()));
         assert!(scan(&snapshot, 4).await.unwrap() == written);
         assert_eq!(misses(&snapshot), 0);
         assert!(scan(&snapshot, 8).await.unwrap() == written);
@@ -194,18 +196,20 @@ async fn a_damaged_cached_copy_is_replaced_from_the_object_store() {
     let dir = tempfile::tempdir().unwrap();
     let disk = open_cache(&dir);
     let written = pairs(0..1000, 256);
-    let rig = rig_with(&written).await;
-    let (block, index) =
-        (disk_key(&rig.runs[0], 0), disk_key(&rig.runs[0], rig.runs[0].index_offset));
+    let pipeline = pipeline_with(&written).await;
+    let (block, index) = (
+        disk_key(&pipeline.runs[0], 0),
+        disk_key(&pipeline.runs[0], pipeline.runs[0].index_offset),
+    );
     disk.insert(Pool::Data, &block, Bytes::from_static(b"not a block at all")).await;
     disk.insert(Pool::Meta, &index, Bytes::from_static(b"cut")).await;
-    assert!(scan(&rig.cold(Some(disk.clone())), 4).await.unwrap() == written);
-    let mended = async {
+    assert!(scan(&pipeline.cold(Some(disk.clone())), 4).await.unwrap() == written);
+    let replaced = async {
         while disk.get(Pool::Data, &block).await.is_none_or(|copy| copy.len() < 1000) {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     };
-    tokio::time::timeout(Duration::from_secs(60), mended).await.unwrap();
+    tokio::time::timeout(Duration::from_secs(60), replaced).await.unwrap();
     disk.close().await;
 }
 

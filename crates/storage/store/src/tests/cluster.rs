@@ -74,10 +74,10 @@ async fn racing_puts_and_deletes_of_equal_bytes_harm_no_ref() {
 }
 
 /// A registry that gives each worker up as soon as it has been reached.
-struct GivingUp(Arc<LocalRegistry>);
+struct EvictingRegistry(Arc<LocalRegistry>);
 
 #[async_trait::async_trait]
-impl Registry for GivingUp {
+impl Registry for EvictingRegistry {
     async fn lookup(&self, request: LookupRequest) -> Result<LookupResponse> {
         self.0.lookup(request).await
     }
@@ -99,7 +99,7 @@ async fn a_read_from_a_frozen_worker_ends_once_that_is_given_up() {
     let frozen = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let address = frozen.local_addr().unwrap().to_string();
     site.registry.add_worker("holder", &address, Security::private());
-    let reader = site.worker_on(Arc::new(GivingUp(site.registry.clone())), "reader");
+    let reader = site.worker_on(Arc::new(EvictingRegistry(site.registry.clone())), "reader");
     let error = reader.get(&envelope.uri).await.unwrap_err();
     assert!(error.is_transient() && error.message().contains("has left the cluster"), "{error}");
 }

@@ -6,7 +6,7 @@ use noetl_core::MB;
 const ENTRY_BYTES: u64 = 160;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Allowance {
+pub(crate) struct MemoryBudget {
     /// For values that wait to be written.
     pub(crate) queue_bytes: u64,
     /// RocksDB holds a segment in memory until it is flushed.
@@ -17,8 +17,8 @@ pub(crate) struct Allowance {
     pub(crate) concurrent_reads: usize,
 }
 
-impl Allowance {
-    pub(crate) fn within(limit_bytes: u64) -> Self {
+impl MemoryBudget {
+    pub(crate) fn for_limit(limit_bytes: u64) -> Self {
         Self {
             queue_bytes: (limit_bytes / 64).clamp(2 * MB, 32 * MB),
             segment_bytes: (limit_bytes / 32).clamp(4 * MB, 32 * MB),

@@ -4,8 +4,8 @@
 use arrow::{buffer::NullBuffer, compute::SortOptions};
 
 use crate::{
-    Form, Rows,
-    column::{Column, Values, span},
+    Encoding, Rows,
+    column::{ColumnView, ValueBuffers, span},
     encode::{END, PRESENT, needs_escapes, null_byte},
     integer,
 };
@@ -13,8 +13,8 @@ use crate::{
 /// A string up to this long is copied as one block, whose excess the next value covers.
 const SHORT_BYTES: usize = 16;
 
-pub(crate) struct Plain<'a> {
-    values: PlainValues<'a>,
+pub(crate) struct FastColumn<'a> {
+    values: FastValues<'a>,
     nulls: Option<&'a NullBuffer>,
     null_byte: u8,
     /// All ones in a descending column.
@@ -22,31 +22,31 @@ pub(crate) struct Plain<'a> {
     max_bytes: usize,
 }
 
-enum PlainValues<'a> {
+enum FastValues<'a> {
     Int32(&'a [i32]),
     Int64(&'a [i64]),
     RowString(&'a [i32], &'a [u8]),
     KeyString(&'a [i32], &'a [u8]),
 }
 
-impl<'a> Plain<'a> {
+impl<'a> FastColumn<'a> {
     pub(crate) fn of(
-        column: &Column<'a>,
+        column: &ColumnView<'a>,
         order: SortOptions,
-        form: Form,
+        encoding: Encoding,
         rows: usize,
     ) -> Option<Self> {
         let mut max_bytes = rows * integer::MAX_BYTES;
         let values = match column.values {
-            Values::Int32(values) => PlainValues::Int32(values),
-            Values::Int64(values) => PlainValues::Int64(values),
-            Values::Bytes(offsets, data) if !order.descending => {
+            ValueBuffers::Int32(values) => FastValues::Int32(values),
+            ValueBuffers::Int64(values) => FastValues::Int64(values),
+            ValueBuffers::Bytes(offsets, data) if !order.descending => {
                 let used = &data[offsets[0] as usize..offsets[rows] as usize];
                 max_bytes += used.len();
-                match form {
-                    Form::Row => PlainValues::RowString(offsets, data),
-                    Form::Key if needs_escapes(used) => return None,
-                    Form::Key => PlainValues::KeyString(offsets, data),
+                match encoding {
+                    Encoding::Row => FastValues::RowString(offsets, data),
+                    Encoding::Key if needs_escapes(used) => return None,
+                    Encoding::Key => FastValues::KeyString(offsets, data),
                 }
             }
             _ => return None,
@@ -63,14 +63,14 @@ impl<'a> Plain<'a> {
             return at + 1;
         }
         match self.values {
-            PlainValues::Int32(values) => write_integer(values[row].into(), self.mask, out, at),
-            PlainValues::Int64(values) => write_integer(values[row], self.mask, out, at),
-            PlainValues::RowString(offsets, data) => {
+            FastValues::Int32(values) => write_integer(values[row].into(), self.mask, out, at),
+            FastValues::Int64(values) => write_integer(values[row], self.mask, out, at),
+            FastValues::RowString(offsets, data) => {
                 let span = span(offsets, row);
                 let at = write_integer(span.len() as i64, 0, out, at);
                 copy(&data[span.start..], span.len(), out, at)
             }
-            PlainValues::KeyString(offsets, data) => {
+            FastValues::KeyString(offsets, data) => {
                 let span = span(offsets, row);
                 out[at] = PRESENT;
                 let end = copy(&data[span.start..], span.len(), out, at + 1);
@@ -81,7 +81,7 @@ impl<'a> Plain<'a> {
     }
 }
 
-pub(crate) fn write_all(columns: &[Plain<'_>], rows: usize, out: &mut Rows) {
+pub(crate) fn write_all(columns: &[FastColumn<'_>], rows: usize, out: &mut Rows) {
     let max_bytes = columns.iter().map(|column| column.max_bytes).sum::<usize>() + SHORT_BYTES;
     out.fill(rows, max_bytes, |row, out, at| {
         columns.iter().fold(at, |at, column| column.write(row, out, at))
