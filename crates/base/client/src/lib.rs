@@ -1,7 +1,7 @@
 //! The typed gRPC client for meta. It finds the leader from any member's address.
 //!
 //! Every call is safe to repeat: it carries a request id, and meta applies each id once. So a call
-//! is retried until it gets an answer or the client's patience runs out.
+//! is retried until it gets an answer or times out; see [`Client::with_patience`].
 
 mod calls;
 mod watch;
@@ -16,12 +16,14 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Request, Response, Status};
 
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(20);
-/// A member that takes longer over a short call may be frozen, so the others are asked.
+/// A member that takes longer than this over a short call may be frozen, so the others are asked.
 const FIRST_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_millis(100);
-/// Given addresses and learned ones together.
+/// The most members that are remembered: those given to `new`, and those that others named as
+/// leader.
 const MAX_MEMBERS: usize = 16;
 
+/// A connection to the meta cluster. Each call goes to the current leader. Clones share channels.
 #[derive(Clone)]
 pub struct Client {
     connections: Arc<Connections>,
@@ -30,13 +32,13 @@ pub struct Client {
 
 struct Connections {
     security: Security,
-    /// Channels are made on first use.
+    /// Each member's address, with its channel once that has been used.
     members: Mutex<Vec<(String, Option<Channel>)>>,
     /// The last member that answered as leader.
     leader: tokio::sync::watch::Sender<String>,
 }
 
-/// Whether an answer can be slow in coming from a healthy leader.
+/// Whether a healthy leader answers a call promptly, or may hold it until something happens.
 #[derive(Clone, Copy, PartialEq)]
 enum CallKind {
     Quick,
@@ -118,7 +120,7 @@ impl Client {
         }
     }
 
-    /// Resolves when some other call finds that another member leads.
+    /// Resolves when a concurrent call finds that the leader is not at `address`.
     async fn leader_other_than(&self, address: &str) -> String {
         let mut leader = self.connections.leader.subscribe();
         while leader.changed().await.is_ok() {
@@ -131,7 +133,7 @@ impl Client {
     }
 }
 
-/// One call's way through the members, in rounds.
+/// One call's search for the leader. Each round tries every member once.
 struct LeaderSearch<'a> {
     client: &'a Client,
     queue: VecDeque<String>,
@@ -139,7 +141,7 @@ struct LeaderSearch<'a> {
     tried: Vec<String>,
     rounds: u32,
     failing_since: Option<Instant>,
-    /// The most telling failure so far.
+    /// The most informative error so far, which is returned if the search times out.
     cause: Option<Error>,
 }
 
@@ -200,7 +202,7 @@ impl<'a> LeaderSearch<'a> {
                 if timed_out { self.attempt_timeout(CallKind::Quick) } else { Duration::ZERO };
             self.failing_since = Some(Instant::now() - waited);
         }
-        // A member that says why it cannot serve tells more than one that is down.
+        // A member's own reason for refusing is more useful than another's failure to connect.
         if hint.is_some() {
             self.cause = Some(error);
         } else if self.cause.is_none() {

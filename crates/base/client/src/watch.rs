@@ -10,14 +10,14 @@ use tonic::Streaming;
 
 use crate::Client;
 
-/// Keeps a stream that breaks as soon as it opens from spinning.
+/// Prevents a busy loop if a stream breaks as soon as it opens.
 const REOPEN_DELAY: Duration = Duration::from_millis(10);
 
 type OpenStream<M, T> = for<'a> fn(&'a Client, M) -> BoxFuture<'a, Result<Streaming<T>>>;
 
 impl Client {
-    /// The committed view, now and after each change. It ends only after an error, when no leader
-    /// could be found.
+    /// Streams the cluster's committed [`View`], now and after each change. The stream ends only
+    /// after an error, such as finding no leader.
     pub async fn watch_view(
         &self,
         request: WatchViewRequest,
@@ -26,7 +26,7 @@ impl Client {
             .await
     }
 
-    /// The execution, now and after each change, until its status is final.
+    /// Streams an execution, now and after each change, until its status is final.
     pub async fn watch(
         &self,
         request: ExecutionRequest,

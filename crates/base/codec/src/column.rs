@@ -95,7 +95,8 @@ pub(crate) fn span(offsets: &[impl Into<i64> + Copy], row: usize) -> std::ops::R
     offsets[row].into() as usize..offsets[row + 1].into() as usize
 }
 
-/// The bits of a float, the same for values that SQL calls equal.
+/// A float's bits, normalised so that values that SQL calls equal (`0` and `-0`, any two NaNs)
+/// match.
 #[inline]
 pub(crate) fn canonical_bits(value: f64) -> u64 {
     if value.is_nan() { 0x7FF8 << 48 } else { (value + 0.0).to_bits() }

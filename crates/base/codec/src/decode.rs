@@ -30,7 +30,8 @@ pub(crate) fn damaged() -> Error {
     Error::corrupt("a stored row does not match its column types")
 }
 
-/// Cuts one value off the front of each row.
+/// Decodes one value from the front of each row, and advances the rows. `inverted` is for a
+/// descending key column, whose bytes are stored complemented.
 pub(crate) fn column(
     of: &Type,
     encoding: Encoding,
@@ -104,7 +105,7 @@ pub(crate) fn column(
     })
 }
 
-/// Cuts one value's bytes off the front, without reading it.
+/// Splits one encoded value off the front of `input`, without decoding it.
 pub(crate) fn take_value<'a>(
     of: &Type,
     encoding: Encoding,
@@ -140,7 +141,7 @@ fn is_null(first: u8) -> bool {
     first == NULL_FIRST || first == NULL_LAST
 }
 
-/// Reads a value from each row that is not NULL.
+/// Calls `read` on each row whose next value is not NULL, and gives the default for the others.
 #[inline(always)]
 fn each<'a, T: Default>(
     rows: &mut [&'a [u8]],

@@ -10,14 +10,15 @@ use crate::{
     integer,
 };
 
-/// A string up to this long is copied as one block, whose excess the next value covers.
+/// A string up to this long is copied as one fixed-size block. The next value overwrites the
+/// excess.
 const SHORT_BYTES: usize = 16;
 
 pub(crate) struct FastColumn<'a> {
     values: FastValues<'a>,
     nulls: Option<&'a NullBuffer>,
     null_byte: u8,
-    /// All ones in a descending column.
+    /// XORed with each encoded integer: all ones in a descending column, and else zero.
     mask: u64,
     max_bytes: usize,
 }

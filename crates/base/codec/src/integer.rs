@@ -1,4 +1,4 @@
-//! Integers of any width, in as few bytes as they need and in their own order.
+//! A variable-length encoding of integers, whose bytes sort as the values do.
 //!
 //! The first byte is the value itself, from 0 to 189, or gives the sign and the number of
 //! big-endian bytes that follow. It is never `00` or `FF`, which stand for NULL.
@@ -23,7 +23,7 @@ pub fn put(value: i64, out: &mut Vec<u8>) {
     out.truncate(end);
 }
 
-/// A value's first byte, the others from the top of a word, and how many others there are.
+/// Returns a value's first byte, the remaining bytes left-aligned in a word, and their number.
 #[inline(always)]
 pub(crate) fn parts(value: i64) -> (u8, u64, usize) {
     let magnitude = (value ^ (value >> 63)) as u64;
@@ -36,7 +36,7 @@ pub(crate) fn parts(value: i64) -> (u8, u64, usize) {
     }
 }
 
-/// Cuts a value off the front. `None` if the bytes are not one.
+/// Reads a value from the front of `input`, and advances it. `None` if the bytes are not valid.
 #[inline(always)]
 pub fn take(input: &mut &[u8]) -> Option<i64> {
     take_masked(input, 0)
@@ -67,7 +67,7 @@ pub(crate) fn take_masked(input: &mut &[u8], mask: u8) -> Option<i64> {
     *input = after;
     let fill = if marker < ZERO { -1 } else { 0 };
     Some(match rest.first_chunk() {
-        // One load, which may read past the value, spares a loop of varying length.
+        // One 8-byte load, which may read past the value, avoids a loop of varying length.
         Some(word) => {
             let word = u64::from_be_bytes(word.map(|byte| byte ^ mask)) ^ fill as u64;
             (word >> (64 - 8 * length)) as i64 ^ fill

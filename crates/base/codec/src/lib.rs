@@ -22,7 +22,7 @@ pub use vnode::vnodes;
 /// Every stored key starts with its vnode, big-endian.
 pub const VNODE_BYTES: usize = size_of::<Vnode>();
 
-/// Whether values are written to be compared, or to be read back exactly.
+/// Which encoding to use: `Key` bytes sort as the values do, and `Row` bytes read back exactly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Encoding {
     Key,
@@ -31,7 +31,7 @@ enum Encoding {
 
 const ASCENDING: SortOptions = SortOptions { descending: false, nulls_first: false };
 
-/// Keys whose bytes sort as their values do. No key is a prefix of another, so keys can be
+/// Encodes keys, whose bytes sort as their values do. No key is a prefix of another, so keys can be
 /// concatenated, and the leading columns of a key are a prefix of it.
 #[derive(Clone, Debug)]
 pub struct KeyCodec {
@@ -50,8 +50,8 @@ impl KeyCodec {
         Self { types: types.to_vec(), orders: orders.to_vec() }
     }
 
-    /// False for a type with equal values that print differently. A key gives `-0` back as `0`, and
-    /// an interval as days and a time.
+    /// Whether values of this type decode from a key unchanged. Floats and intervals do not: a key
+    /// gives `-0` back as `0`, and an interval as days and a time.
     pub fn is_exact(of: &Type) -> bool {
         match of {
             Type::Float4 | Type::Float8 | Type::Interval => false,
@@ -60,12 +60,12 @@ impl KeyCodec {
         }
     }
 
-    /// For writing chosen rows straight into a buffer.
+    /// An encoder that appends single rows of `columns` to the caller's buffer.
     pub fn encoder<'a>(&self, columns: &'a [ArrayRef]) -> Result<Encoder<'a>> {
         Encoder::new(Encoding::Key, &self.types, &self.orders, columns)
     }
 
-    /// Replaces `out`.
+    /// Encodes the first `rows` rows of `columns`, replacing what `out` held.
     pub fn encode(&self, columns: &[ArrayRef], rows: usize, out: &mut Rows) -> Result<()> {
         self.encoder(columns)?.write_all(rows, out);
         Ok(())
@@ -89,7 +89,7 @@ impl KeyCodec {
         Ok(())
     }
 
-    /// Advances each slice past what it read.
+    /// Decodes one row from each slice, and advances the slice past it.
     pub fn decode(&self, keys: &mut [&[u8]]) -> Result<Vec<ArrayRef>> {
         let columns = self.types.iter().zip(&self.orders);
         columns
@@ -98,7 +98,7 @@ impl KeyCodec {
     }
 }
 
-/// Rows that are compact, and read back bit for bit.
+/// Encodes rows compactly. They decode bit for bit, but their bytes do not sort.
 #[derive(Clone, Debug)]
 pub struct RowCodec {
     types: Vec<Type>,
@@ -109,18 +109,18 @@ impl RowCodec {
         Self { types: types.to_vec() }
     }
 
-    /// For writing chosen rows straight into a buffer.
+    /// An encoder that appends single rows of `columns` to the caller's buffer.
     pub fn encoder<'a>(&self, columns: &'a [ArrayRef]) -> Result<Encoder<'a>> {
         Encoder::new(Encoding::Row, &self.types, &vec![ASCENDING; self.types.len()], columns)
     }
 
-    /// Replaces `out`.
+    /// Encodes the first `rows` rows of `columns`, replacing what `out` held.
     pub fn encode(&self, columns: &[ArrayRef], rows: usize, out: &mut Rows) -> Result<()> {
         self.encoder(columns)?.write_all(rows, out);
         Ok(())
     }
 
-    /// Advances each slice past what it read.
+    /// Decodes one row from each slice, and advances the slice past it.
     pub fn decode(&self, rows: &mut [&[u8]]) -> Result<Vec<ArrayRef>> {
         self.types.iter().map(|of| decode::column(of, Encoding::Row, false, rows)).collect()
     }

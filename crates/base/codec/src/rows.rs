@@ -1,5 +1,6 @@
 //! Byte strings packed end to end.
 
+/// A list of byte strings, usually encoded keys or rows, in one buffer.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Rows {
     bytes: Vec<u8>,
@@ -32,7 +33,7 @@ impl Rows {
         self.push_with(|bytes| bytes.extend_from_slice(row));
     }
 
-    /// Adds the row that `append` appends.
+    /// Adds a row. `append` writes its bytes to the end of the shared buffer.
     #[inline]
     pub fn push_with(&mut self, append: impl FnOnce(&mut Vec<u8>)) {
         append(&mut self.bytes);

@@ -119,7 +119,7 @@ fn keys_sort_as_their_values_in_every_order_and_read_back() {
         for (descending, nulls_first) in
             [(false, false), (false, true), (true, false), (true, true)]
         {
-            // Twice over, so that a key that did not end itself would show.
+            // The column is encoded twice, to catch an encoding that does not mark its own end.
             let (of, array) = sample(name, values);
             let order = SortOptions { descending, nulls_first };
             let codec = KeyCodec::ordered(&[of.clone(), of], &[order, order]);

@@ -64,8 +64,8 @@ impl Credential {
         })
     }
 
-    /// Whether it may be sent to a host. A `hosts` list ties it to those names, where `*.a.com`
-    /// stands for any name under `a.com`.
+    /// Whether the credential may be sent to `host`. One with a `hosts` list is limited to those
+    /// names, where `*.a.com` stands for any name under `a.com`.
     pub fn allows_host(&self, host: &str) -> bool {
         let Self::Fields(fields) = self else { return true };
         let Some(hosts) = fields.get("hosts") else { return true };

@@ -8,6 +8,7 @@ use tonic::{Code, Status};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// What went wrong, in terms of what the caller should do about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
     /// The command, playbook or query is wrong. Fix it.
@@ -15,9 +16,9 @@ pub enum ErrorKind {
     /// The work failed on its data or its target. Trying again will not help.
     Failed,
     NotFound,
-    /// Someone else changed it first, or a lease was lost.
+    /// A concurrent change won a race, or a lease was lost.
     Conflict,
-    /// It may work later. Retry.
+    /// A temporary failure. Retry.
     Unavailable,
     Denied,
     /// A documented limit was passed.
@@ -79,7 +80,8 @@ impl Error {
         cancelled => Cancelled, internal => Internal
     );
 
-    /// Takes a library's error with its causes, which often hold the part that matters.
+    /// Wraps a library's error. The message includes its chain of sources, which often has the
+    /// detail.
     pub fn with_causes(kind: ErrorKind, error: &dyn std::error::Error) -> Self {
         let mut message = error.to_string();
         for cause in std::iter::successors(error.source(), |cause| cause.source()) {
@@ -128,7 +130,7 @@ impl Error {
         self
     }
 
-    /// Puts the place in front of the message.
+    /// Prefixes the message with where the error happened, such as a file or a column.
     pub fn context(mut self, place: impl fmt::Display) -> Self {
         self.0.message = format!("{place}: {}", self.0.message);
         self
@@ -152,7 +154,7 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
-/// Adds the place to a failed result.
+/// Applies [`Error::context`] to the error of a `Result`.
 pub trait Context<T> {
     fn context(self, place: impl fmt::Display) -> Result<T>;
     fn with_context<P: fmt::Display>(self, place: impl FnOnce() -> P) -> Result<T>;
@@ -222,7 +224,7 @@ impl From<tokio::task::JoinError> for Error {
 
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
-        // A status with a source was made on this side, by a connection that broke.
+        // A status with a source did not come from the server: the connection broke.
         if let Some(source) = std::error::Error::source(&status) {
             return Self::with_causes(ErrorKind::Unavailable, source);
         }

@@ -11,13 +11,13 @@ pub use settings::{CloudTier, PoolSettings, RecoverMode, Settings};
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-/// Names everything between two barriers. Epochs rise, with gaps.
+/// Identifies the changes between two barriers. Epochs rise, with gaps.
 pub type Epoch = u64;
 
-/// A shard of every keyed relation, below `NOETL_SHARD_COUNT`.
+/// A virtual node: one of the `NOETL_SHARD_COUNT` shards that rows are hashed into by key.
 pub type Vnode = u16;
 
-/// A state table.
+/// Identifies a state table: one key-value map in a pipeline's LSM tree.
 pub type TableId = u64;
 
 pub const KB: u64 = 1024;

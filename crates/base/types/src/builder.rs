@@ -11,6 +11,7 @@ use noetl_core::{Error, Result};
 
 use crate::{Type, calendar, datetime, errors, interval, json, numeric, scalar};
 
+/// Builds an Arrow array of one SQL type, parsing and checking each value as PostgreSQL does.
 pub struct ColumnBuilder {
     ty: Type,
     values: ArrowBuilder,
@@ -28,7 +29,7 @@ enum ArrowBuilder {
     Text(StringBuilder),
     Bytea(BinaryBuilder),
     Uuid(FixedSizeBinaryBuilder),
-    /// With room to work out a value's stored form.
+    /// The `Vec` is scratch space for a value's canonical text.
     Jsonb(LargeStringBuilder, Vec<u8>),
     Date(Date32Builder),
     Time(Time64MicrosecondBuilder),
@@ -274,6 +275,7 @@ fn read_interval(bytes: [u8; 16]) -> Result<IntervalMonthDayNano> {
     interval::new((packed as i32).into(), ((packed >> 32) as i32).into(), (packed >> 64) as i64)
 }
 
+/// Builds a column of SQL arrays.
 struct ArrayColumnBuilder {
     elements: ColumnBuilder,
     lengths: Vec<usize>,

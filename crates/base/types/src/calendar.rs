@@ -32,7 +32,8 @@ pub const MONTHS: [&str; 12] = [
 ];
 
 const DAYS_IN_400_YEARS: i64 = 146_097;
-/// From 1 March of year 0. Years that start in March end with their leap day.
+/// Counted from 1 March of year 0. The conversions start years in March, so that a leap day is
+/// last.
 const DAYS_TO_1970: i64 = 719_468;
 const FIRST_DAY: i64 = days_from_civil(-4713, 11, 24);
 const LAST_DAY: i64 = days_from_civil(5_874_897, 12, 31);
@@ -68,7 +69,7 @@ pub fn days_in_month(year: i64, month: u32) -> u32 {
     }
 }
 
-/// The day, if the calendar has it.
+/// Days since 1970, or `None` if the date does not exist or is out of range.
 #[inline]
 pub fn valid_day(year: i64, month: u32, day: u32) -> Option<i32> {
     let exists = (1..=12).contains(&month) && (1..=days_in_month(year, month)).contains(&day);
@@ -118,6 +119,7 @@ pub fn timestamp_to_date(timestamp: i64) -> i32 {
     }
 }
 
+/// A time zone.
 #[derive(Clone, Copy, Debug)]
 pub enum Zone {
     /// Microseconds east of UTC.
@@ -151,7 +153,8 @@ impl Zone {
         if let Some((_, hours)) = ABBREVIATIONS.iter().find(|a| a.0.eq_ignore_ascii_case(name)) {
             return Ok(Self::Fixed(hours * HOUR));
         }
-        // Arrow also reads offsets, but with the sign that PostgreSQL's zone names do not have.
+        // Arrow would also accept `+02:00`, but PostgreSQL gives such a zone name the opposite
+        // sign.
         let zone = name.parse().ok().filter(|_| !name.starts_with(['+', '-']));
         zone.map(Self::Named).ok_or_else(|| {
             Error::failed(format!("time zone \"{}\" not recognized", errors::excerpt(name)))
@@ -170,7 +173,8 @@ impl Zone {
         checked_timestamp(utc.checked_add(offset))
     }
 
-    /// A repeated local time is the later one, and a skipped one keeps the offset from before.
+    /// Where clocks change, a local time that occurs twice is taken as the later, and one that is
+    /// skipped uses the offset from before the change.
     pub fn to_utc(self, local: i64) -> Result<i64> {
         if !is_finite(local) {
             return Ok(local);

@@ -45,7 +45,7 @@ impl<'a> Scanner<'a> {
         taken
     }
 
-    /// A number and how many digits it has.
+    /// Reads a number, and returns it with its count of digits.
     #[inline]
     fn number(&mut self) -> Result<(u32, usize), ParseError> {
         let digits = self.take(|byte| byte.is_ascii_digit());
@@ -152,7 +152,8 @@ impl<'a> Scanner<'a> {
         Ok(i64::from(hours * 3600 + minutes * 60 + seconds) * SECOND)
     }
 
-    /// What may follow the clock: AM or PM, a zone and an era.
+    /// Reads what may follow a time: AM or PM, a zone and an era. Returns the zone, and whether it
+    /// is BC.
     #[inline]
     fn suffixes(&mut self, time: &mut i64) -> Result<(Zone, bool), ParseError> {
         let (mut zone, mut before_christ) = (None, false);
@@ -194,7 +195,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// Day, time of day and zone.
+    /// Reads a timestamp, as days since 1970, microseconds since midnight and a zone.
     #[inline]
     fn date_time(&mut self) -> Result<(i32, i64, Zone), ParseError> {
         let (year, month, day) = self.date()?;

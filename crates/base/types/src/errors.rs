@@ -45,7 +45,7 @@ pub(crate) fn bad_binary(ty: &Type) -> Error {
     Error::failed(format!("incorrect binary data format for type {ty}")).with_sqlstate("22P03")
 }
 
-/// A computed value does not fit its type.
+/// The error for a computed value that does not fit its type.
 #[cold]
 pub fn out_of_range(ty: &Type) -> Error {
     let (message, sqlstate) = match ty {

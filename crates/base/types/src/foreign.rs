@@ -1,4 +1,4 @@
-//! Takes in the Arrow types that Parquet files and DataFusion use and no SQL type has.
+//! Converts the Arrow types that Parquet files and DataFusion use, but that are no SQL type's own.
 
 use std::sync::Arc;
 
@@ -17,7 +17,8 @@ pub(crate) fn arrow_cast(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
         .map_err(|error| Error::from(error).with_sqlstate("22000"))
 }
 
-/// Any kind of list as a plain one, holding only the values of its own rows.
+/// Converts any kind of list array to a `ListArray` with no unreferenced values. `None` for other
+/// arrays.
 pub(crate) fn as_lists(array: &ArrayRef) -> Result<Option<ListArray>> {
     let (DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _)) =
         array.data_type()
@@ -33,7 +34,8 @@ pub(crate) fn as_lists(array: &ArrayRef) -> Result<Option<ListArray>> {
     Ok(Some(ListArray::try_new(item.clone(), offsets, values, lists.nulls().cloned())?))
 }
 
-/// Brings an array one step nearer to `nearest`, its SQL type, on the way to `goal`.
+/// Converts an array towards `nearest`, the SQL type closest to its Arrow type. The result may need
+/// converting again. `goal` is the type that the caller will cast it to.
 pub(crate) fn normalize(array: &ArrayRef, nearest: &Type, goal: &Type) -> Result<ArrayRef> {
     match array.data_type() {
         DataType::Dictionary(_, values) => arrow_cast(array, values),

@@ -9,7 +9,7 @@ use crate::{
     datetime, errors,
 };
 
-/// An interval from its parts, if they fit.
+/// An interval from its parts, or an error if one is out of range.
 #[inline]
 pub fn new(months: i64, days: i64, micros: i64) -> Result<Interval> {
     let parts = || {
@@ -28,7 +28,7 @@ pub fn parts(interval: Interval) -> (i64, i64, i64) {
     (interval.months.into(), interval.days.into(), interval.nanoseconds / 1000)
 }
 
-/// The microseconds that intervals compare by: a month is 30 days, and a day 24 hours.
+/// The length in microseconds by which intervals compare: a month is 30 days, and a day 24 hours.
 #[inline]
 pub fn span(interval: Interval) -> i128 {
     let (months, days, micros) = parts(interval);
@@ -115,7 +115,7 @@ impl IntervalParts {
         self.micros += (days.fract() * DAY as f64).round() as i128;
     }
 
-    /// `-1:30`, `04:05:06.5` or `1-2`, whose sign covers every part.
+    /// Adds a field such as `-1:30`, `04:05:06.5` or `1-2`, whose sign applies to every part.
     fn add_joined(&mut self, text: &str, separator: char, units: &[Unit]) -> Option<()> {
         let sign = if text.starts_with('-') { "-" } else { "" };
         let mut units = units.iter();
@@ -159,7 +159,7 @@ impl IntervalParts {
         }
     }
 
-    /// ISO 8601, after the `P`.
+    /// Adds an ISO 8601 duration such as `P1DT2H`, given in lower case without its `P`.
     fn add_iso_8601(&mut self, text: &str) -> Option<()> {
         let (date, time) = text.split_once('t').unwrap_or((text, ""));
         for (section, is_date) in [(date, true), (time, false)] {

@@ -14,7 +14,7 @@ pub fn encode(batch: &RecordBatch) -> Result<Bytes> {
     Ok(writer.into_inner()?.into())
 }
 
-/// The batch shares `bytes` where they are aligned.
+/// Decodes without copying, where the buffers in `bytes` are aligned.
 pub fn decode(bytes: Bytes) -> Result<RecordBatch> {
     let mut decoder = StreamDecoder::new();
     match decoder.decode(&mut Buffer::from(bytes)) {

@@ -70,7 +70,7 @@ pub fn rescale(value: i256, from: u8, to: u8) -> Option<i256> {
     Some(nudged?.wrapping_div(unit))
 }
 
-/// A stored value with its display scale, which for plain `numeric` has no trailing zeros.
+/// Converts a stored value, keeping the type's scale. Plain `numeric` loses its trailing zeros.
 pub fn to_big(value: i256, ty: &Type) -> BigDecimal {
     let digits = BigInt::from_signed_bytes_le(&value.to_le_bytes());
     let big = BigDecimal::new(digits, i64::from(shape(ty).1));
@@ -94,7 +94,7 @@ pub fn from_big(value: &BigDecimal, ty: &Type) -> Result<i256> {
     checked(Some(i256::from_le_bytes(wide)), ty)
 }
 
-/// The place and value of the first digit in base 10,000, which is how PostgreSQL sizes a number.
+/// The exponent and value of the first digit in base 10,000, the base that PostgreSQL computes in.
 fn leading_group(value: &BigDecimal) -> (i64, BigInt) {
     if value.is_zero() {
         return (0, BigInt::zero());
@@ -175,7 +175,7 @@ pub fn quotient(dividend: (i256, u8), divisor: (i256, u8)) -> Result<i256> {
     from_big(&divide(&dividend, &divisor)?, &Type::Numeric)
 }
 
-/// `divide`, where every step fits in 128 bits.
+/// A fast path for `divide`. Returns the quotient and its scale, or `None` if 128 bits are too few.
 fn short_quotient(dividend: (i256, u8), divisor: (i256, u8)) -> Option<(i128, u8)> {
     let power = |exponent: i32| POWERS.get(usize::try_from(exponent).ok()?).copied();
     let measure = |(value, scale): (i256, u8)| {
@@ -202,8 +202,8 @@ pub fn average(total: i256, scale: u8, count: i64) -> Result<i256> {
     quotient((total, scale), (i256::from_i128(count.into()), 0))
 }
 
-/// The variance of exact numbers, or its `root`, as plain `numeric`. `squares` is the sum of their
-/// squares, at twice the scale.
+/// The variance of exact numbers, or with `root` their standard deviation, as plain `numeric`.
+/// `squares` is the sum of their squares, at twice the scale.
 pub fn variance(
     count: i64,
     sum: &BigInt,
@@ -225,7 +225,8 @@ pub fn variance(
     from_big(&result, &Type::Numeric).map(Some)
 }
 
-/// Plain digits with an optional point, where they need no rounding and fit in 64 bits.
+/// A fast path for digits with an optional point. `None` unless they fit in 64 bits and need no
+/// rounding.
 #[inline]
 pub(crate) fn parse_short(text: &[u8], scale: u8) -> Option<i128> {
     let (negative, digits) = match text {
@@ -281,8 +282,8 @@ pub fn parse_big(text: &str) -> Result<BigDecimal> {
     Ok(BigDecimal::new(digits, fraction.len() as i64 - i64::from(exponent)))
 }
 
-/// Stores a value that came from outside. A declared scale rounds it; plain `numeric` promises
-/// every digit, so it refuses those that it cannot keep.
+/// Converts an input value to its stored form. `numeric(p,s)` rounds it. Plain `numeric` must not
+/// round, so it refuses a value with more decimal places than it holds.
 pub(crate) fn store_input(value: &BigDecimal, ty: &Type) -> Result<i256> {
     let limit = i64::from(NUMERIC_SCALE);
     if *ty == Type::Numeric

@@ -47,7 +47,7 @@ where
     let value: T = number.parse().map_err(|_| errors::syntax(ty, text))?;
     let wide: f64 = value.into();
     if wide.is_nan() {
-        // One NaN, the positive one, sorts above every number.
+        // Every NaN becomes the positive one, which sorts above every number.
         return "NaN".parse().map_err(|_| errors::syntax(ty, text));
     }
     if wide == 0.0 || wide.is_infinite() {

@@ -8,11 +8,12 @@ use noetl_proto::Column;
 
 /// The digits that an unconstrained `numeric` holds.
 pub(crate) const NUMERIC_PRECISION: u8 = 76;
-/// How many of them follow the decimal point.
+/// The digits after the decimal point that an unconstrained `numeric` holds.
 pub const NUMERIC_SCALE: u8 = 30;
 /// The widest `numeric(p,s)` that keeps its own precision and scale.
 pub const MAX_DECIMAL_PRECISION: u8 = 38;
 
+/// The SQL type of a column or value.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Type {
     Bool,
@@ -37,7 +38,7 @@ pub enum Type {
     Timestamp,
     TimestampTz,
     Interval,
-    /// One dimension.
+    /// An array of one dimension.
     Array(Box<Type>),
 }
 
@@ -298,7 +299,7 @@ pub fn types(columns: &[Column]) -> Result<Vec<Type>> {
         .collect()
 }
 
-/// Every field is nullable.
+/// The Arrow schema of these columns. Every field is nullable.
 pub fn schema(columns: &[Column]) -> Result<SchemaRef> {
     let fields = columns.iter().zip(types(columns)?);
     let fields = fields.map(|(column, ty)| Field::new(&column.name, ty.arrow(), true));

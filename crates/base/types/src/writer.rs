@@ -5,6 +5,7 @@ use noetl_core::{Error, Result};
 
 use crate::{NUMERIC_SCALE, Type, calendar, datetime, errors, interval, json, numeric, scalar};
 
+/// Formats the values of one Arrow array, a row at a time.
 pub struct ColumnWriter<'a> {
     nulls: Option<NullBuffer>,
     values: TypedValues<'a>,
@@ -40,7 +41,7 @@ fn write_integer(value: impl itoa::Integer, out: &mut Vec<u8>) {
 }
 
 impl<'a> ColumnWriter<'a> {
-    /// The array has one of the SQL types' own Arrow types; `cast` any other first.
+    /// The array's type must be the [`Type::arrow`] of some SQL type; `cast` any other first.
     pub fn new(array: &'a dyn Array) -> Result<Self> {
         let ty = Type::from_arrow(array.data_type())?;
         let values = match ty {
@@ -132,7 +133,7 @@ impl<'a> ColumnWriter<'a> {
         }
     }
 
-    /// The text form, or nothing for NULL. For single values, not for loops.
+    /// The text form, or `None` for NULL. It allocates, so prefer [`Self::text`] in a loop.
     pub fn string(&self, row: usize) -> Option<String> {
         (!self.is_null(row)).then(|| {
             let mut text = Vec::new();

@@ -22,8 +22,8 @@ const VALUE: u8 = 1;
 const PREFIX_BYTES: usize = 9;
 const LEVELS: usize = 7;
 const MIN_BLOB_BYTES: u64 = 256;
-/// RocksDB copies a value through buffers of its own. Small ones are reused, and stay in the CPU's
-/// cache.
+/// Values are stored in chunks of this size. RocksDB copies each through its own buffers, and small
+/// buffers are reused and stay in the CPU's cache.
 const CHUNK_BYTES: usize = 64 * KB as usize;
 
 pub(crate) struct PoolDatabase(DB);
@@ -88,7 +88,9 @@ impl PoolDatabase {
         unchecked.set_verify_checksums(false);
         let (mut value, mut hasher) = (Vec::with_capacity(length as usize), Hasher::new());
         for chunk_key in chunk_keys(segment, key, length) {
-            // A checked miss just after the key has RocksDB check and cache the table block there.
+            // RocksDB's checksums are off for the read below, and our CRC covers only the value. So
+            // first look up an absent key next to it with checksums on, which verifies and caches
+            // the SST block.
             self.0.get_pinned_opt([&chunk_key[..], &[0]].concat(), &checked).map_err(failure)?;
             let chunk = self.0.get_pinned_opt(chunk_key, &unchecked).map_err(failure)?;
             let Some(chunk) = chunk else { return Ok(None) };

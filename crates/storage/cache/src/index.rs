@@ -1,17 +1,19 @@
-//! What a pool holds, and what it gives up next. No I/O.
+//! The in-memory index of a pool's entries, and its eviction policy. No I/O.
 //!
 //! Entries are appended to segments, and space comes back a segment at a time. An entry that has
-//! been read since it was written is hot. When a segment goes, its hot entries move to a new one
-//! and the rest are evicted, so a scan that reads everything once displaces only cold entries.
+//! been read since it was written is hot. When a segment is reclaimed, its hot entries move to a
+//! new one and the rest are evicted, so a scan that reads everything once displaces only cold
+//! entries.
 
 use std::{collections::BTreeMap, ops::Bound, sync::Arc};
 
 pub(crate) type Key = Arc<[u8]>;
 pub(crate) type SegmentId = u64;
 
-/// The share of the capacity that may be hot. Beyond it, the least recently read entries cool.
+/// The share of the capacity that may be hot. Beyond it, the least recently read entries become
+/// cold.
 const HOT_PERCENT: u64 = 70;
-/// A segment hotter than this frees too little to be worth rewriting.
+/// A segment with more than this share of hot bytes frees too little to be worth rewriting.
 const KEEP_PERCENT: u64 = 80;
 /// A segment with less than this still live is reclaimed first, and evicts nothing.
 const SPARSE_PERCENT: u64 = 50;
@@ -31,13 +33,13 @@ pub(crate) fn keys_with_prefix<T>(map: &BTreeMap<Key, T>, prefix: &[u8]) -> Vec<
 struct IndexEntry {
     segment: SegmentId,
     bytes: u64,
-    /// The tick of its last read, while it is hot.
+    /// The logical time of the last read, or `None` if the entry is cold.
     hot_since: Option<u64>,
 }
 
 #[derive(Default)]
 struct SegmentUsage {
-    /// Some may have been removed or moved since.
+    /// Every key written to the segment. Some may have been removed or moved since.
     keys: Vec<Key>,
     written_bytes: u64,
     live_bytes: u64,
@@ -145,7 +147,7 @@ impl PoolIndex {
         }
     }
 
-    /// A segment of which less than `percent` is live, keeping all of that.
+    /// Picks a segment of which less than `percent` is live. All of its live entries survive.
     pub(crate) fn choose_emptier_than(&self, percent: u64) -> Option<CleaningPlan> {
         let (&id, _) = (self.segments.iter())
             .filter(|(_, segment)| segment.live_bytes * 100 < segment.written_bytes * percent)

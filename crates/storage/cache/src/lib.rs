@@ -1,8 +1,8 @@
-//! A worker's disk cache: two RocksDB pools, and the spill of writes that await their upload.
+//! A worker's disk cache: two RocksDB pools, and the [`Spill`] of writes that await their upload.
 //!
-//! The pools hold only copies, so they keep no write-ahead log and are thrown away if damaged.
-//! Only copies are in the [`Spill`], as plain synced files that count against the data pool's
-//! capacity. A key's value never changes.
+//! Whatever a pool holds can be fetched again, so the pools keep no write-ahead log and are thrown
+//! away if damaged. Data that exists nowhere else goes in the spill, as plain synced files that
+//! count against the data pool's capacity. A key's value never changes.
 
 mod database;
 mod index;
@@ -33,6 +33,7 @@ pub use spill::{Spill, SpillWriter};
 /// The stored format's version. Another version's folder is left alone.
 const FORMAT_FOLDER: &str = "v1";
 
+/// One of the cache's two parts. Each has its own capacity, so bulk data cannot evict metadata.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pool {
     /// Indexes, filters and other small records.
@@ -59,6 +60,7 @@ impl FromStr for Pool {
     }
 }
 
+/// A handle to a worker's disk cache. Clones share it.
 #[derive(Clone)]
 pub struct DiskCache(Arc<CacheInner>);
 
@@ -67,7 +69,7 @@ struct CacheInner {
     meta: PoolHandle,
     data: PoolHandle,
     spill: Spill,
-    /// Last, so that it is released after the pools have closed.
+    /// The folder's lock. It is the last field, so that it is released after the pools have closed.
     lock: File,
 }
 
@@ -107,7 +109,8 @@ impl DiskCache {
         self.pool(pool).state().get_many(keys).await
     }
 
-    /// On a miss, awaits `fetch` and offers what it returns. Concurrent callers share one fetch.
+    /// On a miss, awaits `fetch` and passes its value to `offer`. Concurrent callers share one
+    /// fetch.
     pub async fn get_or_fetch(
         &self,
         pool: Pool,
@@ -127,7 +130,7 @@ impl DiskCache {
         self.pool(pool).state().offer(key, value);
     }
 
-    /// Like `offer`, but waits for its turn instead of giving up. For loading ahead of use.
+    /// Like `offer`, but waits for the rate limit and the queue instead of dropping the value.
     pub async fn insert(&self, pool: Pool, key: &[u8], value: Bytes) {
         let pool = self.pool(pool).state();
         if pool.admits(value.len() as u64) && !pool.contains(key) {
@@ -140,8 +143,9 @@ impl DiskCache {
         self.pool(pool).state().remove(key);
     }
 
-    /// Forgets, in both pools, the keys that start with `prefix`, and visits no other. Their space is
-    /// the first to be reclaimed. They stay on disk until then, and a restart finds them there.
+    /// Forgets the keys that start with `prefix`, in both pools, without scanning the others. Their
+    /// space is the first to be reclaimed. They stay on disk until then, and a restart finds them
+    /// there.
     pub fn forget_prefix(&self, prefix: &[u8]) {
         for pool in [&self.0.meta, &self.0.data] {
             pool.state().contents.lock().forget_prefix(prefix);

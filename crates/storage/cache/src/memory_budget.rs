@@ -9,11 +9,11 @@ const ENTRY_BYTES: u64 = 160;
 pub(crate) struct MemoryBudget {
     /// For values that wait to be written.
     pub(crate) queue_bytes: u64,
-    /// RocksDB holds a segment in memory until it is flushed.
+    /// The size limit of a segment, which RocksDB holds in memory until it is flushed.
     pub(crate) segment_bytes: u64,
     pub(crate) block_cache_bytes: u64,
     pub(crate) entries: usize,
-    /// Each read has a thread, and each thread keeps memory of its own.
+    /// Limited because each read takes a thread, and each thread keeps memory of its own.
     pub(crate) concurrent_reads: usize,
 }
 

@@ -48,7 +48,7 @@ static FAMILIES: LazyLock<Families> = LazyLock::new(|| {
     }
 });
 
-/// A count of this pool alone, and its share of the process's metric.
+/// Counts twice: for this pool's own report, and in the Prometheus counter that the process shares.
 struct PoolCounter(AtomicU64, Counter);
 
 impl PoolCounter {
@@ -92,7 +92,7 @@ impl PoolMetrics {
         self.damage.add(1);
     }
 
-    /// Adds the counts to the other figures, and brings the gauges up to date with those.
+    /// Sets the Prometheus gauges from `stats`, and returns it with this pool's counters filled in.
     pub(crate) fn report(&self, stats: PoolStats) -> PoolStats {
         for (gauges, value) in [
             (&FAMILIES.capacity, stats.capacity_bytes),

@@ -99,7 +99,7 @@ impl Drop for PoolHandle {
 
 pub(crate) struct PoolContents {
     pub(crate) index: PoolIndex,
-    /// Readable already, though not yet written.
+    /// Values that wait for the writer thread. They can be read already.
     pub(crate) queued: BTreeMap<Key, QueuedValue>,
 }
 
@@ -129,10 +129,10 @@ pub(crate) struct PoolState {
     pub(crate) memory: MemoryBudget,
     pub(crate) throttle: Throttle,
     pub(crate) contents: Mutex<PoolContents>,
-    /// Made at the first write, and again after damage.
+    /// Created at the first write, and again after damage.
     pub(crate) database: RwLock<Option<PoolDatabase>>,
     pub(crate) loaded: watch::Sender<bool>,
-    /// RocksDB's files, and the segment that it is about to flush.
+    /// The size of RocksDB's files, plus that of the segment that is not flushed yet.
     pub(crate) database_bytes: AtomicU64,
     /// The spill's share of the capacity.
     pub(crate) pinned_bytes: AtomicU64,
@@ -205,7 +205,7 @@ impl PoolState {
         tokio::task::spawn_blocking(read).await.unwrap_or_else(|_| vec![None; count])
     }
 
-    /// Blocks.
+    /// Reads a key from the queue or the disk. It blocks the thread.
     fn find(&self, key: &[u8]) -> Option<Bytes> {
         loop {
             let segment = {
@@ -220,7 +220,8 @@ impl PoolState {
             if let Some(value) = self.read(segment, key) {
                 return Some(value);
             }
-            // Either it was moved under us, and the next round finds it, or it is gone.
+            // Either the writer moved the entry to another segment, and the next round finds it, or
+            // it is lost.
             let index = &mut self.contents.lock().index;
             if index.segment_of(key) == Some(segment) {
                 index.remove(key);
@@ -234,7 +235,7 @@ impl PoolState {
         }
     }
 
-    /// Blocks. A damaged value reads as none.
+    /// Reads a key from one segment. It blocks the thread. A damaged value reads as `None`.
     pub(crate) fn read(&self, segment: SegmentId, key: &[u8]) -> Option<Bytes> {
         self.database.read().as_ref()?.get(segment, key).unwrap_or_else(|error| {
             self.metrics.count_damage();
@@ -350,7 +351,7 @@ impl<'a> SharedLoad<'a> {
 impl Drop for SharedLoad<'_> {
     fn drop(&mut self) {
         let mut shared_loads = self.pool.shared_loads.lock();
-        // Let go under the lock, so that exactly one caller sees itself as the last.
+        // Drop the `Arc` under the lock, so that exactly one caller sees itself as the last.
         if Arc::into_inner(std::mem::take(&mut self.value)).is_some() {
             shared_loads.remove(self.key);
         }

@@ -33,6 +33,7 @@ use crate::{pool::PoolState, writer::WriterCommand};
 const FULL_TIMEOUT: Duration = Duration::from_secs(10);
 const BLOCK_BYTES: u64 = 4 * KB;
 
+/// The folder of files that await their upload. Clones share it.
 #[derive(Clone)]
 pub struct Spill(Arc<SpillInner>);
 
@@ -75,7 +76,7 @@ impl Spill {
         self.0.pool.admits(bytes)
     }
 
-    /// Every pinned file. After a crash, one may be a write that never finished.
+    /// The names of all pinned files. After a crash, one may be a write that never finished.
     pub fn names(&self) -> Vec<String> {
         self.0.pinned.lock().keys().cloned().collect()
     }
@@ -104,7 +105,7 @@ impl Spill {
         }
     }
 
-    /// Caches what was uploaded, whose bytes passed the insert rate when they were pinned.
+    /// Caches a value that has been uploaded. It skips the insert rate, which the spill write paid.
     pub async fn keep_cached(&self, key: &[u8], value: Bytes) {
         if !self.0.pool.contains(key) {
             self.0.pool.insert(key, value).await;
@@ -151,7 +152,7 @@ impl SpillWriter {
             .await?
     }
 
-    /// On a disk that is smaller than the capacity, the cached copies give way to an only copy.
+    /// If the disk is full, empties the data pool, whose entries can be fetched again, and retries.
     fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
         match self.write_at_end(bytes) {
             Err(error) if matches!(error.kind(), StorageFull | QuotaExceeded) => {
@@ -186,7 +187,7 @@ impl SpillWriter {
         let sync_folder = || File::open(&spill.0.dir)?.sync_all();
         let file = self.file()?;
         if keeps_name {
-            // Together, the two wait for the disk only once.
+            // Sync the file and the folder concurrently, to wait for the disk only once.
             thread::scope(|scope| {
                 let folder = thread::Builder::new().spawn_scoped(scope, sync_folder)?;
                 file.sync_data()?;
@@ -265,7 +266,7 @@ async fn wait_for(pool: &PoolState, has_room: impl Fn() -> bool) -> Result<()> {
 fn create_folder(dir: &Path) -> io::Result<()> {
     if !dir.is_dir() {
         fs::create_dir_all(dir)?;
-        // One that this process cannot open is not one that it made.
+        // A folder that this process cannot open is not one that it created, and needs no sync.
         for above in dir.ancestors().skip(1).map_while(|above| File::open(above).ok()).take(4) {
             above.sync_all()?;
         }

@@ -1,10 +1,11 @@
-//! A pool's insert rate. Each write books the next free stretch of time.
+//! Limits a pool's insert rate. Each write reserves the next free slot of time, in proportion to
+//! its size.
 
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// Unused time that may be made up, so that a late wake-up does not lower the rate.
+/// How much idle time may be used later, so that a late wake-up does not lower the rate.
 const MAX_BURST: Duration = Duration::from_millis(50);
 
 pub(crate) struct Throttle {
@@ -18,7 +19,8 @@ impl Throttle {
         Self { bytes_per_second, free_from: Mutex::new(Instant::now()) }
     }
 
-    /// When the write may start, or `None` if that is further off than `max_delay`.
+    /// Reserves time for a write, and returns its start, or `None` if that is more than `max_delay`
+    /// away.
     pub(crate) fn reserve(&self, bytes: u64, now: Instant, max_delay: Duration) -> Option<Instant> {
         if self.bytes_per_second == 0 {
             return Some(now);

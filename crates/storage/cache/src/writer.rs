@@ -23,9 +23,9 @@ use crate::{
 };
 
 const SEGMENTS_PER_POOL: u64 = 16;
-/// A segment is flushed this long after its first write, so that a crash loses little warmth.
+/// A segment is flushed this long after its first write, so that a crash loses few cached entries.
 const SEAL_AFTER: Duration = Duration::from_secs(2);
-/// Segments beyond those of a full pool, before the small ones are merged.
+/// How many more segments than a full pool needs may exist before the small ones are merged.
 const SPARE_SEGMENTS: u64 = 256;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 /// `compact` rewrites the segments that are emptier than this.
@@ -42,9 +42,9 @@ pub(crate) enum WriterCommand {
         segment: SegmentId,
         key: Key,
     },
-    /// The spill has grown.
+    /// Evicts entries until the pool fits its capacity, after the spill has grown.
     MakeRoom,
-    /// The disk is full.
+    /// Deletes every entry, because the disk is full.
     Clear(oneshot::Sender<()>),
     Persist(oneshot::Sender<()>),
     Compact(oneshot::Sender<()>),
@@ -208,7 +208,7 @@ impl PoolWriter {
         Ok(())
     }
 
-    /// Whether `incoming_bytes` now fit.
+    /// Reclaims segments to make room for `incoming_bytes`, and returns whether they now fit.
     fn make_room(&mut self, incoming_bytes: u64) -> Result<bool> {
         let capacity_bytes = self.pool.settings.capacity_bytes;
         let most_segments = 2 * capacity_bytes / self.segment_limit_bytes + SPARE_SEGMENTS;
@@ -223,7 +223,7 @@ impl PoolWriter {
             self.seal()?;
             let cleaning = self.pool.contents.lock().index.choose_for_space();
             let Some(cleaning) = cleaning else {
-                // What is left is RocksDB's own bookkeeping.
+                // No entry is left, so the space is taken by RocksDB's own bookkeeping.
                 self.wipe();
                 return Ok(self.pool.disk_bytes() + incoming_bytes <= capacity_bytes);
             };
@@ -273,7 +273,7 @@ impl PoolWriter {
         Ok(())
     }
 
-    /// Reads the real size of the files, rather than trusting a tally.
+    /// Sets `database_bytes` from the real sizes of the files, since the running estimate drifts.
     fn measure_disk_usage(&self) {
         let files = fs::read_dir(&self.pool.dir).into_iter().flatten().flatten();
         let bytes: u64 = (files.filter_map(|file| file.metadata().ok()))

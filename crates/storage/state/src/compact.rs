@@ -7,11 +7,12 @@ use noetl_proto::{Merge, Run, Tree};
 
 use crate::{StateStore, lookup, run::RunBuilder};
 
-/// The merge lets other tasks run, and can be dropped, each time that it has read this much.
+/// The merge yields to other tasks, and can be cancelled, each time that it has read this much.
 const SLICE_BYTES: usize = 256 << 10;
 
 impl StateStore {
-    /// Uploads runs that can stand in for a merge's inputs. There may be none.
+    /// Merges the input runs, and uploads and returns the runs that replace them, of which there
+    /// may be none.
     pub async fn merge(&self, lease: u64, merge: &Merge) -> Result<Vec<Run>> {
         let inputs =
             self.snapshot(merge.pipeline, Tree { runs: merge.inputs.clone() }, Arc::new(()));
@@ -56,7 +57,7 @@ impl StateStore {
     }
 }
 
-/// A change log's keys are vnode 0, then the epoch.
+/// The first key of a change log after `epoch`. A log's keys start with vnode 0, then the epoch.
 fn log_key_after(epoch: Epoch) -> Vec<u8> {
     [&[0, 0][..], &epoch.saturating_add(1).to_be_bytes()].concat()
 }

@@ -17,14 +17,15 @@ use crate::{
     table::TableView,
 };
 
-/// Read-ahead doubles up to this, which all the overlapping runs share.
+/// Read-ahead doubles with each read, up to this many blocks among all the runs that are open.
 const READ_AHEAD_BLOCKS: usize = 256;
 const READ_AHEAD_BYTES_PER_RUN: u64 = 1 << 20;
 /// A read of more blocks than this is part of a long scan.
 const SHORT_READ_BLOCKS: usize = 2;
-/// One call returns little more than this, however many entries were asked for.
+/// [`Cursor::next`] stops at about this many bytes, however many entries were asked for.
 const ENTRIES_BYTES: usize = 8 << 20;
 
+/// A batch of keys in ascending order, with the value of each at the same index.
 #[derive(Debug, Default)]
 pub struct Entries {
     pub keys: Rows,
@@ -72,7 +73,8 @@ impl Cursor {
         Ok((!entries.keys.is_empty()).then_some(entries))
     }
 
-    /// Passes on entries, deleted ones too, until `take` says false. False at the end.
+    /// Calls `take` on each entry, tombstones too, until it returns false. Returns false if the
+    /// entries ran out first.
     pub(crate) async fn visit(&mut self, mut take: impl FnMut(Entry<'_>) -> bool) -> Result<bool> {
         let below = self.below.as_deref();
         let merger = match &mut self.merger {
@@ -91,7 +93,9 @@ impl Cursor {
     }
 }
 
+/// Why [`Merger::visit_loaded`] returned.
 pub(crate) enum MergeStop {
+    /// The callback returned false.
     Paused,
     End,
     /// The next entry may be in a block that is not loaded.
@@ -101,10 +105,11 @@ pub(crate) enum MergeStop {
 enum LoadedPage {
     Segment(Arc<Segment>),
     Block(Arc<Block>),
-    /// Nothing is loaded, and no key to come is below this.
+    /// No block is loaded. The bytes are a lower bound of the input's next key.
     Pending(Bytes),
 }
 
+/// One segment or run that takes part in a merge.
 struct MergeInput {
     /// Lower is newer.
     age: usize,
@@ -113,7 +118,7 @@ struct MergeInput {
     run: Option<Box<RunScan>>,
 }
 
-/// What is left of a run.
+/// The progress of a scan through one run.
 struct RunScan {
     run_number: usize,
     index: Arc<RunIndex>,
@@ -134,7 +139,8 @@ impl MergeInput {
         }
     }
 
-    /// Among equal keys, a pending source comes first, so that it is loaded before any is chosen.
+    /// Among equal keys, an input with no block loaded comes first, so that it is loaded before any
+    /// entry is chosen. Then the newest comes first.
     #[inline]
     fn sort_key(&self) -> (&[u8], bool, usize) {
         (self.entry().0, !self.unread.is_empty(), self.age)
@@ -142,7 +148,7 @@ impl MergeInput {
 }
 
 pub(crate) struct Merger {
-    /// By descending rank, so the next entry is the last source's.
+    /// By descending `sort_key`, so the next entry is the last input's.
     inputs: Vec<MergeInput>,
 }
 
@@ -214,7 +220,8 @@ impl Merger {
         }
     }
 
-    /// Puts a source back in order, unless it has ended.
+    /// Puts an input in its sorted position. A finished segment is dropped, and a run at the end of
+    /// a block is marked as needing the next.
     fn insert_unless_ended(&mut self, mut input: MergeInput) {
         if input.unread.is_empty() {
             if input.run.is_none() {
@@ -231,7 +238,7 @@ impl Merger {
         self.inputs.insert(at, input);
     }
 
-    /// Gives the starved source its next block.
+    /// Loads the next block of the input that stopped the merge with [`MergeStop::NeedsBlock`].
     async fn load(&mut self, snapshot: &Snapshot, from: &[u8], below: Option<&[u8]>) -> Result<()> {
         let open = self.inputs.iter().filter(|input| !input.unread.is_empty()).count();
         let Some(mut input) = self.inputs.pop() else { return Ok(()) };

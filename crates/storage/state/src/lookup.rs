@@ -1,5 +1,5 @@
-//! Point reads in batches. Each run is asked once, newest first, for the keys still undecided,
-//! and each of its blocks is read at most once.
+//! Point reads in batches. Each run is searched once, newest first, for the keys that are still
+//! *undecided*: no value or tombstone has been found for them. Each block is read at most once.
 
 use std::{
     ops::Range,
@@ -17,9 +17,10 @@ use crate::{
 };
 
 const CONCURRENT_INDEXES: usize = 16;
-/// Bounds the blocks held at once, to about a megabyte for each.
+/// How many sections are read at once. Each holds up to about a megabyte of blocks.
 const CONCURRENT_SECTIONS: usize = 4;
-/// The blocks of a larger batch would push the filters out of a memory cache that is half full.
+/// A batch of more keys caches its blocks in memory only while that cache is under half full, so
+/// that they do not evict the filters.
 const FEW_KEYS: usize = 64;
 
 /// Values copied end to end, so that they keep no block in memory.
@@ -60,7 +61,7 @@ pub(crate) async fn find(view: &TableView, keys: &Rows) -> Result<LookupResults>
         return Ok(found);
     }
     view.snapshot.counters().lookups.fetch_add(pending.len() as u64, Relaxed);
-    // In key order, those of one section and of one block are neighbours.
+    // Sorting puts the keys of one section, and of one block, next to each other.
     pending.sort_unstable_by_key(|key| keys.get(*key));
     let hashes: Vec<u64> = keys.iter().map(key_hash).collect();
     let memory = &view.snapshot.store().0.memory;
@@ -74,7 +75,8 @@ pub(crate) async fn find(view: &TableView, keys: &Rows) -> Result<LookupResults>
             keep_blocks,
         };
         probe.search(view.table, &pending, &mut found).await?;
-        // One run of a large table decides few keys, which are not worth a pass over them all.
+        // One run of a large table decides few keys, so prune the list only once a sixteenth is
+        // decided.
         if (pending.len() - found.undecided) * 16 > pending.len() {
             pending.retain(|key| !found.decided[*key]);
         }
@@ -95,6 +97,7 @@ pub(crate) async fn indexes(snapshot: &Snapshot, runs: &[usize]) -> Result<Vec<A
     stream::iter(reads).buffered(CONCURRENT_INDEXES).try_collect().await
 }
 
+/// A search of one run for a batch of keys.
 #[derive(Clone, Copy)]
 struct RunProbe<'a> {
     reader: RunReader<'a>,
@@ -104,7 +107,8 @@ struct RunProbe<'a> {
     keep_blocks: bool,
 }
 
-/// The blocks read from a section, and each key that passed its filter with its block among them.
+/// The blocks read from a section, and a (key index, block index) pair for each key that passed the
+/// section's Bloom filter.
 type Candidates = (Vec<Arc<Block>>, Vec<(usize, usize)>);
 
 impl RunProbe<'_> {

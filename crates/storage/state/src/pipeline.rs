@@ -24,25 +24,26 @@ use crate::{
 };
 
 const CONCURRENT_UPLOADS: usize = 2;
-/// An epoch's blocks are copied to the disk cache up to this size, and beyond it only in proportion
-/// to what the pipeline reads back. Most of a bulk load is merged away before anything reads it.
+/// An upload copies this many bytes of blocks to the disk cache, and more only in proportion to
+/// what the pipeline has read back. Most of a bulk load is merged away before anything reads it.
 const ALWAYS_CACHED_BYTES: u64 = 8 * MB;
 const CACHED_PER_BYTE_LOADED: u64 = 2;
 
+/// A pipeline's state tables as its operators on this worker see them, uncommitted writes included.
 #[derive(Clone)]
 pub struct PipelineState(Arc<PipelineStateInner>);
 
 struct PipelineStateInner {
     generation: u64,
     uncached_tables: HashSet<TableId>,
-    /// Shared with the store's other pipelines.
+    /// The memory taken by uncommitted writes. The store's other pipelines add to the same total.
     buffered_bytes: Arc<AtomicUsize>,
     current: RwLock<Current>,
 }
 
 struct Current {
     snapshot: Snapshot,
-    /// Newest first.
+    /// Each table's uncommitted writes, newest first.
     segments: BTreeMap<TableId, Vec<Arc<Segment>>>,
 }
 
@@ -64,7 +65,8 @@ impl PipelineState {
         StateTable::live(table, self.clone())
     }
 
-    /// Uploads everything written for an epoch. The runs are durable, and count once committed.
+    /// Uploads everything written for an epoch. The runs are durable, but are part of the state
+    /// only once meta commits them.
     pub async fn upload(&self, epoch: Epoch) -> Result<Vec<Run>> {
         let (store, loaded_bytes, tables) = {
             let current = self.0.current.read();
@@ -107,7 +109,8 @@ impl PipelineState {
             freed.extend(segments.extract_if(.., |segment| segment.epoch <= committed));
             !segments.is_empty()
         });
-        // Freeing memory and releasing a pin need not hold readers up.
+        // Unlock first, so that readers do not wait while memory is freed and the old pin is
+        // released.
         drop(current);
         previous.forget_replaced(&snapshot);
     }
@@ -131,7 +134,8 @@ impl PipelineState {
 }
 
 impl PipelineStateInner {
-    /// Hands each run over as it is finished, so that few are in memory. It stops if the upload has.
+    /// Builds the runs, and sends each to `uploads` as it is finished, so that few are in memory.
+    /// Returns `None` if the receiver has gone.
     fn build(
         &self,
         mut builder: RunBuilder,

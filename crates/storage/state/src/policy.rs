@@ -16,13 +16,14 @@ use noetl_proto::{
 const LAST_LEVEL: u32 = 6;
 /// Less garbage than this is not worth a task.
 const MIN_GARBAGE_BYTES: u64 = 16 * KB;
-/// Layers of at most this size count as equal: requests, not bytes, are what they cost.
+/// Layers of at most this size count as equal in size, since their cost is in requests and not
+/// bytes.
 const TINY_LAYER_BYTES: u64 = 64 * KB;
 /// This many layers of similar size are merged; half as many if lookups are slow.
 const FAN_IN: usize = 8;
 /// With this many layers, the newest are merged whatever their sizes.
 const MAX_LAYERS: usize = 24;
-/// A read in progress may write this many layers before any of them is merged.
+/// While sources are being read, this many new layers may build up before any of them is merged.
 const LOADING_LAYERS: usize = 16;
 /// With this many layers, writes wait for the compactor.
 const STALL_LAYERS: usize = 128;
@@ -32,10 +33,12 @@ const PROBES_PER_MISS: f64 = 100.0;
 const POOL_LEVEL_0_FILES: u64 = 8;
 const POOL_MIN_WASTE_BYTES: u64 = 32 * MB;
 
+/// What meta knows of the cluster when it chooses a compaction task.
 #[derive(Default)]
 pub struct Situation<'a> {
     pub pipelines: Vec<(&'a Pipeline, &'a Progress)>,
-    /// The tasks that are running, and pool compactions that ended too lately to show in heartbeats.
+    /// The tasks that are running, and pool compactions that ended too recently to show in
+    /// heartbeats.
     pub leased: Vec<&'a CompactionTask>,
     pub workers: Vec<(&'a WorkerInfo, &'a HeartbeatRequest)>,
 }
@@ -70,11 +73,11 @@ fn same_layer(a: &Run, b: &Run) -> bool {
 struct Layer<'a> {
     runs: &'a [Run],
     live_bytes: u64,
-    /// Of dropped tables, and of change logs that have been read.
+    /// The bytes of dropped tables, and of change logs that have been consumed.
     dead_bytes: u64,
 }
 
-/// A task, with its urgency.
+/// The merge that is due for one pipeline, if any, with its urgency.
 fn merge(
     situation: &Situation<'_>,
     pipeline: &Pipeline,
@@ -145,7 +148,8 @@ fn live_bytes(layers: &[Layer<'_>]) -> u64 {
     layers.iter().map(|layer| layer.live_bytes).sum()
 }
 
-/// Why all these layers should be merged, if what is or may be garbage is half of the rest.
+/// The reason to merge all these layers, if their garbage, known or estimated, is at least half the
+/// size of the data that would stay.
 fn garbage(layers: &[Layer<'_>], reach_bottom: bool) -> Option<String> {
     let (oldest, newer) = layers.split_last()?;
     let dead: u64 = layers.iter().map(|layer| layer.dead_bytes).sum();
@@ -153,7 +157,8 @@ fn garbage(layers: &[Layer<'_>], reach_bottom: bool) -> Option<String> {
     if dead >= MIN_GARBAGE_BYTES && dead >= live / 2 {
         return Some(format!("dead_bytes {dead} beside live_bytes {live}"));
     }
-    // A newer entry may replace one of its own size, and a tombstone one of the average size.
+    // At worst, each newer entry replaces an old one of its size, and each tombstone one of average
+    // size.
     let replaced = live_bytes(newer) + layers.iter().map(|l| deleted_bytes(l, oldest)).sum::<u64>();
     let due = reach_bottom && dead + replaced >= MIN_GARBAGE_BYTES.max(oldest.live_bytes / 2);
     due.then(|| {
@@ -173,7 +178,8 @@ fn deleted_bytes(layer: &Layer<'_>, oldest: &Layer<'_>) -> u64 {
 
 /// How many of the newest layers to merge, and why.
 fn too_many_layers(layers: &[Layer<'_>], reads: &ReadCost) -> Option<(usize, String)> {
-    // Whatever is newer than the similar layers is smaller, and goes along with them.
+    // Finds the first `least` or more layers of similar size. Any newer layers are merged with
+    // them.
     let through_similar = |least: usize| {
         let similar = (0..layers.len()).map(|start| (start, similar_layers(&layers[start..])));
         similar.filter(|(_, count)| *count >= least).map(|(start, count)| start + count).next()
@@ -205,7 +211,7 @@ fn level_for(bytes: u64) -> u32 {
     (bytes / MB).checked_ilog(8).map_or(1, |steps| 2 + steps).min(LAST_LEVEL - 1)
 }
 
-/// A pipeline's reads on all workers, per lookup.
+/// Runs probed and cache misses per lookup, for one pipeline over all workers.
 struct ReadCost {
     probes: f64,
     misses: f64,

@@ -23,11 +23,13 @@ use crate::{
 
 const TYPICAL_PART_BYTES: u64 = 16 << 10;
 const PART_OVERHEAD_BYTES: u64 = 160;
-/// Few, so that a small cache still has room for a large part in each.
+/// Few, so that each shard of a small cache still has room for a large index or block.
 const CACHE_SHARDS: usize = 4;
 const SMALLEST_RUN_BYTES: u64 = 2 * MB;
 const LARGEST_RUN_BYTES: u64 = 16 * MB;
 
+/// Reads and writes runs in the object store, through a memory cache and the disk cache. A process
+/// has one, for all its pipelines.
 #[derive(Clone)]
 pub struct StateStore(pub(crate) Arc<StoreInner>);
 
@@ -35,11 +37,11 @@ pub(crate) struct StoreInner {
     pub(crate) objects: Arc<dyn ObjectStore>,
     pub(crate) disk: Option<DiskCache>,
     pub(crate) memory: Cache<PartId, CachedPart, ByMemory>,
-    /// A run ends with the section that takes it past this.
+    /// The target size of a run. A run ends with the section that takes it past this.
     pub(crate) run_bytes: u64,
-    /// Of every pipeline's writes that are not committed yet.
+    /// The memory taken by every pipeline's uncommitted writes.
     pub(crate) buffered_bytes: Arc<AtomicUsize>,
-    /// By pipeline, for as long as it has a snapshot.
+    /// Each pipeline's read counters, which last for as long as it has a snapshot.
     counters: Mutex<HashMap<u64, Weak<ReadCounters>>>,
 }
 
@@ -57,7 +59,7 @@ pub(crate) struct ReadCounters {
     pub(crate) lookups: AtomicU64,
     pub(crate) runs_probed: AtomicU64,
     pub(crate) cache_misses: AtomicU64,
-    /// From the disk cache or the object store, since the last upload.
+    /// Bytes read from the disk cache or the object store since the last upload.
     pub(crate) bytes_loaded: AtomicU64,
 }
 
@@ -191,7 +193,7 @@ impl Snapshot {
         &self.0.counters
     }
 
-    /// The places in the tree of the runs that hold some of a table, newest first.
+    /// The positions in the tree of the runs that have entries of a table, newest first.
     pub(crate) fn runs_of(&self, table: TableId) -> Vec<usize> {
         let holds = |run: &Run| run.tables.iter().any(|stored| stored.table == table);
         (0..self.0.runs.len()).filter(|run_number| holds(&self.0.runs[*run_number])).collect()

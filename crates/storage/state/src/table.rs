@@ -8,6 +8,8 @@ use noetl_core::{Epoch, Result, TableId};
 
 use crate::{Cursor, PipelineState, Snapshot, WriteBatch, lookup, segment::Segment};
 
+/// A sorted key-value map that holds part of one plan node's state. Every key starts with its
+/// vnode.
 #[derive(Clone)]
 pub struct StateTable {
     id: TableId,
@@ -37,7 +39,7 @@ impl StateTable {
         Self { id, backing: Backing::Committed(snapshot) }
     }
 
-    /// Visible at once through every handle. Later writes win.
+    /// Buffers a batch of writes, which every handle to the table sees at once. Later writes win.
     ///
     /// # Panics
     /// If the table is a [`Snapshot`]'s.
@@ -48,7 +50,8 @@ impl StateTable {
         }
     }
 
-    /// True only if nothing is stored in any vnode. A table of deleted keys may say false.
+    /// True only if nothing is stored in any vnode. It may be false for a table that has only
+    /// tombstones.
     pub fn is_empty(&self) -> bool {
         let view = self.view();
         view.segments.is_empty() && view.snapshot.runs_of(self.id).is_empty()

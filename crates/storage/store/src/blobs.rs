@@ -1,7 +1,9 @@
-//! The disk tier: payloads under their hash, in the spill, then the cache and the cloud tier.
+//! The disk tier. A payload is stored under its hash: first as a synced file in the spill, and
+//! after its upload in the cloud tier and the disk cache.
 //!
-//! A put makes the bytes safe first, and then maps its ref to them. Bytes that are mapped already
-//! are shared. A copy that ends up unmapped is deleted by whoever made it.
+//! A put makes the bytes durable, and then *maps* them: it writes the [`Blob`] record that leads
+//! from the hash to the object. Bytes that are mapped already are shared. A copy that ends up
+//! unmapped is deleted by whoever made it.
 
 use std::{
     collections::HashMap,
@@ -32,11 +34,12 @@ pub(crate) struct Blobs {
     pub(crate) records: Records,
     pub(crate) worker: String,
     pub(crate) backlog: UploadBacklog,
-    /// By hash, so that equal payloads that arrive together are written once.
+    /// A lock for each hash being put, so that equal payloads that arrive together are written
+    /// once.
     pub(crate) hash_locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
-/// A safe copy that this put has made.
+/// A durable copy that a put has made, in the spill or the cloud tier.
 struct WrittenCopy<'a> {
     object: String,
     /// Hands the copy to the uploader when the put ends, however it ends.
@@ -124,7 +127,8 @@ impl Blobs {
         Ok(WrittenCopy { object, pinned: Some(pinned) })
     }
 
-    /// Spools to the spill for as long as the payload fits there, and else streams it through.
+    /// Writes a stream to the spill, or straight to the cloud tier if it turns out too large for
+    /// that.
     async fn write_long(
         &self,
         mut stream: ByteStream,
@@ -163,7 +167,8 @@ impl Blobs {
         Ok((fingerprint, WrittenCopy { object, pinned: None }))
     }
 
-    /// The payload, checked: from this worker's disk, else its holder, else the cloud tier.
+    /// Reads and verifies a payload: from this worker's disk, else from the worker that has yet to
+    /// upload it, else from the cloud tier.
     pub(crate) async fn read(self: &Arc<Self>, entry: &Entry) -> Result<ByteStream> {
         let Fingerprint { sha256, bytes } = entry.fingerprint();
         if let Some(pinned) = self.read_pinned(&sha256).await {
@@ -195,7 +200,7 @@ impl Blobs {
                 Ok(stream) => return Ok(verified(stream, fingerprint.sha256)),
                 Err(failure) => failure,
             };
-            // The holder may have uploaded it since, even without saying so.
+            // The holder may have uploaded it meanwhile, even if the record does not say so yet.
             blob = mapped().await?;
             if blob.holder.is_some() && self.objects.head(&object_path(&blob.object)).await.is_err()
             {
@@ -210,7 +215,8 @@ impl Blobs {
         Ok(verified(payload::download(self.objects.clone(), path).await?, fingerprint.sha256))
     }
 
-    /// Only the whole can be checked, so a failed check drops every piece from the cache.
+    /// Reads a large payload through the cache, in pieces. The hash covers only the whole payload,
+    /// so a mismatch drops every piece from the cache.
     fn read_pieces(self: Arc<Self>, path: Path, fingerprint: Fingerprint) -> ByteStream {
         let (blobs, Fingerprint { sha256, bytes }) = (self.clone(), fingerprint.clone());
         let stream = Box::pin(try_stream! {
@@ -234,7 +240,7 @@ impl Blobs {
         }
     }
 
-    /// If this fails, collection finds the object later.
+    /// If this fails, the periodic sweep deletes the object later.
     pub(crate) async fn delete_object(&self, object: &str) {
         if let Err(error) = self.objects.delete(&object_path(object)).await {
             tracing::debug!("left {object} for collection: {error}");

@@ -11,6 +11,8 @@ use crate::{Scope, Tier, uri::Uri};
 pub(crate) const JSON: &str = "application/json";
 pub(crate) const OCTETS: &str = "application/octet-stream";
 
+/// Describes a stored result: its ref, tier, lifetime, size and hash. It is passed around in place
+/// of the bytes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Envelope {
@@ -31,12 +33,13 @@ pub struct Envelope {
     pub other: Map<String, Value>,
 }
 
+/// The `meta` object of an [`Envelope`], which describes the payload.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct EnvelopeMeta {
     pub content_type: String,
     pub bytes: u64,
-    /// Of the bytes as they are stored, so after any compression.
+    /// The hash of the bytes as they are stored, so after any compression.
     pub sha256: Option<String>,
     pub compression: String,
     #[serde(flatten)]
@@ -73,8 +76,8 @@ impl Default for EnvelopeMeta {
 }
 
 impl Envelope {
-    /// Reads an envelope from anywhere: `store: object` becomes `disk`, and a ref in the NATS
-    /// Object Store is refused.
+    /// Parses an envelope, ours or the Python NoETL's. `store: object` becomes `disk`, and a ref in
+    /// the NATS Object Store is refused.
     pub fn from_json(mut json: Value) -> Result<Self> {
         let invalid = |cause| Error::invalid(format!("this is not a result envelope: {cause}"));
         let uri = json["ref"].as_str().ok_or_else(|| invalid("it has no `ref`".to_owned()))?;

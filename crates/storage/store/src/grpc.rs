@@ -27,7 +27,7 @@ use crate::{
 };
 
 const PEER_TIMEOUT: Duration = Duration::from_secs(30);
-/// A worker that has left may still be serving, so only this much silence gives it up.
+/// A worker that has left the cluster may still be serving, so it gets this long to answer.
 const DEPARTED_PEER_TIMEOUT: Duration = Duration::from_secs(1);
 
 type RpcResult<T> = Result<Response<T>, Status>;
@@ -157,7 +157,8 @@ fn put_options(options: Option<proto::ResultOptions>) -> Result<PutOptions> {
     })
 }
 
-/// A client that is cancelled can look like one that has finished, and only the size tells.
+/// Fails a stream whose size is not the `promised` one. A cancelled upload can otherwise look
+/// complete.
 fn with_checked_size(mut bytes: ByteStream, promised: Option<u64>) -> ByteStream {
     let Some(promised) = promised else { return bytes };
     Box::pin(try_stream! {
@@ -192,7 +193,7 @@ fn chunks(OpenedResult { content_type, bytes }: OpenedResult) -> Response<RpcStr
     stream_response(first.chain(bytes.map_ok(cut).try_flatten()))
 }
 
-/// Fetches, unchecked, what only another worker has.
+/// Fetches a result that only `worker` has. The caller verifies the bytes.
 pub(crate) async fn read_held(
     records: &Records,
     worker: &str,
@@ -209,7 +210,8 @@ pub(crate) async fn read_held(
     }))
 }
 
-/// Awaits another worker's next word, unless it stays silent or has `left` the cluster.
+/// Awaits a reply from another worker. Fails if that times out, or the worker has `left` the
+/// cluster.
 async fn await_peer<T>(
     worker: &str,
     left: &mut BoxFuture<'static, ()>,

@@ -108,12 +108,12 @@ async fn latest(
 }
 
 async fn send(OpenedResult { content_type, mut bytes }: OpenedResult) -> HttpResult<Response> {
-    // Most failures show in the first chunk, while they can still have a status.
+    // Most failures show in the first chunk, so read that before the HTTP status is sent.
     let body = match bytes.try_next().await? {
         Some(first) => Body::from_stream(once(first).chain(bytes)),
         None => Body::empty(),
     };
-    // A stored page must never run as this origin.
+    // Stop browsers from running stored HTML or scripts with this server's origin.
     let inert =
         [(header::X_CONTENT_TYPE_OPTIONS, "nosniff"), (header::CONTENT_SECURITY_POLICY, "sandbox")];
     Ok(([(header::CONTENT_TYPE, content_type)], inert, body).into_response())

@@ -5,7 +5,7 @@ use std::{borrow::Cow, collections::BTreeMap, sync::LazyLock};
 use noetl_core::Error;
 use regex::bytes::{Captures, Regex};
 
-/// For both Rust and PostgreSQL.
+/// A regular expression that both the `regex` crate and PostgreSQL accept.
 pub(crate) const SCHEME_PATTERN: &str = "(?:nats_object|nats-obj)://";
 pub(crate) const DEPRECATION: &str = "StorageDeprecationError";
 
@@ -15,7 +15,7 @@ static URI: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&pattern).expect("the pattern is valid")
 });
 
-/// The bucket and the key.
+/// Splits a legacy URI into its bucket and its key.
 pub(crate) fn split(uri: &str) -> Option<(&str, &str)> {
     uri.split_once("://").filter(|_| is_legacy(uri))?.1.split_once('/')
 }

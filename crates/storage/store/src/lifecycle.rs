@@ -1,7 +1,8 @@
 //! Listing results, and ending them: by request, or with their scope.
 //!
-//! A result's own bytes go before its entry, so a failed delete can be repeated. Shared bytes go
-//! after they are unmapped, so no put can come to rely on an object that is being deleted.
+//! Bytes that belong to one result are deleted before its record, so a failed delete can be
+//! repeated. Shared blobs are deleted after their record, so no put can come to rely on an object
+//! that is being deleted.
 
 use std::{collections::BTreeMap, fmt::Display, future::ready};
 
@@ -47,7 +48,7 @@ impl ResultStore {
         Ok(latest.map(|entry| entry.envelope))
     }
 
-    /// Whether there was such a result.
+    /// Deletes a result, and returns whether it existed.
     pub async fn delete(&self, reference: &str) -> Result<bool> {
         let uri = match Reference::parse(reference)? {
             Reference::Result(uri, _) => uri,
@@ -162,7 +163,8 @@ impl Tiers {
         Ok(entries.len() as u64)
     }
 
-    /// Another worker's bytes are left to that worker's own sweep.
+    /// Deletes the bytes that no other result shares. Those on another worker are left to that
+    /// worker's sweep.
     async fn delete_own_bytes(&self, entry: &Entry) -> Result<()> {
         match (&entry.place, entry.envelope.store) {
             (Location::Key(key), Tier::Kv) => self.kv.delete(key).await?,
@@ -176,7 +178,8 @@ impl Tiers {
         Ok(())
     }
 
-    /// False if it lost a race.
+    /// Removes the results' records, and the blobs that only they used. Returns false if a record
+    /// changed meanwhile.
     async fn unregister(&self, entries: &[Versioned<Entry>]) -> Result<bool> {
         let (mut change, mut released, mut unmapped) =
             (RecordTransaction::default(), BTreeMap::new(), Vec::new());
@@ -205,7 +208,7 @@ impl Tiers {
             DELETES_AT_ONCE,
             |(fingerprint, blob)| async move {
                 self.blobs.uncache(&fingerprint);
-                // If it has a holder, the holder finds it unmapped and deletes it.
+                // A blob that is not uploaded yet is deleted by the worker that holds it.
                 if blob.holder.is_none() {
                     self.blobs.delete_object(&blob.object).await;
                 }

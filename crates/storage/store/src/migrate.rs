@@ -1,7 +1,8 @@
 //! Copies objects out of the NATS Object Store, and rewrites the control tables' references to them.
 //!
-//! An object's new ref follows from its URI, and is registered only after the copy has been read
-//! back, and references are rewritten only after that. So a run may stop anywhere and be repeated.
+//! An object's new ref is derived from its URI. The ref is registered only after the copy has been
+//! read back, and references are rewritten only after that. So a migration may stop anywhere and be
+//! repeated.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -160,7 +161,8 @@ impl Migration {
         Ok(report("copied", size))
     }
 
-    /// The names come quoted from Postgres. A row that changes meanwhile is left for the next run.
+    /// Rewrites the legacy URIs in one column. Postgres has already quoted the names. A row that
+    /// changes meanwhile is left for the next migration.
     async fn column(
         &mut self,
         connection: &mut PgConnection,

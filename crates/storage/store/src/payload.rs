@@ -1,4 +1,4 @@
-//! Bytes on the move: hashing, checking, and streaming to and from object stores in bounded memory.
+//! Payload streams: hashing, verifying, and copying to and from object stores in bounded memory.
 
 use std::{io::Write, ops::Range, sync::Arc};
 
@@ -18,7 +18,7 @@ pub type ByteStream = BoxStream<'static, Result<Bytes>>;
 
 /// A payload up to this size is handled in one piece, and a larger one in pieces of this size.
 pub(crate) const PIECE_BYTES: u64 = 16 * MB;
-/// Less is hashed quicker than it is handed to another thread.
+/// Up to this size, hashing in place is quicker than handing the bytes to another thread.
 const INLINE_HASH_BYTES: usize = 256 * 1024;
 const PARTS_IN_FLIGHT: usize = 2;
 
@@ -129,7 +129,7 @@ pub(crate) fn is_gzip(start: &[u8]) -> bool {
 }
 
 pub(crate) fn gunzip(mut stream: ByteStream) -> ByteStream {
-    /// Inflates to 16 MB at the very most.
+    /// The input inflated at a time. It gives at most about 16 MB of output.
     const STEP_BYTES: usize = 16 * 1024;
     let damaged = |error| Error::corrupt(format!("the stored bytes are not valid gzip: {error}"));
     Box::pin(try_stream! {

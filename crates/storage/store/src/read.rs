@@ -17,7 +17,8 @@ use crate::{
 };
 
 impl Tiers {
-    /// A result's own bytes. Errors name the ref.
+    /// Opens one result, without expanding a manifest. `given` is the caller's envelope, if any.
+    /// Errors name the ref.
     pub(crate) async fn open(&self, uri: &Uri, given: Option<&Envelope>) -> Result<OpenedResult> {
         let opened = match self.records.resolve(uri).await? {
             Some(entry) if entry.envelope.has_expired() => Err(expired(&entry.envelope)),
@@ -62,7 +63,7 @@ impl Tiers {
         })
     }
 
-    /// What only this worker has.
+    /// Reads a result from this worker's memory, DuckDB file or spill.
     pub(crate) async fn read_held(&self, entry: &Entry) -> Result<ByteStream> {
         let found = match entry.envelope.store {
             Tier::Memory => self.memory.get(&entry.envelope.uri).map(once),

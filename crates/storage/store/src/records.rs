@@ -4,8 +4,8 @@
 //! - `result/blob/<sha256>`: a [`Blob`], shared by the entries with those bytes.
 //! - `result/expiry/<microseconds>/<path of the ref>`: the ref, so that the due ones list first.
 //!
-//! Entries are copied to the disk cache's meta pool. Another worker's delete does not reach that
-//! copy, so it is used only when meta does not answer.
+//! Results' records are copied to the disk cache's meta pool. Another worker's delete does not
+//! reach that copy, so it is used only when meta does not answer.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -30,38 +30,40 @@ const META_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Entry {
-    /// Without its preview, since no payload passes through meta.
+    /// The envelope without its preview, which would put payload bytes in meta.
     pub(crate) envelope: Envelope,
     pub(crate) step: String,
     pub(crate) created_micros: i64,
     pub(crate) place: Location,
 }
 
+/// Where a result's bytes are.
 #[derive(Clone, Serialize, Deserialize, PartialEq)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Location {
     /// Under its hash, in the disk cache and the cloud tier.
     Blob,
-    /// In this worker's memory or DuckDB file.
+    /// In the named worker's memory or DuckDB file.
     Worker(String),
     /// Under this key in NATS or a bucket.
     Key(String),
     /// In Postgres, under its ref.
     Row,
-    /// Here, as Base64.
+    /// In the record itself, as Base64.
     Inline(String),
 }
 
+/// The record that maps a payload's hash to its object, and counts the results that share it.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Blob {
-    /// Never used twice, so deleting an unmapped object can harm no later put.
+    /// The object's name. It is never reused, so deleting an unmapped object can harm no later put.
     pub(crate) object: String,
     /// The worker that has the only copy, until it is uploaded.
     pub(crate) holder: Option<String>,
     pub(crate) refs: u64,
 }
 
-/// A record as it was read.
+/// A record, with the registry revision at which it was last written.
 #[derive(Clone)]
 pub(crate) struct Versioned<T> {
     pub(crate) value: T,
@@ -110,7 +112,7 @@ impl RecordTransaction {
         Ok(())
     }
 
-    /// `revision` is 0 for a blob that is new. One with no refs is unmapped.
+    /// Writes a blob's record, or deletes it if it has no refs. `revision` is 0 for a new blob.
     pub(crate) fn set_blob(&mut self, sha256: &str, revision: u64, blob: &Blob) -> Result<()> {
         let key = format!("{BLOBS}{sha256}");
         self.0.expect.insert(key.clone(), revision);
@@ -134,14 +136,15 @@ impl Records {
         self.get(entry_key(uri)).await
     }
 
-    /// The entry to read a result by: meta's, or while meta does not answer, the meta pool's.
+    /// Looks a result up for reading: in meta, or in the disk cache while meta does not answer.
     pub(crate) async fn resolve(&self, uri: &Uri) -> Result<Option<Entry>> {
         let key = entry_key(uri);
         let mut lookup = pin!(self.lookup(key.clone()));
         let prompt = tokio::time::timeout(META_TIMEOUT, &mut lookup).await.ok();
         let is_silent =
             prompt.as_ref().is_none_or(|answer| answer.as_ref().is_err_and(Error::is_transient));
-        // Only a native ref is never used twice, as a key of the cache must be.
+        // A cached value must never change, and only our own refs, unlike Python's, are never
+        // reused.
         if is_silent
             && uri.is_native()
             && let Some(value) = self.cache.get(Pool::Meta, key.as_bytes()).await
@@ -193,9 +196,9 @@ impl Records {
         })
     }
 
-    /// False if it lost a race.
+    /// Commits a transaction. Returns false if a record that it was based on has changed.
     pub(crate) async fn apply(&self, change: RecordTransaction) -> Result<bool> {
-        // First, since a delete that gets no answer may still have been applied.
+        // Drop cached copies first, since a delete that gets no answer may still have been applied.
         for key in change.0.delete.iter().filter(|key| key.starts_with(ENTRIES)) {
             self.cache.remove(Pool::Meta, key.as_bytes());
         }
@@ -211,7 +214,7 @@ impl Records {
     }
 }
 
-/// Paces the attempts at a contended change, and ends them.
+/// Backs off between attempts at a contended transaction, and fails after [`ATTEMPTS`] of them.
 #[derive(Default)]
 pub(crate) struct ConflictRetries(u32);
 

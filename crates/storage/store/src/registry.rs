@@ -16,14 +16,16 @@ use parking_lot::Mutex;
 const PAGE_RECORDS: usize = 1000;
 const MEMBERSHIP_POLL: Duration = Duration::from_secs(1);
 
-/// Another worker.
+/// A connection to another worker.
 pub struct Peer {
     pub channel: Channel,
-    /// Resolves once the cluster has given it up. A frozen worker keeps its connections open.
+    /// Resolves once meta no longer lists the worker. A frozen worker keeps its connections open,
+    /// so the channel would not tell.
     pub gone: BoxFuture<'static, ()>,
 }
 
-/// The first two calls are those of meta's `Registry` service.
+/// The transactional key-value map that holds the store's records, and the list of workers. In a
+/// cluster this is meta; `lookup` and `transact` are the calls of its `Registry` service.
 #[async_trait]
 pub trait Registry: Send + Sync {
     async fn lookup(&self, request: LookupRequest) -> Result<LookupResponse>;

@@ -10,6 +10,7 @@ use crate::PutOptions;
 /// Tiers that take a result in one piece hold less than this.
 pub(crate) const MAX_WHOLE_BYTES: u64 = 128 * MB;
 
+/// A kind of storage that a result can be kept in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Tier {
@@ -23,7 +24,8 @@ pub enum Tier {
     EventLog,
 }
 
-/// In order of how long a result lives.
+/// How long a result is kept: until its step, execution or workflow ends, or for ever. Shortest
+/// first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Scope {
@@ -89,7 +91,7 @@ impl Tier {
         }
     }
 
-    /// The scope of a result that was given none, and the longest that the tier can keep one.
+    /// The tier's default scope, and the longest scope that it supports.
     pub(crate) fn scopes(self) -> (Scope, Scope) {
         match self {
             Self::Memory => (Scope::Step, Scope::Step),
@@ -127,7 +129,7 @@ impl fmt::Display for Tier {
 }
 
 impl Scope {
-    /// As envelopes spell it.
+    /// The scope's name in an envelope.
     pub fn name(self) -> &'static str {
         match self {
             Self::Step => "step",
@@ -162,7 +164,8 @@ pub fn parse_ttl(text: &str) -> Result<Option<Duration>> {
     }
 }
 
-/// A forced tier wins, then the access pattern, then size and scope.
+/// Picks a result's tier and scope. An explicit tier wins, then the access pattern, then size and
+/// scope.
 pub(crate) fn route(options: &PutOptions, bytes: u64, cloud: Tier) -> Result<(Tier, Scope)> {
     let lasts = |tier: Tier| options.scope.is_none_or(|scope| scope <= tier.scopes().1);
     let safe = |tier: Tier| !options.durable || !matches!(tier, Tier::Memory | Tier::DuckDb);

@@ -24,6 +24,7 @@ use crate::{
 /// The most that `get` holds in memory. `open_result` has no limit.
 const MAX_GET_BYTES: u64 = 2048 * MB;
 
+/// What a [`ResultStore`] is opened with.
 pub struct StoreOptions<R = Client> {
     pub settings: Arc<Settings>,
     pub cache: DiskCache,
@@ -35,6 +36,7 @@ pub struct StoreOptions<R = Client> {
     pub worker_name: String,
 }
 
+/// How to name a result, where to keep it, and for how long.
 #[derive(Clone, Debug, Default)]
 pub struct PutOptions {
     pub execution: String,
@@ -43,6 +45,7 @@ pub struct PutOptions {
     pub step: Option<String>,
     pub scope: Option<Scope>,
     pub tier: Option<Tier>,
+    /// Keep the result in Postgres, where SQL can read it. Users ask for it with
     /// `access_pattern=query`.
     pub queryable: bool,
     pub ttl: Option<Duration>,
@@ -50,7 +53,8 @@ pub struct PutOptions {
     pub durable: bool,
     /// By default JSON if the bytes are JSON, and else plain bytes.
     pub content_type: Option<String>,
-    /// A stream's size, if it is known. One that is too large is then refused or diverted at once.
+    /// A stream's size, if known. A stream too large for its tier is then refused before it is
+    /// read, and one too large for the spill goes straight to the cloud tier.
     pub size_hint: Option<u64>,
 }
 
@@ -60,6 +64,7 @@ pub struct OpenedResult {
     pub bytes: ByteStream,
 }
 
+/// Stores and fetches results by `noetl://` ref, for one worker. Clones share it.
 #[derive(Clone)]
 pub struct ResultStore {
     pub(crate) tiers: Arc<Tiers>,

@@ -17,7 +17,7 @@ use crate::{
 };
 
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(5);
-/// In rounds of expiry.
+/// How often each sweep happens, in multiples of `EXPIRY_INTERVAL`.
 const HELD_SWEEP_ROUNDS: u64 = 12;
 const OBJECT_SWEEP_ROUNDS: u64 = 720;
 /// Unregistered bytes that are younger than this may belong to a put that is still going.
@@ -84,7 +84,8 @@ impl Tiers {
         Ok(unregistered)
     }
 
-    /// Deletes the objects that a crash left with no record. Python's are never touched.
+    /// Deletes the objects that a crash left with no record. The Python NoETL's objects are never
+    /// touched.
     pub(crate) async fn sweep_objects(&self, grace: Duration) -> Result<u64> {
         let (cloud, before) = (&self.buckets.cloud, now_micros() - grace.as_micros() as i64);
         let mut old = HashSet::new();

@@ -25,7 +25,7 @@ const MAX_BACKOFF: Duration = Duration::from_secs(2);
 /// How long `flush` waits while uploads fail.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// The pinned files. The spill's capacity bounds it.
+/// The files in the spill that await their upload. The spill's capacity bounds their number.
 pub(crate) struct UploadBacklog {
     files: watch::Sender<BTreeSet<String>>,
     queue: mpsc::UnboundedSender<String>,
@@ -74,7 +74,7 @@ impl UploadBacklog {
         let _ = self.queue.send(file);
     }
 
-    /// Waits for the files that are pinned now.
+    /// Waits until the files that are in the backlog now have been uploaded.
     pub(crate) async fn flush(&self) -> Result<()> {
         let (started, mut files) = (Instant::now(), self.files.subscribe());
         let wanted = files.borrow().clone();
@@ -138,7 +138,8 @@ impl Blobs {
         Ok(self.records.blob(sha256).await?.filter(|blob| blob.value.object == object))
     }
 
-    /// `Corrupt` if the file is damaged or gone, which no retry can mend.
+    /// Uploads a file and records that. The error is `Corrupt` if the file is damaged or gone,
+    /// which no retry can mend.
     async fn upload(&self, file: &str, sha256: &str, object: &str) -> Result<()> {
         let path = self.cache.spill().path(file);
         let lost = |error: Error| match error.kind() {

@@ -56,7 +56,7 @@ impl Uri {
         self.path().split('/').nth(2) == Some("manifest")
     }
 
-    /// Whether this NoETL made it, rather than the Python one.
+    /// Whether this NoETL made the ref, rather than the Python one.
     pub(crate) fn is_native(&self) -> bool {
         ends_in_native_id(&self.python_key())
     }
@@ -65,7 +65,8 @@ impl Uri {
         self.path().replace('/', "_")
     }
 
-    /// Python's key if NATS and every object store take it as it is, else a stand-in for it.
+    /// The result's key in NATS or a bucket: the Python NoETL's key if every store accepts that,
+    /// and else one made from a hash.
     pub(crate) fn storage_key(&self) -> String {
         let key = self.python_key();
         if key.len() <= MAX_KEY_BYTES && is_plain_key(&key) {
@@ -82,7 +83,7 @@ impl fmt::Display for Uri {
     }
 }
 
-/// How the paths of an execution's refs start.
+/// The prefix that the paths of an execution's refs share.
 pub(crate) fn execution_path(execution: &str) -> Result<String> {
     Ok(format!("execution/{}/", encode("execution", execution)?))
 }
@@ -92,7 +93,7 @@ pub(crate) fn ends_in_native_id(key: &str) -> bool {
     id.len() == ID_DIGITS && id.bytes().all(|digit| digit.is_ascii_hexdigit())
 }
 
-/// Whether it is a valid NATS key, and one segment of a path.
+/// Whether `key` is both a valid NATS key and one segment of a path.
 pub(crate) fn is_plain_key(key: &str) -> bool {
     let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_=".contains(&byte);
     key.split('.').all(|token| !token.is_empty() && token.bytes().all(plain))

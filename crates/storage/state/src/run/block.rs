@@ -1,4 +1,5 @@
-//! A block: entries in key order, each a key length, a value length (-1 if deleted), and both.
+//! A block holds entries in key order. Each is the key's length, the value's length (-1 for a
+//! tombstone), the key and the value.
 
 use bytes::Bytes;
 use noetl_codec::integer;
@@ -14,7 +15,8 @@ pub(super) fn put_entry((key, value): Entry<'_>, out: &mut Vec<u8>) {
     out.extend_from_slice(value.unwrap_or_default());
 }
 
-/// Where an entry's key starts and ends, and where its value ends, or 0 if it has none.
+/// Offsets in the block: of an entry's key, of its value, and of its end, which is 0 for a
+/// tombstone.
 #[derive(Clone, Copy)]
 struct EntrySpan {
     key: u32,
@@ -49,7 +51,7 @@ impl Block {
         (self.key(span), value)
     }
 
-    /// The place of the first key that is not below this one.
+    /// The index of the first entry whose key is at least `key`.
     pub(crate) fn seek(&self, key: &[u8]) -> usize {
         self.spans.partition_point(|span| self.key(*span) < key)
     }

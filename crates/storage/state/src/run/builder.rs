@@ -192,8 +192,8 @@ impl RunBuilder {
         tail.extend(VERSION.to_le_bytes().into_iter().chain(MAGIC));
         let (tail, index_offset) = (Bytes::from(tail), take(&mut self.run.bytes));
         let run = Run {
-            // Workers share a lease, and a disk cache may outlive its cluster, so nothing that
-            // counts would be unique.
+            // Random, since a counter would not be unique: workers share a lease, and a disk cache
+            // may outlive its cluster.
             sequence: rand::random::<u64>() >> 1,
             bytes: index_offset + tail.len() as u64,
             index_offset,

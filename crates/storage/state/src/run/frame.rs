@@ -5,7 +5,7 @@ use noetl_core::{Error, Result};
 
 const RAW: u8 = 0;
 const LZ4: u8 = 1;
-/// How many blocks are stored raw, untried, after one that did not compress well.
+/// After a block that compresses badly, this many are stored raw without an attempt.
 const SKIPPED_BLOCKS: u32 = 15;
 
 pub(super) fn put_raw(payload: &[u8], out: &mut Vec<u8>) {
@@ -47,13 +47,14 @@ pub(super) struct Compressor {
 }
 
 impl Compressor {
-    /// Level 0 is written while the pipeline waits and is soon rewritten, so it asks for more.
+    /// Level 0 is written while the pipeline waits, and is soon rewritten, so it needs a larger
+    /// saving.
     pub(super) fn for_level(level: u32) -> Self {
         let min_saving_percent = if level == 0 { 50 } else { 12 };
         Self { min_saving_percent, blocks_to_skip: 0, scratch: Vec::new() }
     }
 
-    /// The next blocks are of another kind.
+    /// Tries compression again at once. Called when another table's blocks begin.
     pub(super) fn reset(&mut self) {
         self.blocks_to_skip = 0;
     }

@@ -8,7 +8,7 @@ use prost::Message;
 
 use super::{MAGIC, VERSION, filter, frame};
 
-/// A section's outer keys are cut to this length, so that large keys leave the index small.
+/// The keys that bound a section are cut to this length, so that large keys leave the index small.
 pub(super) const BOUND_BYTES: usize = 64;
 
 #[derive(Message)]
@@ -22,7 +22,7 @@ pub(crate) struct RunIndex {
 pub(crate) struct Section {
     #[prost(uint64, tag = "1")]
     pub(crate) table: TableId,
-    /// Not above any key here, and above every key of the table's earlier sections.
+    /// A lower bound of this section's keys, above every key of the table's earlier sections.
     #[prost(bytes = "bytes", tag = "2")]
     pub(crate) start: Bytes,
     /// The first [`BOUND_BYTES`] of the last key.
@@ -32,14 +32,15 @@ pub(crate) struct Section {
     pub(crate) directory_offset: u64,
     #[prost(uint64, tag = "5")]
     pub(crate) directory_bytes: u64,
-    /// Its blocks stay out of the disk cache.
+    /// Whether the section's blocks stay out of the disk cache.
     #[prost(bool, tag = "6")]
     pub(crate) uncached: bool,
 }
 
+/// A section's own index: where its blocks are, and a Bloom filter of its keys.
 #[derive(Message)]
 pub(crate) struct Directory {
-    /// End to end in the run.
+    /// In key order. They are adjacent in the run.
     #[prost(message, repeated, tag = "1")]
     pub(crate) blocks: Vec<BlockHandle>,
     #[prost(bytes = "bytes", tag = "2")]
@@ -48,7 +49,7 @@ pub(crate) struct Directory {
 
 #[derive(Message)]
 pub(crate) struct BlockHandle {
-    /// Not above any key here, and above every key of earlier blocks.
+    /// A lower bound of this block's keys, above every key of earlier blocks.
     #[prost(bytes = "bytes", tag = "1")]
     pub(crate) start: Bytes,
     #[prost(uint64, tag = "2")]
@@ -58,7 +59,7 @@ pub(crate) struct BlockHandle {
 }
 
 impl RunIndex {
-    /// Reads the end of a run.
+    /// Parses a run's tail: the index frame, the format version and the magic bytes.
     pub(super) fn parse(tail: &[u8]) -> Result<Self> {
         let (frame, version) = tail
             .strip_suffix(&MAGIC)

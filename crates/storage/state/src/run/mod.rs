@@ -1,7 +1,7 @@
 //! The run format, version 1.
 //!
 //! ```text
-//! run     = section* frame(Index) version:u32 "NRUN"
+//! run     = section* frame(RunIndex) version:u32 "NRUN"
 //! section = frame(block)+ frame(Directory)
 //! frame   = payload raw_length:u32 codec:u8 crc32:u32
 //! ```

@@ -19,11 +19,12 @@ use crate::store::{ReadCounters, StoreInner};
 
 /// A run of at most this size is fetched in one request.
 pub(super) const SMALL_RUN_BYTES: u64 = 64 << 10;
-/// Stands in a [`PartId`] for all of a small run.
+/// The offset in a [`PartId`] under which a small run is cached whole.
 pub(super) const WHOLE: u64 = u64::MAX;
 const DISK_KEY_PREFIX: &[u8] = b"run/";
 
-/// A run's lease and sequence, and an offset in it.
+/// The memory cache's key for an index, directory or block: the run's lease and sequence, and the
+/// offset in the run.
 pub(crate) type PartId = [u64; 3];
 
 /// What the memory cache holds.
@@ -46,7 +47,7 @@ impl CachedPart {
     }
 }
 
-/// One kind of part, and where its copies go.
+/// How to parse one kind of part, and which caches keep it.
 #[derive(Clone, Copy)]
 struct PartKind {
     parse: fn(&[u8]) -> Result<CachedPart>,
@@ -107,7 +108,7 @@ impl RunReader<'_> {
         self.parts(&extents, kind).await?.into_iter().map(block).collect()
     }
 
-    /// Gives the disk cache the parts that it wants for this run's level.
+    /// Loads the run into those pools of the disk cache that are set to refill its level.
     pub(crate) async fn refill(self, disk: &DiskCache) -> Result<()> {
         let [meta, data] = [Pool::Meta, Pool::Data].map(|pool| disk.refills(pool, self.run.level));
         if !meta && !data {
@@ -202,7 +203,7 @@ impl RunReader<'_> {
             })?;
             found(*index, part);
             if let Some((disk, pool)) = disk {
-                // A copy, since the part would keep the rest of its response in memory.
+                // Copied, since a slice would keep the whole response in memory.
                 disk.offer(pool, &key(*index), Bytes::copy_from_slice(&bytes));
             }
         }
@@ -266,7 +267,7 @@ pub(crate) fn disk_key(run: &Run, offset: u64) -> Vec<u8> {
     key
 }
 
-/// What the disk cache's keys start with for the run of this lease and sequence.
+/// The prefix of a run's keys in the disk cache, from the run's lease and sequence.
 pub(crate) fn disk_prefix(run: [u64; 2]) -> Vec<u8> {
     [DISK_KEY_PREFIX, run.map(u64::to_be_bytes).as_flattened()].concat()
 }

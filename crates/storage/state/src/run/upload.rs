@@ -21,7 +21,8 @@ pub(crate) struct BuiltRun {
 }
 
 impl BuiltRun {
-    /// Leaves the blocks past an allowance out of the disk cache, and takes the others off it.
+    /// Keeps for the disk cache only the data blocks that fit in `budget_bytes`, and subtracts
+    /// their size from it.
     pub(crate) fn limit_cached_blocks(&mut self, budget_bytes: &mut u64) {
         self.frames.retain(|(pool, _, frame)| {
             let cost = if *pool == Pool::Data { frame.len() as u64 } else { 0 };

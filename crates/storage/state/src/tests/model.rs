@@ -12,7 +12,8 @@ const TABLES: [u64; 3] = [4, 5, 8];
 
 type Model = BTreeMap<(u64, Vec<u8>), Vec<u8>>;
 
-/// Keys that tie, nest, and share prefixes longer than an index keeps.
+/// Random keys that repeat, are prefixes of one another, and share prefixes longer than an index
+/// keeps.
 fn key(random: &mut StdRng) -> Vec<u8> {
     let mut key = [0_u16, 1, 255, 256, u16::MAX][random.random_range(0..5)].to_be_bytes().to_vec();
     key.resize(2 + [0, 0, 5, 6, 13, 70][random.random_range(0..6)], 7);

@@ -73,7 +73,7 @@ async fn racing_puts_and_deletes_of_equal_bytes_harm_no_ref() {
     assert_eq!(site.objects_in("blobs").await, 0);
 }
 
-/// A registry that gives each worker up as soon as it has been reached.
+/// A registry that reports every worker as having left the cluster.
 struct EvictingRegistry(Arc<LocalRegistry>);
 
 #[async_trait::async_trait]

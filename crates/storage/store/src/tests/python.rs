@@ -90,7 +90,7 @@ async fn migration_copies_verifies_and_rewrites_and_can_be_repeated() {
     assert_eq!(migrate(true).await.0, "planned planned planned planned failed");
     assert_eq!((values(), site.objects_in("results").await), (before, 0));
 
-    // A run that is interrupted after its first object.
+    // A migration that is interrupted after its first object.
     store.migrate(Vec::new(), false).try_next().await.unwrap();
     let (outcomes, reports) = migrate(false).await;
     assert_eq!(outcomes, "copied present copied rewritten failed");
