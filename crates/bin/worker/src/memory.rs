@@ -38,16 +38,16 @@ pub(crate) fn cache_bytes(limit_bytes: u64) -> u64 {
 pub(crate) async fn trim_near_limit(limit_bytes: u64) {
     let usual_delay = mi_option_get(PURGE_DELAY);
     while let Some(resident) = resident_bytes() {
-        let is_near = resident > limit_bytes / 2;
-        if is_near {
-            refuse_huge_pages();
+        let over_half = resident > limit_bytes / 2;
+        if over_half {
+            disable_huge_pages();
         }
-        let is_tight = resident > limit_bytes / 4 * 3;
-        mi_option_set(PURGE_DELAY, if is_tight { 0 } else { usual_delay });
-        if is_tight {
+        let over_three_quarters = resident > limit_bytes / 4 * 3;
+        mi_option_set(PURGE_DELAY, if over_three_quarters { 0 } else { usual_delay });
+        if over_three_quarters {
             _ = tokio::task::spawn_blocking(trim).await;
         }
-        tokio::time::sleep(if is_near { CHECK_WHEN_NEAR } else { CHECK_WHEN_FAR }).await;
+        tokio::time::sleep(if over_half { CHECK_WHEN_NEAR } else { CHECK_WHEN_FAR }).await;
     }
 }
 
@@ -59,7 +59,7 @@ fn resident_bytes() -> Option<u64> {
 }
 
 /// They are faster, but a few bytes in use keep two megabytes resident.
-fn refuse_huge_pages() {
+fn disable_huge_pages() {
     #[cfg(target_os = "linux")]
     // SAFETY: this option takes integers alone.
     unsafe {

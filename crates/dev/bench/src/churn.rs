@@ -41,19 +41,19 @@ pub(crate) fn run(options: Options) -> Result<()> {
     let noetl = Noetl::new();
     let (server, data) = (noetl.serve(), noetl.dir().join(".noetl"));
     let live_mb = f64::from(options.keys) * ROW_BYTES as f64 / MB;
-    let gauges = Gauges {
+    let sampler = Sampler {
         data: &data,
         process: server.processes[0].id(),
         http_port: server.http_port,
         live_mb,
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(churn(&options, &server.url(), &gauges))
+    runtime.block_on(churn(&options, &server.url(), &sampler))
 }
 
-async fn churn(options: &Options, url: &str, gauges: &Gauges<'_>) -> Result<()> {
-    let mut small = Writer::connect(url, 1).await?;
-    let mut large = Writer::connect(url, 2).await?;
+async fn churn(options: &Options, url: &str, sampler: &Sampler<'_>) -> Result<()> {
+    let mut small = LoadWriter::connect(url, 1).await?;
+    let mut large = LoadWriter::connect(url, 2).await?;
     for statement in [
         "CREATE TABLE items (id bigint PRIMARY KEY, amount bigint, payload text)",
         "CREATE MATERIALIZED VIEW totals AS \
@@ -65,7 +65,7 @@ async fn churn(options: &Options, url: &str, gauges: &Gauges<'_>) -> Result<()> 
         large.write((first..options.keys.min(first + LARGE_WRITE_ROWS)).collect()).await?;
     }
 
-    println!("Live data: {:.1} MB. Means over each period.\n", gauges.live_mb);
+    println!("Live data: {:.1} MB. Means over each period.\n", sampler.live_mb);
     println!(
         "| second | writes a second | rows a second | stored × live | objects | memory MB | Raft entries | meta MB |"
     );
@@ -76,7 +76,7 @@ async fn churn(options: &Options, url: &str, gauges: &Gauges<'_>) -> Result<()> 
         let (single, batches, figures) = tokio::try_join!(
             small.write_until(end, 1, options),
             large.write_until(end, LARGE_WRITE_ROWS, options),
-            gauges.means_until(end),
+            sampler.means_until(end),
         )?;
         let rate = |count: u32| f64::from(count) / period.as_secs_f64();
         let (writes, rows) = (rate(single + batches), rate(single + batches * LARGE_WRITE_ROWS));
@@ -86,7 +86,7 @@ async fn churn(options: &Options, url: &str, gauges: &Gauges<'_>) -> Result<()> 
         );
     }
     tokio::time::sleep(SETTLE).await;
-    println!("| at rest | 0 | 0 | {} |", gauges.means_until(Instant::now()).await?);
+    println!("| at rest | 0 | 0 | {} |", sampler.means_until(Instant::now()).await?);
 
     let mut answers = Vec::new();
     for query in [
@@ -101,12 +101,12 @@ async fn churn(options: &Options, url: &str, gauges: &Gauges<'_>) -> Result<()> 
     Ok(())
 }
 
-struct Writer {
+struct LoadWriter {
     connection: PgConnection,
     random: StdRng,
 }
 
-impl Writer {
+impl LoadWriter {
     async fn connect(url: &str, seed: u64) -> Result<Self> {
         Ok(Self {
             connection: PgConnection::connect(url).await?,
@@ -143,14 +143,14 @@ impl Writer {
     }
 }
 
-struct Gauges<'a> {
+struct Sampler<'a> {
     data: &'a Path,
     process: u32,
     http_port: u16,
     live_mb: f64,
 }
 
-impl Gauges<'_> {
+impl Sampler<'_> {
     /// The last five cells of a row of the table.
     async fn means_until(&self, end: Instant) -> Result<String> {
         let mut samples = Vec::new();

@@ -89,9 +89,9 @@ fn payload(size_mb: u64) -> Bytes {
 }
 
 #[derive(Default)]
-struct Timings(Vec<f64>);
+struct Samples(Vec<f64>);
 
-impl Timings {
+impl Samples {
     async fn time<T>(&mut self, work: impl Future<Output = T>) -> T {
         let started = Instant::now();
         let outcome = black_box(work.await);
@@ -118,11 +118,11 @@ async fn compare(dir: &Path, size_mb: u64, count: usize) -> Result<()> {
             file.write_all(&bytes)?;
             file.sync_all()
         };
-        Timings::time(&mut write, plain).await?;
+        Samples::time(&mut write, plain).await?;
         // Each put finds the disk idle, as the plain write does.
-        refs.push(Timings::time(&mut put, store.put(on_disk(), bytes.clone())).await?.uri);
+        refs.push(Samples::time(&mut put, store.put(on_disk(), bytes.clone())).await?.uri);
         store.flush().await?;
-        Timings::time(&mut slow_put, distant.put(on_disk(), bytes)).await?;
+        Samples::time(&mut slow_put, distant.put(on_disk(), bytes)).await?;
         distant.flush().await?;
         tokio::time::sleep(Duration::from_millis(5 * size_mb)).await;
     }
@@ -133,13 +133,13 @@ async fn compare(dir: &Path, size_mb: u64, count: usize) -> Result<()> {
     for (number, uri) in refs.iter().enumerate() {
         let plain =
             async { fs::read(dir.join(number.to_string())).map(|b| (digest(&SHA256, &b), b)) };
-        let (_, expected) = Timings::time(&mut read, plain).await?;
-        ensure!(Timings::time(&mut get, store.get(uri)).await? == expected, "wrong bytes");
+        let (_, expected) = Samples::time(&mut read, plain).await?;
+        ensure!(Samples::time(&mut get, store.get(uri)).await? == expected, "wrong bytes");
     }
     let pool = store.stats().await?.pools.remove(1);
     store.close().await;
 
-    let [write, put, slow_put, read, get] = [write, put, slow_put, read, get].map(Timings::median);
+    let [write, put, slow_put, read, get] = [write, put, slow_put, read, get].map(Samples::median);
     let (python_put, python_get) = diskcache(&dir.join("python"), size_mb, count)?;
     let speed = |seconds: f64| format!("{:.0} MB/s", size_mb as f64 / seconds);
     println!("{size_mb} MB payloads");

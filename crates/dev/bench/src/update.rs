@@ -42,7 +42,7 @@ struct Case {
     name: &'static str,
     op: Op,
     /// The update moves the least value to the top. Otherwise it changes a random row's.
-    of_least: bool,
+    moves_least: bool,
 }
 
 fn cases() -> [Case; 4] {
@@ -61,10 +61,14 @@ fn cases() -> [Case; 4] {
     let order = vec![SortKey { column: VALUE, ..SortKey::default() }];
     let top = TopN { order, limit: Some(10), ..TopN::default() };
     [
-        Case { name: "count and sum, 10 rows a group", op: Op::Aggregate(sums), of_least: false },
-        Case { name: "min of one group, least row", op: Op::Aggregate(least), of_least: true },
-        Case { name: "join, 10 rows a key", op: Op::Join(join), of_least: false },
-        Case { name: "top 10, first row", op: Op::TopN(top), of_least: true },
+        Case {
+            name: "count and sum, 10 rows a group",
+            op: Op::Aggregate(sums),
+            moves_least: false,
+        },
+        Case { name: "min of one group, least row", op: Op::Aggregate(least), moves_least: true },
+        Case { name: "join, 10 rows a key", op: Op::Join(join), moves_least: false },
+        Case { name: "top 10, first row", op: Op::TopN(top), moves_least: true },
     ]
 }
 
@@ -96,13 +100,13 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-struct Deployment {
+struct RunningOperator {
     operator: Box<dyn Operator>,
     state: PipelineState,
     epoch: u64,
 }
 
-impl Deployment {
+impl RunningOperator {
     fn new(case: &Case, store: &StateStore, tree: &Tree, epoch: u64) -> Result<Self> {
         let state =
             PipelineState::new(store.snapshot(0, tree.clone(), Arc::new(())), 1, HashSet::new());
@@ -157,19 +161,19 @@ fn columns(ids: &[i64], values: &[i64]) -> Vec<ArrayRef> {
 }
 
 /// An operator with its rows loaded, and the rows to update.
-struct Loaded {
+struct LoadedOperator {
     store: StateStore,
     tree: Tree,
-    running: Deployment,
+    running: RunningOperator,
     rows: i64,
     ids: Vec<i64>,
 }
 
-impl Loaded {
+impl LoadedOperator {
     async fn new(case: &Case, rows: i64, updates: i64) -> Result<Self> {
         let store = StateStore::new(Arc::new(InMemory::new()), None, 512 * MB);
         let mut tree = Tree::default();
-        let mut running = Deployment::new(case, &store, &tree, 0)?;
+        let mut running = RunningOperator::new(case, &store, &tree, 0)?;
         if matches!(case.op, Op::Join(_)) {
             running.insert(1, 0..rows / ROWS_PER_KEY + 1).await?;
         }
@@ -194,31 +198,34 @@ impl Loaded {
     async fn update(&mut self, case: &Case, number: i64, recovered: bool) -> Result<f64> {
         let random = self.ids[number as usize];
         if recovered {
-            let mut fresh = Deployment::new(case, &self.store, &self.tree, self.running.epoch)?;
-            return fresh.update(if case.of_least { 0 } else { random }, self.rows).await;
+            let mut fresh =
+                RunningOperator::new(case, &self.store, &self.tree, self.running.epoch)?;
+            return fresh.update(if case.moves_least { 0 } else { random }, self.rows).await;
         }
-        self.running.update(if case.of_least { number } else { random }, self.rows + number).await
+        self.running
+            .update(if case.moves_least { number } else { random }, self.rows + number)
+            .await
     }
 }
 
 /// Both sizes' costs with the state in memory, and with it in runs.
 async fn costs(case: &Case, sizes: [i64; 2], updates: i64) -> Result<[[Cost; 2]; 2]> {
-    let small = Loaded::new(case, sizes[0], updates).await?;
-    let mut both = [small, Loaded::new(case, sizes[1], updates).await?];
-    let in_memory = pass(case, &mut both, updates, false).await?;
+    let small = LoadedOperator::new(case, sizes[0], updates).await?;
+    let mut both = [small, LoadedOperator::new(case, sizes[1], updates).await?];
+    let in_memory = measure_updates(case, &mut both, updates, false).await?;
     // The first pass over the runs brings their blocks into the cache.
-    pass(case, &mut both, updates, true).await?;
-    Ok([in_memory, pass(case, &mut both, updates, true).await?])
+    measure_updates(case, &mut both, updates, true).await?;
+    Ok([in_memory, measure_updates(case, &mut both, updates, true).await?])
 }
 
 /// The sizes take turns, so that a noisy moment does not fall on one of them alone.
-async fn pass(
+async fn measure_updates(
     case: &Case,
-    both: &mut [Loaded; 2],
+    both: &mut [LoadedOperator; 2],
     updates: i64,
     recovered: bool,
 ) -> Result<[Cost; 2]> {
-    let before = both.each_ref().map(Loaded::reads);
+    let before = both.each_ref().map(LoadedOperator::reads);
     let mut times = [Vec::new(), Vec::new()];
     for number in 0..updates {
         for (loaded, times) in both.iter_mut().zip(&mut times) {

@@ -12,7 +12,7 @@ use clap::ValueEnum;
 use noetl_testkit::{Noetl, in_repository, program};
 use serde::{Deserialize, Serialize};
 
-use super::input::{Input, Table};
+use super::input::{EventFiles, NexmarkTable};
 use crate::measure::{Measured, measure};
 
 const WATERMARK_SECONDS: u32 = 4;
@@ -46,18 +46,18 @@ impl From<Measured> for Timing {
     }
 }
 
-pub(super) struct Query<'a> {
+pub(super) struct NexmarkQuery<'a> {
     name: &'a str,
     sql: String,
     /// Those that it reads.
-    pub(super) tables: Vec<&'a Table>,
+    pub(super) tables: Vec<&'a NexmarkTable>,
 }
 
-impl<'a> Query<'a> {
-    pub(super) fn read(name: &'a str, tables: &'a [Table]) -> Result<Self> {
+impl<'a> NexmarkQuery<'a> {
+    pub(super) fn read(name: &'a str, tables: &'a [NexmarkTable]) -> Result<Self> {
         let sql = fs::read_to_string(bench_file(&format!("queries/{name}.sql")));
         let sql = sql.with_context(|| format!("there is no query `{name}`"))?;
-        let is_read = |table: &&Table| {
+        let is_read = |table: &&NexmarkTable| {
             ["FROM ", "JOIN ", "TUMBLE(", "HOP("]
                 .iter()
                 .any(|before| sql.contains(&format!("{before}{}", table.name)))
@@ -72,7 +72,7 @@ impl<'a> Query<'a> {
     }
 
     /// Writes the playbook beside the input, where it stays. To be `printed`, the view keeps rows.
-    fn playbook(&self, input: &Input, printed: bool) -> Result<PathBuf> {
+    fn playbook(&self, input: &EventFiles, printed: bool) -> Result<PathBuf> {
         let mut yaml = String::new();
         for table in &self.tables {
             let (name, schema) =
@@ -100,7 +100,7 @@ impl<'a> Query<'a> {
     }
 
     /// The whole process, from a new data directory.
-    pub(super) fn on_noetl(&self, engine: Engine, input: &Input) -> Result<Timing> {
+    pub(super) fn on_noetl(&self, engine: Engine, input: &EventFiles) -> Result<Timing> {
         let noetl = Noetl::new();
         let mut command = noetl.command("noetl", &["run"]);
         command.arg(self.playbook(input, false)?);
@@ -118,8 +118,8 @@ impl<'a> Query<'a> {
         backend: &str,
         jars: &Path,
         limit: Duration,
-        warm_up: &Input,
-        input: &Input,
+        warm_up: &EventFiles,
+        input: &EventFiles,
     ) -> Result<Timing> {
         let dir = tempfile::tempdir()?;
         fs::write(dir.path().join("query.sql"), self.sql_for("flink"))?;
@@ -142,12 +142,12 @@ impl<'a> Query<'a> {
     }
 
     /// The whole process. It computes every column of the result, and prints none.
-    pub(super) fn on_duckdb(&self, input: &Input) -> Result<Timing> {
+    pub(super) fn on_duckdb(&self, input: &EventFiles) -> Result<Timing> {
         let statement = format!("SELECT count(COLUMNS(*)) FROM ({})", self.sql_for("duckdb"));
         Ok(measure(self.duckdb(input, &statement)?)?.into())
     }
 
-    fn duckdb(&self, input: &Input, statements: &str) -> Result<Command> {
+    fn duckdb(&self, input: &EventFiles, statements: &str) -> Result<Command> {
         let mut script = fs::read_to_string(bench_file("duckdb/windows.sql"))?;
         for table in &self.tables {
             let columns = table.describe(|name, of| format!("'{name}': '{of}'"));
@@ -164,7 +164,7 @@ impl<'a> Query<'a> {
     }
 
     /// Fails unless NoETL's rows are DuckDB's, and there are some. Returns how many.
-    pub(super) fn check(&self, input: &Input) -> Result<u64> {
+    pub(super) fn check(&self, input: &EventFiles) -> Result<u64> {
         let mut noetl = Noetl::new();
         // Many barriers, so that windows close and results are retracted on a small input too.
         noetl.set("NOETL_BARRIER_INTERVAL_MS", 20);
@@ -210,7 +210,7 @@ pub(super) fn bench_file(name: &str) -> PathBuf {
     in_repository("bench/nexmark").join(name)
 }
 
-fn flink_table(table: &Table, input: &Input) -> String {
+fn flink_table(table: &NexmarkTable, input: &EventFiles) -> String {
     let columns = table.describe(|name, of| match of {
         "text" => format!("`{name}` STRING"),
         "timestamp" => format!("`{name}` TIMESTAMP(3)"),

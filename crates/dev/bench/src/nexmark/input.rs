@@ -16,13 +16,13 @@ use nexmark::{EventGenerator, config::NexmarkConfig, event::Event};
 const FIRST_EVENT_MILLIS: u64 = 1_735_718_100_000;
 const COMPLETE_MARKER: &str = "complete";
 
-pub(super) struct Table {
+pub(super) struct NexmarkTable {
     pub(super) name: String,
     /// Names and PostgreSQL types.
     pub(super) columns: Vec<(String, String)>,
 }
 
-impl Table {
+impl NexmarkTable {
     /// The tables of `schema.sql`.
     pub(super) fn parse_all(schema: &str) -> Result<Vec<Self>> {
         let table = |definition: &str| {
@@ -43,14 +43,19 @@ impl Table {
 }
 
 /// A folder for each table, with files that follow one another in time.
-pub(super) struct Input {
+pub(super) struct EventFiles {
     pub(super) dir: PathBuf,
     pub(super) events: u64,
 }
 
-impl Input {
+impl EventFiles {
     /// Writes the files, unless an earlier run left them under `root`.
-    pub(super) fn generate(root: &Path, tables: &[Table], events: u64, files: u64) -> Result<Self> {
+    pub(super) fn generate(
+        root: &Path,
+        tables: &[NexmarkTable],
+        events: u64,
+        files: u64,
+    ) -> Result<Self> {
         let dir = root.join(format!("{events}-events-in-{files}"));
         if !dir.join(COMPLETE_MARKER).exists() {
             eprintln!("writing {events} events to {}", dir.display());
@@ -67,12 +72,12 @@ impl Input {
         Ok(Self { dir, events })
     }
 
-    pub(super) fn folder(&self, table: &Table) -> String {
+    pub(super) fn folder(&self, table: &NexmarkTable) -> String {
         self.dir.join(&table.name).display().to_string()
     }
 
     /// Reads every file, so that no engine is the one to find them out of the page cache.
-    pub(super) fn warm(&self, tables: &[&Table]) -> Result<()> {
+    pub(super) fn warm(&self, tables: &[&NexmarkTable]) -> Result<()> {
         for table in tables {
             for file in fs::read_dir(self.folder(table))? {
                 std::io::copy(&mut File::open(file?.path())?, &mut std::io::sink())?;
@@ -82,7 +87,7 @@ impl Input {
     }
 }
 
-fn write_files(dir: &Path, tables: &[Table], number: u64, events: Range<u64>) -> Result<()> {
+fn write_files(dir: &Path, tables: &[NexmarkTable], number: u64, events: Range<u64>) -> Result<()> {
     let create = |name: &str| -> Result<_> {
         let table = tables.iter().find(|table| table.name == name).context("a table is missing")?;
         fs::create_dir_all(dir.join(name))?;

@@ -13,8 +13,8 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use self::{
-    engines::{Engine, Query, Timing, bench_file},
-    input::{Input, Table},
+    engines::{Engine, NexmarkQuery, Timing, bench_file},
+    input::{EventFiles, NexmarkTable},
     report::Report,
 };
 
@@ -56,10 +56,10 @@ type Timings = BTreeMap<String, BTreeMap<Engine, Timing>>;
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     let cores = std::thread::available_parallelism()?.get() as u64;
-    let tables = Table::parse_all(&fs::read_to_string(bench_file("schema.sql"))?)?;
+    let tables = NexmarkTable::parse_all(&fs::read_to_string(bench_file("schema.sql"))?)?;
     let root = std::path::absolute(&options.dir)?;
     // Flink reads a CSV file on one thread, so there is one for each core.
-    let generate = |events| Input::generate(&root, &tables, events, cores);
+    let generate = |events| EventFiles::generate(&root, &tables, events, cores);
     let (input, small) = (generate(options.events)?, generate(options.small_events)?);
     let saved_path = input.dir.join("times.json");
     let mut saved: Timings =
@@ -68,7 +68,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let mut report = Report { events: input.events, cores, queries: Vec::new() };
     let mut failures = 0;
     for name in &options.queries {
-        let query = Query::read(name, &tables)?;
+        let query = NexmarkQuery::read(name, &tables)?;
         let mut timings = BTreeMap::new();
         for &engine in &options.engines {
             let is_peer =
@@ -92,7 +92,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                         &input,
                     )
                 };
-                steadied(|| match engine {
+                median_if_short(|| match engine {
                     Engine::FlinkRocksdb => flink("rocksdb"),
                     Engine::FlinkHeap => flink("hashmap"),
                     Engine::Duckdb => query.on_duckdb(&input),
@@ -130,7 +130,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 }
 
 /// One run, or the median of three if it is short enough for noise to matter.
-fn steadied(run: impl Fn() -> Result<Timing>) -> Result<Timing> {
+fn median_if_short(run: impl Fn() -> Result<Timing>) -> Result<Timing> {
     let first = run()?;
     if first.seconds >= SHORT_RUN_SECONDS {
         return Ok(first);

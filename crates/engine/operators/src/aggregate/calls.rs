@@ -13,12 +13,12 @@ use crate::{
     state::{Groups, Reader, put_int, renumbering, retain, vec_bytes},
 };
 
-enum Function {
+enum CallState {
     Folded(Box<dyn Accumulator>),
     Ordered(Box<Ordered>),
 }
 
-impl Function {
+impl CallState {
     fn get(&self) -> &dyn Accumulator {
         match self {
             Self::Folded(accumulator) => accumulator.as_ref(),
@@ -34,8 +34,8 @@ impl Function {
     }
 }
 
-struct Call {
-    function: Function,
+struct BoundCall {
+    function: CallState,
     /// The arguments, then the columns that order them.
     columns: Vec<u32>,
     filter: Option<u32>,
@@ -44,7 +44,7 @@ struct Call {
 }
 
 pub(super) struct Calls {
-    calls: Vec<Call>,
+    calls: Vec<BoundCall>,
     /// Each with the calls that it feeds.
     distincts: Vec<(Distinct, Vec<usize>)>,
     rows: Vec<i64>,
@@ -63,11 +63,11 @@ impl Calls {
             let extreme = matches!(plan.function.as_str(), "min" | "max");
             let mut columns = plan.arguments.clone();
             let function = match accumulator::build(plan, append_only)? {
-                Some(accumulator) => Function::Folded(accumulator),
+                Some(accumulator) => CallState::Folded(accumulator),
                 None => {
                     columns.extend(plan.order.iter().map(|key| key.column));
                     let types = pick(input, &columns);
-                    Function::Ordered(Box::new(Ordered::new(
+                    CallState::Ordered(Box::new(Ordered::new(
                         context.table(1),
                         index,
                         plan,
@@ -82,7 +82,7 @@ impl Calls {
                     None => distinct_calls.push((columns.clone(), vec![index])),
                 }
             }
-            calls.push(Call { function, columns, filter: plan.filter, distinct });
+            calls.push(BoundCall { function, columns, filter: plan.filter, distinct });
         }
         let distincts = distinct_calls.into_iter().map(|(columns, calls)| {
             let types = pick(input, &columns);
@@ -133,11 +133,11 @@ impl Calls {
     }
 
     /// Stores the values that calls keep beside their state, and brings their results up to date.
-    pub(super) async fn settle(&mut self, groups: &mut Groups, epoch: Epoch) -> Result<()> {
+    pub(super) async fn apply_pending(&mut self, groups: &mut Groups, epoch: Epoch) -> Result<()> {
         let mut tables = [None, None];
         for call in &mut self.calls {
-            if let Function::Ordered(ordered) = &mut call.function {
-                ordered.settle(groups, epoch).await?;
+            if let CallState::Ordered(ordered) = &mut call.function {
+                ordered.apply_pending(groups, epoch).await?;
                 tables[0] = Some(ordered.table());
             }
         }

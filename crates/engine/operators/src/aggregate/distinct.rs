@@ -45,28 +45,28 @@ impl Counts {
     }
 
     #[inline]
-    fn get(&self, place: usize) -> i64 {
+    fn get(&self, index: usize) -> i64 {
         match self {
-            Self::Exact(counts) => counts[place],
-            Self::Seen(seen) => seen[place].into(),
+            Self::Exact(counts) => counts[index],
+            Self::Seen(seen) => seen[index].into(),
         }
     }
 
     /// Returns the count before and after.
     #[inline(always)]
-    fn add(&mut self, place: usize, copies: i64) -> (i64, i64) {
-        let before = self.get(place);
+    fn add(&mut self, index: usize, copies: i64) -> (i64, i64) {
+        let before = self.get(index);
         match self {
-            Self::Exact(counts) => counts[place] += copies,
-            Self::Seen(seen) => seen[place] |= copies != 0,
+            Self::Exact(counts) => counts[index] += copies,
+            Self::Seen(seen) => seen[index] |= copies != 0,
         }
-        (before, self.get(place))
+        (before, self.get(index))
     }
 
-    fn retain(&mut self, places: impl Iterator<Item = usize>) {
+    fn retain(&mut self, indices: impl Iterator<Item = usize>) {
         match self {
-            Self::Exact(counts) => *counts = places.map(|place| counts[place]).collect(),
-            Self::Seen(seen) => *seen = places.map(|place| seen[place]).collect(),
+            Self::Exact(counts) => *counts = indices.map(|index| counts[index]).collect(),
+            Self::Seen(seen) => *seen = indices.map(|index| seen[index]).collect(),
         }
     }
 
@@ -128,8 +128,8 @@ impl Distinct {
         for (id, stored) in (before as u32..).zip(stored) {
             let Some(stored) = stored else { continue };
             let mut stored = Reader::new(&stored);
-            for place in places(id, self.calls) {
-                self.counts.add(place, stored.int()?);
+            for index in indices(id, self.calls) {
+                self.counts.add(index, stored.int()?);
             }
         }
         Ok(())
@@ -192,7 +192,7 @@ impl Distinct {
     pub(super) fn compact(&mut self, new_id: impl Fn(u32) -> Option<u32>) {
         let stays = |id: &u32| new_id(self.values.scope(*id)).is_some() && self.is_live(*id);
         let kept: Vec<u32> = (0..self.values.len() as u32).filter(stays).collect();
-        self.counts.retain(kept.iter().flat_map(|id| places(*id, self.calls)));
+        self.counts.retain(kept.iter().flat_map(|id| indices(*id, self.calls)));
         self.values = self.values.retained(&kept, |group| new_id(group).unwrap_or(group));
         self.dirty = Dirty::default();
         self.garbage = 0;
@@ -203,7 +203,7 @@ impl Distinct {
     }
 
     fn counts(&self, id: u32) -> impl Iterator<Item = i64> {
-        places(id, self.calls).map(|place| self.counts.get(place))
+        indices(id, self.calls).map(|index| self.counts.get(index))
     }
 
     fn is_live(&self, id: u32) -> bool {
@@ -218,6 +218,6 @@ impl Distinct {
 }
 
 /// Where a value's counts are.
-fn places(id: u32, calls: usize) -> Range<usize> {
+fn indices(id: u32, calls: usize) -> Range<usize> {
     id as usize * calls..(id as usize + 1) * calls
 }

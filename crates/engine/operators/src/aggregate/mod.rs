@@ -200,7 +200,7 @@ impl Operator for Aggregate {
             }
         }
         self.groups.advance(at, frontier);
-        self.calls.settle(&mut self.groups, at.epoch).await?;
+        self.calls.apply_pending(&mut self.groups, at.epoch).await?;
 
         let (dirty, previous) = (self.dirty.take(), std::mem::take(&mut self.previous));
         let mut previous = previous.iter();

@@ -15,19 +15,19 @@ use smallvec::SmallVec;
 
 use crate::{
     accumulator::{Accumulator, ExtremeCodec, Failures, Feed, collect_lists, decode_optional},
-    state::{Bags, Groups, Reader, Run, SortedRows, put_bytes, retain, row_of, vec_bytes},
+    state::{Bags, DeltaSlice, Groups, Reader, SortedRows, put_bytes, retain, row_of, vec_bytes},
 };
 
 const LOADED_EXTREMES: usize = if cfg!(test) { 2 } else { 64 };
 /// The result of `single_value` for several rows. No encoded value is a lone byte of 0.
 const SEVERAL: [u8; 1] = [0];
 
-enum Kind {
+enum OrderedKind {
     Extreme(ExtremeCodec),
-    List(List),
+    List(ListCall),
 }
 
-struct List {
+struct ListCall {
     rows: SortedRows,
     arguments: usize,
     result_codec: RowCodec,
@@ -35,7 +35,7 @@ struct List {
 }
 
 pub(super) struct Ordered {
-    kind: Kind,
+    kind: OrderedKind,
     bags: Bags,
     /// Encoded. Empty for NULL.
     results: Vec<SmallVec<[u8; 16]>>,
@@ -51,7 +51,9 @@ impl Ordered {
         types: &[Type],
     ) -> Result<Self> {
         let kind = match call.function.as_str() {
-            "min" | "max" => Kind::Extreme(ExtremeCodec::new(&types[0], call.function == "max")),
+            "min" | "max" => {
+                OrderedKind::Extreme(ExtremeCodec::new(&types[0], call.function == "max"))
+            }
             function => {
                 let arguments = call.arguments.len();
                 let keys = call.order.iter().zip(arguments as u32..);
@@ -59,7 +61,7 @@ impl Ordered {
                     keys.map(|(key, column)| SortKey { column, ..*key }).collect();
                 // Ties go by the value, which is also the order that PostgreSQL gives DISTINCT.
                 order.push(SortKey::default());
-                Kind::List(List {
+                OrderedKind::List(ListCall {
                     rows: SortedRows::new(types, &order),
                     arguments,
                     result_codec: RowCodec::new(&[call.result_type.parse()?]),
@@ -75,22 +77,23 @@ impl Ordered {
         self.bags.table()
     }
 
-    pub(super) async fn settle(&mut self, groups: &Groups, epoch: Epoch) -> Result<()> {
+    pub(super) async fn apply_pending(&mut self, groups: &Groups, epoch: Epoch) -> Result<()> {
         let deltas = self.bags.take_deltas();
         self.bags.apply(&deltas, groups, epoch).await?;
-        if matches!(self.kind, Kind::List(_)) {
-            let changed: Vec<u32> = deltas.runs().map(|(group, _)| group).collect();
+        if matches!(self.kind, OrderedKind::List(_)) {
+            let changed: Vec<u32> = deltas.by_group().map(|(group, _)| group).collect();
             for changed in changed.chunks(BATCH_ROWS) {
-                self.settle_lists(groups, changed).await?;
+                self.rebuild_lists(groups, changed).await?;
             }
             return Ok(());
         }
-        let may_change = |(group, run): &(u32, Run<'_>)| {
+        let may_change = |(group, slice): &(u32, DeltaSlice<'_>)| {
             let least = &self.results[*group as usize][..];
             self.bags.get(*group).total() != 0
-                || run.iter().any(|(value, weight)| weight <= 0 && value == least)
+                || slice.iter().any(|(value, weight)| weight <= 0 && value == least)
         };
-        let changed: Vec<u32> = deltas.runs().filter(may_change).map(|(group, _)| group).collect();
+        let changed: Vec<u32> =
+            deltas.by_group().filter(may_change).map(|(group, _)| group).collect();
         let emptied: Vec<u32> =
             changed.iter().copied().filter(|group| self.bags.get(*group).total() == 0).collect();
         self.bags.load(groups, &emptied, LOADED_EXTREMES).await?;
@@ -101,8 +104,8 @@ impl Ordered {
         Ok(())
     }
 
-    async fn settle_lists(&mut self, groups: &Groups, changed: &[u32]) -> Result<()> {
-        let Kind::List(list) = &self.kind else { return Ok(()) };
+    async fn rebuild_lists(&mut self, groups: &Groups, changed: &[u32]) -> Result<()> {
+        let OrderedKind::List(list) = &self.kind else { return Ok(()) };
         self.bags.load(groups, changed, usize::MAX).await?;
         let (mut rows, mut counts, mut lists) = (Vec::new(), Vec::new(), Vec::new());
         for group in changed {
@@ -152,10 +155,12 @@ impl Accumulator for Ordered {
     fn update(&mut self, feed: Feed<'_>) -> Result<()> {
         let bags = &mut self.bags;
         match &mut self.kind {
-            Kind::Extreme(codec) => codec.encode(&feed.without_nulls(), |value, group, weight| {
-                bags.add(group as u32, value, weight);
-            }),
-            Kind::List(list) => {
+            OrderedKind::Extreme(codec) => {
+                codec.encode(&feed.without_nulls(), |value, group, weight| {
+                    bags.add(group as u32, value, weight);
+                })
+            }
+            OrderedKind::List(list) => {
                 let mut rows = list.rows.encode(feed.arguments, feed.groups.len())?;
                 feed.for_each(|row, group, weight| {
                     bags.add(group as u32, rows.entry(row, &[]), weight)
@@ -175,8 +180,8 @@ impl Accumulator for Ordered {
         set(&mut self.results[group as usize], result, &mut self.result_bytes);
         match self.kind {
             _ if result.is_empty() => {}
-            Kind::Extreme(_) => self.bags.stored_from(group, result),
-            Kind::List(_) => self.bags.stored_from(group, &[]),
+            OrderedKind::Extreme(_) => self.bags.stored_from(group, result),
+            OrderedKind::List(_) => self.bags.stored_from(group, &[]),
         }
         Ok(())
     }
@@ -184,8 +189,8 @@ impl Accumulator for Ordered {
     fn finish(&self, groups: &[u32], failures: &mut Failures) -> Result<ArrayRef> {
         let results = groups.iter().map(|group| &self.results[*group as usize][..]);
         let list = match &self.kind {
-            Kind::Extreme(codec) => return codec.decode(results),
-            Kind::List(list) => list,
+            OrderedKind::Extreme(codec) => return codec.decode(results),
+            OrderedKind::List(list) => list,
         };
         let results = results.enumerate().map(|(index, result)| {
             if result != SEVERAL {

@@ -49,13 +49,13 @@ impl RawRows {
             let argument_types = argument_types(call)?;
             let filter = call.filter.iter_mut().map(|column| (column, Type::Bool));
             for (column, of) in call.arguments.iter_mut().zip(argument_types).chain(filter) {
-                let place =
+                let index =
                     columns.iter().position(|known| *known == *column).unwrap_or_else(|| {
                         columns.push(*column);
                         types.push(of);
                         columns.len() - 1
                     });
-                *column = place as u32;
+                *column = index as u32;
             }
         }
         Ok(Self { columns, codec: RowCodec::new(&types), types, calls })

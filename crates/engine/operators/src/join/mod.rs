@@ -19,8 +19,8 @@ use noetl_state::{StateTable, WriteBatch};
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
 
 use self::{
-    output::{Alone, Shape},
-    side::Side,
+    output::{JoinLayout, UnpairedRows},
+    side::JoinSide,
 };
 use crate::{
     batching::{rows_per_batch, widest_row},
@@ -34,22 +34,22 @@ const RIGHT: usize = 1;
 pub(crate) struct Join {
     key_columns: [Vec<u32>; 2],
     nulls_equal: Vec<bool>,
-    shape: Shape,
+    layout: JoinLayout,
     keys: Groups,
-    sides: [Side; 2],
+    sides: [JoinSide; 2],
     totals: StateTable,
     dirty_keys: Dirty,
 }
 
 /// Rows of a change, each beside a stored row of the other side that has its key.
 #[derive(Default)]
-struct Pairs {
+struct CandidatePairs {
     rows: Vec<u32>,
     entries: Vec<u32>,
 }
 
 /// One change on its way through the join.
-struct Probe {
+struct ProbeBatch {
     side: usize,
     /// With the columns that its side stores.
     change: Change,
@@ -63,14 +63,14 @@ struct Probe {
 impl Join {
     pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Join) -> Result<Self> {
         let types = [input_types(context, LEFT)?, input_types(context, RIGHT)?];
-        let shape = Shape::new(context, plan, &types)?;
+        let layout = JoinLayout::new(context, plan, &types)?;
         let totals = context.table(2);
         Ok(Self {
             key_columns: [plan.left_keys.clone(), plan.right_keys.clone()],
             nulls_equal: plan.nulls_equal.clone(),
             keys: Groups::partitions(context, &types[LEFT], &plan.left_keys, None, &totals),
-            sides: [LEFT, RIGHT].map(|side| Side::new(context, plan, &shape, side)),
-            shape,
+            sides: [LEFT, RIGHT].map(|side| JoinSide::new(context, plan, &layout, side)),
+            layout,
             totals,
             dirty_keys: Dirty::default(),
         })
@@ -83,10 +83,10 @@ impl Join {
             keys.iter().enumerate().filter(|(key, _)| self.nulls_equal.get(*key) != Some(&true));
         let valid = strict.fold(None, |all, (_, key)| NullBuffer::union(all.as_ref(), key.nulls()));
         let Some(valid) = valid.filter(|valid| valid.null_count() > 0) else { return Ok(change) };
-        if self.shape.shows_alone(side, false) {
-            let stored = change.with_columns(change.pick(&self.shape.stored[side]));
+        if self.layout.emits_unpaired(side, false) {
+            let stored = change.with_columns(change.pick(&self.layout.stored[side]));
             let unmatched = stored.filter(&BooleanArray::from(!valid.inner()))?;
-            out.emit(self.shape.alone(side, &unmatched, false)).await?;
+            out.emit(self.layout.unpaired(side, &unmatched, false)).await?;
         }
         change.filter(&BooleanArray::from(valid.into_inner()))
     }
@@ -104,12 +104,16 @@ impl Join {
     }
 
     /// Goes through the pairs of equal keys, a batch at a time.
-    async fn pair_up(&mut self, probe: &mut Probe, out: &mut dyn Output) -> Result<()> {
+    async fn probe_other_side(
+        &mut self,
+        probe: &mut ProbeBatch,
+        out: &mut dyn Output,
+    ) -> Result<()> {
         let other = 1 - probe.side;
         self.sides[other].load(&self.keys, &probe.keys).await?;
         let batch_rows =
             rows_per_batch(widest_row(&probe.change.columns) + self.sides[other].widest);
-        let mut pairs = Pairs::default();
+        let mut pairs = CandidatePairs::default();
         for row in 0..probe.change.rows {
             let mut next = self.sides[other].first(probe.keys[row]);
             while let Some(entry) = next {
@@ -125,14 +129,14 @@ impl Join {
     }
 
     /// Counts the pairs that meet the condition, and returns their output.
-    fn matches(&mut self, probe: &mut Probe, pairs: Pairs) -> Result<Change> {
+    fn matches(&mut self, probe: &mut ProbeBatch, pairs: CandidatePairs) -> Result<Change> {
         if pairs.rows.is_empty() {
             return Ok(Change::inserts(Vec::new(), 0));
         }
         let other = &mut self.sides[1 - probe.side];
         let stored = other.rows(&pairs.entries)?;
-        let (output, passed) = self.shape.pairs(probe.side, &probe.change, &pairs.rows, stored)?;
-        if let Some(passed) = passed.filter(|_| self.shape.counts_matches()) {
+        let (output, passed) = self.layout.pairs(probe.side, &probe.change, &pairs.rows, stored)?;
+        if let Some(passed) = passed.filter(|_| self.layout.counts_matches()) {
             for pair in passed.set_indices() {
                 let (row, entry) = (pairs.rows[pair] as usize, pairs.entries[pair]);
                 probe.degrees[row] += other.count(entry);
@@ -143,20 +147,20 @@ impl Join {
     }
 
     /// Emits the change's own rows that show without a partner.
-    async fn emit_alone(&self, probe: &Probe, out: &mut dyn Output) -> Result<()> {
-        let mut alone = Alone::new(&self.shape, probe.side);
+    async fn emit_unpaired(&self, probe: &ProbeBatch, out: &mut dyn Output) -> Result<()> {
+        let mut unpaired = UnpairedRows::new(&self.layout, probe.side);
         for (row, degree) in probe.degrees.iter().enumerate() {
-            alone.push(row as u32, *degree != 0, probe.change.weight(row));
+            unpaired.push(row as u32, *degree != 0, probe.change.weight(row));
         }
         let rows = |rows: &[u32]| Ok(probe.change.take(&rows.to_vec().into())?.columns);
-        alone.emit(&rows, BATCH_ROWS, out).await
+        unpaired.emit(&rows, BATCH_ROWS, out).await
     }
 
     /// Emits the other side's rows that have gained their first match or lost their last.
-    async fn emit_flipped(&mut self, probe: &Probe, out: &mut dyn Output) -> Result<()> {
+    async fn emit_flipped(&mut self, probe: &ProbeBatch, out: &mut dyn Output) -> Result<()> {
         let other = 1 - probe.side;
         let mut flipped = Vec::new();
-        if self.shape.has_condition() {
+        if self.layout.has_condition() {
             let mut touched = probe.touched.clone();
             touched.sort_by_key(|(entry, _)| *entry);
             touched.dedup_by_key(|(entry, _)| *entry);
@@ -177,13 +181,13 @@ impl Join {
                 }
             }
         }
-        let mut alone = Alone::new(&self.shape, other);
+        let mut unpaired = UnpairedRows::new(&self.layout, other);
         for (entry, matched) in flipped {
-            alone.push(entry, !matched, -self.sides[other].count(entry));
-            alone.push(entry, matched, self.sides[other].count(entry));
+            unpaired.push(entry, !matched, -self.sides[other].count(entry));
+            unpaired.push(entry, matched, self.sides[other].count(entry));
         }
         let other = &self.sides[other];
-        alone
+        unpaired
             .emit(&|entries| Ok(other.rows(entries)?.columns), rows_per_batch(other.widest), out)
             .await
     }
@@ -193,7 +197,7 @@ impl Join {
         let expired = self.sides[side].sweep(&mut self.keys, epoch).await?;
         self.add_keys(before..self.keys.len() as u32).await?;
         for (key, count, row) in expired {
-            self.sides[side].forget(key, count, &row);
+            self.sides[side].remove_expired(key, count, &row);
             self.dirty_keys.mark(key);
         }
         Ok(())
@@ -227,25 +231,25 @@ impl Operator for Join {
         let new =
             self.keys.assign(&change.pick(&self.key_columns[side]), change.rows, &mut keys)?;
         self.add_keys(new).await?;
-        let change = change.with_columns(change.pick(&self.shape.stored[side]));
-        let degrees = match self.shape.counts_matches() {
+        let change = change.with_columns(change.pick(&self.layout.stored[side]));
+        let degrees = match self.layout.counts_matches() {
             false => Vec::new(),
-            true if self.shape.has_condition() => vec![0; change.rows],
+            true if self.layout.has_condition() => vec![0; change.rows],
             true => keys.iter().map(|key| self.sides[other].total(*key)).collect(),
         };
-        let mut probe = Probe { side, change, keys, degrees, touched: Vec::new() };
+        let mut probe = ProbeBatch { side, change, keys, degrees, touched: Vec::new() };
 
-        if self.shape.emits_pairs() || self.shape.has_condition() {
-            self.pair_up(&mut probe, out).await?;
+        if self.layout.emits_pairs() || self.layout.has_condition() {
+            self.probe_other_side(&mut probe, out).await?;
         }
         self.sides[side].insert(&probe.change, &probe.keys, &probe.degrees)?;
         for key in &probe.keys {
             self.dirty_keys.mark(*key);
         }
-        if self.shape.is_outer(side) {
-            self.emit_alone(&probe, out).await?;
+        if self.layout.is_outer(side) {
+            self.emit_unpaired(&probe, out).await?;
         }
-        if self.shape.is_outer(other) {
+        if self.layout.is_outer(other) {
             self.emit_flipped(&probe, out).await?;
         }
         Ok(())
@@ -272,12 +276,12 @@ impl Operator for Join {
         for side in sides.iter_mut().filter(|side| side.wants_compaction()) {
             side.compact(&(0..self.keys.len() as u32).collect::<Vec<_>>());
         }
-        sides.iter_mut().filter(|side| side.is_rarely_read()).for_each(Side::evict_rows);
+        sides.iter_mut().filter(|side| side.is_rarely_read()).for_each(JoinSide::evict_rows);
         Ok(())
     }
 
     fn memory_bytes(&self) -> usize {
-        self.keys.memory_bytes() + self.sides.iter().map(Side::memory_bytes).sum::<usize>()
+        self.keys.memory_bytes() + self.sides.iter().map(JoinSide::memory_bytes).sum::<usize>()
     }
 
     /// A side that takes most of the memory goes alone: it is the one that is rarely probed, and

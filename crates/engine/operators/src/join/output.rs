@@ -15,23 +15,23 @@ use super::{LEFT, RIGHT};
 use crate::{expression::Expression, pick, stateless::multiply};
 
 #[derive(Clone, Copy)]
-enum Source {
+enum OutputColumn {
     /// A side, and a place among its stored columns.
     Column(usize, usize),
     Mark,
 }
 
-pub(super) struct Shape {
+pub(super) struct JoinLayout {
     kind: Kind,
     /// The input columns that the output, the condition or expiry need.
     pub(super) stored: [Vec<u32>; 2],
     pub(super) stored_types: [Vec<Type>; 2],
-    output: Vec<Source>,
+    output: Vec<OutputColumn>,
     /// Over the stored columns of the left, then of the right.
     condition: Option<Expression>,
 }
 
-impl Shape {
+impl JoinLayout {
     pub(super) fn new(
         context: &OperatorContext,
         plan: &noetl_proto::Join,
@@ -51,15 +51,15 @@ impl Shape {
         used.sort_unstable();
         used.dedup();
 
-        let place = |column: u32| used.partition_point(|used| *used < column);
+        let position = |column: u32| used.partition_point(|used| *used < column);
         if let Some(condition) = &mut condition {
-            visit_columns(condition, &mut |column| *column = place(*column) as u32);
+            visit_columns(condition, &mut |column| *column = position(*column) as u32);
         }
-        let (left, right) = used.split_at(place(left_width));
+        let (left, right) = used.split_at(position(left_width));
         let source = |column: &u32| match *column {
-            column if is_mark(column) => Source::Mark,
-            column if column < left_width => Source::Column(LEFT, place(column)),
-            column => Source::Column(RIGHT, place(column) - left.len()),
+            column if is_mark(column) => OutputColumn::Mark,
+            column if column < left_width => OutputColumn::Column(LEFT, position(column)),
+            column => OutputColumn::Column(RIGHT, position(column) - left.len()),
         };
         let stored = [left.to_vec(), right.iter().map(|column| column - left_width).collect()];
         Ok(Self {
@@ -87,7 +87,7 @@ impl Shape {
 
     /// Whether a row of this side shows by itself, when it has a match or when it has none.
     #[inline]
-    pub(super) fn shows_alone(&self, side: usize, matched: bool) -> bool {
+    pub(super) fn emits_unpaired(&self, side: usize, matched: bool) -> bool {
         match self.kind {
             Kind::Inner => false,
             Kind::Left | Kind::Anti => side == LEFT && !matched,
@@ -99,17 +99,17 @@ impl Shape {
     }
 
     pub(super) fn is_outer(&self, side: usize) -> bool {
-        self.shows_alone(side, false) || self.shows_alone(side, true)
+        self.emits_unpaired(side, false) || self.emits_unpaired(side, true)
     }
 
     /// The output for stored rows of one side, without partners.
-    pub(super) fn alone(&self, side: usize, rows: &Change, matched: bool) -> Change {
-        let column = |source: &Source| match *source {
-            Source::Column(of, place) if of == side => rows.columns[place].clone(),
-            Source::Column(of, place) => {
-                new_null_array(&self.stored_types[of][place].arrow(), rows.rows)
+    pub(super) fn unpaired(&self, side: usize, rows: &Change, matched: bool) -> Change {
+        let column = |source: &OutputColumn| match *source {
+            OutputColumn::Column(of, position) if of == side => rows.columns[position].clone(),
+            OutputColumn::Column(of, position) => {
+                new_null_array(&self.stored_types[of][position].arrow(), rows.rows)
             }
-            Source::Mark => Arc::new(BooleanArray::from(vec![matched; rows.rows])),
+            OutputColumn::Mark => Arc::new(BooleanArray::from(vec![matched; rows.rows])),
         };
         rows.with_columns(self.output.iter().map(column).collect())
     }
@@ -149,10 +149,10 @@ impl Shape {
             return Ok((Change::inserts(Vec::new(), 0), passed));
         }
         let columns = self.output.iter().filter_map(|source| match *source {
-            Source::Column(of, place) => {
-                Some(pairs.columns[of * self.stored[LEFT].len() + place].clone())
+            OutputColumn::Column(of, position) => {
+                Some(pairs.columns[of * self.stored[LEFT].len() + position].clone())
             }
-            Source::Mark => None,
+            OutputColumn::Mark => None,
         });
         let output = pairs.with_columns(columns.collect());
         Ok(match passed {
@@ -173,21 +173,21 @@ fn visit_columns(expr: &mut Expr, visit: &mut dyn FnMut(&mut u32)) {
 }
 
 /// Gathers rows of one side that may show without a partner.
-pub(super) struct Alone<'a> {
-    shape: &'a Shape,
+pub(super) struct UnpairedRows<'a> {
+    layout: &'a JoinLayout,
     side: usize,
     /// Rows and their weights: the unmatched, then the matched.
     lists: [(Vec<u32>, Vec<i64>); 2],
 }
 
-impl<'a> Alone<'a> {
-    pub(super) fn new(shape: &'a Shape, side: usize) -> Self {
-        Self { shape, side, lists: Default::default() }
+impl<'a> UnpairedRows<'a> {
+    pub(super) fn new(layout: &'a JoinLayout, side: usize) -> Self {
+        Self { layout, side, lists: Default::default() }
     }
 
     #[inline]
     pub(super) fn push(&mut self, row: u32, matched: bool, weight: i64) {
-        if self.shape.shows_alone(self.side, matched) {
+        if self.layout.emits_unpaired(self.side, matched) {
             let (rows, weights) = &mut self.lists[usize::from(matched)];
             rows.push(row);
             weights.push(weight);
@@ -203,7 +203,7 @@ impl<'a> Alone<'a> {
         for (matched, (rows, weights)) in [false, true].into_iter().zip(&self.lists) {
             for (rows, weights) in rows.chunks(batch_rows).zip(weights.chunks(batch_rows)) {
                 let rows = Change::weighted(columns(rows)?, weights.to_vec());
-                out.emit(self.shape.alone(self.side, &rows, matched)).await?;
+                out.emit(self.layout.unpaired(self.side, &rows, matched)).await?;
             }
         }
         Ok(())

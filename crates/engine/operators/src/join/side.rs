@@ -5,7 +5,7 @@ use noetl_core::Result;
 use noetl_state::{StateTable, prefetch};
 use noetl_stream::{Change, OperatorContext};
 
-use super::{LEFT, output::Shape};
+use super::{LEFT, output::JoinLayout};
 use crate::{
     ordinal::{is_timestamp, times},
     state::{
@@ -20,7 +20,7 @@ const ROWS_PER_PROBE: usize = 256;
 
 /// A key's rows.
 #[derive(Clone, Copy)]
-pub(super) struct List {
+pub(super) struct RowList {
     /// The sum of their counts, in memory or not.
     pub(super) total: i64,
     head: u32,
@@ -31,7 +31,7 @@ pub(super) struct List {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Entry {
+pub(super) struct RowEntry {
     pub(super) count: i64,
     next: u32,
     /// A list drops an entry of no copies when it next passes it.
@@ -40,7 +40,7 @@ pub(super) struct Entry {
     pub(super) stored: Option<bool>,
 }
 
-enum Contents {
+enum RowBytes {
     /// Equal rows share an entry, which a retraction can find. The scope is the key.
     Unique(KeyTable),
     /// Each row has its own entry, beside its key, and never changes.
@@ -48,16 +48,16 @@ enum Contents {
 }
 
 /// The rows in memory, by entry.
-pub(super) struct Entries {
-    contents: Contents,
-    pub(super) entries: Vec<Entry>,
+pub(super) struct RowStore {
+    bytes: RowBytes,
+    pub(super) entries: Vec<RowEntry>,
     /// How many rows of the other side meet the condition with each. Empty unless needed.
     pub(super) degrees: Vec<i64>,
     /// Empty unless rows expire.
     pub(super) times: Vec<i64>,
 }
 
-pub(super) struct Side {
+pub(super) struct JoinSide {
     pub(super) number: u8,
     pub(super) table: StateTable,
     pub(super) time_index: StateTable,
@@ -65,8 +65,8 @@ pub(super) struct Side {
     pub(super) expiry: Option<(Expiry, usize)>,
     codec: RowCodec,
     has_degrees: bool,
-    pub(super) lists: Vec<List>,
-    pub(super) rows: Entries,
+    pub(super) lists: Vec<RowList>,
+    pub(super) rows: RowStore,
     /// The unique rows that have changed.
     pub(super) dirty: Dirty,
     /// The appended rows before this entry are stored. A list starts with those that are not.
@@ -78,39 +78,39 @@ pub(super) struct Side {
     pub(super) widest: usize,
 }
 
-impl Entries {
+impl RowStore {
     fn new(appended: bool) -> Self {
-        let contents = match appended {
-            true => Contents::Appended(Arena::default(), Vec::new()),
-            false => Contents::Unique(KeyTable::default()),
+        let bytes = match appended {
+            true => RowBytes::Appended(Arena::default(), Vec::new()),
+            false => RowBytes::Unique(KeyTable::default()),
         };
-        Self { contents, entries: Vec::new(), degrees: Vec::new(), times: Vec::new() }
+        Self { bytes, entries: Vec::new(), degrees: Vec::new(), times: Vec::new() }
     }
 
     pub(super) fn are_appended(&self) -> bool {
-        matches!(self.contents, Contents::Appended(..))
+        matches!(self.bytes, RowBytes::Appended(..))
     }
 
     #[inline]
     pub(super) fn bytes(&self, entry: u32) -> &[u8] {
-        match &self.contents {
-            Contents::Unique(rows) => rows.key(entry),
-            Contents::Appended(arena, spans) => arena.get(spans[entry as usize].0),
+        match &self.bytes {
+            RowBytes::Unique(rows) => rows.key(entry),
+            RowBytes::Appended(arena, spans) => arena.get(spans[entry as usize].0),
         }
     }
 
     #[inline]
     pub(super) fn key(&self, entry: u32) -> u32 {
-        match &self.contents {
-            Contents::Unique(rows) => rows.scope(entry),
-            Contents::Appended(_, spans) => spans[entry as usize].1,
+        match &self.bytes {
+            RowBytes::Unique(rows) => rows.scope(entry),
+            RowBytes::Appended(_, spans) => spans[entry as usize].1,
         }
     }
 
     /// Asks the processor for where a far appended row is, and for the bytes of a near one.
     #[inline]
     pub(super) fn prefetch(&self, far: Option<u32>, near: Option<u32>) {
-        let Contents::Appended(arena, spans) = &self.contents else { return };
+        let RowBytes::Appended(arena, spans) = &self.bytes else { return };
         if let Some(far) = far {
             prefetch(&spans[far as usize]);
         }
@@ -124,23 +124,23 @@ impl Entries {
     }
 }
 
-impl Side {
+impl JoinSide {
     pub(super) fn new(
         context: &OperatorContext,
         plan: &noetl_proto::Join,
-        shape: &Shape,
+        layout: &JoinLayout,
         side: usize,
     ) -> Self {
         let (append_only, expire) = match side {
             LEFT => (plan.left_append_only, &plan.left_expire),
             _ => (plan.right_append_only, &plan.right_expire),
         };
-        let types = &shape.stored_types[side];
+        let types = &layout.stored_types[side];
         let expiry = expire.as_ref().and_then(|bound| {
-            let place = shape.stored[side].iter().position(|column| *column == bound.column)?;
-            is_timestamp(&types[place]).then(|| (Expiry::new(context, bound), place))
+            let position = layout.stored[side].iter().position(|column| *column == bound.column)?;
+            is_timestamp(&types[position]).then(|| (Expiry::new(context, bound), position))
         });
-        let has_degrees = shape.has_condition() && shape.is_outer(side);
+        let has_degrees = layout.has_condition() && layout.is_outer(side);
         Self {
             number: side as u8,
             table: context.table(side as u8),
@@ -149,7 +149,7 @@ impl Side {
             codec: RowCodec::new(types),
             has_degrees,
             lists: Vec::new(),
-            rows: Entries::new(append_only && !has_degrees && !types.is_empty()),
+            rows: RowStore::new(append_only && !has_degrees && !types.is_empty()),
             dirty: Dirty::default(),
             first_new: 0,
             garbage: 0,
@@ -159,13 +159,13 @@ impl Side {
     }
 
     pub(super) fn resize(&mut self, keys: usize) {
-        self.lists.resize(keys, List { total: 0, head: END, loaded: true, stored: false });
+        self.lists.resize(keys, RowList { total: 0, head: END, loaded: true, stored: false });
     }
 
     /// For a key that is new in memory.
     pub(super) fn set_stored(&mut self, key: u32, total: i64) {
         self.lists[key as usize] =
-            List { total, head: END, loaded: total == 0, stored: total != 0 };
+            RowList { total, head: END, loaded: total == 0, stored: total != 0 };
     }
 
     /// Notes that the key's total is being stored, and returns whether it had rows before.
@@ -181,7 +181,7 @@ impl Side {
 
     /// Takes off what expired in storage. Appended rows linger in memory until a compaction, but a
     /// unique row goes at once, since an equal row may yet arrive.
-    pub(super) fn forget(&mut self, key: u32, count: i64, row: &[u8]) {
+    pub(super) fn remove_expired(&mut self, key: u32, count: i64, row: &[u8]) {
         self.lists[key as usize].total -= count;
         self.garbage += count as usize;
         if !self.rows.are_appended() {
@@ -252,13 +252,13 @@ impl Side {
     }
 
     pub(super) fn insert(&mut self, change: &Change, keys: &[u32], degrees: &[i64]) -> Result<()> {
-        let times = self.expiry.as_ref().map(|(_, place)| times(&change.columns[*place]));
+        let times = self.expiry.as_ref().map(|(_, position)| times(&change.columns[*position]));
         let mut encoded = Rows::default();
         self.codec.encode(&change.columns, change.rows, &mut encoded)?;
         let mut ids = Vec::new();
-        match &mut self.rows.contents {
-            Contents::Unique(rows) => rows.intern_all(&encoded, Some(keys), &mut ids),
-            Contents::Appended(arena, spans) => {
+        match &mut self.rows.bytes {
+            RowBytes::Unique(rows) => rows.intern_all(&encoded, Some(keys), &mut ids),
+            RowBytes::Appended(arena, spans) => {
                 ids.extend(spans.len() as u32..(spans.len() + change.rows) as u32);
                 spans.extend(encoded.iter().zip(keys).map(|(row, key)| (arena.push(row), *key)));
             }
@@ -297,9 +297,9 @@ impl Side {
 
     /// Brings a stored row into memory, unless it is there.
     pub(super) fn restore(&mut self, key: u32, row: &[u8], [count, degree, time]: [i64; 3]) -> u32 {
-        let entry = match &mut self.rows.contents {
-            Contents::Unique(rows) => rows.intern(row, key),
-            Contents::Appended(arena, spans) => {
+        let entry = match &mut self.rows.bytes {
+            RowBytes::Unique(rows) => rows.intern(row, key),
+            RowBytes::Appended(arena, spans) => {
                 spans.push((arena.push(row), key));
                 spans.len() as u32 - 1
             }
@@ -350,7 +350,7 @@ impl Side {
 
     #[inline]
     fn push_entry(&mut self, stored: Option<bool>, time: i64) {
-        self.rows.entries.push(Entry { count: 0, next: END, linked: false, stored });
+        self.rows.entries.push(RowEntry { count: 0, next: END, linked: false, stored });
         if self.has_degrees {
             self.rows.degrees.push(0);
         }
@@ -373,7 +373,7 @@ impl Side {
         let old = self.take_rows();
         let new_keys = renumbering(kept, self.lists.len());
         self.lists =
-            kept.iter().map(|key| List { head: END, ..self.lists[*key as usize] }).collect();
+            kept.iter().map(|key| RowList { head: END, ..self.lists[*key as usize] }).collect();
         for (at, entry) in
             (0..).zip(&old.entries).filter(|(_, entry)| entry.linked && entry.count != 0)
         {
@@ -398,19 +398,19 @@ impl Side {
         (0..self.lists.len() as u32).for_each(|key| self.set_stored(key, self.total(key)));
     }
 
-    fn take_rows(&mut self) -> Entries {
+    fn take_rows(&mut self) -> RowStore {
         (self.dirty, self.first_new, self.garbage, self.widest) = (Dirty::default(), 0, 0, 0);
-        let empty = Entries::new(self.rows.are_appended());
+        let empty = RowStore::new(self.rows.are_appended());
         std::mem::replace(&mut self.rows, empty)
     }
 
     pub(super) fn row_bytes(&self) -> usize {
-        let Entries { contents, entries, degrees, times } = &self.rows;
-        let contents = match contents {
-            Contents::Unique(rows) => rows.memory_bytes(),
-            Contents::Appended(arena, spans) => arena.memory_bytes() + vec_bytes(spans),
+        let RowStore { bytes, entries, degrees, times } = &self.rows;
+        let bytes = match bytes {
+            RowBytes::Unique(rows) => rows.memory_bytes(),
+            RowBytes::Appended(arena, spans) => arena.memory_bytes() + vec_bytes(spans),
         };
-        contents + vec_bytes(entries) + vec_bytes(degrees) + vec_bytes(times)
+        bytes + vec_bytes(entries) + vec_bytes(degrees) + vec_bytes(times)
     }
 
     pub(super) fn memory_bytes(&self) -> usize {

@@ -10,7 +10,7 @@ use noetl_proto::Barrier;
 use noetl_state::{Cursor, WriteBatch};
 use noetl_stream::Frontier;
 
-use super::side::Side;
+use super::side::JoinSide;
 use crate::state::{
     CONCURRENT_SCANS, Groups, LOOK_AHEAD, Reader, SCAN_ENTRIES, put_bytes, put_int,
 };
@@ -22,17 +22,17 @@ const SCAN_PACKS: usize = 64;
 const STORED_KEYS: usize = if cfg!(test) { 3 } else { 512 };
 
 #[derive(Default)]
-struct Writes {
+struct SideWrites {
     rows: WriteBatch,
     index: WriteBatch,
     key: Vec<u8>,
     /// How much of `key` is the join key.
     prefix: usize,
     /// The key as it is listed under its time.
-    listed: Vec<u8>,
+    index_key: Vec<u8>,
 }
 
-impl Writes {
+impl SideWrites {
     fn start(&mut self, keys: &Groups, key: u32) {
         keys.storage_key(key, &mut self.key);
         self.prefix = self.key.len();
@@ -44,14 +44,14 @@ impl Writes {
             return;
         }
         let (vnode, rest) = self.key.split_at(VNODE_BYTES);
-        self.listed.clear();
+        self.index_key.clear();
         for part in [vnode, &time_prefix(side, time), rest] {
-            self.listed.extend_from_slice(part);
+            self.index_key.extend_from_slice(part);
         }
         if count == 0 {
-            return self.index.delete(&self.listed);
+            return self.index.delete(&self.index_key);
         }
-        self.index.put_with(&self.listed, |out| {
+        self.index.put_with(&self.index_key, |out| {
             [count, self.prefix as i64].into_iter().for_each(|n| put_int(out, n))
         });
     }
@@ -63,7 +63,7 @@ fn time_prefix(side: u8, time: i64) -> [u8; 9] {
     prefix
 }
 
-impl Side {
+impl JoinSide {
     /// Brings all the rows of these keys into memory.
     pub(super) async fn load(&mut self, keys: &Groups, wanted: &[u32]) -> Result<()> {
         let mut cold = Vec::new();
@@ -119,7 +119,7 @@ impl Side {
         if let Some((expiry, _)) = &mut self.expiry {
             expiry.advance(barrier, frontier);
         }
-        let mut writes = Writes::default();
+        let mut writes = SideWrites::default();
         if self.rows.are_appended() {
             let new_keys = self.keys_with_new_rows();
             for new_keys in new_keys.chunks(STORED_KEYS) {
@@ -192,7 +192,7 @@ impl Side {
         self.dirty.take()
     }
 
-    fn store_unique(&mut self, key: u32, entry: u32, writes: &mut Writes) {
+    fn store_unique(&mut self, key: u32, entry: u32, writes: &mut SideWrites) {
         let time = self.rows.time(entry);
         let was_stored = self.rows.entries[entry as usize].stored == Some(true);
         if !was_stored && self.is_closed(time) {
@@ -237,7 +237,7 @@ impl Side {
         keys: &Groups,
         entries: &[(u32, u32)],
         epoch: Epoch,
-        writes: &mut Writes,
+        writes: &mut SideWrites,
     ) {
         let (mut pack, mut part, mut latest, mut total) = (Vec::new(), 0, i64::MIN, 0);
         for (step, &(key, entry)) in entries.iter().enumerate() {
@@ -271,8 +271,8 @@ impl Side {
         let Some((expiry, _)) = &self.expiry else { return Ok(expired) };
         let Some(closing) = expiry.closing() else { return Ok(expired) };
         let [from, below] = closing.map(|time| time_prefix(self.number, time));
-        let delete = |listed: &[u8], value: &[u8]| {
-            let key = [&listed[..VNODE_BYTES], &listed[VNODE_BYTES + from.len()..]].concat();
+        let delete = |index_key: &[u8], value: &[u8]| {
+            let key = [&index_key[..VNODE_BYTES], &index_key[VNODE_BYTES + from.len()..]].concat();
             let mut value = Reader::new(value);
             let count = value.int()?;
             let (join_key, rest) = key.split_at(value.int()? as usize);

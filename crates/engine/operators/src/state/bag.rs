@@ -2,21 +2,21 @@
 
 use std::{collections::VecDeque, ops::Range};
 
-use super::{Run, vec_bytes};
+use super::{DeltaSlice, vec_bytes};
 
 const PAGE_ENTRIES: usize = if cfg!(test) { 4 } else { 128 };
 /// Past this many pages split or emptied at once, one pass over all pages is cheaper than shifts.
 const SHIFTED_PAGES: usize = 8;
 
 #[derive(Default)]
-struct Page {
+struct BagPage {
     bytes: Vec<u8>,
     /// Each entry's end in `bytes`, and its count.
     entries: Vec<(usize, i64)>,
     total: i64,
 }
 
-impl Page {
+impl BagPage {
     #[inline]
     fn start(&self, index: usize) -> usize {
         index.checked_sub(1).map_or(0, |before| self.entries[before].0)
@@ -56,7 +56,7 @@ impl Page {
         self.total += copied.iter().map(|entry| entry.1).sum::<i64>();
     }
 
-    fn merged(&self, deltas: Run<'_>, counted: &mut impl FnMut(&[u8], i64)) -> Self {
+    fn merged(&self, deltas: DeltaSlice<'_>, on_count: &mut impl FnMut(&[u8], i64)) -> Self {
         let mut page = Self {
             bytes: Vec::with_capacity(self.bytes.len() + deltas.key_bytes()),
             entries: Vec::with_capacity(self.entries.len() + deltas.len()),
@@ -71,7 +71,7 @@ impl Page {
                 count += self.entries[at].1;
                 next += 1;
             }
-            counted(key, count);
+            on_count(key, count);
             if count != 0 {
                 page.push(key, count);
             }
@@ -110,7 +110,7 @@ pub(crate) struct Position {
 #[derive(Default)]
 pub(crate) struct Bag {
     /// None is empty.
-    pages: VecDeque<Page>,
+    pages: VecDeque<BagPage>,
     /// The entries from here on are only in storage. Absent if all are in memory.
     horizon: Option<Box<[u8]>>,
     total: i64,
@@ -119,7 +119,7 @@ pub(crate) struct Bag {
 
 impl Bag {
     /// A bag with nothing below `horizon`, and the rest unknown.
-    pub(crate) fn unknown_from(horizon: &[u8]) -> Self {
+    pub(crate) fn loaded_below(horizon: &[u8]) -> Self {
         Self { horizon: Some(horizon.into()), ..Self::default() }
     }
 
@@ -127,7 +127,7 @@ impl Bag {
         self.horizon.as_deref()
     }
 
-    pub(crate) fn knows(&self, key: &[u8]) -> bool {
+    pub(crate) fn is_loaded(&self, key: &[u8]) -> bool {
         self.horizon().is_none_or(|horizon| key < horizon)
     }
 
@@ -141,7 +141,7 @@ impl Bag {
     }
 
     pub(crate) fn last(&self) -> Option<&[u8]> {
-        self.pages.back().map(Page::last)
+        self.pages.back().map(BagPage::last)
     }
 
     pub(crate) fn end(&self) -> Position {
@@ -198,8 +198,8 @@ impl Bag {
     /// Adds the next stored entry.
     pub(super) fn push(&mut self, key: &[u8], count: i64) {
         if self.pages.back().is_none_or(|page| page.entries.len() >= PAGE_ENTRIES) {
-            self.pages.push_back(Page::default());
-            self.memory_bytes += size_of::<Page>();
+            self.pages.push_back(BagPage::default());
+            self.memory_bytes += size_of::<BagPage>();
         }
         let last = self.pages.len() - 1;
         let page = &mut self.pages[last];
@@ -213,39 +213,43 @@ impl Bag {
         self.horizon = horizon;
     }
 
-    /// Applies deltas that are all below the horizon, and tells `counted` each key's new count.
-    pub(super) fn apply(&mut self, mut deltas: Run<'_>, mut counted: impl FnMut(&[u8], i64)) {
+    /// Applies deltas that are all below the horizon, and tells `on_count` each key's new count.
+    pub(super) fn apply(
+        &mut self,
+        mut deltas: DeltaSlice<'_>,
+        mut on_count: impl FnMut(&[u8], i64),
+    ) {
         if self.pages.is_empty() {
-            let pages = Page::default().merged(deltas, &mut counted).split();
+            let pages = BagPage::default().merged(deltas, &mut on_count).split();
             self.pages.reserve_exact(pages.size_hint().0);
             self.pages.extend(pages);
             self.total = self.pages.iter().map(|page| page.total).sum();
-            self.memory_bytes = self.pages.iter().map(Page::memory_bytes).sum();
+            self.memory_bytes = self.pages.iter().map(BagPage::memory_bytes).sum();
             return;
         }
-        let mut misfits = Vec::new();
+        let mut replacements = Vec::new();
         while let Some((first, _)) = deltas.first() {
             let last_page = self.pages.len() - 1;
             let index = self.pages.partition_point(|page| page.last() < first).min(last_page);
             let old = &self.pages[index];
             let own = deltas.take_while(|key| index == last_page || key <= old.last());
-            let new = old.merged(own, &mut counted);
+            let new = old.merged(own, &mut on_count);
             self.total += new.total - old.total;
             self.memory_bytes -= old.memory_bytes();
             if (1..=PAGE_ENTRIES).contains(&new.entries.len()) {
                 self.memory_bytes += new.memory_bytes();
                 self.pages[index] = new;
             } else {
-                let parts: Vec<Page> = new.split().collect();
-                self.memory_bytes += parts.iter().map(Page::memory_bytes).sum::<usize>();
-                misfits.push((index, parts));
+                let parts: Vec<BagPage> = new.split().collect();
+                self.memory_bytes += parts.iter().map(BagPage::memory_bytes).sum::<usize>();
+                replacements.push((index, parts));
             }
         }
-        self.replace(misfits);
+        self.replace(replacements);
     }
 
     /// Puts each list of pages in the place of the page at its index. The indices ascend.
-    fn replace(&mut self, replacements: Vec<(usize, Vec<Page>)>) {
+    fn replace(&mut self, replacements: Vec<(usize, Vec<BagPage>)>) {
         if replacements.iter().map(|(_, parts)| parts.len().max(1)).sum::<usize>() <= SHIFTED_PAGES
         {
             for (index, parts) in replacements.into_iter().rev() {

@@ -35,21 +35,22 @@ impl Deltas {
         self.weights.push(weight);
     }
 
-    pub(crate) fn runs(&self) -> impl Iterator<Item = (u32, Run<'_>)> {
-        let run = |range: &Range<usize>| Run { deltas: self, start: range.start, end: range.end };
-        self.groups.iter().map(move |(group, range)| (*group, run(range)))
+    pub(crate) fn by_group(&self) -> impl Iterator<Item = (u32, DeltaSlice<'_>)> {
+        let slice =
+            |range: &Range<usize>| DeltaSlice { deltas: self, start: range.start, end: range.end };
+        self.groups.iter().map(move |(group, range)| (*group, slice(range)))
     }
 }
 
 /// Consecutive deltas of one group.
 #[derive(Clone, Copy)]
-pub(crate) struct Run<'a> {
+pub(crate) struct DeltaSlice<'a> {
     deltas: &'a Deltas,
     start: usize,
     end: usize,
 }
 
-impl<'a> Run<'a> {
+impl<'a> DeltaSlice<'a> {
     pub(crate) fn len(self) -> usize {
         self.end - self.start
     }
@@ -86,17 +87,17 @@ impl<'a> Run<'a> {
 
 const HEAD_BYTES: usize = 12;
 
-struct Pending {
+struct PendingDelta {
     /// The group, then the head of the entry: enough to settle most comparisons.
-    rank: (u64, u64),
+    sort_prefix: (u64, u64),
     /// It has only a length if the head is all of the entry.
     entry: Span,
     weight: i64,
 }
 
-impl Pending {
+impl PendingDelta {
     fn group(&self) -> u32 {
-        (self.rank.0 >> 32) as u32
+        (self.sort_prefix.0 >> 32) as u32
     }
 }
 
@@ -106,7 +107,7 @@ pub(crate) struct Bags {
     tag: Vec<u8>,
     bags: Vec<Bag>,
     bag_bytes: usize,
-    pending: Vec<Pending>,
+    pending: Vec<PendingDelta>,
     pending_entries: Arena,
 }
 
@@ -134,12 +135,12 @@ impl Bags {
     /// Makes room for new groups, which are either known to be empty or wholly unknown.
     pub(crate) fn resize(&mut self, groups: usize, empty: bool) {
         self.bags
-            .resize_with(groups, || if empty { Bag::default() } else { Bag::unknown_from(&[]) });
+            .resize_with(groups, || if empty { Bag::default() } else { Bag::loaded_below(&[]) });
     }
 
     /// Says that a new group has stored entries, and none below `least`.
     pub(crate) fn stored_from(&mut self, group: u32, least: &[u8]) {
-        self.bags[group as usize] = Bag::unknown_from(least);
+        self.bags[group as usize] = Bag::loaded_below(least);
     }
 
     #[inline]
@@ -148,23 +149,29 @@ impl Bags {
             Some(head) if bytes.len() > HEAD_BYTES => (&head[..], self.pending_entries.push(bytes)),
             _ => (bytes, Span { len: bytes.len() as u32, ..Span::default() }),
         };
-        let rank = head.iter().fold(u128::from(group), |rank, byte| rank << 8 | u128::from(*byte));
-        let rank = rank << (8 * (HEAD_BYTES - head.len()));
-        self.pending.push(Pending { rank: ((rank >> 64) as u64, rank as u64), entry, weight });
+        let sort_prefix = head
+            .iter()
+            .fold(u128::from(group), |sort_prefix, byte| sort_prefix << 8 | u128::from(*byte));
+        let sort_prefix = sort_prefix << (8 * (HEAD_BYTES - head.len()));
+        self.pending.push(PendingDelta {
+            sort_prefix: ((sort_prefix >> 64) as u64, sort_prefix as u64),
+            entry,
+            weight,
+        });
     }
 
     pub(crate) fn take_deltas(&mut self) -> Deltas {
         let mut pending = std::mem::take(&mut self.pending);
         let entries = std::mem::take(&mut self.pending_entries);
         pending.sort_unstable_by_key(|change| {
-            u128::from(change.rank.0) << 64 | u128::from(change.rank.1)
+            u128::from(change.sort_prefix.0) << 64 | u128::from(change.sort_prefix.1)
         });
         let mut deltas = Deltas::default();
-        for alike in pending.chunk_by_mut(|a, b| a.rank == b.rank) {
+        for alike in pending.chunk_by_mut(|a, b| a.sort_prefix == b.sort_prefix) {
             let group = alike[0].group();
-            let head = [alike[0].rank.0, alike[0].rank.1].map(u64::to_be_bytes);
+            let head = [alike[0].sort_prefix.0, alike[0].sort_prefix.1].map(u64::to_be_bytes);
             let head = &head.as_flattened()[size_of_val(&group)..];
-            let entry = |change: &Pending| {
+            let entry = |change: &PendingDelta| {
                 head.get(..change.entry.len()).unwrap_or_else(|| entries.get(change.entry))
             };
             alike.sort_unstable_by_key(entry);
@@ -189,14 +196,14 @@ impl Bags {
         let mut writes = WriteBatch::default();
         let (mut unknown_keys, mut unknown_weights) = (Rows::default(), Vec::new());
         let mut key = Vec::new();
-        for (group, mut run) in deltas.runs() {
+        for (group, mut slice) in deltas.by_group() {
             self.prefix(groups, group, &mut key);
             let prefix = key.len();
             let bag = &mut self.bags[group as usize];
             // A closed bag is never read back, unless part of it is still to be loaded.
             let store = !groups.is_closed(group) || bag.horizon().is_some();
             self.bag_bytes -= bag.memory_bytes();
-            bag.apply(run.take_while(|entry| bag.knows(entry)), |entry, count| {
+            bag.apply(slice.take_while(|entry| bag.is_loaded(entry)), |entry, count| {
                 if store {
                     key.truncate(prefix);
                     key.extend_from_slice(entry);
@@ -204,7 +211,7 @@ impl Bags {
                 }
             });
             self.bag_bytes += bag.memory_bytes();
-            for (entry, weight) in run.iter() {
+            for (entry, weight) in slice.iter() {
                 key.truncate(prefix);
                 key.extend_from_slice(entry);
                 unknown_keys.push(&key);
@@ -244,7 +251,7 @@ impl Bags {
     /// Forgets a bag whose entries are all stored.
     pub(crate) fn unload(&mut self, group: u32) {
         self.bag_bytes -= self.get(group).memory_bytes();
-        self.bags[group as usize] = Bag::unknown_from(&[]);
+        self.bags[group as usize] = Bag::loaded_below(&[]);
         self.bag_bytes += self.get(group).memory_bytes();
     }
 
@@ -282,7 +289,7 @@ impl Bags {
         epoch: Epoch,
     ) -> Result<Option<Vec<u32>>> {
         let ended = |group: u32| groups.is_closed(group) || !self.is_live(group as usize);
-        groups.add_garbage(applied.runs().filter(|(group, _)| ended(*group)).count());
+        groups.add_garbage(applied.by_group().filter(|(group, _)| ended(*group)).count());
         groups.sweep(&self.table, epoch).await?;
         let kept = groups.wants_compaction().then(|| groups.compact(|group| self.is_live(group)));
         Ok(kept.inspect(|kept| self.retain(kept)))

@@ -29,7 +29,7 @@ const MASKS: [u8; 2 * INLINE_BYTES] = {
 /// A short key, padded with zeros, or the page and start of a long one.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(C, align(32))]
-struct Entry {
+struct StoredKey {
     words: [[u8; 8]; 3],
     len: u32,
     scope: u32,
@@ -40,7 +40,7 @@ struct Entry {
 pub(crate) struct KeyTable {
     /// Open addressing, at most half full. A slot is 0, or 32 bits of hash above the id plus one.
     slots: Vec<u64>,
-    entries: Vec<Entry>,
+    entries: Vec<StoredKey>,
     long_keys: Arena,
     hasher: RandomState,
 }
@@ -86,7 +86,7 @@ impl KeyTable {
                 rest = &rest[len..];
             }
             if self.slots.len() > CACHED_SLOTS {
-                self.warm(&probes);
+                self.preload(&probes);
             }
             ids.extend(rows.zip(&probes).map(|(row, probe)| self.find(probe, || keys.get(row))));
         }
@@ -124,8 +124,8 @@ impl KeyTable {
 
     /// What to look for, and its hash. The key is the first `len` of `bytes`.
     #[inline(always)]
-    fn probe(&self, bytes: &[u8], len: usize, scope: u32) -> (Entry, u32) {
-        let mut entry = Entry { words: [[0; 8]; 3], len: len as u32, scope };
+    fn probe(&self, bytes: &[u8], len: usize, scope: u32) -> (StoredKey, u32) {
+        let mut entry = StoredKey { words: [[0; 8]; 3], len: len as u32, scope };
         if len > INLINE_BYTES {
             return (entry, (self.hasher.hash_one((&bytes[..len], scope)) >> 32) as u32);
         }
@@ -145,7 +145,7 @@ impl KeyTable {
         (entry, (hash.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32)
     }
 
-    fn warm(&self, probes: &[(Entry, u32)]) {
+    fn preload(&self, probes: &[(StoredKey, u32)]) {
         let mask = self.slots.len() - 1;
         let mut slots = [0; STRIDE];
         for (slot, (_, hash)) in slots.iter_mut().zip(probes) {
@@ -159,7 +159,7 @@ impl KeyTable {
     }
 
     #[inline(always)]
-    fn find<'a>(&mut self, (wanted, hash): &(Entry, u32), key: impl Fn() -> &'a [u8]) -> u32 {
+    fn find<'a>(&mut self, (wanted, hash): &(StoredKey, u32), key: impl Fn() -> &'a [u8]) -> u32 {
         let mask = self.slots.len() - 1;
         let inline = wanted.len as usize <= INLINE_BYTES;
         let mut index = *hash as usize & mask;

@@ -8,17 +8,17 @@ mod groups;
 mod key_table;
 mod outbox;
 mod sorted_rows;
-mod wire;
+mod value;
 
 pub(crate) use arena::{Arena, Span};
 pub(crate) use bag::{Bag, Position};
-pub(crate) use bags::{Bags, Deltas, Run};
+pub(crate) use bags::{Bags, DeltaSlice, Deltas};
 pub(crate) use expiry::Expiry;
 pub(crate) use groups::Groups;
 pub(crate) use key_table::KeyTable;
 pub(crate) use outbox::Outbox;
 pub(crate) use sorted_rows::{SortedRows, order_of, row_of};
-pub(crate) use wire::{Reader, put_bytes, put_int, put_wide};
+pub(crate) use value::{Reader, put_bytes, put_int, put_wide};
 
 /// How many entries one step of a scan reads.
 pub(crate) const SCAN_ENTRIES: usize = 4096;

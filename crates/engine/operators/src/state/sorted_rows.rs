@@ -45,9 +45,9 @@ impl SortedRows {
         &'a mut self,
         columns: &'a [ArrayRef],
         rows: usize,
-    ) -> Result<Encoded<'a>> {
+    ) -> Result<EncodedBatch<'a>> {
         self.order_codec.encode(&pick(columns, &self.order_columns), rows, &mut self.orders)?;
-        Ok(Encoded {
+        Ok(EncodedBatch {
             orders: &self.orders,
             rows: self.row_codec.encoder(columns)?,
             entry: Vec::new(),
@@ -56,13 +56,13 @@ impl SortedRows {
 }
 
 /// A batch whose sort keys are ready, and whose rows are encoded only if they are wanted.
-pub(crate) struct Encoded<'a> {
+pub(crate) struct EncodedBatch<'a> {
     orders: &'a Rows,
     rows: Encoder<'a>,
     entry: Vec<u8>,
 }
 
-impl Encoded<'_> {
+impl EncodedBatch<'_> {
     #[inline]
     pub(crate) fn order(&self, row: usize) -> &[u8] {
         self.orders.get(row)

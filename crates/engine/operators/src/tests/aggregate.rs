@@ -4,9 +4,9 @@ use noetl_proto::{Aggregate, AggregateCall, Node, SortKey, aggregate::Phase, nod
 
 use super::{
     Row, call, fold,
-    fuzz::{Fuzz, Values},
+    fuzz::{Fuzz, ValueDomain},
     grouped,
-    rig::{Rig, bound},
+    harness::{Harness, bound},
     row, sorted, text,
 };
 
@@ -66,14 +66,14 @@ async fn equals_recomputation() {
             expire: bound(1).filter(|_| expires),
             ..Aggregate::default()
         };
-        let mut rig = if two_phases {
+        let mut harness = if two_phases {
             let partial = Aggregate { phase: Phase::Partial.into(), ..whole.clone() };
             let keys = (0..group.len() as u32).collect();
             let last = Aggregate { phase: Phase::Final.into(), group: keys, ..whole };
             let between = [crate::pick(&types, &group), vec!["bytea"]].concat();
-            Rig::chain(vec![(node(partial), &[&types]), (node(last), &[&between])]).await
+            Harness::chain(vec![(node(partial), &[&types]), (node(last), &[&between])]).await
         } else {
-            Rig::new(Op::Aggregate(whole), &[&types]).await
+            Harness::new(Op::Aggregate(whole), &[&types]).await
         };
 
         let model = |tables: &[Vec<Row>]| {
@@ -97,31 +97,32 @@ async fn equals_recomputation() {
             });
             rows.collect()
         };
-        let mut columns = [4, 4, 20, 2, 10, 5, 30].map(Values::Below);
+        let mut columns = [4, 4, 20, 2, 10, 5, 30].map(ValueDomain::Below);
         if expires {
-            columns[1] = Values::Time;
+            columns[1] = ValueDomain::Time;
         }
-        fuzz.run(&mut rig, &[(&columns, append_only)], usize::from(group.is_empty()), model).await;
+        fuzz.run(&mut harness, &[(&columns, append_only)], usize::from(group.is_empty()), model)
+            .await;
     }
 }
 
-async fn global(functions: &[(&str, &str)], of: &str) -> Rig {
+async fn global(functions: &[(&str, &str)], of: &str) -> Harness {
     let calls = functions.iter().map(|(name, result)| call(name, &[(0, of)], result)).collect();
-    Rig::new(Op::Aggregate(Aggregate { calls, ..Aggregate::default() }), &[&[of]]).await
+    Harness::new(Op::Aggregate(Aggregate { calls, ..Aggregate::default() }), &[&[of]]).await
 }
 
 /// Each step is a value, its weight, and the result after it.
-async fn expect(mut rig: Rig, steps: &[(&str, i64, &str)]) {
+async fn expect(mut harness: Harness, steps: &[(&str, i64, &str)]) {
     for (value, weight, result) in steps {
-        rig.step(&[value], *weight).await.unwrap();
-        assert_eq!(rig.shown(), *result, "after {weight} of {value}");
-        rig.restart();
+        harness.step(&[value], *weight).await.unwrap();
+        assert_eq!(harness.shown(), *result, "after {weight} of {value}");
+        harness.restart();
     }
 }
 
 #[tokio::test]
 async fn special_floats_come_and_go() {
-    let rig =
+    let harness =
         global(&[("sum", "float8"), ("max", "float8"), ("var_pop", "float8")], "float8").await;
     let steps = [
         ("1.5", 1, "1.5,1.5,0"),
@@ -133,7 +134,7 @@ async fn special_floats_come_and_go() {
         ("-Infinity", -1, "1.5,1.5,0"),
         ("1.5", -1, "NULL,NULL,NULL"),
     ];
-    expect(rig, &steps).await;
+    expect(harness, &steps).await;
 }
 
 #[tokio::test]
@@ -152,26 +153,29 @@ async fn float_sums_do_not_drift() {
 
 #[tokio::test]
 async fn variance_is_exact_far_from_zero() {
-    let rig = global(&[("var_samp", "float8"), ("stddev_pop", "float8")], "float8").await;
+    let harness = global(&[("var_samp", "float8"), ("stddev_pop", "float8")], "float8").await;
     let steps = [("1000000000000001", 1, "NULL,0"), ("1000000000000004", 1, "4.5,1.5")];
-    expect(rig, &steps).await;
+    expect(harness, &steps).await;
     for of in ["bigint", "numeric(20,2)", "numeric"] {
-        let rig = global(&[("var_samp", "numeric"), ("stddev_pop", "numeric")], of).await;
-        expect(rig, &steps).await;
+        let harness = global(&[("var_samp", "numeric"), ("stddev_pop", "numeric")], of).await;
+        expect(harness, &steps).await;
     }
 }
 
 #[tokio::test]
 async fn exact_types_have_postgresql_results() {
-    let rig = global(&[("sum", "numeric"), ("avg", "numeric")], "bigint").await;
+    let harness = global(&[("sum", "numeric"), ("avg", "numeric")], "bigint").await;
     let most = "9223372036854775807";
-    expect(rig, &[(most, 2, "18446744073709551614,9223372036854775807")]).await;
-    let rig = global(&[("sum", "numeric(38,2)"), ("avg", "numeric")], "numeric(6,2)").await;
-    expect(rig, &[("0.5", 2, "1.00,0.5"), ("1", 1, "2.00,0.66666666666666666667")]).await;
-    let rig =
+    expect(harness, &[(most, 2, "18446744073709551614,9223372036854775807")]).await;
+    let harness = global(&[("sum", "numeric(38,2)"), ("avg", "numeric")], "numeric(6,2)").await;
+    expect(harness, &[("0.5", 2, "1.00,0.5"), ("1", 1, "2.00,0.66666666666666666667")]).await;
+    let harness =
         global(&[("sum", "interval"), ("avg", "interval"), ("max", "interval")], "interval").await;
-    expect(rig, &[("1 mon", 1, "1 mon,1 mon,1 mon"), ("2 days", 1, "1 mon 2 days,16 days,1 mon")])
-        .await;
+    expect(
+        harness,
+        &[("1 mon", 1, "1 mon,1 mon,1 mon"), ("2 days", 1, "1 mon 2 days,16 days,1 mon")],
+    )
+    .await;
 }
 
 #[tokio::test]
@@ -186,43 +190,43 @@ async fn a_failing_result_is_named_or_recorded() {
             let plan =
                 Aggregate { group: vec![0], calls: vec![call.clone()], ..Aggregate::default() };
             let node = Node { continue_on_error, ..node(plan) };
-            let mut rig = Rig::chain(vec![(node, &[&["text", "numeric"]])]).await;
-            rig.step(&["eu", &huge], 1).await.unwrap();
-            let outcome = rig.step(&["eu", &huge], copies).await;
+            let mut harness = Harness::chain(vec![(node, &[&["text", "numeric"]])]).await;
+            harness.step(&["eu", &huge], 1).await.unwrap();
+            let outcome = harness.step(&["eu", &huge], copies).await;
             if !continue_on_error {
                 let error = outcome.unwrap_err();
                 assert_eq!(error.sqlstate(), Some(sqlstate));
                 assert!(error.to_string().starts_with("step `view`: row (eu): "), "{error}");
                 continue;
             }
-            assert_eq!(rig.shown(), "eu,NULL");
-            rig.restart();
-            rig.step(&["eu", &huge], -copies).await.unwrap();
-            assert_eq!(rig.shown(), format!("eu,{huge}"));
-            assert_eq!(rig.signals.take_report().errors.len(), 1);
+            assert_eq!(harness.shown(), "eu,NULL");
+            harness.restart();
+            harness.step(&["eu", &huge], -copies).await.unwrap();
+            assert_eq!(harness.shown(), format!("eu,{huge}"));
+            assert_eq!(harness.signals.take_report().errors.len(), 1);
         }
     }
 }
 
 #[tokio::test]
 async fn deleting_the_least_value_loads_little_of_the_group() {
-    let mut rig = global(&[("min", "bigint")], "bigint").await;
-    rig.push(0, &(0..5000).map(|value| (row(&[value]), 1)).collect::<Vec<_>>()).await;
-    rig.barrier().await;
-    let whole = rig.memory_bytes();
-    rig.evict();
-    rig.step(&["0"], -1).await.unwrap();
-    assert_eq!(rig.shown(), "1");
-    assert!(rig.memory_bytes() < whole / 50);
+    let mut harness = global(&[("min", "bigint")], "bigint").await;
+    harness.push(0, &(0..5000).map(|value| (row(&[value]), 1)).collect::<Vec<_>>()).await;
+    harness.barrier().await;
+    let whole = harness.memory_bytes();
+    harness.evict();
+    harness.step(&["0"], -1).await.unwrap();
+    assert_eq!(harness.shown(), "1");
+    assert!(harness.memory_bytes() < whole / 50);
 }
 
 #[tokio::test]
 async fn a_result_that_ends_the_epoch_unchanged_is_not_emitted() {
-    let mut rig = global(&[("max", "bigint")], "bigint").await;
-    rig.step(&["5"], 1).await.unwrap();
-    let before = rig.emitted;
-    rig.push(0, &[(row(&[9]), 1)]).await;
-    rig.push(0, &[(row(&[9]), -1), (row(&[1]), 1)]).await;
-    rig.barrier().await;
-    assert_eq!(rig.emitted, before);
+    let mut harness = global(&[("max", "bigint")], "bigint").await;
+    harness.step(&["5"], 1).await.unwrap();
+    let before = harness.emitted;
+    harness.push(0, &[(row(&[9]), 1)]).await;
+    harness.push(0, &[(row(&[9]), -1), (row(&[1]), 1)]).await;
+    harness.barrier().await;
+    assert_eq!(harness.emitted, before);
 }

@@ -2,13 +2,13 @@
 
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
-use super::{Row, Text, rig::Rig};
+use super::{Row, TextRow, harness::Harness};
 
 const EPOCHS: i64 = 14;
 
 /// How to make up a column's values.
 #[derive(Clone, Copy)]
-pub(super) enum Values {
+pub(super) enum ValueDomain {
     /// From 0 to below this, or sometimes NULL.
     Below(i64),
     /// At or a little past the watermark.
@@ -37,22 +37,22 @@ impl Fuzz {
     /// deleted or expired if it can be, and then nothing may be left in storage but `constant`.
     pub(super) async fn run(
         &mut self,
-        rig: &mut Rig,
-        inputs: &[(&[Values], bool)],
+        harness: &mut Harness,
+        inputs: &[(&[ValueDomain], bool)],
         constant: usize,
-        model: impl Fn(&[Vec<Row>]) -> Vec<Text>,
+        model: impl Fn(&[Vec<Row>]) -> Vec<TextRow>,
     ) {
         let seed = self.seed;
-        let check = |rig: &Rig, tables: &[Vec<Row>]| {
+        let check = |harness: &Harness, tables: &[Vec<Row>]| {
             let mut expected = model(tables);
             expected.sort();
-            assert_eq!(rig.result(), expected, "seed {seed}, epoch {}", rig.barrier.epoch);
+            assert_eq!(harness.result(), expected, "seed {seed}, epoch {}", harness.barrier.epoch);
         };
-        let expires = inputs[0].0.iter().any(|values| matches!(values, Values::Time));
+        let expires = inputs[0].0.iter().any(|values| matches!(values, ValueDomain::Time));
         let undisturbed = seed.is_multiple_of(5);
         let mut tables = vec![Vec::new(); inputs.len()];
-        check(rig, &tables);
-        let lookups = rig.lookups();
+        check(harness, &tables);
+        let lookups = harness.lookups();
         for now in 0..EPOCHS {
             let deletions = self.one_of(&[0.0, 0.3, 0.3, 0.9]);
             for _ in 0..self.random.random_range(1..4) {
@@ -61,62 +61,64 @@ impl Fuzz {
                 let deletions = if append_only { 0.0 } else { deletions };
                 let changes = (0..self.one_of(&[1, 2, 6, 15]))
                     .map(|_| self.change(&mut tables[input], columns, now, deletions));
-                rig.push(input, &changes.collect::<Vec<_>>()).await;
+                harness.push(input, &changes.collect::<Vec<_>>()).await;
             }
-            rig.set_watermark(now + 1);
-            rig.barrier().await;
-            check(rig, &tables);
+            harness.set_watermark(now + 1);
+            harness.barrier().await;
+            check(harness, &tables);
             match self.random.random_range(0..8) {
-                0 | 1 => drop(rig.commit().await),
-                2 if !undisturbed => rig.evict(),
-                3 if !undisturbed => rig.restart(),
+                0 | 1 => drop(harness.commit().await),
+                2 if !undisturbed => harness.evict(),
+                3 if !undisturbed => harness.restart(),
                 _ => {}
             }
         }
         if undisturbed && !expires {
-            assert_eq!(rig.lookups(), lookups, "seed {seed} read what it had in memory");
+            assert_eq!(harness.lookups(), lookups, "seed {seed} read what it had in memory");
         }
-        rig.commit().await;
-        rig.barrier().await;
-        assert!(!rig.commit().await, "seed {seed} wrote while idle");
+        harness.commit().await;
+        harness.barrier().await;
+        assert!(!harness.commit().await, "seed {seed} wrote while idle");
 
         if expires {
-            rig.set_watermark(2 * EPOCHS);
+            harness.set_watermark(2 * EPOCHS);
         } else if inputs.iter().any(|(_, append_only)| *append_only) {
             return;
         } else {
             for (input, table) in
                 tables.iter_mut().enumerate().filter(|(_, table)| !table.is_empty())
             {
-                rig.push(input, &table.drain(..).map(|row| (row, -1)).collect::<Vec<_>>()).await;
+                harness
+                    .push(input, &table.drain(..).map(|row| (row, -1)).collect::<Vec<_>>())
+                    .await;
             }
         }
-        rig.barrier().await;
-        check(rig, &tables);
-        assert_eq!(rig.stored_entries().await, constant, "seed {seed} left state behind");
+        harness.barrier().await;
+        check(harness, &tables);
+        assert_eq!(harness.stored_entries().await, constant, "seed {seed} left state behind");
     }
 
     fn change(
         &mut self,
         table: &mut Vec<Row>,
-        columns: &[Values],
+        columns: &[ValueDomain],
         now: i64,
         deletions: f64,
     ) -> (Row, i64) {
         if !table.is_empty() && self.random.random_bool(deletions) {
             let index = self.random.random_range(0..table.len());
-            let closed = |(values, value): (&Values, &Option<i64>)| {
-                matches!(values, Values::Time) && *value < Some(now)
+            let closed = |(values, value): (&ValueDomain, &Option<i64>)| {
+                matches!(values, ValueDomain::Time) && *value < Some(now)
             };
             if !columns.iter().zip(&table[index]).any(closed) {
                 return (table.swap_remove(index), -1);
             }
         }
-        let value = |values: &Values| match values {
-            Values::Below(end) => {
+        let value = |values: &ValueDomain| match values {
+            ValueDomain::Below(end) => {
                 self.random.random_bool(0.9).then(|| self.random.random_range(0..*end))
             }
-            Values::Time => Some(now + self.random.random_range(0..4)),
+            ValueDomain::Time => Some(now + self.random.random_range(0..4)),
         };
         let row: Row = columns.iter().map(value).collect();
         let copies = self.one_of(&[1, 1, 1, 1, 1, 3]);

@@ -3,9 +3,9 @@
 use noetl_proto::{Join, join::Kind, node::Op};
 
 use super::{
-    Row, Text, apply, column,
-    fuzz::{Fuzz, Values},
-    rig::{Rig, bound},
+    Row, TextRow, apply, column,
+    fuzz::{Fuzz, ValueDomain},
+    harness::{Harness, bound},
     row, text,
 };
 
@@ -13,14 +13,14 @@ const KINDS: [Kind; 7] =
     [Kind::Inner, Kind::Left, Kind::Right, Kind::Full, Kind::Semi, Kind::Anti, Kind::Mark];
 
 /// Both sides have three columns. The condition, if any, is that the left's last is the lesser.
-fn model(plan: &Join, left: &[Row], right: &[Row]) -> Vec<Text> {
+fn model(plan: &Join, left: &[Row], right: &[Row]) -> Vec<TextRow> {
     let matches = |l: &Row, r: &Row| {
         let equal = plan.left_keys.iter().zip(&plan.nulls_equal).all(|(key, nulls_equal)| {
             l[*key as usize] == r[*key as usize] && (*nulls_equal || l[*key as usize].is_some())
         });
         equal && (plan.condition.is_none() || (l[2].is_some() && l[2] < r[2]))
     };
-    let (kind, nulls, mut rows) = (plan.kind(), vec![None; 3], Vec::<Text>::new());
+    let (kind, nulls, mut rows) = (plan.kind(), vec![None; 3], Vec::<TextRow>::new());
     for l in left {
         let partners: Vec<&Row> = right.iter().filter(|r| matches(l, r)).collect();
         match (kind, partners.is_empty()) {
@@ -65,11 +65,12 @@ async fn equals_recomputation() {
             right_expire: bound(1).filter(|_| expires),
         };
         let types = ["text", if expires { "timestamp" } else { "bigint" }, "bigint"];
-        let mut rig = Rig::new(Op::Join(plan.clone()), &[&types, &types]).await;
-        let second = if expires { Values::Time } else { Values::Below(3) };
-        let columns = &[Values::Below(if expires { 2 } else { 12 }), second, Values::Below(6)][..];
+        let mut harness = Harness::new(Op::Join(plan.clone()), &[&types, &types]).await;
+        let second = if expires { ValueDomain::Time } else { ValueDomain::Below(3) };
+        let columns =
+            &[ValueDomain::Below(if expires { 2 } else { 12 }), second, ValueDomain::Below(6)][..];
         let inputs = [(columns, plan.left_append_only), (columns, plan.right_append_only)];
-        fuzz.run(&mut rig, &inputs, 0, |tables| model(&plan, &tables[0], &tables[1])).await;
+        fuzz.run(&mut harness, &inputs, 0, |tables| model(&plan, &tables[0], &tables[1])).await;
     }
 }
 
@@ -82,17 +83,19 @@ async fn changing_one_row_of_a_huge_key_loads_only_its_partners() {
         output: vec![1, 3],
         ..Join::default()
     };
-    let mut rig = Rig::new(Op::Join(plan), &[&["bigint"; 2], &["bigint"; 2]]).await;
+    let mut harness = Harness::new(Op::Join(plan), &[&["bigint"; 2], &["bigint"; 2]]).await;
     for first in [0, 5000] {
-        rig.push(0, &(first..first + 5000).map(|id| (row(&[7, id]), 1)).collect::<Vec<_>>()).await;
+        harness
+            .push(0, &(first..first + 5000).map(|id| (row(&[7, id]), 1)).collect::<Vec<_>>())
+            .await;
     }
-    rig.push(1, &[(row(&[7, 1]), 1)]).await;
-    rig.barrier().await;
-    let (whole, emitted) = (rig.memory_bytes(), rig.emitted);
-    rig.restart();
-    rig.step(&["7", "123"], -1).await.unwrap();
-    assert_eq!((rig.emitted, rig.result().len()), (emitted + 1, 9999));
-    assert!(rig.memory_bytes() < whole / 50);
+    harness.push(1, &[(row(&[7, 1]), 1)]).await;
+    harness.barrier().await;
+    let (whole, emitted) = (harness.memory_bytes(), harness.emitted);
+    harness.restart();
+    harness.step(&["7", "123"], -1).await.unwrap();
+    assert_eq!((harness.emitted, harness.result().len()), (emitted + 1, 9999));
+    assert!(harness.memory_bytes() < whole / 50);
 }
 
 #[tokio::test]
@@ -104,11 +107,11 @@ async fn appended_rows_that_nothing_reads_leave_memory() {
         left_append_only: true,
         ..Join::default()
     };
-    let mut rig = Rig::new(Op::Join(plan), &[&["bigint"; 2], &["bigint"]]).await;
-    rig.push(0, &(0..5000).map(|id| (row(&[id % 10, id]), 1)).collect::<Vec<_>>()).await;
-    let before = rig.memory_bytes();
-    rig.barrier().await;
-    assert!(rig.memory_bytes() < before / 10);
-    rig.push(1, &[(row(&[3]), 1)]).await;
-    assert_eq!(rig.result().len(), 500);
+    let mut harness = Harness::new(Op::Join(plan), &[&["bigint"; 2], &["bigint"]]).await;
+    harness.push(0, &(0..5000).map(|id| (row(&[id % 10, id]), 1)).collect::<Vec<_>>()).await;
+    let before = harness.memory_bytes();
+    harness.barrier().await;
+    assert!(harness.memory_bytes() < before / 10);
+    harness.push(1, &[(row(&[3]), 1)]).await;
+    assert_eq!(harness.result().len(), 500);
 }

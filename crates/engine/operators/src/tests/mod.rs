@@ -2,8 +2,8 @@
 
 mod aggregate;
 mod fuzz;
+mod harness;
 mod join;
-mod rig;
 mod simple;
 mod top_n;
 mod window;
@@ -15,9 +15,9 @@ use noetl_proto::{AggregateCall, Call, Expr, SortKey, expr::Kind};
 /// Input rows are numbers, whatever their columns' types.
 type Row = Vec<Option<i64>>;
 /// Output rows are PostgreSQL's text, except that timestamps and booleans are numbers.
-type Text = Vec<Option<String>>;
+type TextRow = Vec<Option<String>>;
 
-fn text(row: &[Option<i64>]) -> Text {
+fn text(row: &[Option<i64>]) -> TextRow {
     row.iter().map(|value| value.map(|value| value.to_string())).collect()
 }
 

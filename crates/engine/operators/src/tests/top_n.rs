@@ -4,9 +4,9 @@ use noetl_proto::{SortKey, TopN, node::Op};
 
 use super::{
     Row, compare,
-    fuzz::{Fuzz, Values},
+    fuzz::{Fuzz, ValueDomain},
     grouped,
-    rig::{Rig, bound},
+    harness::{Harness, bound},
     row, sorted, text,
 };
 
@@ -48,22 +48,22 @@ async fn equals_recomputation() {
             shown
         };
         let types = ["bigint", if expires { "timestamp" } else { "bigint" }, "bigint"];
-        let mut rig = Rig::new(Op::TopN(plan.clone()), &[&types]).await;
-        let second = if expires { Values::Time } else { Values::Below(8) };
-        let columns = [Values::Below(3), second, Values::Below(fuzz.one_of(&[3, 40]))];
-        fuzz.run(&mut rig, &[(&columns, plan.append_only)], 0, model).await;
+        let mut harness = Harness::new(Op::TopN(plan.clone()), &[&types]).await;
+        let second = if expires { ValueDomain::Time } else { ValueDomain::Below(8) };
+        let columns = [ValueDomain::Below(3), second, ValueDomain::Below(fuzz.one_of(&[3, 40]))];
+        fuzz.run(&mut harness, &[(&columns, plan.append_only)], 0, model).await;
     }
 }
 
 #[tokio::test]
-async fn deleting_a_leader_loads_little_of_the_partition() {
+async fn deleting_a_top_row_loads_little_of_the_partition() {
     let plan = TopN { order: vec![SortKey::default()], limit: Some(3), ..TopN::default() };
-    let mut rig = Rig::new(Op::TopN(plan), &[&["bigint"]]).await;
-    rig.push(0, &(0..5000).map(|value| (row(&[value]), 1)).collect::<Vec<_>>()).await;
-    rig.barrier().await;
-    let whole = rig.memory_bytes();
-    rig.evict();
-    rig.step(&["1"], -1).await.unwrap();
-    assert_eq!((rig.shown(), rig.emitted), ("0;2;3".into(), 5));
-    assert!(rig.memory_bytes() < whole / 50);
+    let mut harness = Harness::new(Op::TopN(plan), &[&["bigint"]]).await;
+    harness.push(0, &(0..5000).map(|value| (row(&[value]), 1)).collect::<Vec<_>>()).await;
+    harness.barrier().await;
+    let whole = harness.memory_bytes();
+    harness.evict();
+    harness.step(&["1"], -1).await.unwrap();
+    assert_eq!((harness.shown(), harness.emitted), ("0;2;3".into(), 5));
+    assert!(harness.memory_bytes() < whole / 50);
 }

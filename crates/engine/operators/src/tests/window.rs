@@ -4,9 +4,9 @@ use noetl_proto::{AggregateCall, SortKey, Window, WindowCall, node::Op, window_c
 
 use super::{
     Row, call, compare, fold,
-    fuzz::{Fuzz, Values},
+    fuzz::{Fuzz, ValueDomain},
     grouped,
-    rig::Rig,
+    harness::Harness,
     sorted, text,
 };
 
@@ -95,10 +95,11 @@ async fn equals_recomputation() {
             shown
         };
         let order_type = fuzz.one_of(&["bigint", "numeric", "float8"]);
-        let mut rig =
-            Rig::new(Op::Window(plan.clone()), &[&["bigint", order_type, "bigint", "boolean"]])
+        let mut harness =
+            Harness::new(Op::Window(plan.clone()), &[&["bigint", order_type, "bigint", "boolean"]])
                 .await;
-        let columns = [fuzz.one_of(&[2, 3, 30]), fuzz.one_of(&[12, 90]), 10, 2].map(Values::Below);
-        fuzz.run(&mut rig, &[(&columns, false)], 0, whole).await;
+        let columns =
+            [fuzz.one_of(&[2, 3, 30]), fuzz.one_of(&[12, 90]), 10, 2].map(ValueDomain::Below);
+        fuzz.run(&mut harness, &[(&columns, false)], 0, whole).await;
     }
 }

@@ -1,21 +1,21 @@
 //! The rows of each partition within a range of ranks. It emits their net change at the barrier.
 
-mod leaders;
-mod ranked;
+mod append_only;
+mod general;
 mod ranks;
 
 use noetl_core::Result;
 use noetl_stream::{Operator, OperatorContext};
 
-use self::{leaders::Leaders, ranked::Ranked, ranks::Ranks};
+use self::{append_only::AppendOnlyTopN, general::GeneralTopN, ranks::RankRange};
 
 pub(crate) fn build(
     context: &OperatorContext,
     plan: &noetl_proto::TopN,
 ) -> Result<Box<dyn Operator>> {
-    let ranks = Ranks::new(plan);
-    if plan.append_only && !plan.with_ties && (1..=leaders::MAX_PLACES).contains(&ranks.end) {
-        return Ok(Box::new(Leaders::new(context, plan, ranks)?));
+    let ranks = RankRange::new(plan);
+    if plan.append_only && !plan.with_ties && (1..=append_only::MAX_ROWS).contains(&ranks.end) {
+        return Ok(Box::new(AppendOnlyTopN::new(context, plan, ranks)?));
     }
-    Ok(Box::new(Ranked::new(context, plan, ranks)?))
+    Ok(Box::new(GeneralTopN::new(context, plan, ranks)?))
 }

@@ -3,10 +3,10 @@
 
 use std::ops::Range;
 
-use crate::state::{Bag, Position, Run, order_of};
+use crate::state::{Bag, DeltaSlice, Position, order_of};
 
 #[derive(Clone, Copy)]
-pub(super) struct Ranks {
+pub(super) struct RankRange {
     pub(super) offset: i64,
     /// The last rank that shows.
     pub(super) end: i64,
@@ -23,9 +23,9 @@ pub(super) struct Difference<'a> {
 }
 
 /// A value in the old order and in the new.
-type Both<T> = [T; 2];
+type OldAndNew<T> = [T; 2];
 
-impl Ranks {
+impl RankRange {
     pub(super) fn new(plan: &noetl_proto::TopN) -> Self {
         let signed = |value: u64| i64::try_from(value).unwrap_or(i64::MAX);
         let end = plan.limit.map_or(i64::MAX, |limit| signed(plan.offset.saturating_add(limit)));
@@ -41,13 +41,13 @@ impl Ranks {
     pub(super) fn difference<'a>(
         &self,
         bag: &'a Bag,
-        mut deltas: Run<'a>,
+        mut deltas: DeltaSlice<'a>,
         trim: bool,
         difference: &mut Difference<'a>,
     ) -> Option<()> {
         let mut at = Position::default();
         // How many rows come before the next entry, and before the first of its peers.
-        let (mut before, mut before_peers): (Both<i64>, Both<i64>) = ([0; 2], [0; 2]);
+        let (mut before, mut before_peers): (OldAndNew<i64>, OldAndNew<i64>) = ([0; 2], [0; 2]);
         let mut peers = None;
         loop {
             let settled = if self.with_ties { before_peers } else { before };
@@ -88,7 +88,7 @@ impl Ranks {
                     let delta = deltas.take_while(|changed| changed == entry);
                     (entry, [count, count + delta.first().map_or(0, |delta| delta.1)])
                 }
-                (_, Some((entry, weight))) if bag.knows(entry) => {
+                (_, Some((entry, weight))) if bag.is_loaded(entry) => {
                     deltas.pop_first();
                     (entry, [0, weight])
                 }
@@ -107,7 +107,7 @@ impl Ranks {
     }
 
     /// Whether unchanged rows show just as they did.
-    fn can_skip(&self, before: Both<i64>, rows: i64) -> bool {
+    fn can_skip(&self, before: OldAndNew<i64>, rows: i64) -> bool {
         let hidden = |before: &i64| before + rows <= self.offset;
         let shown = |before: &i64| *before >= self.offset && before + rows <= self.end;
         before[0] == before[1]
@@ -129,8 +129,8 @@ impl Ranks {
     fn compare<'a>(
         &self,
         entry: &'a [u8],
-        before: Both<i64>,
-        counts: Both<i64>,
+        before: OldAndNew<i64>,
+        counts: OldAndNew<i64>,
         output: &mut Vec<(&'a [u8], Option<i64>, i64)>,
     ) {
         if self.with_ties {

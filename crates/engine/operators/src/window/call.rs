@@ -12,7 +12,7 @@ use noetl_core::{Error, Result};
 use noetl_proto::{AggregateCall, SortKey, WindowCall, window_call};
 use noetl_types::Type;
 
-use super::frames::{Axis, Checkpoint, Frame, Mark, Sheet, Units};
+use super::frames::{Frame, PrefixSummary, RangeBatch, RangeColumn, SummaryPoint, Units};
 use crate::{
     accumulator::{self, Accumulator, ExtremeCodec, Failures, Feed, collect_lists, filter_mask},
     ordinal::has_ordinals,
@@ -20,7 +20,7 @@ use crate::{
     state::{Reader, SortedRows, row_of},
 };
 
-enum Function {
+enum FunctionKind {
     RowNumber,
     Rank,
     DenseRank,
@@ -34,16 +34,16 @@ enum Function {
     List,
 }
 
-pub(super) struct Call {
+pub(super) struct WindowFunction {
     /// Its place among the window's calls.
     index: usize,
     plan: AggregateCall,
-    function: Function,
+    function: FunctionKind,
     pub(super) frame: Frame,
     pub(super) result: Type,
 }
 
-impl Call {
+impl WindowFunction {
     pub(super) fn new(
         index: usize,
         plan: &WindowCall,
@@ -61,59 +61,59 @@ impl Call {
             ));
         }
         let (function, frame) = match call.function.as_str() {
-            "row_number" => (Function::RowNumber, so_far(Units::Rows)),
-            "rank" => (Function::Rank, so_far(Units::Groups)),
-            "dense_rank" => (Function::DenseRank, so_far(Units::Groups)),
-            "lag" => (Function::Nth(0), one_row(plan.offset.saturating_neg())),
-            "lead" => (Function::Nth(0), one_row(plan.offset)),
-            "first_value" => (Function::Nth(0), frame),
-            "nth_value" if plan.offset > 0 => (Function::Nth(plan.offset as usize - 1), frame),
+            "row_number" => (FunctionKind::RowNumber, so_far(Units::Rows)),
+            "rank" => (FunctionKind::Rank, so_far(Units::Groups)),
+            "dense_rank" => (FunctionKind::DenseRank, so_far(Units::Groups)),
+            "lag" => (FunctionKind::Nth(0), one_row(plan.offset.saturating_neg())),
+            "lead" => (FunctionKind::Nth(0), one_row(plan.offset)),
+            "first_value" => (FunctionKind::Nth(0), frame),
+            "nth_value" if plan.offset > 0 => (FunctionKind::Nth(plan.offset as usize - 1), frame),
             "nth_value" => {
                 return Err(Error::invalid("argument of nth_value must be greater than zero"));
             }
-            "last_value" => (Function::Last, frame),
+            "last_value" => (FunctionKind::Last, frame),
             _ if accumulator::build(&call, plan.start.is_none())?.is_some() => {
-                (Function::Folded, frame)
+                (FunctionKind::Folded, frame)
             }
             name @ ("min" | "max") => {
-                (Function::SlidingExtreme(ExtremeCodec::new(&result, name == "max")), frame)
+                (FunctionKind::SlidingExtreme(ExtremeCodec::new(&result, name == "max")), frame)
             }
-            _ => (Function::List, frame),
+            _ => (FunctionKind::List, frame),
         };
         Ok(Self { index, plan: call, function, frame, result })
     }
 
     /// Whether a checkpoint can stand in for the rows before it.
     pub(super) fn resumes(&self) -> bool {
-        !matches!(self.function, Function::List)
+        !matches!(self.function, FunctionKind::List)
     }
 
     pub(super) fn compute(
         &self,
-        sheet: &Sheet<'_>,
+        batch: &RangeBatch<'_>,
         columns: &[ArrayRef],
         codec: &SortedRows,
         failures: &mut Failures,
     ) -> Result<ArrayRef> {
-        let frames = || self.frame.of_rows(sheet, columns);
+        let frames = || self.frame.of_rows(batch, columns);
         let arguments = pick(columns, &self.plan.arguments);
         match &self.function {
-            Function::RowNumber => Ok(numbers(sheet, |from| from.rows, |row| row)),
-            Function::Rank => {
-                Ok(numbers(sheet, |from| from.rows, |row| sheet.peers[sheet.peers_of[row]].start))
+            FunctionKind::RowNumber => Ok(numbers(batch, |from| from.rows, |row| row)),
+            FunctionKind::Rank => {
+                Ok(numbers(batch, |from| from.rows, |row| batch.peers[batch.peers_of[row]].start))
             }
-            Function::DenseRank => {
-                Ok(numbers(sheet, |from| from.peer_groups, |row| sheet.peers_of[row]))
+            FunctionKind::DenseRank => {
+                Ok(numbers(batch, |from| from.peer_groups, |row| batch.peers_of[row]))
             }
-            Function::Nth(nth) => self.nth_values(*nth, sheet, &frames(), &arguments, codec),
-            Function::Last => {
+            FunctionKind::Nth(nth) => self.nth_values(*nth, batch, &frames(), &arguments, codec),
+            FunctionKind::Last => {
                 let lasts: UInt32Array =
                     frames().into_iter().map(|frame| Some(frame.last()? as u32)).collect();
                 Ok(arrow::compute::take(&arguments[0], &lasts, None)?)
             }
-            Function::Folded => self.fold(sheet, &frames(), columns, failures),
-            Function::SlidingExtreme(codec) => self.sliding_extremes(codec, &frames(), columns),
-            Function::List => {
+            FunctionKind::Folded => self.fold(batch, &frames(), columns, failures),
+            FunctionKind::SlidingExtreme(codec) => self.sliding_extremes(codec, &frames(), columns),
+            FunctionKind::List => {
                 let mask = self.mask(columns);
                 let counts = |row: &usize| mask.as_ref().is_none_or(|mask| mask.is_valid(*row));
                 collect_lists(&arguments, frames().into_iter().map(|frame| frame.filter(counts)))
@@ -124,43 +124,43 @@ impl Call {
     /// Adds to each mark what this call needs to know of the rows before it.
     pub(super) fn carry(
         &self,
-        sheet: &Sheet<'_>,
+        batch: &RangeBatch<'_>,
         columns: &[ArrayRef],
-        marks: &mut [Mark],
+        summary_points: &mut [SummaryPoint],
     ) -> Result<()> {
-        let mut carried = vec![Vec::new(); marks.len()];
+        let mut carried = vec![Vec::new(); summary_points.len()];
         match self.function {
-            _ if self.frame.start.is_some() || marks.is_empty() => {}
-            Function::Nth(nth) => {
-                for (mark, carried) in marks.iter().zip(&mut carried) {
-                    let (rows, from) = &sheet.stretches[mark.stretch];
+            _ if self.frame.start.is_some() || summary_points.is_empty() => {}
+            FunctionKind::Nth(nth) => {
+                for (point, carried) in summary_points.iter().zip(&mut carried) {
+                    let (rows, from) = &batch.ranges[point.range];
                     match nth.checked_sub(from.map_or(0, |from| from.rows as usize)) {
                         None => carried.extend_from_slice(self.carried(*from)),
-                        Some(ahead) if ahead < mark.row - rows.start => {
-                            carried.extend_from_slice(row_of(sheet.entries[rows.start + ahead]));
+                        Some(ahead) if ahead < point.row - rows.start => {
+                            carried.extend_from_slice(row_of(batch.entries[rows.start + ahead]));
                         }
                         Some(_) => {}
                     }
                 }
             }
-            Function::Folded => {
+            FunctionKind::Folded => {
                 // Each row goes to the next mark of its stretch, and each mark takes in the last.
-                let mut next_marks = vec![marks.len() as u32; sheet.entries.len()];
+                let mut next_points = vec![summary_points.len() as u32; batch.entries.len()];
                 let mut filled = 0;
-                for (number, mark) in marks.iter().enumerate() {
-                    next_marks[filled.max(sheet.stretches[mark.stretch].0.start)..mark.row]
+                for (number, point) in summary_points.iter().enumerate() {
+                    next_points[filled.max(batch.ranges[point.range].0.start)..point.row]
                         .fill(number as u32);
-                    filled = mark.row;
+                    filled = point.row;
                 }
-                let mut states = self.states(marks.len())?;
-                self.feed(states.as_mut(), &next_marks, None, columns)?;
-                for (number, mark) in marks.iter().enumerate() {
+                let mut states = self.states(summary_points.len())?;
+                self.feed(states.as_mut(), &next_points, None, columns)?;
+                for (number, point) in summary_points.iter().enumerate() {
                     let before = match number
                         .checked_sub(1)
-                        .filter(|last| marks[*last].stretch == mark.stretch)
+                        .filter(|last| summary_points[*last].range == point.range)
                     {
                         Some(last) => &carried[last],
-                        None => self.carried(sheet.stretches[mark.stretch].1),
+                        None => self.carried(batch.ranges[point.range].1),
                     };
                     merge(states.as_mut(), number, before)?;
                     states.save(number as u32, &mut carried[number]);
@@ -168,14 +168,14 @@ impl Call {
             }
             _ => {}
         }
-        marks
+        summary_points
             .iter_mut()
             .zip(carried)
-            .for_each(|(mark, carried)| mark.checkpoint.carried.push(carried));
+            .for_each(|(point, carried)| point.summary.carried.push(carried));
         Ok(())
     }
 
-    fn carried<'a>(&self, from: Option<&'a Checkpoint>) -> &'a [u8] {
+    fn carried<'a>(&self, from: Option<&'a PrefixSummary>) -> &'a [u8] {
         from.map_or(&[], |from| &from.carried[self.index])
     }
 
@@ -205,14 +205,14 @@ impl Call {
     /// A row's state is that of the row before, with the rows that enter and leave its frame.
     fn fold(
         &self,
-        sheet: &Sheet<'_>,
+        batch: &RangeBatch<'_>,
         frames: &[Range<usize>],
         columns: &[ArrayRef],
         failures: &mut Failures,
     ) -> Result<ArrayRef> {
         let nowhere = frames.len() as u32;
         let (mut enters, mut leaves) = (vec![nowhere; frames.len()], vec![nowhere; frames.len()]);
-        for (rows, _) in &sheet.stretches {
+        for (rows, _) in &batch.ranges {
             let mut inside = rows.start..rows.start;
             for row in rows.clone() {
                 let frame = frames[row].start..frames[row].end.max(frames[row].start);
@@ -227,7 +227,7 @@ impl Call {
             self.feed(states.as_mut(), &leaves, Some(&vec![-1; frames.len()]), columns)?;
         }
         let mut before = Vec::new();
-        for (rows, from) in &sheet.stretches {
+        for (rows, from) in &batch.ranges {
             self.carried(*from).clone_into(&mut before);
             for row in rows.clone() {
                 merge(states.as_mut(), row, &before)?;
@@ -241,7 +241,7 @@ impl Call {
     fn nth_values(
         &self,
         nth: usize,
-        sheet: &Sheet<'_>,
+        batch: &RangeBatch<'_>,
         frames: &[Range<usize>],
         arguments: &[ArrayRef],
         codec: &SortedRows,
@@ -250,7 +250,7 @@ impl Call {
         const DEFAULTS: usize = 1;
         const CARRIED: usize = 2;
         let (mut picks, mut carried_rows) = (Vec::with_capacity(frames.len()), Vec::new());
-        for (rows, from) in &sheet.stretches {
+        for (rows, from) in &batch.ranges {
             let skipped =
                 from.filter(|_| self.frame.start.is_none()).map_or(0, |from| from.rows as usize);
             let Some(ahead) = nth.checked_sub(skipped) else {
@@ -305,7 +305,7 @@ fn units(plan: &WindowCall, order: &[SortKey], types: &[Type]) -> Result<Units> 
         (window_call::Units::Rows, _) => Ok(Units::Rows),
         (window_call::Units::Range, [key]) if has_offset => match &types[key.column as usize] {
             of if has_ordinals(of) || of.is_decimal() => {
-                Ok(Units::Range(Axis { key: *key, of: of.clone() }))
+                Ok(Units::Range(RangeColumn { key: *key, of: of.clone() }))
             }
             of => Err(Error::invalid(format!("RANGE with an offset cannot be ordered by {of}"))),
         },
@@ -320,16 +320,17 @@ fn merge(states: &mut dyn Accumulator, group: usize, saved: &[u8]) -> Result<()>
     if saved.is_empty() { Ok(()) } else { states.merge(group as u32, &mut Reader::new(saved)) }
 }
 
-/// Numbers rows from 1 by how far `place` has moved in their stretch, after what came `before`.
+/// Numbers rows from 1 by how far `position` has moved in their stretch, after what came `before`.
 fn numbers(
-    sheet: &Sheet<'_>,
-    before: fn(&Checkpoint) -> i64,
-    place: impl Fn(usize) -> usize,
+    batch: &RangeBatch<'_>,
+    before: fn(&PrefixSummary) -> i64,
+    position: impl Fn(usize) -> usize,
 ) -> ArrayRef {
-    let mut numbers = Vec::with_capacity(sheet.entries.len());
-    for (rows, from) in &sheet.stretches {
+    let mut numbers = Vec::with_capacity(batch.entries.len());
+    for (rows, from) in &batch.ranges {
         let first = from.map_or(0, before) + 1;
-        numbers.extend(rows.clone().map(|row| first + (place(row) - place(rows.start)) as i64));
+        numbers
+            .extend(rows.clone().map(|row| first + (position(row) - position(rows.start)) as i64));
     }
     Arc::new(Int64Array::from(numbers))
 }

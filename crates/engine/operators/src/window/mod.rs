@@ -9,8 +9,8 @@
 //! the end costs the same however many come before it.
 
 mod call;
+mod extent;
 mod frames;
-mod reach;
 
 use std::ops::Range;
 
@@ -22,16 +22,16 @@ use noetl_proto::Barrier;
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
 
 use self::{
-    call::Call,
-    frames::{Checkpoint, Sheet},
-    reach::Reach,
+    call::WindowFunction,
+    extent::FrameExtent,
+    frames::{PrefixSummary, RangeBatch},
 };
 use crate::{
     accumulator::Failures,
     expression::OnError,
     input_types,
     state::{
-        Bags, CONCURRENT_SCANS, Groups, Outbox, Position, Run, SortedRows, retain, row_of,
+        Bags, CONCURRENT_SCANS, DeltaSlice, Groups, Outbox, Position, SortedRows, retain, row_of,
         vec_bytes,
     },
 };
@@ -42,24 +42,24 @@ const KEPT_BYTES_PER_BARRIER: usize = if cfg!(test) { 200 } else { 32 << 20 };
 pub(crate) struct Window {
     partition: Vec<u32>,
     codec: SortedRows,
-    calls: Vec<Call>,
+    calls: Vec<WindowFunction>,
     result_codec: RowCodec,
-    reach: Reach,
+    extent: FrameExtent,
     groups: Groups,
     rows: Bags,
     /// For each partition, in order. They are only in memory.
-    checkpoints: Vec<Vec<Checkpoint>>,
+    summaries: Vec<Vec<PrefixSummary>>,
     on_error: OnError,
     ids: Vec<u32>,
 }
 
 /// Consecutive entries of a partition, and the deltas among them.
-struct Stretch<'a> {
+struct PartitionRange<'a> {
     group: u32,
     entries: Range<Position>,
-    deltas: Run<'a>,
+    deltas: DeltaSlice<'a>,
     /// What came before it, if that matters and is not nothing.
-    from: Option<Checkpoint>,
+    from: Option<PrefixSummary>,
 }
 
 impl Window {
@@ -69,7 +69,7 @@ impl Window {
             .calls
             .iter()
             .enumerate()
-            .map(|(index, call)| Call::new(index, call, &plan.order, &types));
+            .map(|(index, call)| WindowFunction::new(index, call, &plan.order, &types));
         let calls = calls.collect::<Result<Vec<_>>>()?;
         Ok(Self {
             partition: plan.partition.clone(),
@@ -77,21 +77,25 @@ impl Window {
             result_codec: RowCodec::new(
                 &calls.iter().map(|call| call.result.clone()).collect::<Vec<_>>(),
             ),
-            reach: Reach::new(&calls),
+            extent: FrameExtent::new(&calls),
             calls,
             groups: Groups::partitions(context, &types, &plan.partition, None, &table),
             rows: Bags::new(table, &[]),
-            checkpoints: Vec::new(),
+            summaries: Vec::new(),
             on_error: OnError::new(context),
             ids: Vec::new(),
         })
     }
 
-    fn compute(&self, sheet: &Sheet<'_>, failures: &mut Failures) -> Result<(Vec<ArrayRef>, Rows)> {
-        let mut rows: Vec<&[u8]> = sheet.entries.iter().map(|entry| row_of(entry)).collect();
+    fn compute(
+        &self,
+        batch: &RangeBatch<'_>,
+        failures: &mut Failures,
+    ) -> Result<(Vec<ArrayRef>, Rows)> {
+        let mut rows: Vec<&[u8]> = batch.entries.iter().map(|entry| row_of(entry)).collect();
         let columns = self.codec.row_codec.decode(&mut rows)?;
         let results =
-            self.calls.iter().map(|call| call.compute(sheet, &columns, &self.codec, failures));
+            self.calls.iter().map(|call| call.compute(batch, &columns, &self.codec, failures));
         let mut encoded = Rows::default();
         self.result_codec.encode(
             &results.collect::<Result<Vec<_>>>()?,
@@ -104,11 +108,12 @@ impl Window {
     /// Adds what the stretches' deltas change, and returns the checkpoints among their new rows.
     fn compare(
         &self,
-        stretches: &[Stretch<'_>],
+        ranges: &[PartitionRange<'_>],
         changes: &mut Outbox,
-    ) -> Result<Vec<(u32, Checkpoint)>> {
-        let (mut old, mut new, mut counts) = (Sheet::default(), Sheet::default(), Vec::new());
-        for Stretch { group, entries, deltas, from } in stretches {
+    ) -> Result<Vec<(u32, PrefixSummary)>> {
+        let (mut old, mut new, mut counts) =
+            (RangeBatch::default(), RangeBatch::default(), Vec::new());
+        for PartitionRange { group, entries, deltas, from } in ranges {
             let mut stored = self.rows.get(*group).range(entries.clone()).peekable();
             let mut add = |entry, before: i64, delta: i64| {
                 old.push(entry, before);
@@ -126,8 +131,8 @@ impl Window {
                 );
             }
             stored.for_each(|(entry, count)| add(entry, count, 0));
-            old.end_stretch(from.as_ref());
-            new.end_stretch(from.as_ref());
+            old.end_range(from.as_ref());
+            new.end_range(from.as_ref());
         }
 
         let mut failures = Vec::new();
@@ -137,7 +142,7 @@ impl Window {
         let mut inserted = vec![false; new.entries.len()];
         let mut emit = |entry: &[u8], results: &[u8], weight| {
             bytes.clear();
-            bytes.extend_from_slice(self.reach.without_position(row_of(entry)));
+            bytes.extend_from_slice(self.extent.without_position(row_of(entry)));
             bytes.extend_from_slice(results);
             changes.push(&bytes, None, weight);
         };
@@ -157,33 +162,41 @@ impl Window {
             self.on_error.row_failed(error, &columns, row)?;
         }
 
-        if !self.reach.resumes() {
+        if !self.extent.resumes() {
             return Ok(Vec::new());
         }
-        let mut marks = new.marks(self.reach.has_peers());
+        let mut summary_points = new.summary_points(self.extent.has_peers());
         for call in &self.calls {
-            call.carry(&new, &columns, &mut marks)?;
+            call.carry(&new, &columns, &mut summary_points)?;
         }
-        Ok(marks.into_iter().map(|mark| (stretches[mark.stretch].group, mark.checkpoint)).collect())
+        Ok(summary_points
+            .into_iter()
+            .map(|point| (ranges[point.range].group, point.summary))
+            .collect())
     }
 
     /// Adds the stretches around a partition's deltas, and returns how many rows they have.
-    fn widen<'a>(&mut self, group: u32, run: Run<'a>, stretches: &mut Vec<Stretch<'a>>) -> usize {
-        let (bag, before) = (self.rows.get(group), stretches.len());
-        self.reach.stretches(group, bag, run, &mut self.checkpoints[group as usize], stretches);
-        let size = |stretch: &Stretch<'_>| {
-            stretch.deltas.len() + bag.range(stretch.entries.clone()).count()
+    fn widen<'a>(
+        &mut self,
+        group: u32,
+        slice: DeltaSlice<'a>,
+        ranges: &mut Vec<PartitionRange<'a>>,
+    ) -> usize {
+        let (bag, before) = (self.rows.get(group), ranges.len());
+        self.extent.ranges(group, bag, slice, &mut self.summaries[group as usize], ranges);
+        let size = |range: &PartitionRange<'_>| {
+            range.deltas.len() + bag.range(range.entries.clone()).count()
         };
-        stretches[before..].iter().map(size).sum()
+        ranges[before..].iter().map(size).sum()
     }
 
-    async fn emit(&mut self, stretches: &[Stretch<'_>], out: &mut dyn Output) -> Result<()> {
-        if stretches.is_empty() {
+    async fn emit(&mut self, ranges: &[PartitionRange<'_>], out: &mut dyn Output) -> Result<()> {
+        if ranges.is_empty() {
             return Ok(());
         }
         let mut changes = Outbox::default();
-        for (group, checkpoint) in self.compare(stretches, &mut changes)? {
-            self.checkpoints[group as usize].push(checkpoint);
+        for (group, summary) in self.compare(ranges, &mut changes)? {
+            self.summaries[group as usize].push(summary);
         }
         let decode = |rows: &mut [&[u8]]| {
             Ok([self.codec.row_codec.decode(rows)?, self.result_codec.decode(rows)?].concat())
@@ -197,8 +210,8 @@ impl Operator for Window {
     async fn change(&mut self, _: usize, change: Change, _: &mut dyn Output) -> Result<()> {
         self.groups.assign(&change.pick(&self.partition), change.rows, &mut self.ids)?;
         self.rows.resize(self.groups.len(), self.groups.is_complete());
-        self.checkpoints.resize_with(self.groups.len(), Vec::new);
-        let positions = self.reach.positions(&change.columns);
+        self.summaries.resize_with(self.groups.len(), Vec::new);
+        let positions = self.extent.positions(&change.columns);
         let mut rows = self.codec.encode(&change.columns, change.rows)?;
         for (row, group) in self.ids.iter().enumerate() {
             let position = positions.get(row).map_or(&[][..], |position| &position[..]);
@@ -214,46 +227,46 @@ impl Operator for Window {
         out: &mut dyn Output,
     ) -> Result<()> {
         let deltas = self.rows.take_deltas();
-        let runs: Vec<_> = deltas.runs().collect();
-        let (mut stretches, mut rows) = (Vec::new(), 0);
+        let slices: Vec<_> = deltas.by_group().collect();
+        let (mut ranges, mut rows) = (Vec::new(), 0);
         let keep_below = self.rows.memory_bytes() + KEPT_BYTES_PER_BARRIER;
-        for runs in runs.chunks(CONCURRENT_SCANS) {
-            let groups = runs.iter().map(|(group, _)| *group);
+        for slices in slices.chunks(CONCURRENT_SCANS) {
+            let groups = slices.iter().map(|(group, _)| *group);
             let cold: Vec<u32> =
                 groups.filter(|group| self.rows.get(*group).horizon().is_some()).collect();
-            let is_passing = !cold.is_empty() && self.rows.memory_bytes() > keep_below;
+            let unload_after = !cold.is_empty() && self.rows.memory_bytes() > keep_below;
             self.rows.load(&self.groups, &cold, usize::MAX).await?;
-            for &(group, run) in runs {
-                rows += self.widen(group, run, &mut stretches);
+            for &(group, slice) in slices {
+                rows += self.widen(group, slice, &mut ranges);
                 if rows >= BATCH_ROWS {
-                    self.emit(&std::mem::take(&mut stretches), out).await?;
+                    self.emit(&std::mem::take(&mut ranges), out).await?;
                     rows = 0;
                 }
             }
-            if is_passing {
-                self.emit(&std::mem::take(&mut stretches), out).await?;
+            if unload_after {
+                self.emit(&std::mem::take(&mut ranges), out).await?;
                 rows = 0;
                 for group in cold {
                     self.rows.unload(group);
-                    self.checkpoints[group as usize] = Vec::new();
+                    self.summaries[group as usize] = Vec::new();
                 }
             }
         }
-        self.emit(&stretches, out).await?;
+        self.emit(&ranges, out).await?;
         self.rows.apply(&deltas, &self.groups, at.epoch).await?;
         if let Some(kept) = self.rows.free(&deltas, &mut self.groups, at.epoch).await? {
-            retain(&mut self.checkpoints, &kept);
+            retain(&mut self.summaries, &kept);
         }
         Ok(())
     }
 
     fn memory_bytes(&self) -> usize {
-        self.groups.memory_bytes() + self.rows.memory_bytes() + vec_bytes(&self.checkpoints)
+        self.groups.memory_bytes() + self.rows.memory_bytes() + vec_bytes(&self.summaries)
     }
 
     fn evict(&mut self) {
         self.groups.evict();
         self.rows.retain(&[]);
-        self.checkpoints = Vec::new();
+        self.summaries = Vec::new();
     }
 }

@@ -8,19 +8,19 @@ use noetl_core::Result;
 use noetl_proto::Barrier;
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
 
-use super::ranks::{Difference, Ranks};
+use super::ranks::{Difference, RankRange};
 use crate::{
     input_types,
-    state::{Bags, Deltas, Groups, Outbox, Run, SortedRows, order_of, row_of},
+    state::{Bags, DeltaSlice, Deltas, Groups, Outbox, SortedRows, order_of, row_of},
 };
 
 /// Loaded beyond the last rank, so that most deletions find the row that moves up.
 const SPARE_ROWS: usize = if cfg!(test) { 1 } else { 32 };
 const MAX_FIRST_LOAD: usize = 1024;
 
-pub(super) struct Ranked {
+pub(super) struct GeneralTopN {
     partition: Vec<u32>,
-    ranks: Ranks,
+    ranks: RankRange,
     append_only: bool,
     codec: SortedRows,
     groups: Groups,
@@ -28,11 +28,11 @@ pub(super) struct Ranked {
     ids: Vec<u32>,
 }
 
-impl Ranked {
+impl GeneralTopN {
     pub(super) fn new(
         context: &OperatorContext,
         plan: &noetl_proto::TopN,
-        ranks: Ranks,
+        ranks: RankRange,
     ) -> Result<Self> {
         let (types, table) = (input_types(context, 0)?, context.table(0));
         Ok(Self {
@@ -56,7 +56,7 @@ impl Ranked {
     fn compare(
         &self,
         group: u32,
-        deltas: Run<'_>,
+        deltas: DeltaSlice<'_>,
         changes: &mut Outbox,
         trimmed: &mut Deltas,
     ) -> bool {
@@ -77,7 +77,7 @@ impl Ranked {
 }
 
 #[async_trait]
-impl Operator for Ranked {
+impl Operator for GeneralTopN {
     async fn change(&mut self, _: usize, change: Change, _: &mut dyn Output) -> Result<()> {
         self.groups.assign(&change.pick(&self.partition), change.rows, &mut self.ids)?;
         self.rows.resize(self.groups.len(), self.groups.is_complete());
@@ -102,19 +102,19 @@ impl Operator for Ranked {
         let deltas = self.rows.take_deltas();
         let (mut changes, mut trimmed) = (Outbox::default(), Deltas::default());
         let decode = |rows: &mut [&[u8]]| self.codec.row_codec.decode(rows);
-        let mut waiting: Vec<_> = deltas.runs().collect();
+        let mut incomplete: Vec<_> = deltas.by_group().collect();
         let mut more = (self.ranks.end as usize).min(MAX_FIRST_LOAD) + SPARE_ROWS;
-        while !waiting.is_empty() {
-            for (group, run) in std::mem::take(&mut waiting) {
-                if !self.compare(group, run, &mut changes, &mut trimmed) {
-                    waiting.push((group, run));
+        while !incomplete.is_empty() {
+            for (group, slice) in std::mem::take(&mut incomplete) {
+                if !self.compare(group, slice, &mut changes, &mut trimmed) {
+                    incomplete.push((group, slice));
                 }
                 if changes.len() >= BATCH_ROWS {
                     changes.flush(&decode, out).await?;
                 }
             }
-            let short: Vec<u32> = waiting.iter().map(|(group, _)| *group).collect();
-            self.rows.load(&self.groups, &short, more).await?;
+            let to_load: Vec<u32> = incomplete.iter().map(|(group, _)| *group).collect();
+            self.rows.load(&self.groups, &to_load, more).await?;
             more *= 2;
         }
         changes.flush(&decode, out).await?;

@@ -3,49 +3,49 @@
 use arrow::array::ArrayRef;
 
 use super::{
-    Stretch,
-    call::Call,
-    frames::{Axis, Checkpoint, Units},
+    PartitionRange,
+    call::WindowFunction,
+    frames::{PrefixSummary, RangeColumn, Units},
 };
-use crate::state::{Bag, Position, Run, order_of, row_of};
+use crate::state::{Bag, DeltaSlice, Position, order_of, row_of};
 
 const POSITION_BYTES: usize = 8;
 
 /// The furthest that any call looks, in either direction.
 #[derive(Default)]
-pub(super) struct Reach {
+pub(super) struct FrameExtent {
     rows: u64,
     /// Groups of peers beyond the row's own.
     peer_groups: Option<u64>,
     /// Along the order column. Each entry then ends with its whole position on that axis.
-    distance: Option<(u64, Axis)>,
+    distance: Option<(u64, RangeColumn)>,
     /// Some call sees every earlier row.
     running: bool,
     /// Some call sees every later row, or cannot resume from a checkpoint.
     whole: bool,
 }
 
-impl Reach {
-    pub(super) fn new(calls: &[Call]) -> Self {
-        let mut reach = Self::default();
+impl FrameExtent {
+    pub(super) fn new(calls: &[WindowFunction]) -> Self {
+        let mut extent = Self::default();
         for call in calls {
             let frame = &call.frame;
             let furthest =
                 [frame.start, frame.end].into_iter().flatten().map(i64::unsigned_abs).max();
             let furthest = furthest.unwrap_or(0);
             match &frame.units {
-                Units::Rows => reach.rows = reach.rows.max(furthest),
-                Units::Groups => reach.peer_groups = reach.peer_groups.max(Some(furthest)),
-                Units::Range(axis) => {
-                    let known = reach.distance.as_ref().map_or(0, |(distance, _)| *distance);
-                    reach.distance = Some((known.max(furthest), axis.clone()));
-                    reach.peer_groups.get_or_insert(0);
+                Units::Rows => extent.rows = extent.rows.max(furthest),
+                Units::Groups => extent.peer_groups = extent.peer_groups.max(Some(furthest)),
+                Units::Range(range_column) => {
+                    let known = extent.distance.as_ref().map_or(0, |(distance, _)| *distance);
+                    extent.distance = Some((known.max(furthest), range_column.clone()));
+                    extent.peer_groups.get_or_insert(0);
                 }
             }
-            reach.running |= frame.start.is_none();
-            reach.whole |= frame.end.is_none() || (frame.start.is_none() && !call.resumes());
+            extent.running |= frame.start.is_none();
+            extent.whole |= frame.end.is_none() || (frame.start.is_none() && !call.resumes());
         }
-        reach
+        extent
     }
 
     pub(super) fn resumes(&self) -> bool {
@@ -58,8 +58,8 @@ impl Reach {
 
     /// What to add to each row's entry. Empty if no call needs it.
     pub(super) fn positions(&self, columns: &[ArrayRef]) -> Vec<[u8; POSITION_BYTES]> {
-        let Some((_, axis)) = &self.distance else { return Vec::new() };
-        axis.whole_positions(columns).into_iter().map(i64::to_le_bytes).collect()
+        let Some((_, range_column)) = &self.distance else { return Vec::new() };
+        range_column.whole_positions(columns).into_iter().map(i64::to_le_bytes).collect()
     }
 
     pub(super) fn without_position<'a>(&self, row: &'a [u8]) -> &'a [u8] {
@@ -67,16 +67,16 @@ impl Reach {
     }
 
     /// Adds the stretches for a partition's deltas, and drops the checkpoints that they outdate.
-    pub(super) fn stretches<'a>(
+    pub(super) fn ranges<'a>(
         &self,
         group: u32,
         bag: &Bag,
-        mut deltas: Run<'a>,
-        checkpoints: &mut Vec<Checkpoint>,
-        stretches: &mut Vec<Stretch<'a>>,
+        mut deltas: DeltaSlice<'a>,
+        summaries: &mut Vec<PrefixSummary>,
+        ranges: &mut Vec<PartitionRange<'a>>,
     ) {
         if self.whole {
-            return stretches.push(Stretch {
+            return ranges.push(PartitionRange {
                 group,
                 entries: Position::default()..bag.end(),
                 deltas,
@@ -87,12 +87,16 @@ impl Reach {
             let start = self.widen(bag, first, false);
             if self.running {
                 let least = bag.get(start).map_or(first, |(entry, _)| entry.min(first));
-                checkpoints.truncate(
-                    checkpoints.partition_point(|checkpoint| &checkpoint.below[..] <= least),
-                );
-                let from = checkpoints.last().cloned();
+                summaries
+                    .truncate(summaries.partition_point(|summary| &summary.below[..] <= least));
+                let from = summaries.last().cloned();
                 let start = from.as_ref().map_or(Position::default(), |from| bag.seek(&from.below));
-                return stretches.push(Stretch { group, entries: start..bag.end(), deltas, from });
+                return ranges.push(PartitionRange {
+                    group,
+                    entries: start..bag.end(),
+                    deltas,
+                    from,
+                });
             }
             let (mut own, mut end) = (deltas.take_while(|entry| entry == first), start);
             let mut last = Some(first);
@@ -103,14 +107,15 @@ impl Reach {
                 (own, last) =
                     (own.through(within), within.iter().next_back().map(|(entry, _)| entry));
             }
-            match stretches
-                .last_mut()
-                .filter(|last| last.group == group && last.entries.end >= start)
+            match ranges.last_mut().filter(|last| last.group == group && last.entries.end >= start)
             {
                 Some(last) => (last.entries.end, last.deltas) = (end, last.deltas.through(own)),
-                None => {
-                    stretches.push(Stretch { group, entries: start..end, deltas: own, from: None })
-                }
+                None => ranges.push(PartitionRange {
+                    group,
+                    entries: start..end,
+                    deltas: own,
+                    from: None,
+                }),
             }
         }
     }

@@ -16,7 +16,7 @@ use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Sign
 use noetl_types::{ColumnBuilder, ColumnWriter, Type};
 use object_store::memory::InMemory;
 
-use super::{Row, Text};
+use super::{Row, TextRow};
 use crate::ordinal::{from_ordinals, is_timestamp, ordinals};
 
 const WATERMARK_NODE: u64 = 99;
@@ -25,7 +25,7 @@ pub(super) fn bound(column: u32) -> Option<TimeBound> {
     Some(TimeBound { column, watermark_nodes: vec![WATERMARK_NODE], lag_micros: 0 })
 }
 
-pub(super) struct Rig {
+pub(super) struct Harness {
     contexts: Vec<OperatorContext>,
     operators: Vec<Box<dyn Operator>>,
     store: StateStore,
@@ -34,12 +34,12 @@ pub(super) struct Rig {
     pub(super) signals: Signals,
     pub(super) barrier: Barrier,
     frontier: Frontier,
-    result: BTreeMap<Text, i64>,
+    result: BTreeMap<TextRow, i64>,
     /// The rows that have come out, whatever their weights.
     pub(super) emitted: usize,
 }
 
-impl Rig {
+impl Harness {
     pub(super) async fn new(op: Op, inputs: &[&[&str]]) -> Self {
         Self::chain(vec![(Node { op: Some(op), ..Node::default() }, inputs)]).await
     }
@@ -59,7 +59,7 @@ impl Rig {
             state: state.clone(),
             signals: signals.clone(),
         });
-        let mut rig = Self {
+        let mut harness = Self {
             contexts: contexts.collect(),
             operators: Vec::new(),
             store,
@@ -71,9 +71,9 @@ impl Rig {
             result: BTreeMap::new(),
             emitted: 0,
         };
-        rig.restart();
-        rig.barrier().await;
-        rig
+        harness.restart();
+        harness.barrier().await;
+        harness
     }
 
     /// Call it straight after a barrier.
@@ -136,7 +136,7 @@ impl Rig {
             assert!(change.rows <= BATCH_ROWS);
             let columns: Vec<_> = change.columns.iter().map(texts).collect();
             for row in 0..change.rows {
-                let values: Text = columns.iter().map(|column| column[row].clone()).collect();
+                let values: TextRow = columns.iter().map(|column| column[row].clone()).collect();
                 let count = self.result.entry(values.clone()).or_default();
                 *count += change.weight(row);
                 assert!(*count >= 0 && change.weight(row) != 0, "{values:?} was never emitted");
@@ -184,14 +184,14 @@ impl Rig {
     }
 
     /// Sorted, with each copy of a row.
-    pub(super) fn result(&self) -> Vec<Text> {
+    pub(super) fn result(&self) -> Vec<TextRow> {
         let copies = self.result.iter().map(|(row, n)| std::iter::repeat_n(row, *n as usize));
         copies.flatten().cloned().collect()
     }
 
     /// The result as `a,b;c,d`.
     pub(super) fn shown(&self) -> String {
-        let row = |row: Text| {
+        let row = |row: TextRow| {
             row.into_iter().map(|v| v.unwrap_or("NULL".into())).collect::<Vec<_>>().join(",")
         };
         self.result().into_iter().map(row).collect::<Vec<_>>().join(";")

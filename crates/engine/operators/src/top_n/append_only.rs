@@ -9,7 +9,7 @@ use noetl_proto::Barrier;
 use noetl_state::{StateTable, WriteBatch, prefetch};
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
 
-use super::ranks::Ranks;
+use super::ranks::RankRange;
 use crate::{
     input_types,
     state::{
@@ -19,15 +19,15 @@ use crate::{
 };
 
 /// It decides which layout a view is stored in, so it is part of the plan format.
-pub(super) const MAX_PLACES: i64 = 16;
+pub(super) const MAX_ROWS: i64 = 16;
 
-pub(super) struct Leaders {
+pub(super) struct AppendOnlyTopN {
     partition: Vec<u32>,
-    ranks: Ranks,
+    ranks: RankRange,
     codec: SortedRows,
     groups: Groups,
     table: StateTable,
-    places: Places,
+    top_rows: TopRows,
     dirty: Dirty,
     /// The places of the dirty partitions as they were at the last barrier, in their order.
     previous: Vec<Span>,
@@ -36,14 +36,14 @@ pub(super) struct Leaders {
 
 /// Each partition's entries in order, then empty spans.
 #[derive(Default)]
-struct Places {
+struct TopRows {
     per_group: usize,
     spans: Vec<Span>,
     entries: Arena,
     garbage_bytes: usize,
 }
 
-impl Places {
+impl TopRows {
     #[inline]
     fn of(&self, group: u32) -> &[Span] {
         &self.spans[group as usize * self.per_group..][..self.per_group]
@@ -74,11 +74,11 @@ impl Places {
     fn insert(&mut self, group: u32, entry: &[u8]) {
         let spans = &mut self.spans[group as usize * self.per_group..][..self.per_group];
         let (others, last) = spans.split_at(spans.len() - 1);
-        let place =
+        let index =
             others.partition_point(|span| span.len() > 0 && self.entries.get(*span) <= entry);
         self.garbage_bytes += last[0].len();
-        spans.copy_within(place..spans.len() - 1, place + 1);
-        spans[place] = self.entries.push(entry);
+        spans.copy_within(index..spans.len() - 1, index + 1);
+        spans[index] = self.entries.push(entry);
     }
 
     fn retain(&mut self, kept: impl Iterator<Item = u32>) {
@@ -91,11 +91,11 @@ impl Places {
     }
 }
 
-impl Leaders {
+impl AppendOnlyTopN {
     pub(super) fn new(
         context: &OperatorContext,
         plan: &noetl_proto::TopN,
-        ranks: Ranks,
+        ranks: RankRange,
     ) -> Result<Self> {
         let (types, table) = (input_types(context, 0)?, context.table(0));
         Ok(Self {
@@ -110,7 +110,7 @@ impl Leaders {
                 &table,
             ),
             table,
-            places: Places { per_group: ranks.end as usize, ..Places::default() },
+            top_rows: TopRows { per_group: ranks.end as usize, ..TopRows::default() },
             dirty: Dirty::default(),
             previous: Vec::new(),
             ids: Vec::new(),
@@ -121,13 +121,13 @@ impl Leaders {
         let offset = self.ranks.offset;
         let (old, new) = (&old[offset as usize..], &new[offset as usize..]);
         for (these, others, weight) in [(old, new, -1), (new, old, 1)] {
-            for (place, entry) in self.places.entries(these).enumerate() {
+            for (index, entry) in self.top_rows.entries(these).enumerate() {
                 let stays = match self.ranks.emit_rank {
-                    true => others[place] == these[place],
-                    false => others.contains(&these[place]),
+                    true => others[index] == these[index],
+                    false => others.contains(&these[index]),
                 };
                 if !stays {
-                    let rank = self.ranks.emit_rank.then_some(offset + place as i64 + 1);
+                    let rank = self.ranks.emit_rank.then_some(offset + index as i64 + 1);
                     changes.push(row_of(entry), rank, weight);
                 }
             }
@@ -136,15 +136,15 @@ impl Leaders {
 }
 
 #[async_trait]
-impl Operator for Leaders {
+impl Operator for AppendOnlyTopN {
     async fn change(&mut self, _: usize, change: Change, _: &mut dyn Output) -> Result<()> {
-        let places = &mut self.places;
+        let top_rows = &mut self.top_rows;
         let new = self.groups.assign(&change.pick(&self.partition), change.rows, &mut self.ids)?;
-        places.spans.resize(self.groups.len() * places.per_group, Span::default());
+        top_rows.spans.resize(self.groups.len() * top_rows.per_group, Span::default());
         for (group, stored) in self.groups.load(&self.table, new).await? {
             let mut stored = Reader::new(&stored);
             while !stored.is_empty() {
-                places.insert(group, stored.bytes()?);
+                top_rows.insert(group, stored.bytes()?);
             }
         }
         let mut rows = self.codec.encode(&change.columns, change.rows)?;
@@ -156,19 +156,19 @@ impl Operator for Leaders {
         for (step, &group) in self.ids.iter().enumerate() {
             let row = if backwards { change.rows - 1 - step } else { step };
             let ahead = |steps| self.ids.get(step + steps);
-            places.prefetch(ahead(2 * LOOK_AHEAD), ahead(LOOK_AHEAD), 1);
-            if places.last(group).is_some_and(|last| rows.order(row) > order_of(last)) {
+            top_rows.prefetch(ahead(2 * LOOK_AHEAD), ahead(LOOK_AHEAD), 1);
+            if top_rows.last(group).is_some_and(|last| rows.order(row) > order_of(last)) {
                 continue;
             }
             let entry = rows.entry(row, &[]);
             for _ in 0..change.weight(row) {
-                if places.last(group).is_some_and(|last| entry >= last) {
+                if top_rows.last(group).is_some_and(|last| entry >= last) {
                     break;
                 }
                 if self.dirty.mark(group) {
-                    self.previous.extend_from_slice(places.of(group));
+                    self.previous.extend_from_slice(top_rows.of(group));
                 }
-                places.insert(group, entry);
+                top_rows.insert(group, entry);
             }
         }
         Ok(())
@@ -185,17 +185,17 @@ impl Operator for Leaders {
         let (mut changes, mut writes, mut key) =
             (Outbox::default(), WriteBatch::default(), Vec::new());
         let decode = |rows: &mut [&[u8]]| self.codec.row_codec.decode(rows);
-        for (step, old) in previous.chunks(self.places.per_group).enumerate() {
+        for (step, old) in previous.chunks(self.top_rows.per_group).enumerate() {
             let (group, ahead) = (dirty[step], |steps| dirty.get(step + steps));
-            self.places.prefetch(ahead(LOOK_AHEAD), ahead(LOOK_AHEAD / 2), old.len());
-            let new = self.places.of(group);
+            self.top_rows.prefetch(ahead(LOOK_AHEAD), ahead(LOOK_AHEAD / 2), old.len());
+            let new = self.top_rows.of(group);
             self.compare(old, new, &mut changes);
             if self.groups.is_closed(group) {
                 self.groups.add_garbage(1);
             } else {
                 self.groups.storage_key(group, &mut key);
                 writes.put_with(&key, |out| {
-                    self.places.entries(new).for_each(|entry| put_bytes(out, entry))
+                    self.top_rows.entries(new).for_each(|entry| put_bytes(out, entry))
                 });
             }
             if changes.len() + 2 * new.len() > BATCH_ROWS {
@@ -207,21 +207,24 @@ impl Operator for Leaders {
         self.groups.sweep(&self.table, at.epoch).await?;
 
         if self.groups.wants_compaction() {
-            self.places.retain(self.groups.compact(|_| true).into_iter());
-        } else if worth_compacting(self.places.garbage_bytes, self.places.entries.memory_bytes()) {
-            self.places.retain(0..self.groups.len() as u32);
+            self.top_rows.retain(self.groups.compact(|_| true).into_iter());
+        } else if worth_compacting(
+            self.top_rows.garbage_bytes,
+            self.top_rows.entries.memory_bytes(),
+        ) {
+            self.top_rows.retain(0..self.groups.len() as u32);
         }
         Ok(())
     }
 
     fn memory_bytes(&self) -> usize {
-        let places = vec_bytes(&self.places.spans) + self.places.entries.memory_bytes();
-        self.groups.memory_bytes() + places + vec_bytes(&self.previous)
+        let top_rows = vec_bytes(&self.top_rows.spans) + self.top_rows.entries.memory_bytes();
+        self.groups.memory_bytes() + top_rows + vec_bytes(&self.previous)
     }
 
     fn evict(&mut self) {
         self.groups.evict();
-        self.places.retain(0..0);
+        self.top_rows.retain(0..0);
         self.dirty = Dirty::default();
     }
 }
