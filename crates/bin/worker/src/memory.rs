@@ -1,5 +1,5 @@
-//! Keeps the process within its memory limit: divides it, and has the allocators give back what
-//! they hold in reserve once it is near.
+//! Keeps the process within its memory limit: divides the limit into budgets, and makes the
+//! allocators return free memory to the system as the limit gets near.
 
 use std::{
     ffi::{c_int, c_long},
@@ -10,7 +10,7 @@ use std::{
 use mimalloc as _;
 use noetl_core::{KB, MB};
 
-/// The program's code and threads, and the batches in flight.
+/// Set aside for the program's code and threads, and the batches in flight.
 const FIXED_BYTES: u64 = 160 * MB;
 const CHECK_WHEN_NEAR: Duration = Duration::from_millis(50);
 const CHECK_WHEN_FAR: Duration = Duration::from_millis(200);
@@ -24,13 +24,13 @@ unsafe extern "C" {
     safe fn mi_option_set(option: c_int, value: c_long);
 }
 
-/// For operators' state and their unsaved writes. What it and the cache leave of the limit is for
-/// building runs, the disk cache, queries and fragmentation.
+/// The budget for operators' state and their uncommitted writes. What this and [`cache_bytes`]
+/// leave of the limit is for building runs, the disk cache, queries and fragmentation.
 pub(crate) fn operator_bytes(limit_bytes: u64) -> u64 {
     (limit_bytes.saturating_sub(FIXED_BYTES) / 3).max(limit_bytes / 10)
 }
 
-/// For the indexes, filters and blocks of runs.
+/// The budget for the memory cache of runs' indexes, filters and blocks.
 pub(crate) fn cache_bytes(limit_bytes: u64) -> u64 {
     (limit_bytes.saturating_sub(FIXED_BYTES) / 4).clamp(limit_bytes / 16, limit_bytes / 8)
 }
@@ -51,14 +51,14 @@ pub(crate) async fn trim_near_limit(limit_bytes: u64) {
     }
 }
 
-/// Nothing where there is no `/proc`.
+/// The process's resident memory, or `None` where there is no `/proc`.
 fn resident_bytes() -> Option<u64> {
     let status = fs::read_to_string("/proc/self/status").ok()?;
     let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
     Some(line.split_whitespace().next()?.parse::<u64>().ok()? * KB)
 }
 
-/// They are faster, but a few bytes in use keep two megabytes resident.
+/// Transparent huge pages are faster, but a few bytes in use keep two megabytes resident.
 fn disable_huge_pages() {
     #[cfg(target_os = "linux")]
     // SAFETY: this option takes integers alone.

@@ -22,7 +22,7 @@ const ROW_BYTES: usize = 16 + PAYLOAD_BYTES;
 const LARGE_WRITE_ROWS: u32 = 500;
 const PERIODS: u32 = 10;
 const SAMPLE_EVERY: Duration = Duration::from_millis(250);
-/// For the last merge, and the collection after it.
+/// How long to wait at the end, for the last merge and the garbage collection after it.
 const SETTLE: Duration = Duration::from_secs(5);
 
 /// Stored bytes, objects, memory and the Raft log under endless updates to fixed keys
@@ -129,7 +129,7 @@ impl LoadWriter {
         Ok(())
     }
 
-    /// Gives the number of writes.
+    /// Replaces `rows` random rows at a time until `end`, and returns the number of writes.
     async fn write_until(&mut self, end: Instant, rows: u32, options: &Options) -> Result<u32> {
         let mut ticks = tokio::time::interval(Duration::from_secs(1) / options.rate);
         let mut writes = 0;
@@ -151,7 +151,8 @@ struct Sampler<'a> {
 }
 
 impl Sampler<'_> {
-    /// The last five cells of a row of the table.
+    /// Samples until `end`, and returns the means as the last five cells of a row of the printed
+    /// table.
     async fn means_until(&self, end: Instant) -> Result<String> {
         let mut samples = Vec::new();
         while samples.is_empty() || Instant::now() + SAMPLE_EVERY < end {

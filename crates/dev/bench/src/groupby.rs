@@ -97,7 +97,7 @@ fn write_orders(path: &Path, rows: u32, options: &Options) -> Result<()> {
         let (quantity, cents) = (random.random_range(1..100), random.random_range(0..100_000));
         writeln!(file, "{id},{customer},{region},{quantity},{}.{:02}", cents / 100, cents % 100)?;
     }
-    // Writing it back must not fall on the first checkpoint.
+    // Sync now, or the first checkpoint's sync would be timed with this file's write-back.
     Ok(file.into_inner()?.sync_all()?)
 }
 

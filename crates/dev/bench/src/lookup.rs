@@ -47,7 +47,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         anyhow::Ok(1e6 / rate.context("pgbench reported no rate")?.parse::<f64>()?)
     };
 
-    // Both start warm.
+    // Warm both servers up.
     urls.iter().try_for_each(|url| micros(url, "prepared").map(drop))?;
     println!("{rows} rows, one connection, mean time of a lookup");
     println!("{:<10} {:>10} {:>14} {:>6}", "protocol", "NoETL µs", "PostgreSQL µs", "ratio");

@@ -1,4 +1,4 @@
-//! State several times the memory limit.
+//! Peak memory with state several times the memory limit.
 //!
 //! A keyed table is loaded in random order, and a tenth of the input then replaces rows at random,
 //! so old state is read back. A view with a group for every eight rows is kept as it goes.
@@ -75,7 +75,7 @@ pub(crate) fn run(Options { limit_mb, times, row_bytes, keep }: Options) -> Resu
     Ok(())
 }
 
-/// Gives the row that the last view must have.
+/// Writes the input, and returns the row that the `total` view must end with.
 fn write_rows(path: &Path, keys: u32, row_bytes: usize) -> Result<String> {
     let mut random = StdRng::seed_from_u64(1);
     let mut ids: Vec<_> = (0..keys).collect();

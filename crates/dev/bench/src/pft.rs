@@ -1,4 +1,4 @@
-//! The PFT example, beside a bare async client.
+//! The patient-facility-throughput example (`examples/pft`), beside a bare async client.
 //!
 //! The client makes the same calls at the same concurrency, and for each claim writes the records
 //! and counts and pops the queue in one transaction. Each side gets a new PostgreSQL and mock API.
@@ -105,7 +105,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// What `work` returns, and what it left in the database.
+/// Starts a new PostgreSQL and mock API for `work`. Returns its result, and a digest of what it
+/// left in the database.
 fn on_new_services<T>(
     options: &Options,
     work: impl FnOnce(&mut Noetl, &str, &str) -> Result<T>,

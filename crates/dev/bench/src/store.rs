@@ -44,7 +44,7 @@ pub(crate) struct Options {
 pub(crate) fn run(options: &Options) -> Result<()> {
     let folder = || tempfile::tempdir_in(options.dir.clone().unwrap_or_else(std::env::temp_dir));
     tokio::runtime::Runtime::new()?.block_on(async {
-        // First, while the process's peak memory is this part's own.
+        // This goes first, so that the process's peak memory is that of streaming alone.
         stream_through(folder()?.path(), options.large_mb).await?;
         for size_mb in SIZES_MB {
             compare(folder()?.path(), size_mb, options.payloads.into()).await?;

@@ -22,7 +22,7 @@ const ID: u32 = 0;
 const KEY: u32 = 1;
 const VALUE: u32 = 2;
 const ROWS_PER_KEY: i64 = 10;
-/// Both sizes are loaded in as many epochs, so that they have as many layers of runs.
+/// Both sizes are loaded in this many epochs, so that they have the same number of layers of runs.
 const LOAD_EPOCHS: i64 = 4;
 const VNODES: u16 = 256;
 
@@ -138,7 +138,7 @@ impl RunningOperator {
         Ok(())
     }
 
-    /// Returns the microseconds that it took.
+    /// Changes one row's value, and returns the microseconds that this and the next barrier took.
     async fn update(&mut self, id: i64, new_value: i64) -> Result<f64> {
         let change = Change::weighted(columns(&[id, id], &[id, new_value]), vec![-1, 1]);
         let (mut out, started) = (Vec::new(), Instant::now());
@@ -194,7 +194,7 @@ impl LoadedOperator {
         self.store.read_stats().iter().map(|stats| stats.lookups).sum()
     }
 
-    /// On a `recovered` operator, each update starts from the same runs.
+    /// Times one update. With `recovered`, it goes to a new operator that has only the stored runs.
     async fn update(&mut self, case: &Case, number: i64, recovered: bool) -> Result<f64> {
         let random = self.ids[number as usize];
         if recovered {

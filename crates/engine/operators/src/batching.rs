@@ -12,7 +12,7 @@ pub(crate) fn rows_per_batch(row_bytes: usize) -> usize {
     (BATCH_BYTES / row_bytes.max(1)).clamp(1, BATCH_ROWS)
 }
 
-/// No row of these columns takes more bytes, apart from its values of fixed size.
+/// An upper bound on the bytes of one row's variable-length values.
 pub(crate) fn widest_row<'a>(columns: impl IntoIterator<Item = &'a ArrayRef>) -> usize {
     columns.into_iter().map(|column| widest(column)).sum()
 }

@@ -15,7 +15,8 @@ use crate::{
     ordinal::{from_ordinals, is_timestamp, ordinals},
 };
 
-/// Windows start at multiples of the slide since 1970. A row with no time is in none.
+/// `HOP`: repeats a row for each time window that holds it. Windows start at multiples of the slide
+/// since 1970. A row whose time is NULL is in none.
 pub(crate) struct Hop {
     plan: noetl_proto::Hop,
     time_type: Type,

@@ -1,8 +1,8 @@
 //! The relational operators. Each turns changes to its inputs into the change to its result.
 //!
 //! What an operator holds in memory is a cache of its state tables, filled on demand. An operator
-//! that started on empty tables and has evicted nothing knows everything, and looks nothing up.
-//! The layouts of the tables are part of the plan format, and go by its version.
+//! that started on empty tables and has evicted nothing has all of its state in memory, and looks
+//! nothing up. The layouts of the tables are part of the plan format, and go by its version.
 
 mod accumulator;
 mod aggregate;

@@ -1,4 +1,5 @@
-//! Values of the narrow types as `i64`s of the same order, so that one loop serves them all.
+//! Maps integers, floats, dates and times to *ordinals*: `i64`s that sort as the values do, so that
+//! one loop serves all these types.
 
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ pub(crate) fn is_timestamp(of: &Type) -> bool {
     matches!(of, Type::Timestamp | Type::TimestampTz)
 }
 
-/// Integers, dates and times are their own values. The values of NULLs mean nothing.
+/// The ordinals of an array. Integers, dates and times are their own. Those of NULLs mean nothing.
 pub(crate) fn ordinals(array: &dyn Array) -> ScalarBuffer<i64> {
     fn widen<T: Copy + Into<i64>>(values: &[T]) -> ScalarBuffer<i64> {
         values.iter().map(|value| (*value).into()).collect()
@@ -66,7 +67,7 @@ pub(crate) fn times(array: &dyn Array) -> ScalarBuffer<i64> {
     values.iter().zip(nulls).map(|(time, valid)| if valid { *time } else { i64::MAX }).collect()
 }
 
-/// Between a float's bits and an integer of the same order. It is its own inverse.
+/// Maps a float's bits to an integer that sorts as the float does. It is its own inverse.
 fn flip(bits: i64) -> i64 {
     bits ^ (((bits >> 63) as u64) >> 1) as i64
 }

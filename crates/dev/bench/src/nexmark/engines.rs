@@ -36,7 +36,7 @@ pub(super) enum Engine {
 pub(super) struct Timing {
     pub(super) seconds: f64,
     pub(super) peak_mb: f64,
-    /// It was stopped at its limit, so it takes longer than this.
+    /// The job was stopped at its time limit, so `seconds` is a lower bound.
     pub(super) unfinished: bool,
 }
 
@@ -49,7 +49,7 @@ impl From<Measured> for Timing {
 pub(super) struct NexmarkQuery<'a> {
     name: &'a str,
     sql: String,
-    /// Those that it reads.
+    /// The tables that the query reads.
     pub(super) tables: Vec<&'a NexmarkTable>,
 }
 
@@ -65,13 +65,14 @@ impl<'a> NexmarkQuery<'a> {
         Ok(Self { name, tables: tables.iter().filter(is_read).collect(), sql })
     }
 
-    /// As a peer spells it, if that differs.
+    /// The query's SQL for Flink or DuckDB: their own version if there is one, else the common one.
     fn sql_for(&self, peer: &str) -> String {
         fs::read_to_string(bench_file(&format!("{peer}/{}.sql", self.name)))
             .unwrap_or_else(|_| self.sql.clone())
     }
 
-    /// Writes the playbook beside the input, where it stays. To be `printed`, the view keeps rows.
+    /// Writes the query's playbook beside the input, and leaves it there. With `printed`, the view
+    /// stores its rows so that they can be printed; otherwise they go to a blackhole sink.
     fn playbook(&self, input: &EventFiles, printed: bool) -> Result<PathBuf> {
         let mut yaml = String::new();
         for table in &self.tables {
@@ -99,7 +100,7 @@ impl<'a> NexmarkQuery<'a> {
         Ok(path)
     }
 
-    /// The whole process, from a new data directory.
+    /// Times a whole `noetl run` process, from a new data directory.
     pub(super) fn on_noetl(&self, engine: Engine, input: &EventFiles) -> Result<Timing> {
         let noetl = Noetl::new();
         let mut command = noetl.command("noetl", &["run"]);
@@ -112,7 +113,7 @@ impl<'a> NexmarkQuery<'a> {
         Ok(measure(command)?.into())
     }
 
-    /// The job's own run time, in a JVM that has already run it on `warm_up`.
+    /// Times the Flink job alone, in a JVM that has already run it on `warm_up`.
     pub(super) fn on_flink(
         &self,
         backend: &str,
@@ -141,7 +142,7 @@ impl<'a> NexmarkQuery<'a> {
         Ok(Timing { seconds: time.as_secs_f64(), peak_mb: run.peak_mb, unfinished })
     }
 
-    /// The whole process. It computes every column of the result, and prints none.
+    /// Times a whole DuckDB process, which computes every column of the result and prints none.
     pub(super) fn on_duckdb(&self, input: &EventFiles) -> Result<Timing> {
         let statement = format!("SELECT count(COLUMNS(*)) FROM ({})", self.sql_for("duckdb"));
         Ok(measure(self.duckdb(input, &statement)?)?.into())
@@ -172,7 +173,8 @@ impl<'a> NexmarkQuery<'a> {
         command.arg(self.playbook(input, true)?);
         noetl.write("streamed.csv", measure(command)?.stdout);
 
-        // Rows that tie are picked freely, and DuckDB's average is a float.
+        // Leave out the columns that depend on how ties are broken, and round DuckDB's float
+        // averages.
         let compared = match self.name {
             "q4" => "category, round(average, 2)",
             "q9" => "* EXCLUDE (bidder, bid_extra)",

@@ -129,7 +129,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// One run, or the median of three if it is short enough for noise to matter.
+/// Times one run, or takes the median of three if it is short enough for noise to matter.
 fn median_if_short(run: impl Fn() -> Result<Timing>) -> Result<Timing> {
     let first = run()?;
     if first.seconds >= SHORT_RUN_SECONDS {

@@ -162,7 +162,7 @@ impl Report {
     }
 }
 
-/// The mark, if any of these runs was stopped at its limit.
+/// Returns `mark` if any of these jobs was stopped at its time limit, and else an empty string.
 fn mark_unfinished<'a>(timings: impl IntoIterator<Item = &'a Timing>, mark: &str) -> &str {
     if timings.into_iter().any(|timing| timing.unfinished) { mark } else { "" }
 }

@@ -1,4 +1,5 @@
-//! The calls of one aggregate, for every group in memory.
+//! The calls of one GROUP BY, such as `sum(x)` and `count(*)`, with their state for each group in
+//! memory.
 
 use arrow::array::ArrayRef;
 use noetl_core::{Epoch, Result};
@@ -39,13 +40,14 @@ struct BoundCall {
     /// The arguments, then the columns that order them.
     columns: Vec<u32>,
     filter: Option<u32>,
-    /// It is fed by one of the `distincts`, and not by the input.
+    /// The call is fed by one of the `distincts`, and not straight from the input.
     distinct: bool,
 }
 
 pub(super) struct Calls {
     calls: Vec<BoundCall>,
-    /// Each with the calls that it feeds.
+    /// One for each argument list of the DISTINCT calls, with the indices of the calls that it
+    /// feeds.
     distincts: Vec<(Distinct, Vec<usize>)>,
     rows: Vec<i64>,
 }
@@ -132,7 +134,8 @@ impl Calls {
         Ok(())
     }
 
-    /// Stores the values that calls keep beside their state, and brings their results up to date.
+    /// At a barrier, stores the values that ordered and DISTINCT calls keep, and updates the
+    /// ordered calls' results.
     pub(super) async fn apply_pending(&mut self, groups: &mut Groups, epoch: Epoch) -> Result<()> {
         let mut tables = [None, None];
         for call in &mut self.calls {

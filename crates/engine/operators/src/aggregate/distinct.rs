@@ -1,5 +1,6 @@
-//! Counts each value of each group, and feeds a DISTINCT call only its first and last copy. Calls
-//! with the same arguments share one entry for a value, with a count for each call's FILTER.
+//! Counts the copies of each value in each group. A DISTINCT call is fed a value when its first
+//! copy arrives, and a retraction when its last goes. Calls with the same arguments share one entry
+//! for a value, with a count for each call's FILTER.
 
 use std::ops::Range;
 
@@ -19,13 +20,13 @@ pub(super) struct Distinct {
     tag: [u8; 2],
     codec: KeyCodec,
     calls: usize,
-    /// A value's scope is its group.
+    /// Gives each (group, value) pair an id. The group is the key's scope.
     values: KeyTable,
-    /// `calls` for each value.
+    /// A count for each call, for each value.
     counts: Counts,
     dirty: Dirty,
     garbage: usize,
-    /// The values of the rows last found.
+    /// The value id of each row that was last passed to `find`.
     ids: Vec<u32>,
     scratch: Rows,
 }
@@ -135,7 +136,8 @@ impl Distinct {
         Ok(())
     }
 
-    /// Counts the rows last found for one call, and tells it which values came and went.
+    /// Counts the rows last passed to `find` for one call, and feeds its accumulator the values
+    /// that appeared or disappeared.
     pub(super) fn update(
         &mut self,
         call: usize,
@@ -158,7 +160,8 @@ impl Distinct {
             },
         );
         let groups: Vec<u32> = changed.iter().map(|id| self.values.scope(*id)).collect();
-        // The key, and not the row, so that a value leaves in the form in which it came.
+        // Decode the key rather than use the row, so that `0` is retracted as `0` even if its last
+        // copy was `-0`.
         let mut keys: Vec<&[u8]> = changed.iter().map(|id| self.values.key(*id)).collect();
         let arguments = &self.codec.decode(&mut keys)?;
         accumulator.update(Feed { groups: &groups, arguments, weights: Some(&signs), mask: None })

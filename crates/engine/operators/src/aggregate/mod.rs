@@ -28,14 +28,14 @@ use crate::{
 
 pub(crate) struct Aggregate {
     group_columns: Vec<u32>,
-    /// Present in the final phase.
+    /// Present if the input comes from a [`Partial`] phase.
     raw_rows: Option<RawRows>,
     groups: Groups,
     calls: Calls,
     /// Whether each group had a row, downstream and in storage, at the last barrier.
     emitted: Vec<bool>,
     dirty: Dirty,
-    /// The results that were last emitted for the dirty groups that have any, in their order.
+    /// The last emitted result of each dirty group that has one, in the order of `dirty`.
     previous: Rows,
     result_codec: RowCodec,
     table: StateTable,
@@ -95,7 +95,7 @@ impl Aggregate {
         let emitted: Vec<u32> =
             first_touches.filter(|group| self.emitted[*group as usize]).collect();
         if !emitted.is_empty() {
-            // A result that fails now did so when it was emitted, as NULL.
+            // Failures are ignored here: each was reported when its result was emitted, as NULL.
             let results = self.calls.finish(&emitted, &mut Vec::new())?;
             let encoder = self.result_codec.encoder(&results)?;
             (0..emitted.len())

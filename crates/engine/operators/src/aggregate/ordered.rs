@@ -1,8 +1,8 @@
 //! Calls that need every value of their group: `min` and `max` under retraction, `string_agg`,
 //! `array_agg` and `single_value`.
 //!
-//! The values are in a sorted bag, and the group's own state is just the result. So `min` reads
-//! stored values only when its least one goes, and then only the next few.
+//! The values are in a sorted multiset ([`Bags`]), and the group's own state is just the result. So
+//! `min` reads stored values only when its least one is deleted, and then only the next few.
 
 use arrow::array::{ArrayRef, UInt32Array};
 use noetl_codec::RowCodec;
@@ -37,7 +37,7 @@ struct ListCall {
 pub(super) struct Ordered {
     kind: OrderedKind,
     bags: Bags,
-    /// Encoded. Empty for NULL.
+    /// Each group's encoded result. Empty for NULL.
     results: Vec<SmallVec<[u8; 16]>>,
     result_bytes: usize,
 }
@@ -59,7 +59,8 @@ impl Ordered {
                 let keys = call.order.iter().zip(arguments as u32..);
                 let mut order: Vec<_> =
                     keys.map(|(key, column)| SortKey { column, ..*key }).collect();
-                // Ties go by the value, which is also the order that PostgreSQL gives DISTINCT.
+                // Ties are broken by the value, which is also the order that PostgreSQL gives
+                // DISTINCT.
                 order.push(SortKey::default());
                 OrderedKind::List(ListCall {
                     rows: SortedRows::new(types, &order),
@@ -174,7 +175,7 @@ impl Accumulator for Ordered {
         put_bytes(out, &self.results[group as usize]);
     }
 
-    /// Only loads a group: these calls have no partial phase.
+    /// Called only to load a group from storage, since these calls have no partial phase.
     fn merge(&mut self, group: u32, saved: &mut Reader<'_>) -> Result<()> {
         let result = saved.bytes()?;
         set(&mut self.results[group as usize], result, &mut self.result_bytes);

@@ -1,7 +1,8 @@
-//! The phase before an exchange, and how the phase after it reads what that emits.
+//! Two-phase aggregation. [`Partial`] combines rows by group before the exchange, and the final
+//! phase merges what it emits with [`RawRows::finish`].
 //!
-//! Each row's `bytea` is a group's saved state, or, while combining does not pay, the arguments of
-//! one input row, whose weight the row keeps.
+//! An emitted row is the group columns and one `bytea`. That holds a group's saved state. Or, while
+//! combining is bypassed, it holds the arguments of one input row, whose weight the row keeps.
 
 use std::sync::Arc;
 
@@ -26,18 +27,19 @@ use crate::{
 const STATE: u8 = 0;
 const RAW_ROW: u8 = 1;
 
-/// Enough for the groups of most reports, and small enough to stay near the processor.
+/// Enough for the groups of most reports, and few enough to stay in the CPU's cache.
 const MAX_GROUPS: usize = if cfg!(test) { 6 } else { 120_000 };
 /// Sending a state costs about as much as sending this many rows.
 const WORTHWHILE_REDUCTION: usize = 2;
-/// After combining did not pay, this many rows go round it before the next try.
+/// After combining has failed to reduce the rows enough, this many bypass it before it is tried
+/// again.
 const BYPASSED_ROWS: usize = 16 * MAX_GROUPS;
 
-/// The columns that the calls read, each once, as both phases lay them out.
+/// The encoding of a bypassed row: the input columns that the calls read, each once.
 pub(super) struct RawRows {
     columns: Vec<u32>,
     pub(super) types: Vec<Type>,
-    /// Over those columns.
+    /// The calls, with their columns renumbered to index `columns`.
     pub(super) calls: Vec<AggregateCall>,
     codec: RowCodec,
 }

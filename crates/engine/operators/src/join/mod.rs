@@ -1,5 +1,6 @@
-//! A symmetric hash join. A change to one side meets the other side's rows of its keys, and never
-//! loads its own side's.
+//! A symmetric hash join. A change to one side is matched with the other side's rows of the same
+//! keys. It never loads its own side's rows. A row's *degree* is how many rows of the other side it
+//! matches.
 //!
 //! Tables 0 and 1 hold the two sides, table 2 how many rows each side has of each key, and table 3
 //! the stored rows that will expire, by time.
@@ -41,17 +42,17 @@ pub(crate) struct Join {
     dirty_keys: Dirty,
 }
 
-/// Rows of a change, each beside a stored row of the other side that has its key.
+/// Pairs with equal keys: a row of the change, and at the same index an entry of the other side.
 #[derive(Default)]
 struct CandidatePairs {
     rows: Vec<u32>,
     entries: Vec<u32>,
 }
 
-/// One change on its way through the join.
+/// One input change, with what the join has learned about its rows so far.
 struct ProbeBatch {
     side: usize,
-    /// With the columns that its side stores.
+    /// Only the columns that this side stores.
     change: Change,
     keys: Vec<u32>,
     /// How many rows of the other side each row matches.
@@ -76,7 +77,8 @@ impl Join {
         })
     }
 
-    /// Emits the rows that a NULL keeps from ever matching, and returns the others.
+    /// Returns the rows that can match. Those with a NULL key cannot, and are emitted now if the
+    /// join keeps unmatched rows.
     async fn matchable(&self, side: usize, change: Change, out: &mut dyn Output) -> Result<Change> {
         let keys = change.pick(&self.key_columns[side]);
         let strict =
@@ -103,7 +105,7 @@ impl Join {
         Ok(())
     }
 
-    /// Goes through the pairs of equal keys, a batch at a time.
+    /// Pairs each row with the other side's rows of its key, and emits the matches in batches.
     async fn probe_other_side(
         &mut self,
         probe: &mut ProbeBatch,
@@ -128,7 +130,7 @@ impl Join {
         out.emit(self.matches(probe, pairs)?).await
     }
 
-    /// Counts the pairs that meet the condition, and returns their output.
+    /// Returns the output for the pairs that meet the condition, and updates their rows' degrees.
     fn matches(&mut self, probe: &mut ProbeBatch, pairs: CandidatePairs) -> Result<Change> {
         if pairs.rows.is_empty() {
             return Ok(Change::inserts(Vec::new(), 0));
@@ -146,7 +148,8 @@ impl Join {
         Ok(output)
     }
 
-    /// Emits the change's own rows that show without a partner.
+    /// Emits the change's own rows that appear without a partner, as in an outer, semi or anti
+    /// join.
     async fn emit_unpaired(&self, probe: &ProbeBatch, out: &mut dyn Output) -> Result<()> {
         let mut unpaired = UnpairedRows::new(&self.layout, probe.side);
         for (row, degree) in probe.degrees.iter().enumerate() {
@@ -284,8 +287,8 @@ impl Operator for Join {
         self.keys.memory_bytes() + self.sides.iter().map(JoinSide::memory_bytes).sum::<usize>()
     }
 
-    /// A side that takes most of the memory goes alone: it is the one that is rarely probed, and
-    /// the keys that stay still say which lookups would find nothing.
+    /// If one side's rows take most of the memory, only those are evicted. That side is the one
+    /// that is rarely probed, and the keys that stay still tell which lookups would find nothing.
     fn evict(&mut self) {
         let most = self.memory_bytes() / 3 * 2;
         match self.sides.iter_mut().find(|side| side.row_bytes() > most) {

@@ -16,18 +16,20 @@ use crate::{expression::Expression, pick, stateless::multiply};
 
 #[derive(Clone, Copy)]
 enum OutputColumn {
-    /// A side, and a place among its stored columns.
+    /// A side, and an index into its stored columns.
     Column(usize, usize),
+    /// A mark join's extra column: whether the left row has a match.
     Mark,
 }
 
 pub(super) struct JoinLayout {
     kind: Kind,
-    /// The input columns that the output, the condition or expiry need.
+    /// For each side, the input columns that the output, the condition or expiry need.
     pub(super) stored: [Vec<u32>; 2],
     pub(super) stored_types: [Vec<Type>; 2],
     output: Vec<OutputColumn>,
-    /// Over the stored columns of the left, then of the right.
+    /// The join condition beyond equal keys. It reads the stored columns of the left, then of the
+    /// right.
     condition: Option<Expression>,
 }
 
@@ -85,7 +87,8 @@ impl JoinLayout {
         self.kind != Kind::Inner
     }
 
-    /// Whether a row of this side shows by itself, when it has a match or when it has none.
+    /// Whether a row of this side is emitted without a partner's columns, given whether it has a
+    /// match.
     #[inline]
     pub(super) fn emits_unpaired(&self, side: usize, matched: bool) -> bool {
         match self.kind {
@@ -114,8 +117,8 @@ impl JoinLayout {
         rows.with_columns(self.output.iter().map(column).collect())
     }
 
-    /// The output for some rows of a change, each beside a row of `others`, and which of these
-    /// pairs meet the condition, if there is one.
+    /// Pairs each of the change's `rows` with the row of `others` at the same index. Returns the
+    /// output, and which pairs meet the condition, if there is one.
     pub(super) fn pairs(
         &self,
         side: usize,
@@ -172,7 +175,7 @@ fn visit_columns(expr: &mut Expr, visit: &mut dyn FnMut(&mut u32)) {
     }
 }
 
-/// Gathers rows of one side that may show without a partner.
+/// Collects the rows of one side that the kind of join emits without a partner.
 pub(super) struct UnpairedRows<'a> {
     layout: &'a JoinLayout,
     side: usize,

@@ -14,19 +14,20 @@ use crate::{
 };
 
 const END: u32 = u32::MAX;
-/// Appended rows that take more than this, and that few probes want, are not worth caching.
+/// An append-only side is evicted if its rows take more than this, and it has had fewer than one
+/// probe for every `ROWS_PER_PROBE` rows.
 const UNREAD_BYTES: usize = if cfg!(test) { 100 << 10 } else { 32 << 20 };
 const ROWS_PER_PROBE: usize = 256;
 
-/// A key's rows.
+/// One join key's rows on one side.
 #[derive(Clone, Copy)]
 pub(super) struct RowList {
-    /// The sum of their counts, in memory or not.
+    /// The sum of the rows' counts, whether they are in memory or not.
     pub(super) total: i64,
     head: u32,
-    /// All are in memory.
+    /// All of the key's rows are in memory.
     pub(super) loaded: bool,
-    /// Storage had some at the last barrier.
+    /// Storage had rows of this key at the last barrier.
     stored: bool,
 }
 
@@ -34,16 +35,18 @@ pub(super) struct RowList {
 pub(super) struct RowEntry {
     pub(super) count: i64,
     next: u32,
-    /// A list drops an entry of no copies when it next passes it.
+    /// Whether the entry is in its key's list. One whose count is 0 is unlinked when the list is
+    /// next walked.
     linked: bool,
     /// Whether storage has the row. Until that is known, `count` is only the change to its count.
     pub(super) stored: Option<bool>,
 }
 
 enum RowBytes {
-    /// Equal rows share an entry, which a retraction can find. The scope is the key.
+    /// For an input with retractions. Equal rows share an entry, so that a retraction can find it.
+    /// A row's scope in the table is its join key.
     Unique(KeyTable),
-    /// Each row has its own entry, beside its key, and never changes.
+    /// For an append-only input. Each row has its own entry, with its join key, and never changes.
     Appended(Arena, Vec<(Span, u32)>),
 }
 
@@ -51,9 +54,10 @@ enum RowBytes {
 pub(super) struct RowStore {
     bytes: RowBytes,
     pub(super) entries: Vec<RowEntry>,
-    /// How many rows of the other side meet the condition with each. Empty unless needed.
+    /// Each row's degree. Empty unless the join has a condition and emits this side's rows
+    /// unpaired.
     pub(super) degrees: Vec<i64>,
-    /// Empty unless rows expire.
+    /// Each row's value in the column that it expires by. Empty unless rows expire.
     pub(super) times: Vec<i64>,
 }
 
@@ -61,7 +65,7 @@ pub(super) struct JoinSide {
     pub(super) number: u8,
     pub(super) table: StateTable,
     pub(super) time_index: StateTable,
-    /// With the place of its column among those stored.
+    /// When rows expire, and the index of the time column among the stored columns.
     pub(super) expiry: Option<(Expiry, usize)>,
     codec: RowCodec,
     has_degrees: bool,
@@ -69,7 +73,8 @@ pub(super) struct JoinSide {
     pub(super) rows: RowStore,
     /// The unique rows that have changed.
     pub(super) dirty: Dirty,
-    /// The appended rows before this entry are stored. A list starts with those that are not.
+    /// Appended rows before this entry are in storage. In a key's list, the unstored rows come
+    /// first.
     pub(super) first_new: usize,
     pub(super) garbage: usize,
     /// How many probes have wanted any of the rows since they were last evicted.
@@ -107,7 +112,8 @@ impl RowStore {
         }
     }
 
-    /// Asks the processor for where a far appended row is, and for the bytes of a near one.
+    /// Prefetches in two steps for a loop over appended rows: the span of the entry `far` ahead,
+    /// and the bytes of the `near` one, whose span was prefetched earlier.
     #[inline]
     pub(super) fn prefetch(&self, far: Option<u32>, near: Option<u32>) {
         let RowBytes::Appended(arena, spans) = &self.bytes else { return };
@@ -162,7 +168,7 @@ impl JoinSide {
         self.lists.resize(keys, RowList { total: 0, head: END, loaded: true, stored: false });
     }
 
-    /// For a key that is new in memory.
+    /// Records how many rows storage has of a key that is new in memory.
     pub(super) fn set_stored(&mut self, key: u32, total: i64) {
         self.lists[key as usize] =
             RowList { total, head: END, loaded: total == 0, stored: total != 0 };
@@ -179,8 +185,8 @@ impl JoinSide {
         self.lists[key as usize].total
     }
 
-    /// Takes off what expired in storage. Appended rows linger in memory until a compaction, but a
-    /// unique row goes at once, since an equal row may yet arrive.
+    /// Accounts for rows that expiry has deleted from storage. Appended rows stay in memory until a
+    /// compaction, but a unique row goes at once, since an equal row may yet arrive.
     pub(super) fn remove_expired(&mut self, key: u32, count: i64, row: &[u8]) {
         self.lists[key as usize].total -= count;
         self.garbage += count as usize;
@@ -200,7 +206,8 @@ impl JoinSide {
         self.rows.degrees.get(entry as usize).copied().unwrap_or(0)
     }
 
-    /// Returns the entry with its former degree, if that or the new one is 0.
+    /// Adds to an entry's degree. Returns the entry with its former degree, if that or the new one
+    /// is 0.
     #[inline]
     pub(super) fn add_degree(&mut self, entry: u32, matches: i64) -> Option<(u32, i64)> {
         let degree = self.rows.degrees.get_mut(entry as usize)?;
@@ -209,7 +216,8 @@ impl JoinSide {
         (before == 0 || before + matches == 0).then_some((entry, before))
     }
 
-    /// Asks the processor for a far key's list, and for the first entry of a near one's.
+    /// Prefetches in two steps for a loop over keys: the list of the key `far` ahead, and the first
+    /// entry of the `near` one.
     #[inline]
     pub(super) fn prefetch_lists(&self, far: Option<&u32>, near: Option<&u32>) {
         if let Some(far) = far {
@@ -283,7 +291,7 @@ impl JoinSide {
         Ok(())
     }
 
-    /// The keys that an inserted change has given their first row, or left with none.
+    /// After `insert`, the keys that the change gave their first row, or left with none.
     pub(super) fn flipped_keys(&self, keys: &[u32], change: &Change) -> Vec<u32> {
         let mut weights: Vec<_> =
             keys.iter().enumerate().map(|(row, key)| (*key, change.weight(row))).collect();
@@ -313,7 +321,7 @@ impl JoinSide {
         entry
     }
 
-    /// Learns an entry's stored count, unless it is known.
+    /// Adds an entry's count in storage to its count in memory, unless that has been done.
     pub(super) fn resolve(&mut self, key: u32, entry: u32, stored_count: i64) {
         let stored = &mut self.rows.entries[entry as usize].stored;
         if stored.is_none() {
@@ -368,7 +376,7 @@ impl JoinSide {
         worth_compacting(self.garbage, self.rows.entries.len())
     }
 
-    /// Keeps the live rows of the `kept` keys, and numbers those afresh. Nothing may be dirty.
+    /// Keeps the live rows of the `kept` keys, and renumbers those keys. Nothing may be dirty.
     pub(super) fn compact(&mut self, kept: &[u32]) {
         let old = self.take_rows();
         let new_keys = renumbering(kept, self.lists.len());

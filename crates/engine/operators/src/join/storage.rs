@@ -2,7 +2,7 @@
 //!
 //! - A unique row is `key | row` → time, count, degree.
 //! - Appended rows are packed, as `key | epoch | part` → latest time, then each count and row.
-//! - What will expire is listed as `vnode | side | time | the rest of its key` → count, key length.
+//! - The expiry index is `vnode | side | time | the rest of a row's key` → count, key length.
 
 use noetl_codec::{Rows, VNODE_BYTES};
 use noetl_core::{Epoch, Result};
@@ -26,9 +26,9 @@ struct SideWrites {
     rows: WriteBatch,
     index: WriteBatch,
     key: Vec<u8>,
-    /// How much of `key` is the join key.
+    /// How many bytes of `key` are the vnode and the join key.
     prefix: usize,
-    /// The key as it is listed under its time.
+    /// Scratch space for the row's key in the expiry index.
     index_key: Vec<u8>,
 }
 
@@ -38,7 +38,7 @@ impl SideWrites {
         self.prefix = self.key.len();
     }
 
-    /// Lists the current key under its time, or with no count takes it off the list.
+    /// Adds the current key to the expiry index under `time`, or removes it if `count` is 0.
     fn index(&mut self, side: u8, time: i64, count: i64) {
         if time == i64::MAX {
             return;
@@ -260,8 +260,8 @@ impl JoinSide {
         }
     }
 
-    /// Deletes the stored rows that this barrier closed. For each entry it returns the key, the
-    /// count and the rest of the storage key.
+    /// Deletes the stored rows that expired at this barrier. For each stored entry it returns the
+    /// join key, the count and the rest of the storage key.
     pub(super) async fn sweep(
         &self,
         keys: &mut Groups,

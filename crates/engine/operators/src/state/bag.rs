@@ -1,4 +1,5 @@
-//! A sorted multiset of byte strings, in packed pages, of which only the least may be in memory.
+//! A *bag* is a sorted multiset of byte strings, kept in packed pages. Its least entries are in
+//! memory, up to its *horizon*, and the rest are only in storage.
 
 use std::{collections::VecDeque, ops::Range};
 
@@ -80,7 +81,7 @@ impl BagPage {
         page
     }
 
-    /// As no page, itself, or pages that are half full.
+    /// Splits an overfull page into half-full ones. An empty page gives none, and any other itself.
     fn split(self) -> impl Iterator<Item = Self> {
         let len = self.entries.len();
         let parts = if len <= PAGE_ENTRIES { len.min(1) } else { len / (PAGE_ENTRIES / 2) };
@@ -109,16 +110,16 @@ pub(crate) struct Position {
 
 #[derive(Default)]
 pub(crate) struct Bag {
-    /// None is empty.
+    /// No page is empty.
     pages: VecDeque<BagPage>,
-    /// The entries from here on are only in storage. Absent if all are in memory.
+    /// Entries at or above this key are only in storage. `None` if all are in memory.
     horizon: Option<Box<[u8]>>,
     total: i64,
     memory_bytes: usize,
 }
 
 impl Bag {
-    /// A bag with nothing below `horizon`, and the rest unknown.
+    /// A bag that has no entry below `horizon`, and whose other entries are not loaded.
     pub(crate) fn loaded_below(horizon: &[u8]) -> Self {
         Self { horizon: Some(horizon.into()), ..Self::default() }
     }
@@ -195,7 +196,7 @@ impl Bag {
         self.range(Position::default()..self.end())
     }
 
-    /// Adds the next stored entry.
+    /// Appends an entry loaded from storage, which is above all those in memory.
     pub(super) fn push(&mut self, key: &[u8], count: i64) {
         if self.pages.back().is_none_or(|page| page.entries.len() >= PAGE_ENTRIES) {
             self.pages.push_back(BagPage::default());
@@ -213,7 +214,8 @@ impl Bag {
         self.horizon = horizon;
     }
 
-    /// Applies deltas that are all below the horizon, and tells `on_count` each key's new count.
+    /// Applies deltas that are all below the horizon, and calls `on_count` with each key's new
+    /// count.
     pub(super) fn apply(
         &mut self,
         mut deltas: DeltaSlice<'_>,

@@ -1,7 +1,7 @@
 //! One sorted bag for each group, kept in a state table as `group's prefix | entry` → count.
 //!
-//! Changes wait in a list until the barrier, and are then sorted, netted and merged in. A change
-//! beyond what a bag has in memory costs one point read, and loads nothing else.
+//! Changes wait in a list until the barrier, and are then sorted, summed by entry and merged in. A
+//! change to an entry that is not in memory costs one point read, and loads nothing else.
 
 use std::ops::Range;
 
@@ -75,7 +75,7 @@ impl<'a> DeltaSlice<'a> {
         Self { start, end: self.start, ..*self }
     }
 
-    /// This run with the one that follows it.
+    /// Joins this slice with the one that directly follows it.
     pub(crate) fn through(self, later: Self) -> Self {
         Self { end: later.end, ..self }
     }
@@ -88,9 +88,9 @@ impl<'a> DeltaSlice<'a> {
 const HEAD_BYTES: usize = 12;
 
 struct PendingDelta {
-    /// The group, then the head of the entry: enough to settle most comparisons.
+    /// The group, then the entry's first `HEAD_BYTES`: enough to decide most comparisons.
     sort_prefix: (u64, u64),
-    /// It has only a length if the head is all of the entry.
+    /// The entry in `pending_entries`. Only its length is set if it fits in `sort_prefix`.
     entry: Span,
     weight: i64,
 }
@@ -132,7 +132,8 @@ impl Bags {
         &self.bags[group as usize]
     }
 
-    /// Makes room for new groups, which are either known to be empty or wholly unknown.
+    /// Makes room for new groups. Unless they are known to be `empty`, their bags start as not
+    /// loaded.
     pub(crate) fn resize(&mut self, groups: usize, empty: bool) {
         self.bags
             .resize_with(groups, || if empty { Bag::default() } else { Bag::loaded_below(&[]) });
@@ -200,7 +201,7 @@ impl Bags {
             self.prefix(groups, group, &mut key);
             let prefix = key.len();
             let bag = &mut self.bags[group as usize];
-            // A closed bag is never read back, unless part of it is still to be loaded.
+            // An expired group's bag need not be stored, unless part of it is still to be loaded.
             let store = !groups.is_closed(group) || bag.horizon().is_some();
             self.bag_bytes -= bag.memory_bytes();
             bag.apply(slice.take_while(|entry| bag.is_loaded(entry)), |entry, count| {
@@ -248,7 +249,7 @@ impl Bags {
         Ok(())
     }
 
-    /// Forgets a bag whose entries are all stored.
+    /// Drops a bag from memory. All of its entries must be in storage.
     pub(crate) fn unload(&mut self, group: u32) {
         self.bag_bytes -= self.get(group).memory_bytes();
         self.bags[group as usize] = Bag::loaded_below(&[]);

@@ -1,7 +1,8 @@
 //! Numbers the groups, partitions or join keys that an operator has in memory.
 //!
-//! A group's storage key is its vnode and its columns. A column that expires comes first, so that
-//! the closed groups of a vnode are one range.
+//! A group's storage key is its vnode and its columns. A group is *closed* once the watermark has
+//! passed its time column, so that it can never change again. That column comes first in the key,
+//! so that the closed groups of a vnode are one range.
 
 use std::ops::Range;
 
@@ -22,14 +23,14 @@ use crate::{
 
 pub(crate) struct Groups {
     codec: KeyCodec,
-    /// The column at each place of the key.
+    /// The group columns, in their order in the key.
     key_order: Vec<u32>,
     distribution: Vec<u32>,
     vnode_count: u16,
     expiry: Option<(Expiry, Type)>,
     keys: KeyTable,
     vnodes: Vec<Vnode>,
-    /// Empty if nothing expires.
+    /// Each group's value in the time column. Empty if nothing expires.
     times: Vec<i64>,
     /// Every stored group is in memory.
     complete: bool,
@@ -39,7 +40,7 @@ pub(crate) struct Groups {
 }
 
 impl Groups {
-    /// `distribution` and `expire` count columns as `types` does.
+    /// The column numbers in `distribution` and `expire` index `types`.
     pub(crate) fn new(
         context: &OperatorContext,
         types: &[Type],
@@ -66,7 +67,7 @@ impl Groups {
         }
     }
 
-    /// For an input that is hashed by all of `columns`, which `expire` counts as the input does.
+    /// For an input that is hashed by all of `columns`. Those and `expire`'s column index `input`.
     pub(crate) fn partitions(
         context: &OperatorContext,
         input: &[Type],
@@ -86,7 +87,7 @@ impl Groups {
         self.keys.len()
     }
 
-    /// Whether a group that is new in memory is surely new in storage.
+    /// Whether every stored group is in memory, so that a new group needs no lookup.
     pub(crate) fn is_complete(&self) -> bool {
         self.complete
     }
@@ -127,7 +128,8 @@ impl Groups {
         Ok(new)
     }
 
-    /// The group with this storage key. It is new in memory if the id is the former `len`.
+    /// Returns the id of the group with this storage key, adding the group to memory if it is not
+    /// there.
     pub(crate) fn assign_stored(&mut self, storage_key: &[u8]) -> u32 {
         debug_assert!(self.expiry.is_none());
         let id = self.keys.intern(&storage_key[VNODE_BYTES..], 0);
@@ -149,7 +151,7 @@ impl Groups {
         out.extend_from_slice(self.keys.key(id));
     }
 
-    /// What is stored under the storage keys of groups that are new in memory.
+    /// Reads the stored values of groups that are new in memory, leaving out those that have none.
     pub(crate) async fn load(
         &self,
         table: &StateTable,

@@ -1,7 +1,7 @@
 //! Gives byte strings dense ids, a batch at a time.
 //!
-//! It is not a library's hash table because it reads the slots of a whole stride of keys before it
-//! probes any, so that their cache misses overlap.
+//! It is not a library's hash table because it loads the slots of `STRIDE` keys before it probes
+//! any, so that their cache misses overlap.
 
 use std::hash::BuildHasher;
 
@@ -35,7 +35,8 @@ struct StoredKey {
     scope: u32,
 }
 
-/// Equal strings in different scopes are different keys.
+/// Interns (scope, bytes) pairs. A scope is any number, such as a group's id, so one table can hold
+/// a separate set of strings for each group.
 #[derive(Default)]
 pub(crate) struct KeyTable {
     /// Open addressing, at most half full. A slot is 0, or 32 bits of hash above the id plus one.
@@ -98,7 +99,8 @@ impl KeyTable {
         self.find(&probe, || key)
     }
 
-    /// The table of the `kept` ids, numbered afresh in that order, in their new scopes.
+    /// A new table of only the `kept` ids, renumbered in that order, with their scopes mapped by
+    /// `rescope`.
     pub(crate) fn retained(&self, kept: &[u32], rescope: impl Fn(u32) -> u32) -> Self {
         let mut table = Self::default();
         table.reserve(kept.len());
@@ -108,7 +110,7 @@ impl KeyTable {
         table
     }
 
-    /// Forgets the keys, and keeps the room if they used it.
+    /// Forgets the keys. The slots stay allocated, unless they were mostly empty.
     pub(crate) fn clear(&mut self) {
         if self.slots.len() > 8 * self.entries.len() {
             self.slots = Vec::new();
@@ -122,7 +124,7 @@ impl KeyTable {
         vec_bytes(&self.slots) + vec_bytes(&self.entries) + self.long_keys.memory_bytes()
     }
 
-    /// What to look for, and its hash. The key is the first `len` of `bytes`.
+    /// Builds the entry to search for, and its hash. The key is the first `len` of `bytes`.
     #[inline(always)]
     fn probe(&self, bytes: &[u8], len: usize, scope: u32) -> (StoredKey, u32) {
         let mut entry = StoredKey { words: [[0; 8]; 3], len: len as u32, scope };

@@ -1,4 +1,4 @@
-//! The in-memory structures that stateful operators share, and how they meet the state tables.
+//! The in-memory structures that stateful operators share, and their layouts in the state tables.
 
 mod arena;
 mod bag;
@@ -24,7 +24,7 @@ pub(crate) use value::{Reader, put_bytes, put_int, put_wide};
 pub(crate) const SCAN_ENTRIES: usize = 4096;
 /// How many groups' scans start at once.
 pub(crate) const CONCURRENT_SCANS: usize = if cfg!(test) { 2 } else { 16 };
-/// How many items ahead a loop over scattered state asks the processor for.
+/// How many items ahead a loop over scattered state prefetches.
 pub(crate) const LOOK_AHEAD: usize = 8;
 
 /// The ids that have changed since the last barrier, in the order of their first change.
@@ -35,7 +35,7 @@ pub(crate) struct Dirty {
 }
 
 impl Dirty {
-    /// Whether the id was clean.
+    /// Marks an id dirty, and returns whether it was clean.
     #[inline]
     pub(crate) fn mark(&mut self, id: u32) -> bool {
         if id as usize >= self.flags.len() {

@@ -15,7 +15,7 @@ type Decode<'a> = dyn Fn(&mut [&[u8]]) -> Result<Vec<ArrayRef>> + Sync + 'a;
 pub(crate) struct Outbox {
     rows: Rows,
     weights: Vec<i64>,
-    /// Empty, or a last column.
+    /// Each row's rank, emitted as an extra last column. Empty if there are no ranks.
     ranks: Vec<i64>,
 }
 

@@ -1,4 +1,5 @@
-//! Rows as entries that sort by an ORDER BY: the sort key, the exact row, and the key's length.
+//! Encodes rows as *entries*, whose bytes sort by an ORDER BY. An entry is the sort key, the exact
+//! row, and the sort key's length.
 
 use arrow::{array::ArrayRef, compute::SortOptions};
 use noetl_codec::{Encoder, KeyCodec, RowCodec, Rows};
@@ -68,7 +69,7 @@ impl EncodedBatch<'_> {
         self.orders.get(row)
     }
 
-    /// `extra` follows the row, and counts as part of it.
+    /// Encodes one row's entry. `extra` is appended to the row, and [`row_of`] returns it too.
     #[inline]
     pub(crate) fn entry(&mut self, row: usize, extra: &[u8]) -> &[u8] {
         let order = self.orders.get(row);

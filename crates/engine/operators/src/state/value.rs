@@ -8,7 +8,7 @@ pub(crate) fn put_int(out: &mut Vec<u8>, value: i64) {
     integer::put(value, out);
 }
 
-/// Two ints, the second of which is 0 for a value that fits the first.
+/// Writes an `i128` as two integers, the second of which is 0 if the value fits in the first.
 #[inline]
 pub(crate) fn put_wide(out: &mut Vec<u8>, value: i128) {
     let low = value as i64;
@@ -22,6 +22,7 @@ pub(crate) fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
     out.extend_from_slice(bytes);
 }
 
+/// Reads back, in order, what the `put_` functions wrote.
 pub(crate) struct Reader<'a>(&'a [u8]);
 
 impl<'a> Reader<'a> {

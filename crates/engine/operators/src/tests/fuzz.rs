@@ -34,7 +34,8 @@ impl Fuzz {
     }
 
     /// `inputs` has each input's columns, and whether it is append-only. At the end, every row is
-    /// deleted or expired if it can be, and then nothing may be left in storage but `constant`.
+    /// deleted or expired if it can be, and then exactly `constant` entries must be left in
+    /// storage.
     pub(super) async fn run(
         &mut self,
         harness: &mut Harness,

@@ -76,7 +76,7 @@ impl Harness {
         harness
     }
 
-    /// Call it straight after a barrier.
+    /// Rebuilds the operators, as after a crash. Call it only straight after a barrier.
     pub(super) fn restart(&mut self) {
         self.operators = self.contexts.iter().map(|c| crate::build(c).unwrap().unwrap()).collect();
     }
@@ -94,7 +94,7 @@ impl Harness {
     }
 
     pub(super) fn set_watermark(&mut self, micros: i64) {
-        // It reaches operators by either way, in turn.
+        // Alternate between the two ways in which a watermark reaches operators.
         if micros % 2 == 0 {
             self.barrier.watermarks.insert(WATERMARK_NODE, micros);
         } else {
@@ -116,7 +116,7 @@ impl Harness {
         self.feed(0, input, vec![change]).await.unwrap();
     }
 
-    /// One row in PostgreSQL's text, then a barrier.
+    /// Pushes one row, given in PostgreSQL's text form, and then a barrier.
     pub(super) async fn step(&mut self, values: &[&str], weight: i64) -> Result<()> {
         let types = crate::input_types(&self.contexts[0], 0)?;
         let value = |text: &str| (text != "NULL").then(|| text.to_owned());
@@ -183,7 +183,7 @@ impl Harness {
         count
     }
 
-    /// Sorted, with each copy of a row.
+    /// The current result, sorted, with a row repeated for each of its copies.
     pub(super) fn result(&self) -> Vec<TextRow> {
         let copies = self.result.iter().map(|(row, n)| std::iter::repeat_n(row, *n as usize));
         copies.flatten().cloned().collect()

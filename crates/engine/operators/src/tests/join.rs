@@ -12,7 +12,8 @@ use super::{
 const KINDS: [Kind; 7] =
     [Kind::Inner, Kind::Left, Kind::Right, Kind::Full, Kind::Semi, Kind::Anti, Kind::Mark];
 
-/// Both sides have three columns. The condition, if any, is that the left's last is the lesser.
+/// The join computed from scratch. Both sides have three columns. The condition, if any, is that
+/// the left's last column is less than the right's.
 fn model(plan: &Join, left: &[Row], right: &[Row]) -> Vec<TextRow> {
     let matches = |l: &Row, r: &Row| {
         let equal = plan.left_keys.iter().zip(&plan.nulls_equal).all(|(key, nulls_equal)| {

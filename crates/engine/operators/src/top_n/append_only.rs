@@ -1,7 +1,8 @@
-//! Top-N of a few rows that are never retracted, such as the latest row of each key.
+//! Top-N with a small limit over an append-only input, such as the latest row of each key.
 //!
-//! A partition has a fixed number of places, and is stored as `partition` → each entry of
-//! [`SortedRows`] in order, after its length. A row that takes no place is not even encoded.
+//! A partition keeps at most offset + limit rows. It is stored as `partition` → each entry of
+//! [`SortedRows`] in order, after its length. A row that sorts after all of those is not even
+//! encoded.
 
 use async_trait::async_trait;
 use noetl_core::Result;
@@ -18,7 +19,8 @@ use crate::{
     },
 };
 
-/// It decides which layout a view is stored in, so it is part of the plan format.
+/// The largest offset + limit that this operator handles. It decides which layout a view is stored
+/// in, so it is part of the plan format.
 pub(super) const MAX_ROWS: i64 = 16;
 
 pub(super) struct AppendOnlyTopN {
@@ -29,12 +31,13 @@ pub(super) struct AppendOnlyTopN {
     table: StateTable,
     top_rows: TopRows,
     dirty: Dirty,
-    /// The places of the dirty partitions as they were at the last barrier, in their order.
+    /// The top rows of each dirty partition as of the last barrier, in the order of `dirty`.
     previous: Vec<Span>,
     ids: Vec<u32>,
 }
 
-/// Each partition's entries in order, then empty spans.
+/// The top rows of every partition. Each has `per_group` spans: its entries in order, then empty
+/// ones.
 #[derive(Default)]
 struct TopRows {
     per_group: usize,
@@ -53,13 +56,14 @@ impl TopRows {
         spans.iter().take_while(|span| span.len() > 0).map(|span| self.entries.get(*span))
     }
 
-    /// The entry to beat, if the partition is full.
+    /// The entry that a new row must sort before, if the partition is full.
     #[inline]
     fn last(&self, group: u32) -> Option<&[u8]> {
         self.of(group).last().filter(|span| span.len() > 0).map(|span| self.entries.get(*span))
     }
 
-    /// Asks the processor for the places of a far group, and for some entries of a near one.
+    /// Prefetches in two steps for a loop over groups: the spans of the group `far` ahead, and the
+    /// last `entries` entries of the `near` one.
     #[inline]
     fn prefetch(&self, far: Option<&u32>, near: Option<&u32>, entries: usize) {
         if let Some(far) = far {
@@ -69,7 +73,8 @@ impl TopRows {
         spans.iter().rev().take(entries).for_each(|span| self.entries.prefetch(*span));
     }
 
-    /// The entry is less than `last`.
+    /// Inserts an entry in order. If the partition is full, it must sort before `last`, which it
+    /// pushes out.
     #[inline]
     fn insert(&mut self, group: u32, entry: &[u8]) {
         let spans = &mut self.spans[group as usize * self.per_group..][..self.per_group];
@@ -148,7 +153,8 @@ impl Operator for AppendOnlyTopN {
             }
         }
         let mut rows = self.codec.encode(&change.columns, change.rows)?;
-        // Starting from the better end, as with the latest rows of a log, fewer take a place.
+        // If the batch's best rows seem to come last, as the latest rows of a log do, go through it
+        // backwards, so that fewer rows are inserted only to be pushed out.
         let backwards = change.rows > 1 && rows.order(change.rows - 1) < rows.order(0);
         if backwards {
             self.ids.reverse();

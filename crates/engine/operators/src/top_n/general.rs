@@ -1,5 +1,6 @@
-//! Top-N in general. Every row is stored, in order, and only a partition's first rows are loaded.
-//! With no retractions, rows past the last rank can never return, and are dropped.
+//! Top-N for any limit, with ties or retractions. Every row is stored, in order, and only a
+//! partition's first rows are loaded. With no retractions, rows past the last rank can never
+//! return, and are dropped.
 //!
 //! It is stored as `partition | entry` → count, where [`SortedRows`] makes the entry.
 
@@ -14,7 +15,8 @@ use crate::{
     state::{Bags, DeltaSlice, Deltas, Groups, Outbox, SortedRows, order_of, row_of},
 };
 
-/// Loaded beyond the last rank, so that most deletions find the row that moves up.
+/// How many rows are loaded beyond the last rank, so that most deletions find the row that moves
+/// up.
 const SPARE_ROWS: usize = if cfg!(test) { 1 } else { 32 };
 const MAX_FIRST_LOAD: usize = 1024;
 
@@ -52,7 +54,8 @@ impl GeneralTopN {
         })
     }
 
-    /// Whether enough of the partition was in memory.
+    /// Adds what a partition's deltas change in the output. Returns false, having added nothing, if
+    /// more of the partition must be loaded first.
     fn compare(
         &self,
         group: u32,

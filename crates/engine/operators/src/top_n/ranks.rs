@@ -1,5 +1,6 @@
-//! Works out what some deltas do to a range of ranks, by walking a partition's old and new order
-//! side by side. It steps over pages that cannot matter, and stops once nothing further can.
+//! Works out how deltas change the rows within a range of ranks, by walking a partition's old and
+//! new order side by side. It skips pages whose output cannot change, and stops once no later row's
+//! can. *Peers* are rows with equal sort keys.
 
 use std::ops::Range;
 
@@ -8,7 +9,7 @@ use crate::state::{Bag, DeltaSlice, Position, order_of};
 #[derive(Clone, Copy)]
 pub(super) struct RankRange {
     pub(super) offset: i64,
-    /// The last rank that shows.
+    /// The last rank in the output: offset + limit.
     pub(super) end: i64,
     with_ties: bool,
     pub(super) emit_rank: bool,
@@ -18,7 +19,7 @@ pub(super) struct RankRange {
 pub(super) struct Difference<'a> {
     /// Entries, each with its rank if that is emitted, and a weight.
     pub(super) output: Vec<(&'a [u8], Option<i64>, i64)>,
-    /// The deltas that leave the partition with no entry past the last rank. Only on request.
+    /// With `trim`: the deltas to store so that the partition keeps no entry past the last rank.
     pub(super) trimmed: Vec<(&'a [u8], i64)>,
 }
 
@@ -37,7 +38,7 @@ impl RankRange {
         }
     }
 
-    /// `None` if more of the bag must be in memory.
+    /// Fills in `difference`. Returns `None` if more of the bag must be loaded first.
     pub(super) fn difference<'a>(
         &self,
         bag: &'a Bag,
@@ -106,7 +107,8 @@ impl RankRange {
         }
     }
 
-    /// Whether unchanged rows show just as they did.
+    /// Whether a page of `rows` unchanged rows gives the same output in the old order and in the
+    /// new.
     fn can_skip(&self, before: OldAndNew<i64>, rows: i64) -> bool {
         let hidden = |before: &i64| before + rows <= self.offset;
         let shown = |before: &i64| *before >= self.offset && before + rows <= self.end;
@@ -115,12 +117,13 @@ impl RankRange {
             || (!self.emit_rank && before.iter().all(shown))
     }
 
-    /// If peers with this many rows before them show: their rank, if that is emitted.
+    /// For peers with `before` rows ahead of them: `None` if they are not in the output, and else
+    /// their rank, if ranks are emitted.
     fn tied(&self, before: i64) -> Option<Option<i64>> {
         (self.offset..self.end).contains(&before).then(|| self.emit_rank.then_some(before + 1))
     }
 
-    /// The copies of an entry that show, by the number of rows before each.
+    /// The 0-based positions of those copies of an entry that are in the output.
     fn shown(&self, before: i64, count: i64) -> Range<i64> {
         let start = before.max(self.offset);
         start..(before + count).min(self.end).max(start)

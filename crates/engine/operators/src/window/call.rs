@@ -1,4 +1,4 @@
-//! Computes one window function over a sheet of rows.
+//! Computes one window function over a [`RangeBatch`].
 
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
@@ -24,7 +24,7 @@ enum FunctionKind {
     RowNumber,
     Rank,
     DenseRank,
-    /// The value in the frame's row of this number, from 0, or else the default.
+    /// The value in the frame's nth row, counting from 0, or else the default.
     Nth(usize),
     Last,
     /// An aggregate that has an accumulator.
@@ -35,7 +35,7 @@ enum FunctionKind {
 }
 
 pub(super) struct WindowFunction {
-    /// Its place among the window's calls.
+    /// This function's index among the operator's calls, and so in [`PrefixSummary::carried`].
     index: usize,
     plan: AggregateCall,
     function: FunctionKind,
@@ -83,7 +83,7 @@ impl WindowFunction {
         Ok(Self { index, plan: call, function, frame, result })
     }
 
-    /// Whether a checkpoint can stand in for the rows before it.
+    /// Whether a [`PrefixSummary`] can stand in for the rows before it.
     pub(super) fn resumes(&self) -> bool {
         !matches!(self.function, FunctionKind::List)
     }
@@ -121,7 +121,7 @@ impl WindowFunction {
         }
     }
 
-    /// Adds to each mark what this call needs to know of the rows before it.
+    /// Adds to each new summary what this function needs to know of the rows before it.
     pub(super) fn carry(
         &self,
         batch: &RangeBatch<'_>,
@@ -144,7 +144,8 @@ impl WindowFunction {
                 }
             }
             FunctionKind::Folded => {
-                // Each row goes to the next mark of its stretch, and each mark takes in the last.
+                // Feed each row to the next point of its range, then merge each point's predecessor
+                // into it.
                 let mut next_points = vec![summary_points.len() as u32; batch.entries.len()];
                 let mut filled = 0;
                 for (number, point) in summary_points.iter().enumerate() {
@@ -183,7 +184,7 @@ impl WindowFunction {
         filter_mask(&columns[self.plan.filter? as usize])
     }
 
-    /// One more than `groups`, for the rows that belong to none.
+    /// An accumulator with `groups` states, and an extra one for the rows that belong to none.
     fn states(&self, groups: usize) -> Result<Box<dyn Accumulator>> {
         let states = accumulator::build(&self.plan, self.frame.start.is_none())?;
         let mut states = states.ok_or_else(|| Error::internal("the call has no accumulator"))?;
@@ -202,7 +203,8 @@ impl WindowFunction {
         states.update(Feed { groups, arguments, weights, mask: self.mask(columns) })
     }
 
-    /// A row's state is that of the row before, with the rows that enter and leave its frame.
+    /// Computes an aggregate incrementally. A row's state is that of the row before, plus the rows
+    /// that enter its frame and minus those that leave.
     fn fold(
         &self,
         batch: &RangeBatch<'_>,
@@ -271,7 +273,7 @@ impl WindowFunction {
         Ok(interleave(&[&arguments[0], &defaults, &carried], &picks)?)
     }
 
-    /// Keeps a queue of the rows in the frame that no later row beats.
+    /// Computes a sliding `min` or `max` with a monotonic queue.
     fn sliding_extremes(
         &self,
         codec: &ExtremeCodec,
@@ -320,7 +322,8 @@ fn merge(states: &mut dyn Accumulator, group: usize, saved: &[u8]) -> Result<()>
     if saved.is_empty() { Ok(()) } else { states.merge(group as u32, &mut Reader::new(saved)) }
 }
 
-/// Numbers rows from 1 by how far `position` has moved in their stretch, after what came `before`.
+/// Computes `row_number`, `rank` or `dense_rank`: 1, plus the summary's count of what came `before`
+/// the range, plus how far the row's `position` is from that of the range's first row.
 fn numbers(
     batch: &RangeBatch<'_>,
     before: fn(&PrefixSummary) -> i64,

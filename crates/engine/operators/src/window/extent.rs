@@ -1,4 +1,4 @@
-//! How far a change reaches: which rows of a partition must be computed again.
+//! Finds which rows of a partition must be computed again after a change.
 
 use arrow::array::ArrayRef;
 
@@ -11,17 +11,19 @@ use crate::state::{Bag, DeltaSlice, Position, order_of, row_of};
 
 const POSITION_BYTES: usize = 8;
 
-/// The furthest that any call looks, in either direction.
+/// How far any function's frame extends from the current row, in either direction.
 #[derive(Default)]
 pub(super) struct FrameExtent {
     rows: u64,
     /// Groups of peers beyond the row's own.
     peer_groups: Option<u64>,
-    /// Along the order column. Each entry then ends with its whole position on that axis.
+    /// The largest RANGE offset. If there is one, each entry's row ends with its position in the
+    /// order column; see [`RangeColumn::whole_positions`].
     distance: Option<(u64, RangeColumn)>,
-    /// Some call sees every earlier row.
+    /// Some function sees every earlier row.
     running: bool,
-    /// Some call sees every later row, or cannot resume from a checkpoint.
+    /// Some function sees every later row, or sees every earlier row and cannot resume from a
+    /// summary.
     whole: bool,
 }
 
@@ -56,7 +58,7 @@ impl FrameExtent {
         self.peer_groups.is_some()
     }
 
-    /// What to add to each row's entry. Empty if no call needs it.
+    /// The position to append to each row's entry. Empty if no frame has a RANGE offset.
     pub(super) fn positions(&self, columns: &[ArrayRef]) -> Vec<[u8; POSITION_BYTES]> {
         let Some((_, range_column)) = &self.distance else { return Vec::new() };
         range_column.whole_positions(columns).into_iter().map(i64::to_le_bytes).collect()
@@ -66,7 +68,8 @@ impl FrameExtent {
         &row[..row.len() - if self.distance.is_some() { POSITION_BYTES } else { 0 }]
     }
 
-    /// Adds the stretches for a partition's deltas, and drops the checkpoints that they outdate.
+    /// Adds the ranges to recompute for a partition's deltas, and drops the summaries that they
+    /// make stale.
     pub(super) fn ranges<'a>(
         &self,
         group: u32,
@@ -120,7 +123,8 @@ impl FrameExtent {
         }
     }
 
-    /// Steps from a changed entry over the rows that it affects, then over those that they see.
+    /// Finds one end of a range: steps from a changed entry over the rows that it affects, then
+    /// over the rows in their frames.
     fn widen(&self, bag: &Bag, changed: &[u8], forward: bool) -> Position {
         let mut at = bag.seek(changed);
         if forward && bag.get(at).is_some_and(|(entry, _)| entry == changed) {
@@ -153,7 +157,8 @@ impl FrameExtent {
         let position =
             |entry| row_of(entry).last_chunk().map_or(0, |bytes| i64::from_le_bytes(*bytes));
         let (one, other) = (position(one), position(other));
-        // Whole positions are rounded down, and floats round as they are added to.
+        // Allow for error: positions are rounded to whole units, and adding an offset to a float
+        // rounds.
         let slack = 1 + (one.unsigned_abs() >> 50);
         self.distance
             .as_ref()

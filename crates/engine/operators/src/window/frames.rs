@@ -1,4 +1,5 @@
-//! Lays stretches of partitions out as one sheet of rows, and finds each row's frame in it.
+//! Concatenates ranges of partitions into one batch of rows, and finds each row's frame in it.
+//! *Peers* are rows with equal ORDER BY values.
 
 use std::{cmp::Ordering, ops::Range};
 
@@ -17,27 +18,32 @@ use crate::{
 const ROWS_PER_SUMMARY: usize = if cfg!(test) { 3 } else { 128 };
 const DAY_MICROS: i128 = 86_400_000_000;
 
-/// All that the calls need to know of the entries below a key.
+/// Summarises a partition's entries below the key `below`, so that functions that run from the
+/// partition's start can resume there.
 #[derive(Clone, Default)]
 pub(super) struct PrefixSummary {
     pub(super) below: Vec<u8>,
     pub(super) rows: i64,
     pub(super) peer_groups: i64,
-    /// One for each call. Empty if it carries nothing.
+    /// Each function's running state, or empty if it needs none.
     pub(super) carried: Vec<Vec<u8>>,
 }
 
-/// A checkpoint in the making, before a row of the sheet.
+/// A summary being built, of everything before one row of a [`RangeBatch`].
 pub(super) struct SummaryPoint {
     pub(super) range: usize,
     pub(super) row: usize,
     pub(super) summary: PrefixSummary,
 }
 
+/// The rows of several partition ranges, end to end, so that a function is computed over all at
+/// once.
 #[derive(Default)]
 pub(super) struct RangeBatch<'a> {
     /// One for each copy of a row.
     pub(super) entries: Vec<&'a [u8]>,
+    /// Each range's rows in `entries`, with the summary of the rows before it, if it resumes from
+    /// one.
     pub(super) ranges: Vec<(Range<usize>, Option<&'a PrefixSummary>)>,
     /// Each row's group of peers, and each group's rows.
     pub(super) peers_of: Vec<usize>,
@@ -59,7 +65,8 @@ impl<'a> RangeBatch<'a> {
         self.ranges.push((rows, from));
     }
 
-    /// Where to leave checkpoints: between different entries, or `between_peer_groups`.
+    /// Picks where to leave summaries: about every `ROWS_PER_SUMMARY` rows, but never between
+    /// copies of a row, nor between peers if `between_peer_groups`.
     pub(super) fn summary_points(&self, between_peer_groups: bool) -> Vec<SummaryPoint> {
         let key = |row: usize| {
             if between_peer_groups { order_of(self.entries[row]) } else { self.entries[row] }
@@ -95,7 +102,7 @@ pub(super) struct RangeColumn {
 }
 
 enum RangeValues {
-    /// With the size of one unit of an offset.
+    /// Scaled integers, with the value that an offset of 1 has at that scale.
     Exact(Vec<i256>, i256),
     Floats(Vec<f64>),
 }
@@ -120,7 +127,7 @@ impl RangeColumn {
         }
     }
 
-    /// Each row's value in whole units of an offset, as near as an `i64` gets.
+    /// Each row's *position*: its value in whole units of a frame's offset, clamped to an `i64`.
     pub(super) fn whole_positions(&self, columns: &[ArrayRef]) -> Vec<i64> {
         let column = &columns[self.key.column as usize];
         let whole: Vec<i64> = match self.range_values(column) {
@@ -142,7 +149,7 @@ impl RangeColumn {
             .collect()
     }
 
-    /// Whether `other` sorts before, at or after the place that is `offset` past `row`.
+    /// Whether row `other` sorts before, at or after the value that is `offset` past that of `row`.
     fn compare(
         &self,
         column: &dyn Array,
@@ -179,7 +186,7 @@ pub(super) enum Units {
     Range(RangeColumn),
 }
 
-/// Negative precedes, and absent is unbounded.
+/// A window frame. A negative bound is PRECEDING, a positive one FOLLOWING, and `None` UNBOUNDED.
 pub(super) struct Frame {
     pub(super) units: Units,
     pub(super) start: Option<i64>,
@@ -187,7 +194,8 @@ pub(super) struct Frame {
 }
 
 impl Frame {
-    /// Each row's frame, within its stretch. Starts and ends never fall, but may cross.
+    /// Each row's frame, clamped to its range. Starts and ends never decrease, but a start may be
+    /// past its end, for an empty frame.
     pub(super) fn of_rows(
         &self,
         batch: &RangeBatch<'_>,

@@ -1,12 +1,14 @@
 //! Window functions. Only the input rows are stored, as `partition | entry` → count, where
 //! [`SortedRows`] makes the entry. A partition loads whole.
 //!
-//! At a barrier each cluster of changes is widened to a stretch of the rows that it can affect and
-//! the rows that those can see. The calls are computed over that stretch as it was and as it is,
-//! and the difference is emitted. Rows at a stretch's edge come out wrong, but alike, and cancel.
+//! At a barrier each cluster of changed rows is widened to a [`PartitionRange`]: the rows whose
+//! results it can affect, and the rows in their frames. The functions are computed over the range
+//! before and after the change, and the difference is emitted. Rows near a range's edge get wrong
+//! results, since their frames are cut off, but the same ones both times, so nothing is emitted for
+//! them.
 //!
-//! A call that runs from the partition's start resumes from a checkpoint, so that adding a row at
-//! the end costs the same however many come before it.
+//! A function whose frame starts with the partition resumes from a [`PrefixSummary`], so that
+//! adding a row at the end costs the same however many come before it.
 
 mod call;
 mod extent;
@@ -36,7 +38,7 @@ use crate::{
     },
 };
 
-/// Once a barrier has loaded this much, it drops further partitions as soon as it has used them.
+/// Once a barrier has loaded this much, it unloads further partitions as soon as it has used them.
 const KEPT_BYTES_PER_BARRIER: usize = if cfg!(test) { 200 } else { 32 << 20 };
 
 pub(crate) struct Window {
@@ -47,7 +49,7 @@ pub(crate) struct Window {
     extent: FrameExtent,
     groups: Groups,
     rows: Bags,
-    /// For each partition, in order. They are only in memory.
+    /// Each partition's summaries, in key order. They are never stored.
     summaries: Vec<Vec<PrefixSummary>>,
     on_error: OnError,
     ids: Vec<u32>,
@@ -58,7 +60,7 @@ struct PartitionRange<'a> {
     group: u32,
     entries: Range<Position>,
     deltas: DeltaSlice<'a>,
-    /// What came before it, if that matters and is not nothing.
+    /// The summary of the rows before the range, if there are any and a function needs them.
     from: Option<PrefixSummary>,
 }
 
@@ -105,7 +107,8 @@ impl Window {
         Ok((columns, encoded))
     }
 
-    /// Adds what the stretches' deltas change, and returns the checkpoints among their new rows.
+    /// Adds to `changes` what the ranges' deltas change in the output. Returns the new summaries
+    /// within the ranges, each with its partition.
     fn compare(
         &self,
         ranges: &[PartitionRange<'_>],
@@ -175,7 +178,7 @@ impl Window {
             .collect())
     }
 
-    /// Adds the stretches around a partition's deltas, and returns how many rows they have.
+    /// Adds the ranges around a partition's deltas, and returns about how many rows they have.
     fn widen<'a>(
         &mut self,
         group: u32,
