@@ -15,7 +15,7 @@ use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Outp
 
 use crate::{
     input_types,
-    state::{Bags, Groups, Outbox, Reader, SCAN_ENTRIES},
+    state::{Bags, Groups, OutputBuffer, SCAN_ENTRIES, ValueReader},
 };
 
 /// Follows the value in an entry. The value with the next byte after it is above all its entries.
@@ -123,7 +123,7 @@ impl DynamicFilter {
         sign: i64,
         out: &mut dyn Output,
     ) -> Result<()> {
-        let mut crossed = Outbox::default();
+        let mut crossed = OutputBuffer::default();
         for (group, vnode) in self.vnodes.iter().enumerate() {
             let bag = self.rows.get(group as u32);
             if bag.horizon().is_none() {
@@ -140,7 +140,7 @@ impl DynamicFilter {
                     crossed.push(
                         &key[noetl_codec::VNODE_BYTES..],
                         None,
-                        sign * Reader::new(count).int()?,
+                        sign * ValueReader::new(count).int()?,
                     );
                 }
                 self.emit(&mut crossed, BATCH_ROWS, out).await?;
@@ -151,7 +151,7 @@ impl DynamicFilter {
 
     async fn emit(
         &self,
-        entries: &mut Outbox,
+        entries: &mut OutputBuffer,
         at_least: usize,
         out: &mut dyn Output,
     ) -> Result<()> {

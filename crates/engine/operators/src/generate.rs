@@ -10,7 +10,7 @@ use noetl_state::{StateTable, WriteBatch};
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
 
 use crate::{
-    state::{Reader, put_int},
+    state::{ValueReader, put_int},
     stateless::Project,
 };
 
@@ -78,7 +78,7 @@ impl Operator for Now {
     ) -> Result<()> {
         if self.emitted.is_none() {
             let stored = self.table.get(&KEY).await?;
-            self.emitted = stored.map(|value| Reader::new(&value).int()).transpose()?;
+            self.emitted = stored.map(|value| ValueReader::new(&value).int()).transpose()?;
         }
         let now = at.time_micros;
         let (times, weights) = match self.emitted {

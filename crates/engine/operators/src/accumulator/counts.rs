@@ -9,7 +9,7 @@ use noetl_types::Type;
 use super::{Failures, Feed, Fold};
 use crate::{
     ordinal::{from_ordinals, ordinals},
-    state::{Reader, put_int},
+    state::{ValueReader, put_int},
 };
 
 pub(super) struct Count;
@@ -26,7 +26,7 @@ impl Fold for Count {
         put_int(out, *state);
     }
 
-    fn merge(&mut self, state: &mut i64, saved: &mut Reader<'_>) -> Result<()> {
+    fn merge(&mut self, state: &mut i64, saved: &mut ValueReader<'_>) -> Result<()> {
         *state += saved.int()?;
         Ok(())
     }
@@ -55,7 +55,7 @@ impl Fold for Truths {
         save_counts(state, out);
     }
 
-    fn merge(&mut self, state: &mut [i64; 2], saved: &mut Reader<'_>) -> Result<()> {
+    fn merge(&mut self, state: &mut [i64; 2], saved: &mut ValueReader<'_>) -> Result<()> {
         merge_counts(state, saved)
     }
 
@@ -104,7 +104,7 @@ impl Fold for Bits {
         save_counts(&state.0, out);
     }
 
-    fn merge(&mut self, state: &mut BitCounts, saved: &mut Reader<'_>) -> Result<()> {
+    fn merge(&mut self, state: &mut BitCounts, saved: &mut ValueReader<'_>) -> Result<()> {
         merge_counts(&mut state.0, saved)
     }
 
@@ -121,6 +121,6 @@ fn save_counts(counts: &[i64], out: &mut Vec<u8>) {
     counts.iter().for_each(|count| put_int(out, *count));
 }
 
-fn merge_counts(counts: &mut [i64], saved: &mut Reader<'_>) -> Result<()> {
+fn merge_counts(counts: &mut [i64], saved: &mut ValueReader<'_>) -> Result<()> {
     counts.iter_mut().try_for_each(|count| saved.int().map(|saved| *count += saved))
 }

@@ -3,7 +3,7 @@
 use noetl_core::Result;
 use num_bigint::{BigInt, Sign};
 
-use crate::state::{Reader, put_bytes, put_int, put_wide};
+use crate::state::{ValueReader, put_bytes, put_int, put_wide};
 
 /// `digits × 2^exponent`.
 #[derive(Clone, Default)]
@@ -97,7 +97,7 @@ impl Exact {
         }
     }
 
-    pub(super) fn merge(&mut self, saved: &mut Reader<'_>) -> Result<()> {
+    pub(super) fn merge(&mut self, saved: &mut ValueReader<'_>) -> Result<()> {
         self.add(saved.wide()?, saved.int()? as i32);
         if let digits @ [_, ..] = saved.bytes()? {
             self.add_big(BigInt::from_signed_bytes_le(digits), saved.int()? as i32);

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::{Failures, Feed, Fold};
 use crate::{
     ordinal::{from_ordinals, has_ordinals, ordinals},
-    state::{Reader, put_bytes, put_int},
+    state::{ValueReader, put_bytes, put_int},
 };
 
 /// For the types that have ordinals. The state is the least ordinal, after `flip`.
@@ -63,7 +63,7 @@ impl Fold for NarrowExtreme {
         }
     }
 
-    fn merge(&mut self, state: &mut Least, saved: &mut Reader<'_>) -> Result<()> {
+    fn merge(&mut self, state: &mut Least, saved: &mut ValueReader<'_>) -> Result<()> {
         if saved.int()? != 0 {
             state.offer(saved.int()?);
         }
@@ -129,7 +129,7 @@ impl ExtremeCodec {
             Self::Ordinal(NarrowExtreme { of, flip }) => {
                 let value = |string: &[u8]| match string {
                     [] => Ok(None),
-                    _ => Ok(Some(Reader::new(string).int()? ^ flip)),
+                    _ => Ok(Some(ValueReader::new(string).int()? ^ flip)),
                 };
                 from_ordinals(strings.map(value).collect::<Result<_>>()?, of)
             }
@@ -190,7 +190,7 @@ impl Fold for WideExtreme {
         put_bytes(out, state);
     }
 
-    fn merge(&mut self, state: &mut Self::State, saved: &mut Reader<'_>) -> Result<()> {
+    fn merge(&mut self, state: &mut Self::State, saved: &mut ValueReader<'_>) -> Result<()> {
         offer(state, saved.bytes()?, &mut self.typical_bytes);
         Ok(())
     }

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     ordinal::{floats, ordinals},
-    state::{Reader, put_int},
+    state::{ValueReader, put_int},
 };
 
 const SPECIALS: [f64; 3] = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY];
@@ -63,7 +63,7 @@ impl Total {
         self.specials.as_deref().into_iter().flatten().for_each(|count| put_int(out, *count));
     }
 
-    fn merge(&mut self, saved: &mut Reader<'_>) -> Result<()> {
+    fn merge(&mut self, saved: &mut ValueReader<'_>) -> Result<()> {
         self.count += saved.int()?;
         self.finite.merge(saved)?;
         if saved.int()? != 0 {
@@ -101,7 +101,7 @@ impl Fold for FloatSum {
         state.save(out);
     }
 
-    fn merge(&mut self, state: &mut Total, saved: &mut Reader<'_>) -> Result<()> {
+    fn merge(&mut self, state: &mut Total, saved: &mut ValueReader<'_>) -> Result<()> {
         state.merge(saved)
     }
 
@@ -210,7 +210,7 @@ impl Fold for Variance {
         state.squares.save(out);
     }
 
-    fn merge(&mut self, state: &mut Moments, saved: &mut Reader<'_>) -> Result<()> {
+    fn merge(&mut self, state: &mut Moments, saved: &mut ValueReader<'_>) -> Result<()> {
         state.values.merge(saved)?;
         state.squares.merge(saved)
     }

@@ -23,7 +23,7 @@ pub(crate) use list::collect_lists;
 
 use crate::{
     ordinal::has_ordinals,
-    state::{Reader, retain, vec_bytes},
+    state::{ValueReader, retain, vec_bytes},
 };
 
 /// The results that could not be computed, and are NULL: each with its place among the results.
@@ -78,7 +78,7 @@ pub(crate) trait Accumulator: Send + Sync {
     fn resize(&mut self, groups: usize);
     fn update(&mut self, feed: Feed<'_>) -> Result<()>;
     fn save(&self, group: u32, out: &mut Vec<u8>);
-    fn merge(&mut self, group: u32, saved: &mut Reader<'_>) -> Result<()>;
+    fn merge(&mut self, group: u32, saved: &mut ValueReader<'_>) -> Result<()>;
     fn finish(&self, groups: &[u32], failures: &mut Failures) -> Result<ArrayRef>;
     /// Keeps these groups, numbered afresh.
     fn retain(&mut self, kept: &[u32]);
@@ -92,7 +92,7 @@ trait Fold: Send + Sync + 'static {
     /// No row of the feed has a NULL argument.
     fn update(&mut self, states: &mut [Self::State], feed: &Feed<'_>) -> Result<()>;
     fn save(state: &Self::State, out: &mut Vec<u8>);
-    fn merge(&mut self, state: &mut Self::State, saved: &mut Reader<'_>) -> Result<()>;
+    fn merge(&mut self, state: &mut Self::State, saved: &mut ValueReader<'_>) -> Result<()>;
     fn finish(&self, states: &[&Self::State], failures: &mut Failures) -> Result<ArrayRef>;
 
     /// About how much a state holds outside itself.
@@ -119,7 +119,7 @@ impl<F: Fold> Accumulator for States<F> {
         F::save(&self.states[group as usize], out);
     }
 
-    fn merge(&mut self, group: u32, saved: &mut Reader<'_>) -> Result<()> {
+    fn merge(&mut self, group: u32, saved: &mut ValueReader<'_>) -> Result<()> {
         self.fold.merge(&mut self.states[group as usize], saved)
     }
 

@@ -15,7 +15,7 @@ use noetl_types::{Type, interval, numeric, out_of_range};
 use super::{Failures, Feed, Fold, results};
 use crate::{
     ordinal::ordinals,
-    state::{Reader, put_int, put_wide},
+    state::{ValueReader, put_int, put_wide},
 };
 
 pub(super) struct IntegerSum {
@@ -49,7 +49,7 @@ impl Fold for IntegerSum {
         put_wide(out, state.sum);
     }
 
-    fn merge(&mut self, state: &mut IntegerTotal, saved: &mut Reader<'_>) -> Result<()> {
+    fn merge(&mut self, state: &mut IntegerTotal, saved: &mut ValueReader<'_>) -> Result<()> {
         state.count += saved.int()?;
         state.sum = state.sum.wrapping_add(saved.wide()?);
         Ok(())
@@ -138,7 +138,7 @@ impl Fold for DecimalSum {
         put_wide(out, high);
     }
 
-    fn merge(&mut self, state: &mut DecimalTotal, saved: &mut Reader<'_>) -> Result<()> {
+    fn merge(&mut self, state: &mut DecimalTotal, saved: &mut ValueReader<'_>) -> Result<()> {
         state.count += saved.int()?;
         state.wraps += saved.int()?;
         state.add(i256::from_parts(saved.wide()? as u128, saved.wide()?));
@@ -200,7 +200,7 @@ impl Fold for IntervalSum {
         state.iter().for_each(|total| put_wide(out, *total));
     }
 
-    fn merge(&mut self, state: &mut [i128; 4], saved: &mut Reader<'_>) -> Result<()> {
+    fn merge(&mut self, state: &mut [i128; 4], saved: &mut ValueReader<'_>) -> Result<()> {
         state.iter_mut().try_for_each(|total| saved.wide().map(|saved| *total += saved))
     }
 

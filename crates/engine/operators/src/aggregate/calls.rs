@@ -11,7 +11,7 @@ use super::{distinct::Distinct, ordered::Ordered};
 use crate::{
     accumulator::{self, Accumulator, Failures, Feed, filter_mask},
     pick,
-    state::{Groups, Reader, put_int, renumbering, retain, vec_bytes},
+    state::{Groups, ValueReader, put_int, renumbering, retain, vec_bytes},
 };
 
 enum CallState {
@@ -159,7 +159,7 @@ impl Calls {
         self.calls.iter().for_each(|call| call.function.get().save(group, out));
     }
 
-    pub(super) fn merge(&mut self, group: u32, saved: &mut Reader<'_>) -> Result<()> {
+    pub(super) fn merge(&mut self, group: u32, saved: &mut ValueReader<'_>) -> Result<()> {
         self.rows[group as usize] += saved.int()?;
         self.calls.iter_mut().try_for_each(|call| call.function.get_mut().merge(group, saved))
     }

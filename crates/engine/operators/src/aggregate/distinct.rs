@@ -12,7 +12,9 @@ use noetl_types::Type;
 
 use crate::{
     accumulator::{Accumulator, Feed},
-    state::{Dirty, Groups, KeyTable, LOOK_AHEAD, Reader, put_int, vec_bytes, worth_compacting},
+    state::{
+        Dirty, Groups, KeyTable, LOOK_AHEAD, ValueReader, put_int, vec_bytes, worth_compacting,
+    },
 };
 
 pub(super) struct Distinct {
@@ -128,7 +130,7 @@ impl Distinct {
         let stored = self.table.get_many(&self.scratch).await?;
         for (id, stored) in (before as u32..).zip(stored) {
             let Some(stored) = stored else { continue };
-            let mut stored = Reader::new(&stored);
+            let mut stored = ValueReader::new(&stored);
             for index in indices(id, self.calls) {
                 self.counts.add(index, stored.int()?);
             }

@@ -22,7 +22,7 @@ use self::{calls::Calls, partial::RawRows};
 use crate::{
     expression::OnError,
     input_types, pick,
-    state::{Dirty, Groups, Reader, retain},
+    state::{Dirty, Groups, ValueReader, retain},
     take_all,
 };
 
@@ -83,7 +83,7 @@ impl Aggregate {
         self.calls.resize(self.groups.len());
         self.emitted.resize(self.groups.len(), false);
         for (group, stored) in self.groups.load(&self.table, new).await? {
-            self.calls.merge(group, &mut Reader::new(&stored))?;
+            self.calls.merge(group, &mut ValueReader::new(&stored))?;
             self.emitted[group as usize] = true;
         }
         Ok(())

@@ -15,7 +15,9 @@ use smallvec::SmallVec;
 
 use crate::{
     accumulator::{Accumulator, ExtremeCodec, Failures, Feed, collect_lists, decode_optional},
-    state::{Bags, DeltaSlice, Groups, Reader, SortedRows, put_bytes, retain, row_of, vec_bytes},
+    state::{
+        Bags, DeltaSlice, Groups, SortedRows, ValueReader, put_bytes, retain, row_of, vec_bytes,
+    },
 };
 
 const LOADED_EXTREMES: usize = if cfg!(test) { 2 } else { 64 };
@@ -176,7 +178,7 @@ impl Accumulator for Ordered {
     }
 
     /// Called only to load a group from storage, since these calls have no partial phase.
-    fn merge(&mut self, group: u32, saved: &mut Reader<'_>) -> Result<()> {
+    fn merge(&mut self, group: u32, saved: &mut ValueReader<'_>) -> Result<()> {
         let result = saved.bytes()?;
         set(&mut self.results[group as usize], result, &mut self.result_bytes);
         match self.kind {

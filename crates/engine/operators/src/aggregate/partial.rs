@@ -21,7 +21,7 @@ use super::calls::Calls;
 use crate::{
     accumulator::argument_types,
     input_types, pick,
-    state::{Groups, Reader},
+    state::{Groups, ValueReader},
 };
 
 const STATE: u8 = 0;
@@ -69,7 +69,7 @@ impl RawRows {
         let (mut rows, mut row_groups, mut weights) = (Vec::new(), Vec::new(), Vec::new());
         for (row, group) in groups.iter().enumerate() {
             match payloads.value(row) {
-                [STATE, state @ ..] => calls.merge(*group, &mut Reader::new(state))?,
+                [STATE, state @ ..] => calls.merge(*group, &mut ValueReader::new(state))?,
                 [RAW_ROW, arguments @ ..] => {
                     rows.push(arguments);
                     row_groups.push(*group);

@@ -26,7 +26,7 @@ use self::{
 use crate::{
     batching::{rows_per_batch, widest_row},
     input_types,
-    state::{Dirty, Groups, Reader, put_int},
+    state::{Dirty, Groups, ValueReader, put_int},
 };
 
 const LEFT: usize = 0;
@@ -97,7 +97,7 @@ impl Join {
     async fn add_keys(&mut self, new: std::ops::Range<u32>) -> Result<()> {
         self.sides.iter_mut().for_each(|side| side.resize(self.keys.len()));
         for (key, totals) in self.keys.load(&self.totals, new).await? {
-            let mut totals = Reader::new(&totals);
+            let mut totals = ValueReader::new(&totals);
             for side in &mut self.sides {
                 side.set_stored(key, totals.int()?);
             }

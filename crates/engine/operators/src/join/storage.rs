@@ -12,7 +12,7 @@ use noetl_stream::Frontier;
 
 use super::side::JoinSide;
 use crate::state::{
-    CONCURRENT_SCANS, Groups, LOOK_AHEAD, Reader, SCAN_ENTRIES, put_bytes, put_int,
+    CONCURRENT_SCANS, Groups, LOOK_AHEAD, SCAN_ENTRIES, ValueReader, put_bytes, put_int,
 };
 
 const PACK_BYTES: usize = if cfg!(test) { 16 } else { 32 << 10 };
@@ -94,7 +94,7 @@ impl JoinSide {
         let step = if appended { SCAN_PACKS } else { SCAN_ENTRIES };
         while let Some(entries) = cursor.next(step).await? {
             for (stored_key, value) in entries.keys.iter().zip(entries.values.iter()) {
-                let mut value = Reader::new(value);
+                let mut value = ValueReader::new(value);
                 let time = value.int()?;
                 if !appended {
                     let row = &stored_key[prefix_bytes..];
@@ -161,7 +161,7 @@ impl JoinSide {
             unknown.into_iter().zip(self.table.get_many(&storage_keys).await?)
         {
             let count = stored.map_or(Ok(0), |value| {
-                let mut value = Reader::new(&value);
+                let mut value = ValueReader::new(&value);
                 value.int().and_then(|_time| value.int())
             })?;
             self.resolve(key, entry, count);
@@ -273,7 +273,7 @@ impl JoinSide {
         let [from, below] = closing.map(|time| time_prefix(self.number, time));
         let delete = |index_key: &[u8], value: &[u8]| {
             let key = [&index_key[..VNODE_BYTES], &index_key[VNODE_BYTES + from.len()..]].concat();
-            let mut value = Reader::new(value);
+            let mut value = ValueReader::new(value);
             let count = value.int()?;
             let (join_key, rest) = key.split_at(value.int()? as usize);
             expired.push((keys.assign_stored(join_key), count, rest.to_vec()));

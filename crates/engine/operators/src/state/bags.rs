@@ -10,7 +10,8 @@ use noetl_core::{Epoch, Result};
 use noetl_state::{Cursor, StateTable, WriteBatch, prefix_end};
 
 use super::{
-    Arena, Bag, CONCURRENT_SCANS, Groups, Reader, SCAN_ENTRIES, Span, put_int, retain, vec_bytes,
+    Arena, Bag, CONCURRENT_SCANS, Groups, SCAN_ENTRIES, Span, ValueReader, put_int, retain,
+    vec_bytes,
 };
 
 /// Net changes to the counts of entries, sorted by group and entry.
@@ -222,7 +223,7 @@ impl Bags {
         if !unknown_keys.is_empty() {
             let stored = self.table.get_many(&unknown_keys).await?;
             for ((key, weight), stored) in unknown_keys.iter().zip(unknown_weights).zip(stored) {
-                let stored = stored.map_or(Ok(0), |value| Reader::new(&value).int())?;
+                let stored = stored.map_or(Ok(0), |value| ValueReader::new(&value).int())?;
                 write_count(&mut writes, key, stored + weight);
             }
         }
@@ -268,7 +269,7 @@ impl Bags {
         let mut horizon = None;
         while let Some(entries) = cursor.next(wanted.min(SCAN_ENTRIES)).await? {
             for (key, value) in entries.keys.iter().zip(entries.values.iter()) {
-                bag.push(&key[prefix_bytes..], Reader::new(value).int()?);
+                bag.push(&key[prefix_bytes..], ValueReader::new(value).int()?);
             }
             wanted = wanted.saturating_sub(entries.keys.len());
             if wanted == 0 {

@@ -6,7 +6,7 @@ mod bags;
 mod expiry;
 mod groups;
 mod key_table;
-mod outbox;
+mod output_buffer;
 mod sorted_rows;
 mod value;
 
@@ -16,9 +16,9 @@ pub(crate) use bags::{Bags, DeltaSlice, Deltas};
 pub(crate) use expiry::Expiry;
 pub(crate) use groups::Groups;
 pub(crate) use key_table::KeyTable;
-pub(crate) use outbox::Outbox;
+pub(crate) use output_buffer::OutputBuffer;
 pub(crate) use sorted_rows::{SortedRows, order_of, row_of};
-pub(crate) use value::{Reader, put_bytes, put_int, put_wide};
+pub(crate) use value::{ValueReader, put_bytes, put_int, put_wide};
 
 /// How many entries one step of a scan reads.
 pub(crate) const SCAN_ENTRIES: usize = 4096;

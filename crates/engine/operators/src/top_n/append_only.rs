@@ -14,8 +14,8 @@ use super::ranks::RankRange;
 use crate::{
     input_types,
     state::{
-        Arena, Dirty, Groups, LOOK_AHEAD, Outbox, Reader, SortedRows, Span, order_of, put_bytes,
-        row_of, vec_bytes, worth_compacting,
+        Arena, Dirty, Groups, LOOK_AHEAD, OutputBuffer, SortedRows, Span, ValueReader, order_of,
+        put_bytes, row_of, vec_bytes, worth_compacting,
     },
 };
 
@@ -122,7 +122,7 @@ impl AppendOnlyTopN {
         })
     }
 
-    fn compare(&self, old: &[Span], new: &[Span], changes: &mut Outbox) {
+    fn compare(&self, old: &[Span], new: &[Span], changes: &mut OutputBuffer) {
         let offset = self.ranks.offset;
         let (old, new) = (&old[offset as usize..], &new[offset as usize..]);
         for (these, others, weight) in [(old, new, -1), (new, old, 1)] {
@@ -147,7 +147,7 @@ impl Operator for AppendOnlyTopN {
         let new = self.groups.assign(&change.pick(&self.partition), change.rows, &mut self.ids)?;
         top_rows.spans.resize(self.groups.len() * top_rows.per_group, Span::default());
         for (group, stored) in self.groups.load(&self.table, new).await? {
-            let mut stored = Reader::new(&stored);
+            let mut stored = ValueReader::new(&stored);
             while !stored.is_empty() {
                 top_rows.insert(group, stored.bytes()?);
             }
@@ -189,7 +189,7 @@ impl Operator for AppendOnlyTopN {
         self.groups.advance(at, frontier);
         let (dirty, previous) = (self.dirty.take(), std::mem::take(&mut self.previous));
         let (mut changes, mut writes, mut key) =
-            (Outbox::default(), WriteBatch::default(), Vec::new());
+            (OutputBuffer::default(), WriteBatch::default(), Vec::new());
         let decode = |rows: &mut [&[u8]]| self.codec.row_codec.decode(rows);
         for (step, old) in previous.chunks(self.top_rows.per_group).enumerate() {
             let (group, ahead) = (dirty[step], |steps| dirty.get(step + steps));

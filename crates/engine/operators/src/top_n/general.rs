@@ -12,7 +12,7 @@ use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Outp
 use super::ranks::{Difference, RankRange};
 use crate::{
     input_types,
-    state::{Bags, DeltaSlice, Deltas, Groups, Outbox, SortedRows, order_of, row_of},
+    state::{Bags, DeltaSlice, Deltas, Groups, OutputBuffer, SortedRows, order_of, row_of},
 };
 
 /// How many rows are loaded beyond the last rank, so that most deletions find the row that moves
@@ -60,7 +60,7 @@ impl GeneralTopN {
         &self,
         group: u32,
         deltas: DeltaSlice<'_>,
-        changes: &mut Outbox,
+        changes: &mut OutputBuffer,
         trimmed: &mut Deltas,
     ) -> bool {
         let mut difference = Difference::default();
@@ -103,7 +103,7 @@ impl Operator for GeneralTopN {
     ) -> Result<()> {
         self.groups.advance(at, frontier);
         let deltas = self.rows.take_deltas();
-        let (mut changes, mut trimmed) = (Outbox::default(), Deltas::default());
+        let (mut changes, mut trimmed) = (OutputBuffer::default(), Deltas::default());
         let decode = |rows: &mut [&[u8]]| self.codec.row_codec.decode(rows);
         let mut incomplete: Vec<_> = deltas.by_group().collect();
         let mut more = (self.ranks.end as usize).min(MAX_FIRST_LOAD) + SPARE_ROWS;

@@ -17,7 +17,7 @@ use crate::{
     accumulator::{self, Accumulator, ExtremeCodec, Failures, Feed, collect_lists, filter_mask},
     ordinal::has_ordinals,
     pick,
-    state::{Reader, SortedRows, row_of},
+    state::{SortedRows, ValueReader, row_of},
 };
 
 enum FunctionKind {
@@ -319,7 +319,7 @@ fn units(plan: &WindowCall, order: &[SortKey], types: &[Type]) -> Result<Units> 
 }
 
 fn merge(states: &mut dyn Accumulator, group: usize, saved: &[u8]) -> Result<()> {
-    if saved.is_empty() { Ok(()) } else { states.merge(group as u32, &mut Reader::new(saved)) }
+    if saved.is_empty() { Ok(()) } else { states.merge(group as u32, &mut ValueReader::new(saved)) }
 }
 
 /// Computes `row_number`, `rank` or `dense_rank`: 1, plus the summary's count of what came `before`

@@ -33,8 +33,8 @@ use crate::{
     expression::OnError,
     input_types,
     state::{
-        Bags, CONCURRENT_SCANS, DeltaSlice, Groups, Outbox, Position, SortedRows, retain, row_of,
-        vec_bytes,
+        Bags, CONCURRENT_SCANS, DeltaSlice, Groups, OutputBuffer, Position, SortedRows, retain,
+        row_of, vec_bytes,
     },
 };
 
@@ -112,7 +112,7 @@ impl Window {
     fn compare(
         &self,
         ranges: &[PartitionRange<'_>],
-        changes: &mut Outbox,
+        changes: &mut OutputBuffer,
     ) -> Result<Vec<(u32, PrefixSummary)>> {
         let (mut old, mut new, mut counts) =
             (RangeBatch::default(), RangeBatch::default(), Vec::new());
@@ -197,7 +197,7 @@ impl Window {
         if ranges.is_empty() {
             return Ok(());
         }
-        let mut changes = Outbox::default();
+        let mut changes = OutputBuffer::default();
         for (group, summary) in self.compare(ranges, &mut changes)? {
             self.summaries[group as usize].push(summary);
         }

@@ -12,14 +12,14 @@ use crate::batching::BATCH_BYTES;
 type Decode<'a> = dyn Fn(&mut [&[u8]]) -> Result<Vec<ArrayRef>> + Sync + 'a;
 
 #[derive(Default)]
-pub(crate) struct Outbox {
+pub(crate) struct OutputBuffer {
     rows: Rows,
     weights: Vec<i64>,
     /// Each row's rank, emitted as an extra last column. Empty if there are no ranks.
     ranks: Vec<i64>,
 }
 
-impl Outbox {
+impl OutputBuffer {
     pub(crate) fn len(&self) -> usize {
         self.weights.len()
     }
