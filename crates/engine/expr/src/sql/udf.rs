@@ -37,6 +37,9 @@ static ANY_ARGUMENTS: LazyLock<Signature> = LazyLock::new(|| {
     )
 });
 
+static NEVER_FOLDED: LazyLock<Signature> =
+    LazyLock::new(|| Signature::variadic_any(Volatility::Volatile));
+
 pub(super) static FUNCTIONS: LazyLock<Vec<Arc<ScalarUDF>>> = LazyLock::new(|| {
     let names = registry::names().chain([NUMBER, CAST, CASE, CASE_OF]);
     names.map(|name| Arc::new(Named(name).into())).collect()
@@ -134,8 +137,10 @@ impl ScalarUDFImpl for Bound {
         self.name
     }
 
+    /// DataFusion would turn a constant series into a literal, and print its millions of values many
+    /// times over while it plans. It leaves a volatile call alone.
     fn signature(&self) -> &Signature {
-        &ANY_ARGUMENTS
+        if self.name == "generate_series" { &NEVER_FOLDED } else { &ANY_ARGUMENTS }
     }
 
     fn return_type(&self, _: &[DataType]) -> DfResult<DataType> {

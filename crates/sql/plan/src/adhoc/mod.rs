@@ -47,11 +47,17 @@ pub fn correct_plan(plan: LogicalPlan, state: &SessionState) -> Result<LogicalPl
         let plan = analyze::coerce(plan, state)?;
         let mut query = import::query(&plan, Some(Opaque::default()))?;
         // Moving or copying a volatile expression would change how often it runs.
-        if !has_expr(&plan, &|expr| expr.is_volatile_node()) {
+        if !has_expr(&plan, &is_volatile) {
             optimize(&mut query);
         }
         export::export(query, plan.schema(), state).map_err(noetl_expr::error)
     })
+}
+
+/// `generate_series` only claims to be, so that DataFusion does not compute it while planning.
+fn is_volatile(expr: &df::Expr) -> bool {
+    let is_series = matches!(expr, df::Expr::ScalarFunction(f) if f.name() == "generate_series");
+    expr.is_volatile_node() && !is_series
 }
 
 pub(crate) fn is_subquery(expr: &df::Expr) -> bool {

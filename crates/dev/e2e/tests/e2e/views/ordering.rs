@@ -27,7 +27,7 @@ const MAINTAINED: [&str; 21] = [
     "SELECT unnest(ARRAY[id, -id, g]) AS n FROM r LIMIT 7",
     "SELECT r.id, t.total FROM r LEFT JOIN t ON t.id = r.id + 1 AND t.g = 3 LIMIT 5",
     "SELECT k, array_agg(id) FROM generate_series(0, 2) s (k),
-     LATERAL (SELECT id FROM t WHERE g = k ORDER BY total LIMIT 4) top GROUP BY k ORDER BY k",
+     LATERAL (SELECT id FROM t WHERE g = k ORDER BY total LIMIT 4) a GROUP BY k ORDER BY k",
     "(SELECT id FROM r LIMIT 3) UNION ALL (SELECT id FROM t ORDER BY total LIMIT 3) LIMIT 5",
     "SELECT id FROM t WHERE to_jsonb(total) > '9' ORDER BY to_jsonb(total) LIMIT 3",
     "SELECT id, rank() OVER (ORDER BY id * interval '1 day' + total * interval '1 minute') FROM t
@@ -45,8 +45,9 @@ const AD_HOC: [&str; 4] = [
 fn a_subquery_passes_its_order_on() {
     let mut pair = Pair::start();
     pair.both(&format!("CREATE TABLE t (id int PRIMARY KEY, g int, total int); {ROWS}"));
-    // PostgreSQL promises no order after a join, but this kind keeps it.
-    pair.postgres.run("SET enable_hashjoin = off; SET enable_mergejoin = off");
+    // PostgreSQL promises no order after a join or within a group. These plans keep it.
+    pair.postgres
+        .run("SET enable_hashjoin = off; SET enable_mergejoin = off; SET enable_sort = off");
     pair.postgres.run("CREATE INDEX ON t (total); ANALYZE t");
     let queries = MAINTAINED.iter().chain(&AD_HOC).map(|query| format!("{SORTED} {query}"));
     let differences = queries.filter_map(|query| {
