@@ -9,12 +9,12 @@ use tokio::time::{MissedTickBehavior, sleep, timeout};
 
 use crate::state::WorkerState;
 
-const HEARTBEAT: Duration = Duration::from_millis(250);
-const HEARTBEAT_PATIENCE: Duration = Duration::from_secs(3);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(250);
+const META_TIMEOUT: Duration = Duration::from_secs(3);
 const CONFIRM_EVERY: Duration = Duration::from_secs(1);
-const RETRY: Duration = Duration::from_millis(200);
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
-/// A worker has nothing else to do, so it waits for a service that is down.
+/// Retries a call for as long as the service is down, since a worker can do nothing without it.
 pub(crate) async fn until_reached<T, F>(service: &str, mut call: impl FnMut() -> F) -> Result<T>
 where
     F: Future<Output = Result<T>>,
@@ -24,7 +24,7 @@ where
             Err(error) if error.is_transient() => tracing::warn!(%error, "waiting for {service}"),
             outcome => return outcome,
         }
-        sleep(RETRY).await;
+        sleep(RETRY_PAUSE).await;
     }
 }
 
@@ -40,8 +40,8 @@ pub(crate) async fn join(role: &WorkerState, info: &WorkerInfo) -> Result<u64> {
 }
 
 pub(crate) async fn stay_joined(role: Arc<WorkerState>, info: WorkerInfo) {
-    let client = role.client.with_patience(HEARTBEAT_PATIENCE);
-    let mut ticks = tokio::time::interval(HEARTBEAT);
+    let client = role.client.with_patience(META_TIMEOUT);
+    let mut ticks = tokio::time::interval(HEARTBEAT_INTERVAL);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
@@ -74,18 +74,19 @@ pub(crate) async fn follow_view(role: Arc<WorkerState>) {
     tokio::join!(receive_views(&role), confirm_view(&role));
 }
 
-/// Only this tells a quiet cluster from a broken stream, or from a leader that has lost its quorum.
+/// Keeps asking meta whether the view is current. A silent stream of views could mean an idle
+/// cluster, a broken connection or a leader that has lost its quorum.
 async fn confirm_view(role: &WorkerState) {
     let mut was_current = true;
     loop {
-        let is_current = matches!(timeout(HEARTBEAT_PATIENCE, role.latest()).await, Ok(Ok(_)));
+        let is_current = matches!(timeout(META_TIMEOUT, role.latest()).await, Ok(Ok(_)));
         match (was_current, is_current) {
             (true, false) => tracing::warn!("cut off from meta; queries here may show old rows"),
             (false, true) => tracing::info!("in touch with meta again; queries here are current"),
             _ => {}
         }
         was_current = is_current;
-        sleep(if is_current { CONFIRM_EVERY } else { RETRY }).await;
+        sleep(if is_current { CONFIRM_EVERY } else { RETRY_PAUSE }).await;
     }
 }
 
@@ -101,6 +102,6 @@ async fn receive_views(role: &WorkerState) {
         if let Err(error) = follow.await {
             tracing::warn!(%error, "meta's view was interrupted");
         }
-        sleep(RETRY).await;
+        sleep(RETRY_PAUSE).await;
     }
 }

@@ -89,14 +89,14 @@ pub(crate) fn unify(construct: &str, arguments: &[Argument]) -> Result<Type> {
     })
 }
 
-/// How unwelcome it is to pass an argument as a type. Among overloads, the least total wins.
+/// The cost of passing an argument as a type. Among overloads, the least total wins.
 pub(crate) fn cost(argument: &Argument, to: &Type, all: &[Argument]) -> Option<u32> {
     use Type::*;
     let Some(from) = argument.ty() else {
         return Some(match to {
             _ if all.iter().any(|other| other.ty() == Some(to)) => 1,
             Text => 2,
-            // Dearer than a generic overload, which gives it the type of the other arguments.
+            // Costs more than a generic overload, which gives it the type of the other arguments.
             Float8 | TimestampTz | Interval => 6,
             _ => 7,
         });

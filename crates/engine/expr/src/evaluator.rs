@@ -29,8 +29,8 @@ struct Node {
     ty: Type,
     operation: Operation,
     operands: Vec<Node>,
-    /// It cannot fail, so it may as well run on rows that do not need it.
-    harmless: bool,
+    /// If so, it may also run on rows that do not need it.
+    cannot_fail: bool,
 }
 
 #[derive(Debug)]
@@ -52,13 +52,13 @@ enum Operation {
 
 /// The rows being evaluated: all of a batch, or some.
 #[derive(Clone)]
-struct Scope<'a> {
+struct Selection<'a> {
     columns: &'a [ArrayRef],
     rows: usize,
     chosen: Option<UInt32Array>,
 }
 
-impl Scope<'_> {
+impl Selection<'_> {
     fn narrow(&self, rows: &[u32]) -> Self {
         let chosen = match &self.chosen {
             _ if rows.len() == self.rows => return self.clone(),
@@ -81,7 +81,7 @@ impl Evaluator {
     }
 
     pub fn evaluate(&self, columns: &[ArrayRef], rows: usize) -> Result<ArrayRef> {
-        self.root.evaluate(&Scope { columns, rows, chosen: None })?.expand(rows)
+        self.root.evaluate(&Selection { columns, rows, chosen: None })?.expand(rows)
     }
 
     /// Gives NULL for each row that fails, and reports those rows in order.
@@ -117,15 +117,15 @@ impl Evaluator {
 impl Node {
     /// Works a node with constant operands out at once, unless that fails.
     fn new(ty: Type, operation: Operation, operands: Vec<Self>, infallible: bool) -> Self {
-        let harmless = infallible && operands.iter().all(|operand| operand.harmless);
+        let cannot_fail = infallible && operands.iter().all(|operand| operand.cannot_fail);
         let constant = !matches!(operation, Operation::Column(_))
             && operands.iter().all(|operand| operand.constant().is_some());
-        let node = Self { ty, operation, operands, harmless };
-        match constant.then(|| node.evaluate(&Scope { columns: &[], rows: 1, chosen: None })) {
+        let node = Self { ty, operation, operands, cannot_fail };
+        match constant.then(|| node.evaluate(&Selection { columns: &[], rows: 1, chosen: None })) {
             Some(Ok(value)) => Self {
                 operation: Operation::Constant(value.array),
                 operands: Vec::new(),
-                harmless: true,
+                cannot_fail: true,
                 ..node
             },
             _ => node,
@@ -250,7 +250,7 @@ impl Node {
         })
     }
 
-    fn evaluate(&self, scope: &Scope) -> Result<Value> {
+    fn evaluate(&self, scope: &Selection) -> Result<Value> {
         if scope.rows == 0 {
             return Ok(Value::column(new_empty_array(&self.ty.arrow())));
         }
@@ -273,7 +273,7 @@ impl Node {
                 let columns = &[self.operands[0].evaluate(scope)?.expand(scope.rows)?];
                 Self::case(
                     &self.operands[1..],
-                    &Scope { columns, rows: scope.rows, chosen: None },
+                    &Selection { columns, rows: scope.rows, chosen: None },
                     scope,
                 )
             }
@@ -285,14 +285,14 @@ impl Node {
     }
 
     /// The conditions read `tested`, which has the same rows as `scope`.
-    fn case(operands: &[Self], tested: &Scope, scope: &Scope) -> Result<Value> {
-        let mut merge = Merge::new(scope.rows);
+    fn case(operands: &[Self], tested: &Selection, scope: &Selection) -> Result<Value> {
+        let mut merge = BranchResults::new(scope.rows);
         let mut open: Vec<u32> = (0..scope.rows as u32).collect();
         for branch in operands.chunks(2) {
             let (taken, result) = match branch {
                 // Testing every row costs less than gathering most of them.
                 [condition, result]
-                    if condition.harmless
+                    if condition.cannot_fail
                         && tested.chosen.is_none()
                         && open.len() * 2 >= scope.rows =>
                 {
@@ -315,8 +315,8 @@ impl Node {
         merge.finish()
     }
 
-    fn coalesce(&self, scope: &Scope) -> Result<Value> {
-        let mut merge = Merge::new(scope.rows);
+    fn coalesce(&self, scope: &Selection) -> Result<Value> {
+        let mut merge = BranchResults::new(scope.rows);
         let mut open: Vec<u32> = (0..scope.rows as u32).collect();
         for operand in &self.operands {
             let value = operand.evaluate(&scope.narrow(&open))?;
@@ -333,11 +333,11 @@ impl Node {
         merge.finish()
     }
 
-    fn connective(&self, decisive: bool, scope: &Scope) -> Result<Value> {
+    fn connective(&self, decisive: bool, scope: &Selection) -> Result<Value> {
         let whole = |operand: &Self| operand.evaluate(scope)?.expand(scope.rows);
         let mut so_far = whole(&self.operands[0])?.as_boolean().clone();
         for operand in &self.operands[1..] {
-            let next = if operand.harmless {
+            let next = if operand.cannot_fail {
                 whole(operand)?.as_boolean().clone()
             } else {
                 let undecided = |(row, verdict)| (verdict != Some(decisive)).then_some(row);
@@ -377,12 +377,12 @@ fn refer_to(subject: &Expr, expr: &mut Expr) -> bool {
 }
 
 /// Puts the values of several branches, each for some rows, back in row order.
-struct Merge {
+struct BranchResults {
     sources: Vec<ArrayRef>,
     picks: Vec<(usize, usize)>,
 }
 
-impl Merge {
+impl BranchResults {
     fn new(rows: usize) -> Self {
         Self { sources: Vec::new(), picks: vec![(0, 0); rows] }
     }

@@ -253,7 +253,7 @@ pub fn route(stream: &Stream, columns: &[u32]) -> Input {
     }
 }
 
-/// The output of such a node, of which nothing else is known yet.
+/// A stream that is hashed by `distribution`, or is single if that is empty.
 pub(crate) fn placed(columns: Vec<Column>, distribution: &[u32]) -> Stream {
     Stream {
         columns,

@@ -85,7 +85,7 @@ fn pad_groups(left: Rel, mut grouped: Rel, links: Vec<Expr>, columns: &mut Colum
     let mut counts = Vec::new();
     if let Op::Aggregate { calls, .. } = &mut grouped.op {
         for (id, _) in calls.iter_mut().filter(|(_, call)| call.function == "count") {
-            let padded = std::mem::replace(id, columns.twin(*id));
+            let padded = std::mem::replace(id, columns.duplicate(*id));
             counts.push((padded, scalar::coalesce(columns.expr(*id), scalar::literal(0, BIGINT))));
         }
     }
@@ -154,7 +154,7 @@ fn by_domain(
     columns: &mut Columns,
 ) -> Result<(Rel, Vec<Expr>)> {
     let group: Vec<_> = outer.iter().copied().collect();
-    left.settle_ties();
+    left.break_ties();
     let values = origin(left, outer).clone();
     let values = values.then(Op::Aggregate { group: group.clone(), calls: Vec::new() });
     let mut domain = Domain { values, outer, columns };
@@ -225,7 +225,7 @@ impl Domain<'_> {
                     *input = pushed;
                     source.extend(ids);
                 }
-                let ids: Vec<_> = self.outer.iter().map(|id| self.columns.twin(*id)).collect();
+                let ids: Vec<_> = self.outer.iter().map(|id| self.columns.duplicate(*id)).collect();
                 columns.extend(&ids);
                 Ok((rel, ids))
             }

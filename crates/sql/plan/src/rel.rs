@@ -28,7 +28,7 @@ impl Columns {
     }
 
     /// A new column with the same name and type.
-    pub(crate) fn twin(&mut self, id: Id) -> Id {
+    pub(crate) fn duplicate(&mut self, id: Id) -> Id {
         self.0.push(self.get(id).clone());
         self.0.len() as Id - 1
     }
@@ -186,7 +186,7 @@ impl Op {
         )
     }
 
-    /// The columns within whose values it works, for an operator that has such columns.
+    /// The grouping or partition columns, for an operator that has them.
     pub(crate) fn partition_mut(&mut self) -> Option<&mut Vec<Id>> {
         match self {
             Self::Aggregate { group: partition, .. }
@@ -305,7 +305,7 @@ impl Rel {
         copy.walk_mut(&mut |op| {
             op.edit_uses(&mut |id| *id = *renamed.get(id).unwrap_or(id));
             op.edit_definitions(&mut |id| {
-                *id = *renamed.entry(*id).or_insert_with(|| columns.twin(*id));
+                *id = *renamed.entry(*id).or_insert_with(|| columns.duplicate(*id));
             });
         });
         columns.check_size()?;
@@ -314,8 +314,8 @@ impl Rel {
 
     /// Where rows tie, an operator picks by the columns that it happens to carry. This spells the
     /// choice out, so that two copies of the relation agree whatever is pruned from each.
-    pub(crate) fn settle_ties(&mut self) {
-        self.inputs.iter_mut().for_each(Self::settle_ties);
+    pub(crate) fn break_ties(&mut self) {
+        self.inputs.iter_mut().for_each(Self::break_ties);
         let order = match &mut self.op {
             Op::TopN { top, .. } if !top.with_ties => &mut top.order,
             Op::Window { order, calls, .. }
@@ -367,7 +367,7 @@ impl Rel {
         }
     }
 
-    /// The same, among the rows that satisfy `predicates` for one value of all foreign columns.
+    /// `is_unique_on`, among the rows that satisfy `predicates` for one value of all foreign columns.
     pub(crate) fn is_unique_given(&self, ids: &Ids, predicates: &[Expr]) -> bool {
         self.is_unique_on(&(ids | &predicate::pinned(predicates, &self.outputs())))
     }

@@ -25,27 +25,27 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_millis(250);
-/// Silent ticks after which a worker is given up: one that a call has failed to reach,
-const SUSPECT_TICKS: u32 = 3;
-/// any other,
+/// Ticks without a heartbeat after which a worker is removed.
 const SILENT_TICKS: u32 = 8;
-/// and the only one, whose work has nowhere else to go.
+/// Fewer for a worker that a call has also failed to reach.
+const SUSPECT_TICKS: u32 = 3;
+/// More for the only worker, whose work has nowhere else to go.
 const SOLE_WORKER_TICKS: u32 = 60;
 const PROBE_EVERY: Duration = Duration::from_secs(1);
-const PROBE_LIMIT: Duration = Duration::from_secs(2);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 /// A worker that is heard from, but has not answered this many probes in a row, is given up.
 const UNANSWERED_PROBES: u32 = 3;
-const LEAVE_LIMIT: Duration = Duration::from_secs(20);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(crate) struct Liveness {
     security: Security,
-    workers: Mutex<BTreeMap<u64, Entry>>,
+    workers: Mutex<BTreeMap<u64, WorkerHealth>>,
     arrivals: watch::Sender<()>,
 }
 
 #[derive(Default)]
-struct Entry {
-    /// Absent until the worker is heard from in this tenure.
+struct WorkerHealth {
+    /// Absent until the worker is heard from in this term.
     heartbeat: Option<HeartbeatRequest>,
     silent_ticks: u32,
     suspect: bool,
@@ -107,7 +107,7 @@ impl Liveness {
     }
 
     /// Probes a worker, and says whether it has now been out of reach for too long.
-    async fn is_cut_off(&self, worker: &WorkerInfo) -> bool {
+    async fn is_unreachable(&self, worker: &WorkerInfo) -> bool {
         let answered = async { probe(self.channel(worker)?).await }.await.is_ok();
         let mut known = self.workers.lock();
         let Some(entry) = known.get_mut(&worker.id) else { return false };
@@ -152,7 +152,7 @@ impl Liveness {
 }
 
 async fn probe(channel: Channel) -> Result<()> {
-    match timeout(PROBE_LIMIT, HealthClient::new(channel).check(HealthCheckRequest::default()))
+    match timeout(PROBE_TIMEOUT, HealthClient::new(channel).check(HealthCheckRequest::default()))
         .await
     {
         Ok(answer) => answer.map(drop).map_err(|status| Error::unavailable(status.message())),
@@ -169,8 +169,9 @@ impl Leader {
                 continue;
             }
             let verdicts =
-                join_all(workers.iter().map(|worker| self.liveness.is_cut_off(worker))).await;
-            for (worker, _) in workers.iter().zip(verdicts).filter(|(_, cut_off)| *cut_off) {
+                join_all(workers.iter().map(|worker| self.liveness.is_unreachable(worker))).await;
+            for (worker, _) in workers.iter().zip(verdicts).filter(|(_, unreachable)| *unreachable)
+            {
                 tracing::warn!(
                     worker = worker.name,
                     "a worker cannot be reached; its work moves on"
@@ -204,11 +205,11 @@ impl Leader {
     /// Lets each pipeline on the worker reach a last barrier, then removes the worker.
     pub(crate) async fn leave(&self, worker: u64) -> Result<()> {
         self.propose(Op::BeginLeave(worker)).await?;
-        let relieved = self.node.replica.until(|state| {
+        let moved_away = self.node.replica.until(|state| {
             state.pipelines.values().all(|pipeline| !pipeline.runs_on(worker)).then_some(())
         });
         // Past the limit, its pipelines restart from their last checkpoint instead.
-        self.during(async { Ok(timeout(LEAVE_LIMIT, relieved).await.is_ok()) }).await?;
+        self.during(async { Ok(timeout(LEAVE_TIMEOUT, moved_away).await.is_ok()) }).await?;
         self.propose(Op::RemoveWorker(worker)).await.map(drop)
     }
 }

@@ -9,7 +9,7 @@ use noetl_types::{
     out_of_range,
 };
 
-use super::fault;
+use super::data_error;
 use crate::{
     call::{Call, Input, Value},
     coerce::{self, Argument},
@@ -154,7 +154,7 @@ pub(super) fn checked_float(value: f64, from_finite: bool, may_be_zero: bool) ->
     match value {
         _ if value.is_nan() => Ok(f64::NAN),
         _ if value.is_infinite() && from_finite => Err(out_of_range(&Type::Float8)),
-        0.0 if !may_be_zero => Err(fault("22003", "value out of range: underflow")),
+        0.0 if !may_be_zero => Err(data_error("22003", "value out of range: underflow")),
         _ => Ok(value),
     }
 }

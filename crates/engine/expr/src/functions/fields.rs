@@ -8,7 +8,7 @@ use noetl_types::{
     interval,
 };
 
-use super::{fault, time::remembering};
+use super::{data_error, time::cache_last};
 use crate::{call::Call, registry::Registry};
 
 /// Every field is a whole number of millionths.
@@ -63,13 +63,13 @@ impl Field {
             "julian" => Self::Julian,
             "epoch" => Self::Epoch,
             "timezone" | "timezone_hour" | "timezone_minute" => Self::Timezone,
-            _ => return Err(fault("22023", format!("unit \"{name}\" not recognized"))),
+            _ => return Err(data_error("22023", format!("unit \"{name}\" not recognized"))),
         })
     }
 
     fn unsupported(self, ty: &str) -> Error {
         let name = format!("{self:?}").to_lowercase();
-        fault("0A000", format!("unit \"{name}\" not supported for type {ty}"))
+        data_error("0A000", format!("unit \"{name}\" not supported for type {ty}"))
     }
 
     /// The length of a unit of the clock, or of a day.
@@ -101,12 +101,12 @@ pub(super) fn register(registry: &mut Registry) {
     }
     for ty in [TimestampTz, Timestamp] {
         registry.fixed("date_trunc", &[Text, ty.clone()], ty, |c| {
-            let mut field = remembering(Field::parse);
+            let mut field = cache_last(Field::parse);
             c.map(|(name, at)| truncate(field(name)?, at))
         });
     }
     registry.fixed("date_trunc", &[Text, TimestampTz, Text], TimestampTz, |c| {
-        let (mut field, mut zone) = (remembering(Field::parse), remembering(Zone::named));
+        let (mut field, mut zone) = (cache_last(Field::parse), cache_last(Zone::named));
         c.map(|(name, at, zone_name)| {
             let (field, zone) = (field(name)?, zone(zone_name)?);
             let local = zone.to_local(at)?;
@@ -120,7 +120,7 @@ pub(super) fn register(registry: &mut Registry) {
         })
     });
     registry.fixed("date_trunc", &[Text, Interval], Interval, |c| {
-        let mut field = remembering(Field::parse);
+        let mut field = cache_last(Field::parse);
         c.map(|(name, span)| {
             let (field, (months, days, micros)) = (field(name)?, interval::parts(span));
             match (field.micros(), field.months()) {
@@ -134,7 +134,7 @@ pub(super) fn register(registry: &mut Registry) {
 }
 
 fn extract(call: Call) -> Result<ArrayRef> {
-    let mut field = remembering(Field::parse);
+    let mut field = cache_last(Field::parse);
     match call.args[1].sql_type()? {
         Date => {
             call.map(|(name, date)| of_timestamp(field(name)?, calendar::date_to_timestamp(date)?))

@@ -11,7 +11,7 @@ use noetl_types::{
     numeric,
 };
 
-use super::fault;
+use super::data_error;
 use crate::{
     call::{Call, Elements, List, Value},
     coerce::Argument,
@@ -143,7 +143,7 @@ fn kind(value: &str) -> &'static str {
 fn expect<'a>(value: &'a str, wanted: &str, action: &str) -> Result<&'a str> {
     match kind(value) {
         found if found == wanted => Ok(value),
-        found => Err(fault("22023", format!("cannot {action} a jsonb {found}"))),
+        found => Err(data_error("22023", format!("cannot {action} a jsonb {found}"))),
     }
 }
 
@@ -222,9 +222,14 @@ fn without(value: &str, drops: &dyn Fn(&str) -> bool) -> Result<Vec<u8>> {
 
 fn keys(path: List<'_>) -> Result<Vec<&str>> {
     if path.range.len() > json::MAX_DEPTH {
-        return Err(fault("54001", format!("a path has at most {} elements", json::MAX_DEPTH)));
+        return Err(data_error(
+            "54001",
+            format!("a path has at most {} elements", json::MAX_DEPTH),
+        ));
     }
-    path.texts().map(|key| key.ok_or_else(|| fault("22004", "a path element is null"))).collect()
+    path.texts()
+        .map(|key| key.ok_or_else(|| data_error("22004", "a path element is null")))
+        .collect()
 }
 
 /// Replaces what lies at a path, or deletes it.
@@ -243,9 +248,9 @@ fn edit(value: &str, path: &[&str], new: Option<&str>, create: bool) -> Result<V
         }
         "array" => {
             let mut all: Vec<_> = elements(value).map(str::as_bytes).collect();
-            let index: i64 = key
-                .parse()
-                .map_err(|_| fault("22P02", format!("path element \"{key}\" is not an integer")))?;
+            let index: i64 = key.parse().map_err(|_| {
+                data_error("22P02", format!("path element \"{key}\" is not an integer"))
+            })?;
             let length = all.len() as i64;
             let at = (if index < 0 { length + index } else { index }).clamp(0, length) as usize;
             all.splice(at..at + usize::from(old.is_some()), replacement.as_deref());
@@ -296,6 +301,8 @@ fn build(call: Call, keyed: bool) -> Result<ArrayRef> {
         let values: Vec<_> = values.collect();
         let members = values.chunks(2).map(|pair| Some((as_text(pair[0])?, pair[1].as_bytes())));
         let members = members.collect::<Option<Vec<_>>>();
-        Ok(object(members.ok_or_else(|| fault("22023", "a key must not be null"))?.into_iter()))
+        Ok(object(
+            members.ok_or_else(|| data_error("22023", "a key must not be null"))?.into_iter(),
+        ))
     })
 }

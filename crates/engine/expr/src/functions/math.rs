@@ -11,7 +11,7 @@ use noetl_types::{
     out_of_range,
 };
 
-use super::{arithmetic::checked_float, fault};
+use super::{arithmetic::checked_float, data_error};
 use crate::{call::Call, registry::Registry};
 
 type Real = fn(f64) -> f64;
@@ -45,7 +45,7 @@ pub(super) fn register(registry: &mut Registry) {
     for (names, function) in total {
         registry.fixed(names, &[Float8], Float8, move |c| {
             c.map(|x: f64| match function(x) {
-                y if y.is_nan() && !x.is_nan() => Err(fault("22003", "input is out of range")),
+                y if y.is_nan() && !x.is_nan() => Err(data_error("22003", "input is out of range")),
                 y => checked_float(y, x.is_finite(), true),
             })
         });
@@ -73,7 +73,7 @@ pub(super) fn register(registry: &mut Registry) {
     });
     registry.fixed("sqrt", &[Float8], Float8, |c| {
         c.map(|x: f64| match x < 0.0 {
-            true => Err(fault("2201F", "cannot take square root of a negative number")),
+            true => Err(data_error("2201F", "cannot take square root of a negative number")),
             false => Ok(x.sqrt()),
         })
     });
@@ -135,8 +135,8 @@ fn round(value: i256, places: i32, away: Rounding) -> Result<i256> {
 
 fn logarithm(x: f64, function: Real) -> Result<f64> {
     match x {
-        0.0 => Err(fault("2201E", "cannot take logarithm of zero")),
-        ..0.0 => Err(fault("2201E", "cannot take logarithm of a negative number")),
+        0.0 => Err(data_error("2201E", "cannot take logarithm of zero")),
+        ..0.0 => Err(data_error("2201E", "cannot take logarithm of a negative number")),
         _ => Ok(function(x)),
     }
 }
@@ -149,11 +149,11 @@ fn square_root(value: &BigDecimal) -> Result<BigDecimal> {
 
 fn power(x: f64, y: f64) -> Result<f64> {
     if x == 0.0 && y < 0.0 {
-        return Err(fault("2201F", "zero raised to a negative power is undefined"));
+        return Err(data_error("2201F", "zero raised to a negative power is undefined"));
     }
     if x < 0.0 && y.is_finite() && y.fract() != 0.0 {
         let message = "a negative number raised to a non-integer power yields a complex result";
-        return Err(fault("2201F", message));
+        return Err(data_error("2201F", message));
     }
     let finite = x.is_finite() && y.is_finite();
     checked_float(x.powf(y), finite, x == 0.0 || !finite)
@@ -179,7 +179,10 @@ fn exact_power(x: i256, y: i256) -> Result<BigDecimal> {
 
 fn width_bucket((x, low, high, count): (f64, f64, f64, i32)) -> Result<i32> {
     if count <= 0 || low == high || x.is_nan() || !low.is_finite() || !high.is_finite() {
-        return Err(fault("2201G", "width_bucket needs two finite bounds and a positive count"));
+        return Err(data_error(
+            "2201G",
+            "width_bucket needs two finite bounds and a positive count",
+        ));
     }
     let bucket = (f64::from(count) * (x - low) / (high - low)).floor().clamp(-1.0, count.into());
     (bucket as i32).checked_add(1).ok_or_else(|| out_of_range(&Int4))

@@ -40,6 +40,6 @@ pub(crate) fn register(registry: &mut Registry) {
 }
 
 #[cold]
-fn fault(sqlstate: &str, message: impl std::fmt::Display) -> Error {
+fn data_error(sqlstate: &str, message: impl std::fmt::Display) -> Error {
     Error::failed(message).with_sqlstate(sqlstate)
 }

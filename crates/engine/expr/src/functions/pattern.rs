@@ -12,7 +12,7 @@ use regex::{CaptureLocations, Match, Regex, RegexBuilder};
 
 use super::{
     compare::{Comparison, quantified},
-    fault,
+    data_error,
 };
 use crate::{
     call::{Call, Elements, check_text_size, lists, same_text},
@@ -124,7 +124,7 @@ fn compile(pattern: &str, flags: &str) -> Result<Regex> {
             'x' => builder.ignore_whitespace(true),
             'g' => continue,
             _ => {
-                return Err(fault(
+                return Err(data_error(
                     "22023",
                     format!("invalid regular expression option: \"{flag}\""),
                 ));
@@ -134,7 +134,7 @@ fn compile(pattern: &str, flags: &str) -> Result<Regex> {
     builder.build().map_err(|error| {
         let error = error.to_string();
         let cause = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
-        fault("2201B", format!("invalid regular expression: {cause}"))
+        data_error("2201B", format!("invalid regular expression: {cause}"))
     })
 }
 
@@ -275,7 +275,10 @@ fn split<'a>(regex: &Regex, text: &'a str) -> Vec<&'a str> {
 fn unescaped(pattern: &str, escape: &str) -> Result<impl Iterator<Item = (char, bool)>> {
     let mut escapes = escape.chars();
     let (escape, None) = (escapes.next(), escapes.next()) else {
-        return Err(fault("22025", "invalid escape string: it must be empty or one character"));
+        return Err(data_error(
+            "22025",
+            "invalid escape string: it must be empty or one character",
+        ));
     };
     let mut chars = pattern.chars();
     Ok(std::iter::from_fn(move || match chars.next()? {

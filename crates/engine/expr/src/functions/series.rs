@@ -13,7 +13,7 @@ use noetl_types::{
     interval, numeric,
 };
 
-use super::{fault, time::shift};
+use super::{data_error, time::shift};
 use crate::{
     call::{Call, Elements, Inputs, Output},
     registry::Registry,
@@ -75,7 +75,7 @@ fn series<'a, I: Inputs<'a>, T: Output + Ord + Copy + Into<i256>, Step: Copy + I
         let (from, to, step) = bounds(arguments);
         let direction = step.into().cmp(&i256::ZERO);
         if direction == Ordering::Equal {
-            return Err(fault("22023", "step size cannot equal zero"));
+            return Err(data_error("22023", "step size cannot equal zero"));
         }
         // Refused before any memory goes to it. Months differ in length, so it is counted again.
         let steps = to.into().wrapping_sub(from.into()).wrapping_div(step.into());

@@ -12,9 +12,9 @@ use noetl_types::{
 };
 
 use super::{
-    fault,
+    data_error,
     fields::{iso_week, iso_weekday},
-    time::{make_date, make_time, remembering},
+    time::{cache_last, make_date, make_time},
 };
 use crate::registry::Registry;
 
@@ -130,7 +130,7 @@ pub(super) fn register(registry: &mut Registry) {
     for (ty, zone) in [(TimestampTz, "UTC"), (Timestamp, "")] {
         registry.fixed("to_char", &[ty, Text], Text, move |c| {
             let mut template =
-                remembering(|text| tokens(text).map(|tokens| (resolution(&tokens), tokens)));
+                cache_last(|text| tokens(text).map(|tokens| (resolution(&tokens), tokens)));
             // Rows are often close in time, so the last text may serve again.
             let (mut last, mut written) = (None, String::new());
             let mut any_infinite = false;
@@ -144,7 +144,7 @@ pub(super) fn register(registry: &mut Registry) {
                         let (days, time) = (at.div_euclid(DAY), at.rem_euclid(DAY));
                         let (year, month, day) = calendar::civil_from_days(days);
                         let shown_year = if year > 0 { year } else { 1 - year };
-                        Moment {
+                        DateTimeFields {
                             days,
                             date: [year, month.into(), day.into()],
                             shown_year,
@@ -165,11 +165,11 @@ pub(super) fn register(registry: &mut Registry) {
         });
     }
     registry.fixed("to_char", &[Interval, Text], Text, |c| {
-        let mut tokens = remembering(tokens);
+        let mut tokens = cache_last(tokens);
         c.write(|(span, template), out| {
             let (months, days, time) = interval::parts(span);
             let date = [months / 12, months % 12, days];
-            Moment { days, date, shown_year: date[0], time, zone: "" }
+            DateTimeFields { days, date, shown_year: date[0], time, zone: "" }
                 .write(&tokens(template)?, out);
             Ok(())
         })
@@ -185,16 +185,16 @@ pub(super) fn register(registry: &mut Registry) {
         |c| c.write(write_number),
     );
     registry.fixed("to_timestamp", &[Text, Text], TimestampTz, |c| {
-        let mut tokens = remembering(tokens);
+        let mut tokens = cache_last(tokens);
         c.map(|(text, template)| read(text, &tokens(template)?))
     });
     registry.fixed("to_date", &[Text, Text], Date, |c| {
-        let mut tokens = remembering(tokens);
+        let mut tokens = cache_last(tokens);
         c.map(|(text, template)| Ok(calendar::timestamp_to_date(read(text, &tokens(template)?)?)))
     });
 }
 
-struct Moment {
+struct DateTimeFields {
     days: i64,
     date: [i64; 3],
     /// A year BC counts back from 1.
@@ -203,7 +203,7 @@ struct Moment {
     zone: &'static str,
 }
 
-impl Moment {
+impl DateTimeFields {
     fn word(&self, name: &str) -> Option<&'static str> {
         let month = MONTHS[(self.date[1] - 1).rem_euclid(12) as usize];
         let weekday = WEEKDAYS[iso_weekday(self.days) as usize - 1];
@@ -295,7 +295,7 @@ fn read(text: &str, tokens: &[Token]) -> Result<i64> {
         if rest.is_empty() {
             break;
         }
-        let invalid = || fault("22007", format!("invalid value \"{text}\" for \"{name}\""));
+        let invalid = || data_error("22007", format!("invalid value \"{text}\" for \"{name}\""));
         let mut choose = |words: &[&str]| {
             let length = |word: &str| if width == 3 { 3 } else { word.len() };
             words
@@ -335,7 +335,7 @@ fn read(text: &str, tokens: &[Token]) -> Result<i64> {
                         clock[2] += i64::from(number) * SECOND / 10_i64.pow(length as u32);
                     }
                     _ => {
-                        return Err(fault(
+                        return Err(data_error(
                             "0A000",
                             format!("\"{name}\" cannot be read, only written"),
                         ));
@@ -361,7 +361,7 @@ fn write_number((value, mut template): (i256, &str), out: &mut String) -> Result
     if [before, after].iter().any(|text| text.contains(char::is_alphabetic))
         || body.contains(|c| !"90.D,G".contains(c))
     {
-        return Err(fault("0A000", "to_char of a number takes 9, 0, separators, S and FM"));
+        return Err(data_error("0A000", "to_char of a number takes 9, 0, separators, S and FM"));
     }
     let (whole_slots, fraction_slots) = body.split_once(['.', 'D']).unwrap_or((body, ""));
     let places = fraction_slots.matches(is_digit).count();

@@ -9,7 +9,7 @@ use noetl_types::{
     Type::{self, Bool, Bytea, Int4, Text},
 };
 
-use super::fault;
+use super::data_error;
 use crate::{
     call::{Call, check_text_size},
     coerce::Argument,
@@ -129,7 +129,7 @@ fn cut(text: &str, characters: i64, from_end: bool) -> usize {
 
 fn span(from: i32, count: i32) -> Result<(i64, i64)> {
     if count < 0 {
-        return Err(fault("22011", "negative substring length not allowed"));
+        return Err(data_error("22011", "negative substring length not allowed"));
     }
     let start = i64::from(from) - 1;
     Ok((start.max(0), (start + i64::from(count)).max(0)))
@@ -184,7 +184,7 @@ fn parts<'a>(text: &'a str, separator: &str) -> impl Iterator<Item = &'a str> {
 fn split_part<'a>((text, separator, field): (&'a str, &str, i32)) -> Result<&'a str> {
     let index = field.unsigned_abs().saturating_sub(1) as usize;
     let part = match field {
-        0 => return Err(fault("22023", "field position must not be zero")),
+        0 => return Err(data_error("22023", "field position must not be zero")),
         _ if separator.is_empty() => (index == 0).then_some(text),
         1.. => parts(text, separator).nth(index),
         _ => {
@@ -260,7 +260,7 @@ fn format(call: Call) -> Result<ArrayRef> {
     call.each_row(|row| {
         let argument = |index: usize| match writers.get(index) {
             Some(writer) => Ok(writer.string(call.args[index].index(row))),
-            None => Err(fault("22023", "too few arguments for format()")),
+            None => Err(data_error("22023", "too few arguments for format()")),
         };
         let Some(template) = argument(0)? else { return Ok(None) };
         let (mut rest, mut out, mut used) = (template.as_str(), String::new(), 0);
@@ -278,10 +278,18 @@ fn format(call: Call) -> Result<ArrayRef> {
                 Some('I') => match argument(index)? {
                     Some(name) => quote_identifier(&name).into_owned(),
                     None => {
-                        return Err(fault("22004", "null cannot be formatted as an identifier"));
+                        return Err(data_error(
+                            "22004",
+                            "null cannot be formatted as an identifier",
+                        ));
                     }
                 },
-                _ => return Err(fault("22023", "format() takes %s, %I, %L and %%, with no width")),
+                _ => {
+                    return Err(data_error(
+                        "22023",
+                        "format() takes %s, %I, %L and %%, with no width",
+                    ));
+                }
             };
             used = if after.starts_with('%') { used } else { index };
             out.extend([before, &piece]);

@@ -10,7 +10,7 @@ use noetl_types::{
     division_by_zero, interval, out_of_range,
 };
 
-use super::fault;
+use super::data_error;
 use crate::{
     call::{Call, same_text},
     registry::Registry,
@@ -41,7 +41,7 @@ pub(super) fn register(registry: &mut Registry) {
     registry.fixed("-", &[Date, Date], Int4, |c| {
         c.map(|(a, b): (i32, i32)| match [a, b].into_iter().all(calendar::is_finite_date) {
             true => Ok(a - b),
-            false => Err(fault("22008", "cannot subtract infinite dates")),
+            false => Err(data_error("22008", "cannot subtract infinite dates")),
         })
     });
     commutative(registry, "+", [Date, Interval], Timestamp, |c| {
@@ -86,7 +86,7 @@ pub(super) fn register(registry: &mut Registry) {
         (Timestamp, TimestampTz, Zone::to_utc),
     ] {
         registry.fixed("timezone", &[Text, from.clone()], to.clone(), move |c| {
-            let mut zone = remembering(Zone::named);
+            let mut zone = cache_last(Zone::named);
             c.map(|(name, at)| convert(zone(name)?, at))
         });
         registry.fixed("timezone", &[Interval, from], to, move |c| {
@@ -175,7 +175,7 @@ fn register_constructors(registry: &mut Registry) {
 }
 
 /// Parses a name only when it differs from that of the row before.
-pub(super) fn remembering<'a, T: Clone>(
+pub(super) fn cache_last<'a, T: Clone>(
     parse: impl Fn(&'a str) -> Result<T>,
 ) -> impl FnMut(&'a str) -> Result<T> {
     let mut last: Option<(&str, T)> = None;
@@ -231,7 +231,7 @@ fn carry(high: i64, low: i64, unit: i64) -> (i64, i64) {
 
 fn difference((a, b): (i64, i64)) -> Result<Span> {
     if !is_finite(a) || !is_finite(b) {
-        return Err(fault("22008", "cannot subtract infinite timestamps"));
+        return Err(data_error("22008", "cannot subtract infinite timestamps"));
     }
     let micros = a.checked_sub(b).ok_or_else(|| out_of_range(&Interval))?;
     interval::new(0, micros / DAY, micros % DAY)
@@ -257,7 +257,10 @@ fn bin(size: Span, at: i64, origin: i64) -> Result<i64> {
     let Some(size) =
         i64::try_from(interval::span(size)).ok().filter(|s| *s > 0 && size.months == 0)
     else {
-        return Err(fault("22008", "a window's size must be positive, with no months or years"));
+        return Err(data_error(
+            "22008",
+            "a window's size must be positive, with no months or years",
+        ));
     };
     if !is_finite(at) {
         return Ok(at);
@@ -278,7 +281,7 @@ fn round_seconds((at, digits): (i64, i32)) -> Result<i64> {
 pub(super) fn make_date((year, month, day): (i32, i32, i32)) -> Result<i32> {
     let date = calendar::valid_day(i64::from(year) + i64::from(year < 0), month as u32, day as u32);
     date.filter(|_| year != 0).ok_or_else(|| {
-        fault("22008", format!("date field value out of range: {year}-{month:02}-{day:02}"))
+        data_error("22008", format!("date field value out of range: {year}-{month:02}-{day:02}"))
     })
 }
 
@@ -287,6 +290,9 @@ pub(super) fn make_time((hour, minute, second): (i32, i32, f64)) -> Result<i64> 
     let time = (valid && (0..=60 * SECOND).contains(&micros(second)) && !second.is_nan())
         .then(|| i64::from(hour) * HOUR + i64::from(minute) * MINUTE + micros(second));
     time.filter(|time| *time <= DAY).ok_or_else(|| {
-        fault("22008", format!("time field value out of range: {hour}:{minute:02}:{second:02}"))
+        data_error(
+            "22008",
+            format!("time field value out of range: {hour}:{minute:02}:{second:02}"),
+        )
     })
 }

@@ -25,7 +25,7 @@ use noetl_types::{MAX_DECIMAL_PRECISION, Type};
 use super::{
     error::external,
     key_bytes::keys,
-    total::{Measure, Statistic, Total, encode_all},
+    total::{Statistic, StatisticCall, Total, encode_all},
 };
 use crate::{coerce::Argument, registry};
 
@@ -77,29 +77,29 @@ pub fn aggregate_type(function: &str, arguments: &[Type]) -> Result<Type> {
 
 pub(super) fn functions() -> Vec<Arc<AggregateUDF>> {
     let statistics =
-        STATISTICS.map(|(name, statistic)| Arc::new(Summary { name, statistic }.into()));
+        STATISTICS.map(|(name, statistic)| Arc::new(StatisticFunction { name, statistic }.into()));
     statistics.into_iter().chain([Arc::new(StringAgg.into())]).collect()
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
-struct Summary {
+struct StatisticFunction {
     name: &'static str,
     statistic: Statistic,
 }
 
-impl Summary {
-    fn measure(&self, input: &DataType) -> DfResult<Measure> {
+impl StatisticFunction {
+    fn measure(&self, input: &DataType) -> DfResult<StatisticCall> {
         let input = if input.is_null() {
             Type::Float8
         } else {
             Type::from_arrow(input).map_err(external)?
         };
         let result = aggregate_type(self.name, std::slice::from_ref(&input)).map_err(external)?;
-        Ok(Measure { statistic: self.statistic, input, result })
+        Ok(StatisticCall { statistic: self.statistic, input, result })
     }
 }
 
-impl AggregateUDFImpl for Summary {
+impl AggregateUDFImpl for StatisticFunction {
     fn name(&self) -> &str {
         self.name
     }
@@ -156,7 +156,7 @@ impl AggregateUDFImpl for Summary {
 }
 
 struct Groups {
-    measure: Measure,
+    measure: StatisticCall,
     totals: Vec<Total>,
 }
 
@@ -221,7 +221,7 @@ impl GroupsAccumulator for Groups {
 /// without being subtracted and a float total cannot drift.
 #[derive(Debug)]
 struct Frame {
-    measure: Measure,
+    measure: StatisticCall,
     sliding: bool,
     /// The oldest rows, oldest last, each with the total of itself and those below it.
     leaving: Vec<Total>,
@@ -230,7 +230,7 @@ struct Frame {
 }
 
 impl Frame {
-    fn new(measure: Measure, sliding: bool) -> Self {
+    fn new(measure: StatisticCall, sliding: bool) -> Self {
         Self {
             measure,
             sliding,
@@ -298,7 +298,7 @@ impl Accumulator for Frame {
 
 #[derive(Debug)]
 struct DistinctValues {
-    measure: Measure,
+    measure: StatisticCall,
     input: DataType,
     /// By their keys, which equal values share.
     values: HashMap<Vec<u8>, ScalarValue>,

@@ -19,7 +19,7 @@ use noetl_core::Result;
 use noetl_types::Type;
 
 use super::{
-    bind::{Binder, Known},
+    bind::{Binder, Operand},
     error::{error, external},
 };
 use crate::{
@@ -137,7 +137,7 @@ fn output(plan: &LogicalPlan, index: usize) -> Result<Argument> {
         },
         _ => None,
     };
-    Ok(Known::new(plan.schema().field(index).data_type(), literal)?.argument)
+    Ok(Operand::new(plan.schema().field(index).data_type(), literal)?.argument)
 }
 
 fn cast_output(plan: Arc<LogicalPlan>, types: &[Type]) -> Result<Arc<LogicalPlan>> {

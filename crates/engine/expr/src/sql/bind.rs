@@ -20,7 +20,7 @@ use noetl_types::{MAX_DECIMAL_PRECISION, Type, can_cast, cannot_cast, numeric};
 use super::{
     error,
     frames::respell_range,
-    udf::{Bound, CASE, CASE_OF, CAST, NUMBER, Named, implementation, scalar},
+    udf::{BoundFunction, CASE, CASE_OF, CAST, NUMBER, UnboundFunction, implementation, scalar},
 };
 use crate::{
     coerce::{self, Argument},
@@ -54,12 +54,12 @@ pub(super) const OPERATORS: [(Operator, &str); 19] = [
 const SHOWN_PLACES: i64 = 10;
 
 /// An argument, with its value if it is a literal.
-pub(super) struct Known<'a> {
+pub(super) struct Operand<'a> {
     pub(super) argument: Argument,
     literal: Option<&'a ScalarValue>,
 }
 
-impl<'a> Known<'a> {
+impl<'a> Operand<'a> {
     pub(super) fn new(data_type: &DataType, literal: Option<&'a ScalarValue>) -> Result<Self> {
         let argument = match (literal, data_type) {
             (Some(ScalarValue::Null | ScalarValue::Utf8(None)), _) => Argument::Null,
@@ -74,7 +74,7 @@ impl<'a> Known<'a> {
     }
 }
 
-fn arguments(known: &[Known]) -> Vec<Argument> {
+fn arguments(known: &[Operand]) -> Vec<Argument> {
     known.iter().map(|known| known.argument.clone()).collect()
 }
 
@@ -100,8 +100,8 @@ fn case_results(name: &str, count: usize) -> impl Iterator<Item = usize> + use<>
     (1 + usize::from(name == CASE_OF)..count).step_by(2).chain([count - 1])
 }
 
-pub(super) fn result_type(name: &str, known: &[Known]) -> Result<Type> {
-    let text = |index: usize| known.get(index).and_then(Known::text);
+pub(super) fn result_type(name: &str, known: &[Operand]) -> Result<Type> {
+    let text = |index: usize| known.get(index).and_then(Operand::text);
     match (name, known.len()) {
         (NUMBER, 1) => number_type(text(0).unwrap_or_default()),
         (CAST, 2) => text(1).unwrap_or_default().parse(),
@@ -114,11 +114,12 @@ pub(super) fn result_type(name: &str, known: &[Known]) -> Result<Type> {
 }
 
 /// Where a constant argument fixes the digits that PostgreSQL shows, the type shows them too.
-fn narrowed(name: &str, known: &[Known], result: Type) -> Type {
+fn narrowed(name: &str, known: &[Operand], result: Type) -> Type {
     let scale = match (name, known) {
-        ("round" | "trunc", [_, Known { literal: Some(ScalarValue::Int64(Some(places))), .. }]) => {
-            (1..=SHOWN_PLACES).contains(places).then_some(*places as u8)
-        }
+        (
+            "round" | "trunc",
+            [_, Operand { literal: Some(ScalarValue::Int64(Some(places))), .. }],
+        ) => (1..=SHOWN_PLACES).contains(places).then_some(*places as u8),
         ("extract", [field, from]) => {
             field.text().and_then(|field| functions::extract_scale(field, from.argument.ty()?))
         }
@@ -141,11 +142,11 @@ impl Binder<'_> {
         expr.get_type(self.0).map_err(error)
     }
 
-    pub(super) fn known(self, expr: &Expr) -> Result<Known<'_>> {
-        Known::new(&self.data_type(expr)?, expr.as_literal())
+    pub(super) fn known(self, expr: &Expr) -> Result<Operand<'_>> {
+        Operand::new(&self.data_type(expr)?, expr.as_literal())
     }
 
-    fn all_known(self, exprs: &[Expr]) -> Result<Vec<Known<'_>>> {
+    fn all_known(self, exprs: &[Expr]) -> Result<Vec<Operand<'_>>> {
         exprs.iter().map(|expr| self.known(expr)).collect()
     }
 
@@ -168,7 +169,7 @@ impl Binder<'_> {
                 lit(scalar(&cast.map_err(|error| error.with_kind(ErrorKind::Invalid))?)?)
             }
             _ if widens => Expr::Cast(Cast::new(Box::new(expr), target)),
-            _ => Bound { name: CAST, function: None, result: to.clone() }.call(vec![expr]),
+            _ => BoundFunction { name: CAST, function: None, result: to.clone() }.call(vec![expr]),
         })
     }
 
@@ -200,7 +201,7 @@ impl Binder<'_> {
         let Some(first) = arguments[0].ty().filter(|ty| ty.is_integer() || ty.is_decimal()) else {
             return Ok(common);
         };
-        let fits = |known: &Known| {
+        let fits = |known: &Operand| {
             let exact = noetl_types::cast(&known.literal?.to_array().ok()?, &common).ok()?;
             let narrow = noetl_types::cast(&exact, first).ok()?;
             Some(*noetl_types::cast(&narrow, &common).ok()? == *exact)
@@ -231,7 +232,7 @@ impl Binder<'_> {
             // A text literal that was cast must not be taken for an untyped one.
             CAST if result == Type::Text && known[0].literal.is_some() => {
                 let value = self.cast(args.remove(0), &result)?;
-                Ok(Bound { name, function: None, result }.call(vec![value]))
+                Ok(BoundFunction { name, function: None, result }.call(vec![value]))
             }
             "greatest" if result == Type::Jsonb => self.call("jsonb_greatest", args),
             "least" if result == Type::Jsonb => self.call("jsonb_least", args),
@@ -251,7 +252,7 @@ impl Binder<'_> {
                             (0..list.len()).map(|index| scalar(&list.slice(index, 1)).map(lit));
                         self.in_list(value.clone(), list.collect::<Result<_>>()?, false)
                     }
-                    _ => Ok(Bound { name, function: Some(function), result }.call(args)),
+                    _ => Ok(BoundFunction { name, function: Some(function), result }.call(args)),
                 }
             }
         }
@@ -297,9 +298,11 @@ impl Binder<'_> {
     pub(super) fn bind(self, expr: Expr) -> Result<Expr> {
         let test = |construct, expr: Box<Expr>| self.condition(construct, *expr).map(Box::new);
         Ok(match expr {
-            Expr::ScalarFunction(call) => match implementation::<Named>(&call.func) {
-                Some(Named(name)) => self.call(name, call.args)?,
-                None if implementation::<Bound>(&call.func).is_some() => Expr::ScalarFunction(call),
+            Expr::ScalarFunction(call) => match implementation::<UnboundFunction>(&call.func) {
+                Some(UnboundFunction(name)) => self.call(name, call.args)?,
+                None if implementation::<BoundFunction>(&call.func).is_some() => {
+                    Expr::ScalarFunction(call)
+                }
                 None => {
                     let call = Expr::ScalarFunction(call);
                     match self.data_type(&call)? {

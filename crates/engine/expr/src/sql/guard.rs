@@ -14,7 +14,7 @@ use datafusion::{
     },
 };
 
-use super::udf::{Bound, implementation};
+use super::udf::{BoundFunction, implementation};
 
 /// The guarded side is written twice, so its size is bounded.
 const LARGEST_GUARDED: usize = 200;
@@ -41,7 +41,7 @@ fn may_fail(expr: &Expr) -> bool {
     let (mut size, mut calls) = (0, false);
     _ = expr.apply(|expr| {
         size += 1;
-        calls |= matches!(expr, Expr::ScalarFunction(call) if implementation::<Bound>(&call.func).is_some());
+        calls |= matches!(expr, Expr::ScalarFunction(call) if implementation::<BoundFunction>(&call.func).is_some());
         Ok(TreeNodeRecursion::Continue)
     });
     calls && size <= LARGEST_GUARDED

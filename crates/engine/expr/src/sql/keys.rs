@@ -63,7 +63,7 @@ impl<'a> Keys<'a> {
         (differs && !self.measured.contains(value)).then_some(ty)
     }
 
-    /// The same, for telling equal values. Those of `jsonb` are equal if their text is.
+    /// The type of a value whose equals DataFusion would miss. `jsonb` values are equal if their text is.
     fn mismatched(&self, value: &Expr) -> Option<Type> {
         self.missorted(value).filter(|ty| *ty != Type::Jsonb)
     }

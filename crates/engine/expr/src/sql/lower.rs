@@ -16,7 +16,7 @@ use noetl_types::{ColumnWriter, Type};
 use super::{
     bind::{Binder, OPERATORS},
     error::{error, external, too_deep},
-    udf::{Bound, CAST, Named, implementation},
+    udf::{BoundFunction, CAST, UnboundFunction, implementation},
 };
 use crate::{foreign, registry};
 
@@ -28,7 +28,9 @@ const FLATTENED_DEPTH: usize = 8;
 /// Refuses what a view cannot keep, such as a function whose value changes from call to call.
 pub fn lower(expr: &Logical, schema: &DFSchema) -> Result<Expr> {
     let bind_late = |expr: Logical| match &expr {
-        Logical::ScalarFunction(call) if implementation::<Named>(&call.func).is_some() => {
+        Logical::ScalarFunction(call)
+            if implementation::<UnboundFunction>(&call.func).is_some() =>
+        {
             Binder(schema).bind(expr).map(Transformed::yes).map_err(external)
         }
         _ => Ok(Transformed::no(expr)),
@@ -161,9 +163,9 @@ fn convert_call(
     let name = function.name();
     let arguments = function.args.iter().map(|argument| convert(argument, schema));
     let mut arguments = arguments.collect::<Result<Vec<_>>>()?;
-    match implementation::<Bound>(&function.func) {
-        Some(Bound { function: None, result, .. }) => Ok(cast(arguments.remove(0), result)),
-        Some(Bound { result, .. }) => Ok(call(name, result, arguments)),
+    match implementation::<BoundFunction>(&function.func) {
+        Some(BoundFunction { function: None, result, .. }) => Ok(cast(arguments.remove(0), result)),
+        Some(BoundFunction { result, .. }) => Ok(call(name, result, arguments)),
         None if function.func.signature().volatility != Volatility::Immutable => {
             Err(refuse(format!("{name}(), whose value changes from one call to the next")))
         }

@@ -6,7 +6,6 @@
 //! own, for its optimiser to see. `lower` then gives the form that views store.
 
 mod aggregate;
-mod ambient;
 mod analyzer;
 mod bind;
 mod error;
@@ -15,6 +14,7 @@ mod guard;
 mod key_bytes;
 mod keys;
 mod lower;
+mod nondeterministic;
 mod offset;
 mod planner;
 mod pushdown;

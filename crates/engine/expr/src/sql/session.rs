@@ -19,7 +19,7 @@ use datafusion::{
 use noetl_types::Type;
 
 use super::{
-    aggregate, ambient, analyzer::PostgresTypes, error, offset::NullOffsets,
+    aggregate, analyzer::PostgresTypes, error, nondeterministic, offset::NullOffsets,
     planner::PostgresPlanner, pushdown::SoundPushDown, udf,
 };
 use crate::foreign;
@@ -45,7 +45,8 @@ pub fn session_state(runtime: Arc<RuntimeEnv>) -> SessionStateBuilder {
     }
     optimizer.push(Arc::new(NullOffsets));
     // Of two functions with one name, the later is kept.
-    let scalars = [&foreign::FUNCTIONS[..], &udf::FUNCTIONS, &ambient::functions()].concat();
+    let scalars =
+        [&foreign::FUNCTIONS[..], &udf::FUNCTIONS, &nondeterministic::functions()].concat();
     let aggregates = [SessionStateDefaults::default_aggregate_functions(), aggregate::functions()];
     SessionStateBuilder::new()
         .with_config(config)

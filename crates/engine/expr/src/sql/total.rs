@@ -84,13 +84,13 @@ impl Total {
 
 /// One aggregate call.
 #[derive(Clone, Debug)]
-pub(super) struct Measure {
+pub(super) struct StatisticCall {
     pub(super) statistic: Statistic,
     pub(super) input: Type,
     pub(super) result: Type,
 }
 
-impl Measure {
+impl StatisticCall {
     /// Hands over each value that is not NULL as a total of one.
     pub(super) fn read(
         &self,

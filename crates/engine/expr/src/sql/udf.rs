@@ -16,7 +16,7 @@ use noetl_core::{Error, Result};
 use noetl_types::Type;
 
 use super::{
-    bind::{self, Known},
+    bind::{self, Operand},
     error::{error, external},
 };
 use crate::{
@@ -42,13 +42,13 @@ static NEVER_FOLDED: LazyLock<Signature> =
 
 pub(super) static FUNCTIONS: LazyLock<Vec<Arc<ScalarUDF>>> = LazyLock::new(|| {
     let names = registry::names().chain([NUMBER, CAST, CASE, CASE_OF]);
-    names.map(|name| Arc::new(Named(name).into())).collect()
+    names.map(|name| Arc::new(UnboundFunction(name).into())).collect()
 });
 
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub(super) struct Named(pub(super) &'static str);
+pub(super) struct UnboundFunction(pub(super) &'static str);
 
-impl ScalarUDFImpl for Named {
+impl ScalarUDFImpl for UnboundFunction {
     fn name(&self) -> &str {
         self.0
     }
@@ -83,7 +83,7 @@ impl ScalarUDFImpl for Named {
 
     fn return_field_from_args(&self, args: ReturnFieldArgs) -> DfResult<FieldRef> {
         let known = args.arg_fields.iter().zip(args.scalar_arguments);
-        let known = known.map(|(field, literal)| Known::new(field.data_type(), *literal));
+        let known = known.map(|(field, literal)| Operand::new(field.data_type(), *literal));
         let ty =
             known.collect::<Result<Vec<_>>>().and_then(|known| bind::result_type(self.0, &known));
         Ok(Arc::new(Field::new(self.0, ty.map_err(external)?.arrow(), true)))
@@ -101,14 +101,14 @@ impl ScalarUDFImpl for Named {
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub(super) struct Bound {
+pub(super) struct BoundFunction {
     pub(super) name: &'static str,
     /// Absent for a cast.
     pub(super) function: Option<Function>,
     pub(super) result: Type,
 }
 
-impl Bound {
+impl BoundFunction {
     pub(super) fn call(self, args: Vec<Expr>) -> Expr {
         ScalarUDF::from(self).call(args)
     }
@@ -132,7 +132,7 @@ impl Bound {
     }
 }
 
-impl ScalarUDFImpl for Bound {
+impl ScalarUDFImpl for BoundFunction {
     fn name(&self) -> &str {
         self.name
     }

@@ -100,7 +100,7 @@ impl Exporter<'_> {
                 let mut right = inputs.remove(0);
                 // DataFusion takes it that the right side of a mark join has a column.
                 if let (Kind::Mark(mark), true) = (kind, right.schema().fields().is_empty()) {
-                    right = extend(right, [(self.columns.twin(*mark), df::lit(true))])?;
+                    right = extend(right, [(self.columns.duplicate(*mark), df::lit(true))])?;
                 }
                 self.join(input, *kind, right.build()?, on)
             }
@@ -140,7 +140,7 @@ impl Exporter<'_> {
             }
             Op::Repeat(count) => {
                 let copies = range(df::lit(0i64), column(*count), df::lit(1i64));
-                unnest(input, vec![(self.columns.twin(*count), copies)])
+                unnest(input, vec![(self.columns.duplicate(*count), copies)])
             }
             other => internal_err!("{other:?} is only for views"),
         }

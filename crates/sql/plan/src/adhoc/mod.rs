@@ -79,7 +79,7 @@ fn has_expr(plan: &LogicalPlan, test: &dyn Fn(&df::Expr) -> bool) -> bool {
 }
 
 pub(crate) fn needs_import(plan: &LogicalPlan) -> bool {
-    let is_misread = |node: &LogicalPlan| {
+    let differs_from_postgres = |node: &LogicalPlan| {
         let LogicalPlan::Join(join) = node else {
             return matches!(node, LogicalPlan::Distinct(Distinct::On(_)))
                 || order::depends_on_subquery_order(node);
@@ -89,7 +89,7 @@ pub(crate) fn needs_import(plan: &LogicalPlan) -> bool {
         let is_outer = matches!(join.join_type, JoinType::Left | JoinType::Right | JoinType::Full);
         is_bag_operation || is_outer && join.join_constraint == JoinConstraint::Using
     };
-    has_node(plan, &is_misread)
+    has_node(plan, &differs_from_postgres)
         || has_expr(plan, &|e| is_subquery(e) || matches!(e, df::Expr::OuterReferenceColumn(..)))
 }
 

@@ -9,7 +9,7 @@ use noetl_core::{Error, Result};
 use noetl_proto::{AggregateCall, Expr};
 use noetl_types::Type;
 
-use super::{Bound, Importer, order::aggregate_inherits_order};
+use super::{Imported, Importer, order::aggregate_inherits_order};
 use crate::{
     rel::{Id, Op, Rel, distinct},
     scalar::{self, BOOLEAN, INTEGER},
@@ -47,7 +47,7 @@ pub(super) fn aggregate_name(name: &str) -> Result<&str> {
 }
 
 impl Importer {
-    pub(super) fn aggregate(&mut self, aggregate: &df::Aggregate) -> Result<Bound> {
+    pub(super) fn aggregate(&mut self, aggregate: &df::Aggregate) -> Result<Imported> {
         let mut at = self.plan(&aggregate.input)?;
         let group_exprs = grouping_set_to_exprlist(&aggregate.group_expr);
         let group_exprs: Vec<_> =
@@ -107,7 +107,7 @@ impl Importer {
             rel = rel.map(vec![(id, bits)]);
         }
         ids.extend(results);
-        Ok(Bound::new(rel, &aggregate.schema, ids))
+        Ok(Imported::new(rel, &aggregate.schema, ids))
     }
 
     pub(super) fn call(
@@ -115,7 +115,7 @@ impl Importer {
         function: &str,
         params: &AggregateFunctionParams,
         result_type: String,
-        at: &mut Bound,
+        at: &mut Imported,
     ) -> Result<AggregateCall> {
         if params.null_treatment == Some(NullTreatment::IgnoreNulls) {
             return Err(unmaintainable("IGNORE NULLS"));
@@ -172,7 +172,7 @@ impl Importer {
         for id in &mut ids {
             match follows(id) {
                 Some(value) => {
-                    *id = self.columns.twin(*id);
+                    *id = self.columns.duplicate(*id);
                     derived.push((*id, value));
                 }
                 None => group.push(*id),
@@ -192,7 +192,7 @@ impl Importer {
         calls: Vec<(Id, AggregateCall)>,
     ) -> Result<(Rel, Vec<Id>)> {
         let (empty, keyed): (Vec<_>, Vec<_>) = (0..sets.len()).partition(|&n| sets[n].is_empty());
-        input.settle_ties();
+        input.break_ties();
         let mut branches = Vec::new();
         let mut add_branch = |rel: Rel, group, mut row: Vec<Expr>, this: &mut Self| {
             row.extend(calls.iter().map(|(id, _)| this.columns.expr(*id)));
@@ -232,7 +232,7 @@ impl Importer {
             let row = nulls.chain([scalar::literal(number, INTEGER)]).collect();
             add_branch(input.clone(), Vec::new(), row, self)?;
         }
-        let mut ids: Vec<_> = keys.iter().map(|&key| self.columns.twin(key)).collect();
+        let mut ids: Vec<_> = keys.iter().map(|&key| self.columns.duplicate(key)).collect();
         ids.push(self.columns.add("grouping_set", INTEGER));
         let all: Vec<_> = ids.iter().copied().chain(calls.iter().map(|call| call.0)).collect();
         Ok((self.concatenate(branches, &all), ids))

@@ -15,7 +15,7 @@ use noetl_core::{Error, Result};
 use noetl_proto::Expr;
 use noetl_types::Type;
 
-use super::{Bound, Importer, Scope};
+use super::{FieldIds, Imported, Importer};
 use crate::{
     analyze::external,
     decorrelate,
@@ -27,7 +27,7 @@ use crate::{
     unmaintainable,
 };
 
-impl Scope {
+impl FieldIds {
     fn find(&self, column: &Column) -> Option<Id> {
         self.schema.maybe_index_of_column(column).map(|index| self.ids[index])
     }
@@ -56,14 +56,14 @@ pub(super) fn constant(expr: &df::Expr, what: &str) -> Result<Expr> {
 }
 
 impl Importer {
-    pub(super) fn scalar(&mut self, expr: &df::Expr, at: &mut Bound) -> Result<Expr> {
+    pub(super) fn scalar(&mut self, expr: &df::Expr, at: &mut Imported) -> Result<Expr> {
         let (mut fields, mut values) = (Vec::new(), Vec::new());
         let plain = expr.clone().transform_down(|expr| {
             let Some(value) = self.leaf(&expr, at).map_err(external)? else {
                 return Ok(Transformed::no(expr));
             };
             let name = values.len().to_string();
-            fields.push(Field::new(&name, expr.get_type(&at.scope.schema)?, true));
+            fields.push(Field::new(&name, expr.get_type(&at.fields.schema)?, true));
             values.push(value);
             let column = df::Expr::Column(Column::new_unqualified(name));
             Ok(Transformed::new(column, true, TreeNodeRecursion::Jump))
@@ -86,18 +86,18 @@ impl Importer {
         Ok(folded)
     }
 
-    pub(super) fn bind(&mut self, expr: &df::Expr, at: &mut Bound) -> Result<Id> {
+    pub(super) fn bind(&mut self, expr: &df::Expr, at: &mut Imported) -> Result<Id> {
         let value = self.scalar(expr, at)?;
         let name = scalar::label(&value);
         Ok(at.rel.bind(value, &name, &mut self.columns))
     }
 
-    pub(super) fn bind_all(&mut self, exprs: &[df::Expr], at: &mut Bound) -> Result<Vec<Id>> {
+    pub(super) fn bind_all(&mut self, exprs: &[df::Expr], at: &mut Imported) -> Result<Vec<Id>> {
         exprs.iter().map(|expr| self.bind(expr, at)).collect()
     }
 
     /// Plain terms go first, so that subqueries are joined to the rows that pass them.
-    pub(super) fn filter(&mut self, predicate: &df::Expr, at: &mut Bound) -> Result<()> {
+    pub(super) fn filter(&mut self, predicate: &df::Expr, at: &mut Imported) -> Result<()> {
         let terms = split_conjunction(predicate).into_iter();
         let (joined, plain): (Vec<_>, Vec<_>) = terms.partition(|term| needs_join(term));
         for group in std::iter::once(plain.as_slice()).chain(joined.chunks(1)) {
@@ -111,7 +111,7 @@ impl Importer {
         Ok(())
     }
 
-    /// Where two windows of one size start together, that they end together goes without saying.
+    /// Drops `a.window_end = b.window_end` where the windows have one size and their starts are equal.
     fn without_shifted_keys(&self, predicates: Vec<Expr>) -> Vec<Expr> {
         let shift = |end| scalar::as_call(self.shifted.get(&scalar::as_column(end)?)?);
         let unshifted = |predicate| {
@@ -123,18 +123,18 @@ impl Importer {
         predicates.iter().filter(is_needed).cloned().collect()
     }
 
-    pub(super) fn condition(&mut self, expr: &df::Expr, at: &mut Bound) -> Result<Expr> {
+    pub(super) fn condition(&mut self, expr: &df::Expr, at: &mut Imported) -> Result<Expr> {
         let value = self.scalar(expr, at)?;
         Ok(scalar::fold(self.retype(value, BOOLEAN)))
     }
 
-    /// The value of an expression that does not depend on its own operands alone.
-    fn leaf(&mut self, expr: &df::Expr, at: &mut Bound) -> Result<Option<Expr>> {
+    /// The value of a column, a subquery or the clock. `None` for any other expression.
+    fn leaf(&mut self, expr: &df::Expr, at: &mut Imported) -> Result<Option<Expr>> {
         let negate_if = |negated, value| if negated { scalar::not(value) } else { value };
         let missing = |column| Error::invalid(format!("column {column} cannot be used here"));
         Ok(Some(match expr {
             df::Expr::Column(column) => {
-                self.columns.expr(at.scope.find(column).ok_or_else(|| missing(column))?)
+                self.columns.expr(at.fields.find(column).ok_or_else(|| missing(column))?)
             }
             df::Expr::OuterReferenceColumn(_, column) => {
                 let id = self.outer.iter().rev().find_map(|scope| scope.find(column));
@@ -178,22 +178,27 @@ impl Importer {
     }
 
     /// The rows of a subquery, and its first `width` columns.
-    fn subquery(&mut self, query: &Subquery, width: usize, at: &Bound) -> Result<(Rel, Vec<Id>)> {
-        self.outer.push(at.scope.clone());
-        let bound = self.plan(&query.subquery);
+    fn subquery(
+        &mut self,
+        query: &Subquery,
+        width: usize,
+        at: &Imported,
+    ) -> Result<(Rel, Vec<Id>)> {
+        self.outer.push(at.fields.clone());
+        let imported = self.plan(&query.subquery);
         self.outer.pop();
-        let Bound { rel, scope, .. } = bound?;
+        let Imported { rel, fields, .. } = imported?;
         let ids =
-            scope.ids.get(..width).ok_or_else(|| Error::invalid("a subquery has no column"))?;
+            fields.ids.get(..width).ok_or_else(|| Error::invalid("a subquery has no column"))?;
         Ok((prune(rel, &ids.iter().copied().collect()), ids.to_vec()))
     }
 
-    fn attach(&mut self, kind: Kind, rows: Rel, on: Vec<Expr>, at: &mut Bound) -> Result<()> {
+    fn attach(&mut self, kind: Kind, rows: Rel, on: Vec<Expr>, at: &mut Imported) -> Result<()> {
         at.rel = decorrelate::join(std::mem::take(&mut at.rel), kind, rows, on, &mut self.columns)?;
         Ok(())
     }
 
-    fn mark(&mut self, rows: Rel, on: Vec<Expr>, at: &mut Bound) -> Result<Expr> {
+    fn mark(&mut self, rows: Rel, on: Vec<Expr>, at: &mut Imported) -> Result<Expr> {
         let mark = self.columns.add("matched", BOOLEAN);
         self.attach(Kind::Mark(mark), rows, on, at)?;
         Ok(self.columns.expr(mark))
@@ -205,7 +210,7 @@ impl Importer {
         value: &df::Expr,
         op: Operator,
         subquery: &Subquery,
-        at: &mut Bound,
+        at: &mut Imported,
     ) -> Result<Expr> {
         let operator = match op {
             Operator::NotEq => "<>".to_owned(),
@@ -226,21 +231,21 @@ impl Importer {
             return Ok(matched);
         }
 
-        // The doubt is 0 for no rows, 1 for some and 2 if one is NULL. It seldom changes, and in a
-        // NOT IN the comparison with it becomes a DynamicFilter.
+        // The subquery's null level is 0 for no rows, 1 for some and 2 if one is NULL. It seldom
+        // changes, and in a NOT IN the comparison with it becomes a DynamicFilter.
         let number = |value: u8| scalar::literal(value, INTEGER);
         let if_null = |value, then, otherwise| {
             let is_null = scalar::call("is_null", vec![value], BOOLEAN);
             scalar::choose(is_null, number(then), number(otherwise))
         };
-        let row_doubt = if_null(self.columns.expr(renamed[&ids[0]]), 2, 1);
-        let row_doubt = copy.bind(row_doubt, "doubt", &mut self.columns);
-        let call = aggregate_call("max", row_doubt, INTEGER, &mut self.columns);
-        let (doubt, calls) = (call.0, vec![call]);
+        let row_level = if_null(self.columns.expr(renamed[&ids[0]]), 2, 1);
+        let row_level = copy.bind(row_level, "doubt", &mut self.columns);
+        let call = aggregate_call("max", row_level, INTEGER, &mut self.columns);
+        let (null_level, calls) = (call.0, vec![call]);
         let summary = copy.then(Op::Aggregate { group: Vec::new(), calls });
-        self.attach(Kind::Inner, prune(summary, &Ids::from([doubt])), Vec::new(), at)?;
-        let doubt = scalar::coalesce(self.columns.expr(doubt), number(0));
-        let is_certain = scalar::compare(">", if_null(value, 1, 2), doubt);
+        self.attach(Kind::Inner, prune(summary, &Ids::from([null_level])), Vec::new(), at)?;
+        let null_level = scalar::coalesce(self.columns.expr(null_level), number(0));
+        let is_certain = scalar::compare(">", if_null(value, 1, 2), null_level);
         let unknown = scalar::and(vec![scalar::null(BOOLEAN), scalar::not(is_certain)]);
         Ok(scalar::or(vec![matched, unknown]))
     }

@@ -9,7 +9,7 @@ use datafusion::{
 use noetl_core::Result;
 use noetl_proto::Expr;
 
-use super::{Bound, Importer, Scope, expression::needs_join, order::keeps_order};
+use super::{FieldIds, Imported, Importer, expression::needs_join, order::keeps_order};
 use crate::{
     decorrelate,
     predicate::conjuncts,
@@ -29,12 +29,12 @@ pub(super) fn is_lateral(plan: &LogicalPlan) -> bool {
 }
 
 impl Importer {
-    pub(super) fn join(&mut self, join: &df::Join) -> Result<Bound> {
+    pub(super) fn join(&mut self, join: &df::Join) -> Result<Imported> {
         let mut left = self.plan(&join.left)?;
         // DataFusion leaves a LATERAL unmarked if only its own subqueries refer to the left side.
         // So the left side is always in scope, but unmarked it comes last.
         let place = if is_lateral(&join.right) { self.outer.len() } else { 0 };
-        self.outer.insert(place, left.scope.clone());
+        self.outer.insert(place, left.fields.clone());
         let right = self.plan(&join.right);
         self.outer.remove(place);
         let right = right?;
@@ -49,7 +49,12 @@ impl Importer {
         Ok(joined)
     }
 
-    fn join_inputs(&mut self, join: &df::Join, mut left: Bound, mut right: Bound) -> Result<Bound> {
+    fn join_inputs(
+        &mut self,
+        join: &df::Join,
+        mut left: Imported,
+        mut right: Imported,
+    ) -> Result<Imported> {
         let mut keys = Vec::new();
         for (a, b) in &join.on {
             let (a, b) = (self.scalar(a, &mut left)?, self.scalar(b, &mut right)?);
@@ -74,7 +79,7 @@ impl Importer {
             JoinType::RightAnti => (Kind::Anti, true),
             other => return Err(unmaintainable(format!("a {other} join"))),
         };
-        let ids = [left.scope.ids.as_slice(), &right.scope.ids].concat();
+        let ids = [left.fields.ids.as_slice(), &right.fields.ids].concat();
         let (first, second) = if swapped { (right, left) } else { (left, right) };
         let schema = match kind.emits_right() {
             true => Arc::clone(&join.schema),
@@ -82,7 +87,7 @@ impl Importer {
                 Arc::new(join.left.schema().join(join.right.schema()).map_err(noetl_expr::error)?)
             }
         };
-        let mut at = Bound::new(second.rel, &schema, ids);
+        let mut at = Imported::new(second.rel, &schema, ids);
         let mut first_rel = first.rel;
 
         if kind == Kind::Inner {
@@ -92,7 +97,7 @@ impl Importer {
         }
         for term in join.filter.iter().flat_map(split_conjunction) {
             // What a term joins in goes to the second input, unless the term is not about it.
-            let about_first = needs_join(term) && is_only_about(term, &first.scope, &at.scope);
+            let about_first = needs_join(term) && is_only_about(term, &first.fields, &at.fields);
             if about_first {
                 std::mem::swap(&mut at.rel, &mut first_rel);
             }
@@ -106,7 +111,7 @@ impl Importer {
         }
         at.rel = decorrelate::join(first_rel, kind, at.rel, on, &mut self.columns)?;
         if !kind.emits_right() {
-            return Ok(at.with_ids(first.scope.ids));
+            return Ok(at.with_ids(first.fields.ids));
         }
         if join.join_constraint == JoinConstraint::Using {
             self.merge_using(join, keys, &mut at);
@@ -116,7 +121,7 @@ impl Importer {
 
     /// Makes both columns of a USING pair hold the merged value, since DataFusion takes the bare
     /// name for either of them.
-    fn merge_using(&mut self, join: &df::Join, keys: Vec<(Expr, Expr)>, at: &mut Bound) {
+    fn merge_using(&mut self, join: &df::Join, keys: Vec<(Expr, Expr)>, at: &mut Imported) {
         let left_width = join.left.schema().fields().len();
         for ((column, _), (left, right)) in join.on.iter().zip(keys) {
             let Some(name) = column.column_refs().into_iter().next().map(|c| &c.name) else {
@@ -134,7 +139,7 @@ impl Importer {
                     continue;
                 }
                 let id = self.columns.add(name, &merged.r#type);
-                let own = std::mem::replace(&mut at.scope.ids[index], id);
+                let own = std::mem::replace(&mut at.fields.ids[index], id);
                 self.unmerged.insert(id, *self.unmerged.get(&own).unwrap_or(&own));
                 at.rel.update(|rel| rel.map(vec![(id, merged.clone())]));
             }
@@ -148,7 +153,7 @@ impl Importer {
         left: Rel,
         right: Rel,
         keys: Vec<(Expr, Expr)>,
-    ) -> Bound {
+    ) -> Imported {
         let (mut left_row, mut right_row): (Vec<_>, Vec<_>) = keys.into_iter().unzip();
         let names = join.schema.fields().iter().map(|field| field.name());
         let group = names.zip(&left_row).map(|(name, value)| self.columns.add(name, &value.r#type));
@@ -169,12 +174,12 @@ impl Importer {
         };
         let count = rel.bind(count, "copies", &mut self.columns);
         let any = scalar::compare(">", self.columns.expr(count), scalar::literal(0, BIGINT));
-        Bound::new(rel.filter(vec![any]).then(Op::Repeat(count)), &join.schema, group)
+        Imported::new(rel.filter(vec![any]).then(Op::Repeat(count)), &join.schema, group)
     }
 }
 
 /// Whether `term` and its subqueries use columns of `side`, and no others of `both`.
-fn is_only_about(term: &df::Expr, side: &Scope, both: &Scope) -> bool {
+fn is_only_about(term: &df::Expr, side: &FieldIds, both: &FieldIds) -> bool {
     let mut used = crate::adhoc::outer_references(term);
     used.extend(term.column_refs().into_iter().cloned());
     used.retain(|column| both.schema.has_column(column));

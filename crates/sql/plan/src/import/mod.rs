@@ -39,15 +39,16 @@ pub(crate) struct Query {
 }
 
 pub(crate) fn query(plan: &LogicalPlan, opaque: Option<Opaque>) -> Result<Query> {
-    let mut importer = Importer { opaque, repeated: repeated_choices(plan), ..Importer::default() };
-    let Bound { rel, scope, mut order } = importer.plan(plan)?;
+    let mut importer =
+        Importer { opaque, repeated: repeated_tie_breakers(plan), ..Importer::default() };
+    let Imported { rel, fields, mut order } = importer.plan(plan)?;
     if importer.opaque.is_none() {
         // A view's rows have no order.
         order.clear();
     }
     let names = plan.schema().fields().iter().map(|field| field.name().clone()).collect();
     let Importer { columns, sources, opaque, .. } = importer;
-    Ok(Query { rel, outputs: scope.ids, names, order, columns, sources, opaque })
+    Ok(Query { rel, outputs: fields.ids, names, order, columns, sources, opaque })
 }
 
 #[derive(Default)]
@@ -56,7 +57,7 @@ struct Importer {
     sources: Vec<Source>,
     opaque: Option<Opaque>,
     /// The enclosing queries, innermost last.
-    outer: Vec<Scope>,
+    outer: Vec<FieldIds>,
     /// For a column that USING merged with another: the value from its own side.
     unmerged: HashMap<Id, Id>,
     /// The columns that are another column plus a constant, as `window_end` is.
@@ -65,7 +66,7 @@ struct Importer {
 }
 
 /// The operators that choose among tied rows and appear twice, as those of a CTE do.
-fn repeated_choices(plan: &LogicalPlan) -> Vec<LogicalPlan> {
+fn repeated_tie_breakers(plan: &LogicalPlan) -> Vec<LogicalPlan> {
     let (mut seen, mut repeated) = (Vec::new(), Vec::new());
     let _ = plan.apply_with_subqueries(|node| {
         use LogicalPlan as Plan;
@@ -79,21 +80,21 @@ fn repeated_choices(plan: &LogicalPlan) -> Vec<LogicalPlan> {
 
 /// The id behind each field of a DataFusion schema.
 #[derive(Clone)]
-struct Scope {
+struct FieldIds {
     schema: DFSchemaRef,
     ids: Vec<Id>,
 }
 
-struct Bound {
+struct Imported {
     rel: Rel,
-    scope: Scope,
+    fields: FieldIds,
     /// The order that an ORDER BY, here or in a subquery, has given the rows.
     order: Vec<SortKey>,
 }
 
-impl Bound {
+impl Imported {
     fn new(rel: Rel, schema: &DFSchemaRef, ids: Vec<Id>) -> Self {
-        Self { rel, scope: Scope { schema: Arc::clone(schema), ids }, order: Vec::new() }
+        Self { rel, fields: FieldIds { schema: Arc::clone(schema), ids }, order: Vec::new() }
     }
 
     fn then(self, op: Op) -> Self {
@@ -101,13 +102,13 @@ impl Bound {
     }
 
     fn with_ids(mut self, ids: Vec<Id>) -> Self {
-        self.scope.ids = ids;
+        self.fields.ids = ids;
         self
     }
 }
 
 impl Importer {
-    fn plan(&mut self, plan: &LogicalPlan) -> Result<Bound> {
+    fn plan(&mut self, plan: &LogicalPlan) -> Result<Imported> {
         self.columns.check_size()?;
         if let Some(opaque) = &mut self.opaque
             && !order::is_sorted(plan)
@@ -116,7 +117,7 @@ impl Importer {
             let (source, key) = opaque.leaf(plan);
             return self.scan(plan, source, 0.., key);
         }
-        let mut bound = match plan {
+        let mut imported = match plan {
             LogicalPlan::TableScan(scan) => {
                 let source = Source::of(scan)?;
                 let known = self.sources.iter().position(|known| known.is(&source));
@@ -128,7 +129,7 @@ impl Importer {
                 let none = vec![scalar::literal(false, BOOLEAN)];
                 let rel =
                     Rel::default().filter(if empty.produce_one_row { Vec::new() } else { none });
-                Bound::new(rel, plan.schema(), Vec::new())
+                Imported::new(rel, plan.schema(), Vec::new())
             }
             LogicalPlan::Values(values) => self.values(values)?,
             LogicalPlan::Projection(projection) => {
@@ -153,10 +154,10 @@ impl Importer {
                 first_rows(self.plan(&limit.input)?, offset, count)
             }
             LogicalPlan::Distinct(Distinct::All(input)) => {
-                let Bound { rel, scope, .. } = self.plan(input)?;
-                let group = distinct(scope.ids.clone());
+                let Imported { rel, fields, .. } = self.plan(input)?;
+                let group = distinct(fields.ids.clone());
                 let rel = rel.then(Op::Aggregate { group, calls: Vec::new() });
-                Bound::new(rel, plan.schema(), scope.ids)
+                Imported::new(rel, plan.schema(), fields.ids)
             }
             LogicalPlan::Distinct(Distinct::On(on)) => self.distinct_on(on)?,
             LogicalPlan::Union(union) => self.union(union)?,
@@ -168,10 +169,10 @@ impl Importer {
             other => return Err(unmaintainable(format!("`{}`", other.display()))),
         };
         if self.repeated.contains(plan) {
-            bound.rel.settle_ties();
+            imported.rel.break_ties();
         }
-        bound.scope.schema = Arc::clone(plan.schema());
-        Ok(bound)
+        imported.fields.schema = Arc::clone(plan.schema());
+        Ok(imported)
     }
 
     fn type_name(&self, data_type: &DataType) -> Result<String> {
@@ -206,13 +207,18 @@ impl Importer {
         source: usize,
         positions: impl Iterator<Item = u32>,
         key: Option<Vec<u32>>,
-    ) -> Result<Bound> {
+    ) -> Result<Imported> {
         let ids = self.new_columns(plan.schema())?;
         let columns = ids.iter().copied().zip(positions).collect();
-        Ok(Bound::new(Rel::leaf(Op::Scan { source, columns, key }), plan.schema(), ids))
+        Ok(Imported::new(Rel::leaf(Op::Scan { source, columns, key }), plan.schema(), ids))
     }
 
-    fn project(&mut self, mut input: Bound, exprs: &[df::Expr], to: &DFSchemaRef) -> Result<Bound> {
+    fn project(
+        &mut self,
+        mut input: Imported,
+        exprs: &[df::Expr],
+        to: &DFSchemaRef,
+    ) -> Result<Imported> {
         let mut ids = Vec::new();
         for (expr, field) in exprs.iter().zip(to.fields()) {
             if let Some(start) = self.hop(expr, &mut input)? {
@@ -222,7 +228,7 @@ impl Importer {
             let value = self.scalar(expr, &mut input)?;
             let id = input.rel.bind(value.clone(), output_name(field.name()), &mut self.columns);
             if let Some(("+", [base, length])) = scalar::as_call(&value)
-                && scalar::as_column(base).is_some_and(|base| input.scope.ids.contains(&base))
+                && scalar::as_column(base).is_some_and(|base| input.fields.ids.contains(&base))
                 && scalar::as_micros(length).is_some()
             {
                 self.shifted.insert(id, value);
@@ -232,12 +238,12 @@ impl Importer {
         Ok(input.with_ids(ids))
     }
 
-    fn values(&mut self, values: &df::Values) -> Result<Bound> {
+    fn values(&mut self, values: &df::Values) -> Result<Imported> {
         let columns = self.new_columns(&values.schema)?;
         let no_fields = DFSchemaRef::new(DFSchema::empty());
         let (mut rows, mut computed) = (Vec::new(), Vec::new());
         for row in &values.values {
-            let mut at = Bound::new(Rel::default(), &no_fields, Vec::new());
+            let mut at = Imported::new(Rel::default(), &no_fields, Vec::new());
             let mut exprs = Vec::new();
             for (expr, &id) in row.iter().zip(&columns) {
                 let value = self.scalar(expr, &mut at)?;
@@ -251,26 +257,29 @@ impl Importer {
         }
         let constant = Rel::leaf(Op::Values { columns: columns.clone(), rows: rows.clone() });
         if computed.is_empty() {
-            return Ok(Bound::new(constant, &values.schema, columns));
+            return Ok(Imported::new(constant, &values.schema, columns));
         }
         if !rows.is_empty() {
             computed.push((constant, columns.iter().map(|&id| self.columns.expr(id)).collect()));
         }
         let ids = self.new_columns(&values.schema)?;
-        Ok(Bound::new(self.concatenate(computed, &ids), &values.schema, ids))
+        Ok(Imported::new(self.concatenate(computed, &ids), &values.schema, ids))
     }
 
-    fn union(&mut self, union: &df::Union) -> Result<Bound> {
+    fn union(&mut self, union: &df::Union) -> Result<Imported> {
         let (mut branches, mut orders) = (Vec::new(), Vec::new());
         for input in &union.inputs {
-            let Bound { rel, scope, order } = self.plan(input)?;
-            branches.push((rel, scope.ids.iter().map(|&id| self.columns.expr(id)).collect()));
+            let Imported { rel, fields, order } = self.plan(input)?;
+            branches.push((rel, fields.ids.iter().map(|&id| self.columns.expr(id)).collect()));
             orders.push(order);
         }
         let ids = self.new_columns(&union.schema)?;
         let order = self.order_branches(&mut branches, &orders);
         let all: Vec<_> = ids.iter().copied().chain(order.iter().map(|key| key.column)).collect();
-        Ok(Bound { order, ..Bound::new(self.concatenate(branches, &all), &union.schema, ids) })
+        Ok(Imported {
+            order,
+            ..Imported::new(self.concatenate(branches, &all), &union.schema, ids)
+        })
     }
 
     /// UNION ALL of expressions over each branch, as the columns `ids`.
@@ -287,7 +296,7 @@ impl Importer {
         Rel { op: Op::Union { columns: ids.to_vec(), sources }, inputs }
     }
 
-    fn distinct_on(&mut self, on: &df::DistinctOn) -> Result<Bound> {
+    fn distinct_on(&mut self, on: &df::DistinctOn) -> Result<Imported> {
         let mut input = self.plan(&on.input)?;
         let partition = distinct(self.bind_all(&on.on_expr, &mut input)?);
         let own = self.sort_keys(on.sort_expr.as_deref().unwrap_or_default(), &mut input)?;
@@ -298,7 +307,7 @@ impl Importer {
         self.project(input.then(Op::TopN { top, rank: None }), &on.select_expr, &on.schema)
     }
 
-    fn unnest(&mut self, unnest: &df::Unnest) -> Result<Bound> {
+    fn unnest(&mut self, unnest: &df::Unnest) -> Result<Imported> {
         let is_nested = unnest.list_type_columns.iter().any(|(_, list)| list.depth != 1);
         if is_nested || !unnest.struct_type_columns.is_empty() {
             return Err(unmaintainable("unnest of anything but a one-dimensional array"));
@@ -309,7 +318,7 @@ impl Importer {
         }
         let (mut ids, mut pairs) = (Vec::new(), Vec::new());
         for (field, &from) in unnest.schema.fields().iter().zip(&unnest.dependency_indices) {
-            let mut id = input.scope.ids[from];
+            let mut id = input.fields.ids[from];
             if unnest.list_type_columns.iter().any(|(list, _)| *list == from) {
                 let element = self.columns.add("unnest", &self.type_name(field.data_type())?);
                 pairs.push((element, std::mem::replace(&mut id, element)));
@@ -323,7 +332,7 @@ impl Importer {
     }
 }
 
-fn first_rows(input: Bound, offset: u64, limit: Option<u64>) -> Bound {
+fn first_rows(input: Imported, offset: u64, limit: Option<u64>) -> Imported {
     let top = TopN { order: input.order.clone(), offset, limit, ..TopN::default() };
     match limit {
         None if offset == 0 => input,

@@ -1,7 +1,7 @@
 //! Carries a subquery's ORDER BY up to the operators that depend on the order of their input.
 //!
 //! PostgreSQL passes rows from one operator to the next in order. Here they have none, so each
-//! `Bound` lists the columns that its rows are sorted by, and an operator that cares sorts by them.
+//! `Imported` lists the columns that its rows are sorted by, and an operator that cares sorts by them.
 
 use datafusion::{
     common::{JoinType, tree_node::TreeNode},
@@ -13,7 +13,7 @@ use noetl_core::Result;
 use noetl_proto::{Expr, SortKey};
 use noetl_types::Type;
 
-use super::{Bound, Importer, join::is_lateral};
+use super::{Imported, Importer, join::is_lateral};
 use crate::{
     rel::{Id, Ids, Rel},
     scalar::{self, INTEGER},
@@ -119,7 +119,7 @@ impl Importer {
     pub(super) fn sort_keys(
         &mut self,
         sorts: &[df::SortExpr],
-        at: &mut Bound,
+        at: &mut Imported,
     ) -> Result<Vec<SortKey>> {
         let key = |sort: &df::SortExpr| {
             let value = self.scalar(&sort.expr, at)?;
@@ -141,7 +141,7 @@ impl Importer {
 
     /// Adds each element's position to an unnest of sorted rows, as their last sort key. Without it
     /// the elements of one row would tie.
-    pub(super) fn order_elements(&mut self, pairs: &mut Vec<(Id, Id)>, at: &mut Bound) {
+    pub(super) fn order_elements(&mut self, pairs: &mut Vec<(Id, Id)>, at: &mut Imported) {
         for (_, array) in pairs.clone() {
             let length = scalar::call("cardinality", vec![self.columns.expr(array)], INTEGER);
             let bounds = vec![scalar::literal(1, INTEGER), length];
@@ -177,7 +177,7 @@ impl Importer {
                         scalar::null(&value.r#type)
                     });
                 }
-                keys.push(SortKey { column: self.columns.twin(key.column), ..*key });
+                keys.push(SortKey { column: self.columns.duplicate(key.column), ..*key });
             }
         }
         keys

@@ -12,7 +12,7 @@ use noetl_proto::{Hop, WindowCall, window_call::Units};
 use noetl_types::Type;
 
 use super::{
-    Bound, Importer,
+    Imported, Importer,
     aggregate::aggregate_name,
     expression::constant,
     order::{ascending, with_inherited_order},
@@ -34,7 +34,7 @@ fn as_hop(expr: &df::Expr) -> Option<&ScalarFunction> {
 
 impl Importer {
     /// HOP reaches here as `unnest(hop_starts(..))`. The call becomes a Hop, and the unnest nothing.
-    pub(super) fn hop(&mut self, expr: &df::Expr, at: &mut Bound) -> Result<Option<Id>> {
+    pub(super) fn hop(&mut self, expr: &df::Expr, at: &mut Imported) -> Result<Option<Id>> {
         let Some(function) = as_hop(expr).filter(|_| self.opaque.is_none()) else {
             return Ok(None);
         };
@@ -54,9 +54,9 @@ impl Importer {
         self.opaque.is_none() && input.expr.iter().any(|expr| as_hop(expr).is_some())
     }
 
-    pub(super) fn window(&mut self, window: &df::Window) -> Result<Bound> {
+    pub(super) fn window(&mut self, window: &df::Window) -> Result<Imported> {
         let mut at = self.plan(&window.input)?;
-        let mut ids = at.scope.ids.clone();
+        let mut ids = at.fields.ids.clone();
         let mut windows: Vec<Op> = Vec::new();
         let mut row_number = None;
         for (expr, field) in window.window_expr.iter().zip(&window.schema.fields()[ids.len()..]) {
@@ -90,14 +90,14 @@ impl Importer {
         }
         // Rows that tie come out in the order in which they were numbered.
         at.order.extend(row_number.map(ascending));
-        Ok(windows.into_iter().fold(at, Bound::then).with_ids(ids))
+        Ok(windows.into_iter().fold(at, Imported::then).with_ids(ids))
     }
 
     fn window_call(
         &mut self,
         function: &WindowFunction,
         result_type: String,
-        at: &mut Bound,
+        at: &mut Imported,
     ) -> Result<WindowCall> {
         let frame = &function.params.window_frame;
         let mut params = AggregateFunctionParams {

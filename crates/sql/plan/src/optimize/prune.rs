@@ -6,9 +6,9 @@ pub(crate) fn prune(rel: Rel, needed: &Ids) -> Rel {
     visit(rel, &mut needed.clone())
 }
 
-/// Every user of a column is visited before its definition, so one growing set serves the plan.
+/// Every user of a column is visited before its definition, so one growing set is enough.
 fn visit(mut rel: Rel, needed: &mut Ids) -> Rel {
-    let is_idle = match &mut rel.op {
+    let is_unused = match &mut rel.op {
         Op::Scan { columns, .. } => {
             columns.retain(|(id, _)| needed.contains(id));
             false
@@ -52,7 +52,7 @@ fn visit(mut rel: Rel, needed: &mut Ids) -> Rel {
         }
         _ => false,
     };
-    if is_idle {
+    if is_unused {
         return visit(rel.inputs.swap_remove(0), needed);
     }
     needed.extend(rel.op.uses());

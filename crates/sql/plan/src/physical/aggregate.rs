@@ -6,7 +6,7 @@ use noetl_proto::{
     node::Op as NodeOp,
 };
 
-use super::{Emitter, Flow};
+use super::{Emitter, LazyProjection};
 use crate::{
     bounds,
     builder::{hashed_by, indices, is_unique_on, placed, route},
@@ -45,7 +45,7 @@ fn arranged(partition: Vec<u32>, stream: &Stream) -> Vec<u32> {
 }
 
 impl Emitter<'_> {
-    pub(super) fn aggregate(&mut self, rel: &Rel) -> Result<Flow> {
+    pub(super) fn aggregate(&mut self, rel: &Rel) -> Result<LazyProjection> {
         let Op::Aggregate { group, calls } = &rel.op else {
             return Err(Error::internal("not an aggregate"));
         };
@@ -57,7 +57,7 @@ impl Emitter<'_> {
                 let flow = self.emit(rows, &below)?;
                 if calls.iter().all(|(_, call)| can_split(call, flow.stream.append_only)) {
                     let stream = self.by_panes(flow, &rel.op, hop, start, &ids)?;
-                    return Ok(Flow::new(stream, ids));
+                    return Ok(LazyProjection::new(stream, ids));
                 }
                 self.unary(&Op::Hop { hop, start }, flow, &used)?
             }
@@ -86,10 +86,10 @@ impl Emitter<'_> {
             }
             _ => self.last_phase(stream, grouping, Phase::Whole, in_place),
         };
-        Ok(Flow::new(output, ids))
+        Ok(LazyProjection::new(output, ids))
     }
 
-    fn grouping(&self, flow: &Flow, op: &Op, ids: &[Id]) -> Result<Grouping> {
+    fn grouping(&self, flow: &LazyProjection, op: &Op, ids: &[Id]) -> Result<Grouping> {
         let Op::Aggregate { group, calls } = flow.locate(op)? else {
             return Err(Error::internal("not an aggregate"));
         };
@@ -114,7 +114,7 @@ impl Emitter<'_> {
             append_only: input.append_only,
             ..proto::Aggregate::default()
         };
-        self.beside(NodeOp::Aggregate(op), input, output)
+        self.add_local(NodeOp::Aggregate(op), input, output)
     }
 
     /// `distribution` is given if the input need not move.
@@ -152,7 +152,7 @@ impl Emitter<'_> {
     /// Combines the rows of each slide first, so that only those results are repeated per window.
     fn by_panes(
         &mut self,
-        input: Flow,
+        input: LazyProjection,
         op: &Op,
         hop: proto::Hop,
         start: Id,
@@ -178,7 +178,12 @@ impl Emitter<'_> {
         Ok(self.last_phase(&windows, grouping, Phase::Final, None))
     }
 
-    pub(super) fn top_n(&mut self, flow: Flow, mut top: proto::TopN, rank: Option<Id>) -> Flow {
+    pub(super) fn top_n(
+        &mut self,
+        flow: LazyProjection,
+        mut top: proto::TopN,
+        rank: Option<Id>,
+    ) -> LazyProjection {
         let input = &flow.stream;
         top.partition = arranged(top.partition, input);
         top.emit_rank = rank.is_some();
@@ -198,11 +203,11 @@ impl Emitter<'_> {
 
     pub(super) fn window(
         &mut self,
-        flow: Flow,
+        flow: LazyProjection,
         partition: Vec<u32>,
         order: Vec<SortKey>,
         calls: Vec<(Id, WindowCall)>,
-    ) -> Flow {
+    ) -> LazyProjection {
         let (ids, calls): (Vec<_>, Vec<_>) = calls.into_iter().unzip();
         let partition = arranged(partition, &flow.stream);
         let output = self.partitioned(&flow.stream, &partition, &ids);

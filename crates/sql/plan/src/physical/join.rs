@@ -5,7 +5,7 @@ use noetl_proto::{
     self as proto, Expr, Indices, Input, Route, Stream, TimeBound, node::Op as NodeOp,
 };
 
-use super::{Emitter, Flow};
+use super::{Emitter, LazyProjection};
 use crate::{
     bounds::{self, near},
     builder::{hashed_by, indices, is_unique_on, placed, route},
@@ -23,7 +23,7 @@ struct Threshold {
 
 /// One input of a join, laid out.
 struct Side {
-    flow: Flow,
+    flow: LazyProjection,
     keys: Vec<u32>,
     /// Where its columns start among those of both inputs.
     offset: u32,
@@ -37,7 +37,7 @@ impl Emitter<'_> {
         right: &Rel,
         on: &[Expr],
         needed: &Ids,
-    ) -> Result<Flow> {
+    ) -> Result<LazyProjection> {
         if matches!(kind, Kind::Inner | Kind::Semi)
             && let Some(thresholds) = thresholds(left, right, on, needed)
         {
@@ -100,7 +100,7 @@ impl Emitter<'_> {
             right_expire: expiry(&right, &left, &orderings, kind != Kind::Inner),
         };
         let edges = [&left, &right].map(|side| route(&side.flow.stream, &side.keys));
-        Ok(Flow::new(self.builder.share(NodeOp::Join(op), edges.into(), stream), ids))
+        Ok(LazyProjection::new(self.builder.share(NodeOp::Join(op), edges.into(), stream), ids))
     }
 
     /// Emits `rel` with the columns `carried`, and one for each of `keys`.
@@ -114,11 +114,11 @@ impl Emitter<'_> {
     /// Lays out `kept` and `exprs`, which `available` suffices for, and says where the latter are.
     fn with_columns(
         &mut self,
-        flow: Flow,
+        flow: LazyProjection,
         exprs: Vec<Expr>,
         available: &Ids,
         kept: &Ids,
-    ) -> Result<(Flow, Vec<u32>)> {
+    ) -> Result<(LazyProjection, Vec<u32>)> {
         let mut definitions = Vec::new();
         let bind = |expr: Expr| {
             scalar::as_column(&expr).unwrap_or_else(|| {
@@ -140,7 +140,7 @@ impl Emitter<'_> {
         right: &Rel,
         thresholds: Vec<Threshold>,
         needed: &Ids,
-    ) -> Result<Flow> {
+    ) -> Result<LazyProjection> {
         let values = thresholds.iter().map(|threshold| threshold.value.clone()).collect();
         let Side { mut flow, keys, .. } = self.side(left, values, needed, 0)?;
         let used =
@@ -166,12 +166,15 @@ impl Emitter<'_> {
     }
 
     /// The one place where the clock may be read.
-    fn single_row(&mut self, rel: &Rel, needed: &Ids) -> Result<Flow> {
+    fn single_row(&mut self, rel: &Rel, needed: &Ids) -> Result<LazyProjection> {
         match &rel.op {
             Op::Now(id) => {
                 let output =
                     Stream { key: Some(indices(&[])), ..placed(self.describe(&[*id]), &[]) };
-                Ok(Flow::new(self.builder.share(NodeOp::Now(proto::Now {}), vec![], output), [*id]))
+                Ok(LazyProjection::new(
+                    self.builder.share(NodeOp::Now(proto::Now {}), vec![], output),
+                    [*id],
+                ))
             }
             Op::Map(definitions) => {
                 let below = needed | &rel.op.uses();
@@ -335,7 +338,7 @@ fn match_bounds<'a>(
     })
 }
 
-/// Below this bound, the stored rows of `own` are done with. If the other side's output depends on
+/// Below this bound, the stored rows of `own` can be freed. If the other side's output depends on
 /// whether it has any match, only whole keys may go.
 fn expiry(own: &Side, other: &Side, orderings: &[Ordering], whole_keys: bool) -> Option<TimeBound> {
     let stream = &own.flow.stream;

@@ -23,12 +23,12 @@ const MAX_NODES: usize = 4096;
 /// A stream, and how to compute each id from it. A Project is emitted only once a node needs its
 /// input laid out, so that neighbouring Maps become one.
 #[derive(Clone)]
-struct Flow {
+struct LazyProjection {
     stream: Stream,
     values: Vec<(Id, Expr)>,
 }
 
-impl Flow {
+impl LazyProjection {
     /// The stream's columns are `ids`, in order.
     fn new(stream: Stream, ids: impl IntoIterator<Item = Id>) -> Self {
         let columns = (0..).zip(&stream.columns).map(|(at, c)| scalar::column(at, &c.r#type));
@@ -116,7 +116,7 @@ pub(crate) fn build(
 
 impl Emitter<'_> {
     /// `needed` holds the ids that the operators above use.
-    fn emit(&mut self, rel: &Rel, needed: &Ids) -> Result<Flow> {
+    fn emit(&mut self, rel: &Rel, needed: &Ids) -> Result<LazyProjection> {
         if self.builder.step_nodes().len() > MAX_NODES {
             return Err(too_complex(format!("its plan has more than {MAX_NODES} nodes")));
         }
@@ -130,7 +130,7 @@ impl Emitter<'_> {
                 let rows = rows.iter().map(|row| proto::Project { exprs: row.clone() }).collect();
                 let stream =
                     self.builder.share(NodeOp::Values(proto::Values { rows }), vec![], output);
-                Ok(Flow::new(stream, columns.iter().copied()))
+                Ok(LazyProjection::new(stream, columns.iter().copied()))
             }
             Op::Now(_) => Err(unmaintainable(
                 "now(), other than compared with a value of the row in an AND term of WHERE \
@@ -150,7 +150,7 @@ impl Emitter<'_> {
         }
     }
 
-    fn scan(&self, source: usize, columns: &[(Id, u32)]) -> Result<Flow> {
+    fn scan(&self, source: usize, columns: &[(Id, u32)]) -> Result<LazyProjection> {
         let unopened = || Error::internal("the plan reads a column that it did not open");
         let (stream, positions) = self.opened[source].as_ref().ok_or_else(unopened)?;
         let value = |&(id, position): &(Id, u32)| {
@@ -158,20 +158,25 @@ impl Emitter<'_> {
             Ok((id, scalar::column(at as u32, &self.columns.get(id).r#type)))
         };
         let values = columns.iter().map(value).collect::<Result<_>>()?;
-        Ok(Flow { stream: stream.clone(), values })
+        Ok(LazyProjection { stream: stream.clone(), values })
     }
 
     fn describe(&self, ids: &[Id]) -> Vec<Column> {
         ids.iter().map(|&id| self.columns.get(id).clone()).collect()
     }
 
-    fn values(&self, flow: &Flow, ids: &[Id]) -> Result<Vec<Expr>> {
+    fn values(&self, flow: &LazyProjection, ids: &[Id]) -> Result<Vec<Expr>> {
         let lost = |id| Error::internal(format!("the plan lost `{}`", self.columns.get(id).name));
         ids.iter().map(|&id| flow.value(id).cloned().ok_or_else(|| lost(id))).collect()
     }
 
     /// Adds computed columns. `kept` holds what they use, and what must stay available.
-    fn define(&mut self, mut flow: Flow, definitions: &[(Id, Expr)], kept: &Ids) -> Flow {
+    fn define(
+        &mut self,
+        mut flow: LazyProjection,
+        definitions: &[(Id, Expr)],
+        kept: &Ids,
+    ) -> LazyProjection {
         let used: Ids = definitions.iter().flat_map(|(_, expr)| scalar::columns(expr)).collect();
         let is_computed = |id: &Id| flow.value(*id).and_then(scalar::as_call).is_some();
         if used.iter().any(is_computed) {
@@ -185,7 +190,7 @@ impl Emitter<'_> {
     }
 
     /// Makes the stream hold those of `ids` that the flow has, each once, and nothing else.
-    fn lay_out(&mut self, mut flow: Flow, ids: &Ids) -> Flow {
+    fn lay_out(&mut self, mut flow: LazyProjection, ids: &Ids) -> LazyProjection {
         flow.values.retain(|(id, _)| ids.contains(id));
         flow.values.sort_by_key(|(_, value)| scalar::as_column(value).unwrap_or(u32::MAX));
         let (mut exprs, mut columns) = (Vec::new(), Vec::new());
@@ -197,30 +202,30 @@ impl Emitter<'_> {
                 columns.push(self.columns.get(*id).clone());
             }
         }
-        Flow { stream: self.builder.compute(&flow.stream, exprs, columns), ..flow }
+        LazyProjection { stream: self.builder.compute(&flow.stream, exprs, columns), ..flow }
     }
 
     /// A node in the same actors as its input.
-    fn beside(&mut self, op: NodeOp, input: &Stream, output: Stream) -> Stream {
+    fn add_local(&mut self, op: NodeOp, input: &Stream, output: Stream) -> Stream {
         self.builder.share(op, vec![Input::local(input.node)], output)
     }
 
     /// An operator of one input that passes that input's columns on.
-    fn unary(&mut self, op: &Op, input: Flow, needed: &Ids) -> Result<Flow> {
+    fn unary(&mut self, op: &Op, input: LazyProjection, needed: &Ids) -> Result<LazyProjection> {
         match op {
             Op::Unnest(pairs) => return self.unnest(input, pairs, needed),
             Op::Repeat(count) => {
                 let mut ids: Vec<_> = input.ids().filter(|id| needed.contains(id)).collect();
                 ids.push(*count);
-                let stream = self.exactly(&input, &ids)?;
+                let stream = self.project_ids(&input, &ids)?;
                 ids.pop();
-                let kept = self.values(&Flow::new(stream.clone(), ids.clone()), &ids)?;
+                let kept = self.values(&LazyProjection::new(stream.clone(), ids.clone()), &ids)?;
                 let output = Stream {
                     key: None,
                     ..self.builder.projected(&stream, &kept, self.describe(&ids))
                 };
-                let stream = self.beside(NodeOp::Repeat(proto::Repeat {}), &stream, output);
-                return Ok(Flow::new(stream, ids));
+                let stream = self.add_local(NodeOp::Repeat(proto::Repeat {}), &stream, output);
+                return Ok(LazyProjection::new(stream, ids));
             }
             _ => {}
         }
@@ -228,8 +233,8 @@ impl Emitter<'_> {
         match flow.locate(op)? {
             Op::Filter(predicates) => {
                 let op = NodeOp::Filter(proto::Filter { predicate: Some(scalar::and(predicates)) });
-                let stream = self.beside(op, &flow.stream, flow.stream.clone());
-                Ok(Flow { stream, ..flow })
+                let stream = self.add_local(op, &flow.stream, flow.stream.clone());
+                Ok(LazyProjection { stream, ..flow })
             }
             Op::Hop { hop, start } => {
                 let stream = self.hop(&flow.stream, hop);
@@ -244,7 +249,7 @@ impl Emitter<'_> {
     }
 
     /// A stream of exactly these columns.
-    fn exactly(&mut self, flow: &Flow, ids: &[Id]) -> Result<Stream> {
+    fn project_ids(&mut self, flow: &LazyProjection, ids: &[Id]) -> Result<Stream> {
         let (exprs, columns) = (self.values(flow, ids)?, self.describe(ids));
         Ok(self.builder.compute(&flow.stream, exprs, columns))
     }
@@ -257,28 +262,41 @@ impl Emitter<'_> {
         output.key.iter_mut().for_each(|key| key.columns.push(start));
         let bound = bounds::on(&input.bounds, hop.time_column);
         output.bounds.extend(bound.map(|bound| bounds::trailing(bound, start, hop.size_micros)));
-        self.beside(NodeOp::Hop(hop), input, output)
+        self.add_local(NodeOp::Hop(hop), input, output)
     }
 
-    fn unnest(&mut self, input: Flow, pairs: &[(Id, Id)], needed: &Ids) -> Result<Flow> {
+    fn unnest(
+        &mut self,
+        input: LazyProjection,
+        pairs: &[(Id, Id)],
+        needed: &Ids,
+    ) -> Result<LazyProjection> {
         let kept: Vec<_> = input.ids().filter(|id| needed.contains(id)).collect();
         let arrays: Vec<_> = kept.iter().copied().chain(pairs.iter().map(|pair| pair.1)).collect();
         let ids: Vec<_> = kept.iter().copied().chain(pairs.iter().map(|pair| pair.0)).collect();
-        let stream = self.exactly(&input, &arrays)?;
-        let unchanged = self.values(&Flow::new(stream.clone(), kept.clone()), &kept)?;
+        let stream = self.project_ids(&input, &arrays)?;
+        let unchanged = self.values(&LazyProjection::new(stream.clone(), kept.clone()), &kept)?;
         let output = Stream {
             key: None,
             ..self.builder.projected(&stream, &unchanged, self.describe(&ids))
         };
         let columns = (kept.len() as u32..ids.len() as u32).collect();
-        Ok(Flow::new(self.beside(NodeOp::Unnest(proto::Unnest { columns }), &stream, output), ids))
+        Ok(LazyProjection::new(
+            self.add_local(NodeOp::Unnest(proto::Unnest { columns }), &stream, output),
+            ids,
+        ))
     }
 
-    fn union(&mut self, inputs: &[Rel], columns: &[Id], sources: &[Vec<Id>]) -> Result<Flow> {
+    fn union(
+        &mut self,
+        inputs: &[Rel],
+        columns: &[Id],
+        sources: &[Vec<Id>],
+    ) -> Result<LazyProjection> {
         let mut streams = Vec::new();
         for (input, source) in inputs.iter().zip(sources) {
             let flow = self.emit(input, &source.iter().copied().collect())?;
-            streams.push(self.exactly(&flow, source)?);
+            streams.push(self.project_ids(&flow, source)?);
         }
         let first = &streams[0];
         let single = streams.iter().all(|stream| stream.single);
@@ -303,6 +321,6 @@ impl Emitter<'_> {
         };
         let edges = streams.iter().map(edge).collect();
         let stream = self.builder.share(NodeOp::Union(proto::Union {}), edges, output);
-        Ok(Flow::new(stream, columns.iter().copied()))
+        Ok(LazyProjection::new(stream, columns.iter().copied()))
     }
 }

@@ -15,7 +15,7 @@ const MAX_SETS: usize = 4096;
 
 type Sets = Vec<Vec<Expr>>;
 
-pub(super) fn spell_out_groups(select: &mut Select) -> Result<()> {
+pub(super) fn expand_groups(select: &mut Select) -> Result<()> {
     let GroupByExpr::Expressions(elements, _) = &mut select.group_by else { return Ok(()) };
     let is_grouped = !elements.is_empty() || select.having.is_some();
     let is_plain = |element: &Expr| sets_of(element).is_ok_and(|sets| sets == [[element.clone()]]);

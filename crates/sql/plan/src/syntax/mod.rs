@@ -3,11 +3,11 @@
 mod check;
 mod dialect;
 mod grouping;
+mod implicit;
 mod limits;
 mod names;
 mod order;
 mod rewrite;
-mod shorthand;
 mod template;
 mod using;
 mod walk;

@@ -7,8 +7,8 @@ use datafusion::sql::sqlparser::ast::{
 use noetl_core::{Error, Result};
 
 use super::{
+    implicit::ImplicitNames,
     names::{folded, item_name, suffixed},
-    shorthand::Shorthands,
     template::{alias, derived, expr_like, query_like, unsupported},
 };
 
@@ -61,10 +61,10 @@ fn parts(query: &mut Query) -> Option<(&mut Select, &mut Vec<OrderByExpr>)> {
 /// up. Here each key becomes a column of the select list, if need be of an inner query's.
 pub(super) fn resolve_order(query: &mut Query) -> Result<()> {
     let Some((select, keys)) = parts(query) else { return Ok(()) };
-    let shorthands = Shorthands::of(select)?;
+    let implicit = ImplicitNames::of(select)?;
     let items = &mut select.projection;
     for key in keys.iter_mut().filter(|key| !is_output(&key.expr, items)) {
-        shorthands.spell_out(&mut key.expr)?;
+        implicit.expand(&mut key.expr)?;
     }
     if let Some(Distinct::On(on)) = &mut select.distinct {
         for expr in on.iter_mut().chain(keys.iter_mut().map(|key| &mut key.expr)) {

@@ -7,10 +7,10 @@ use datafusion::sql::sqlparser::ast::{
 use noetl_core::{Error, Result};
 
 use super::{
-    grouping::spell_out_groups,
+    grouping::expand_groups,
+    implicit::ImplicitNames,
     names::{last_part, name_columns, plain_argument},
     order::{array_of_rows, fetch_as_limit, resolve_order},
-    shorthand::Shorthands,
     template::{alias, derived, expr_like, parser, query_like, unsupported},
     using::mark_unmerged,
     walk::{Part, walk},
@@ -28,8 +28,8 @@ pub(super) fn rewrite(statement: &mut Statement) -> Result<()> {
         }
         Part::Select(select) => {
             name_columns(select);
-            Shorthands::of(select)?.spell_out(select)?;
-            spell_out_groups(select)
+            ImplicitNames::of(select)?.expand(select)?;
+            expand_groups(select)
         }
         Part::Table(table) => rewrite_table(table),
         Part::Expr(expr @ Expr::Function(_)) => rewrite_call(expr),

@@ -14,7 +14,7 @@ use super::{
     Registration,
     extended::Prepared,
     output::Formats,
-    wire::{Body, Wire, violation},
+    wire::{Body, Wire, protocol_violation},
 };
 use crate::{
     copy::CopyIn,
@@ -38,7 +38,7 @@ pub(super) enum Started {
 
 impl Connection {
     pub(super) fn new(wire: Wire, session: Session, registration: Registration) -> Self {
-        registration.listen(session.cancel.clone());
+        registration.set_cancel_token(session.cancel.clone());
         Self { wire, session, prepared: Prepared::default(), registration }
     }
 
@@ -50,7 +50,7 @@ impl Connection {
             let (kind, body) = self.next_message().await?;
             if self.session.cancel.is_cancelled() {
                 self.session.cancel = CancellationToken::new();
-                self.registration.listen(self.session.cancel.clone());
+                self.registration.set_cancel_token(self.session.cancel.clone());
             }
             let result = match kind {
                 b'X' => return self.wire.flush().await,
@@ -63,10 +63,10 @@ impl Connection {
                 b'E' => self.execute(body).await,
                 b'C' => self.close(body),
                 b'H' => self.wire.flush().await,
-                // The rest of a COPY that has failed.
+                // Data that the client sent before it learned that its COPY had failed.
                 b'd' | b'c' | b'f' => continue,
                 _ => {
-                    let error = violation(&format!("message type {:?}", char::from(kind)));
+                    let error = protocol_violation(&format!("message type {:?}", char::from(kind)));
                     return Err(self.wire.fatal(error).await);
                 }
             };
@@ -192,7 +192,7 @@ impl Connection {
                     return Err(Error::cancelled(message));
                 }
                 (b'H' | b'S', _) => {}
-                _ => return Err(violation("a message other than data during COPY")),
+                _ => return Err(protocol_violation("a message other than data during COPY")),
             }
         }
     }

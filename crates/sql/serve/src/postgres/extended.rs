@@ -20,7 +20,7 @@ use pgwire::messages::{
 use super::{
     connection::{Connection, Started},
     output::Formats,
-    wire::{Body, violation},
+    wire::{Body, protocol_violation},
 };
 use crate::{
     query::Output,
@@ -157,7 +157,7 @@ impl Connection {
         formats.check(values.len())?;
         if values.len() != parsed.oids.len() {
             let (given, wanted) = (values.len(), parsed.oids.len());
-            return Err(violation(&format!("{given} parameters are bound, for {wanted}")));
+            return Err(protocol_violation(&format!("{given} parameters are bound, for {wanted}")));
         }
         if self.prepared.portals.len() >= MAX_PORTALS && !self.prepared.portals.contains_key(&name)
         {
@@ -222,13 +222,13 @@ impl Connection {
         }
         let mut started = self.start(statement, &portal.parameters).await?;
         if let Started::Rows(rows) = &mut started {
-            let told = portal.parsed.columns.get_or_init(|| rows.columns.clone());
-            if !told.iter().map(|c| &c.name).eq(rows.columns.iter().map(|c| &c.name)) {
+            let described = portal.parsed.columns.get_or_init(|| rows.columns.clone());
+            if !described.iter().map(|c| &c.name).eq(rows.columns.iter().map(|c| &c.name)) {
                 let message = "cached plan must not change result type";
                 return Err(Error::invalid(message).with_sqlstate("0A000"));
             }
-            if *told != rows.columns {
-                rows.columns.clone_from(told);
+            if *described != rows.columns {
+                rows.columns.clone_from(described);
             }
         }
         portal.started = Some(started);
@@ -237,7 +237,10 @@ impl Connection {
 
     pub(super) async fn execute(&mut self, mut body: Body) -> Result<()> {
         let name = body.string()?;
-        let most = usize::try_from(body.int()?).ok().filter(|&most| most > 0).unwrap_or(usize::MAX);
+        let max_rows = usize::try_from(body.int()?)
+            .ok()
+            .filter(|&max_rows| max_rows > 0)
+            .unwrap_or(usize::MAX);
         let mut portal = self.prepared.take_portal(&name)?;
         let parsed = portal.parsed.clone();
         if let Some(statement) = &parsed.statement {
@@ -250,8 +253,8 @@ impl Connection {
                 if portal.suspended {
                     rows.limit = Some(self.session.limit());
                 }
-                let sent = self.wire.rows(rows, &portal.formats, most).await?;
-                portal.suspended = sent == most;
+                let sent = self.wire.rows(rows, &portal.formats, max_rows).await?;
+                portal.suspended = sent == max_rows;
                 if portal.suspended {
                     self.wire.send(PortalSuspended::new())?;
                 } else {

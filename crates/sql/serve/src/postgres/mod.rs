@@ -18,7 +18,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::output::type_size;
-use self::{connection::Connection, startup::Gate};
+use self::{connection::Connection, startup::Authenticator};
 use crate::{
     server::{self, ServerState},
     session::Session,
@@ -26,7 +26,7 @@ use crate::{
 
 /// Connections that have not logged in yet, and the time that each has for it.
 const MAX_HANDSHAKES: usize = 256;
-const HANDSHAKE_TIME: Duration = Duration::from_secs(20);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) async fn serve(
@@ -34,8 +34,9 @@ pub(crate) async fn serve(
     listener: TcpListener,
     stop: CancellationToken,
 ) -> Result<()> {
-    let gate = Arc::new(Gate::new(server.engine.security()));
-    let sessions = Arc::new(Sessions { most: server.max_connections, open: Mutex::default() });
+    let authenticator = Arc::new(Authenticator::new(server.engine.security()));
+    let sessions =
+        Arc::new(Sessions { max_connections: server.max_connections, open: Mutex::default() });
     let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
     let accept = async {
         while let Ok(handshake) = handshakes.clone().acquire_owned().await {
@@ -47,7 +48,8 @@ pub(crate) async fn serve(
                     continue;
                 }
             };
-            let served = connect(server.clone(), gate.clone(), sessions.clone(), socket, handshake);
+            let served =
+                connect(server.clone(), authenticator.clone(), sessions.clone(), socket, handshake);
             let served = stop.clone().run_until_cancelled_owned(served);
             server::spawn(async move {
                 if let Some(Err(error)) = served.await {
@@ -62,33 +64,35 @@ pub(crate) async fn serve(
 
 async fn connect(
     server: Arc<ServerState>,
-    gate: Arc<Gate>,
+    authenticator: Arc<Authenticator>,
     sessions: Arc<Sessions>,
     socket: std::net::TcpStream,
     handshake: OwnedSemaphorePermit,
 ) -> Result<()> {
     let socket = TcpStream::from_std(socket)?;
     socket.set_nodelay(true)?;
-    let admitted = tokio::time::timeout(HANDSHAKE_TIME, gate.admit(socket, &sessions)).await;
-    let admitted = admitted.map_err(|_| Error::unavailable("the client did not log in"))??;
+    let logged_in =
+        tokio::time::timeout(HANDSHAKE_TIMEOUT, authenticator.handshake(socket, &sessions)).await;
+    let logged_in = logged_in.map_err(|_| Error::unavailable("the client did not log in"))??;
     drop(handshake);
-    let Some((mut wire, variables, registration)) = admitted else { return Ok(()) };
-    wire.patience = server.time_limit;
+    let Some((mut wire, variables, registration)) = logged_in else { return Ok(()) };
+    wire.write_timeout = server.time_limit;
     server.catch_up().await;
     Connection::new(wire, Session::new(server, variables), registration).run().await
 }
 
 /// The open sessions by process id, each with its secret and its running statement's token.
 struct Sessions {
-    most: usize,
+    max_connections: usize,
     open: Mutex<HashMap<i32, (i32, CancellationToken)>>,
 }
 
 impl Sessions {
     fn register(self: &Arc<Self>) -> Result<Registration> {
         let mut open = self.open.lock();
-        if open.len() >= self.most {
-            let message = format!("too many connections: NOETL_MAX_CONNECTIONS is {}", self.most);
+        if open.len() >= self.max_connections {
+            let message =
+                format!("too many connections: NOETL_MAX_CONNECTIONS is {}", self.max_connections);
             return Err(Error::exhausted(message).with_sqlstate("53300"));
         }
         let mut ids = std::iter::repeat_with(|| rand::random_range(1..i32::MAX));
@@ -116,7 +120,7 @@ struct Registration {
 
 impl Registration {
     /// Makes a token the one that a cancel request for this session cancels.
-    fn listen(&self, token: CancellationToken) {
+    fn set_cancel_token(&self, token: CancellationToken) {
         self.sessions.open.lock().insert(self.process_id, (self.secret, token));
     }
 

@@ -8,7 +8,7 @@ use pgwire::messages::{
 };
 use tokio::time::Instant;
 
-use super::wire::{Wire, violation};
+use super::wire::{Wire, protocol_violation};
 use crate::{
     copy::CopyFormat,
     query::{Output, Rows},
@@ -21,7 +21,7 @@ pub(super) struct Formats(pub Vec<u16>);
 impl Formats {
     pub(super) fn check(&self, count: usize) -> Result<()> {
         if self.0.len() > 1 && self.0.len() != count || self.0.iter().any(|&code| code > 1) {
-            return Err(violation(&format!("the format codes do not fit {count} values")));
+            return Err(protocol_violation(&format!("the format codes do not fit {count} values")));
         }
         Ok(())
     }
@@ -57,12 +57,12 @@ impl Wire {
         self.send(RowDescription::new(fields.collect()))
     }
 
-    /// Sends at most `most` rows, and answers with how many there were.
+    /// Sends at most `max_rows` rows, and answers with how many there were.
     pub(super) async fn rows(
         &mut self,
         rows: &mut Rows,
         formats: &Formats,
-        most: usize,
+        max_rows: usize,
     ) -> Result<usize> {
         formats.check(rows.columns.len())?;
         let count = width(&rows.columns)?.to_be_bytes();
@@ -80,7 +80,7 @@ impl Wire {
                 out[start..start + 4].copy_from_slice(&length.to_be_bytes());
             }
         };
-        self.each_row(rows, most, b'D', data_row).await
+        self.each_row(rows, max_rows, b'D', data_row).await
     }
 
     pub(super) async fn copy_out(&mut self, mut rows: Rows, format: &CopyFormat) -> Result<String> {
@@ -111,15 +111,15 @@ impl Wire {
     async fn each_row(
         &mut self,
         rows: &mut Rows,
-        most: usize,
+        max_rows: usize,
         kind: u8,
         mut write: impl FnMut(&[ColumnWriter], usize, &mut Vec<u8>),
     ) -> Result<usize> {
         let (mut sent, start) = (0, Instant::now());
-        while sent < most {
+        while sent < max_rows {
             let batch = tokio::select! {
                 biased;
-                batch = rows.next(most - sent) => batch?,
+                batch = rows.next(max_rows - sent) => batch?,
                 error = self.disconnected(start) => return Err(error),
             };
             let Some(batch) = batch else { break };

@@ -21,7 +21,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::{
     Registration, Sessions,
-    wire::{Body, Wire, violation},
+    wire::{Body, Wire, protocol_violation},
 };
 use crate::variables::{REPORTED, Variables};
 
@@ -30,12 +30,12 @@ const CANCEL_REQUEST: i32 = 80_877_102;
 const TLS_REQUEST: i32 = 80_877_103;
 const GSS_REQUEST: i32 = 80_877_104;
 
-pub(super) struct Gate {
+pub(super) struct Authenticator {
     tls: Option<TlsAcceptor>,
     password: Option<Password>,
 }
 
-impl Gate {
+impl Authenticator {
     pub(super) fn new(security: &Security) -> Self {
         let tls = security.server_tls().map(|config| {
             let mut config = (*config).clone();
@@ -51,7 +51,7 @@ impl Gate {
     }
 
     /// `None` for a connection that only carried a cancel request.
-    pub(super) async fn admit(
+    pub(super) async fn handshake(
         &self,
         socket: TcpStream,
         sessions: &Arc<Sessions>,
@@ -93,7 +93,7 @@ impl Gate {
         sessions: &Arc<Sessions>,
     ) -> Result<(Variables, Registration)> {
         if version >> 16 != VERSION_3 >> 16 {
-            return Err(violation("only version 3 of the protocol is spoken"));
+            return Err(protocol_violation("only version 3 of the protocol is spoken"));
         }
         let (mut settings, mut extensions) = (Vec::new(), Vec::new());
         while let Some(name) = Some(body.string()?).filter(|name| !name.is_empty()) {

@@ -35,7 +35,7 @@ pub(super) struct Wire {
     pub output: Vec<u8>,
     pub max_message_bytes: usize,
     /// How long the client may leave a reply unread.
-    pub patience: Duration,
+    pub write_timeout: Duration,
 }
 
 impl Wire {
@@ -46,13 +46,17 @@ impl Wire {
             scratch: BytesMut::new(),
             output: Vec::new(),
             max_message_bytes: MAX_STARTUP_BYTES,
-            patience: super::HANDSHAKE_TIME,
+            write_timeout: super::HANDSHAKE_TIMEOUT,
         }
     }
 
     /// Gives the socket up for TLS. Bytes sent ahead of the handshake would pass for encrypted ones.
     pub(super) fn into_socket(self) -> Result<Box<dyn Socket>> {
-        if self.input.is_empty() { Ok(self.socket) } else { Err(violation("data before TLS")) }
+        if self.input.is_empty() {
+            Ok(self.socket)
+        } else {
+            Err(protocol_violation("data before TLS"))
+        }
     }
 
     /// A message with no type byte, as the first ones are.
@@ -61,7 +65,8 @@ impl Wire {
         let length = self.input.get_u32() as usize;
         if !(4..=self.max_message_bytes).contains(&length) {
             let most = self.max_message_bytes;
-            let error = violation(&format!("a message of {length} bytes; the limit is {most}"));
+            let error =
+                protocol_violation(&format!("a message of {length} bytes; the limit is {most}"));
             return Err(self.fatal(error).await);
         }
         self.fill(length - 4).await?;
@@ -156,7 +161,7 @@ impl Wire {
             self.socket.write_all(&self.output).await?;
             self.socket.flush().await
         };
-        let written = tokio::time::timeout(self.patience, write).await;
+        let written = tokio::time::timeout(self.write_timeout, write).await;
         self.output.clear();
         self.output.shrink_to(2 * BUFFER_BYTES);
         if !matches!(written, Ok(Ok(()))) {
@@ -172,7 +177,7 @@ fn report(severity: &str, sqlstate: &str, message: &str) -> Vec<(u8, String)> {
     vec![(b'S', severity.into()), (b'V', severity.into()), (b'C', sqlstate.into()), (b'M', message)]
 }
 
-pub(super) fn violation(what: &str) -> Error {
+pub(super) fn protocol_violation(what: &str) -> Error {
     Error::invalid(format!("protocol violation: {what}")).with_sqlstate("08P01")
 }
 
@@ -182,7 +187,7 @@ pub(super) struct Body(pub Bytes);
 impl Body {
     fn take(&mut self, bytes: usize) -> Result<Bytes> {
         if self.0.len() < bytes {
-            return Err(violation("a message ends too soon"));
+            return Err(protocol_violation("a message ends too soon"));
         }
         Ok(self.0.split_to(bytes))
     }

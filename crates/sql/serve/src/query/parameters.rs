@@ -59,7 +59,7 @@ pub(crate) fn suggest(types: &mut [Option<Type>], expr: &Expr, sql_type: &Type) 
     }
 }
 
-/// Finds the types that the syntax alone gives away.
+/// Types the parameters that are cast, or are a LIMIT or OFFSET.
 pub(crate) struct Evident<'a>(pub &'a mut [Option<Type>]);
 
 impl Visitor for Evident<'_> {

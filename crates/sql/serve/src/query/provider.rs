@@ -40,7 +40,7 @@ pub(crate) struct StoredTable {
     stored: Arc<Stored>,
     /// `None` until its pipeline has committed something.
     reader: Option<RelationReader>,
-    /// For a statement that writes the table.
+    /// Earlier writes that a statement which writes the table must see.
     uncommitted: Option<Arc<Uncommitted>>,
     /// The stored columns that it shows.
     shown: Vec<usize>,

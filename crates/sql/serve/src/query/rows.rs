@@ -93,7 +93,7 @@ impl From<RecordBatch> for Batch {
 
 pub(crate) struct Rows {
     pub columns: Vec<Output>,
-    /// Without one, the rows are at hand.
+    /// `None` if the rows are in memory already.
     pub limit: Option<Limit>,
     batches: BoxStream<'static, Result<Batch>>,
     /// What a portal has not taken of the last batch.
@@ -134,8 +134,8 @@ impl Rows {
         self.tag.clone().unwrap_or_else(|| format!("SELECT {rows_sent}"))
     }
 
-    /// The next rows, at most `most` and never none. Each column has exactly its output's type.
-    pub(crate) async fn next(&mut self, most: usize) -> Result<Option<Batch>> {
+    /// The next rows, at most `max_rows` and never none. Each column has exactly its output's type.
+    pub(crate) async fn next(&mut self, max_rows: usize) -> Result<Option<Batch>> {
         let mut batch = loop {
             let batch = match (self.rest.take(), &self.limit) {
                 (Some(rest), _) => Some(rest),
@@ -152,9 +152,9 @@ impl Rows {
                 None => return Ok(None),
             }
         };
-        if batch.rows > most {
-            self.rest = Some(batch.slice(most, batch.rows - most));
-            batch = batch.slice(0, most);
+        if batch.rows > max_rows {
+            self.rest = Some(batch.slice(max_rows, batch.rows - max_rows));
+            batch = batch.slice(0, max_rows);
         }
         for (column, output) in batch.columns.iter_mut().zip(&self.columns) {
             if *column.data_type() != output.sql_type.arrow() {

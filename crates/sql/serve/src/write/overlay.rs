@@ -1,8 +1,9 @@
 //! Each table's writes that the pipeline has taken and not yet committed.
 //!
-//! Statements take turns on a table, but a turn ends before the commit. So the next statement reads
-//! the committed rows with these laid over them. It takes the overlay first and the committed version
-//! second, and a write leaves the overlay only once it is committed, so it misses none.
+//! A statement holds its table's lock only until the pipeline has its rows, not until they commit.
+//! So the next statement reads the committed rows with these laid over them. It reads the overlay
+//! first and the committed version second, and a write leaves the overlay only once it is
+//! committed, so it misses none.
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
@@ -66,7 +67,7 @@ impl Overlay {
         self.pending.lock().statements.push_back((changes, commit));
     }
 
-    /// Forgets a committed statement, with those before it: they would hide its rows.
+    /// Forgets a committed statement, and the earlier ones, whose rows would otherwise hide its own.
     pub(super) fn committed(&self, changes: &Arc<Changes>) {
         let statements = &mut self.pending.lock().statements;
         if let Some(last) = statements.iter().position(|kept| Arc::ptr_eq(&kept.0, changes)) {

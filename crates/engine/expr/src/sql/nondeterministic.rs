@@ -17,7 +17,7 @@ use datafusion::{
 use noetl_types::Type;
 
 #[derive(Debug, PartialEq, Eq, Hash)]
-struct Ambient {
+struct Nondeterministic {
     name: &'static str,
     result: Type,
     signature: Signature,
@@ -31,12 +31,14 @@ pub(super) fn functions() -> Vec<Arc<ScalarUDF>> {
         ("gen_random_uuid", Type::Uuid, Volatility::Volatile),
     ];
     let function = |(name, result, volatility)| {
-        Arc::new(Ambient { name, result, signature: Signature::nullary(volatility) }.into())
+        Arc::new(
+            Nondeterministic { name, result, signature: Signature::nullary(volatility) }.into(),
+        )
     };
     functions.map(function).into()
 }
 
-impl ScalarUDFImpl for Ambient {
+impl ScalarUDFImpl for Nondeterministic {
     fn name(&self) -> &str {
         self.name
     }

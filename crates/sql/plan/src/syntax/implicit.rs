@@ -14,13 +14,13 @@ use super::{
     walk::{Part, walk},
 };
 
-/// The shorthands of one SELECT.
-pub(super) struct Shorthands {
+/// The named windows and USING columns of one SELECT.
+pub(super) struct ImplicitNames {
     windows: HashMap<String, WindowSpec>,
     tables: HashMap<String, Ident>,
 }
 
-impl Shorthands {
+impl ImplicitNames {
     pub(super) fn of(select: &Select) -> Result<Self> {
         let mut found = Self { windows: HashMap::new(), tables: using_tables(&select.from) };
         for definition in &select.named_window {
@@ -54,20 +54,20 @@ impl Shorthands {
     }
 
     /// Leaves subqueries alone, since they have names of their own.
-    pub(super) fn spell_out(&self, tree: &mut impl VisitMut) -> Result<()> {
+    pub(super) fn expand(&self, tree: &mut impl VisitMut) -> Result<()> {
         let mut depth = 0;
         walk(tree, &mut |part| {
             match part {
                 Part::QueryStart(_) => depth += 1,
                 Part::Query(_) => depth -= 1,
-                Part::Expr(expr) if depth == 0 => self.spell_out_one(expr)?,
+                Part::Expr(expr) if depth == 0 => self.expand_one(expr)?,
                 _ => {}
             }
             Ok(())
         })
     }
 
-    fn spell_out_one(&self, expr: &mut Expr) -> Result<()> {
+    fn expand_one(&self, expr: &mut Expr) -> Result<()> {
         match expr {
             Expr::Identifier(column) => {
                 if let Some(table) = self.tables.get(&folded(column)) {
@@ -83,7 +83,7 @@ impl Shorthands {
                     _ => return Ok(()),
                 };
                 let keys = window.order_by.iter_mut().map(|key| &mut key.expr);
-                keys.chain(&mut window.partition_by).try_for_each(|key| self.spell_out(key))?;
+                keys.chain(&mut window.partition_by).try_for_each(|key| self.expand(key))?;
                 function.over = Some(WindowType::WindowSpec(window));
             }
             _ => {}
