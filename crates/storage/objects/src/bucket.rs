@@ -16,8 +16,7 @@ use object_store::{
 };
 use url::Url;
 
-/// Long enough for a whole run or upload part on a slow link.
-const REQUEST_TIMEOUT: &str = "120s";
+use crate::resend::ResendingConnector;
 
 /// An S3 bucket, as `name` or `name/prefix`. A credential has the fields `access_key_id` and
 /// `secret_access_key`, and may have `session_token`, `region` and `endpoint`. Without one, the
@@ -68,7 +67,7 @@ pub fn s3(
     let store = builder
         .with_bucket_name(name)
         .with_retry(retry())
-        .with_config(S3Key::Client(ClientConfigKey::Timeout), REQUEST_TIMEOUT)
+        .with_http_connector(ResendingConnector)
         .build()
         .map_err(|error| Error::failed(format!("S3 bucket `{name}`: {error}")))?;
     Ok(under(Arc::new(store), prefix))
@@ -111,7 +110,7 @@ pub fn gcs(
     let store = builder
         .with_bucket_name(name)
         .with_retry(retry())
-        .with_config(GcsKey::Client(ClientConfigKey::Timeout), REQUEST_TIMEOUT)
+        .with_http_connector(ResendingConnector)
         .build()
         // The library's message could quote the key.
         .map_err(|_| {

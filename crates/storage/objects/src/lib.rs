@@ -2,6 +2,9 @@
 
 mod bucket;
 mod directory;
+mod fence;
+mod fenced_store;
+mod resend;
 #[cfg(test)]
 mod tests;
 
@@ -12,6 +15,8 @@ use object_store::{ObjectStore, ObjectStoreExt, PutMode, path::Path};
 
 pub use bucket::{gcs, s3};
 pub use directory::Directory;
+pub use fence::{CLAIM_KEY, Fence, take_over};
+pub use fenced_store::FencedStore;
 
 const CLAIM_PATH: &str = "cluster-id";
 const CLAIM_FORMAT: &str = "noetl-cluster v1 ";
@@ -33,12 +38,25 @@ pub fn cloud(settings: &Settings) -> Result<Arc<dyn ObjectStore>> {
 
 /// The bucket that the settings give a provider, if they give one.
 pub fn tier_bucket(settings: &Settings, tier: CloudTier) -> Result<Option<Arc<dyn ObjectStore>>> {
-    let named = |bucket: &Option<String>| bucket.clone().filter(|bucket| !bucket.is_empty());
-    match tier {
-        CloudTier::S3 => named(&settings.s3_bucket).map(|bucket| s3(settings, &bucket, None)),
-        CloudTier::Gcs => named(&settings.gcs_bucket).map(|bucket| gcs(settings, &bucket, None)),
-    }
-    .transpose()
+    let open = |bucket| match tier {
+        CloudTier::S3 => s3(settings, bucket, None),
+        CloudTier::Gcs => gcs(settings, bucket, None),
+    };
+    bucket_name(settings, tier).map(open).transpose()
+}
+
+fn bucket_name(settings: &Settings, tier: CloudTier) -> Option<&str> {
+    let bucket = match tier {
+        CloudTier::S3 => &settings.s3_bucket,
+        CloudTier::Gcs => &settings.gcs_bucket,
+    };
+    bucket.as_deref().filter(|bucket| !bucket.is_empty())
+}
+
+/// Whether the cloud tier is a folder that some cluster has used. It creates nothing.
+pub fn is_claimed_folder(settings: &Settings) -> bool {
+    bucket_name(settings, settings.cloud_tier).is_none()
+        && settings.object_dir().join(CLAIM_PATH).exists()
 }
 
 /// Marks the store as this cluster's on first use, and refuses one that is another's: each

@@ -1,3 +1,5 @@
+mod resend;
+
 use std::{
     fs,
     io::{BufRead, BufReader, Write},
