@@ -69,8 +69,12 @@ impl Meta {
         if !peers.is_empty() && !peers.contains_key(&id) {
             return Err(Error::invalid(format!("--peers must name this member, {id}, too")));
         }
-        let data_dir = settings.data_dir.clone();
-        let disk = tokio::task::spawn_blocking(move || Disk::open(&data_dir, id)).await??;
+        let (data_dir, has_peers) = (settings.data_dir.clone(), peers.len() > 1);
+        if !has_peers && !Disk::exists(&data_dir) {
+            refuse_used_folder(&settings)?;
+        }
+        let open = move || Disk::open_member(&data_dir, id, has_peers);
+        let disk = tokio::task::spawn_blocking(open).await??;
         let listener = security.bind(&listen).await?;
         let address = listener.local_addr()?;
         let http = match &http_listen {
@@ -82,7 +86,7 @@ impl Meta {
         let members = Members::new(disk.node(), peers, security.clone());
         let machine = Machine::open(disk.clone())?;
         let replica = machine.replica();
-        let raft = raft::start(&disk, machine, &members).await?;
+        let raft = raft::start(machine, &members).await?;
         let node = Arc::new(Node::new(settings, security.clone(), raft, replica, members, standby));
         let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());
         let meta = Self { node: node.clone(), disk, address, tasks, stop };
@@ -137,4 +141,17 @@ impl Meta {
         };
         let _ = timeout(SHUTDOWN_LIMIT, closed).await;
     }
+}
+
+/// A new catalog beside an object folder that is in use would take the place of the lost one.
+fn refuse_used_folder(settings: &Settings) -> Result<()> {
+    if !noetl_objects::is_claimed_folder(settings) {
+        return Ok(());
+    }
+    Err(Error::failed(format!(
+        "{} is missing or empty, and the object folder {} belongs to a cluster: put that cluster's \
+         catalog back, run `noetl-meta restore`, or give a new cluster a folder of its own",
+        settings.data_dir.join("meta").display(),
+        settings.object_dir().display()
+    )))
 }

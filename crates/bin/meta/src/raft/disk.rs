@@ -1,4 +1,5 @@
-//! Meta's directory: a lock, a small file that names the format and the node, and a RocksDB.
+//! Meta's directory: a lock, a file that names the format and the node, the RocksDB that holds the
+//! Raft log, and the count of writes to it.
 
 use std::{
     fs::{self, File, TryLockError},
@@ -8,22 +9,33 @@ use std::{
 };
 
 use noetl_core::{Context, Error, Result};
+use parking_lot::Mutex;
 use rocksdb::{DB, DBCompressionType, LogLevel, Options, WriteBatch, WriteOptions};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
+    integrity::{self, Condition},
     member_of,
     membership::new_node,
     network::{decode, encode},
+    write_count::WriteCount,
 };
-use crate::state::FORMAT_VERSION;
+
+/// The version of the directory's layout. Snapshots carry a version of their own.
+const DIRECTORY_VERSION: u32 = 1;
+const FOLDER: &str = "meta";
+const IDENTITY_FILE: &str = "format.json";
+const DATABASE: &str = "raft";
+/// The key of the number of the last synced write.
+pub(super) const WRITE_COUNT: &[u8] = b"write-count";
 
 #[derive(Clone)]
-pub(crate) struct Disk(Arc<Open>);
+pub(crate) struct Disk(Arc<OpenDisk>);
 
-struct Open {
+struct OpenDisk {
     db: DB,
     node: u64,
+    writes: Mutex<WriteCount>,
     /// Declared last, so that it is released after the database has closed.
     _lock: File,
 }
@@ -43,8 +55,19 @@ pub(super) fn storage_error(error: rocksdb::Error) -> Error {
 }
 
 impl Disk {
+    /// Whether a member has ever used this data directory.
+    pub(crate) fn exists(data_dir: &Path) -> bool {
+        [IDENTITY_FILE, DATABASE].iter().any(|name| data_dir.join(FOLDER).join(name).exists())
+    }
+
+    /// Opens the directory of a member that has no peers to recover from.
     pub(crate) fn open(data_dir: &Path, member: u16) -> Result<Self> {
-        let dir = data_dir.join("meta");
+        Self::open_member(data_dir, member, false)
+    }
+
+    /// Refuses a directory that has lost an acknowledged write, and leaves it as it is.
+    pub(crate) fn open_member(data_dir: &Path, member: u16, has_peers: bool) -> Result<Self> {
+        let dir = data_dir.join(FOLDER);
         let place = || format!("data directory {}", data_dir.display());
         fs::create_dir_all(&dir).with_context(place)?;
         let lock = File::options().create(true).append(true).open(dir.join("lock"));
@@ -60,18 +83,22 @@ impl Disk {
                 )));
             }
         }
-        let node = identify(&dir, member).with_context(place)?;
+        let node = match read_identity(&dir, member).with_context(place)? {
+            Some(node) if is_usable(&dir, has_peers)? => node,
+            _ => create_identity(&dir, member).with_context(place)?,
+        };
 
-        let mut options = Options::default();
+        let mut options = db_options();
         options.create_if_missing(true);
-        options.set_compression_type(DBCompressionType::Lz4);
-        options.set_write_buffer_size(4 << 20);
-        options.set_max_file_opening_threads(1);
-        options.set_log_level(LogLevel::Warn);
-        options.set_keep_log_file_num(2);
-        options.set_stats_dump_period_sec(0);
-        let db = DB::open(&options, dir.join("raft")).map_err(storage_error).with_context(place)?;
-        Ok(Self(Arc::new(Open { db, node, _lock: lock })))
+        let db = DB::open(&options, dir.join(DATABASE));
+        let db = db.map_err(storage_error).with_context(place)?;
+        // A count of 0 in the file means that the database may not exist yet.
+        let count = match get(&db, WRITE_COUNT)? {
+            Some(count) => count,
+            None => write_synced(&db, WriteBatch::default(), 1).map(|()| 1).with_context(place)?,
+        };
+        let writes = Mutex::new(WriteCount::open(&dir, count).with_context(place)?);
+        Ok(Self(Arc::new(OpenDisk { db, node, writes, _lock: lock })))
     }
 
     pub(crate) fn node(&self) -> u64 {
@@ -83,8 +110,10 @@ impl Disk {
         Arc::strong_count(&self.0) == 1
     }
 
+    /// Whether it holds no log, vote or snapshot.
     pub(crate) fn is_empty(&self) -> bool {
-        self.db().iterator(rocksdb::IteratorMode::Start).next().is_none()
+        let mut records = self.db().iterator(rocksdb::IteratorMode::Start);
+        records.all(|record| record.is_ok_and(|(key, _)| *key == *WRITE_COUNT))
     }
 
     pub(super) fn db(&self) -> &DB {
@@ -92,50 +121,124 @@ impl Disk {
     }
 
     pub(super) fn get<T: DeserializeOwned>(&self, key: &[u8]) -> Result<Option<T>> {
-        self.db().get_pinned(key).map_err(storage_error)?.map(|json| decode(&json)).transpose()
+        get(self.db(), key)
     }
 
     /// Durable on return.
     pub(super) async fn write(&self, batch: WriteBatch) -> Result<()> {
         let disk = self.clone();
         tokio::task::spawn_blocking(move || {
-            let mut options = WriteOptions::default();
-            options.set_sync(true);
-            disk.db().write_opt(batch, &options).map_err(storage_error)
+            let mut writes = disk.0.writes.lock();
+            let count = writes.get() + 1;
+            write_synced(disk.db(), batch, count)?;
+            writes.set(count)
         })
         .await?
     }
 }
 
-/// This disk's node id, which is drawn when the disk is first used.
-fn identify(dir: &Path, member: u16) -> Result<u64> {
-    let path = dir.join("format.json");
+pub(super) fn db_options() -> Options {
+    let mut options = Options::default();
+    options.set_compression_type(DBCompressionType::Lz4);
+    options.set_write_buffer_size(4 << 20);
+    options.set_max_file_opening_threads(1);
+    options.set_log_level(LogLevel::Warn);
+    options.set_keep_log_file_num(2);
+    options.set_stats_dump_period_sec(0);
+    options
+}
+
+pub(super) fn get<T: DeserializeOwned>(db: &DB, key: &[u8]) -> Result<Option<T>> {
+    db.get_pinned(key).map_err(storage_error)?.map(|json| decode(&json)).transpose()
+}
+
+fn write_synced(db: &DB, mut batch: WriteBatch, count: u64) -> Result<()> {
+    batch.put(WRITE_COUNT, encode(&count));
+    let mut options = WriteOptions::default();
+    options.set_sync(true);
+    db.write_opt(batch, &options).map_err(storage_error)
+}
+
+/// Checks the log. Returns false if it had to be set aside, and the member must join as a new node.
+fn is_usable(dir: &Path, has_peers: bool) -> Result<bool> {
+    let database = dir.join(DATABASE);
+    let checked = WriteCount::read(dir).and_then(|count| match count {
+        Some(0) => Ok(Condition::Whole),
+        count => integrity::check(&database, count),
+    });
+    let cause = match checked {
+        Ok(Condition::Whole) => return Ok(true),
+        // It has lost entries that it acknowledged, so it must not vote again under its node id.
+        Ok(Condition::InterruptedInstall) if has_peers => {
+            let aside = dir.join(format!("{DATABASE}.interrupted-{}", noetl_core::now_micros()));
+            fs::rename(&database, &aside).context(database.display())?;
+            tracing::warn!(
+                "a crash interrupted the install of a snapshot, so this member joins again as an \
+                 empty one; its old log is in {}, which may be deleted",
+                aside.display()
+            );
+            return Ok(false);
+        }
+        Ok(Condition::InterruptedInstall) => Error::corrupt(format!(
+            "{} lacks the snapshot that its log starts from",
+            database.display()
+        )),
+        Err(error) => error,
+    };
+    let remedy = if has_peers {
+        "If the other members are sound, move that folder away and start this one again: they \
+         will rebuild it"
+    } else {
+        "Put back an undamaged copy of that folder, or move it away and run `noetl-meta restore`"
+    };
+    let message =
+        format!("{cause}. Meta will not start, and {} is unchanged. {remedy}", dir.display());
+    Err(Error::new(cause.kind(), message))
+}
+
+/// This directory's node id, or `None` if it has never been used.
+fn read_identity(dir: &Path, member: u16) -> Result<Option<u64>> {
+    let path = dir.join(IDENTITY_FILE);
     let identity: Identity = match fs::read(&path) {
         Ok(json) => decode(&json).context(path.display())?,
         Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
-        Err(_) if dir.join("raft").exists() => {
+        Err(_) if dir.join(DATABASE).exists() || WriteCount::read(dir)? > Some(0) => {
             return Err(Error::corrupt(format!("{} is missing", path.display())));
         }
-        Err(_) => {
-            let identity = Identity { format_version: FORMAT_VERSION, node: new_node(member) };
-            let draft = path.with_extension("new");
-            let mut file = File::create(&draft)?;
-            file.write_all(&encode(&identity))?;
-            file.sync_all()?;
-            fs::rename(draft, &path)?;
-            File::open(dir)?.sync_all()?;
-            File::open(dir.join(".."))?.sync_all()?;
-            identity
-        }
+        Err(_) => return Ok(None),
     };
-    if identity.format_version != FORMAT_VERSION {
+    if identity.format_version != DIRECTORY_VERSION {
         return Err(Error::corrupt(format!(
-            "its catalog has format version {}, and this NoETL reads version {FORMAT_VERSION}",
+            "its catalog has format version {}, and this NoETL reads version {DIRECTORY_VERSION}",
             identity.format_version
         )));
     }
     match member_of(identity.node) {
-        owner if owner == member => Ok(identity.node),
+        owner if owner == member => Ok(Some(identity.node)),
         owner => Err(Error::invalid(format!("it belongs to meta member {owner}, not {member}"))),
     }
+}
+
+/// Draws a node id for a directory that has no log.
+fn create_identity(dir: &Path, member: u16) -> Result<u64> {
+    let path = dir.join(IDENTITY_FILE);
+    // An earlier id goes first, so that no crash can leave it beside a count of 0.
+    if path.exists() {
+        fs::remove_file(&path)?;
+    }
+    WriteCount::open(dir, 0)?;
+    let identity = Identity { format_version: DIRECTORY_VERSION, node: new_node(member) };
+    write_atomically(&path, &encode(&identity))?;
+    File::open(dir.join(".."))?.sync_all()?;
+    Ok(identity.node)
+}
+
+/// The file appears whole or not at all, and is durable on return.
+pub(super) fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
+    let temporary = path.with_extension("new");
+    let mut file = File::create(&temporary)?;
+    file.write_all(bytes)?;
+    file.sync_all()?;
+    fs::rename(temporary, path)?;
+    Ok(File::open(path.with_file_name("."))?.sync_all()?)
 }

@@ -11,15 +11,16 @@ use openraft::{
     storage::{LogFlushed, RaftLogStorage},
 };
 use rocksdb::{IteratorMode, ReadOptions, WriteBatch};
+use tokio::sync::watch;
 
 use super::{Disk, Types, decode, disk::storage_error, encode};
 
 pub(super) const VOTE: &[u8] = b"vote";
-const COMMITTED: &[u8] = b"committed";
+pub(super) const COMMITTED: &[u8] = b"committed";
 pub(super) const PURGED: &[u8] = b"purged";
 /// An entry's key is a zero byte and then its index, so every entry sorts below this.
 const AFTER_ENTRIES: &[u8] = &[1];
-/// Keeps an append to a follower well inside its timeout and gRPC's message limit.
+/// Keeps an append to a follower well inside gRPC's message limit.
 const APPEND_BYTES: usize = 1 << 20;
 
 pub(super) type Stored<T> = std::result::Result<T, StorageError<u64>>;
@@ -36,7 +37,23 @@ fn entry_key(index: u64) -> Vec<u8> {
     [&[0], &index.to_be_bytes()[..]].concat()
 }
 
-impl Disk {
+/// The index in an entry's key, or `None` for any other key.
+pub(super) fn entry_index(key: &[u8]) -> Option<u64> {
+    Some(u64::from_be_bytes(key.strip_prefix(&[0])?.try_into().ok()?))
+}
+
+#[derive(Clone)]
+pub(crate) struct LogStore {
+    disk: Disk,
+    /// The index of the first entry that the saved snapshot does not cover.
+    snapshot_end: watch::Receiver<u64>,
+}
+
+impl LogStore {
+    pub(crate) fn new(disk: Disk, snapshot_end: watch::Receiver<u64>) -> Self {
+        Self { disk, snapshot_end }
+    }
+
     /// Entries from `start` and below `end`. It stops after the one that passes `max_bytes`.
     fn entries(
         &self,
@@ -48,7 +65,7 @@ impl Disk {
         options.set_iterate_lower_bound(entry_key(start));
         options.set_iterate_upper_bound(entry_key(end.max(start)));
         let (mut entries, mut bytes) = (Vec::new(), 0);
-        for stored in self.db().iterator_opt(mode, options) {
+        for stored in self.disk.db().iterator_opt(mode, options) {
             let (_, json) = stored.map_err(storage_error)?;
             entries.push(decode(&json)?);
             bytes += json.len();
@@ -60,7 +77,7 @@ impl Disk {
     }
 }
 
-impl RaftLogReader<Types> for Disk {
+impl RaftLogReader<Types> for LogStore {
     async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
         &mut self,
         range: R,
@@ -83,11 +100,11 @@ impl RaftLogReader<Types> for Disk {
     }
 }
 
-impl RaftLogStorage<Types> for Disk {
+impl RaftLogStorage<Types> for LogStore {
     type LogReader = Self;
 
     async fn get_log_state(&mut self) -> Stored<LogState<Types>> {
-        let last_purged_log_id = self.get(PURGED).map_err(unreadable)?;
+        let last_purged_log_id = self.disk.get(PURGED).map_err(unreadable)?;
         let last = self.entries((0, u64::MAX), IteratorMode::End, 0).map_err(unreadable)?;
         let last_log_id = last.first().map(|entry| entry.log_id).or(last_purged_log_id);
         Ok(LogState { last_purged_log_id, last_log_id })
@@ -100,20 +117,20 @@ impl RaftLogStorage<Types> for Disk {
     async fn save_vote(&mut self, vote: &Vote<u64>) -> Stored<()> {
         let mut batch = WriteBatch::default();
         batch.put(VOTE, encode(vote));
-        self.write(batch).await.map_err(unwritable)
+        self.disk.write(batch).await.map_err(unwritable)
     }
 
     async fn read_vote(&mut self) -> Stored<Option<Vote<u64>>> {
-        self.get(VOTE).map_err(unreadable)
+        self.disk.get(VOTE).map_err(unreadable)
     }
 
     /// Not synced: a leader serves nothing until an entry of its own has been applied.
     async fn save_committed(&mut self, committed: Option<LogId<u64>>) -> Stored<()> {
-        self.db().put(COMMITTED, encode(&committed)).map_err(storage_error).map_err(unwritable)
+        self.disk.db().put(COMMITTED, encode(&committed)).map_err(storage_error).map_err(unwritable)
     }
 
     async fn read_committed(&mut self) -> Stored<Option<LogId<u64>>> {
-        self.get(COMMITTED).map(Option::flatten).map_err(unreadable)
+        self.disk.get(COMMITTED).map(Option::flatten).map_err(unreadable)
     }
 
     async fn append<I>(&mut self, entries: I, flushed: LogFlushed<Types>) -> Stored<()>
@@ -124,7 +141,7 @@ impl RaftLogStorage<Types> for Disk {
         for entry in entries {
             batch.put(entry_key(entry.log_id.index), encode(&entry));
         }
-        self.write(batch).await.map_err(unwritable)?;
+        self.disk.write(batch).await.map_err(unwritable)?;
         flushed.log_io_completed(Ok(()));
         Ok(())
     }
@@ -132,13 +149,18 @@ impl RaftLogStorage<Types> for Disk {
     async fn truncate(&mut self, since: LogId<u64>) -> Stored<()> {
         let mut batch = WriteBatch::default();
         batch.delete_range(entry_key(since.index).as_slice(), AFTER_ENTRIES);
-        self.write(batch).await.map_err(unwritable)
+        self.disk.write(batch).await.map_err(unwritable)
     }
 
+    /// openraft asks for this while it is still installing a snapshot. A crash between the two would
+    /// leave neither the entries nor the snapshot, so it waits until the snapshot is saved.
     async fn purge(&mut self, upto: LogId<u64>) -> Stored<()> {
+        if self.snapshot_end.wait_for(|end| *end > upto.index).await.is_err() {
+            return Err(unwritable(Error::failed("the leader's snapshot could not be installed")));
+        }
         let mut batch = WriteBatch::default();
         batch.put(PURGED, encode(&upto));
         batch.delete_range(entry_key(0), entry_key(upto.index + 1));
-        self.write(batch).await.map_err(unwritable)
+        self.disk.write(batch).await.map_err(unwritable)
     }
 }

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, io::Cursor, sync::Arc};
 
 use noetl_core::{Error, Result};
 use openraft::{
-    BasicNode, CommittedLeaderId, Entry, EntryPayload, LogId, RaftSnapshotBuilder, Snapshot,
-    SnapshotMeta, StoredMembership, Vote, storage::RaftStateMachine,
+    BasicNode, CommittedLeaderId, Entry, EntryPayload, LogId, LogIdOptionExt, RaftSnapshotBuilder,
+    Snapshot, SnapshotMeta, StoredMembership, Vote, storage::RaftStateMachine,
 };
 use parking_lot::{RwLock, RwLockReadGuard};
 use rocksdb::WriteBatch;
@@ -15,14 +15,14 @@ use super::{
     Answer, Disk, Types, decode,
     disk::storage_error,
     encode,
-    log::{PURGED, Stored, VOTE, unreadable, unwritable},
+    log::{LogStore, PURGED, Stored, VOTE, unreadable, unwritable},
 };
 use crate::state::{Outcome, State};
 
-const SNAPSHOT_HEADER: &[u8] = b"snapshot-header";
+pub(super) const SNAPSHOT_HEADER: &[u8] = b"snapshot-header";
 const SNAPSHOT_IMAGE: &[u8] = b"snapshot-image";
 
-type Header = SnapshotMeta<u64, BasicNode>;
+pub(super) type Header = SnapshotMeta<u64, BasicNode>;
 
 /// This member's copy of the state, for reading.
 pub(crate) struct Replica {
@@ -67,6 +67,8 @@ struct SnapshotStore {
     disk: Disk,
     /// A snapshot that is being built may finish after a newer one has been installed.
     writing: Arc<Mutex<()>>,
+    /// The index of the first entry that the saved snapshot does not cover.
+    end: watch::Sender<u64>,
 }
 
 impl SnapshotStore {
@@ -87,17 +89,20 @@ impl SnapshotStore {
         let mut batch = WriteBatch::default();
         batch.put(SNAPSHOT_HEADER, encode(header));
         batch.put(SNAPSHOT_IMAGE, image);
-        self.disk.write(batch).await
+        self.disk.write(batch).await?;
+        self.end.send_replace(header.last_log_id.next_index());
+        Ok(())
     }
 }
 
 impl Machine {
     pub(crate) fn open(disk: Disk) -> Result<Self> {
-        let snapshots = SnapshotStore { disk, writing: Arc::default() };
+        let snapshots = SnapshotStore { disk, writing: Arc::default(), end: watch::Sender::new(0) };
         let (position, state) = match snapshots.load()? {
             Some((header, image)) => (header, State::from_image(&image)?),
             None => Default::default(),
         };
+        snapshots.end.send_replace(position.last_log_id.next_index());
         let replica = Replica { state: RwLock::new(state), changed: watch::Sender::new(()) };
         Ok(Self { snapshots, replica: Arc::new(replica), position })
     }
@@ -116,6 +121,11 @@ impl Machine {
         batch.put(PURGED, encode(&last_log_id));
         batch.put(VOTE, encode(&Vote::new_committed(1, node)));
         disk.write(batch).await
+    }
+
+    /// The log that goes with this machine, which purges only what a saved snapshot covers.
+    pub(crate) fn log_store(&self) -> LogStore {
+        LogStore::new(self.snapshots.disk.clone(), self.snapshots.end.subscribe())
     }
 
     pub(crate) fn replica(&self) -> Arc<Replica> {
@@ -176,6 +186,7 @@ impl RaftStateMachine<Types> for Machine {
     ) -> Stored<()> {
         let state = State::from_image(image.get_ref()).map_err(unreadable)?;
         self.snapshots.save(header, image.get_ref()).await.map_err(unwritable)?;
+        tracing::info!(bytes = image.get_ref().len(), "installed a snapshot from the leader");
         self.position = header.clone();
         *self.replica.state.write() = state;
         self.replica.changed.send_replace(());

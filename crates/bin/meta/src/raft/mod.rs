@@ -1,19 +1,23 @@
 //! Consensus: openraft over a RocksDB log and gRPC.
 
 mod disk;
+mod integrity;
 mod log;
 mod machine;
 mod membership;
 mod network;
+mod write_count;
 
 use std::{io::Cursor, sync::Arc};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 pub(crate) use disk::Disk;
+#[cfg(test)]
+pub(crate) use log::LogStore;
 pub(crate) use machine::{Machine, Replica};
 pub(crate) use membership::{Members, member_of};
 pub(crate) use network::{decode, encode};
-use noetl_core::{Error, Result};
+use noetl_core::{Error, KB, Result};
 use openraft::{Config, SnapshotPolicy};
 use prost::Message;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
@@ -28,23 +32,25 @@ pub(crate) type Raft = openraft::Raft<Types>;
 #[derive(Debug)]
 pub(crate) struct Answer(pub Result<Outcome>);
 
-pub(crate) async fn start(disk: &Disk, machine: Machine, members: &Members) -> Result<Raft> {
+pub(crate) async fn start(machine: Machine, members: &Members) -> Result<Raft> {
     let config = Config {
         cluster_name: "noetl".to_owned(),
-        // It is also how long a follower has to answer an append.
+        // openraft also stops waiting for an append after this long: see `network`.
         heartbeat_interval: 150,
         // A follower waits for the longest timeout and then its own: 1.05 to 1.3 s in all, so that
         // a vote that is split once is still over within 3 s.
         election_timeout_min: 400,
         election_timeout_max: 650,
         install_snapshot_timeout: 30_000,
+        // With that timeout, a link of 10 KB/s can still carry a snapshot.
+        snapshot_max_chunk_size: 256 * KB,
         max_payload_entries: 64,
         snapshot_policy: SnapshotPolicy::LogsSinceLast(1000),
         max_in_snapshot_log_to_keep: 500,
         ..Config::default()
     };
     let config = Arc::new(config.validate().map_err(Error::internal)?);
-    Raft::new(disk.node(), config, members.clone(), disk.clone(), machine)
+    Raft::new(members.node, config, members.clone(), machine.log_store(), machine)
         .await
         .map_err(|error| Error::corrupt(format!("cannot recover meta's log: {error}")))
 }

@@ -2,6 +2,7 @@
 
 mod coordination;
 mod copies;
+mod damage;
 mod group;
 pub(crate) mod plans;
 mod worker;
