@@ -9,11 +9,21 @@ mod liveness;
 mod placement;
 mod retry;
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    ops::Range,
+    sync::Arc,
+};
 
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
 pub(crate) use handle::CoordinatorHandle;
 use noetl_core::{Error, Result, now_micros};
+use noetl_net::MAX_MESSAGE_BYTES;
 use parking_lot::{Mutex, RwLockReadGuard};
+use prost::Message;
 use tokio_util::sync::CancellationToken;
 
 use self::{compaction::Leases, coordinator::Coordinator, liveness::Liveness};
@@ -25,6 +35,10 @@ use crate::{
 
 /// Epochs and task leases are reserved this many at a time, so that a barrier needs one entry.
 const NUMBERS_PER_BLOCK: u64 = 4096;
+/// An entry grows by a third in base64, and must then fit one message with those before it.
+const MAX_PROPOSAL_BYTES: usize = MAX_MESSAGE_BYTES / 8 * 5;
+
+type PendingWrite = Shared<BoxFuture<'static, Result<Outcome>>>;
 
 pub(crate) struct Leader {
     pub node: Arc<Node>,
@@ -36,6 +50,8 @@ pub(crate) struct Leader {
     numbers: tokio::sync::Mutex<Range<u64>>,
     coordinators: Mutex<BTreeMap<u64, Arc<CoordinatorHandle>>>,
     leases: Mutex<Leases>,
+    /// Proposals that are not applied yet, by the id of their call.
+    pending_calls: Arc<Mutex<BTreeMap<u64, PendingWrite>>>,
 }
 
 fn deposed() -> Error {
@@ -60,6 +76,7 @@ impl Leader {
             numbers: Default::default(),
             coordinators: Mutex::default(),
             leases: Mutex::default(),
+            pending_calls: Arc::default(),
         });
         leader.propose(Op::Lead(lead)).await?;
         let vnodes = leader.state().vnode_count;
@@ -94,27 +111,56 @@ impl Leader {
         self.propose_for(0, op).await
     }
 
-    /// A transient error leaves the outcome unknown, and ends the tenure.
+    /// Proposes a change for the call with this id, or for none if it is 0. A transient error leaves
+    /// the outcome unknown, and ends the tenure.
     pub(crate) async fn propose_for(&self, request: u64, op: Op) -> Result<Outcome> {
         let proposal =
             Proposal { tenure: self.tenure, request, at_micros: now_micros(), op: Some(op) };
-        let written = self.during(async {
-            self.node.raft.client_write(proposal).await.map_err(|_| deposed())?.data.0
-        });
-        written.await.inspect_err(|error| {
+        let bytes = proposal.encoded_len();
+        if bytes > MAX_PROPOSAL_BYTES && !self.node.members.is_alone() {
+            return Err(Error::exhausted(format!(
+                "a change of {bytes} bytes is more than meta can replicate: {MAX_PROPOSAL_BYTES}"
+            )));
+        }
+        self.during(self.write(proposal)).await.inspect_err(|error| {
             if error.is_transient() {
                 self.ended.cancel();
             }
         })
     }
 
+    /// A caller that tires of waiting sends its call again. That must not append a second entry,
+    /// or a slow link would fill with copies of the one that it is slow to carry.
+    async fn write(&self, proposal: Proposal) -> Result<Outcome> {
+        let (request, raft) = (proposal.request, self.node.raft.clone());
+        let write = async move { raft.client_write(proposal).await.map_err(|_| deposed())?.data.0 };
+        if request == 0 {
+            return write.await;
+        }
+        let pending = match self.pending_calls.lock().entry(request) {
+            Entry::Occupied(pending) => pending.get().clone(),
+            Entry::Vacant(slot) => {
+                if let Some(outcome) = self.state().answers.get(&request) {
+                    return Ok(*outcome);
+                }
+                let pending = slot.insert(write.boxed().shared()).clone();
+                let (calls, written) = (self.pending_calls.clone(), pending.clone());
+                self.spawn(written.map(move |_| drop(calls.lock().remove(&request))));
+                pending
+            }
+        };
+        pending.await
+    }
+
     /// Makes sure that no other leader has committed anything, so the state can be read as current.
     pub(crate) async fn confirm(&self) -> Result<()> {
-        self.during(async {
-            let confirmed = self.node.raft.ensure_linearizable().await;
-            confirmed.map(drop).map_err(|_| Error::unavailable("meta has no quorum"))
-        })
-        .await
+        let checked = self.during(async { Ok(self.node.raft.ensure_linearizable().await) });
+        match checked.await? {
+            Ok(_) => Ok(()),
+            // openraft waits one heartbeat interval for the followers, which is too short on a slow
+            // link. Committing an entry that changes nothing proves the same.
+            Err(_) => self.propose(Op::Allocate(0)).await.map(drop),
+        }
     }
 
     /// A number from the one counter, higher than any that this returned before.

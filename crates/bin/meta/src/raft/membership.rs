@@ -12,7 +12,7 @@ use std::{
 
 use futures::future::join_all;
 use noetl_core::{Error, Result};
-use noetl_net::{Channel, MAX_MESSAGE_BYTES, Security};
+use noetl_net::{Channel, Security};
 use noetl_proto::{GreetRequest, GreetResponse, JoinRequest, raft_client::RaftClient};
 use openraft::{BasicNode, ChangeMembers, ServerState};
 use parking_lot::Mutex;
@@ -41,7 +41,15 @@ pub(crate) struct Members {
     /// With this member's own.
     addresses: Arc<BTreeMap<u16, String>>,
     security: Security,
-    clients: Arc<Mutex<BTreeMap<String, RaftClient<Channel>>>>,
+    clients: Arc<Mutex<BTreeMap<String, PeerClients>>>,
+}
+
+/// Two connections to one peer, so that a heartbeat never waits behind a large entry.
+#[derive(Clone)]
+pub(super) struct PeerClients {
+    pub control: RaftClient<Channel>,
+    /// For log entries and snapshots.
+    pub bulk: RaftClient<Channel>,
 }
 
 impl Members {
@@ -58,11 +66,11 @@ impl Members {
         self.addresses.get(&member_of(node)).unwrap_or(&stored.addr)
     }
 
-    pub(super) fn connect(&self, address: &str) -> Result<RaftClient<Channel>> {
+    pub(super) fn connect(&self, address: &str) -> Result<PeerClients> {
         let mut clients = self.clients.lock();
         if !clients.contains_key(address) {
-            let client = RaftClient::new(self.security.channel(address)?);
-            clients.insert(address.to_owned(), client.max_decoding_message_size(MAX_MESSAGE_BYTES));
+            let client = || self.security.channel(address).map(RaftClient::new);
+            clients.insert(address.to_owned(), PeerClients { control: client()?, bulk: client()? });
         }
         Ok(clients[address].clone())
     }
@@ -107,7 +115,9 @@ impl Members {
             let request = JoinRequest { node: self.node, address: self.addresses[&own].clone() };
             let mut outcome = Ok(());
             for ((_, address), _) in peers.zip(&greetings).filter(|(_, peer)| peer.is_ok()) {
-                match timeout(JOIN_TIMEOUT, self.connect(address)?.join(request.clone())).await {
+                match timeout(JOIN_TIMEOUT, self.connect(address)?.control.join(request.clone()))
+                    .await
+                {
                     Ok(Ok(_)) => return Ok(()),
                     Ok(Err(status)) => outcome = Err(status.into()),
                     Err(_) => outcome = Err(Error::unavailable("the leader does not answer")),
@@ -125,7 +135,8 @@ impl Members {
 
     async fn greet(&self, member: u16, address: &str) -> Result<GreetResponse> {
         let place = || format!("member {member} at {address}");
-        let answer = timeout(GREET_TIMEOUT, self.connect(address)?.greet(GreetRequest {})).await;
+        let answer =
+            timeout(GREET_TIMEOUT, self.connect(address)?.control.greet(GreetRequest {})).await;
         let answer = answer.map_err(|_| Error::unavailable("no answer").context(place()))?;
         let peer = answer.map_err(|status| Error::from(status).context(place()))?.into_inner();
         match member_of(peer.node) {

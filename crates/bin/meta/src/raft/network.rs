@@ -1,4 +1,9 @@
 //! openraft's calls, sent over gRPC.
+//!
+//! openraft gives an append one heartbeat interval, then drops it and sends it again whole, so an
+//! entry that takes longer would never arrive. Here an append runs in a task that outlives that
+//! wait, and openraft's next attempt picks it up. Heartbeats meanwhile keep the follower from
+//! calling an election, and the leader from thinking that it has lost its quorum.
 
 use std::{iter, mem, time::Duration};
 
@@ -6,7 +11,7 @@ use noetl_core::{Error, Result};
 use noetl_net::Channel;
 use noetl_proto::{RaftMessage, raft_client::RaftClient};
 use openraft::{
-    BasicNode, RaftNetwork, RaftNetworkFactory,
+    BasicNode, LogId, RaftNetwork, RaftNetworkFactory, Vote,
     error::{InstallSnapshotError, RPCError, RaftError, RemoteError, Unreachable},
     network::{Backoff, RPCOption},
     raft::{
@@ -15,9 +20,11 @@ use openraft::{
     },
 };
 use serde::{Serialize, de::DeserializeOwned};
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::{Response, Status};
 
-use super::{Members, Types};
+use super::{Members, Types, membership::PeerClients};
 
 /// Well under the election timeout, so that a member that has just started hears from the leader.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -32,50 +39,121 @@ pub(crate) fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
 
 pub(crate) struct Link {
     node: u64,
-    client: Result<RaftClient<Channel>>,
+    clients: Result<PeerClients>,
+    entries: PendingAppend,
+    heartbeat: PendingAppend,
 }
 
 type Sent<T, E = RaftError<u64>> = std::result::Result<T, RPCError<u64, BasicNode, E>>;
+type Appended = Sent<AppendEntriesResponse<u64>>;
+
+/// The append that has been sent and whose answer has not been taken, if there is one.
+#[derive(Default)]
+struct PendingAppend(Option<(AppendRange, AbortOnDropHandle<Appended>)>);
+
+/// The entries after `previous` and up to `last`, as the leader with this vote has them.
+#[derive(Clone, Copy)]
+struct AppendRange {
+    vote: Vote<u64>,
+    previous: Option<LogId<u64>>,
+    last: Option<LogId<u64>>,
+}
+
+impl PendingAppend {
+    /// Sends the request, unless it or a first part of it is on its way, and waits for the answer.
+    /// Dropping the future leaves the append running.
+    async fn send(
+        &mut self,
+        node: u64,
+        mut client: RaftClient<Channel>,
+        request: AppendEntriesRequest<Types>,
+    ) -> Appended {
+        let (vote, previous) = (request.vote, request.prev_log_id);
+        let last = request.entries.last().map(|entry| entry.log_id).or(previous);
+        self.0.take_if(|(sent, _)| {
+            sent.vote != vote || sent.previous != previous || sent.last > last
+        });
+        let (sent, task) = self.0.get_or_insert_with(|| {
+            let call = async move {
+                reply(node, client.append(message(node, &request, Vec::new())).await)
+            };
+            (AppendRange { vote, previous, last }, AbortOnDropHandle::new(tokio::spawn(call)))
+        });
+        let (sent, answer) = (*sent, task.await);
+        self.0 = None;
+        Ok(match answer.map_err(|error| Unreachable::new(&error))?? {
+            AppendEntriesResponse::Success if sent.last < last => {
+                AppendEntriesResponse::PartialSuccess(sent.last)
+            }
+            answer => answer,
+        })
+    }
+}
 
 impl RaftNetworkFactory<Types> for Members {
     type Network = Link;
 
     async fn new_client(&mut self, node: u64, stored: &BasicNode) -> Link {
-        Link { node, client: self.connect(self.address(node, stored)) }
+        let (entries, heartbeat) = Default::default();
+        Link { node, clients: self.connect(self.address(node, stored)), entries, heartbeat }
     }
 }
 
 impl Link {
-    fn message(&self, request: &impl Serialize, data: Vec<u8>) -> RaftMessage {
-        RaftMessage { node: self.node, json: encode(request).into(), data: data.into() }
+    fn clients(&self) -> std::result::Result<PeerClients, Unreachable> {
+        self.clients.clone().map_err(|error| Unreachable::new(&error))
     }
+}
 
-    fn client(&self) -> std::result::Result<RaftClient<Channel>, Unreachable> {
-        self.client.clone().map_err(|error| Unreachable::new(&error))
-    }
+fn message(node: u64, request: &impl Serialize, data: Vec<u8>) -> RaftMessage {
+    RaftMessage { node, json: encode(request).into(), data: data.into() }
+}
 
-    #[allow(clippy::result_large_err)]
-    fn reply<T: DeserializeOwned, E: DeserializeOwned + std::error::Error>(
-        &self,
-        response: std::result::Result<Response<RaftMessage>, Status>,
-    ) -> Sent<T, E> {
-        let reply = response.map_err(Error::from).and_then(|reply| decode(&reply.get_ref().json));
-        let result: std::result::Result<T, E> = reply.map_err(|error| Unreachable::new(&error))?;
-        result.map_err(|error| RPCError::RemoteError(RemoteError::new(self.node, error)))
-    }
+#[allow(clippy::result_large_err)]
+fn reply<T: DeserializeOwned, E: DeserializeOwned + std::error::Error>(
+    node: u64,
+    response: std::result::Result<Response<RaftMessage>, Status>,
+) -> Sent<T, E> {
+    let reply = response.map_err(Error::from).and_then(|reply| decode(&reply.get_ref().json));
+    let result: std::result::Result<T, E> = reply.map_err(|error| Unreachable::new(&error))?;
+    result.map_err(|error| RPCError::RemoteError(RemoteError::new(node, error)))
 }
 
 impl RaftNetwork<Types> for Link {
     async fn append_entries(
         &mut self,
         request: AppendEntriesRequest<Types>,
-        _: RPCOption,
-    ) -> Sent<AppendEntriesResponse<u64>> {
-        self.reply(self.client()?.append(self.message(&request, Vec::new())).await)
+        option: RPCOption,
+    ) -> Appended {
+        let (node, PeerClients { control, bulk }) = (self.node, self.clients()?);
+        if request.entries.is_empty() {
+            return self.heartbeat.send(node, control, request).await;
+        }
+        let AppendEntriesRequest { vote, prev_log_id, leader_commit, .. } = request;
+        let heartbeat = async {
+            sleep(option.hard_ttl() / 2).await;
+            let empty =
+                AppendEntriesRequest { vote, prev_log_id, leader_commit, entries: Vec::new() };
+            self.heartbeat.send(node, control, empty).await
+        };
+        let answer = tokio::select! {
+            biased;
+            answer = self.entries.send(node, bulk, request) => answer,
+            // openraft takes no partial success that matches nothing.
+            answer = heartbeat, if prev_log_id.is_some() => match answer? {
+                AppendEntriesResponse::Success => {
+                    return Ok(AppendEntriesResponse::PartialSuccess(prev_log_id));
+                }
+                refusal => Ok(refusal),
+            },
+        };
+        (self.entries, self.heartbeat) = Default::default();
+        answer
     }
 
     async fn vote(&mut self, request: VoteRequest<u64>, _: RPCOption) -> Sent<VoteResponse<u64>> {
-        self.reply(self.client()?.vote(self.message(&request, Vec::new())).await)
+        let request = message(self.node, &request, Vec::new());
+        reply(self.node, self.clients()?.control.vote(request).await)
     }
 
     async fn install_snapshot(
@@ -84,7 +162,8 @@ impl RaftNetwork<Types> for Link {
         _: RPCOption,
     ) -> Sent<InstallSnapshotResponse<u64>, RaftError<u64, InstallSnapshotError>> {
         let data = mem::take(&mut request.data);
-        self.reply(self.client()?.install_snapshot(self.message(&request, data)).await)
+        let request = message(self.node, &request, data);
+        reply(self.node, self.clients()?.bulk.install_snapshot(request).await)
     }
 
     fn backoff(&self) -> Backoff {

@@ -4,11 +4,14 @@ use std::{collections::BTreeMap, fs};
 
 use futures::{StreamExt, stream};
 use noetl_state::run_path;
+use noetl_testkit::{Network, Trouble};
 use object_store::ObjectStoreExt;
 use openraft::{
-    StorageError,
+    EntryPayload, LogId, RaftLogReader, StorageError,
+    storage::RaftLogStorage,
     testing::{StoreBuilder, Suite},
 };
+use prost::Message;
 
 use super::{
     plans::run,
@@ -17,13 +20,15 @@ use super::{
 };
 use crate::{
     backup,
-    raft::{Disk, Machine, Types},
+    raft::{Disk, LogStore, Machine, Types},
 };
 
 struct Group {
     dir: TempDir,
     security: Security,
     peers: BTreeMap<u16, String>,
+    /// Where each member listens, which is its address in `peers` unless that is a proxy's.
+    listeners: BTreeMap<u16, String>,
     members: BTreeMap<u16, Meta>,
 }
 
@@ -31,7 +36,19 @@ impl Group {
     fn new() -> Self {
         let peers = (1..=3).map(|id| (id, format!("localhost:{}", noetl_testkit::free_port())));
         let (dir, security) = (TempDir::new().unwrap(), Security::private());
-        Self { dir, security, peers: peers.collect(), members: BTreeMap::new() }
+        let peers: BTreeMap<_, _> = peers.collect();
+        Self { dir, security, listeners: peers.clone(), peers, members: BTreeMap::new() }
+    }
+
+    /// Members reach each other through the network's proxies.
+    fn behind(network: &Network) -> Self {
+        let mut group = Self::new();
+        for id in 1..=3 {
+            let port = noetl_testkit::free_port();
+            group.listeners.insert(id, format!("127.0.0.1:{port}"));
+            group.peers.insert(id, format!("127.0.0.1:{}", network.proxy(id.into(), port)));
+        }
+        group
     }
 
     fn settings(&self, id: u16) -> Settings {
@@ -43,7 +60,7 @@ impl Group {
         for id in ids {
             let options = MetaOptions {
                 id: *id,
-                listen: self.peers[id].clone(),
+                listen: self.listeners[id].clone(),
                 peers: self.peers.clone(),
                 ..MetaOptions::local(self.settings(*id), self.security.clone())
             };
@@ -76,11 +93,13 @@ impl Group {
 #[test]
 fn the_store_passes_openrafts_suite() {
     struct Builder;
-    impl StoreBuilder<Types, Disk, Machine, TempDir> for Builder {
-        async fn build(&self) -> Result<(TempDir, Disk, Machine), StorageError<u64>> {
+    impl StoreBuilder<Types, LogStore, Machine, TempDir> for Builder {
+        async fn build(&self) -> Result<(TempDir, LogStore, Machine), StorageError<u64>> {
             let dir = TempDir::new().unwrap();
             let disk = Disk::open(dir.path(), 1).unwrap();
-            Ok((dir, disk.clone(), Machine::open(disk).unwrap()))
+            // The suite purges entries that no snapshot covers.
+            let log = LogStore::new(disk.clone(), tokio::sync::watch::channel(u64::MAX).1);
+            Ok((dir, log, Machine::open(disk).unwrap()))
         }
     }
     Suite::test_all(Builder).unwrap();
@@ -184,7 +203,71 @@ async fn a_backup_brings_back_the_catalog_and_the_runs_that_were_collected_since
     };
     eventually("all three vote", async || group.members.values().all(agreed)).await;
     group.stop(2).await;
-    assert_eq!(keys(&client, "").await, ["before"]);
+    assert_eq!(keys(&client, "").await, ["before", noetl_objects::CLAIM_KEY]);
     assert_eq!(objects.get(&path).await.unwrap().bytes().await.unwrap(), "rows");
     assert!(client.allocate_ids(AllocateIdsRequest { count: 1 }).await.unwrap().first > used);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn entries_that_take_longer_than_a_heartbeat_to_send_commit_once() {
+    let network = Network::default();
+    let mut group = Group::behind(&network);
+    group.start(&[1, 2, 3]).await;
+    let (client, leader) = (group.client(), group.leader().await);
+    let slow_down = |millis| {
+        for follower in (1..=3).filter(|id| *id != usize::from(leader)) {
+            network.trouble(follower, Trouble::Slow(Duration::from_millis(millis)));
+        }
+    };
+
+    // A proxy waits once for each 256 KB, so this takes longer than an election's timeout, and than
+    // the client waits before it sends a call again.
+    slow_down(60);
+    let values = (0..20).map(|n| (format!("large{n}"), vec![b'x'; 250_000].into()));
+    let large = TransactRequest { put: values.collect(), ..Default::default() };
+    assert!(client.transact(large).await.unwrap().applied);
+    let mut log = Machine::open(group.members[&leader].disk.clone()).unwrap().log_store();
+    let entries = log.try_get_log_entries(..).await.unwrap();
+    let tenures_of_copies: Vec<_> = entries
+        .iter()
+        .filter_map(|entry| match &entry.payload {
+            EntryPayload::Normal(proposal) if proposal.encoded_len() > 1 << 20 => {
+                Some(proposal.tenure)
+            }
+            _ => None,
+        })
+        .collect();
+    assert!(!tenures_of_copies.is_empty());
+    assert!(tenures_of_copies.windows(2).all(|pair| pair[0] != pair[1]), "it was appended again");
+
+    // Now even an empty append takes longer than a heartbeat.
+    slow_down(100);
+    put(&client, "small", "").await.unwrap();
+    assert_eq!(keys(&client, "").await.len(), 21);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_member_whose_log_was_purged_before_its_snapshot_was_saved_joins_again() {
+    let mut group = Group::new();
+    group.start(&[1, 2, 3]).await;
+    let client = group.client();
+    put(&client, "kept", "").await.unwrap();
+    let old_node = group.members[&3].disk.node();
+    group.stop(3).await;
+
+    // What release 0.1.0 left: no count of writes, and a purge that no snapshot covers.
+    let data_dir = group.settings(3).data_dir;
+    let disk = Disk::open(&data_dir, 3).unwrap();
+    let mut log = LogStore::new(disk, tokio::sync::watch::channel(u64::MAX).1);
+    let last = log.get_log_state().await.unwrap().last_log_id.unwrap();
+    log.purge(LogId { index: 2000, ..last }).await.unwrap();
+    drop(log);
+    fs::remove_file(data_dir.join("meta/write-count")).unwrap();
+    let refusal = Disk::open(&data_dir, 3).err().unwrap();
+    assert!(refusal.message().contains("lacks the snapshot"), "{refusal}");
+
+    group.start(&[3]).await;
+    assert_ne!(group.members[&3].disk.node(), old_node);
+    let has_record = || group.members[&3].node.replica.read().registry.contains_key("kept");
+    eventually("it has caught up", async || has_record()).await;
 }
