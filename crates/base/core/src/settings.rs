@@ -55,6 +55,14 @@ pub struct Settings {
     #[arg(long, env = "NATS_PASSWORD", hide_env_values = true)]
     #[arg(global = true, help_heading = STORAGE)]
     pub nats_password: Option<Secret>,
+    /// Copies of the KV bucket and the event stream in a NATS cluster [default: 1 for new ones]
+    #[arg(long, env = "NOETL_NATS_REPLICAS", value_parser = value_parser!(u8).range(1..=5))]
+    #[arg(global = true, help_heading = STORAGE)]
+    pub nats_replicas: Option<u8>,
+    /// The size limit of the KV bucket, and of the event stream [default: none for new ones]
+    #[arg(long, env = "NOETL_NATS_MAX_BYTES", value_parser = value_parser!(i64).range(1..))]
+    #[arg(global = true, help_heading = STORAGE)]
+    pub nats_max_bytes: Option<i64>,
     /// PostgreSQL, for the DB tier, `storage: db` and the copy of the control tables
     #[arg(long, env = "NOETL_POSTGRES_URL", hide_env_values = true)]
     #[arg(global = true, help_heading = STORAGE)]

@@ -12,13 +12,17 @@ mod tls;
 pub use channel::{Channel, Stamp};
 pub use grpc::serve_grpc;
 pub use http_server::{Ready, serve_http};
-pub use nats::connect_nats;
+pub use nats::{connect_nats, ensure_stream};
 pub use security::Security;
 pub use telemetry::{Guard, init_telemetry, set_parent, traceparent};
 use tokio::signal::unix::{SignalKind, signal};
 
-/// The largest gRPC message or buffered HTTP body.
+/// The largest request from a client, or buffered HTTP body.
 pub const MAX_MESSAGE_BYTES: usize = 64 * 1024 * 1024;
+
+/// The largest message of rows that a worker sends. Batches are split to far less, but a single row
+/// cannot be, and Arrow holds values of up to this size.
+pub const MAX_BATCH_BYTES: usize = i32::MAX as usize;
 
 /// Metadata on the refusal of a meta member that does not lead: the leader's address, or nothing.
 pub const LEADER_METADATA: &str = "noetl-leader";

@@ -1,6 +1,9 @@
-//! The connection to the NATS server that the settings name.
+//! The connection to the NATS server that the settings name, and the streams that NoETL keeps there.
 
-use async_nats::{Client, ConnectOptions, ServerAddr};
+use async_nats::{
+    Client, ConnectOptions, ServerAddr,
+    jetstream::{self, stream},
+};
 use noetl_core::{Error, ErrorKind, Result, Settings};
 use percent_encoding::percent_decode_str;
 
@@ -22,4 +25,35 @@ pub async fn connect_nats(settings: &Settings) -> Result<Client> {
     };
     let connected = options.name("noetl").connect(servers.as_slice()).await;
     connected.map_err(|error| Error::with_causes(ErrorKind::Unavailable, &error).context("NATS"))
+}
+
+/// Opens a JetStream stream, and creates it if it is missing. The settings for replicas and size
+/// apply to an existing stream too; where they are not set, it keeps its own.
+pub async fn ensure_stream(
+    jetstream: &jetstream::Context,
+    settings: &Settings,
+    config: stream::Config,
+) -> Result<()> {
+    let with_settings = |config: stream::Config| stream::Config {
+        num_replicas: settings.nats_replicas.map_or(config.num_replicas, usize::from),
+        max_bytes: settings.nats_max_bytes.unwrap_or(config.max_bytes),
+        ..config
+    };
+    let place = format!("NATS stream {}", config.name);
+    let failure = |error: &dyn std::error::Error| {
+        let error = Error::with_causes(ErrorKind::Unavailable, error).context(&place);
+        if error.message().contains("max bytes") {
+            Error::failed(format!("{error}: set NOETL_NATS_MAX_BYTES"))
+        } else {
+            error
+        }
+    };
+    let opened = jetstream.get_or_create_stream(with_settings(config)).await;
+    let current = opened.map_err(|error| failure(&error))?.cached_info().config.clone();
+    let wanted = with_settings(current.clone());
+    if wanted != current {
+        jetstream.update_stream(wanted).await.map_err(|error| failure(&error))?;
+        tracing::info!("changed the replicas or the size limit of {place}");
+    }
+    Ok(())
 }

@@ -34,7 +34,7 @@ impl Target for Events {
             max_age: KEPT_FOR,
             ..Default::default()
         };
-        context.get_or_create_stream(stream).await.map_err(Error::unavailable)?;
+        noetl_net::ensure_stream(&context, &leader.node.settings, stream).await?;
         Ok(Self(context))
     }
 

@@ -4,10 +4,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use async_nats::jetstream::{self, kv, stream};
+use async_nats::{
+    connection::State,
+    jetstream::{self, kv, stream},
+};
 use bytes::Bytes;
 use noetl_core::{Error, ErrorKind, Result, Settings};
-use noetl_net::connect_nats;
+use noetl_net::{connect_nats, ensure_stream};
 use tokio::sync::OnceCell;
 
 const BUCKET: &str = "noetl_result_store";
@@ -45,25 +48,45 @@ impl Kv {
         let connect = || async {
             let client = connect_nats(&self.settings).await?;
             let jetstream = jetstream::new(client.clone());
-            jetstream.get_or_create_stream(bucket_stream()).await.map_err(|e| failure(&e))?;
+            ensure_stream(&jetstream, &self.settings, bucket_stream()).await?;
             Ok((client, jetstream.get_key_value(BUCKET).await.map_err(|e| failure(&e))?))
         };
         self.connected.get_or_try_init(connect).await
     }
 
-    pub(crate) async fn put(&self, key: &str, bytes: Bytes) -> Result<()> {
+    /// Makes a request. If it fails because the server has lost the bucket, as one that restarts
+    /// with an empty store does, this creates the bucket and makes the request again.
+    async fn request<'a, T, E: std::error::Error, F: Future<Output = Result<T, E>>>(
+        &'a self,
+        request: impl Fn(&'a kv::Store) -> F,
+    ) -> Result<T> {
         let (client, bucket) = self.connect().await?;
+        let error = match request(bucket).await {
+            Ok(answer) => return Ok(answer),
+            Err(error) => failure(&error),
+        };
+        // A server that is down has lost nothing, and asking it again would only double the wait.
+        if client.connection_state() != State::Connected {
+            return Err(error);
+        }
+        tracing::warn!(%error, "trying again, with the bucket {BUCKET} created if it is gone");
+        ensure_stream(&jetstream::new(client.clone()), &self.settings, bucket_stream()).await?;
+        request(bucket).await.map_err(|error| failure(&error))
+    }
+
+    pub(crate) async fn put(&self, key: &str, bytes: Bytes) -> Result<()> {
+        let (client, _) = self.connect().await?;
         if bytes.len() > client.max_payload() {
             return Err(Error::exhausted(format!(
                 "the NATS server's max_payload is {} bytes: raise it to 1 MB, or use `disk`",
                 client.max_payload()
             )));
         }
-        bucket.put(key, bytes).await.map(drop).map_err(|error| failure(&error))
+        self.request(|bucket| bucket.put(key, bytes.clone())).await.map(drop)
     }
 
     pub(crate) async fn get(&self, key: &str) -> Result<Option<Bytes>> {
-        self.connect().await?.1.get(key).await.map_err(|error| failure(&error))
+        self.request(|bucket| bucket.get(key)).await
     }
 
     /// For a key that is known to have been put: the replica that answers may lag.
@@ -79,8 +102,9 @@ impl Kv {
 
     /// Purges the key's subject, which unlike a KV delete leaves no marker behind.
     pub(crate) async fn delete(&self, key: &str) -> Result<()> {
-        let (_, bucket) = self.connect().await?;
-        let purged = bucket.stream.purge().filter(format!("{}{key}", bucket.prefix)).await;
-        purged.map(drop).map_err(|error| failure(&error))
+        let purged = self.request(|bucket| {
+            bucket.stream.purge().filter(format!("{}{key}", bucket.prefix)).into_future()
+        });
+        purged.await.map(drop)
     }
 }

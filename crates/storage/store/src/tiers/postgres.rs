@@ -14,6 +14,7 @@ use tokio::sync::OnceCell;
 use crate::{PutOptions, records::Entry};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+const UNDEFINED_TABLE: &str = "42P01";
 const CREATE: &str = "
     CREATE SCHEMA IF NOT EXISTS noetl;
     CREATE TABLE IF NOT EXISTS noetl.result_data (
@@ -61,18 +62,39 @@ impl Postgres {
 
     async fn pool(&self) -> Result<&PgPool> {
         let open = || async {
-            let mut connection = self.connect().await?;
-            let exists = sqlx::query_scalar("SELECT to_regclass('noetl.result_data') IS NOT NULL");
-            let exists: bool = exists.fetch_one(&mut connection).await.map_err(failure)?;
-            // Of two processes that create it at once, one fails, and finds it there next time.
-            if !exists && sqlx::raw_sql(CREATE).execute(&mut connection).await.is_err() {
-                sqlx::raw_sql(CREATE).execute(&mut connection).await.map_err(failure)?;
-            }
-            let _ = connection.close().await;
+            self.ensure_table().await?;
             let pool = PgPoolOptions::new().max_connections(4).acquire_timeout(CONNECT_LIMIT);
             Ok(pool.connect_lazy_with(self.required_options()?))
         };
         self.pool.get_or_try_init(open).await
+    }
+
+    async fn ensure_table(&self) -> Result<()> {
+        let mut connection = self.connect().await?;
+        let exists = sqlx::query_scalar("SELECT to_regclass('noetl.result_data') IS NOT NULL");
+        let exists: bool = exists.fetch_one(&mut connection).await.map_err(failure)?;
+        // Of two processes that create it at once, one fails, and finds it there next time.
+        if !exists && sqlx::raw_sql(CREATE).execute(&mut connection).await.is_err() {
+            sqlx::raw_sql(CREATE).execute(&mut connection).await.map_err(failure)?;
+        }
+        let _ = connection.close().await;
+        Ok(())
+    }
+
+    /// Runs a query. If the table has been dropped, this creates it and runs the query again.
+    async fn query<'a, T, F: Future<Output = sqlx::Result<T>>>(
+        &'a self,
+        query: impl Fn(&'a PgPool) -> F,
+    ) -> Result<T> {
+        let pool = self.pool().await?;
+        match query(pool).await {
+            Err(error) if has_class(&error, &[UNDEFINED_TABLE]) => {
+                tracing::warn!("the table noetl.result_data is gone, so it is created again");
+            }
+            outcome => return outcome.map_err(failure),
+        }
+        self.ensure_table().await?;
+        query(pool).await.map_err(failure)
     }
 
     pub(crate) async fn put(
@@ -81,32 +103,34 @@ impl Postgres {
         options: &PutOptions,
         bytes: &[u8],
     ) -> Result<()> {
-        let (pool, envelope) = (self.pool().await?, &entry.envelope);
-        let insert = |as_json: bool| {
-            let names =
-                [&envelope.uri, &options.execution, &options.name, &envelope.meta.content_type];
-            let query = names.into_iter().fold(sqlx::query(INSERT), |query, name| query.bind(name));
-            query.bind(bytes).bind(as_json).execute(pool)
-        };
-        match insert(envelope.meta.content_type.contains("json")).await {
-            // Classes 22 and 54: not JSON after all, or JSON that `jsonb` cannot hold.
-            Err(error) if has_class(&error, &["22", "54"]) => insert(false).await,
-            inserted => inserted,
-        }
-        .map(drop)
-        .map_err(failure)
+        let envelope = &entry.envelope;
+        let inserted = self.query(|pool| async move {
+            let insert = |as_json: bool| {
+                let names =
+                    [&envelope.uri, &options.execution, &options.name, &envelope.meta.content_type];
+                let query =
+                    names.into_iter().fold(sqlx::query(INSERT), |query, name| query.bind(name));
+                query.bind(bytes).bind(as_json).execute(pool)
+            };
+            match insert(envelope.meta.content_type.contains("json")).await {
+                // Classes 22 and 54: not JSON after all, or JSON that `jsonb` cannot hold.
+                Err(error) if has_class(&error, &["22", "54"]) => insert(false).await,
+                inserted => inserted,
+            }
+        });
+        inserted.await.map(drop)
     }
 
     pub(crate) async fn get(&self, uri: &str) -> Result<Option<Bytes>> {
-        let query = sqlx::query_scalar("SELECT payload FROM noetl.result_data WHERE ref = $1");
+        let select = "SELECT payload FROM noetl.result_data WHERE ref = $1";
         let found: Option<Vec<u8>> =
-            query.bind(uri).fetch_optional(self.pool().await?).await.map_err(failure)?;
+            self.query(|pool| sqlx::query_scalar(select).bind(uri).fetch_optional(pool)).await?;
         Ok(found.map(Bytes::from))
     }
 
     pub(crate) async fn delete(&self, uri: &str) -> Result<()> {
-        let query = sqlx::query("DELETE FROM noetl.result_data WHERE ref = $1");
-        query.bind(uri).execute(self.pool().await?).await.map(drop).map_err(failure)
+        let delete = "DELETE FROM noetl.result_data WHERE ref = $1";
+        self.query(|pool| sqlx::query(delete).bind(uri).execute(pool)).await.map(drop)
     }
 }
 
