@@ -3,7 +3,7 @@
 use clap::Args;
 use datafusion::sql::sqlparser::ast::{SetExpr, Statement};
 use noetl_core::{Context, Error, Result};
-use noetl_net::MAX_MESSAGE_BYTES;
+use noetl_net::MAX_BATCH_BYTES;
 use noetl_proto::{
     ExecuteRequest, ListPipelinesRequest, execute_response::Part, sql_client::SqlClient,
 };
@@ -67,7 +67,7 @@ fn only_reads(sql: &str) -> bool {
 /// Prints each statement's rows, or else its tag. Returns how many rows there were.
 pub(crate) async fn execute(engine: &Engine, sql: String, format: Format) -> Result<usize> {
     let mut client =
-        SqlClient::new(engine.worker().await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        SqlClient::new(engine.worker().await?).max_decoding_message_size(MAX_BATCH_BYTES);
     let request = ExecuteRequest { sql: sql.clone(), arrow: true, ..ExecuteRequest::default() };
     let mut parts = client.execute(request).await?.into_inner();
     let (mut result, mut rows) = (None, 0);

@@ -13,7 +13,7 @@ use arrow::array::ArrayRef;
 use clap::Args;
 use noetl_core::{Error, Result, Settings};
 use noetl_format::{DecodeOptions, json::Document};
-use noetl_net::MAX_MESSAGE_BYTES;
+use noetl_net::MAX_BATCH_BYTES;
 use noetl_playbook::{ColumnSpec, Playbook, Row, Step, StepKind, Test, Watermark};
 use noetl_proto::{
     Column, ExecuteRequest, SubmitRequest, execute_response::Part, sql_client::SqlClient,
@@ -228,7 +228,7 @@ async fn compare(
 
 async fn select(engine: &Engine, sql: String) -> Result<(Vec<Column>, Vec<String>)> {
     let mut client =
-        SqlClient::new(engine.worker().await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        SqlClient::new(engine.worker().await?).max_decoding_message_size(MAX_BATCH_BYTES);
     let request = ExecuteRequest { sql, arrow: true, ..ExecuteRequest::default() };
     let mut parts = client.execute(request).await?.into_inner();
     let (mut columns, mut rows) = (Vec::new(), Vec::new());

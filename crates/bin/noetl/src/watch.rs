@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::Args;
 use noetl_core::{Error, Result};
-use noetl_net::{MAX_MESSAGE_BYTES, shutdown_signal};
+use noetl_net::{MAX_BATCH_BYTES, shutdown_signal};
 use noetl_proto::{ChangeBatch, Column, SubscribeRequest, changes_client::ChangesClient};
 use noetl_types::ColumnBuilder;
 
@@ -87,7 +87,7 @@ impl Subscriber {
 
     async fn receive(&mut self, engine: &Engine) -> Result<()> {
         let client = ChangesClient::new(engine.worker().await?);
-        let mut client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let mut client = client.max_decoding_message_size(MAX_BATCH_BYTES);
         let mut batches = client.subscribe(self.request.clone()).await?.into_inner();
         self.failures = 0;
         while let Some(batch) = batches.message().await? {

@@ -3,8 +3,8 @@
 
 use async_stream::try_stream;
 use futures::stream::BoxStream;
-use noetl_core::{Error, MB, Result};
-use noetl_net::Channel;
+use noetl_core::{Error, ErrorKind, MB, Result};
+use noetl_net::{Channel, MAX_BATCH_BYTES};
 use noetl_proto::{
     Edge, ExchangeCredit, ExchangeMessage, exchange_message, worker_client::WorkerClient,
 };
@@ -16,7 +16,7 @@ use tonic::{Status, Streaming};
 use crate::state::WorkerState;
 
 const FIRST_CREDITS: u32 = 4;
-/// Well under gRPC's limit, since rows differ in size.
+/// Larger changes are split, unless they are a single row.
 const MESSAGE_BYTES: usize = 8 * MB as usize;
 
 pub(super) async fn send_edge(
@@ -26,27 +26,56 @@ pub(super) async fn send_edge(
     alarm: Alarm,
 ) {
     let send = async {
-        let closed = || Error::unavailable("the other worker closed it");
         let (wire, outgoing) = mpsc::channel(FIRST_CREDITS as usize);
         let open = ExchangeMessage { message: Some(exchange_message::Message::Open(edge)) };
-        wire.send(open).await.map_err(|_| closed())?;
+        wire.send(open).await.map_err(|_| closed_by_peer())?;
         let mut grants =
             WorkerClient::new(channel).exchange(ReceiverStream::new(outgoing)).await?.into_inner();
         let mut credits = 0;
         while let Some(message) = messages.recv().await {
             for part in within_limit(message) {
                 while credits == 0 {
-                    credits += grants.message().await?.ok_or_else(closed)?.messages;
+                    credits += grants.message().await?.ok_or_else(closed_by_peer)?.messages;
                 }
                 credits -= 1;
-                wire.send(part.to_wire()?).await.map_err(|_| closed())?;
+                if wire.send(encode(&part)?).await.is_err() {
+                    // The receiver's status, which follows its last grants, says why.
+                    while grants.message().await?.is_some() {}
+                    return Err(closed_by_peer());
+                }
             }
         }
         Ok::<(), Error>(())
     };
     if let Err(error) = send.await {
-        alarm.raise(Error::unavailable(error).context("an exchange between workers broke"));
+        alarm.raise(exchange_failure(error));
     }
+}
+
+fn encode(message: &Message) -> Result<ExchangeMessage> {
+    let encoded = message.to_wire()?;
+    match &encoded.message {
+        Some(exchange_message::Message::Change(row)) if row.len() > MAX_BATCH_BYTES => {
+            let bytes = row.len();
+            Err(Error::exhausted(format!(
+                "a row has {bytes} bytes, and the limit is {MAX_BATCH_BYTES}"
+            )))
+        }
+        _ => Ok(encoded),
+    }
+}
+
+fn closed_by_peer() -> Error {
+    Error::unavailable("the other worker closed it")
+}
+
+/// A message that is too large would be so again. Anything else may pass with a new deployment.
+fn exchange_failure(error: Error) -> Error {
+    let kind = match error.kind() {
+        ErrorKind::Exhausted => ErrorKind::Exhausted,
+        _ => ErrorKind::Unavailable,
+    };
+    error.with_kind(kind).context("an exchange between workers broke")
 }
 
 fn within_limit(message: Message) -> Vec<Message> {
@@ -73,19 +102,30 @@ pub(crate) async fn receive_edge(
     let actor = deployment.incoming.lock().remove(&edge);
     let actor =
         actor.ok_or_else(|| Error::unavailable("that edge is open already, or ends elsewhere"))?;
-    // If the stream breaks, dropping `actor` closes its channel, and that fails the deployment.
+    let alarm = deployment.alarm().clone();
     Ok(Box::pin(try_stream! {
         yield ExchangeCredit { messages: FIRST_CREDITS };
+        let mut is_finished = false;
         loop {
-            let next = tokio::select! {
-                next = wire.message() => next,
+            let received = tokio::select! {
+                received = receive(&mut wire) => received,
                 () = actor.closed() => break,
             };
-            let Some(message) = next? else { break };
-            if actor.send(Message::from_wire(message)?).await.is_err() {
+            // Raised while `actor` is still open, or the actor would report only that it closed.
+            let message = received.inspect_err(|error| {
+                if !is_finished {
+                    alarm.raise(exchange_failure(error.clone()));
+                }
+            })?;
+            is_finished = matches!(&message, Message::Barrier(barrier, _) if barrier.last);
+            if actor.send(message).await.is_err() {
                 break;
             }
             yield ExchangeCredit { messages: 1 };
         }
     }))
+}
+
+async fn receive(wire: &mut Streaming<ExchangeMessage>) -> Result<Message> {
+    Message::from_wire(wire.message().await?.ok_or_else(closed_by_peer)?)
 }

@@ -4,7 +4,7 @@ use std::{collections::HashMap, time::Duration};
 
 use futures::{StreamExt, stream};
 use noetl_core::{Error, Result};
-use noetl_net::{Channel, MAX_MESSAGE_BYTES, Security};
+use noetl_net::{Channel, MAX_BATCH_BYTES, MAX_MESSAGE_BYTES, Security};
 use noetl_proto::{
     ExecuteRequest, ForwardRequest, execute_response::Part, forwarding_client::ForwardingClient,
 };
@@ -36,7 +36,7 @@ impl Peers {
             channels.insert(address.to_owned(), security.channel(address)?);
         }
         Ok(ForwardingClient::new(channels[address].clone())
-            .max_decoding_message_size(MAX_MESSAGE_BYTES))
+            .max_decoding_message_size(MAX_BATCH_BYTES))
     }
 }
 
