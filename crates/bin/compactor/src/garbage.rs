@@ -67,6 +67,11 @@ async fn pass(role: &CompactorState) -> Result<()> {
 }
 
 async fn delete(role: &CompactorState, garbage: Vec<RunId>) -> Result<()> {
+    if garbage.is_empty() {
+        return Ok(());
+    }
+    // An older copy of the catalog may still name these runs, and a newer one may have written them.
+    role.fence.renew().await?;
     let paths = stream::iter(garbage).map(|id| Ok(run_path(id.lease, id.sequence)));
     let mut deletes = role.objects.delete_stream(paths.boxed());
     while let Some(deleted) = deletes.next().await {

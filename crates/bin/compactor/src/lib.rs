@@ -15,8 +15,9 @@ use std::{
 
 use axum::Router;
 use noetl_client::Client;
-use noetl_core::{MB, Result, Settings};
+use noetl_core::{Error, MB, Result, Settings};
 use noetl_net::{Security, serve_http};
+use noetl_objects::Fence;
 use noetl_state::StateStore;
 use object_store::ObjectStore;
 use parking_lot::Mutex;
@@ -36,7 +37,7 @@ pub struct CompactorOptions {
 }
 
 pub struct Compactor {
-    stop: CancellationToken,
+    role: Arc<CompactorState>,
     loops: JoinSet<()>,
 }
 
@@ -44,6 +45,7 @@ struct CompactorState {
     name: String,
     client: Client,
     objects: Arc<dyn ObjectStore>,
+    fence: Fence,
     state: StateStore,
     stop: CancellationToken,
     /// The cluster that the object store is known to belong to.
@@ -59,9 +61,11 @@ impl Compactor {
         let objects = noetl_objects::cloud(&settings)?;
         let limit_bytes = settings.memory_limit_bytes();
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "compactor".to_owned());
+        let client = Client::new(&meta, security.clone());
         let role = Arc::new(CompactorState {
             name: format!("{host}-{:04x}", rand::random::<u16>()),
-            client: Client::new(&meta, security.clone()),
+            fence: Fence::new(objects.clone(), &client),
+            client,
             state: StateStore::within(
                 objects.clone(),
                 None,
@@ -90,13 +94,18 @@ impl Compactor {
             loops.spawn(tasks::work(role.clone()));
         }
         loops.spawn(garbage::collect(role.clone()));
-        Ok(Self { stop: role.stop.clone(), loops })
+        Ok(Self { role, loops })
+    }
+
+    /// Resolves if another copy of the catalog has taken the object store over.
+    pub async fn failed(&self) -> Error {
+        self.role.fence.fenced().await
     }
 
     /// Finishes a merge that is small or long overdue, and gives any other back. Call it before
     /// meta stops.
     pub async fn shutdown(mut self) {
-        self.stop.cancel();
+        self.role.stop.cancel();
         while self.loops.join_next().await.is_some() {}
     }
 }

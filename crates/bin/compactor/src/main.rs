@@ -42,7 +42,10 @@ async fn serve(Arguments { meta, http_listen, settings }: Arguments) -> Result<(
     let security = Security::from_settings(&settings)?;
     let options = CompactorOptions { settings, security, meta, http_listen: Some(http_listen) };
     let compactor = Compactor::start(options).await?;
-    stop.await;
+    let outcome = tokio::select! {
+        () = stop => Ok(()),
+        error = compactor.failed() => Err(error),
+    };
     compactor.shutdown().await;
-    Ok(())
+    outcome
 }

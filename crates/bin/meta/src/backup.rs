@@ -69,6 +69,19 @@ impl Backup {
         copies.buffer_unordered(COPIES_AT_ONCE).try_collect().await
     }
 
+    /// Puts the runs back, and fences the cluster that was backed up, which may still be running.
+    async fn take_over_store(&self, state: &mut State) -> Result<()> {
+        noetl_objects::claim(&*self.objects, &state.cluster_id).await?;
+        // Before fencing, so that a backup that lacks a run fences nothing. And after it, for the
+        // runs that the other cluster has deleted meanwhile.
+        self.copy(state, |run| (self.path(&run), run)).await?;
+        let value = noetl_objects::take_over(&*self.objects).await?.into();
+        self.copy(state, |run| (self.path(&run), run)).await?;
+        let (key, revision) = (noetl_objects::CLAIM_KEY.to_owned(), state.revision);
+        state.registry.insert(key.clone(), noetl_proto::Record { key, value, revision });
+        Ok(())
+    }
+
     /// Deletes the copies that earlier attempts made and this state does not name.
     async fn tidy(&self, state: &State) -> Result<()> {
         let named: HashSet<_> = objects_of(state).map(|run| self.path(run)).collect();
@@ -130,8 +143,7 @@ pub async fn restore(settings: &Settings, member: u16, name: Option<&str>) -> Re
             "{dir} holds a catalog already: restore into an empty one"
         )));
     }
-    noetl_objects::claim(&*backup.objects, &state.cluster_id).await?;
-    backup.copy(&state, |run| (backup.path(&run), run)).await?;
+    backup.take_over_store(&mut state).await?;
 
     // The same backup may be restored twice, so the ids also rise with the time of the restore.
     let seconds = noetl_core::now_micros().unsigned_abs() / 1_000_000;

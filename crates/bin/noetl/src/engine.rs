@@ -88,6 +88,15 @@ impl Roles {
         Ok(())
     }
 
+    /// Resolves if a role cannot go on.
+    pub(crate) async fn failed(&self) -> Error {
+        let Some(worker) = &self.worker else { return self.meta.failed().await };
+        tokio::select! {
+            error = self.meta.failed() => error,
+            error = worker.failed() => error,
+        }
+    }
+
     /// With `checkpoint`, what has been read so far is committed first.
     pub(crate) async fn stop(self, checkpoint: bool) -> Result<()> {
         if let Some(compactor) = self.compactor {
@@ -142,12 +151,12 @@ impl Engine {
         self.roles.is_some()
     }
 
-    /// Gives the work up if the embedded meta fails, as on a full disk.
+    /// Gives the work up if an embedded role fails, as meta does on a full disk.
     pub(crate) async fn supervise<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let Some(roles) = &self.roles else { return work.await };
         tokio::select! {
             outcome = work => outcome,
-            error = roles.meta.failed() => Err(error),
+            error = roles.failed() => Err(error),
         }
     }
 

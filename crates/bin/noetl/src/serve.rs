@@ -62,7 +62,7 @@ pub(crate) async fn run(command: ServeCommand, settings: Settings) -> Result<()>
     }
     let outcome = tokio::select! {
         () = stop => Ok(()),
-        error = roles.meta.failed() => Err(error),
+        error = roles.failed() => Err(error),
     };
     tokio::select! {
         stopped = roles.stop(outcome.is_ok()) => outcome.and(stopped),

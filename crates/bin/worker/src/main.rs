@@ -68,6 +68,10 @@ async fn run(arguments: Arguments) -> Result<()> {
         () = &mut stop => return Ok(()),
     };
     tracing::info!(address = worker.address(), "the worker is ready");
-    stop.await;
-    worker.shutdown(true).await
+    let outcome = tokio::select! {
+        () = stop => Ok(()),
+        error = worker.failed() => Err(error),
+    };
+    let stopped = worker.shutdown(outcome.is_ok()).await;
+    outcome.and(stopped)
 }

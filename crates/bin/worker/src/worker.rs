@@ -6,7 +6,8 @@ use noetl_cache::DiskCache;
 use noetl_client::Client;
 use noetl_core::{Error, Result, Settings};
 use noetl_ingest::Host;
-use noetl_net::{MAX_MESSAGE_BYTES, Security};
+use noetl_net::{MAX_BATCH_BYTES, Security};
+use noetl_objects::FencedStore;
 use noetl_proto::{
     ClusterStatus, LeaveRequest, StatusRequest, WorkerInfo, changes_server::ChangesServer,
     worker_server::WorkerServer,
@@ -46,6 +47,7 @@ pub struct WorkerOptions {
 
 pub struct Worker {
     role: Arc<WorkerState>,
+    objects: FencedStore,
     address: String,
     http_address: Option<String>,
     pg_address: Option<String>,
@@ -84,9 +86,11 @@ impl Worker {
             .build()?;
         let handle = runtime.handle().clone();
         let actors = ActorThreads(Some(runtime));
-        let role = Arc::new(WorkerState::new(open(options, &info, handle).await?));
+        let (parts, objects) = open(options, &info, handle).await?;
+        let role = Arc::new(WorkerState::new(parts));
         let mut worker = Self {
             role: role.clone(),
+            objects: objects.clone(),
             address: info.address.clone(),
             http_address: http.as_ref().map(local_address).transpose()?,
             pg_address: postgres.as_ref().map(local_address).transpose()?,
@@ -96,6 +100,7 @@ impl Worker {
         };
         worker.serve(grpc, http, postgres)?;
         worker.spawn(memory::trim_near_limit(role.host.settings.memory_limit_bytes()));
+        worker.spawn(objects.maintain_claim());
         worker.spawn(membership::follow_view(role.clone()));
         let joined = membership::join(&role, &info).await?;
         worker.spawn(membership::stay_joined(role.clone(), info));
@@ -116,7 +121,7 @@ impl Worker {
         let service = Service(role.clone());
         let sql = Server::new(Arc::new(service.clone()), role.clone(), &role.host.settings)?;
         let routes = Routes::new(
-            WorkerServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
+            WorkerServer::new(service.clone()).max_decoding_message_size(MAX_BATCH_BYTES),
         )
         .add_service(ChangesServer::new(service))
         .add_service(sql.sql_service())
@@ -168,6 +173,11 @@ impl Worker {
         self.pg_address.as_deref()
     }
 
+    /// Resolves if another copy of the catalog has taken the object store over.
+    pub async fn failed(&self) -> Error {
+        self.objects.fence().fenced().await
+    }
+
     /// Finishes pending uploads and stops. With `hand_over`, its pipelines first take a checkpoint
     /// and move to the other workers, if there are any.
     pub async fn shutdown(mut self, hand_over: bool) -> Result<()> {
@@ -184,6 +194,7 @@ impl Worker {
         self.role.deployments.retain(|_| false);
         let closed = self.role.results.flush().await;
         self.role.results.close().await;
+        self.objects.close().await;
         self.stop.cancel();
         _ = tokio::time::timeout(STOP, self.tasks.shutdown()).await;
         closed
@@ -220,13 +231,16 @@ async fn open(
     options: WorkerOptions,
     info: &WorkerInfo,
     actors: tokio::runtime::Handle,
-) -> Result<Parts> {
+) -> Result<(Parts, FencedStore)> {
     let WorkerOptions { settings, security, meta, any_file, .. } = options;
     let (settings, client) = (Arc::new(settings), Client::new(&meta, security));
     let ClusterStatus { cluster_id, vnode_count, .. } =
         membership::until_reached("meta", || client.status(StatusRequest {})).await?;
     let objects = noetl_objects::cloud(&settings)?;
     noetl_objects::claim(&*objects, &cluster_id).await?;
+    let fenced_store = FencedStore::new(objects, &client);
+    membership::until_reached("the object store's claim", || fenced_store.fence().renew()).await?;
+    let objects = Arc::new(fenced_store.clone());
 
     let (folder, cache_settings) =
         (cache_folder(&settings, &info.name, &cluster_id), settings.clone());
@@ -242,7 +256,7 @@ async fn open(
     .await?;
 
     let limit_bytes = settings.memory_limit_bytes();
-    Ok(Parts {
+    let parts = Parts {
         state: StateStore::within(
             objects,
             Some(cache.clone()),
@@ -256,7 +270,8 @@ async fn open(
         cache,
         results,
         actors,
-    })
+    };
+    Ok((parts, fenced_store))
 }
 
 /// Private to the worker, since the volume may be shared, and to the cluster, whose names it holds.
