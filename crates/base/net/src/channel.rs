@@ -18,15 +18,15 @@ const PING_INTERVAL: Duration = Duration::from_secs(3);
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What a generated client is built on. Clones share one connection.
-pub type Channel = InterceptedService<transport::Channel, Stamp>;
+pub type Channel = InterceptedService<transport::Channel, CallMetadata>;
 
 /// Adds the token and the current trace to each call.
 #[derive(Clone)]
-pub struct Stamp {
+pub struct CallMetadata {
     authorization: Option<AsciiMetadataValue>,
 }
 
-impl Interceptor for Stamp {
+impl Interceptor for CallMetadata {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         if let Some(authorization) = &self.authorization {
             request.metadata_mut().insert("authorization", authorization.clone());
@@ -72,6 +72,6 @@ impl Security {
             value.set_sensitive(true);
             Some(value)
         });
-        Ok(InterceptedService::new(endpoint.connect_lazy(), Stamp { authorization }))
+        Ok(InterceptedService::new(endpoint.connect_lazy(), CallMetadata { authorization }))
     }
 }

@@ -12,13 +12,13 @@ use tonic::{Status, service::Routes};
 
 use crate::{
     Security,
-    listener::{Peer, Site},
+    listener::{Peer, Server},
 };
 
 const HEALTH: &str = "/grpc.health.v1.Health/";
 
 /// What only another role has reason to call. With TLS on, these need a client certificate.
-const BETWEEN_ROLES: [&str; 11] = [
+const INTERNAL_METHODS: [&str; 11] = [
     "/noetl.v1.Raft/",
     "/noetl.v1.Worker/",
     "/noetl.v1.Compaction/",
@@ -53,7 +53,7 @@ pub async fn serve_grpc(
         .into_axum_router()
         .layer(middleware::from_fn_with_state(security, guard))
         .with_state(());
-    Site { router, tls, http2_only: true }.serve(listener, stop).await;
+    Server { router, tls, http2_only: true }.serve(listener, stop).await;
     Ok(())
 }
 
@@ -64,7 +64,7 @@ async fn guard(State(security): State<Security>, request: Request, next: Next) -
             .into_http();
     }
     let certified = request.extensions().get::<Peer>().is_some_and(|peer| peer.certified);
-    let internal = || BETWEEN_ROLES.iter().any(|prefix| path.starts_with(prefix));
+    let internal = || INTERNAL_METHODS.iter().any(|prefix| path.starts_with(prefix));
     if security.tls.is_some() && !certified && internal() {
         return Status::permission_denied(
             "this call needs a client certificate: set NOETL_TLS_CERT and NOETL_TLS_KEY",

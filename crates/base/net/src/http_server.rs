@@ -14,7 +14,7 @@ use noetl_core::{Result, metrics};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-use crate::{MAX_MESSAGE_BYTES, Security, listener::Site};
+use crate::{MAX_MESSAGE_BYTES, Security, listener::Server};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -50,7 +50,7 @@ pub async fn serve_http(
         .layer(DefaultBodyLimit::max(MAX_MESSAGE_BYTES))
         .layer(middleware::from_fn_with_state(loopback, check_host))
         .with_state(());
-    Site { router, tls, http2_only: false }.serve(listener, stop).await;
+    Server { router, tls, http2_only: false }.serve(listener, stop).await;
     Ok(())
 }
 

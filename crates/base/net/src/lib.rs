@@ -1,4 +1,4 @@
-//! Listeners, authentication, TLS and telemetry: how every role meets the network.
+//! Listeners, authentication, TLS and telemetry, shared by every role.
 
 mod channel;
 mod grpc;
@@ -9,7 +9,7 @@ mod security;
 mod telemetry;
 mod tls;
 
-pub use channel::{Channel, Stamp};
+pub use channel::{CallMetadata, Channel};
 pub use grpc::serve_grpc;
 pub use http_server::{Ready, serve_http};
 pub use nats::{connect_nats, ensure_stream};

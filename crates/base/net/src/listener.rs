@@ -37,14 +37,14 @@ pub(crate) struct Peer {
 }
 
 #[derive(Clone)]
-pub(crate) struct Site {
+pub(crate) struct Server {
     pub(crate) router: Router,
     pub(crate) tls: Option<Arc<ServerConfig>>,
     /// Browsers speak no HTTP/2 in the clear, so this keeps web pages away from a loopback port.
     pub(crate) http2_only: bool,
 }
 
-impl Site {
+impl Server {
     pub(crate) async fn serve(self, listener: TcpListener, stop: CancellationToken) {
         let mut connections = JoinSet::new();
         while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
@@ -54,7 +54,7 @@ impl Site {
                     tracing::warn!(%from, "refused a connection: {MAX_CONNECTIONS} are open");
                 }
                 Ok((socket, _)) => {
-                    connections.spawn(self.clone().greet(socket, stop.clone()));
+                    connections.spawn(self.clone().handshake(socket, stop.clone()));
                 }
                 Err(error) => {
                     // Usually out of file descriptors, which an immediate retry would be too.
@@ -67,7 +67,7 @@ impl Site {
         let _ = timeout(DRAIN_TIMEOUT, connections.join_all()).await;
     }
 
-    async fn greet(self, socket: TcpStream, stop: CancellationToken) {
+    async fn handshake(self, socket: TcpStream, stop: CancellationToken) {
         let _ = socket.set_nodelay(true);
         let (stream, certified) = match self.tls.clone().map(TlsAcceptor::from) {
             None => (Either::Left(socket), false),
@@ -80,10 +80,10 @@ impl Site {
                 Err(_) => return,
             },
         };
-        self.converse(stream, Peer { certified }, stop).await;
+        self.serve_connection(stream, Peer { certified }, stop).await;
     }
 
-    async fn converse(
+    async fn serve_connection(
         self,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         peer: Peer,

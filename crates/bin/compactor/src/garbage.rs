@@ -13,37 +13,37 @@ use tracing::{debug, warn};
 
 use crate::{CompactorState, metrics::METRICS};
 
-/// Passes come this often after a merge, and then ever less often, as its readers move on.
-const SHORTEST_WAIT: Duration = Duration::from_secs(1);
-const LONGEST_WAIT: Duration = Duration::from_secs(30);
+/// The time between collections is this after a merge, and doubles from there.
+const MIN_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_INTERVAL: Duration = Duration::from_secs(30);
 const OBJECTS_PER_CALL: usize = 10_000;
-/// Lets a short-lived process end the pass that it began at its start.
+/// Lets a short-lived process finish the collection that it began at its start.
 const STOP_GRACE: Duration = Duration::from_millis(100);
 
 pub(crate) async fn collect(role: Arc<CompactorState>) {
-    let mut wait = SHORTEST_WAIT;
+    let mut wait = MIN_INTERVAL;
     while !role.stop.is_cancelled() {
         tokio::select! {
-            outcome = pass(&role) => if let Err(error) = outcome {
+            outcome = collect_once(&role) => if let Err(error) = outcome {
                 warn!(%error, "garbage collection failed");
                 METRICS.failures.inc();
             },
             () = role.stopped_for(STOP_GRACE) => return,
         }
-        let rest = async {
+        let next_wait = async {
             tokio::select! {
-                () = sleep(wait) => LONGEST_WAIT.min(wait * 2),
+                () = sleep(wait) => MAX_INTERVAL.min(wait * 2),
                 () = role.merged.notified() => {
-                    sleep(SHORTEST_WAIT).await;
-                    SHORTEST_WAIT
+                    sleep(MIN_INTERVAL).await;
+                    MIN_INTERVAL
                 }
             }
         };
-        wait = role.stop.run_until_cancelled(rest).await.unwrap_or(wait);
+        wait = role.stop.run_until_cancelled(next_wait).await.unwrap_or(wait);
     }
 }
 
-async fn pass(role: &CompactorState) -> Result<()> {
+async fn collect_once(role: &CompactorState) -> Result<()> {
     role.check_store(&role.client.status(StatusRequest {}).await?.cluster_id).await?;
     let listing = role.objects.list(Some(&Path::from(RUN_FOLDER)));
     let runs = listing.try_filter_map(|object| {

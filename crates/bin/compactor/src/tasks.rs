@@ -20,13 +20,14 @@ use tracing::{info, warn};
 
 use crate::{CompactorState, metrics::METRICS};
 
-const RENEW_EVERY: Duration = Duration::from_secs(3);
+const RENEW_INTERVAL: Duration = Duration::from_secs(3);
 /// Tasks start no closer together than this, so that tiny runs gather into fewer merges.
-const LEAST_TASK_TIME: Duration = Duration::from_millis(200);
-/// A process that only loads is gone by then, and would have thrown the merge away.
-const AFTER_LOAD: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-const POOL_COMPACTION_LIMIT: Duration = Duration::from_secs(600);
+const MIN_TASK_INTERVAL: Duration = Duration::from_millis(200);
+/// A large merge of new runs waits this long, since a `noetl run` that is about to exit would
+/// abandon it.
+const FIRST_MERGE_DELAY: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(10);
+const POOL_COMPACTION_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// How long a merge may delay a shutdown. Without these, a series of short-lived processes would
 /// each begin the same merge, and none would end it.
@@ -36,7 +37,7 @@ const SMALL_MERGE_BYTES: u64 = 8 * MB;
 const REPORT_GRACE: Duration = Duration::from_millis(500);
 
 pub(crate) async fn work(role: Arc<CompactorState>) {
-    let mut pause_after_failure = LEAST_TASK_TIME;
+    let mut backoff = MIN_TASK_INTERVAL;
     while let Some(leased) = role.stop.run_until_cancelled(lease(&role)).await {
         let started = Instant::now();
         let outcome = match leased {
@@ -49,15 +50,15 @@ pub(crate) async fn work(role: Arc<CompactorState>) {
         };
         let pause = match outcome {
             Ok(()) => {
-                pause_after_failure = LEAST_TASK_TIME;
-                LEAST_TASK_TIME.saturating_sub(started.elapsed())
+                backoff = MIN_TASK_INTERVAL;
+                MIN_TASK_INTERVAL.saturating_sub(started.elapsed())
             }
             Err(_) if role.stop.is_cancelled() => return,
             Err(error) => {
                 warn!(%error, "compaction failed");
                 METRICS.failures.inc();
-                pause_after_failure = LONGEST_PAUSE.min(pause_after_failure * 2);
-                pause_after_failure
+                backoff = MAX_BACKOFF.min(backoff * 2);
+                backoff
             }
         };
         role.stop.run_until_cancelled(sleep(pause)).await;
@@ -117,7 +118,7 @@ async fn perform(role: &CompactorState, task: &CompactionTask) -> Result<Vec<Run
             let first_load = merge.inputs.iter().all(|run| run.level == 0);
             if first_load && bytes(&merge.inputs) > SMALL_MERGE_BYTES && !policy::is_overdue(merge)
             {
-                sleep(AFTER_LOAD).await;
+                sleep(FIRST_MERGE_DELAY).await;
             }
             role.state.merge(task.lease, merge).await
         }
@@ -126,7 +127,7 @@ async fn perform(role: &CompactorState, task: &CompactionTask) -> Result<Vec<Run
                 WorkerClient::new(role.client.security().channel(&pool.worker_address)?);
             let compacted = worker.compact_cache(CompactCacheRequest { pool: pool.pool.clone() });
             let late = |_| Error::unavailable("the worker did not answer");
-            timeout(POOL_COMPACTION_LIMIT, compacted).await.map_err(late)??;
+            timeout(POOL_COMPACTION_TIMEOUT, compacted).await.map_err(late)??;
             Ok(Vec::new())
         }
         None => Err(Error::failed("this compactor is too old for the task")),
@@ -136,7 +137,7 @@ async fn perform(role: &CompactorState, task: &CompactionTask) -> Result<Vec<Run
 /// Resolves only when the lease is lost.
 async fn keep_lease(role: &CompactorState, lease: u64) -> Error {
     loop {
-        sleep(RENEW_EVERY).await;
+        sleep(RENEW_INTERVAL).await;
         if let Err(error) = role.client.renew_task(RenewTaskRequest { lease }).await {
             return error.context("the lease was lost");
         }

@@ -1,8 +1,8 @@
 //! Meta: the catalog and the barrier coordinator, on Raft.
 //!
 //! `state` is the deterministic state machine, and `raft` replicates it. The member that leads runs
-//! `leader`: one coordinator for each pipeline, the watch on workers, and compaction leases. All
-//! that lives in memory and starts afresh with each tenure. `service` turns calls into proposals.
+//! `leader`: one coordinator for each pipeline, worker liveness, and compaction leases. Those
+//! are in memory, and start afresh with each leader. `service` turns calls into proposals.
 //! No row passes through meta.
 
 pub mod backup;
@@ -30,14 +30,14 @@ use crate::{
 };
 
 /// How long shutting down waits for history to be copied out, and for the directory to close.
-const SHUTDOWN_LIMIT: Duration = Duration::from_secs(5);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct MetaOptions {
     pub settings: Settings,
     pub security: Security,
     pub id: u16,
     pub listen: String,
-    /// Every member's address by id, with this one's. Empty for a meta of one.
+    /// Every member's address by id, including this one's. Empty for a single member.
     pub peers: BTreeMap<u16, String>,
     pub http_listen: Option<String>,
     /// Leave unfinished executions alone until they are submitted again.
@@ -45,7 +45,7 @@ pub struct MetaOptions {
 }
 
 impl MetaOptions {
-    /// A meta of one on a free loopback port.
+    /// A single member on a free loopback port.
     pub fn local(settings: Settings, security: Security) -> Self {
         let listen = "127.0.0.1:0".to_owned();
         let peers = BTreeMap::new();
@@ -62,7 +62,7 @@ pub struct Meta {
 }
 
 impl Meta {
-    /// A meta of one leads by the time this returns. Others go on to find their peers.
+    /// A member with no peers leads by the time this returns. One with peers joins them afterwards.
     pub async fn start(options: MetaOptions) -> Result<Self> {
         let MetaOptions { settings, security, id, listen, mut peers, http_listen, standby } =
             options;
@@ -127,7 +127,7 @@ impl Meta {
     /// Returns once the data directory is free.
     pub async fn shutdown(self) {
         if let Ok(leader) = self.node.leader() {
-            let _ = timeout(SHUTDOWN_LIMIT, mirror::caught_up(&leader)).await;
+            let _ = timeout(SHUTDOWN_TIMEOUT, mirror::caught_up(&leader)).await;
         }
         self.stop.cancel();
         self.tasks.close();
@@ -139,7 +139,7 @@ impl Meta {
                 sleep(Duration::from_millis(1)).await;
             }
         };
-        let _ = timeout(SHUTDOWN_LIMIT, closed).await;
+        let _ = timeout(SHUTDOWN_TIMEOUT, closed).await;
     }
 }
 

@@ -1,4 +1,4 @@
-//! One member: it watches Raft, and starts and ends its tenures as leader.
+//! One member. It watches Raft, and runs a `Leader` while it leads. One such period is a tenure.
 
 use std::{sync::Arc, time::Duration};
 
@@ -16,8 +16,8 @@ use crate::{
 };
 
 /// A leader that no majority has answered for this long stops serving.
-const QUORUM_LAPSE_MS: u64 = 2000;
-const RETRY_PAUSE: Duration = Duration::from_millis(50);
+const QUORUM_TIMEOUT_MS: u64 = 2000;
+const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
 type Metrics = RaftMetrics<u64, BasicNode>;
 
@@ -27,6 +27,7 @@ pub(crate) struct Node {
     pub raft: Raft,
     pub replica: Arc<Replica>,
     pub members: Members,
+    /// See `MetaOptions::standby`.
     pub standby: bool,
     /// Held while a member is being admitted.
     pub admitting: tokio::sync::Mutex<()>,
@@ -36,8 +37,9 @@ pub(crate) struct Node {
 /// The term in which this node leads with a majority behind it.
 fn leading_term(metrics: &Metrics) -> Option<u64> {
     let alone = metrics.membership_config.voter_ids().count() == 1;
-    let backed = alone || metrics.millis_since_quorum_ack.is_some_and(|ms| ms < QUORUM_LAPSE_MS);
-    (metrics.state == ServerState::Leader && backed).then_some(metrics.current_term)
+    let has_quorum =
+        alone || metrics.millis_since_quorum_ack.is_some_and(|ms| ms < QUORUM_TIMEOUT_MS);
+    (metrics.state == ServerState::Leader && has_quorum).then_some(metrics.current_term)
 }
 
 impl Node {
@@ -56,17 +58,18 @@ impl Node {
     pub(crate) async fn supervise(self: Arc<Self>, stop: CancellationToken) {
         let join = async {
             if !self.members.is_alone()
-                && let Err(error) = self.members.take_place(&self.raft).await
+                && let Err(error) = self.members.join_group(&self.raft).await
             {
                 tracing::error!("cannot join the other members: {error}");
             }
         };
         let report = metrics::follow_raft(self.raft.metrics());
-        stop.run_until_cancelled(async { tokio::join!(join, self.serve_tenures(), report) }).await;
+        stop.run_until_cancelled(async { tokio::join!(join, self.lead_when_elected(), report) })
+            .await;
         self.step_down();
     }
 
-    async fn serve_tenures(self: &Arc<Self>) {
+    async fn lead_when_elected(self: &Arc<Self>) {
         let mut metrics = self.raft.metrics();
         loop {
             let term = match metrics.wait_for(|now| leading_term(now).is_some()).await {
@@ -87,7 +90,7 @@ impl Node {
                 _ = lost => tracing::warn!("this member no longer leads"),
             }
             self.step_down();
-            sleep(RETRY_PAUSE).await;
+            sleep(RETRY_INTERVAL).await;
         }
     }
 
@@ -100,7 +103,7 @@ impl Node {
     }
 
     pub(crate) async fn lead_alone(&self) -> Result<()> {
-        self.members.stand_alone(&self.raft).await?;
+        self.members.start_single(&self.raft).await?;
         let mut leader = self.leader.subscribe();
         tokio::select! {
             _ = async { leader.wait_for(Option::is_some).await.is_ok() } => Ok(()),
@@ -117,7 +120,7 @@ impl Node {
         }
     }
 
-    /// The tenure in progress, or the refusal that tells a caller where to go.
+    /// The `Leader` if this member leads, or else an error with the leader's address.
     pub(crate) fn leader(&self) -> Result<Arc<Leader>, Status> {
         self.leader.borrow().clone().ok_or_else(|| self.refusal())
     }
@@ -148,7 +151,7 @@ impl Node {
         Some((member_of(leader), self.members.address(leader, stored).to_owned()))
     }
 
-    /// It leads, or is a voter that follows a leader.
+    /// Whether this member leads, or is a voter that follows a leader.
     pub(crate) fn is_ready(&self) -> bool {
         let follows = self.raft.server_metrics().borrow().state == ServerState::Follower;
         self.leader.borrow().is_some() || follows && self.other_leader().is_some()

@@ -28,14 +28,14 @@ use crate::{
 };
 
 /// Within Kubernetes' default grace period, with time left for uploads.
-const HAND_OVER: Duration = Duration::from_secs(20);
-const STOP: Duration = Duration::from_secs(2);
+const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(20);
+const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct WorkerOptions {
     pub settings: Settings,
     pub security: Security,
     pub meta: Vec<String>,
-    /// Empty to go by the advertised address.
+    /// If empty, the advertised address is the name.
     pub name: String,
     pub listen: String,
     pub advertise: Option<String>,
@@ -79,7 +79,7 @@ impl Worker {
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(info.parallelism as usize)
             .thread_name("actors")
-            // A turn may take milliseconds, so sockets and timers are looked at after few.
+            // An actor may run for milliseconds at a time, so poll I/O and timers more often.
             .event_interval(4)
             .global_queue_interval(2)
             .enable_all()
@@ -183,8 +183,10 @@ impl Worker {
     pub async fn shutdown(mut self, hand_over: bool) -> Result<()> {
         let worker = self.role.start_leaving();
         if hand_over {
-            let left =
-                tokio::time::timeout(HAND_OVER, self.role.client.leave(LeaveRequest { worker }));
+            let left = tokio::time::timeout(
+                HAND_OVER_TIMEOUT,
+                self.role.client.leave(LeaveRequest { worker }),
+            );
             if let Err(error) =
                 left.await.unwrap_or_else(|_| Err(Error::unavailable("meta did not answer")))
             {
@@ -196,7 +198,7 @@ impl Worker {
         self.role.results.close().await;
         self.objects.close().await;
         self.stop.cancel();
-        _ = tokio::time::timeout(STOP, self.tasks.shutdown()).await;
+        _ = tokio::time::timeout(STOP_TIMEOUT, self.tasks.shutdown()).await;
         closed
     }
 }
@@ -274,7 +276,8 @@ async fn open(
     Ok((parts, fenced_store))
 }
 
-/// Private to the worker, since the volume may be shared, and to the cluster, whose names it holds.
+/// One folder for each worker, since the volume may be shared, and for each cluster, since object
+/// names are unique only within one.
 fn cache_folder(settings: &Settings, worker: &str, cluster_id: &str) -> PathBuf {
     let plain = |name: &str| name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
     settings.cache_dir().join(plain(worker)).join(plain(cluster_id))

@@ -44,11 +44,12 @@ pub fn s3(
     if let Some(token) = field(credential, &["session_token", "aws_session_token"]) {
         builder = builder.with_token(token);
     }
-    if let Some(region) = field(credential, &["region"]).or_else(|| set(&settings.s3_region)) {
+    if let Some(region) = field(credential, &["region"]).or_else(|| non_empty(&settings.s3_region))
+    {
         builder = builder.with_region(region);
     }
     let endpoint = field(credential, &["endpoint", "endpoint_url"])
-        .or_else(|| set(&settings.s3_endpoint))
+        .or_else(|| non_empty(&settings.s3_endpoint))
         .or_else(|| builder.get_config_value(&S3Key::S3Endpoint))
         .or_else(|| builder.get_config_value(&S3Key::Endpoint));
     if let Some(endpoint) = endpoint {
@@ -57,10 +58,10 @@ pub fn s3(
         let has = |key| builder.get_config_value(&key).is_some();
         let has_role = has(S3Key::WebIdentityTokenFile) && has(S3Key::RoleArn);
         if !has(S3Key::AccessKeyId) && !has_role {
-            let nobody =
+            let anonymous =
                 AwsCredential { key_id: String::new(), secret_key: String::new(), token: None };
             builder = builder
-                .with_credentials(Arc::new(StaticCredentialProvider::new(nobody)))
+                .with_credentials(Arc::new(StaticCredentialProvider::new(anonymous)))
                 .with_skip_signature(true);
         }
     }
@@ -70,7 +71,7 @@ pub fn s3(
         .with_http_connector(ResendingConnector)
         .build()
         .map_err(|error| Error::failed(format!("S3 bucket `{name}`: {error}")))?;
-    Ok(under(Arc::new(store), prefix))
+    Ok(with_prefix(Arc::new(store), prefix))
 }
 
 /// A GCS bucket, as `name` or `name/prefix`. A credential is a service account's JSON key, or an
@@ -94,7 +95,7 @@ pub fn gcs(
         }
     };
     let endpoint = field(credential, &["endpoint"])
-        .or_else(|| set(&settings.gcs_endpoint))
+        .or_else(|| non_empty(&settings.gcs_endpoint))
         .or_else(|| builder.get_config_value(&GcsKey::BaseUrl));
     if let Some(endpoint) = endpoint {
         let has_key = [GcsKey::ServiceAccount, GcsKey::ServiceAccountKey]
@@ -118,7 +119,7 @@ pub fn gcs(
                 "GCS bucket `{name}`: the credential is not a readable service account key"
             ))
         })?;
-    Ok(under(Arc::new(store), prefix))
+    Ok(with_prefix(Arc::new(store), prefix))
 }
 
 /// Brief, because callers have retries of their own and an outage should be reported promptly.
@@ -130,7 +131,7 @@ fn retry() -> RetryConfig {
     }
 }
 
-fn set(setting: &Option<String>) -> Option<String> {
+fn non_empty(setting: &Option<String>) -> Option<String> {
     setting.clone().filter(|text| !text.is_empty())
 }
 
@@ -149,7 +150,7 @@ fn split(bucket: &str) -> Result<(&str, Path)> {
     }
 }
 
-fn under(store: Arc<dyn ObjectStore>, prefix: Path) -> Arc<dyn ObjectStore> {
+fn with_prefix(store: Arc<dyn ObjectStore>, prefix: Path) -> Arc<dyn ObjectStore> {
     if prefix.as_ref().is_empty() { store } else { Arc::new(PrefixStore::new(store, prefix)) }
 }
 

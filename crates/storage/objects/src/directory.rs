@@ -24,8 +24,8 @@ use object_store::{
 use tokio::sync::Semaphore;
 
 /// The library leaves names that end in `#` and digits out of listings.
-const DRAFT_PREFIX: &str = ".draft#";
-/// A draft that nobody has written to for this long was left by a crash.
+const TEMP_PREFIX: &str = ".draft#";
+/// A temporary file that nobody has written to for this long was left by a crash.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 /// Each read has a thread, and each thread keeps memory of its own.
 const CONCURRENT_READS: usize = 4;
@@ -45,7 +45,7 @@ impl Directory {
         create_folder(&std::path::absolute(root).with_context(place)?).with_context(place)?;
         for entry in fs::read_dir(root).with_context(place)?.flatten() {
             let idle = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
-            if entry.file_name().to_string_lossy().starts_with(DRAFT_PREFIX)
+            if entry.file_name().to_string_lossy().starts_with(TEMP_PREFIX)
                 && idle().is_some_and(|idle| idle > ABANDONED_AFTER)
             {
                 let _ = fs::remove_file(entry.path());
@@ -59,18 +59,18 @@ impl Directory {
         })
     }
 
-    /// Fills a draft and publishes it, in one trip to a blocking thread.
+    /// Fills a temporary file and publishes it, in one trip to a blocking thread.
     async fn write(
         &self,
         location: &Path,
         overwrite: bool,
-        fill: impl FnOnce(&Draft) -> io::Result<()> + Send + 'static,
+        fill: impl FnOnce(&TempFile) -> io::Result<()> + Send + 'static,
     ) -> Result<PutResult> {
         let (root, target) = (self.root.clone(), self.files.path_to_filesystem(location)?);
         blocking(location, move || {
-            let draft = Draft::create(&root)?;
-            fill(&draft)?;
-            draft.publish(&target, overwrite)
+            let temp = TempFile::create(&root)?;
+            fill(&temp)?;
+            temp.publish(&target, overwrite)
         })
         .await
     }
@@ -89,7 +89,7 @@ impl ObjectStore for Directory {
             let operation = "a conditional update".to_owned();
             return Err(Error::NotImplemented { operation, implementer: self.to_string() });
         }
-        self.write(to, opts.mode == PutMode::Overwrite, move |draft| draft.write(0, &data)).await
+        self.write(to, opts.mode == PutMode::Overwrite, move |temp| temp.write(0, &data)).await
     }
 
     async fn put_multipart_opts(
@@ -98,8 +98,8 @@ impl ObjectStore for Directory {
         _: PutMultipartOptions,
     ) -> Result<Box<dyn MultipartUpload>> {
         let (root, target) = (self.root.clone(), self.files.path_to_filesystem(to)?);
-        let draft = Arc::new(blocking(to, move || Draft::create(&root)).await?);
-        Ok(Box::new(Upload { draft, location: to.clone(), target, offset: 0 }))
+        let temp = Arc::new(blocking(to, move || TempFile::create(&root)).await?);
+        Ok(Box::new(Upload { temp, location: to.clone(), target, offset: 0 }))
     }
 
     async fn get_opts(&self, location: &Path, options: GetOptions) -> Result<GetResult> {
@@ -107,7 +107,7 @@ impl ObjectStore for Directory {
     }
 
     async fn get_ranges(&self, location: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
-        let _turn = self.readers.acquire().await;
+        let _permit = self.readers.acquire().await;
         self.files.get_ranges(location, ranges).await
     }
 
@@ -129,21 +129,21 @@ impl ObjectStore for Directory {
     async fn copy_opts(&self, from: &Path, to: &Path, options: CopyOptions) -> Result<()> {
         let source = self.files.path_to_filesystem(from)?;
         let mut source = blocking(from, move || File::open(source)).await?;
-        let fill = move |draft: &Draft| io::copy(&mut source, &mut &draft.file).map(drop);
+        let fill = move |temp: &TempFile| io::copy(&mut source, &mut &temp.file).map(drop);
         self.write(to, options.mode == CopyMode::Overwrite, fill).await.map(drop)
     }
 }
 
 /// A file that is not yet an object. Dropping it removes it.
 #[derive(Debug)]
-struct Draft {
+struct TempFile {
     file: File,
     path: PathBuf,
 }
 
-impl Draft {
+impl TempFile {
     fn create(root: &FilePath) -> io::Result<Self> {
-        let path = root.join(format!("{DRAFT_PREFIX}{}", rand::random::<u128>()));
+        let path = root.join(format!("{TEMP_PREFIX}{}", rand::random::<u128>()));
         Ok(Self { file: File::create_new(&path)?, path })
     }
 
@@ -169,7 +169,7 @@ impl Draft {
     }
 }
 
-impl Drop for Draft {
+impl Drop for TempFile {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
     }
@@ -177,7 +177,7 @@ impl Drop for Draft {
 
 #[derive(Debug)]
 struct Upload {
-    draft: Arc<Draft>,
+    temp: Arc<TempFile>,
     location: Path,
     target: PathBuf,
     offset: u64,
@@ -186,18 +186,18 @@ struct Upload {
 #[async_trait]
 impl MultipartUpload for Upload {
     fn put_part(&mut self, data: PutPayload) -> UploadPart {
-        let (draft, location, offset) = (self.draft.clone(), self.location.clone(), self.offset);
+        let (temp, location, offset) = (self.temp.clone(), self.location.clone(), self.offset);
         self.offset += data.content_length() as u64;
-        Box::pin(async move { blocking(&location, move || draft.write(offset, &data)).await })
+        Box::pin(async move { blocking(&location, move || temp.write(offset, &data)).await })
     }
 
     async fn complete(&mut self) -> Result<PutResult> {
-        let (draft, target) = (self.draft.clone(), self.target.clone());
-        blocking(&self.location, move || draft.publish(&target, true)).await
+        let (temp, target) = (self.temp.clone(), self.target.clone());
+        blocking(&self.location, move || temp.publish(&target, true)).await
     }
 
     async fn abort(&mut self) -> Result<()> {
-        let path = self.draft.path.clone();
+        let path = self.temp.path.clone();
         blocking(&self.location, move || fs::remove_file(path)).await
     }
 }

@@ -18,39 +18,40 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::Leader;
 use crate::state::{Forget, Op, Swap, run_id};
 
-const LEASE: Duration = Duration::from_secs(15);
+const LEASE_DURATION: Duration = Duration::from_secs(15);
 /// How long a request for a task waits for one.
 const LEASE_WAIT: Duration = Duration::from_secs(3);
 /// A pool is not compacted again, nor a merge that failed tried again, for this long.
-const POOL_REST: Duration = Duration::from_secs(60);
-const FAILURE_REST: Duration = Duration::from_secs(1);
-/// Refilling only saves time, so a merge waits no longer for it.
-const REFILL_LIMIT: Duration = Duration::from_secs(10);
+const POOL_COOLDOWN: Duration = Duration::from_secs(60);
+const FAILURE_COOLDOWN: Duration = Duration::from_secs(1);
+/// How long a merge waits for workers to load its outputs into their caches.
+const REFILL_TIMEOUT: Duration = Duration::from_secs(10);
 const KEPT_RECORDS: usize = 50;
 const KEPT_COMPACTORS: usize = 100;
 
 #[derive(Default)]
 pub(super) struct Leases {
-    /// Each with when it lapses. One that is being committed never does.
+    /// By lease, with its expiry. A task whose result is being committed has none.
     running: BTreeMap<u64, (CompactionTask, Option<Instant>)>,
-    resting: Vec<(CompactionTask, Instant)>,
-    /// Until when each counts as present.
+    /// Finished tasks that are not leased again until the given time.
+    cooling_down: Vec<(CompactionTask, Instant)>,
+    /// By name, the time until which `status` lists each compactor.
     compactors: BTreeMap<String, Instant>,
     records: VecDeque<CompactionRecord>,
 }
 
 impl Leases {
-    fn current(&mut self) -> &mut Self {
+    fn drop_expired(&mut self) -> &mut Self {
         let now = Instant::now();
-        self.running.retain(|_, (_, lapses)| lapses.is_none_or(|at| at > now));
-        self.resting.retain(|(_, until)| *until > now);
+        self.running.retain(|_, (_, expiry)| expiry.is_none_or(|at| at > now));
+        self.cooling_down.retain(|(_, until)| *until > now);
         self.compactors.retain(|_, until| *until > now);
         self
     }
 
     fn held(&mut self, lease: u64) -> Result<(&CompactionTask, &mut Instant)> {
-        match self.current().running.get_mut(&lease) {
-            Some((task, Some(lapses))) => Ok((task, lapses)),
+        match self.drop_expired().running.get_mut(&lease) {
+            Some((task, Some(expiry))) => Ok((task, expiry)),
             _ => Err(Error::not_found(format!("the lease on task {lease} has lapsed"))),
         }
     }
@@ -65,9 +66,9 @@ impl Leader {
         let deadline = Instant::now() + LEASE_WAIT;
         {
             let mut leases = self.leases.lock();
-            let present = &mut leases.current().compactors;
+            let present = &mut leases.drop_expired().compactors;
             if present.len() < KEPT_COMPACTORS || present.contains_key(&compactor) {
-                present.insert(compactor, Instant::now() + 2 * LEASE);
+                present.insert(compactor, Instant::now() + 2 * LEASE_DURATION);
             }
         }
         let mut changes = self.node.replica.subscribe();
@@ -79,7 +80,9 @@ impl Leader {
                 let mut leases = self.leases.lock();
                 if let Some(task) = self.choose(&mut leases) {
                     let task = CompactionTask { lease, ..task };
-                    leases.running.insert(lease, (task.clone(), Some(Instant::now() + LEASE)));
+                    leases
+                        .running
+                        .insert(lease, (task.clone(), Some(Instant::now() + LEASE_DURATION)));
                     return Ok(Some(task));
                 }
             }
@@ -91,7 +94,7 @@ impl Leader {
     }
 
     fn choose(&self, leases: &mut Leases) -> Option<CompactionTask> {
-        let leases = leases.current();
+        let leases = leases.drop_expired();
         let state = self.state();
         let heartbeats: Vec<_> = state
             .staying_workers()
@@ -104,13 +107,13 @@ impl Leader {
         let running = leases.running.values().map(|(task, _)| task);
         policy::choose(&Situation {
             pipelines: steady.map(|record| (&record.definition, &record.progress)).collect(),
-            leased: running.chain(leases.resting.iter().map(|(task, _)| task)).collect(),
+            leased: running.chain(leases.cooling_down.iter().map(|(task, _)| task)).collect(),
             workers: heartbeats.iter().map(|(worker, heartbeat)| (*worker, heartbeat)).collect(),
         })
     }
 
     pub(crate) fn renew_task(&self, lease: u64) -> Result<()> {
-        *self.leases.lock().held(lease)?.1 = Instant::now() + LEASE;
+        *self.leases.lock().held(lease)?.1 = Instant::now() + LEASE_DURATION;
         Ok(())
     }
 
@@ -131,17 +134,17 @@ impl Leader {
         // In a task of its own: the lease must be held until the outcome is known, even if the
         // caller has gone.
         let leader = self.clone();
-        tokio::spawn(async move { leader.conclude(call, task, end).await }).await?
+        tokio::spawn(async move { leader.record_outcome(call, task, end).await }).await?
     }
 
-    async fn conclude(
+    async fn record_outcome(
         &self,
         call: u64,
         task: CompactionTask,
         end: FinishTaskRequest,
     ) -> Result<()> {
         let mut record = CompactionRecord { reason: task.reason.clone(), ..Default::default() };
-        let (outcome, rest) = match (&task.work, end.failure) {
+        let (outcome, cooldown) = match (&task.work, end.failure) {
             (Some(Work::Merge(merge)), None) => {
                 record.input_bytes = total_bytes(&merge.inputs);
                 record.output_bytes = total_bytes(&end.outputs);
@@ -154,7 +157,11 @@ impl Leader {
                 }
                 (
                     Ok(()),
-                    if matches!(work, Some(Work::Merge(_))) { FAILURE_REST } else { POOL_REST },
+                    if matches!(work, Some(Work::Merge(_))) {
+                        FAILURE_COOLDOWN
+                    } else {
+                        POOL_COOLDOWN
+                    },
                 )
             }
         };
@@ -163,7 +170,7 @@ impl Leader {
         }
         let mut leases = self.leases.lock();
         leases.running.remove(&task.lease);
-        leases.resting.push((task, Instant::now() + rest));
+        leases.cooling_down.push((task, Instant::now() + cooldown));
         if outcome.is_ok() {
             leases.records.push_front(CompactionRecord { ended_micros: now_micros(), ..record });
             leases.records.truncate(KEPT_RECORDS);
@@ -184,16 +191,23 @@ impl Leader {
             let request = RefillRequest { runs: outputs.clone(), pipeline };
             async move { client.refill(request).await }
         });
-        let _ = timeout(REFILL_LIMIT, join_all(refills)).await;
+        let _ = timeout(REFILL_TIMEOUT, join_all(refills)).await;
         let inputs = merge.inputs.iter().map(run_id).collect();
         self.propose_for(call, Op::Swap(Swap { pipeline, inputs, outputs })).await.map(drop)
     }
 
     pub(crate) async fn find_garbage(&self, listed: &[RunId]) -> Result<Vec<RunId>> {
         self.confirm().await?;
-        // Tasks first: one that is gone by now has put its outputs in the state already, or never will.
-        let tasks: Vec<_> =
-            self.leases.lock().current().running.values().map(|(task, _)| task.clone()).collect();
+        // Read the tasks before the state. A task that has ended by now has either committed its
+        // outputs, which the state then shows, or never will.
+        let tasks: Vec<_> = self
+            .leases
+            .lock()
+            .drop_expired()
+            .running
+            .values()
+            .map(|(task, _)| task.clone())
+            .collect();
         let (garbage, runs) = {
             let state = self.state();
             let (pin, pinned_runs) = self.liveness.pins(&state);
@@ -212,7 +226,7 @@ impl Leader {
 
     pub(crate) fn describe_compaction(&self, status: &mut ClusterStatus) {
         let mut leases = self.leases.lock();
-        status.compactors = leases.current().compactors.keys().cloned().collect();
+        status.compactors = leases.drop_expired().compactors.keys().cloned().collect();
         status.compactions = leases.records.iter().cloned().collect();
     }
 }

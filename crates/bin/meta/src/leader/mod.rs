@@ -1,4 +1,5 @@
-//! One tenure as leader: what is kept in memory, and the tasks that end with it.
+//! The leader's in-memory state and background tasks. They last for one tenure: from when this
+//! member is elected until it stops leading.
 
 mod barrier;
 mod compaction;
@@ -42,8 +43,9 @@ type PendingWrite = Shared<BoxFuture<'static, Result<Outcome>>>;
 
 pub(crate) struct Leader {
     pub node: Arc<Node>,
+    /// Cancelled when the tenure ends.
     pub ended: CancellationToken,
-    /// Stops the coordinators alone.
+    /// Cancelled to stop the coordinators while the tenure goes on.
     pub halted: CancellationToken,
     pub liveness: Liveness,
     tenure: u64,
@@ -59,7 +61,7 @@ fn deposed() -> Error {
 }
 
 impl Leader {
-    /// Once its first entry is applied, so is everything that any earlier leader committed.
+    /// Commits the tenure's first entry, which also applies all that earlier leaders committed.
     pub(crate) async fn begin(node: Arc<Node>) -> Result<Arc<Self>> {
         let configured_vnodes = node.settings.shard_count.into();
         let lead = Lead {
@@ -102,7 +104,7 @@ impl Leader {
         tokio::spawn(async move { drop(ended.run_until_cancelled(task).await) });
     }
 
-    /// Waits for something that cannot happen once the tenure has ended.
+    /// Runs `work`, or fails with a transient error if the tenure ends first.
     pub(crate) async fn during<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         self.ended.run_until_cancelled(work).await.unwrap_or_else(|| Err(deposed()))
     }
@@ -163,7 +165,7 @@ impl Leader {
         }
     }
 
-    /// A number from the one counter, higher than any that this returned before.
+    /// A number from the catalog's counter, higher than any that this returned before.
     async fn next_number(&self) -> Result<u64> {
         let mut block = self.numbers.lock().await;
         loop {
@@ -175,7 +177,7 @@ impl Leader {
         }
     }
 
-    /// The line to a pipeline's coordinator, which is started if there is none yet.
+    /// The handle of a pipeline's coordinator, which is started if there is none yet.
     pub(crate) fn coordinator(self: &Arc<Self>, pipeline: u64) -> Option<Arc<CoordinatorHandle>> {
         let mut coordinators = self.coordinators.lock();
         if !coordinators.contains_key(&pipeline) {

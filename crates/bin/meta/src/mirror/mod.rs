@@ -1,4 +1,4 @@
-//! Copies the history to PostgreSQL and JetStream, behind the commits and never in their way.
+//! Copies the history to PostgreSQL and JetStream, in the background, so that no commit waits.
 //!
 //! How far each copy has got is in the state, so a new leader carries on. Both copies tolerate a
 //! repeat. What leaves the bounded history while a target is down is not copied.
@@ -17,8 +17,8 @@ use crate::{
 };
 
 const BATCH_ENTRIES: usize = 1000;
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const MAX_PAUSE: Duration = Duration::from_secs(30);
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
 trait Target: Sized + Send + 'static {
     const NAME: &str;
@@ -38,10 +38,10 @@ fn is_set(url: &Option<Secret>) -> bool {
 pub(crate) fn start(leader: &Arc<Leader>) {
     let settings = &leader.node.settings;
     if is_set(&settings.postgres_url) {
-        leader.spawn(keep_current::<postgres::Tables>(leader.clone()));
+        leader.spawn(copy_continuously::<postgres::Tables>(leader.clone()));
     }
     if is_set(&settings.nats_url) {
-        leader.spawn(keep_current::<nats::Events>(leader.clone()));
+        leader.spawn(copy_continuously::<nats::Events>(leader.clone()));
     }
 }
 
@@ -54,9 +54,9 @@ pub(crate) async fn caught_up(leader: &Leader) {
     leader.node.replica.until(|state| (!behind(&state.history)).then_some(())).await;
 }
 
-async fn keep_current<T: Target>(leader: Arc<Leader>) {
+async fn copy_continuously<T: Target>(leader: Arc<Leader>) {
     let mut connection = None;
-    let mut pause = FIRST_PAUSE;
+    let mut backoff = FIRST_BACKOFF;
     loop {
         leader.node.replica.until(|state| T::is_behind(&state.history).then_some(())).await;
         let copied = async {
@@ -68,11 +68,12 @@ async fn keep_current<T: Target>(leader: Arc<Leader>) {
             leader.propose(Op::Mirrored(reached)).await.map(|_| target)
         };
         match copied.await {
-            Ok(target) => (connection, pause) = (Some(target), FIRST_PAUSE),
+            Ok(target) => (connection, backoff) = (Some(target), FIRST_BACKOFF),
+            // The connection is dropped, and connecting again creates a missing stream or table.
             Err(error) => {
                 tracing::warn!("cannot copy the history to {}: {error}", T::NAME);
-                sleep(pause).await;
-                pause = MAX_PAUSE.min(pause * 2);
+                sleep(backoff).await;
+                backoff = MAX_BACKOFF.min(backoff * 2);
             }
         }
     }

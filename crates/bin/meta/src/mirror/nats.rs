@@ -14,8 +14,8 @@ use crate::{
 
 const STREAM: &str = "NOETL_EVENTS";
 const SUBJECTS: &str = "noetl.events";
-/// For a stream that does not exist yet. One that does keeps its own limits.
-const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+/// For a new stream. An existing one keeps its own.
+const MAX_AGE: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub(super) struct Events(jetstream::Context);
 
@@ -31,7 +31,7 @@ impl Target for Events {
         let stream = jetstream::stream::Config {
             name: STREAM.to_owned(),
             subjects: vec![format!("{SUBJECTS}.>")],
-            max_age: KEPT_FOR,
+            max_age: MAX_AGE,
             ..Default::default()
         };
         noetl_net::ensure_stream(&context, &leader.node.settings, stream).await?;

@@ -48,7 +48,7 @@ const WRITES: [&str; 4] = [
 
 pub(super) struct Tables(PgConnection);
 
-async fn bounded<T>(work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
+async fn with_timeout<T>(work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
     match timeout(TIMEOUT, work).await {
         // Its message could quote the URL's password.
         Ok(Err(sqlx::Error::Configuration(_))) => {
@@ -69,8 +69,8 @@ impl Target for Tables {
 
     async fn connect(leader: &Leader) -> Result<Self> {
         let url = leader.node.settings.postgres_url.as_ref().map_or("", |url| url.expose());
-        let mut connection = bounded(PgConnection::connect(url)).await?;
-        bounded(sqlx::Executor::execute(&mut connection, sqlx::raw_sql(CREATE))).await?;
+        let mut connection = with_timeout(PgConnection::connect(url)).await?;
+        with_timeout(sqlx::Executor::execute(&mut connection, sqlx::raw_sql(CREATE))).await?;
         Ok(Self(connection))
     }
 
@@ -78,7 +78,7 @@ impl Target for Tables {
         let (tables, reached) = batch(&leader.state());
         for (write, mut rows) in WRITES.into_iter().zip(tables) {
             remove_nul(&mut rows);
-            bounded(sqlx::query(write).bind(rows).execute(&mut self.0)).await?;
+            with_timeout(sqlx::query(write).bind(rows).execute(&mut self.0)).await?;
         }
         Ok(reached)
     }

@@ -23,13 +23,13 @@ const AFTER_ENTRIES: &[u8] = &[1];
 /// Keeps an append to a follower well inside gRPC's message limit.
 const APPEND_BYTES: usize = 1 << 20;
 
-pub(super) type Stored<T> = std::result::Result<T, StorageError<u64>>;
+pub(super) type StorageResult<T> = std::result::Result<T, StorageError<u64>>;
 
-pub(super) fn unreadable(error: Error) -> StorageError<u64> {
+pub(super) fn read_error(error: Error) -> StorageError<u64> {
     StorageIOError::read(&error).into()
 }
 
-pub(super) fn unwritable(error: Error) -> StorageError<u64> {
+pub(super) fn write_error(error: Error) -> StorageError<u64> {
     StorageIOError::write(&error).into()
 }
 
@@ -81,7 +81,7 @@ impl RaftLogReader<Types> for LogStore {
     async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
         &mut self,
         range: R,
-    ) -> Stored<Vec<Entry<Types>>> {
+    ) -> StorageResult<Vec<Entry<Types>>> {
         let start = match range.start_bound() {
             Bound::Included(index) => *index,
             Bound::Excluded(index) => index.saturating_add(1),
@@ -92,20 +92,24 @@ impl RaftLogReader<Types> for LogStore {
             Bound::Excluded(index) => *index,
             Bound::Unbounded => u64::MAX,
         };
-        self.entries((start, end), IteratorMode::Start, usize::MAX).map_err(unreadable)
+        self.entries((start, end), IteratorMode::Start, usize::MAX).map_err(read_error)
     }
 
-    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> Stored<Vec<Entry<Types>>> {
-        self.entries((start, end), IteratorMode::Start, APPEND_BYTES).map_err(unreadable)
+    async fn limited_get_log_entries(
+        &mut self,
+        start: u64,
+        end: u64,
+    ) -> StorageResult<Vec<Entry<Types>>> {
+        self.entries((start, end), IteratorMode::Start, APPEND_BYTES).map_err(read_error)
     }
 }
 
 impl RaftLogStorage<Types> for LogStore {
     type LogReader = Self;
 
-    async fn get_log_state(&mut self) -> Stored<LogState<Types>> {
-        let last_purged_log_id = self.disk.get(PURGED).map_err(unreadable)?;
-        let last = self.entries((0, u64::MAX), IteratorMode::End, 0).map_err(unreadable)?;
+    async fn get_log_state(&mut self) -> StorageResult<LogState<Types>> {
+        let last_purged_log_id = self.disk.get(PURGED).map_err(read_error)?;
+        let last = self.entries((0, u64::MAX), IteratorMode::End, 0).map_err(read_error)?;
         let last_log_id = last.first().map(|entry| entry.log_id).or(last_purged_log_id);
         Ok(LogState { last_purged_log_id, last_log_id })
     }
@@ -114,26 +118,30 @@ impl RaftLogStorage<Types> for LogStore {
         self.clone()
     }
 
-    async fn save_vote(&mut self, vote: &Vote<u64>) -> Stored<()> {
+    async fn save_vote(&mut self, vote: &Vote<u64>) -> StorageResult<()> {
         let mut batch = WriteBatch::default();
         batch.put(VOTE, encode(vote));
-        self.disk.write(batch).await.map_err(unwritable)
+        self.disk.write(batch).await.map_err(write_error)
     }
 
-    async fn read_vote(&mut self) -> Stored<Option<Vote<u64>>> {
-        self.disk.get(VOTE).map_err(unreadable)
+    async fn read_vote(&mut self) -> StorageResult<Option<Vote<u64>>> {
+        self.disk.get(VOTE).map_err(read_error)
     }
 
     /// Not synced: a leader serves nothing until an entry of its own has been applied.
-    async fn save_committed(&mut self, committed: Option<LogId<u64>>) -> Stored<()> {
-        self.disk.db().put(COMMITTED, encode(&committed)).map_err(storage_error).map_err(unwritable)
+    async fn save_committed(&mut self, committed: Option<LogId<u64>>) -> StorageResult<()> {
+        self.disk
+            .db()
+            .put(COMMITTED, encode(&committed))
+            .map_err(storage_error)
+            .map_err(write_error)
     }
 
-    async fn read_committed(&mut self) -> Stored<Option<LogId<u64>>> {
-        self.disk.get(COMMITTED).map(Option::flatten).map_err(unreadable)
+    async fn read_committed(&mut self) -> StorageResult<Option<LogId<u64>>> {
+        self.disk.get(COMMITTED).map(Option::flatten).map_err(read_error)
     }
 
-    async fn append<I>(&mut self, entries: I, flushed: LogFlushed<Types>) -> Stored<()>
+    async fn append<I>(&mut self, entries: I, flushed: LogFlushed<Types>) -> StorageResult<()>
     where
         I: IntoIterator<Item = Entry<Types>> + Send,
     {
@@ -141,26 +149,26 @@ impl RaftLogStorage<Types> for LogStore {
         for entry in entries {
             batch.put(entry_key(entry.log_id.index), encode(&entry));
         }
-        self.disk.write(batch).await.map_err(unwritable)?;
+        self.disk.write(batch).await.map_err(write_error)?;
         flushed.log_io_completed(Ok(()));
         Ok(())
     }
 
-    async fn truncate(&mut self, since: LogId<u64>) -> Stored<()> {
+    async fn truncate(&mut self, since: LogId<u64>) -> StorageResult<()> {
         let mut batch = WriteBatch::default();
         batch.delete_range(entry_key(since.index).as_slice(), AFTER_ENTRIES);
-        self.disk.write(batch).await.map_err(unwritable)
+        self.disk.write(batch).await.map_err(write_error)
     }
 
     /// openraft asks for this while it is still installing a snapshot. A crash between the two would
     /// leave neither the entries nor the snapshot, so it waits until the snapshot is saved.
-    async fn purge(&mut self, upto: LogId<u64>) -> Stored<()> {
+    async fn purge(&mut self, upto: LogId<u64>) -> StorageResult<()> {
         if self.snapshot_end.wait_for(|end| *end > upto.index).await.is_err() {
-            return Err(unwritable(Error::failed("the leader's snapshot could not be installed")));
+            return Err(write_error(Error::failed("the leader's snapshot could not be installed")));
         }
         let mut batch = WriteBatch::default();
         batch.put(PURGED, encode(&upto));
         batch.delete_range(entry_key(0), entry_key(upto.index + 1));
-        self.disk.write(batch).await.map_err(unwritable)
+        self.disk.write(batch).await.map_err(write_error)
     }
 }

@@ -1,4 +1,4 @@
-//! The state in memory. A restart loads the last snapshot and applies the log after it.
+//! Raft's state machine, which is held in memory. A restart loads the last snapshot and applies the log after it.
 
 use std::{collections::BTreeMap, io::Cursor, sync::Arc};
 
@@ -12,10 +12,10 @@ use rocksdb::WriteBatch;
 use tokio::sync::{Mutex, watch};
 
 use super::{
-    Answer, Disk, Types, decode,
+    ApplyResult, Disk, Types, decode,
     disk::storage_error,
     encode,
-    log::{LogStore, PURGED, Stored, VOTE, unreadable, unwritable},
+    log::{LogStore, PURGED, StorageResult, VOTE, read_error, write_error},
 };
 use crate::state::{Outcome, State};
 
@@ -31,7 +31,7 @@ pub(crate) struct Replica {
 }
 
 impl Replica {
-    /// Hold it briefly, never across an await, and never twice at once.
+    /// Applying entries waits for this lock, so never hold it across an await, or take it twice.
     pub(crate) fn read(&self) -> RwLockReadGuard<'_, State> {
         self.state.read()
     }
@@ -41,7 +41,7 @@ impl Replica {
         self.changed.subscribe()
     }
 
-    /// Waits until the state gives an answer.
+    /// Calls `answer` now and after each change, until it returns `Some`.
     pub(crate) async fn until<T>(&self, mut answer: impl FnMut(&State) -> Option<T>) -> T {
         let mut changes = self.subscribe();
         loop {
@@ -57,15 +57,15 @@ impl Replica {
 pub(crate) struct Machine {
     snapshots: SnapshotStore,
     replica: Arc<Replica>,
-    /// Where the state is in the log.
+    /// The last applied entry, and the membership at that entry.
     position: Header,
 }
 
-/// Where the one snapshot is kept.
+/// Keeps the newest snapshot in RocksDB.
 #[derive(Clone)]
 struct SnapshotStore {
     disk: Disk,
-    /// A snapshot that is being built may finish after a newer one has been installed.
+    /// Serializes saves: a snapshot that is being built may finish after a newer one has been installed.
     writing: Arc<Mutex<()>>,
     /// The index of the first entry that the saved snapshot does not cover.
     end: watch::Sender<u64>,
@@ -81,7 +81,7 @@ impl SnapshotStore {
     }
 
     async fn save(&self, header: &Header, image: &[u8]) -> Result<()> {
-        let _turn = self.writing.lock().await;
+        let _guard = self.writing.lock().await;
         let saved = self.disk.get::<Header>(SNAPSHOT_HEADER)?;
         if saved.is_some_and(|saved| saved.last_log_id > header.last_log_id) {
             return Ok(());
@@ -134,15 +134,15 @@ impl Machine {
 }
 
 impl RaftStateMachine<Types> for Machine {
-    type SnapshotBuilder = Draft;
+    type SnapshotBuilder = SnapshotBuilder;
 
     async fn applied_state(
         &mut self,
-    ) -> Stored<(Option<LogId<u64>>, StoredMembership<u64, BasicNode>)> {
+    ) -> StorageResult<(Option<LogId<u64>>, StoredMembership<u64, BasicNode>)> {
         Ok((self.position.last_log_id, self.position.last_membership.clone()))
     }
 
-    async fn apply<I>(&mut self, entries: I) -> Stored<Vec<Answer>>
+    async fn apply<I>(&mut self, entries: I) -> StorageResult<Vec<ApplyResult>>
     where
         I: IntoIterator<Item = Entry<Types>> + Send,
     {
@@ -157,25 +157,29 @@ impl RaftStateMachine<Types> for Machine {
                 }
                 // Skipping it would leave this member with another state than its peers.
                 EntryPayload::Normal(proposal) if proposal.op.is_none() => {
-                    return Err(unreadable(Error::corrupt("a log entry is from a newer NoETL")));
+                    return Err(read_error(Error::corrupt("a log entry is from a newer NoETL")));
                 }
                 EntryPayload::Normal(proposal) => answer = state.apply(proposal),
             }
             self.position.last_log_id = Some(log_id);
-            answers.push(Answer(answer));
+            answers.push(ApplyResult(answer));
         }
         drop(state);
         self.replica.changed.send_replace(());
         Ok(answers)
     }
 
-    async fn get_snapshot_builder(&mut self) -> Draft {
+    async fn get_snapshot_builder(&mut self) -> SnapshotBuilder {
         let snapshot_id = format!("{:016x}", rand::random::<u64>());
         let header = Header { snapshot_id, ..self.position.clone() };
-        Draft { snapshots: self.snapshots.clone(), header, image: self.replica.read().to_image() }
+        SnapshotBuilder {
+            snapshots: self.snapshots.clone(),
+            header,
+            image: self.replica.read().to_image(),
+        }
     }
 
-    async fn begin_receiving_snapshot(&mut self) -> Stored<Box<Cursor<Vec<u8>>>> {
+    async fn begin_receiving_snapshot(&mut self) -> StorageResult<Box<Cursor<Vec<u8>>>> {
         Ok(Box::default())
     }
 
@@ -183,9 +187,9 @@ impl RaftStateMachine<Types> for Machine {
         &mut self,
         header: &Header,
         image: Box<Cursor<Vec<u8>>>,
-    ) -> Stored<()> {
-        let state = State::from_image(image.get_ref()).map_err(unreadable)?;
-        self.snapshots.save(header, image.get_ref()).await.map_err(unwritable)?;
+    ) -> StorageResult<()> {
+        let state = State::from_image(image.get_ref()).map_err(read_error)?;
+        self.snapshots.save(header, image.get_ref()).await.map_err(write_error)?;
         tracing::info!(bytes = image.get_ref().len(), "installed a snapshot from the leader");
         self.position = header.clone();
         *self.replica.state.write() = state;
@@ -193,22 +197,22 @@ impl RaftStateMachine<Types> for Machine {
         Ok(())
     }
 
-    async fn get_current_snapshot(&mut self) -> Stored<Option<Snapshot<Types>>> {
-        let saved = self.snapshots.load().map_err(unreadable)?;
+    async fn get_current_snapshot(&mut self) -> StorageResult<Option<Snapshot<Types>>> {
+        let saved = self.snapshots.load().map_err(read_error)?;
         Ok(saved.map(|(meta, image)| Snapshot { meta, snapshot: Box::new(Cursor::new(image)) }))
     }
 }
 
 /// A snapshot that has been taken and not yet saved.
-pub(crate) struct Draft {
+pub(crate) struct SnapshotBuilder {
     snapshots: SnapshotStore,
     header: Header,
     image: Vec<u8>,
 }
 
-impl RaftSnapshotBuilder<Types> for Draft {
-    async fn build_snapshot(&mut self) -> Stored<Snapshot<Types>> {
-        self.snapshots.save(&self.header, &self.image).await.map_err(unwritable)?;
+impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
+    async fn build_snapshot(&mut self) -> StorageResult<Snapshot<Types>> {
+        self.snapshots.save(&self.header, &self.image).await.map_err(write_error)?;
         let snapshot = Box::new(Cursor::new(self.image.clone()));
         Ok(Snapshot { meta: self.header.clone(), snapshot })
     }

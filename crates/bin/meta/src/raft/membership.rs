@@ -22,10 +22,11 @@ use super::Raft;
 
 const GREET_TIMEOUT: Duration = Duration::from_secs(2);
 const JOIN_TIMEOUT: Duration = Duration::from_secs(30);
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 /// In attempts: about ten seconds.
-const COMPLAIN_EVERY: u64 = 100;
+const WARN_EVERY: u64 = 100;
 
+/// A node is one member with one disk. Its id is a random number above the member's 16-bit id.
 pub(super) fn new_node(member: u16) -> u64 {
     u64::from(rand::random::<u32>()) << 16 | u64::from(member)
 }
@@ -34,11 +35,11 @@ pub(crate) fn member_of(node: u64) -> u16 {
     node as u16
 }
 
-/// The members as this one was configured.
+/// The members that `--peers` names, and the connections to them.
 #[derive(Clone)]
 pub(crate) struct Members {
     pub node: u64,
-    /// With this member's own.
+    /// By member id, including this member's.
     addresses: Arc<BTreeMap<u16, String>>,
     security: Security,
     clients: Arc<Mutex<BTreeMap<String, PeerClients>>>,
@@ -76,8 +77,8 @@ impl Members {
     }
 
     /// Makes a group of one, and leads it without waiting for an election timeout.
-    pub(crate) async fn stand_alone(&self, raft: &Raft) -> Result<()> {
-        let (voters, role) = standing(raft).await?;
+    pub(crate) async fn start_single(&self, raft: &Raft) -> Result<()> {
+        let (voters, role) = voters_and_role(raft).await?;
         if voters.is_empty() {
             self.form(raft, [self.node]).await
         } else if voters != BTreeSet::from([self.node]) {
@@ -93,16 +94,16 @@ impl Members {
     }
 
     /// Returns once this node is a voter.
-    pub(crate) async fn take_place(&self, raft: &Raft) -> Result<()> {
+    pub(crate) async fn join_group(&self, raft: &Raft) -> Result<()> {
         let mut attempts = 0;
-        while !standing(raft).await?.0.contains(&self.node) {
+        while !voters_and_role(raft).await?.0.contains(&self.node) {
             attempts += 1;
             if let Err(error) = self.form_or_join(raft).await
-                && attempts % COMPLAIN_EVERY == 0
+                && attempts % WARN_EVERY == 0
             {
                 tracing::warn!("this member has not joined yet: {error}");
             }
-            sleep(RETRY_PAUSE).await;
+            sleep(RETRY_INTERVAL).await;
         }
         Ok(())
     }
@@ -126,7 +127,7 @@ impl Members {
             return outcome;
         }
         let nodes = greetings.into_iter().map(|peer| Ok(peer?.node)).collect::<Result<Vec<_>>>()?;
-        // One member does it for all, so that they cannot disagree on who is in.
+        // Only the lowest id forms the group, so that members cannot form different ones.
         if self.addresses.keys().next() == Some(&own) {
             self.form(raft, nodes.into_iter().chain([self.node])).await?;
         }
@@ -158,7 +159,7 @@ impl Members {
         if member == member_of(self.node) || !self.addresses.contains_key(&member) {
             return Err(Error::invalid(format!("member {member} is not in the leader's --peers")));
         }
-        let (voters, _) = standing(raft).await?;
+        let (voters, _) = voters_and_role(raft).await?;
         if voters.contains(&node) {
             return Ok(());
         }
@@ -169,9 +170,9 @@ impl Members {
         let members = raft.change_membership(change, false).await.map_err(Error::unavailable)?;
         // Learners left by earlier disks of this member that never finished joining.
         let learners = members.membership.iter().flat_map(|members| members.learner_ids());
-        let strays: BTreeSet<_> = learners.filter(replaces).collect();
-        if !strays.is_empty() {
-            let change = ChangeMembers::RemoveNodes(strays);
+        let stale_learners: BTreeSet<_> = learners.filter(replaces).collect();
+        if !stale_learners.is_empty() {
+            let change = ChangeMembers::RemoveNodes(stale_learners);
             raft.change_membership(change, false).await.map_err(Error::unavailable)?;
         }
         tracing::info!(member, "a member has joined");
@@ -179,7 +180,7 @@ impl Members {
     }
 }
 
-async fn standing(raft: &Raft) -> Result<(BTreeSet<u64>, ServerState)> {
+async fn voters_and_role(raft: &Raft) -> Result<(BTreeSet<u64>, ServerState)> {
     raft.with_raft_state(|state| {
         (state.membership_state.effective().voter_ids().collect(), state.server_state)
     })

@@ -24,13 +24,13 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use crate::state::{Outcome, Proposal};
 
-openraft::declare_raft_types!(pub(crate) Types: D = Proposal, R = Answer);
+openraft::declare_raft_types!(pub(crate) Types: D = Proposal, R = ApplyResult);
 
 pub(crate) type Raft = openraft::Raft<Types>;
 
 /// What the state machine tells the proposer, which is always in the same process.
 #[derive(Debug)]
-pub(crate) struct Answer(pub Result<Outcome>);
+pub(crate) struct ApplyResult(pub Result<Outcome>);
 
 pub(crate) async fn start(machine: Machine, members: &Members) -> Result<Raft> {
     let config = Config {
@@ -68,15 +68,15 @@ impl<'de> Deserialize<'de> for Proposal {
     }
 }
 
-// openraft asks for these two, and never calls them.
-impl Serialize for Answer {
+// openraft's bounds require these two, though it never calls them.
+impl Serialize for ApplyResult {
     fn serialize<S: Serializer>(&self, _: S) -> Result<S::Ok, S::Error> {
-        Err(ser::Error::custom("an answer stays in its process"))
+        Err(ser::Error::custom("the result of an entry is never sent"))
     }
 }
 
-impl<'de> Deserialize<'de> for Answer {
+impl<'de> Deserialize<'de> for ApplyResult {
     fn deserialize<D: Deserializer<'de>>(_: D) -> Result<Self, D::Error> {
-        Err(de::Error::custom("an answer stays in its process"))
+        Err(de::Error::custom("the result of an entry is never sent"))
     }
 }

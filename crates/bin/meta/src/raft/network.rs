@@ -27,7 +27,7 @@ use tonic::{Response, Status};
 use super::{Members, Types, membership::PeerClients};
 
 /// Well under the election timeout, so that a member that has just started hears from the leader.
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(value).expect("Raft's messages are plain data")
@@ -37,19 +37,19 @@ pub(crate) fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     serde_json::from_slice(json).map_err(|error| Error::corrupt(format!("damaged record: {error}")))
 }
 
-pub(crate) struct Link {
+pub(crate) struct PeerConnection {
     node: u64,
     clients: Result<PeerClients>,
     entries: PendingAppend,
     heartbeat: PendingAppend,
 }
 
-type Sent<T, E = RaftError<u64>> = std::result::Result<T, RPCError<u64, BasicNode, E>>;
-type Appended = Sent<AppendEntriesResponse<u64>>;
+type RpcResult<T, E = RaftError<u64>> = std::result::Result<T, RPCError<u64, BasicNode, E>>;
+type AppendResult = RpcResult<AppendEntriesResponse<u64>>;
 
 /// The append that has been sent and whose answer has not been taken, if there is one.
 #[derive(Default)]
-struct PendingAppend(Option<(AppendRange, AbortOnDropHandle<Appended>)>);
+struct PendingAppend(Option<(AppendRange, AbortOnDropHandle<AppendResult>)>);
 
 /// The entries after `previous` and up to `last`, as the leader with this vote has them.
 #[derive(Clone, Copy)]
@@ -67,7 +67,7 @@ impl PendingAppend {
         node: u64,
         mut client: RaftClient<Channel>,
         request: AppendEntriesRequest<Types>,
-    ) -> Appended {
+    ) -> AppendResult {
         let (vote, previous) = (request.vote, request.prev_log_id);
         let last = request.entries.last().map(|entry| entry.log_id).or(previous);
         self.0.take_if(|(sent, _)| {
@@ -91,15 +91,20 @@ impl PendingAppend {
 }
 
 impl RaftNetworkFactory<Types> for Members {
-    type Network = Link;
+    type Network = PeerConnection;
 
-    async fn new_client(&mut self, node: u64, stored: &BasicNode) -> Link {
+    async fn new_client(&mut self, node: u64, stored: &BasicNode) -> PeerConnection {
         let (entries, heartbeat) = Default::default();
-        Link { node, clients: self.connect(self.address(node, stored)), entries, heartbeat }
+        PeerConnection {
+            node,
+            clients: self.connect(self.address(node, stored)),
+            entries,
+            heartbeat,
+        }
     }
 }
 
-impl Link {
+impl PeerConnection {
     fn clients(&self) -> std::result::Result<PeerClients, Unreachable> {
         self.clients.clone().map_err(|error| Unreachable::new(&error))
     }
@@ -113,18 +118,18 @@ fn message(node: u64, request: &impl Serialize, data: Vec<u8>) -> RaftMessage {
 fn reply<T: DeserializeOwned, E: DeserializeOwned + std::error::Error>(
     node: u64,
     response: std::result::Result<Response<RaftMessage>, Status>,
-) -> Sent<T, E> {
+) -> RpcResult<T, E> {
     let reply = response.map_err(Error::from).and_then(|reply| decode(&reply.get_ref().json));
     let result: std::result::Result<T, E> = reply.map_err(|error| Unreachable::new(&error))?;
     result.map_err(|error| RPCError::RemoteError(RemoteError::new(node, error)))
 }
 
-impl RaftNetwork<Types> for Link {
+impl RaftNetwork<Types> for PeerConnection {
     async fn append_entries(
         &mut self,
         request: AppendEntriesRequest<Types>,
         option: RPCOption,
-    ) -> Appended {
+    ) -> AppendResult {
         let (node, PeerClients { control, bulk }) = (self.node, self.clients()?);
         if request.entries.is_empty() {
             return self.heartbeat.send(node, control, request).await;
@@ -151,7 +156,11 @@ impl RaftNetwork<Types> for Link {
         answer
     }
 
-    async fn vote(&mut self, request: VoteRequest<u64>, _: RPCOption) -> Sent<VoteResponse<u64>> {
+    async fn vote(
+        &mut self,
+        request: VoteRequest<u64>,
+        _: RPCOption,
+    ) -> RpcResult<VoteResponse<u64>> {
         let request = message(self.node, &request, Vec::new());
         reply(self.node, self.clients()?.control.vote(request).await)
     }
@@ -160,13 +169,13 @@ impl RaftNetwork<Types> for Link {
         &mut self,
         mut request: InstallSnapshotRequest<Types>,
         _: RPCOption,
-    ) -> Sent<InstallSnapshotResponse<u64>, RaftError<u64, InstallSnapshotError>> {
+    ) -> RpcResult<InstallSnapshotResponse<u64>, RaftError<u64, InstallSnapshotError>> {
         let data = mem::take(&mut request.data);
         let request = message(self.node, &request, data);
         reply(self.node, self.clients()?.bulk.install_snapshot(request).await)
     }
 
     fn backoff(&self) -> Backoff {
-        Backoff::new(iter::repeat(RETRY_PAUSE))
+        Backoff::new(iter::repeat(RETRY_INTERVAL))
     }
 }

@@ -10,10 +10,10 @@ use tonic::Request;
 use super::{Replies, Reply, Service, reply};
 use crate::raft::{Types, decode, encode};
 
-const EXPORT_PIECE_BYTES: usize = MB as usize;
+const EXPORT_CHUNK_BYTES: usize = MB as usize;
 
 impl Service {
-    fn open<T: DeserializeOwned>(&self, message: &RaftMessage) -> Result<T> {
+    fn decode_request<T: DeserializeOwned>(&self, message: &RaftMessage) -> Result<T> {
         if message.node != self.0.members.node {
             return Err(Error::unavailable("the node that was at this address is gone"));
         }
@@ -21,24 +21,24 @@ impl Service {
     }
 }
 
-fn answer(result: &impl Serialize) -> Reply<RaftMessage> {
+fn encode_reply(result: &impl Serialize) -> Reply<RaftMessage> {
     reply(Ok(RaftMessage { json: encode(result).into(), ..RaftMessage::default() }))
 }
 
 #[tonic::async_trait]
 impl Raft for Service {
     async fn append(&self, request: Request<RaftMessage>) -> Reply<RaftMessage> {
-        answer(&self.0.raft.append_entries(self.open(request.get_ref())?).await)
+        encode_reply(&self.0.raft.append_entries(self.decode_request(request.get_ref())?).await)
     }
 
     async fn vote(&self, request: Request<RaftMessage>) -> Reply<RaftMessage> {
-        answer(&self.0.raft.vote(self.open(request.get_ref())?).await)
+        encode_reply(&self.0.raft.vote(self.decode_request(request.get_ref())?).await)
     }
 
     async fn install_snapshot(&self, request: Request<RaftMessage>) -> Reply<RaftMessage> {
-        let mut piece: InstallSnapshotRequest<Types> = self.open(request.get_ref())?;
-        piece.data = request.into_inner().data.into();
-        answer(&self.0.raft.install_snapshot(piece).await)
+        let mut chunk: InstallSnapshotRequest<Types> = self.decode_request(request.get_ref())?;
+        chunk.data = request.into_inner().data.into();
+        encode_reply(&self.0.raft.install_snapshot(chunk).await)
     }
 
     async fn greet(&self, _: Request<GreetRequest>) -> Reply<GreetResponse> {
@@ -55,7 +55,7 @@ impl Raft for Service {
         // In a task of its own, so that a caller that leaves does not strand a joint configuration.
         let admitted = tokio::spawn(async move {
             let node = &leader.node;
-            let Ok(_turn) = node.admitting.try_lock() else {
+            let Ok(_guard) = node.admitting.try_lock() else {
                 return Err(Error::unavailable("another member is joining"));
             };
             leader.during(node.members.admit(&node.raft, request.into_inner())).await
@@ -68,10 +68,10 @@ impl Raft for Service {
     async fn export(&self, _: Request<ExportRequest>) -> Reply<Replies<RaftMessage>> {
         let image = self.read(|state| Ok(Bytes::from(state.to_image()))).await?;
         Ok(image.map(|image| -> Replies<_> {
-            let piece =
+            let chunk =
                 |data| Ok(RaftMessage { data: image.slice_ref(data), ..Default::default() });
-            let pieces: Vec<_> = image.chunks(EXPORT_PIECE_BYTES).map(piece).collect();
-            Box::pin(futures::stream::iter(pieces))
+            let chunks: Vec<_> = image.chunks(EXPORT_CHUNK_BYTES).map(chunk).collect();
+            Box::pin(futures::stream::iter(chunks))
         }))
     }
 }

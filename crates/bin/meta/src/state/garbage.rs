@@ -1,4 +1,5 @@
-//! Runs leaving their trees, and the rule for when an object may be deleted. No clock takes part.
+//! Replacing runs in an LSM tree, and deciding which runs may be deleted. A replaced run is
+//! *retired*: it is kept until no worker reads a revision that names it. No clock is involved.
 
 use std::collections::HashSet;
 
@@ -42,8 +43,8 @@ impl State {
         self.retired.retain(|retired| !runs.contains(&retired.run));
     }
 
-    /// Those of `listed` that nothing can need, given the oldest view that any worker may read and
-    /// the tasks that were leased at some moment after the listing.
+    /// The listed runs that can be deleted. `oldest_pin` is the oldest revision that a worker may
+    /// still read, and `tasks` are the compaction tasks that were leased after the listing.
     pub(crate) fn garbage(
         &self,
         listed: &[RunId],
@@ -69,8 +70,8 @@ impl State {
         listed.iter().filter(|run| !needed.contains(run) && !may_commit(run)).copied().collect()
     }
 
-    /// Retired runs whose record is of no more use. A running generation's are remembered until
-    /// they have been `reported` as garbage: nothing else tells them from uploads in flight.
+    /// Retired runs whose records can be dropped. A run that a running generation wrote keeps its
+    /// record until it has been `reported` as garbage, or it would look like an uncommitted upload.
     pub(crate) fn forgettable(&self, oldest_pin: u64, reported: &[RunId]) -> Vec<RunId> {
         let running = self.generations();
         let reported: HashSet<_> = reported.iter().collect();

@@ -39,7 +39,7 @@ pub(crate) struct Kv {
 }
 
 impl Kv {
-    /// If not, the disk tier's machinery stands in.
+    /// Whether `NATS_URL` is set. If not, `kv` results are kept by the disk tier.
     pub(crate) fn is_set_up(&self) -> bool {
         self.settings.nats_url.as_ref().is_some_and(|url| !url.expose().is_empty())
     }
@@ -89,7 +89,7 @@ impl Kv {
         self.request(|bucket| bucket.get(key)).await
     }
 
-    /// For a key that is known to have been put: the replica that answers may lag.
+    /// Gets a key that is known to exist. It retries a miss, since the replica that answers may lag.
     pub(crate) async fn get_known(&self, key: &str) -> Result<Option<Bytes>> {
         for pause_millis in [20, 100, 400] {
             if let Some(bytes) = self.get(key).await? {

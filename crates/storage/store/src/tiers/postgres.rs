@@ -13,7 +13,7 @@ use tokio::sync::OnceCell;
 
 use crate::{PutOptions, records::Entry};
 
-const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const UNDEFINED_TABLE: &str = "42P01";
 const CREATE: &str = "
     CREATE SCHEMA IF NOT EXISTS noetl;
@@ -53,17 +53,17 @@ impl Postgres {
         self.options().ok_or_else(unset)?
     }
 
-    /// Unlike the pool, this says why it failed.
+    /// Connects directly. The pool would report only a timeout, and hide the cause.
     pub(crate) async fn connect(&self) -> Result<PgConnection> {
         let options = self.required_options()?;
-        let connected = tokio::time::timeout(CONNECT_LIMIT, PgConnection::connect_with(&options));
+        let connected = tokio::time::timeout(CONNECT_TIMEOUT, PgConnection::connect_with(&options));
         connected.await.map_err(|_| Error::unavailable("PostgreSQL: no answer"))?.map_err(failure)
     }
 
     async fn pool(&self) -> Result<&PgPool> {
         let open = || async {
             self.ensure_table().await?;
-            let pool = PgPoolOptions::new().max_connections(4).acquire_timeout(CONNECT_LIMIT);
+            let pool = PgPoolOptions::new().max_connections(4).acquire_timeout(CONNECT_TIMEOUT);
             Ok(pool.connect_lazy_with(self.required_options()?))
         };
         self.pool.get_or_try_init(open).await
@@ -140,8 +140,8 @@ fn has_class(error: &sqlx::Error, classes: &[&str]) -> bool {
 }
 
 pub(crate) fn failure(error: sqlx::Error) -> Error {
-    let passing =
+    let is_transient =
         error.as_database_error().is_none() || has_class(&error, &["08", "40", "53", "57"]);
-    let kind = if passing { ErrorKind::Unavailable } else { ErrorKind::Failed };
+    let kind = if is_transient { ErrorKind::Unavailable } else { ErrorKind::Failed };
     Error::with_causes(kind, &error).context("PostgreSQL")
 }
