@@ -70,7 +70,7 @@ pub(crate) async fn run(target: &Target) -> Result<()> {
         Some(url) => report.check("PostgreSQL", "check NOETL_POSTGRES_URL", postgres(url)).await?,
         None => unused("PostgreSQL", "NOETL_POSTGRES_URL is not set, so there is no DB tier")?,
     }
-    let duckdb = noetl_store::duckdb_query(settings, None, "SELECT 1", false).await;
+    let duckdb = noetl_libduckdb::query(settings, None, "SELECT 1", false).await;
     if duckdb.is_ok() || settings.duckdb_library.is_some() {
         let advice = "set NOETL_DUCKDB_LIBRARY to libduckdb's path";
         report.check("DuckDB", advice, async { duckdb.map(|_| "runs a query".into()) }).await?;
@@ -184,8 +184,10 @@ async fn credential(settings: &Settings, name: &str) -> Result<String> {
     if matches!(&credential, Credential::Text(text) if text.expose().is_empty()) {
         return Err(Error::failed("it is empty"));
     }
-    Ok(match noetl_postgres::probe(name, &credential, settings).await? {
-        Some((version, wal_level)) => describe_postgres(&version, &wal_level),
-        None => "well formed, but not tried: only a playbook says where it is used".to_owned(),
-    })
+    for probe in noetl_connectors::builtin().credential_probes {
+        if let Some(server) = probe(name, &credential, settings).await? {
+            return Ok(server);
+        }
+    }
+    Ok("well formed, but not tried: only a playbook says where it is used".to_owned())
 }

@@ -51,6 +51,7 @@ pub(crate) fn local_worker(settings: &Settings, security: &Security) -> WorkerOp
         http_listen: None,
         pg_listen: None,
         any_file: true,
+        connectors: noetl_connectors::builtin().into(),
     }
 }
 
@@ -67,7 +68,7 @@ impl Roles {
     pub(crate) async fn start(meta: MetaOptions, worker: Option<WorkerOptions>) -> Result<Self> {
         let mut roles = Self { meta: Meta::start(meta).await?, worker: None, compactor: None };
         if let Some(worker) = worker
-            && let Err(error) = roles.staff(worker).await
+            && let Err(error) = roles.start_worker_and_compactor(worker).await
         {
             let _ = roles.stop(false).await;
             return Err(error);
@@ -75,7 +76,7 @@ impl Roles {
         Ok(roles)
     }
 
-    async fn staff(&mut self, worker: WorkerOptions) -> Result<()> {
+    async fn start_worker_and_compactor(&mut self, worker: WorkerOptions) -> Result<()> {
         let meta = vec![reachable(self.meta.address())];
         let compactor = CompactorOptions {
             settings: worker.settings.clone(),

@@ -45,7 +45,8 @@ pub(crate) async fn with_plain_steps(engine: &Engine, mut execution: Execution) 
     let id = execution.id;
     let found = engine.client.get(ExecutionRequest { id }).await;
     let Ok(Execution { request: Some(request), .. }) = found else { return execution };
-    let (playbook, _) = noetl_playbook::parse(&request.playbook, &request.file_name);
+    let (playbook, _) =
+        noetl_playbook::parse(&request.playbook, &request.file_name, &noetl_connectors::builtin());
     if playbook.before.is_empty() && playbook.after.is_empty() {
         return execution;
     }

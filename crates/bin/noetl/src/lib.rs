@@ -88,7 +88,9 @@ async fn dispatch(arguments: Arguments) -> Result<Ending> {
                 .await?;
         }
         Command::Init { folder } => init::run(&folder)?,
-        Command::Schema => data(format_args!("{:#}", noetl_playbook::json_schema()))?,
+        Command::Schema => {
+            data(format_args!("{:#}", noetl_playbook::json_schema(&noetl_connectors::builtin())))?
+        }
         Command::Completions { shell } => data(Arguments::completions(shell).trim_end())?,
         Command::Doctor => doctor::run(&target).await?,
     }

@@ -8,6 +8,7 @@ use std::{
 };
 
 use clap::Args;
+use noetl_connectors::builtin;
 use noetl_core::{Error, ErrorKind, Result, Settings};
 use noetl_playbook::{MAX_PLAYBOOK_BYTES, Playbook};
 use noetl_proto::SubmitRequest;
@@ -76,7 +77,8 @@ fn is_unused(key: &str, text: &str, file_name: &str) -> bool {
     fn path(name: &str) -> Vec<&str> {
         name.split('.').skip_while(|part| *part == "workload").collect()
     }
-    let (key, (playbook, mistakes)) = (path(key), noetl_playbook::parse(text, file_name));
+    let (key, (playbook, mistakes)) =
+        (path(key), noetl_playbook::parse(text, file_name, &builtin()));
     let declared = key.iter().try_fold(&playbook.workload, |value, part| value.get(part));
     let templates = [("{{", "}}"), ("{%", "%}")].into_iter().flat_map(|(open, close)| {
         text.split(open).skip(1).filter_map(move |rest| rest.split(close).next())
@@ -90,12 +92,14 @@ fn is_unused(key: &str, text: &str, file_name: &str) -> bool {
 
 async fn check(request: &SubmitRequest, settings: &Settings) -> Result<(String, Option<String>)> {
     let SubmitRequest { playbook, file_name, base_dir, set, .. } = request;
-    noetl_worker::check(settings, playbook, file_name, Path::new(base_dir), set).await
+    noetl_worker::check(settings, builtin().into(), playbook, file_name, Path::new(base_dir), set)
+        .await
 }
 
 /// Refuses a playbook that is plainly wrong before anything is started or stored.
 pub(crate) async fn parse(request: &SubmitRequest, settings: &Settings) -> Result<Playbook> {
-    let (playbook, mut diagnostics) = noetl_playbook::parse(&request.playbook, &request.file_name);
+    let (playbook, mut diagnostics) =
+        noetl_playbook::parse(&request.playbook, &request.file_name, &builtin());
     let mut workload = playbook.workload.clone();
     noetl_playbook::apply_set(&mut workload, &request.set)?;
     playbook.check_workload(&workload, &mut diagnostics);

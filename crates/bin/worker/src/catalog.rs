@@ -50,10 +50,8 @@ async fn clean_up_after(role: &WorkerState, dropped: &Pipeline) -> Result<()> {
 /// Frees what servers keep for these nodes' sources: a replication slot would hold WAL for ever.
 pub(crate) async fn release_sources(role: &WorkerState, nodes: &[&Node]) -> Result<()> {
     for node in nodes {
-        if let Some(config) = SourceConfig::of(node)?.filter(|config| config.step.tool.is_cdc()) {
-            let release = async { config.source(&role.host, node.id)?.release().await };
-            let place = format!("the replication slot of `{}` could not be dropped", config.name);
-            release.await.map_err(|error| error.context(place))?;
+        if let Some(config) = SourceConfig::of(node)? {
+            config.source(&role.host, node.id)?.release().await?;
         }
     }
     Ok(())

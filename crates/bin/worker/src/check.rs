@@ -7,22 +7,23 @@ use std::{
     sync::Arc,
 };
 
-use noetl_core::{Result, Settings};
-use noetl_ingest::Host;
+use noetl_connect::{Discovery, Host, Registry};
+use noetl_core::{Error, Result, Settings};
 use noetl_pipeline::{Compiled, Inputs, Run, compile, needs_discovery};
-use noetl_playbook::{
-    Diagnostics, Playbook, SourceTool, Step, StepKind, apply_set, template::Scope,
-};
+use noetl_playbook::{Diagnostics, Playbook, Step, StepKind, apply_set, template::Scope};
+use noetl_proto::{CheckResponse, SubmitRequest, playbooks_server};
+use tonic::{Request, Response, Status};
 
-use crate::driver::discover;
+use crate::{driver::discover, service::Service};
 
 /// The playbook with its workload set and its views' queries rendered, and its mistakes so far.
 pub(crate) fn load(
     text: &str,
     file_name: &str,
     set: &BTreeMap<String, String>,
+    connectors: &Registry,
 ) -> Result<(Playbook, Diagnostics)> {
-    let (mut playbook, mut diagnostics) = noetl_playbook::parse(text, file_name);
+    let (mut playbook, mut diagnostics) = noetl_playbook::parse(text, file_name, connectors);
     apply_set(&mut playbook.workload, set)?;
     playbook.check_workload(&playbook.workload, &mut diagnostics);
     if let Some(place) = &playbook.retired_store {
@@ -41,23 +42,44 @@ pub(crate) fn load(
     Ok((playbook, diagnostics))
 }
 
+#[tonic::async_trait]
+impl playbooks_server::Playbooks for Service {
+    async fn check(
+        &self,
+        request: Request<SubmitRequest>,
+    ) -> Result<Response<CheckResponse>, Status> {
+        let (request, connectors) = (request.into_inner(), self.0.host.connectors.clone());
+        let parse =
+            move || noetl_playbook::parse(&request.playbook, &request.file_name, &connectors).1;
+        let found = tokio::task::spawn_blocking(parse).await.map_err(Error::from)?.into_result();
+        let errors = found.err().map(|error| error.message().to_owned()).unwrap_or_default();
+        Ok(Response::new(CheckResponse { errors }))
+    }
+}
+
 /// Reports every mistake at once, or returns the plan as text, and a sentence about any steps that
 /// could not be checked. It looks at local files to learn their columns, and connects to nothing.
 pub async fn check(
     settings: &Settings,
+    connectors: Arc<Registry>,
     text: &str,
     file_name: &str,
     base_dir: &Path,
     set: &BTreeMap<String, String>,
 ) -> Result<(String, Option<String>)> {
-    let (playbook, mut diagnostics) = load(text, file_name, set)?;
-    let host =
-        Host { settings: Arc::new(settings.clone()), any_file: true, cluster_id: String::new() };
+    let (playbook, mut diagnostics) = load(text, file_name, set, &connectors)?;
+    let host = Host {
+        settings: Arc::new(settings.clone()),
+        any_file: true,
+        cluster_id: String::new(),
+        connectors,
+    };
     let run = Run { base_dir: base_dir.to_owned(), ..Run::default() };
     let mut discovered = HashMap::new();
     for step in playbook.steps.iter().filter(|step| needs_discovery(&playbook, step)) {
         let is_local = step.source().is_some_and(|source| {
-            matches!(source.tool, SourceTool::File(_)) && source.for_each.is_none()
+            source.tool.capabilities().discovery == Discovery::LocalSample
+                && source.for_each.is_none()
         });
         // The file may be one that a plain step makes, or that exists only on the workers.
         if is_local && let Ok(found) = discover::ask(&host, &playbook, &run, step, None).await {

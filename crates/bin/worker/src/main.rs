@@ -62,6 +62,7 @@ async fn run(arguments: Arguments) -> Result<()> {
         http_listen: Some(http_listen),
         pg_listen: Some(pg_listen),
         any_file: false,
+        connectors: noetl_connectors::builtin().into(),
     };
     let worker = tokio::select! {
         started = Worker::start(options) => started?,

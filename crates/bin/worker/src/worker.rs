@@ -10,7 +10,7 @@ use noetl_net::{MAX_BATCH_BYTES, Security};
 use noetl_objects::FencedStore;
 use noetl_proto::{
     ClusterStatus, LeaveRequest, StatusRequest, WorkerInfo, changes_server::ChangesServer,
-    worker_server::WorkerServer,
+    playbooks_server::PlaybooksServer, worker_server::WorkerServer,
 };
 use noetl_serve::Server;
 use noetl_state::StateStore;
@@ -43,6 +43,7 @@ pub struct WorkerOptions {
     pub pg_listen: Option<String>,
     /// Whether playbooks may reach files outside `NOETL_FILE_ROOT`.
     pub any_file: bool,
+    pub connectors: Arc<noetl_connect::Registry>,
 }
 
 pub struct Worker {
@@ -123,6 +124,7 @@ impl Worker {
         let routes = Routes::new(
             WorkerServer::new(service.clone()).max_decoding_message_size(MAX_BATCH_BYTES),
         )
+        .add_service(PlaybooksServer::new(service.clone()))
         .add_service(ChangesServer::new(service))
         .add_service(sql.sql_service())
         .add_service(sql.forwarding_service())
@@ -234,7 +236,7 @@ async fn open(
     info: &WorkerInfo,
     actors: tokio::runtime::Handle,
 ) -> Result<(Parts, FencedStore)> {
-    let WorkerOptions { settings, security, meta, any_file, .. } = options;
+    let WorkerOptions { settings, security, meta, any_file, connectors, .. } = options;
     let (settings, client) = (Arc::new(settings), Client::new(&meta, security));
     let ClusterStatus { cluster_id, vnode_count, .. } =
         membership::until_reached("meta", || client.status(StatusRequest {})).await?;
@@ -266,7 +268,7 @@ async fn open(
             limit_bytes,
         ),
         memory: MemoryBudget::new(memory::operator_bytes(limit_bytes) as usize),
-        host: Host { settings, any_file, cluster_id },
+        host: Host { settings, any_file, cluster_id, connectors },
         vnode_count: vnode_count as u16,
         client,
         cache,

@@ -1,10 +1,10 @@
-//! What a connector knows besides its own settings.
+//! What a connector knows besides its own options.
 
 use std::{path::PathBuf, sync::Arc};
 
 use arrow::{array::ArrayRef, datatypes::DataType};
 use noetl_core::{Credential, Error, Result, Settings};
-use noetl_playbook::template::Scope;
+use noetl_options::template::Scope;
 use noetl_proto::Column;
 use noetl_types::ColumnWriter;
 use serde_json::{Map, Value};
@@ -18,7 +18,8 @@ pub struct Environment {
     pub any_file: bool,
     pub workload: Value,
     pub step: String,
-    /// Stable, and unique to the cluster and the source's node. It names a CDC slot.
+    /// Stable, and unique to the cluster and the source's node. It can name what a server
+    /// keeps for the source, such as a replication slot.
     pub identity: String,
 }
 

@@ -14,7 +14,7 @@ use crate::Environment;
 const METADATA_V6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);
 
 /// Refuses link-local addresses, where clouds serve a machine's own credentials.
-pub(crate) fn check_address(settings: &Settings, address: IpAddr) -> Result<()> {
+pub fn check_address(settings: &Settings, address: IpAddr) -> Result<()> {
     let link_local = match address.to_canonical() {
         IpAddr::V4(v4) => v4.is_link_local(),
         IpAddr::V6(v6) => v6.is_unicast_link_local() || v6 == METADATA_V6,

@@ -1,90 +1,37 @@
-//! The contract between the engine and its connectors, and the file, bucket and HTTP connectors.
-//! The `postgres` and `duckdb` tools are in crates of their own.
+//! The contract between the engine and its connectors. It names no connector.
+//!
+//! A *connector* is a crate that reads from, writes to, or runs commands on some other system. It
+//! has a struct of options for each role that it plays, and adds them to the [`Registry`] under
+//! the `kind` that users write:
+//!
+//! | role | the options implement | which opens |
+//! |---|---|---|
+//! | source | [`SourceConnector`] | a [`Source`] |
+//! | sink | [`SinkConnector`] | a [`Sink`] |
+//! | plain step | [`PlainConnector`] | |
+//!
+//! The struct derives [`noetl_options::Options`], which gives it its keys in YAML and in SQL's
+//! `WITH`, their errors and their JSON Schema. It is stored in plans as serde writes it, and a step
+//! whose stored options change is rebuilt. So keep its fields in their order, and make a new one an
+//! `Option`.
+//!
+//! The planner, the engine and the command line learn what they need from a connector's
+//! [`SourceCapabilities`] and [`SinkCapabilities`], and never from its kind.
 
-mod bucket;
-mod changes;
-mod contract;
+mod config;
 mod environment;
-mod file;
 pub mod guard;
-mod http;
-mod inputs;
-mod resume;
-#[cfg(test)]
-mod tests;
+mod registry;
+pub mod resume;
+mod sink;
+mod source;
+mod step;
+mod with;
 
-use std::sync::Arc;
-
-use noetl_core::{CloudTier, Error, Result};
-use noetl_playbook::{BucketSource, PlainTool, SinkTool, SourceTool};
-use noetl_proto::Column;
-
-pub use contract::*;
+pub use config::{Host, SourceConfig, chunk_columns};
 pub use environment::{Environment, Variables, row_to_json};
 pub use noetl_format::{Chunk, DecodeOptions, Decoded, Decoder};
-pub use noetl_playbook::{Delivery, Mode};
-
-use inputs::InputSource;
-
-fn elsewhere() -> Error {
-    Error::internal("this tool is not a file, bucket or HTTP tool")
-}
-
-/// It does no I/O. Its reads share its connections and its `rate`.
-pub fn source(tool: &SourceTool, environment: &Environment) -> Result<Arc<dyn Source>> {
-    Ok(match tool {
-        SourceTool::File(tool) => Arc::new(InputSource {
-            listing: file::Files {
-                path: tool.path.clone(),
-                environment: environment.clone().into(),
-            },
-            reading: tool.reading.clone(),
-        }),
-        SourceTool::S3(tool) => bucket_source(CloudTier::S3, tool, environment),
-        SourceTool::Gcs(tool) => bucket_source(CloudTier::Gcs, tool, environment),
-        SourceTool::Http(tool) => Arc::new(http::Api::new(tool, environment)),
-        SourceTool::Postgres(_) => return Err(elsewhere()),
-    })
-}
-
-fn bucket_source(
-    cloud: CloudTier,
-    tool: &BucketSource,
-    environment: &Environment,
-) -> Arc<dyn Source> {
-    let objects = bucket::Objects::new(cloud, tool, environment);
-    if tool.reading.format.is_none() {
-        return Arc::new(bucket::Names(objects));
-    }
-    Arc::new(InputSource { listing: bucket::Contents(objects), reading: tool.reading.clone() })
-}
-
-/// A decoder of the tool's chunks, which parses only these columns.
-pub fn decoder(
-    tool: &SourceTool,
-    columns: &[Column],
-    options: DecodeOptions,
-) -> Result<Box<dyn Decoder>> {
-    match tool {
-        SourceTool::Postgres(_) => Err(elsewhere()),
-        _ => noetl_format::decoder(columns, options),
-    }
-}
-
-pub fn sink(tool: &SinkTool, setup: SinkSetup, environment: &Environment) -> Result<Box<dyn Sink>> {
-    let bucket = |cloud, tool| bucket::BucketTarget::new(cloud, tool, &setup, environment);
-    Ok(match tool {
-        SinkTool::S3(tool) => Box::new(bucket(CloudTier::S3, tool)?),
-        SinkTool::Gcs(tool) => Box::new(bucket(CloudTier::Gcs, tool)?),
-        SinkTool::File(tool) => Box::new(file::FileTarget::new(tool, setup, environment)?),
-        SinkTool::Http(tool) => Box::new(http::HttpTarget::new(tool, setup.mode, environment)),
-        SinkTool::Postgres(_) | SinkTool::Blackhole => return Err(elsewhere()),
-    })
-}
-
-pub async fn run_plain(tool: &PlainTool, environment: &Environment) -> Result<serde_json::Value> {
-    match tool {
-        PlainTool::Http(request) => http::call(request, environment).await,
-        PlainTool::Postgres(_) | PlainTool::Duckdb(_) => Err(elsewhere()),
-    }
-}
+pub use registry::*;
+pub use sink::*;
+pub use source::*;
+pub use step::*;

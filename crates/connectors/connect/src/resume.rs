@@ -12,11 +12,11 @@ struct Stored<T> {
     at: T,
 }
 
-pub(crate) fn encode(at: &impl Serialize) -> Result<Bytes> {
+pub fn encode(at: &impl Serialize) -> Result<Bytes> {
     Ok(serde_json::to_vec(&Stored { version: VERSION, at }).map_err(Error::internal)?.into())
 }
 
-pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     match serde_json::from_slice::<Stored<T>>(bytes) {
         Ok(Stored { version: VERSION, at }) => Ok(at),
         _ => Err(Error::corrupt("the record of progress is damaged, or of an unknown version")),

@@ -4,11 +4,10 @@ use std::{io::Read, sync::Arc};
 
 use bytes::Bytes;
 use noetl_core::{Context, Error, Result};
-use noetl_playbook::{Format, Reading};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Chunk,
+    Chunk, Format, Reading,
     chunk::{Layout, Origin},
     csv, json,
     parquet::RowGroups,

@@ -5,7 +5,7 @@ use arrow::{
     compute::{FilterBuilder, kernels::filter::FilterPredicate},
 };
 use noetl_core::{Context, Error, Result};
-use noetl_playbook::nearest;
+use noetl_options::nearest;
 use noetl_proto::Column;
 use noetl_types::Type;
 

@@ -13,6 +13,7 @@ mod decode;
 mod digits;
 mod infer;
 pub mod json;
+mod options;
 mod parquet;
 #[cfg(test)]
 mod tests;
@@ -23,4 +24,5 @@ pub use chunk::{Chunk, DecodeOptions, Decoded, Decoder};
 pub use chunker::{Chunker, Input, Place};
 pub use decode::decoder;
 pub use infer::infer;
+pub use options::{Format, Reading};
 pub use write::{JsonRows, Writer};

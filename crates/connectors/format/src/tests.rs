@@ -6,12 +6,11 @@ use std::{
 use arrow::array::RecordBatch;
 use bytes::Bytes;
 use noetl_core::Result;
-use noetl_playbook::{Format, Reading};
 use noetl_proto::Column;
 use noetl_types::{ColumnBuilder, ColumnWriter, Type, row_text};
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
-use crate::{window::CHUNK_BYTES, *};
+use crate::{Format, Reading, window::CHUNK_BYTES, *};
 
 struct Memory(Bytes);
 

@@ -7,9 +7,10 @@ use arrow::{
     datatypes::{DataType, Field, Schema, SchemaRef},
 };
 use noetl_core::{Error, Result};
-use noetl_playbook::Format;
 use noetl_types::{ColumnWriter, Type, cast, json};
 use parquet::{arrow::ArrowWriter, basic::Compression, file::properties::WriterProperties};
+
+use crate::Format;
 
 const ROW_GROUP_ROWS: usize = 128 << 10;
 

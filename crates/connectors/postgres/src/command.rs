@@ -1,27 +1,33 @@
 //! A plain step's `command`.
 
-use noetl_connect::Environment;
+use async_trait::async_trait;
+use noetl_connect::{Environment, PlainConnector};
 use noetl_core::Result;
-use noetl_playbook::PostgresCommand;
 use noetl_types::ColumnWriter;
 use serde_json::{Map, Value, json};
 
-use crate::wire::{Field, Target};
+use crate::{
+    options::PostgresCommand,
+    wire::{Field, Target},
+};
 
-/// Runs the statements as one transaction, unless they say otherwise. The result has the last rows
-/// that were returned, and the last statement's tag.
-pub async fn run_plain(tool: &PostgresCommand, environment: &Environment) -> Result<Value> {
-    let sql = environment.workload_scope().sql(&tool.command)?;
-    let reply = Target::of(&tool.auth, environment)?.connect().await?.run(&sql).await?;
-    let object = |row: &Vec<Option<String>>| {
-        let value = |(field, text): (&Field, &Option<String>)| {
-            let typed = text.as_deref().and_then(|text| to_json(field, text));
-            (field.name.clone(), typed.unwrap_or_else(|| text.clone().into()))
+#[async_trait]
+impl PlainConnector for PostgresCommand {
+    /// Runs the statements as one transaction, unless they say otherwise. The result has the last
+    /// rows that were returned, and the last statement's tag.
+    async fn run(&self, environment: &Environment) -> Result<Value> {
+        let sql = environment.workload_scope().sql(&self.command)?;
+        let reply = Target::of(&self.server.auth, environment)?.connect().await?.run(&sql).await?;
+        let object = |row: &Vec<Option<String>>| {
+            let value = |(field, text): (&Field, &Option<String>)| {
+                let typed = text.as_deref().and_then(|text| to_json(field, text));
+                (field.name.clone(), typed.unwrap_or_else(|| text.clone().into()))
+            };
+            Value::Object(reply.fields.iter().zip(row).map(value).collect::<Map<_, _>>())
         };
-        Value::Object(reply.fields.iter().zip(row).map(value).collect::<Map<_, _>>())
-    };
-    let rows: Vec<_> = reply.rows.iter().map(object).collect();
-    Ok(json!({ "command": reply.tag, "row_count": reply.count(), "rows": rows }))
+        let rows: Vec<_> = reply.rows.iter().map(object).collect();
+        Ok(json!({ "command": reply.tag, "row_count": reply.count(), "rows": rows }))
+    }
 }
 
 /// Nothing for a value that is better left as text, such as a decimal that a float would round.

@@ -5,9 +5,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use async_stream::try_stream;
 use async_trait::async_trait;
 use bytes::Bytes;
-use noetl_connect::{Environment, Piece, Pieces, Source, Variables};
+use noetl_connect::{Discovered, Environment, Piece, Pieces, Source, Split, Variables};
 use noetl_core::{Error, Result};
-use noetl_proto::Column;
 use postgres_protocol::message::frontend;
 
 use crate::{
@@ -74,11 +73,11 @@ impl QuerySource {
 
 #[async_trait]
 impl Source for QuerySource {
-    async fn discover(&self, variables: &Variables) -> Result<Vec<Column>> {
-        Ok(self.prepare(variables).await?.1.iter().map(Field::column).collect())
+    async fn discover(&self, variables: &Variables) -> Result<Discovered> {
+        Ok(self.prepare(variables).await?.1.iter().map(Field::column).collect::<Vec<_>>().into())
     }
 
-    async fn open(&self, variables: &Variables, _resume: Option<Bytes>) -> Result<Pieces> {
+    async fn open(&self, variables: &Variables, _: &Split, _: Option<Bytes>) -> Result<Pieces> {
         let (mut connection, fields) = self.prepare(variables).await?;
         connection.send_execute(&[])?;
         connection.send_parse("ROLLBACK", &[])?;
@@ -91,15 +90,11 @@ impl Source for QuerySource {
             while more {
                 more = fill(&mut connection, &mut cutter).await?;
                 if !cutter.is_empty() {
-                    yield Piece::Data { chunk: cutter.cut()?, resume: Bytes::new(), boundary: true };
+                    yield Piece::Data { chunk: cutter.cut()?, offset: Bytes::new(), boundary: true };
                 }
             }
             idle.keep(connection);
         }))
-    }
-
-    fn resumable(&self) -> bool {
-        false
     }
 }
 

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int32Array, RecordBatch};
-use noetl_connect::{Delivery, Mode, Sink, SinkBatch, SinkSetup};
-use noetl_core::{Credential, Secret};
+use noetl_connect::{Delivery, EpochRange, Mode, Sink, SinkBatch, SinkSetup};
+use noetl_core::{Credential, Result, Secret};
 use noetl_proto::Column;
 use noetl_testkit::Postgres;
 
@@ -23,10 +23,14 @@ fn appender(postgres: &Postgres) -> TableSink {
     TableSink::new(target, TableName::parse("log").unwrap(), setup, pop, false)
 }
 
-fn batch(epoch: u64) -> SinkBatch {
+/// Writes and pops one row, whose id is the epoch.
+async fn deliver(sink: &mut TableSink, epoch: u64) -> Result<()> {
     let ids: ArrayRef = Arc::new(Int32Array::from(vec![epoch as i32]));
     let rows = RecordBatch::try_from_iter([("id", ids)]).unwrap();
-    SinkBatch { name: epoch.to_string(), epoch, weights: vec![1], pop: Some(rows.clone()), rows }
+    let (range, batch) =
+        (EpochRange::new("one", epoch..=epoch), SinkBatch { rows: rows.clone(), weights: vec![1] });
+    let written = sink.write(&range, Box::pin(futures::stream::iter([Ok(batch)]))).await?;
+    sink.commit(&range, vec![written], Some(&rows)).await
 }
 
 #[tokio::test]
@@ -34,13 +38,12 @@ async fn rows_and_pop_commit_together_and_once() {
     let postgres = Postgres::start();
     postgres.psql("CREATE TABLE pops (id int CHECK (id < 4))");
     let (mut old, mut new) = (appender(&postgres), appender(&postgres));
-    let first = batch(1);
-    tokio::try_join!(old.write(&first), new.write(&first)).unwrap();
-    new.write(&batch(3)).await.unwrap();
-    new.write(&batch(3)).await.unwrap();
-    old.write(&batch(2)).await.unwrap();
+    tokio::try_join!(deliver(&mut old, 1), deliver(&mut new, 1)).unwrap();
+    deliver(&mut new, 3).await.unwrap();
+    deliver(&mut new, 3).await.unwrap();
+    deliver(&mut old, 2).await.unwrap();
 
-    let refused = new.write(&batch(4)).await.unwrap_err();
+    let refused = deliver(&mut new, 4).await.unwrap_err();
     assert!(
         !refused.is_transient() && refused.message().starts_with("`pop`: row (4)"),
         "{refused}"
@@ -50,7 +53,7 @@ async fn rows_and_pop_commit_together_and_once() {
 
     postgres.stop();
     for _ in 0..2 {
-        assert!(old.write(&batch(5)).await.unwrap_err().is_transient());
+        assert!(deliver(&mut old, 5).await.unwrap_err().is_transient());
     }
 }
 
@@ -58,10 +61,10 @@ async fn rows_and_pop_commit_together_and_once() {
 async fn progress_of_an_unknown_version_is_refused_and_left_alone() {
     let postgres = Postgres::start();
     postgres.psql("CREATE TABLE pops (id int)");
-    appender(&postgres).write(&batch(1)).await.unwrap();
+    deliver(&mut appender(&postgres), 1).await.unwrap();
     postgres.psql("UPDATE noetl_sink_progress SET version = 2");
 
-    let refused = appender(&postgres).write(&batch(2)).await.unwrap_err();
+    let refused = deliver(&mut appender(&postgres), 2).await.unwrap_err();
     assert!(refused.message().contains("this version cannot read"), "{refused}");
     assert_eq!(postgres.psql("TABLE noetl_sink_progress"), "one|1|2");
     assert_eq!(postgres.psql("TABLE log"), "1|insert|1");

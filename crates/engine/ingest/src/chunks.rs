@@ -10,8 +10,6 @@ use arrow::{
 use bytes::Bytes;
 use noetl_connect::Chunk;
 use noetl_core::{Error, Result};
-use noetl_proto::Column;
-use noetl_types::Type;
 use prost::Message;
 
 /// The place of `_parent` in a ForEach's output. The parent's own columns follow it.
@@ -19,23 +17,6 @@ pub(crate) const PARENT: usize = 3;
 
 /// The place of `_read` in a Read's output: the first of the tries at the chunk's read.
 pub(crate) const FIRST_TRY: usize = 3;
-
-/// What a Read emits or, given its parent's columns, a ForEach.
-pub fn chunk_columns(parent: Option<&[Column]>) -> Vec<Column> {
-    let mut columns = vec![
-        Column::hidden("_data", Type::Bytea),
-        Column::hidden("_context", Type::Bytea),
-        Column::hidden("_pos", Type::Int8),
-    ];
-    match parent {
-        Some(parent) => {
-            columns.push(Column::hidden("_parent", Type::Bytea));
-            columns.extend_from_slice(parent);
-        }
-        None => columns.push(Column::hidden("_read", Type::Int8)),
-    }
-    columns
-}
 
 pub(crate) fn to_arrays(chunks: &[Chunk]) -> Vec<ArrayRef> {
     let binary = |part: fn(&Chunk) -> &Bytes| -> ArrayRef {

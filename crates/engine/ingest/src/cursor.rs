@@ -8,14 +8,13 @@ use arrow::{
     compute::SortOptions,
     datatypes::TimestampMicrosecondType,
 };
-use noetl_connect::{Chunk, DecodeOptions, Decoder, row_to_json};
+use noetl_connect::{
+    Chunk, DecodeOptions, Decoder, Lookback, SourceConfig, SourceConnector, row_to_json,
+};
 use noetl_core::{Context, Error, Result};
-use noetl_playbook::{Lookback, template::Scope};
 use noetl_proto::Column;
 use noetl_types::{ColumnBuilder, ColumnWriter, Type, cast};
 use serde_json::Value;
-
-use crate::{SourceConfig, config};
 
 pub(crate) struct Cursor {
     decoder: Box<dyn Decoder>,
@@ -24,22 +23,16 @@ pub(crate) struct Cursor {
     lookback: Option<Lookback>,
 }
 
-/// `{{ cursor }}` before anything has been read; `None` if the source is not incremental.
-pub(crate) fn first_cursor(config: &SourceConfig) -> Result<Option<Value>> {
-    let incremental = config.step.incremental.as_ref();
-    incremental.map(|spec| Scope::new(&config.workload).value(&spec.initial)).transpose()
-}
-
 impl Cursor {
-    pub(crate) fn of(config: &SourceConfig) -> Result<Option<Self>> {
+    pub(crate) fn of(config: &SourceConfig, tool: &dyn SourceConnector) -> Result<Option<Self>> {
         let (Some(spec), Some(type_name)) = (&config.step.incremental, &config.cursor_type) else {
             return Ok(None);
         };
         let column = [Column::new(&spec.column, type_name)];
         Ok(Some(Self {
-            decoder: config::decoder(&config.step.tool, &column, DecodeOptions::default())?,
+            decoder: tool.decoder(&column, DecodeOptions::default())?,
             column_type: type_name.parse()?,
-            initial: first_cursor(config)?.unwrap_or_default(),
+            initial: config.first_cursor()?.unwrap_or_default(),
             lookback: spec.lookback,
         }))
     }

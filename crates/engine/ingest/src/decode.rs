@@ -8,7 +8,7 @@ use arrow::{
 };
 use async_trait::async_trait;
 use noetl_codec::Rows;
-use noetl_connect::{DecodeOptions, Decoded, Decoder};
+use noetl_connect::{DecodeOptions, Decoded, Decoder, Host, ToolSpec};
 use noetl_core::{Context, Error, Result};
 use noetl_proto::{Barrier, Column, decode::Control};
 use noetl_state::WriteBatch;
@@ -16,10 +16,7 @@ use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Outp
 use noetl_types::{Type, cast, row_text};
 use prost::Message;
 
-use crate::{
-    chunks::{self, FIRST_TRY, PARENT},
-    config,
-};
+use crate::chunks::{self, FIRST_TRY, PARENT};
 
 /// Kept under the actor's first vnode. Whoever owns that vnode later takes it over.
 #[derive(Clone, Copy, PartialEq, Message)]
@@ -50,7 +47,11 @@ pub(crate) struct Decode {
 }
 
 impl Decode {
-    pub(crate) fn new(context: &OperatorContext, spec: &noetl_proto::Decode) -> Result<Self> {
+    pub(crate) fn new(
+        host: &Host,
+        context: &OperatorContext,
+        spec: &noetl_proto::Decode,
+    ) -> Result<Self> {
         let wanted: Vec<Column> =
             context.node.columns.iter().filter(|c| !c.hidden).cloned().collect();
         let mut inherited = Vec::new();
@@ -62,9 +63,10 @@ impl Decode {
         }
         let optional = inherited.iter().map(|column| wanted[column.output].name.clone()).collect();
         let options = DecodeOptions { inferred: spec.inferred, optional };
+        let tool = host.connectors.sources.tool(&ToolSpec::parse(&spec.source_json)?)?;
         Ok(Self {
             context: context.clone(),
-            decoder: config::decoder(&config::from_plan(&spec.source_json)?, &wanted, options)?,
+            decoder: tool.decoder(&wanted, options)?,
             source_node: spec.source_node,
             control: spec.control(),
             inherited,

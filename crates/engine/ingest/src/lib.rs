@@ -1,21 +1,22 @@
 //! The operators through which rows enter a pipeline from a source.
 //!
-//! `read` and `for_each` fetch raw chunks and checkpoint how far they have got. `decode` parses
-//! those chunks in parallel. `recording` keeps what cannot be read twice, for a resume or a replay.
+//! `read` and `for_each` fetch raw chunks from a source's `splits`, and checkpoint how far they have
+//! got. `decode` parses those chunks in parallel. `recording` keeps what cannot be read twice, for a
+//! resume or a replay.
 
 mod chunks;
-mod config;
 mod cursor;
 mod decode;
 mod for_each;
 mod read;
 mod recording;
+mod splits;
 mod watermark;
 
 use std::{collections::HashMap, sync::Arc};
 
 use noetl_connect::Source;
-use noetl_core::{Result, Settings};
+use noetl_core::Result;
 use noetl_proto::node::Op;
 use noetl_state::Snapshot;
 use noetl_store::ResultStore;
@@ -23,18 +24,8 @@ use noetl_stream::{Operator, OperatorContext};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-pub use chunks::chunk_columns;
-pub use config::{Discovered, SourceConfig};
 pub use for_each::{FailedParents, failed_parents};
-
-/// What the worker lends to its connectors.
-#[derive(Clone)]
-pub struct Host {
-    pub settings: Arc<Settings>,
-    /// Whether files may be outside `NOETL_FILE_ROOT`.
-    pub any_file: bool,
-    pub cluster_id: String,
-}
+pub use noetl_connect::{Host, SourceConfig};
 
 /// Finds a pipeline's committed state.
 pub type Snapshots = Arc<dyn Fn(u64) -> Result<Snapshot> + Send + Sync>;
@@ -71,7 +62,7 @@ impl Ingest {
         Ok(Some(match &context.node.op {
             Some(Op::Read(spec)) => Box::new(read::Read::new(self, context, spec)?),
             Some(Op::ForEach(spec)) => Box::new(for_each::ForEach::new(self, context, spec)?),
-            Some(Op::Decode(spec)) => Box::new(decode::Decode::new(context, spec)?),
+            Some(Op::Decode(spec)) => Box::new(decode::Decode::new(&self.host, context, spec)?),
             Some(Op::Watermark(spec)) => Box::new(watermark::Watermark::new(context, spec)),
             _ => return Ok(None),
         }))

@@ -1,27 +1,21 @@
 //! Playbooks: from YAML to a validated graph of steps.
 //!
-//! `yaml` reads the text into nodes that know their lines. `keys` lists every key with its
-//! `shape`; that one list drives both the checks and the JSON Schema. `parse` builds the `model`,
-//! and `rules` checks what spans keys and steps. Every mistake found goes into [`Diagnostics`].
+//! The keys of a step are the fields of its struct in `model`, and those of its `tool` come from
+//! the connector registry. `keys` puts them together, for both the checks and the JSON Schema.
+//! `parse` builds the model, and `rules` checks what spans steps. Every mistake found goes into
+//! [`Diagnostics`].
 
-mod diagnostics;
 mod keys;
 mod model;
 mod parse;
 mod rules;
-mod schema;
-mod shape;
-pub mod template;
 #[cfg(test)]
 mod tests;
-mod tools;
 mod workload;
-mod yaml;
 
-pub use diagnostics::{Diagnostic, Diagnostics, nearest};
+pub use keys::json_schema;
 pub use model::*;
+pub use noetl_connect::{ColumnSpec, Mode, SinkStep, SourceStep, Watermark};
+pub use noetl_options::{Diagnostics, nearest, template, yaml::MAX_PLAYBOOK_BYTES};
 pub use parse::parse;
-pub use schema::json_schema;
-pub use tools::*;
 pub use workload::apply_set;
-pub use yaml::MAX_PLAYBOOK_BYTES;

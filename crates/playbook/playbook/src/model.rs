@@ -1,13 +1,12 @@
-//! What a playbook says. The settings of steps are stored as JSON in plans, so they hold no line
-//! numbers, and fields are only ever added, with defaults.
+//! What a playbook says. A step's fingerprint is a hash of its options as JSON, so they hold no
+//! line numbers, fields keep their order, and a new one is an `Option`.
 
 use std::{collections::BTreeMap, time::Duration};
 
-use noetl_proto::Column;
+use noetl_connect::{ColumnSpec, PlainConnector, SinkStep, SourceStep, Tool, Watermark};
+use noetl_options::{Diagnostics, Options, Report, template::Scope};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-
-use crate::{Diagnostics, PlainTool, SinkTool, SourceTool, template::Scope};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Playbook {
@@ -89,6 +88,10 @@ impl Step {
         self.lines.get(key).copied().unwrap_or(self.line)
     }
 
+    pub(crate) fn report<'a>(&'a self, diagnostics: &'a mut Diagnostics) -> Report<'a> {
+        Report { diagnostics, lines: &self.lines, line: self.line }
+    }
+
     pub fn source(&self) -> Option<&SourceStep> {
         match &self.kind {
             StepKind::Source(source) => Some(source),
@@ -98,7 +101,7 @@ impl Step {
 }
 
 /// Equal JSON means that the step has not been edited.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum StepKind {
     Source(Box<SourceStep>),
@@ -120,7 +123,22 @@ impl StepKind {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// The keys that every step has.
+#[derive(Options, Deserialize)]
+pub struct StepOptions {
+    /// The step's name.
+    #[option(shape = Name)]
+    pub step: String,
+    /// What the step is for.
+    #[option(retune)]
+    pub desc: Option<String>,
+    /// What a bad row or a failing expression does.
+    #[option(retune)]
+    #[serde(default)]
+    pub on_error: OnError,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Options, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum OnError {
     #[default]
@@ -128,83 +146,34 @@ pub enum OnError {
     Continue,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct SourceStep {
-    pub tool: SourceTool,
-    pub poll: Option<Duration>,
-    pub incremental: Option<Incremental>,
-    pub for_each: Option<String>,
-    /// How many reads of a `for_each` may be under way, in the whole cluster.
-    #[serde(default = "default_concurrency")]
-    pub concurrency: u32,
-    #[serde(default)]
-    pub drain: bool,
-    pub schema: Option<Vec<ColumnSpec>>,
-    #[serde(default)]
-    pub append_only: bool,
-    pub watermark: Option<Watermark>,
-}
-
-fn default_concurrency() -> u32 {
-    8
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Incremental {
-    pub column: String,
-    /// `{{ cursor }}` before any row has been read. It may be a template; absent, it is null.
-    #[serde(default)]
-    pub initial: Value,
-    pub lookback: Option<Lookback>,
-}
-
-/// What to take off the highest value before it becomes `{{ cursor }}`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(untagged)]
-pub enum Lookback {
-    /// For a number column.
-    Count(u64),
-    /// For a date or timestamp column.
-    Time(Duration),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Watermark {
-    pub column: String,
-    #[serde(default)]
-    pub delay: Duration,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ColumnSpec {
-    pub name: String,
-    /// The type's one canonical name: `integer`, never `int4`.
-    pub r#type: String,
-}
-
-impl ColumnSpec {
-    pub fn column(&self) -> Column {
-        Column::new(&self.name, &self.r#type)
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Options, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TableStep {
-    /// With none, SQL writes the table, and it has a `schema`.
+    /// The step that feeds it; with none, SQL writes it.
+    #[option(shape = OneStep)]
     pub upstream: Option<String>,
+    /// Columns with their PostgreSQL types; else those of its upstream.
+    #[option(shape = Schema)]
     pub schema: Option<Vec<ColumnSpec>>,
-    /// Empty for no key.
+    /// The columns that identify a row.
+    #[option(shape = Names)]
     pub primary_key: Vec<String>,
-    /// Already `Upsert` under a source with `drain` or `incremental`.
+    /// Whether rows that a read lacks are deleted.
+    ///
+    /// Parsing sets it to `Upsert` under a source with `drain` or `incremental`.
     pub load: Load,
+    /// Lets an empty read delete every row.
     pub allow_empty: bool,
+    /// A promise that rows are never changed or deleted.
     pub append_only: bool,
+    /// A promise that no row is later than this.
     pub watermark: Option<Watermark>,
+    /// Where the rows are kept.
+    #[option(shape = Storage::shape().into_tier())]
     pub storage: Storage,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Options, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Load {
     #[default]
@@ -212,7 +181,7 @@ pub enum Load {
     Upsert,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Options, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Storage {
     #[default]
@@ -221,10 +190,15 @@ pub enum Storage {
     Db,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Options, Serialize, Deserialize)]
 pub struct ViewStep {
+    /// The steps that the query reads.
+    #[option(shape = Names)]
     pub upstream: Vec<String>,
+    /// A PostgreSQL SELECT.
+    #[option(shape = Template)]
     pub query: String,
+    /// If false, it stores no rows and only feeds later steps.
     #[serde(default = "yes")]
     pub materialize: bool,
 }
@@ -233,80 +207,59 @@ fn yes() -> bool {
     true
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct SinkStep {
-    pub upstream: String,
-    pub tool: SinkTool,
-    #[serde(default)]
-    pub delivery: Delivery,
-    /// As written; see [`SinkStep::mode`].
-    pub mode: Option<Mode>,
-    /// Empty to go by the upstream's key.
-    #[serde(default)]
-    pub primary_key: Vec<String>,
-}
-
-impl SinkStep {
-    /// The mode that applies, given whether the sink or its upstream has a key.
-    pub fn mode(&self, has_key: bool) -> Mode {
-        self.mode.unwrap_or(match self.tool {
-            SinkTool::File(_) => Mode::Upsert,
-            SinkTool::Postgres(_) if has_key => Mode::Upsert,
-            _ => Mode::Append,
-        })
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Delivery {
-    #[default]
-    AtLeastOnce,
-    ExactlyOnce,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Mode {
-    Upsert,
-    Append,
-}
-
 /// A step that runs once, outside the pipeline.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct PlainStep {
-    #[serde(rename = "step")]
     pub name: String,
-    pub tool: PlainTool,
-    #[serde(default)]
+    pub tool: Tool<dyn PlainConnector>,
     pub store: StoreSpec,
-    #[serde(default)]
     pub on_error: OnError,
-    #[serde(skip)]
-    pub line: usize,
 }
+
+const TIERS: &[&str] = &["auto", "memory", "kv", "disk", "s3", "gcs", "db", "duckdb", "eventlog"];
 
 /// Where a plain step's result goes. Tier and scope are the result store's own words.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Options, Deserialize)]
 #[serde(default)]
 pub struct StoreSpec {
-    /// Absent to leave it to the router.
-    pub tier: Option<String>,
+    /// Forces a tier.
+    #[option(shape = Tier(TIERS))]
+    tier: Option<String>,
+    /// Another name for `tier`.
+    #[option(shape = Tier(TIERS))]
+    kind: Option<String>,
+    /// Its lifetime.
+    #[option(shape = Choice(&["step", "execution", "workflow", "forever", "permanent"]))]
     pub scope: Option<String>,
+    /// Deletes it after this long.
     pub ttl: Option<Duration>,
-    /// `query`, if set.
+    /// Keeps it in the DB tier.
+    #[option(shape = Choice(&["query"]))]
     pub access_pattern: Option<String>,
+    /// Waits until it is in the cloud tier.
     pub durable: bool,
+}
+
+impl StoreSpec {
+    /// `None` leaves it to the result store's router.
+    pub fn tier(&self) -> Option<&str> {
+        self.tier.as_deref().or(self.kind.as_deref()).filter(|tier| *tier != "auto")
+    }
 }
 
 pub type Row = Map<String, Value>;
 
 /// Rows to feed to sources, and the rows that tables and views must then hold.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, PartialEq, Options, Deserialize)]
 pub struct Test {
+    /// What the test shows.
     pub name: String,
+    /// The rows of each source.
+    #[option(shape = RowsByStep)]
+    #[serde(default)]
     pub given: BTreeMap<String, Vec<Row>>,
+    /// The rows that each table or view must hold, in any order.
+    #[option(shape = RowsByStep)]
     pub expect: BTreeMap<String, Vec<Row>>,
     #[serde(skip)]
     pub line: usize,

@@ -2,7 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::{diagnostics::choices, template::is_template, yaml::Node, *};
+use noetl_options::{choices, yaml::Node};
+
+use crate::*;
 
 /// A step's place in the graph, which is known even if the rest of it could not be read.
 pub(crate) struct Declared {
@@ -30,28 +32,23 @@ impl Declared {
 pub(crate) fn apply(playbook: &mut Playbook, declared: &[Declared], diagnostics: &mut Diagnostics) {
     let by_name = declared.iter().map(|step| (step.name.as_str(), step)).collect();
     let mut rules = Rules { declared, by_name, diagnostics };
-    let unsound: HashSet<&str> =
+    let invalid: HashSet<&str> =
         declared.iter().filter(|step| !rules.edges(step)).map(|step| step.name.as_str()).collect();
     for step in &playbook.steps {
         match &step.kind {
             StepKind::Source(source) => rules.source(step, source),
             StepKind::Table(table) => rules.table(step, table, playbook),
-            StepKind::Sink(sink) => rules.sink(step, sink),
+            StepKind::Sink(sink) => sink.check(&mut step.report(rules.diagnostics)),
             StepKind::View(_) => {}
         }
-        rules.cdc_consumer(step, playbook);
-    }
-    for step in playbook.before.iter().chain(&playbook.after) {
-        if let PlainTool::Http(request) = &step.tool {
-            rules.request(step.line, request);
-        }
+        rules.reader_of_changes(step, playbook);
     }
     playbook.tests.iter().for_each(|test| rules.test(test));
 
     let mut steps: HashMap<String, Step> =
         playbook.steps.drain(..).map(|step| (step.name.clone(), step)).collect();
     for name in rules.order() {
-        let Some(mut step) = steps.remove(name).filter(|_| !unsound.contains(name)) else {
+        let Some(mut step) = steps.remove(name).filter(|_| !invalid.contains(name)) else {
             continue;
         };
         if step.upstream().iter().all(|input| playbook.step(input).is_some()) {
@@ -92,7 +89,7 @@ impl<'a> Rules<'a> {
     /// Whether everything that the step reads exists, and may be read by it.
     fn edges(&mut self, step: &Declared) -> bool {
         let name = &step.name;
-        let errors = self.diagnostics.errors().len();
+        let errors = self.diagnostics.len();
         for (input, line) in &step.reads {
             let Some(found) = self.by_name.get(input.as_str()) else {
                 let mut others = self.names(&["source", "table", "mv"]);
@@ -116,7 +113,7 @@ impl<'a> Rules<'a> {
             };
             self.error(*line, format!("`{name}` reads `{input}`, which {problem}"), hint);
         }
-        errors == self.diagnostics.errors().len()
+        errors == self.diagnostics.len()
     }
 
     /// Upstream first, and otherwise as written. Cycles are reported.
@@ -149,29 +146,7 @@ impl<'a> Rules<'a> {
     }
 
     fn source(&mut self, step: &Step, source: &SourceStep) {
-        let has = |key| step.lines.contains_key(key);
-        if has("concurrency") && !has("for_each") {
-            let message = "`concurrency` applies only to `for_each`";
-            self.error(step.line_of("concurrency"), message, "remove it, or add `for_each`");
-        }
-        if source.drain && source.for_each.is_some() {
-            let message = "a source cannot have both `drain` and `for_each`";
-            self.error(step.line_of("drain"), message, "drain the source that feeds its parent");
-        }
-        match &source.tool {
-            SourceTool::Postgres(postgres) => self.postgres_source(step, source, postgres),
-            SourceTool::Http(http) => {
-                self.request(step.line_of("url"), &http.request);
-                http.paginate.iter().for_each(|p| self.paginate(step.line_of("paginate"), p));
-            }
-            SourceTool::S3(bucket) | SourceTool::Gcs(bucket)
-                if !has("format") && bucket.reading != Reading::default() =>
-            {
-                let message = "with no `format`, objects are listed and not read";
-                self.error(step.line_of("tool"), message, "add `format`, such as `csv`");
-            }
-            _ => {}
-        }
+        source.check(&mut step.report(self.diagnostics));
         let schema = source.schema.as_deref();
         if let Some(incremental) = &source.incremental {
             self.column(step, "incremental", &incremental.column, schema);
@@ -179,53 +154,15 @@ impl<'a> Rules<'a> {
         self.watermark(step, source.watermark.as_ref(), schema);
     }
 
-    fn postgres_source(&mut self, step: &Step, source: &SourceStep, tool: &PostgresSource) {
-        let has = |key| step.lines.contains_key(key);
-        if has("query") == tool.cdc || has("table") != tool.cdc {
-            let message = "a postgres source has either `query`, or `table` with `cdc: true`";
-            let hint = "to read a table once, write `query: SELECT * FROM …`";
-            self.error(step.line_of("tool"), message, hint);
-        }
-        let repeats = [("poll", has("poll")), ("incremental", has("incremental"))];
-        let passes = [("for_each", has("for_each")), ("drain", source.drain)];
-        for (key, _) in repeats.into_iter().chain(passes).filter(|(_, set)| *set && tool.cdc) {
-            let message = format!("`{key}` does not apply to a CDC source");
-            self.error(step.line_of(key), message, "remove it: CDC follows every change by itself");
-        }
-    }
-
-    fn cdc_consumer(&mut self, step: &Step, playbook: &Playbook) {
+    fn reader_of_changes(&mut self, step: &Step, playbook: &Playbook) {
         let StepKind::View(view) = &step.kind else { return };
         for input in &view.upstream {
-            if playbook.step(input).and_then(Step::source).is_some_and(|s| s.tool.is_cdc()) {
+            if playbook.step(input).and_then(Step::source).is_some_and(SourceStep::has_changes) {
                 let message = format!("`{input}` is a CDC source, which only a table may read");
                 let hint = format!("put a step with `kind: table` and `upstream: {input}` between");
                 self.error(step.line_of("upstream"), message, hint);
             }
         }
-    }
-
-    fn request(&mut self, line: usize, request: &HttpRequest) {
-        let url = request.url.trim_start().to_ascii_lowercase();
-        if !["http://", "https://", "{{", "{%"].iter().any(|start| url.starts_with(start)) {
-            self.error(line, "`url` is not an HTTP URL", "start it with http:// or https://");
-        }
-    }
-
-    fn paginate(&mut self, line: usize, paginate: &Paginate) {
-        let (message, hint) = match paginate.kind {
-            PageKind::Cursor if paginate.next.is_none() => {
-                ("cursor pagination has no `next`", "add the dotted path to the next cursor")
-            }
-            PageKind::Page | PageKind::Offset if paginate.next.is_some() => {
-                ("`next` applies only to `cursor` and `link`", "use `while` to say when to stop")
-            }
-            PageKind::Link if paginate.param.is_some() || paginate.start.is_some() => {
-                ("link pagination has no `param` or `start`", "each link is a whole URL")
-            }
-            _ => return,
-        };
-        self.error(line, message, hint);
     }
 
     fn table(&mut self, step: &Step, table: &TableStep, playbook: &Playbook) {
@@ -274,38 +211,10 @@ impl<'a> Rules<'a> {
         }
     }
 
-    fn sink(&mut self, step: &Step, sink: &SinkStep) {
-        match &sink.tool {
-            SinkTool::Http(http) => {
-                self.request(step.line_of("url"), &http.request);
-                if http.request.body.is_some() {
-                    let hint = "its body is the rows; shape them in an `mv`";
-                    self.error(step.line_of("body"), "an http sink has no `body`", hint);
-                }
-            }
-            SinkTool::File(FileSink { path, .. })
-                if !step.lines.contains_key("format")
-                    && !is_template(path)
-                    && Format::of_name(path).is_none() =>
-            {
-                let message = format!("the name `{path}` does not tell its format");
-                self.error(step.line_of("path"), message, "add `format`, such as `csv`");
-            }
-            SinkTool::S3(_) | SinkTool::Gcs(_)
-                if sink.mode == Some(Mode::Upsert) && sink.delivery == Delivery::ExactlyOnce =>
-            {
-                let message = "a bucket sink with `mode: upsert` cannot be `exactly_once`";
-                let hint = "use `mode: append`, or `delivery: at_least_once`";
-                self.error(step.line_of("delivery"), message, hint);
-            }
-            _ => {}
-        }
-    }
-
     fn pops(&mut self, playbook: &Playbook) {
         let mut popped = HashMap::new();
         for step in &playbook.steps {
-            if !matches!(&step.kind, StepKind::Sink(sink) if sink.tool.pop().is_some()) {
+            if !matches!(&step.kind, StepKind::Sink(sink) if sink.tool.capabilities().pops) {
                 continue;
             }
             let mut queues = playbook.sources_of(&step.name);

@@ -1,8 +1,6 @@
-use std::time::Duration;
+use serde_json::json;
 
-use serde_json::{Value, json};
-
-use crate::{template::Scope, *};
+use crate::*;
 
 const PFT: &str = r#"
 apiVersion: noetl.io/v2
@@ -114,6 +112,10 @@ const FACILITY_STEPS: [&str; 2] = [
 "#,
 ];
 
+fn parse(text: &str, file_name: &str) -> (Playbook, Diagnostics) {
+    crate::parse(text, file_name, &noetl_connectors::builtin())
+}
+
 fn valid(text: &str) -> Playbook {
     let (playbook, diagnostics) = parse(text, "dir/my.flow.yaml");
     diagnostics.into_result().unwrap();
@@ -129,7 +131,7 @@ fn a_whole_playbook_is_read_upstream_first() {
     let playbook = valid(PFT);
     let names: Vec<&str> = playbook.steps.iter().map(|step| step.name.as_str()).collect();
     assert_eq!(names, ["pending", "work", "fetch", "visits", "per_patient", "log"]);
-    assert_eq!(playbook.before[0].store.tier.as_deref(), Some("disk"));
+    assert_eq!(playbook.before[0].store.tier(), Some("disk"));
     assert_eq!(playbook.retired_store.as_deref(), Some("dir/my.flow.yaml:9"));
     assert_eq!(playbook.after[0].name, "notify");
     assert_eq!(playbook.tests[0].given["pending"][0]["id"], "007");
@@ -143,14 +145,12 @@ fn a_whole_playbook_is_read_upstream_first() {
     let types: Vec<String> = table(3).schema.unwrap().into_iter().map(|c| c.r#type).collect();
     assert_eq!(types, ["integer", "bigint", "numeric(10,2)"]);
 
-    let SourceTool::Http(http) = &playbook.steps[2].source().unwrap().tool else { panic!() };
-    assert_eq!(http.request.rate, Some(Rate { requests: 600, per: Duration::from_secs(60) }));
-    assert_eq!(http.request.timeout, Some(Duration::from_millis(1500)));
-    assert_eq!(http.request.retry.attempts, 7);
-    for step in &playbook.steps {
-        let stored = serde_json::to_string(&step.kind).unwrap();
-        assert_eq!(serde_json::from_str::<StepKind>(&stored).unwrap(), step.kind);
-    }
+    let source = playbook.steps[2].source().unwrap().stored();
+    let http = &source.tool.options;
+    assert_eq!(http["rate"], json!({"requests": 600, "per": {"secs": 60, "nanos": 0}}));
+    assert_eq!(http["timeout"], json!({"secs": 1, "nanos": 500_000_000}));
+    assert_eq!(http["retry"]["attempts"], 7);
+    assert_eq!(source, serde_json::from_str(&json!(source).to_string()).unwrap());
 }
 
 #[test]
@@ -263,8 +263,8 @@ fn anchors_merge() {
         "- {step: a, kind: source, tool: &api {kind: http, url: 'http://h/a', rows: data}}\n\
          - {step: b, kind: source, tool: {<<: *api, url: 'http://h/b'}}",
     );
-    let SourceTool::Http(http) = &playbook.steps[1].source().unwrap().tool else { panic!() };
-    assert_eq!((http.request.url.as_str(), http.rows.as_deref()), ("http://h/b", Some("data")));
+    let http = &playbook.steps[1].source().unwrap().tool.spec().options;
+    assert_eq!((&http["url"], &http["rows"]), (&json!("http://h/b"), &json!("data")));
 }
 
 #[test]
@@ -281,67 +281,9 @@ fn set_keeps_text_as_text() {
     assert_eq!(diagnostics.into_result().unwrap_err().message(), expected);
 }
 
-fn with_row<T>(row: Value, render: impl FnOnce(Scope<'_>) -> T) -> T {
-    let workload = json!({"api": "http://h:1/v 1", "n": -2});
-    render(Scope { workload: &workload, row: row.as_object(), cursor: Some(&Value::Null) })
-}
-
-#[test]
-fn row_values_stay_text_in_urls_and_paths() {
-    with_row(json!({"id": "a/b?c=é*", "up": ".."}), |scope| {
-        for template in ["{{ row.id }}", "{{ row.id | urlencode }}", "{% set x = row.id %}{{ x }}"]
-        {
-            let url = scope.url(&format!("{{{{- workload.api ~ '/' }}}}{template}")).unwrap();
-            assert_eq!(url, "http://h:1/v 1/a%2Fb%3Fc%3D%C3%A9%2A");
-        }
-        assert_eq!(scope.url("{{ row.id | safe }}").unwrap(), "a/b?c=é*");
-        assert!(scope.url("http://h/a/{{ row.up }}").is_err());
-        assert_eq!(scope.glob("*/{{ row.id }}").unwrap(), "*/a/b[?]c=é[*]");
-    });
-}
-
-#[test]
-fn values_stay_literals_in_sql() {
-    with_row(json!({"s": "o'k\\\"", "ids": [1, "a"], "no": [], "nul": "\0"}), |scope| {
-        for (template, expected) in [
-            ("a = {{ row.s }}", r#"a = 'o''k\"'"#),
-            ("a LIKE '%{{ row.s }}%'", r#"a LIKE '%o''k\"%'"#),
-            ("E'\\'{{ row.s }}'", r#"E'\'o''k\\"'"#),
-            ("\"{{ row.s }}\", {{ row.s | identifier }}", r#""o'k\""", "o'k\""""#),
-            ("1-{{ workload.n }}, {{ cursor }}", "1- (-2), NULL"),
-            (
-                "-- it's {{ row.s }}\n/* ' /* */ */ $$'$$ IN ({{ row.ids }})",
-                "-- it's \n/* ' /* */ */ $$'$$ IN (1, 'a')",
-            ),
-            ("({{ row.s | tojson }})", r#"('"o''k\\\""')"#),
-        ] {
-            assert_eq!(scope.sql(template).unwrap(), expected);
-        }
-        assert!(scope.sql("DO $x$ {{ row.s }} $x$").is_err());
-        assert!(scope.sql("{{ row.nul }}").is_err());
-        assert_eq!(scope.sql("a IN ({{ row.no }})").unwrap(), "a IN (NULL)");
-        assert!(scope.sql("a not\n IN( {{ row.no }})").is_err());
-    });
-}
-
-#[test]
-fn whole_expressions_keep_their_type_and_undefined_names_fail() {
-    with_row(json!({"id": 7}), |scope| {
-        let body = json!({"id": "{{ row.id }}", "tags": ["#{{ row.id }}"], "at": "{{ cursor }}"});
-        assert_eq!(scope.value(&body).unwrap(), json!({"id": 7, "tags": ["#7"], "at": null}));
-        let error = scope.text("{{ row.idd }}").unwrap_err();
-        assert!(
-            error.message().ends_with("`row.idd` is not defined; did you mean `id`?"),
-            "{error}"
-        );
-        assert!(scope.value(&json!("{{ row.idd }}")).is_err());
-        assert!(scope.url("{{ workload.nope }}").is_err());
-    });
-}
-
 #[test]
 fn the_json_schema_closes_every_mapping_of_keys() {
-    let schema = json_schema();
+    let schema = json_schema(&noetl_connectors::builtin());
     let table = &schema["definitions"]["step"]["anyOf"][0]["oneOf"][1]["allOf"][0];
     assert_eq!(table["properties"]["load"]["enum"], json!(["mirror", "upsert"]));
     assert_eq!(table["additionalProperties"], false);

@@ -5,7 +5,6 @@
 //! Python NoETL wrote, and is looked for where that kept it.
 
 mod blobs;
-mod duckdb;
 mod envelope;
 mod grpc;
 mod http;
@@ -28,7 +27,6 @@ mod uploader;
 mod uri;
 mod write;
 
-pub use duckdb::duckdb_query;
 pub use envelope::{Envelope, EnvelopeMeta};
 pub use http::stats_json;
 pub use legacy::{find_legacy_uris, rewrite_legacy_uris};

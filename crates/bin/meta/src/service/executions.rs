@@ -1,25 +1,16 @@
 //! The Executions service.
 
-use noetl_core::{Error, MB, Result};
+use noetl_core::{MB, Result};
 use noetl_net::{set_parent, traceparent};
 use noetl_proto::{executions_server::Executions, *};
 use prost::Message;
 use tonic::Request;
 use tracing::{Instrument, info_span};
 
-use super::{Replies, Reply, Service, call_id, reply, settle, within};
+use super::{Replies, Reply, Service, call_id, playbook, reply, settle, within};
 use crate::state::{Op, SetStatus, State, Submit};
 
 const MAX_REQUEST_BYTES: u64 = 4 * MB;
-
-/// The name that the execution goes by. It refuses a playbook that does not parse.
-fn playbook_name(request: &SubmitRequest) -> Result<String> {
-    let file_name = Some(request.file_name.as_str()).filter(|name| !name.is_empty());
-    let (playbook, diagnostics) =
-        noetl_playbook::parse(&request.playbook, file_name.unwrap_or("playbook.yaml"));
-    diagnostics.into_result()?;
-    Ok(if request.replay { format!("{}__replay", playbook.name) } else { playbook.name })
-}
 
 fn summary(state: &State, id: u64) -> Result<Execution> {
     Ok(state.describe(state.execution(id)?, false))
@@ -56,9 +47,8 @@ impl Executions for Service {
         set_parent(&span, caller.unwrap_or_default());
 
         let request = request.into_inner();
-        let parsed =
-            tokio::task::spawn_blocking(|| playbook_name(&request).map(|name| (name, request)));
-        let (playbook, request) = parsed.await.map_err(Error::from)??;
+        let workers: Vec<_> = leader.state().workers.values().map(|w| w.info.clone()).collect();
+        let playbook = playbook::accept(&self.0.security, &workers, &request).await?;
         span.record("playbook", &playbook);
         let submit = Submit { playbook, request, traceparent: span.in_scope(traceparent) };
         let outcome = settle(leader.propose_for(call, Op::Submit(submit)).instrument(span).await)?;

@@ -5,6 +5,7 @@ mod cluster;
 mod compaction;
 mod executions;
 mod peers;
+mod playbook;
 
 use std::sync::Arc;
 

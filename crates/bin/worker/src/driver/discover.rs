@@ -3,11 +3,10 @@
 use std::collections::HashMap;
 
 use futures::TryStreamExt;
-use noetl_connect::row_to_json;
+use noetl_connect::{Discovered, Discovery, Host, SourceConfig, Variables, row_to_json};
 use noetl_core::{Error, Result};
-use noetl_ingest::{Discovered, Host, SourceConfig};
 use noetl_pipeline::{Run, needs_discovery, sticky_columns};
-use noetl_playbook::{Playbook, Row, SourceTool, Step};
+use noetl_playbook::{Playbook, Row, Step};
 use noetl_proto::Pipeline;
 use noetl_serve::Committed;
 use noetl_tables::RelationReader;
@@ -32,7 +31,7 @@ pub(crate) async fn ask(
         step.source().ok_or_else(|| Error::internal("only a source is asked for columns"))?;
     let config = SourceConfig {
         name: step.name.clone(),
-        step: source.clone(),
+        step: source.stored(),
         base_dir: run.base_dir.clone(),
         workload: playbook.workload.clone(),
         execution: run.execution,
@@ -40,7 +39,8 @@ pub(crate) async fn ask(
         cursor_type: None,
         discovered: None,
     };
-    config.discover(host, row).await
+    let variables = Variables { row, cursor: config.first_cursor()? };
+    config.source(host, 0)?.discover(&variables).await
 }
 
 impl Driver {
@@ -54,17 +54,15 @@ impl Driver {
         let mut columns = Columns::new();
         for step in &self.playbook.steps {
             let Some(source) = step.source() else { continue };
-            // Asking a database costs little, and shows a wrong address or query at once.
-            let is_database =
-                matches!(source.tool, SourceTool::Postgres(_)) && source.for_each.is_none();
+            let discovery = source.tool.capabilities().discovery;
             let mut sample = None;
-            if is_database && !self.request.replay {
+            if discovery == Discovery::Exact && source.for_each.is_none() && !self.request.replay {
                 sample = Some(self.ask(step, None).await?);
             }
             if !needs_discovery(&self.playbook, step) {
                 continue;
             }
-            let known = if self.request.replay && !matches!(source.tool, SourceTool::File(_)) {
+            let known = if self.request.replay && discovery != Discovery::LocalSample {
                 recorded_columns(previous, step)?
             } else {
                 sticky_columns(&self.playbook, step, previous, None)

@@ -12,7 +12,7 @@ use noetl_stream::Change;
 use noetl_types::{ColumnWriter, schema, types};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Driver, net, sink::SinkRunner};
+use super::{Driver, netting, sink::SinkRunner};
 use crate::{changelog, state::snapshot_of};
 
 /// What one draining source brought in a pass.
@@ -37,12 +37,12 @@ impl Driver {
         let mut again = Vec::new();
         for pass in &passes {
             if pass.rows.rows == 0 {
-                self.place.last_pass.remove(&pass.source);
+                self.state.last_pass.remove(&pass.source);
                 continue;
             }
             let digest =
                 digest(&pass.rows, &pass.feed.columns)?.wrapping_add(pass.finished.rows as u64);
-            if self.place.last_pass.insert(pass.source.clone(), digest) == Some(digest) {
+            if self.state.last_pass.insert(pass.source.clone(), digest) == Some(digest) {
                 return Err(stuck(pass).in_step(&pass.source));
             }
             let rows = pass.rows.rows as u64;
@@ -80,7 +80,7 @@ impl Driver {
                 changes.extend(more);
                 after = epoch;
             }
-            let rows = net::joined(changes, &feed.columns)?;
+            let rows = netting::joined(changes, &feed.columns)?;
             let finished =
                 self.without_failed(view, pipeline, &step.name, &rows, &feed.columns).await?;
             passes.push(Pass { source: step.name.clone(), feed, rows, finished });

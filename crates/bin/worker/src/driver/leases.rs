@@ -1,4 +1,4 @@
-//! Runs a driver for each lease that this worker holds, and starts it again after a passing fault.
+//! Runs a driver for each lease that this worker holds, and starts it again after a transient error.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -11,7 +11,7 @@ use noetl_proto::{
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::{Driver, Link, Place};
+use super::{Driver, DriverState, Link};
 use crate::{check, deployment::failure, state::WorkerState};
 
 const RESTART: Duration = Duration::from_millis(200);
@@ -55,9 +55,9 @@ async fn clean_up_if_stopped(role: Arc<WorkerState>, id: u64) {
 async fn drive(role: Arc<WorkerState>, lease: DriverLease) {
     let link = Link { role, lease };
     while let Err(error) = Box::pin(attempt(&link)).await {
-        // Connectors' passing faults have had their retries by now. These are the cluster's own.
-        let may_pass = matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Conflict);
-        if !may_pass && fail(&link, &error).await.is_ok() {
+        // A connector's transient errors have been retried already, so these are the cluster's.
+        let is_transient = matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Conflict);
+        if !is_transient && fail(&link, &error).await.is_ok() {
             return;
         }
         tracing::debug!(%error, execution = lease.execution, "the driver starts again");
@@ -87,7 +87,8 @@ async fn attempt(link: &Link) -> Result<()> {
         tracing::info_span!("drive", execution = execution.id, playbook = execution.playbook);
     noetl_net::set_parent(&span, &execution.traceparent);
     let request = execution.request.unwrap_or_default();
-    let (playbook, diagnostics) = check::load(&request.playbook, &request.file_name, &request.set)?;
+    let (playbook, diagnostics) =
+        check::load(&request.playbook, &request.file_name, &request.set, &role.host.connectors)?;
     let base_dir = match (request.base_dir.as_str(), &role.host.settings.file_root) {
         ("", Some(root)) => root.clone(),
         (folder, _) => folder.into(),
@@ -96,7 +97,7 @@ async fn attempt(link: &Link) -> Result<()> {
         link: link.clone(),
         run: Run { execution: execution.id, base_dir, follow: request.follow && !request.replay },
         name: execution.playbook,
-        place: Place::decode(&execution.driver_state)?,
+        state: DriverState::decode(&execution.driver_state)?,
         request,
         playbook,
         diagnostics,

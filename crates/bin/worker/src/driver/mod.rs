@@ -1,10 +1,10 @@
 //! Drives the executions that meta has leased to this worker: plain steps, planning, reads and
-//! sinks. A driver keeps its place in meta, so any worker can carry on from it after a crash.
+//! sinks. A driver keeps its progress in meta, so any worker can carry on from it after a crash.
 
 pub(crate) mod discover;
 mod drain;
 mod leases;
-pub(crate) mod net;
+pub(crate) mod netting;
 mod ordered;
 mod passes;
 mod plain;
@@ -32,11 +32,11 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::leases::supervise;
 use crate::state::WorkerState;
 
-const PLACE_VERSION: u32 = 1;
+const STATE_VERSION: u32 = 1;
 
 /// How far an execution has got. It is stored in meta.
 #[derive(Clone, Default, Serialize, Deserialize)]
-struct Place {
+struct DriverState {
     version: u32,
     /// Those before the pipeline, and then those after it.
     plain_steps_done: usize,
@@ -48,21 +48,21 @@ struct Place {
     sampled: BTreeSet<String>,
 }
 
-impl Place {
+impl DriverState {
     fn decode(stored: &[u8]) -> Result<Self> {
         if stored.is_empty() {
-            return Ok(Self { version: PLACE_VERSION, ..Self::default() });
+            return Ok(Self { version: STATE_VERSION, ..Self::default() });
         }
-        let place = serde_json::from_slice::<Self>(stored)
+        let state = serde_json::from_slice::<Self>(stored)
             .ok()
-            .filter(|place| place.version == PLACE_VERSION);
-        place.ok_or_else(|| {
+            .filter(|state| state.version == STATE_VERSION);
+        state.ok_or_else(|| {
             Error::corrupt("the execution was started by a version that this one cannot resume")
         })
     }
 }
 
-/// A driver's, or one of its sinks', way to meta.
+/// What a driver and its sinks use to call meta under the execution's lease.
 #[derive(Clone)]
 struct Link {
     role: Arc<WorkerState>,
@@ -94,17 +94,17 @@ struct Driver {
     playbook: Playbook,
     diagnostics: Diagnostics,
     run: Run,
-    place: Place,
+    state: DriverState,
 }
 
 impl Driver {
     async fn run_to_end(mut self) -> Result<()> {
-        if !self.place.planned {
+        if !self.state.planned {
             self.validate()?;
             self.run_plain_steps(self.playbook.before.len()).await?;
             self.plan_and_start().await?;
         }
-        if !self.place.pipeline_done {
+        if !self.state.pipeline_done {
             self.run_passes().await?;
         }
         self.run_plain_steps(self.playbook.before.len() + self.playbook.after.len()).await?;
@@ -121,11 +121,11 @@ impl Driver {
         Ok(())
     }
 
-    /// Saves the driver's place together with a request, and waits for the view to show both.
+    /// Saves the driver's state together with a request, and waits for the view to show both.
     async fn save(&self, request: DriveRequest) -> Result<()> {
-        let place = serde_json::to_vec(&self.place).map_err(Error::internal)?;
+        let state = serde_json::to_vec(&self.state).map_err(Error::internal)?;
         let revision =
-            self.link.send(DriveRequest { driver_state: Some(place.into()), ..request }).await?;
+            self.link.send(DriveRequest { driver_state: Some(state.into()), ..request }).await?;
         self.link.role.reach(revision).await.map(drop)
     }
 
@@ -177,27 +177,27 @@ fn event(kind: &str, step: &str, payload: &serde_json::Value) -> Event {
     }
 }
 
-fn back_off(patience: Duration) -> ExponentialBuilder {
+fn back_off(retry_limit: Duration) -> ExponentialBuilder {
     ExponentialBuilder::new()
         .with_min_delay(Duration::from_millis(50))
         .with_max_delay(Duration::from_secs(2))
         .without_max_times()
-        .with_total_delay(Some(patience))
+        .with_total_delay(Some(retry_limit))
 }
 
-/// A step's own error, once it is past retrying: it fails the execution.
-fn given_up(error: Error, step: &str) -> Error {
+/// Makes an error that will not be retried fail the execution, in this step's name.
+fn step_failure(error: Error, step: &str) -> Error {
     error.with_kind(ErrorKind::Failed).in_step(step)
 }
 
-/// Rides out a short outage of a step's service.
+/// Retries through a short outage of a step's service.
 async fn with_retries<T, F: Future<Output = Result<T>>>(
     step: &str,
     call: impl FnMut() -> F,
 ) -> Result<T> {
-    const PATIENCE: Duration = Duration::from_secs(4);
-    call.retry(back_off(PATIENCE))
+    const RETRY_LIMIT: Duration = Duration::from_secs(4);
+    call.retry(back_off(RETRY_LIMIT))
         .when(Error::is_transient)
         .await
-        .map_err(|error| given_up(error, step))
+        .map_err(|error| step_failure(error, step))
 }

@@ -107,17 +107,23 @@ impl Driver {
     }
 
     async fn finish(&mut self, request: DriveRequest) -> Result<()> {
-        if self.playbook.steps.iter().filter_map(Step::source).any(|source| source.tool.is_cdc()) {
+        if self
+            .playbook
+            .steps
+            .iter()
+            .filter_map(Step::source)
+            .any(|source| source.tool.capabilities().endless)
+        {
             // A source acknowledges a checkpoint at the next barrier.
             self.link.role.client.flush(FlushRequest {}).await?;
         }
-        self.place.pipeline_done = true;
+        self.state.pipeline_done = true;
         self.save(request).await
     }
 
     fn has_endless_input(&self) -> bool {
         self.playbook.steps.iter().any(|step| match step.source() {
-            Some(source) => source.tool.is_cdc() || source.poll.is_some(),
+            Some(source) => source.tool.capabilities().endless || source.poll.is_some(),
             None => step.upstream().is_empty(),
         })
     }

@@ -1,21 +1,20 @@
 //! Plain steps. Each runs once and is then marked done, so only a crash between the two repeats it.
 
-use noetl_connect::{Environment, guard};
 use noetl_core::{Error, Result};
-use noetl_playbook::{OnError, PlainStep, PlainTool};
+use noetl_playbook::{OnError, PlainStep};
 use noetl_proto::DriveRequest;
 use noetl_store::{PutOptions, Tier};
 use serde_json::{Value, json};
 
-use super::{Driver, event, given_up};
+use super::{Driver, event, step_failure};
 
 impl Driver {
     /// Runs those not yet done among the first `count`.
     pub(super) async fn run_plain_steps(&mut self, count: usize) -> Result<()> {
-        while self.place.plain_steps_done < count && !self.request.replay {
+        while self.state.plain_steps_done < count && !self.request.replay {
             let mut steps = self.playbook.before.iter().chain(&self.playbook.after);
             let step = steps
-                .nth(self.place.plain_steps_done)
+                .nth(self.state.plain_steps_done)
                 .cloned()
                 .expect("`count` is within the steps");
             self.link.role.until(|_| !self.is_paused()).await;
@@ -36,9 +35,9 @@ impl Driver {
                         .notices
                         .push(format!("step `{}` failed, and the run goes on: {error}", step.name));
                 }
-                Err(error) => return Err(given_up(error, &step.name)),
+                Err(error) => return Err(step_failure(error, &step.name)),
             }
-            self.place.plain_steps_done += 1;
+            self.state.plain_steps_done += 1;
             self.save(request).await?;
         }
         Ok(())
@@ -52,12 +51,12 @@ impl Driver {
 
     /// Returns the envelope of the step's result.
     async fn run_plain(&self, step: &PlainStep) -> Result<Value> {
-        let result = call(&step.tool, &self.environment(&step.name)).await?;
+        let result = step.tool.run(&self.environment(&step.name)).await?;
         let store = &step.store;
         let options = PutOptions {
             execution: self.run.execution.to_string(),
             name: step.name.clone(),
-            tier: store.tier.as_ref().map(|tier| Tier::parse(tier, &step.name)).transpose()?,
+            tier: store.tier().map(|tier| Tier::parse(tier, &step.name)).transpose()?,
             scope: store.scope.as_ref().map(|scope| scope.parse()).transpose()?,
             ttl: store.ttl,
             queryable: store.access_pattern.is_some(),
@@ -69,27 +68,5 @@ impl Driver {
         let envelope = results.put(options, result.to_string().into()).await?;
         results.end_step(self.run.execution, &step.name).await?;
         serde_json::to_value(envelope).map_err(Error::internal)
-    }
-}
-
-async fn call(tool: &PlainTool, environment: &Environment) -> Result<Value> {
-    match tool {
-        PlainTool::Http(_) => noetl_connect::run_plain(tool, environment).await,
-        PlainTool::Postgres(command) => noetl_postgres::run_plain(command, environment).await,
-        PlainTool::Duckdb(duckdb) => {
-            let scope = environment.workload_scope();
-            let database = duckdb
-                .database
-                .as_ref()
-                .map(|path| guard::file_path(environment, scope.text(path)?));
-            let (database, sql) = (database.transpose()?, scope.sql(&duckdb.command)?);
-            noetl_store::duckdb_query(
-                &environment.settings,
-                database.as_deref(),
-                &sql,
-                environment.any_file,
-            )
-            .await
-        }
     }
 }

@@ -11,7 +11,7 @@ use noetl_playbook::{Step, StepKind, Storage};
 use noetl_proto::{ApplyRequest, DriveRequest, Node, PLAN_FORMAT_VERSION, Pipeline, node::Op};
 use noetl_serve::Committed;
 
-use super::{Driver, discover::Columns, sink::mirror_url};
+use super::{Driver, discover::Columns};
 use crate::{catalog, state::snapshot_of};
 
 impl Driver {
@@ -25,9 +25,11 @@ impl Driver {
 
     pub(super) async fn plan_and_start(&mut self) -> Result<()> {
         let role = self.link.role.clone();
-        let in_postgres = |step: &&Step| matches!(&step.kind, StepKind::Table(table) if table.storage == Storage::Db);
-        if let Some(step) = self.playbook.steps.iter().find(in_postgres) {
-            mirror_url(&role.host.settings).map_err(|error| error.in_step(&step.name))?;
+        let in_db = |step: &&Step| matches!(&step.kind, StepKind::Table(table) if table.storage == Storage::Db);
+        if let Some(step) = self.playbook.steps.iter().find(in_db)
+            && role.host.settings.postgres_url.is_none()
+        {
+            return Err(Error::failed("`storage: db` needs NOETL_POSTGRES_URL").in_step(&step.name));
         }
         let mut from_nothing = self.request.fresh || self.request.replay;
         let mut columns = self.ask_sources(&*role.latest().await?).await?;
@@ -50,7 +52,7 @@ impl Driver {
                 let names = undiscovered.join("`, `");
                 notices.push(format!("`{names}` has no rows to infer columns from, so what reads it was left out; a `schema` avoids that"));
             }
-            self.place.planned = true;
+            self.state.planned = true;
             let start_reads = if undiscovered.is_empty() { start_reads } else { Vec::new() };
             return self
                 .save(DriveRequest { start_reads, notices, ..DriveRequest::default() })
@@ -71,7 +73,7 @@ impl Driver {
         };
         for step in &pipeline.steps {
             for node in step.nodes.iter().filter(keeps_repeats) {
-                if occupied.contains(&node.id) && !self.place.sampled.contains(&step.name) {
+                if occupied.contains(&node.id) && !self.state.sampled.contains(&step.name) {
                     return Err(Error::invalid(format!(
                         "inferring the columns of `{}` would add rows to `{}` twice; give it a \
                          `schema`, or run with --fresh to drop the playbook's state",
@@ -79,7 +81,7 @@ impl Driver {
                         step.name
                     )));
                 }
-                self.place.sampled.insert(step.name.clone());
+                self.state.sampled.insert(step.name.clone());
             }
         }
         Ok(())
@@ -142,7 +144,7 @@ impl Driver {
         }
         let mut previous = stored.filter(|_| !from_nothing).cloned();
         if let Some(previous) = &mut previous {
-            previous.steps.retain(|step| !self.place.sampled.contains(&step.name));
+            previous.steps.retain(|step| !self.state.sampled.contains(&step.name));
         }
         let previous = previous.as_ref();
         let replay_of = self.live_pipeline(&view).filter(|_| self.request.replay);
@@ -150,7 +152,7 @@ impl Driver {
             return Err(Error::failed("the playbook has never run, so there is nothing to replay"));
         }
         // Only a sample is lost by a rebuild that follows one.
-        let occupied = occupied(&view, previous.filter(|_| self.place.sampled.is_empty())).await?;
+        let occupied = occupied(&view, previous.filter(|_| self.state.sampled.is_empty())).await?;
         let mut compiled = self.compile(columns, previous, &occupied, replay_of, block)?;
         let pipeline = Pipeline {
             id: previous.map_or(block, |previous| previous.id),

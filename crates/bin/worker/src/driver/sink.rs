@@ -1,16 +1,24 @@
 //! Delivers one sink's committed change log, an epoch at a time.
 //!
-//! A batch is one epoch of the log, so it is fixed before it is sent and the same whichever worker
-//! sends it. Progress is recorded in meta after the target has the batch, and that trims the log.
+//! Each range that the sink is given has one epoch with changes, so it is fixed before it is sent and
+//! the same whichever worker sends it. Progress is recorded in meta after the target has committed
+//! the range, and that trims the log.
 
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
 
 use arrow::array::RecordBatch;
 use backon::BackoffBuilder;
-use noetl_connect::{Delivery, Mode, Sink, SinkBatch, SinkSetup};
-use noetl_core::{Epoch, Error, Result, Secret, Settings};
+use futures::{StreamExt, TryStreamExt, future, stream};
+use noetl_connect::{Delivery, EpochRange, Mode, Sink, SinkBatch, SinkSetup};
+use noetl_core::{Epoch, Error, Result};
 use noetl_pipeline::{db_mirror_name, sink_mode};
-use noetl_playbook::{SinkTool, StepKind};
+use noetl_playbook::StepKind;
 use noetl_proto::{self as proto, Column, DriveRequest, LogProgress, Relation, SinkFeed};
 use noetl_serve::Committed;
 use noetl_stream::Change;
@@ -18,12 +26,12 @@ use noetl_tables::RelationReader;
 use noetl_types::schema;
 use tokio::sync::watch;
 
-use super::{Driver, Link, back_off, given_up, net};
+use super::{Driver, Link, back_off, netting, step_failure};
 use crate::{changelog, state::snapshot_of};
 
 /// How long a target may be down before the execution fails. The log is kept for the next one.
-const PATIENCE: Duration = Duration::from_secs(30);
-const FOLLOW_PATIENCE: Duration = Duration::from_secs(24 * 3600);
+const RETRY_LIMIT: Duration = Duration::from_secs(30);
+const FOLLOW_RETRY_LIMIT: Duration = Duration::from_secs(24 * 3600);
 
 pub(super) struct SinkRunner {
     link: Link,
@@ -33,21 +41,17 @@ pub(super) struct SinkRunner {
     setup: SinkSetup,
     sink: Box<dyn Sink>,
     pops: bool,
-    patience: Duration,
+    retry_limit: Duration,
     prepared: bool,
     delivered: Epoch,
 }
 
 enum Work<'a> {
     Prepare,
-    Write(&'a SinkBatch),
-    Replace(&'a Relation),
-}
-
-/// The database that keeps the tables with `storage: db`.
-pub(super) fn mirror_url(settings: &Settings) -> Result<&Secret> {
-    let url = settings.postgres_url.as_ref();
-    url.ok_or_else(|| Error::failed("`storage: db` needs NOETL_POSTGRES_URL"))
+    /// Net changes through an epoch, with the source rows to pop.
+    Changes(Epoch, &'a SinkBatch, Option<&'a RecordBatch>),
+    /// All the rows as of an epoch or later, for a sink that rewrites its target.
+    Rewrite(Epoch, &'a Relation),
 }
 
 impl SinkRunner {
@@ -57,13 +61,13 @@ impl SinkRunner {
         let Some(pipeline) = driver.pipeline(&view) else { return Ok(runners) };
         for step in &driver.playbook.steps {
             let name = match &step.kind {
-                StepKind::Sink(sink) if sink.tool != SinkTool::Blackhole => step.name.clone(),
+                StepKind::Sink(sink) if !sink.tool.capabilities().discards => step.name.clone(),
                 StepKind::Table(_) => db_mirror_name(&step.name),
                 _ => continue,
             };
             if let Some(feed) = pipeline.step(&name).and_then(|planned| planned.sink.clone()) {
                 let mut runner = Self::new(driver, pipeline.id, step, feed)
-                    .map_err(|error| given_up(error, &step.name))?;
+                    .map_err(|error| step_failure(error, &step.name))?;
                 runner.delivered = runner.log(&view).read_epoch;
                 runners.push(runner);
             }
@@ -92,14 +96,11 @@ impl SinkRunner {
         };
         let (sink, pops) = if let StepKind::Sink(spec) = &step.kind {
             (setup.mode, setup.delivery) = (sink_mode(spec, &feed), spec.delivery);
-            let sink = match &spec.tool {
-                SinkTool::Postgres(tool) => noetl_postgres::sink(tool, setup.clone(), &environment),
-                tool => noetl_connect::sink(tool, setup.clone(), &environment),
-            };
-            (sink?, spec.tool.pop().is_some())
+            (spec.tool.sink(setup.clone(), &environment)?, spec.tool.capabilities().pops)
         } else {
-            let url = mirror_url(&host.settings)?;
-            (noetl_postgres::mirror_sink(url, &driver.name, &step.name, setup.clone())?, false)
+            let open = host.connectors.db_storage;
+            let open = open.ok_or_else(|| Error::failed("no connector provides `storage: db`"))?;
+            (open(&host.settings, &driver.name, &step.name, setup.clone())?, false)
         };
         Ok(Self {
             link: driver.link.clone(),
@@ -109,7 +110,7 @@ impl SinkRunner {
             setup,
             sink,
             pops,
-            patience: if driver.run.follow { FOLLOW_PATIENCE } else { PATIENCE },
+            retry_limit: if driver.run.follow { FOLLOW_RETRY_LIMIT } else { RETRY_LIMIT },
             prepared: false,
             delivered: 0,
         })
@@ -154,7 +155,7 @@ impl SinkRunner {
                 Some(relation)
                     if is_settled && (written > self.delivered || *through.borrow() == 0) =>
                 {
-                    let rows = self.attempt(Work::Replace(&relation)).await?;
+                    let rows = self.attempt(Work::Rewrite(epoch, &relation)).await?;
                     self.record(epoch, rows).await?;
                 }
                 Some(_) => {}
@@ -168,11 +169,11 @@ impl SinkRunner {
 
     pub(super) async fn deliver_through(&mut self, last: Epoch) -> Result<()> {
         while let Some((epoch, changes)) = self.next_epoch(last).await? {
-            let batch = self.batch(epoch, changes, None)?;
+            let batch = self.batch(changes)?;
             let rows = if batch.weights.is_empty() {
                 0
             } else {
-                self.attempt(Work::Write(&batch)).await?
+                self.attempt(Work::Changes(epoch, &batch, None)).await?
             };
             self.record(epoch, rows).await?;
         }
@@ -189,13 +190,13 @@ impl SinkRunner {
         if changes.is_none() && pop.is_none() {
             return self.attempt(Work::Prepare).await.map(|_| None);
         }
-        let batch = self.batch(settled, changes.unwrap_or_default(), pop)?;
-        let rows = self.attempt(Work::Write(&batch)).await?;
+        let batch = self.batch(changes.unwrap_or_default())?;
+        let rows = self.attempt(Work::Changes(settled, &batch, pop.as_ref())).await?;
         self.delivered = settled;
         Ok(Some(proto::Delivery { node: self.feed.node, epoch: settled, rows }))
     }
 
-    /// The view is let go before the batch is sent, so a target that is down pins no old state.
+    /// The view is released before the batch is sent, so a target that is down pins no old state.
     async fn next_epoch(&mut self, last: Epoch) -> Result<Option<(Epoch, Vec<Change>)>> {
         let view = self.link.role.committed();
         if self.log(&view).written_epoch.min(last) <= self.delivered {
@@ -210,24 +211,16 @@ impl SinkRunner {
         Ok(next.filter(|(epoch, _)| *epoch <= last))
     }
 
-    fn batch(
-        &self,
-        epoch: Epoch,
-        changes: Vec<Change>,
-        pop: Option<RecordBatch>,
-    ) -> Result<SinkBatch> {
-        let SinkSetup { columns, key, mode, incarnation, .. } = &self.setup;
-        let netted = net::netted(changes, columns)?;
+    fn batch(&self, changes: Vec<Change>) -> Result<SinkBatch> {
+        let SinkSetup { columns, key, mode, .. } = &self.setup;
+        let netted = netting::netted(changes, columns)?;
         let change = match (mode, key) {
-            (Mode::Upsert, Some(key)) => net::upserts(&netted, columns, key)?,
-            _ => net::single_copies(&netted)?,
+            (Mode::Upsert, Some(key)) => netting::upserts(&netted, columns, key)?,
+            _ => netting::single_copies(&netted)?,
         };
         Ok(SinkBatch {
-            name: format!("{incarnation}-{epoch:020}"),
-            epoch,
             rows: change.to_batch(&schema(columns)?)?,
             weights: (0..change.rows).map(|row| change.weight(row)).collect(),
-            pop,
         })
     }
 
@@ -240,7 +233,7 @@ impl SinkRunner {
 
     /// Retries while the target is down. Returns the rows sent.
     async fn attempt(&mut self, work: Work<'_>) -> Result<u64> {
-        let mut delays = back_off(self.patience).build();
+        let mut delays = back_off(self.retry_limit).build();
         let mut told = false;
         loop {
             let error = match self.try_once(&work).await {
@@ -248,7 +241,7 @@ impl SinkRunner {
                 Err(error) => error,
             };
             let Some(delay) = delays.next().filter(|_| error.is_transient()) else {
-                return Err(given_up(error, &self.name));
+                return Err(step_failure(error, &self.name));
             };
             if !std::mem::replace(&mut told, true) {
                 let notices =
@@ -264,19 +257,44 @@ impl SinkRunner {
             self.sink.prepare().await?;
             self.prepared = true;
         }
-        match work {
+        match *work {
             Work::Prepare => Ok(0),
-            Work::Write(batch) => self.sink.write(batch).await.map(|()| batch.weights.len() as u64),
-            Work::Replace(relation) => {
-                let view = self.link.role.committed();
-                let reader = RelationReader::new(
-                    snapshot_of(&view, self.pipeline)?,
-                    relation,
-                    view.vnode_count,
-                )?;
-                let rows = super::ordered::rows(reader, relation);
-                self.sink.replace(rows, Box::pin(self.link.confirm())).await
+            Work::Changes(epoch, batch, pop) => {
+                let range = self.range_through(epoch);
+                let batches = Some(batch.clone()).filter(|batch| !batch.weights.is_empty());
+                let written =
+                    self.sink.write(&range, stream::iter(batches).map(Ok).boxed()).await?;
+                self.sink.commit(&range, vec![written], pop).await?;
+                Ok(batch.weights.len() as u64)
             }
+            Work::Rewrite(epoch, relation) => self.rewrite(epoch, relation).await,
         }
+    }
+
+    fn range_through(&self, last: Epoch) -> EpochRange {
+        EpochRange::new(&self.setup.incarnation, last.min(self.delivered + 1)..=last)
+    }
+
+    async fn rewrite(&mut self, epoch: Epoch, relation: &Relation) -> Result<u64> {
+        let view = self.link.role.committed();
+        let reader =
+            RelationReader::new(snapshot_of(&view, self.pipeline)?, relation, view.vnode_count)?;
+        let count = Arc::new(AtomicU64::new(0));
+        let counter = count.clone();
+        let batches = super::ordered::rows(reader, relation)
+            .try_filter(|rows| future::ready(rows.num_rows() > 0))
+            .map_ok(move |rows| {
+                counter.fetch_add(rows.num_rows() as u64, Ordering::Relaxed);
+                SinkBatch { weights: vec![1; rows.num_rows()], rows }
+            });
+        let range = self.range_through(epoch);
+        let written = vec![self.sink.write(&range, batches.boxed()).await?];
+        // A worker that has been replaced must not put older rows over its successor's.
+        if let Err(error) = self.link.confirm().await {
+            _ = self.sink.abort(written).await;
+            return Err(error);
+        }
+        self.sink.commit(&range, written, None).await?;
+        Ok(count.load(Ordering::Relaxed))
     }
 }

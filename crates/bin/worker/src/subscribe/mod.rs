@@ -28,7 +28,7 @@ pub(crate) use self::expiry::expire_abandoned;
 use self::expiry::{mark_seen, to_evict};
 use crate::{
     catalog, changelog,
-    driver::net,
+    driver::netting,
     service::Service,
     state::{WorkerState, snapshot_of},
 };
@@ -64,7 +64,7 @@ impl Changes for Service {
                 let (tap, next) = read(&role, id, position).await?;
                 lease.keep(&tap).await?;
                 let Some((epoch, changes)) = next else { continue };
-                let change = net::netted(changes, &tap.feed.columns)?;
+                let change = netting::netted(changes, &tap.feed.columns)?;
                 // The first epoch is sent even with no rows, for its columns and its number.
                 for offset in (0..change.rows.max(usize::from(position == 0))).step_by(BATCH_ROWS) {
                     let part = change.slice(offset, BATCH_ROWS.min(change.rows - offset));

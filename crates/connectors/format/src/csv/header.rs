@@ -1,11 +1,13 @@
 //! Works out a file's dialect and finds its header, from its first lines.
 
 use noetl_core::{Error, Result};
-use noetl_playbook::Reading;
 use serde::{Deserialize, Serialize};
 
 use super::{records::unquote, scan::Dialect};
-use crate::window::{Window, count};
+use crate::{
+    Reading,
+    window::{Window, count},
+};
 
 const SAMPLE_BYTES: usize = 64 << 10;
 const SAMPLE_RECORDS: usize = 200;

@@ -1,10 +1,10 @@
 //! Finds the records of a JSON file without holding the file in memory.
 
 use noetl_core::{Error, Result};
-use noetl_playbook::Format;
 
 use super::{Values, is_key, steps};
 use crate::{
+    Format,
     chunk::Layout,
     chunker::Cut,
     window::{Window, count},

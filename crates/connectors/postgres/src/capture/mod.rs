@@ -11,10 +11,8 @@ mod stream;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::StreamExt;
-use noetl_connect::{Environment, Pieces, Source, Variables};
-use noetl_core::{Error, Result};
-use noetl_playbook::PostgresSource;
-use noetl_proto::Column;
+use noetl_connect::{Discovered, Environment, Pieces, Source, Split, Variables};
+use noetl_core::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
 
@@ -52,60 +50,43 @@ impl Resume {
 }
 
 pub(crate) struct Capture {
-    tool: PostgresSource,
+    auth: String,
+    table: String,
     environment: Environment,
     durable_lsn: watch::Sender<u64>,
 }
 
 impl Capture {
-    pub(crate) fn new(tool: &PostgresSource, environment: &Environment) -> Self {
+    pub(crate) fn new(auth: &str, table: &str, environment: &Environment) -> Self {
         Self {
-            tool: tool.clone(),
+            auth: auth.to_owned(),
+            table: table.to_owned(),
             environment: environment.clone(),
             durable_lsn: watch::Sender::new(0),
         }
     }
 
     fn target(&self) -> Result<Target> {
-        Target::of(&self.tool.auth, &self.environment)
+        Target::of(&self.auth, &self.environment)
     }
 
     fn table_name(&self) -> Result<TableName> {
-        let table =
-            self.tool.table.as_ref().ok_or_else(|| Error::invalid("`cdc` needs a `table`"))?;
-        TableName::parse(&self.environment.workload_scope().text(table)?)
+        TableName::parse(&self.environment.workload_scope().text(&self.table)?)
     }
-}
-
-/// What a table would give a capture.
-pub struct CapturedTable {
-    pub columns: Vec<Column>,
-    /// The columns that identify its rows, or none if it has no key.
-    pub key: Vec<String>,
-    /// Its deletes carry whole rows, so that any of its columns may be the key.
-    pub whole_rows: bool,
-}
-
-pub async fn describe_capture(
-    tool: &PostgresSource,
-    environment: &Environment,
-) -> Result<CapturedTable> {
-    let capture = Capture::new(tool, environment);
-    let mut connection = capture.target()?.connect().await?;
-    let table = Table::describe(&mut connection, capture.table_name()?).await?;
-    let reply = connection.run(&format!("{} LIMIT 0", table.select())).await?;
-    let columns = reply.fields.iter().map(Field::column).collect();
-    Ok(CapturedTable { columns, key: table.key, whole_rows: table.whole_rows })
 }
 
 #[async_trait]
 impl Source for Capture {
-    async fn discover(&self, _: &Variables) -> Result<Vec<Column>> {
-        Ok(describe_capture(&self.tool, &self.environment).await?.columns)
+    async fn discover(&self, _: &Variables) -> Result<Discovered> {
+        let mut connection = self.target()?.connect().await?;
+        let table = Table::describe(&mut connection, self.table_name()?).await?;
+        let reply = connection.run(&format!("{} LIMIT 0", table.select())).await?;
+        let columns: Vec<_> = reply.fields.iter().map(Field::column).collect();
+        Ok(Discovered { key: table.key, whole_rows: table.whole_rows, ..columns.into() })
     }
 
-    async fn open(&self, _: &Variables, resume: Option<Bytes>) -> Result<Pieces> {
-        let resume = resume.as_deref().map(Resume::decode).transpose()?;
+    async fn open(&self, _: &Variables, _: &Split, offset: Option<Bytes>) -> Result<Pieces> {
+        let resume = offset.as_deref().map(Resume::decode).transpose()?;
         let mut connection = self.target()?.connect_for_replication().await?;
         let table = Table::describe(&mut connection, self.table_name()?).await?;
         let (sender, pieces) = mpsc::channel(1);
@@ -122,17 +103,16 @@ impl Source for Capture {
         Ok(futures::stream::unfold(pieces, next).boxed())
     }
 
-    fn resumable(&self) -> bool {
-        true
-    }
-
-    async fn acknowledge(&self, resume: Bytes) -> Result<()> {
-        let lsn = Resume::decode(&resume)?.lsn.unwrap_or(0);
+    async fn acknowledge(&self, _: &Split, offset: Bytes) -> Result<()> {
+        let lsn = Resume::decode(&offset)?.lsn.unwrap_or(0);
         self.durable_lsn.send_modify(|durable| *durable = lsn.max(*durable));
         Ok(())
     }
 
     async fn release(&self) -> Result<()> {
-        Slot::of(&self.environment).remove(&mut self.target()?.connect().await?).await
+        let slot = Slot::of(&self.environment);
+        let remove = async { slot.remove(&mut self.target()?.connect().await?).await };
+        let step = &self.environment.step;
+        remove.await.context(format!("the replication slot of `{step}` could not be dropped"))
     }
 }

@@ -45,7 +45,11 @@ impl Assembler {
     fn cut(&mut self) -> Result<()> {
         if !self.cutter.is_empty() || self.holding && !self.in_transaction {
             let (chunk, resume) = (self.cutter.cut()?, self.resume.encode()?);
-            self.ready.push_back(Piece::Data { chunk, resume, boundary: !self.in_transaction });
+            self.ready.push_back(Piece::Data {
+                chunk,
+                offset: resume,
+                boundary: !self.in_transaction,
+            });
             self.holding = self.in_transaction;
         }
         Ok(())
@@ -59,7 +63,7 @@ impl Assembler {
         self.cut()?;
         if self.resume.lsn >= Some(self.goal_lsn) && self.resume.lsn > self.announced_lsn {
             self.announced_lsn = self.resume.lsn;
-            self.ready.push_back(Piece::CaughtUp { resume: self.resume.encode()? });
+            self.ready.push_back(Piece::CaughtUp { offset: self.resume.encode()? });
         }
         Ok(())
     }

@@ -84,7 +84,7 @@ impl Follower {
         while resume.lsn.is_none() {
             resume.lsn = (!fill(&mut self.connection, &mut cutter).await?).then_some(lsn);
             let piece =
-                Piece::Data { chunk: cutter.cut()?, resume: resume.encode()?, boundary: true };
+                Piece::Data { chunk: cutter.cut()?, offset: resume.encode()?, boundary: true };
             self.sender.send(Ok(piece)).await.map_err(Error::cancelled)?;
         }
         Ok(resume)

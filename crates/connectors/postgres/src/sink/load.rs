@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use noetl_connect::SinkBatch;
-use noetl_core::{Error, Result};
+use noetl_core::{Epoch, Error, Result};
 use noetl_types::{ColumnWriter, Type, row_text};
 
 use super::destination::{Destination, Matching};
@@ -17,12 +17,13 @@ const ANALYZED_ROWS: usize = 5_000;
 pub(super) struct Load<'a> {
     pub(super) to: &'a Destination,
     pub(super) batch: &'a SinkBatch,
+    pub(super) epoch: Epoch,
     /// Each with whether its text can hold a character that `COPY` needs escaped.
     writers: Vec<(ColumnWriter<'a>, bool)>,
 }
 
 impl<'a> Load<'a> {
-    pub(super) fn new(to: &'a Destination, batch: &'a SinkBatch) -> Result<Self> {
+    pub(super) fn new(to: &'a Destination, batch: &'a SinkBatch, epoch: Epoch) -> Result<Self> {
         if let Matching::Append { op: false, .. } = to.matching
             && let Some(row) = batch.weights.iter().position(|weight| *weight < 0)
         {
@@ -43,6 +44,7 @@ impl<'a> Load<'a> {
         Ok(Self {
             to,
             batch,
+            epoch,
             writers: batch.rows.columns().iter().map(writer).collect::<Result<_>>()?,
         })
     }
@@ -60,14 +62,14 @@ impl<'a> Load<'a> {
             .collect()
     }
 
-    /// Returns whether every row was new. With `hopeful`, a stored key may be a unique violation.
+    /// Returns whether every row was new. With `optimistic`, a stored key may be a unique violation.
     pub(super) async fn apply(
         &self,
         connection: &mut Connection,
         rows: &[usize],
-        hopeful: bool,
+        optimistic: bool,
     ) -> Result<bool> {
-        let Some(first) = rows.first() else { return Ok(hopeful) };
+        let Some(first) = rows.first() else { return Ok(optimistic) };
         let (table, any_delete) = (self.to.table.to_string(), self.deletes(*first));
         let (key, enforced) = match &self.to.matching {
             Matching::Append { op, epoch } => {
@@ -77,7 +79,7 @@ impl<'a> Load<'a> {
         };
         let patterns = self.null_patterns(key, rows);
         let direct = match () {
-            () if any_delete || !hopeful => false,
+            () if any_delete || !optimistic => false,
             () if enforced && !patterns.iter().flatten().any(|null| *null) => true,
             () => connection.run(&format!("SELECT FROM {table} LIMIT 1")).await?.rows.is_empty(),
         };
@@ -156,9 +158,8 @@ impl<'a> Load<'a> {
     ) -> Result<()> {
         let only = |present: bool, text: String| if present { text } else { String::new() };
         let labels = only(op, ", _op".into()) + &only(epoch, ", _epoch".into());
-        let [insert, delete] = ["insert", "delete"].map(|word| {
-            only(op, format!("\t{word}")) + &only(epoch, format!("\t{}", self.batch.epoch))
-        });
+        let [insert, delete] = ["insert", "delete"]
+            .map(|word| only(op, format!("\t{word}")) + &only(epoch, format!("\t{}", self.epoch)));
         self.copy(connection, &self.to.table.to_string(), rows, &labels, [&insert, &delete]).await
     }
 

@@ -1,13 +1,15 @@
-//! The sink. One epoch is one transaction: its rows, its `pop`, and for `exactly_once` a marker that
-//! only moves forward, so that a repeat or a stale writer changes nothing.
+//! The sink. A range of epochs is one transaction: its rows, its `pop`, and for `exactly_once` a
+//! marker that only moves forward, so that a repeat or a stale writer changes nothing.
 
 mod destination;
 mod load;
 mod pop;
 
+use arrow::array::RecordBatch;
 use async_trait::async_trait;
-use noetl_connect::{Delivery, Sink, SinkBatch, SinkSetup};
-use noetl_core::{Context, Error, Result};
+use futures::TryStreamExt;
+use noetl_connect::{Committable, Delivery, EpochRange, Sink, SinkBatch, SinkBatches, SinkSetup};
+use noetl_core::{Context, Epoch, Error, Result};
 use noetl_types::row_text;
 
 use self::{
@@ -35,8 +37,17 @@ pub(crate) struct TableSink {
     owned: bool,
     /// Taken out during a write, so that a failed or cancelled one leaves none behind.
     session: Option<(Connection, Destination)>,
+    /// What `write` has left for `commit`.
+    transaction: Option<Transaction>,
     /// The last batch had only new keys, so the next is first tried as a plain `COPY`.
     expects_new_keys: bool,
+}
+
+struct Transaction {
+    connection: Connection,
+    destination: Destination,
+    /// Where to look for the row, if a deferred constraint refuses the commit.
+    last_batch: Option<SinkBatch>,
 }
 
 impl TableSink {
@@ -47,7 +58,16 @@ impl TableSink {
         pop: Option<String>,
         owned: bool,
     ) -> Self {
-        Self { target, table, setup, pop, owned, session: None, expects_new_keys: true }
+        Self {
+            target,
+            table,
+            setup,
+            pop,
+            owned,
+            session: None,
+            transaction: None,
+            expects_new_keys: true,
+        }
     }
 
     async fn session(&mut self) -> Result<(Connection, Destination)> {
@@ -66,7 +86,7 @@ impl TableSink {
         &self,
         connection: &mut Connection,
         to: &Destination,
-        batch: &SinkBatch,
+        epoch: Epoch,
     ) -> Result<bool> {
         if self.setup.delivery != Delivery::ExactlyOnce {
             return connection.run("BEGIN").await.map(|_| true);
@@ -77,31 +97,36 @@ impl TableSink {
              DO UPDATE SET epoch = excluded.epoch WHERE progress.epoch < excluded.epoch",
             to.progress,
             literal(&self.setup.incarnation),
-            batch.epoch
+            epoch
         );
         Ok(connection.run(&claim).await?.count() == Some(1))
     }
 
-    async fn deliver(&mut self, connection: &mut Connection, load: &Load<'_>) -> Result<()> {
-        if !self.begin(connection, load.to, load.batch).await? {
-            return connection.run("ROLLBACK").await.map(drop);
-        }
+    /// Says whether the range is still new to the target. Only its first batch can be tried as a
+    /// plain `COPY`, since a stored key then rolls the transaction back.
+    async fn apply(
+        &mut self,
+        connection: &mut Connection,
+        load: &Load<'_>,
+        is_first: bool,
+    ) -> Result<bool> {
         let rows = load.rows();
-        match load.apply(connection, &rows, self.expects_new_keys).await {
-            Ok(all_new) => self.expects_new_keys = all_new,
-            Err(error) if self.expects_new_keys && error.sqlstate() == Some(UNIQUE_VIOLATION) => {
-                self.expects_new_keys = false;
-                connection.recover("ROLLBACK").await?;
-                return Box::pin(self.deliver(connection, load)).await;
+        loop {
+            let optimistic = is_first && self.expects_new_keys;
+            match load.apply(connection, &rows, optimistic).await {
+                Ok(all_new) => {
+                    self.expects_new_keys = all_new;
+                    return Ok(true);
+                }
+                Err(error) if optimistic && error.sqlstate() == Some(UNIQUE_VIOLATION) => {
+                    self.expects_new_keys = false;
+                    connection.recover("ROLLBACK").await?;
+                    if !self.begin(connection, load.to, load.epoch).await? {
+                        return Ok(false);
+                    }
+                }
+                Err(error) => return Err(name_refused_row(connection, load, error).await),
             }
-            Err(error) => return Err(blame(connection, load, error).await),
-        }
-        if let Some((sql, popped)) = self.pop.as_ref().zip(load.batch.pop.as_ref()) {
-            pop::run(connection, sql, popped).await.context("`pop`")?;
-        }
-        match connection.run("COMMIT").await {
-            Ok(_) => Ok(()),
-            Err(deferred) => Err(blame(connection, load, deferred).await),
         }
     }
 }
@@ -112,7 +137,7 @@ fn is_row_fault(error: &Error) -> bool {
 
 /// Names the row behind a refusal, by applying halves of the batch in a transaction that is never
 /// committed.
-async fn blame(connection: &mut Connection, load: &Load<'_>, error: Error) -> Error {
+async fn name_refused_row(connection: &mut Connection, load: &Load<'_>, error: Error) -> Error {
     let search = async {
         connection.recover("ROLLBACK; BEGIN; SET CONSTRAINTS ALL IMMEDIATE").await?;
         let all = load.rows();
@@ -147,10 +172,52 @@ impl Sink for TableSink {
         Ok(())
     }
 
-    async fn write(&mut self, batch: &SinkBatch) -> Result<()> {
+    async fn write(&mut self, range: &EpochRange, mut batches: SinkBatches) -> Result<Committable> {
+        self.transaction = None;
         let (mut connection, destination) = self.session().await?;
-        self.deliver(&mut connection, &Load::new(&destination, batch)?).await?;
+        let mut is_new = self.begin(&mut connection, &destination, range.last()).await?;
+        let mut last_batch = None;
+        while is_new && let Some(batch) = batches.try_next().await? {
+            let load = Load::new(&destination, &batch, range.last())?;
+            is_new = self.apply(&mut connection, &load, last_batch.is_none()).await?;
+            last_batch = Some(batch);
+        }
+        if is_new {
+            self.transaction = Some(Transaction { connection, destination, last_batch });
+        } else {
+            connection.run("ROLLBACK").await?;
+            self.session = Some((connection, destination));
+        }
+        Ok(Committable::default())
+    }
+
+    async fn commit(
+        &mut self,
+        range: &EpochRange,
+        _: Vec<Committable>,
+        pop: Option<&RecordBatch>,
+    ) -> Result<()> {
+        let Some(Transaction { mut connection, destination, last_batch }) = self.transaction.take()
+        else {
+            return Ok(());
+        };
+        if let Some((sql, popped)) = self.pop.as_ref().zip(pop) {
+            pop::run(&mut connection, sql, popped).await.context("`pop`")?;
+        }
+        if let Err(deferred) = connection.run("COMMIT").await {
+            let Some(batch) = &last_batch else {
+                return Err(deferred.context(format!("table {}", destination.table)));
+            };
+            let load = Load::new(&destination, batch, range.last())?;
+            return Err(name_refused_row(&mut connection, &load, deferred).await);
+        }
         self.session = Some((connection, destination));
+        Ok(())
+    }
+
+    /// Closing the connection rolls the transaction back.
+    async fn abort(&mut self, _: Vec<Committable>) -> Result<()> {
+        self.transaction = None;
         Ok(())
     }
 }

@@ -10,6 +10,7 @@ mod deployment;
 mod examples;
 mod fencing;
 mod large_rows;
+mod layout;
 mod lost_services;
 mod manual;
 mod memory;

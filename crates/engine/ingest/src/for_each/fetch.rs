@@ -7,7 +7,11 @@ use noetl_connect::{Chunk, Piece, Variables};
 use noetl_core::{Error, MB, Result};
 
 use super::recording_key;
-use crate::{FanOut, recording::Recordings};
+use crate::{
+    FanOut,
+    recording::Recordings,
+    splits::{self, Offsets},
+};
 
 /// A parent's read is held in memory until it is whole.
 const MAX_READ_MB: u64 = 256;
@@ -32,11 +36,12 @@ impl Fetcher {
 
 async fn read_whole(fan_out: &FanOut, variables: &Variables) -> Result<Vec<Chunk>> {
     let _permit = fan_out.permits.acquire().await.map_err(Error::internal)?;
-    let mut pieces = fan_out.source.open(variables, None).await?;
+    let mut pieces =
+        splits::read_in_turn(fan_out.source.clone(), variables.clone(), Offsets::new());
     let mut chunks = Vec::new();
     let mut bytes = 0;
     while let Some(piece) = pieces.next().await {
-        if let Piece::Data { chunk, .. } = piece? {
+        if let Piece::Data { chunk, .. } = piece?.piece {
             bytes += chunk.data.len() as u64;
             chunks.push(chunk);
         }

@@ -18,7 +18,7 @@ use arrow::array::{ArrayRef, BinaryArray};
 use async_trait::async_trait;
 use bytes::Bytes;
 use noetl_codec::{KeyCodec, RowCodec, Rows, VNODE_BYTES};
-use noetl_connect::{Chunk, Variables, row_to_json};
+use noetl_connect::{Chunk, Replay, Variables, row_to_json};
 use noetl_core::{Error, Result, Vnode};
 use noetl_proto::Barrier;
 use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output};
@@ -63,7 +63,7 @@ pub(crate) struct ForEach {
     waiting: HashSet<Bytes>,
     tasks: JoinSet<Fetched>,
     finished: Vec<Result<Fetched>>,
-    /// Where the scan for due parents goes on, while one is owed.
+    /// Where the scan for due parents goes on, while one is needed.
     scan_from: Option<Vec<u8>>,
 }
 
@@ -85,7 +85,8 @@ impl ForEach {
             Some(recording) => Fetcher::Replay(Arc::new(Recordings::committed(ingest, recording)?)),
             None => Fetcher::Live(ingest.fan_out(context, &config)?),
         };
-        let records = spec.replay.is_none() && config.step.tool.is_recorded();
+        let tool = config.tool(&ingest.host)?;
+        let records = spec.replay.is_none() && tool.capabilities().replay == Replay::Recorded;
         Ok(Self {
             context: context.clone(),
             key: spec.key.clone(),
@@ -95,7 +96,7 @@ impl ForEach {
             row_codec: RowCodec::new(&row_types),
             fetcher,
             concurrency: config.step.concurrency as usize,
-            cursor: Cursor::of(&config)?,
+            cursor: Cursor::of(&config, &*tool)?,
             recorder: records.then(|| Recorder::new(ingest, context, config.execution)),
             store: Store::new(context),
             read: 0,

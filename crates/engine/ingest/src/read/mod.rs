@@ -1,9 +1,10 @@
-//! One sequential read of a source, started whenever a barrier names a new read for the node.
+//! One read of a source, started whenever a barrier names a new read for the node.
 //!
 //! The checkpoint says how far the chunks emitted before a barrier go, so after a crash the read
 //! continues exactly there. A source that cannot be reopened half way is spooled into its
 //! recording first, and emitted from there.
 
+mod checkpoint;
 mod replay;
 
 use std::{
@@ -13,9 +14,8 @@ use std::{
 
 use arrow::array::Int64Array;
 use async_trait::async_trait;
-use bytes::Bytes;
 use futures::StreamExt;
-use noetl_connect::{Chunk, Piece, Source, Variables};
+use noetl_connect::{Chunk, Piece, Replay, Source, SourceCapabilities, Split, Variables};
 use noetl_core::{Epoch, Error, Result};
 use noetl_proto::Barrier;
 use noetl_state::WriteBatch;
@@ -24,45 +24,19 @@ use prost::Message;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Ingest, SourceConfig, chunks, cursor::Cursor, recording::Recorder};
+use self::checkpoint::{CHECKPOINT_KEY, CHECKPOINT_SLOT, Checkpoint};
+use crate::{
+    Ingest, SourceConfig, chunks,
+    cursor::Cursor,
+    recording::Recorder,
+    splits::{self, Offsets, SplitPiece},
+};
 
-const CHECKPOINT_SLOT: u8 = 0;
-const CHECKPOINT_KEY: &[u8] = &[0, 0];
 const READ_AHEAD_PIECES: usize = 2;
-
-#[derive(Clone, PartialEq, Message)]
-struct Checkpoint {
-    #[prost(uint64, tag = "1")]
-    read: u64,
-    #[prost(uint64, tag = "2")]
-    execution: u64,
-    /// Counts the execution's reads from 0.
-    #[prost(uint32, tag = "3")]
-    pass: u32,
-    #[prost(bytes = "bytes", optional, tag = "4")]
-    resume: Option<Bytes>,
-    #[prost(uint64, tag = "5")]
-    recorded: u64,
-    /// How many of the recorded chunks a spooled read has emitted.
-    #[prost(uint64, tag = "6")]
-    emitted: u64,
-    /// The source has given all that this read will bring.
-    #[prost(bool, tag = "7")]
-    fetched: bool,
-    /// The highest `incremental` value of the reads that have been emitted whole.
-    #[prost(string, optional, tag = "8")]
-    cursor: Option<String>,
-    /// The same, with this read so far.
-    #[prost(string, optional, tag = "9")]
-    highest: Option<String>,
-    /// This read, or the unfinished `incremental` one whose cursor it starts from.
-    #[prost(uint64, tag = "10")]
-    first_try: u64,
-}
 
 /// The source, read ahead on a task of its own so that it never delays a barrier.
 struct Fetch {
-    pieces: mpsc::Receiver<Result<Option<Piece>>>,
+    pieces: mpsc::Receiver<Result<Option<SplitPiece>>>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -70,15 +44,17 @@ pub(crate) struct Read {
     context: OperatorContext,
     config: SourceConfig,
     source: Arc<dyn Source>,
+    capabilities: SourceCapabilities,
     recorder: Option<Recorder>,
     cursor: Option<Cursor>,
     checkpoint: Checkpoint,
     /// As of the last barrier; absent before the first.
     saved: Option<Checkpoint>,
-    unacknowledged: Option<Bytes>,
+    /// The offsets that the last barrier saved.
+    unacknowledged: Offsets,
     unused_packs: Vec<String>,
     fetch: Option<Fetch>,
-    next: Option<Result<Option<Piece>>>,
+    next: Option<Result<Option<SplitPiece>>>,
     running: bool,
     in_transaction: bool,
 }
@@ -94,18 +70,20 @@ impl Read {
             Some(recording) => replay::source(ingest, recording)?,
             None => config.source(&ingest.host, context.node.id)?,
         };
+        let tool = config.tool(&ingest.host)?;
+        let capabilities = tool.capabilities();
         let records = spec.replay.is_none()
-            && (config.step.tool.is_recorded()
-                || !(source.resumable() || config.step.tool.is_cdc()));
+            && (capabilities.replay == Replay::Recorded || !capabilities.resumable);
         Ok(Self {
             context: context.clone(),
             recorder: records.then(|| Recorder::new(ingest, context, config.execution)),
-            cursor: Cursor::of(&config)?,
+            cursor: Cursor::of(&config, &*tool)?,
             config,
             source,
+            capabilities,
             checkpoint: Checkpoint::default(),
             saved: None,
-            unacknowledged: None,
+            unacknowledged: Offsets::new(),
             unused_packs: Vec::new(),
             fetch: None,
             next: None,
@@ -115,7 +93,7 @@ impl Read {
     }
 
     fn spools(&self) -> bool {
-        self.recorder.is_some() && !self.source.resumable()
+        self.recorder.is_some() && !self.capabilities.resumable
     }
 
     fn has_spooled_chunks(&self) -> bool {
@@ -128,9 +106,9 @@ impl Read {
         self.checkpoint.fetched && !self.has_spooled_chunks()
     }
 
-    /// Captured changes never end, so under `--follow` they are taken even once caught up.
+    /// Under `--follow`, an endless source is read on after it has caught up.
     fn wants_pieces(&self) -> bool {
-        !self.checkpoint.fetched || (self.config.follow && self.config.step.tool.is_cdc())
+        !self.checkpoint.fetched || (self.config.follow && self.capabilities.endless)
     }
 
     async fn begin(&mut self, read: u64, epoch: Epoch) -> Result<()> {
@@ -142,11 +120,14 @@ impl Read {
             first_try: if tries_again { last.first_try } else { read },
             execution: self.config.execution,
             pass: if same_execution { last.pass + 1 } else { 0 },
-            resume: last.resume.filter(|_| self.config.step.tool.is_cdc()),
             highest: last.cursor.clone(),
             cursor: last.cursor,
             ..Checkpoint::default()
         };
+        if self.capabilities.endless {
+            self.checkpoint.default_offset = last.default_offset;
+            self.checkpoint.named_offsets = last.named_offsets;
+        }
         (self.fetch, self.next) = (None, None);
         match &self.recorder {
             Some(recorder) if !same_execution => recorder.forget_earlier(&[0], epoch).await,
@@ -175,12 +156,15 @@ impl Read {
         let cursor =
             self.cursor.as_ref().map(|cursor| cursor.value(self.checkpoint.cursor.as_deref()));
         let variables = Variables { row: None, cursor: cursor.transpose()? };
-        let (source, resume) = (self.source.clone(), self.checkpoint.resume.clone());
+        let (source, offsets) = (self.source.clone(), self.checkpoint.offsets());
+        let mut fetched = match self.capabilities.endless {
+            true => splits::read_side_by_side(source, variables, offsets),
+            false => splits::read_in_turn(source, variables, offsets),
+        };
         let (sender, pieces) = mpsc::channel(READ_AHEAD_PIECES);
         let task = tokio::spawn(async move {
             let read = async {
-                let mut pieces = source.open(&variables, resume).await?;
-                while let Some(piece) = pieces.next().await {
+                while let Some(piece) = fetched.next().await {
                     // The receiver goes only together with this task.
                     let _ = sender.send(Ok(Some(piece?))).await;
                 }
@@ -194,10 +178,10 @@ impl Read {
 
     /// A pipeline has one barrier in flight, so by this one the last is committed.
     async fn act_on_commit(&mut self) {
-        if let Some(resume) = self.unacknowledged.take()
-            && let Err(error) = self.source.acknowledge(resume).await
-        {
-            tracing::warn!(step = self.config.name, %error, "the source was not told of a checkpoint");
+        for (id, offset) in std::mem::take(&mut self.unacknowledged) {
+            if let Err(error) = self.source.acknowledge(&Split { id }, offset).await {
+                tracing::warn!(step = self.config.name, %error, "the source was not told of a checkpoint");
+            }
         }
         if let Some(recorder) = &mut self.recorder {
             recorder.delete_packs(std::mem::take(&mut self.unused_packs)).await;
@@ -211,19 +195,25 @@ impl Read {
         let mut batch = WriteBatch::default();
         batch.put(CHECKPOINT_KEY, &self.checkpoint.encode_to_vec());
         self.context.table(CHECKPOINT_SLOT).write(epoch, batch);
-        self.unacknowledged = self.checkpoint.resume.clone();
+        self.unacknowledged = self.checkpoint.offsets();
         self.saved = Some(self.checkpoint.clone());
     }
 
     /// Notes a piece, and returns its chunk if that is to be emitted now.
-    fn accept(&mut self, piece: Option<Piece>) -> Result<Option<Chunk>> {
-        let Some(Piece::Data { chunk, resume, boundary }) = piece else {
-            if let Some(Piece::CaughtUp { resume }) = piece {
-                self.checkpoint.resume = Some(resume);
-            }
+    fn accept(&mut self, piece: Option<SplitPiece>) -> Result<Option<Chunk>> {
+        let Some(SplitPiece { split, piece, all_caught_up }) = piece else {
             self.checkpoint.fetched = true;
             self.in_transaction = false;
             return Ok(None);
+        };
+        let (chunk, offset, boundary) = match piece {
+            Piece::Data { chunk, offset, boundary } => (chunk, offset, boundary),
+            Piece::CaughtUp { offset } => {
+                self.checkpoint.set_offset(split, offset);
+                self.checkpoint.fetched |= all_caught_up;
+                self.in_transaction = false;
+                return Ok(None);
+            }
         };
         if let Some(cursor) = &mut self.cursor {
             cursor.observe(&chunk, &mut self.checkpoint.highest)?;
@@ -236,7 +226,7 @@ impl Read {
         if self.spools() {
             return Ok(None);
         }
-        self.checkpoint.resume = Some(resume);
+        self.checkpoint.set_offset(split, offset);
         self.in_transaction = !boundary;
         Ok(Some(chunk))
     }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use async_stream::try_stream;
 use async_trait::async_trait;
 use bytes::Bytes;
-use noetl_connect::{Piece, Pieces, Source, Variables};
+use noetl_connect::{Discovered, Piece, Pieces, Source, Split, Variables};
 use noetl_core::{Error, Result, table_id};
-use noetl_proto::{Column, Recording};
+use noetl_proto::Recording;
 use noetl_state::StateTable;
 
 use super::{CHECKPOINT_KEY, CHECKPOINT_SLOT, Checkpoint};
@@ -32,11 +32,11 @@ pub(super) fn source(ingest: &Ingest, of: &Recording) -> Result<Arc<dyn Source>>
 
 #[async_trait]
 impl Source for Replay {
-    async fn discover(&self, _variables: &Variables) -> Result<Vec<Column>> {
-        Ok(Vec::new())
+    async fn discover(&self, _variables: &Variables) -> Result<Discovered> {
+        Ok(Discovered::default())
     }
 
-    async fn open(&self, _variables: &Variables, resume: Option<Bytes>) -> Result<Pieces> {
+    async fn open(&self, _: &Variables, _: &Split, offset: Option<Bytes>) -> Result<Pieces> {
         let live: Checkpoint =
             chunks::stored(self.checkpoint.get(CHECKPOINT_KEY).await?.unwrap_or_default())?;
         if live.execution != self.execution || !live.fetched {
@@ -47,24 +47,20 @@ impl Source for Replay {
         }
         let recordings = self.recordings.clone();
         let prefix = recordings.key(0, &[]);
-        let from = resume.map_or_else(|| prefix.clone(), |last| [&last[..], &[0]].concat());
+        let from = offset.map_or_else(|| prefix.clone(), |last| [&last[..], &[0]].concat());
         let mut cursor = recordings.index.scan(&from, Some(&recordings.key(0, &[u8::MAX; 5])));
         Ok(Box::pin(try_stream! {
             while let Some(entries) = cursor.next(256).await? {
                 for index in 0..entries.keys.len() {
-                    let resume = Bytes::copy_from_slice(entries.keys.get(index));
-                    let pass = resume[prefix.len()..].first_chunk().map_or(0, |p| u32::from_be_bytes(*p));
+                    let key = Bytes::copy_from_slice(entries.keys.get(index));
+                    let pass = key[prefix.len()..].first_chunk().map_or(0, |p| u32::from_be_bytes(*p));
                     let place = Bytes::copy_from_slice(entries.values.get(index));
                     for mut chunk in recordings.load(place).await? {
                         chunk.position += i64::from(pass) << POSITION_BITS;
-                        yield Piece::Data { chunk, resume: resume.clone(), boundary: true };
+                        yield Piece::Data { chunk, offset: key.clone(), boundary: true };
                     }
                 }
             }
         }))
-    }
-
-    fn resumable(&self) -> bool {
-        true
     }
 }

@@ -1,7 +1,7 @@
 //! Where a source's columns come from: its own `schema`, its tables' schemas, or the source itself.
 
-use noetl_ingest::Discovered;
-use noetl_playbook::{ColumnSpec, Playbook, SourceStep, SourceTool, Step, StepKind};
+use noetl_connect::{Discovered, Discovery};
+use noetl_playbook::{ColumnSpec, Playbook, SourceStep, Step, StepKind};
 use noetl_proto::{Column, Pipeline};
 use noetl_types::Type;
 
@@ -10,7 +10,7 @@ use super::rebuild::{config_of, is_edited};
 /// Whether the source must be asked for its columns, or its key.
 pub fn needs_discovery(playbook: &Playbook, step: &Step) -> bool {
     let Some(source) = step.source() else { return false };
-    if source.tool.is_cdc() {
+    if source.has_changes() {
         return true;
     }
     let declared = declared_by_readers(playbook, step);
@@ -19,7 +19,7 @@ pub fn needs_discovery(playbook: &Playbook, step: &Step) -> bool {
         && (playbook.consumers(&step.name).any(|reader| schema_of(reader).is_none())
             || source.incremental.as_ref().is_some_and(|spec| !has(&spec.column))
             // `pop` may name a column that no table keeps.
-            || (source.drain && matches!(source.tool, SourceTool::Postgres(_))))
+            || (source.drain && source.tool.capabilities().discovery == Discovery::Exact))
 }
 
 fn schema_of(step: &Step) -> Option<&[ColumnSpec]> {
@@ -73,14 +73,16 @@ pub fn sticky_columns(
     let source = step.source().filter(|_| !is_edited(playbook, step, previous))?;
     let mut known = config_of(previous?.step(&step.name)?)?.discovered?;
     let Some(sample) = sample else {
-        let asking_costs = matches!(source.tool, SourceTool::Http(_)) || source.for_each.is_some();
-        let keeps_rows = source.drain || source.incremental.is_some() || source.tool.is_cdc();
+        let asking_costs = source.tool.capabilities().discovery == Discovery::CostlySample
+            || source.for_each.is_some();
+        let keeps_rows =
+            source.drain || source.incremental.is_some() || source.tool.capabilities().endless;
         return (asking_costs || keeps_rows).then_some(known);
     };
     if sample.columns.is_empty() {
         return Some(known);
     }
-    let exact = matches!(source.tool, SourceTool::Postgres(_));
+    let exact = source.tool.capabilities().discovery == Discovery::Exact;
     if exact || sample.columns.len() != known.columns.len() {
         return None;
     }

@@ -12,8 +12,8 @@ use std::{
     path::PathBuf,
 };
 
+use noetl_connect::{Discovered, Replay};
 use noetl_core::{Error, Result};
-use noetl_ingest::Discovered;
 use noetl_plan::Builder;
 use noetl_playbook::{self as yaml, Diagnostics, OnError, Playbook, Storage};
 use noetl_proto::{Pipeline, Step, StepKind, node::Op};
@@ -140,7 +140,9 @@ impl<'a> Planner<'a> {
         self.compiled.notices.extend(table::notice(self.inputs.playbook, step));
         self.compiled.steps.push(planned);
         if self.inputs.replay_of.is_some()
-            && step.source().is_some_and(|s| s.incremental.is_some() && s.tool.is_recorded())
+            && step.source().is_some_and(|s| {
+                s.incremental.is_some() && s.tool.capabilities().replay == Replay::Recorded
+            })
         {
             self.compiled.notices.push(format!(
                 "source `{}` is incremental, so the replay has only the rows that the last \
@@ -149,9 +151,9 @@ impl<'a> Planner<'a> {
             ));
         }
 
-        let in_postgres =
+        let in_db =
             matches!(&step.kind, yaml::StepKind::Table(table) if table.storage == Storage::Db);
-        if in_postgres && self.inputs.replay_of.is_none() {
+        if in_db && self.inputs.replay_of.is_none() {
             let mirror = self.db_mirror(step, builder)?;
             self.compiled.steps.push(mirror);
         }

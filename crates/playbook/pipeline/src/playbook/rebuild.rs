@@ -6,15 +6,13 @@
 
 use std::collections::HashSet;
 
+use noetl_connect::SourceConfig;
 use noetl_core::{Error, Result};
-use noetl_ingest::SourceConfig;
-use noetl_playbook::{
-    Mode, Playbook, PostgresSink, SinkTool, SourceStep, Step, StepKind, template::Scope,
-};
+use noetl_playbook::{Mode, Playbook, SourceStep, Step, StepKind, template::Scope};
 use noetl_proto::{self as proto, Pipeline};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::{Inputs, sink};
+use super::Inputs;
 use crate::tap;
 
 /// Covers what the step says, and what its neighbours decide about its plan.
@@ -32,13 +30,13 @@ pub(super) fn fingerprint(playbook: &Playbook, step: &Step) -> String {
     format!("{:032x}", xxh3_128(said.to_string().as_bytes()))
 }
 
-/// The PostgreSQL table that the workload picks for a sink to keep current. Another one needs every
+/// The target that the workload picks for a sink to keep current. Another one needs every
 /// row, and not just the changes to come.
 fn chosen_target(playbook: &Playbook, step: &Step) -> Option<String> {
     let StepKind::Sink(sink) = &step.kind else { return None };
-    let SinkTool::Postgres(PostgresSink { table, .. }) = &sink.tool else { return None };
+    let table = sink.tool.target_template()?;
     let target = Scope::new(&playbook.workload).text(table).ok()?;
-    (target != *table && sink.mode != Some(Mode::Append)).then_some(target)
+    (target != table && sink.mode != Some(Mode::Append)).then_some(target)
 }
 
 /// So that a key added by a later version, and not used, is no edit.
@@ -64,8 +62,8 @@ pub(super) fn stores_rows(playbook: &Playbook, step: &Step) -> bool {
     let StepKind::View(view) = &step.kind else { return true };
     let needs_rows = |reader: &Step| match &reader.kind {
         StepKind::View(_) => false,
-        StepKind::Sink(sink) if sink.tool == SinkTool::Blackhole => false,
-        StepKind::Sink(sink) => sink::rewrites(sink) || reads_once(&direct_sources(playbook, step)),
+        StepKind::Sink(sink) if sink.tool.capabilities().discards => false,
+        StepKind::Sink(sink) => sink.rewrites() || reads_once(&direct_sources(playbook, step)),
         StepKind::Table(_) | StepKind::Source(_) => true,
     };
     view.materialize || playbook.consumers(&step.name).any(needs_rows)
@@ -111,7 +109,7 @@ pub(super) fn reads_once(sources: &[(&str, &SourceStep)]) -> bool {
 
 /// Whether a source sends only what its readers do not have yet.
 fn remembers(source: &SourceStep) -> bool {
-    source.tool.is_cdc() || source.incremental.is_some() || source.for_each.is_some()
+    source.tool.capabilities().endless || source.incremental.is_some() || source.for_each.is_some()
 }
 
 pub(super) fn is_refreshed(playbook: &Playbook, step: &Step) -> bool {

@@ -1,17 +1,13 @@
 //! Sink steps: the change log, or the stored rows, that the driver delivers from.
 
+use noetl_connect::DefaultMode;
 use noetl_core::{Error, Result};
 use noetl_plan::Builder;
-use noetl_playbook::{self as yaml, Mode, SinkStep, SinkTool};
+use noetl_playbook::{self as yaml, Mode, SinkStep};
 use noetl_proto::{Discard, Indices, Input, Log, SinkFeed, Step, StepKind, Stream, node::Op};
 
 use super::Planner;
 use crate::relation::{positions, stored, visible};
-
-/// Whether the sink writes its target anew from the current rows.
-pub(super) fn rewrites(sink: &SinkStep) -> bool {
-    sink.tool.rewrites() && sink.mode(false) == Mode::Upsert
-}
 
 pub fn sink_mode(sink: &SinkStep, feed: &SinkFeed) -> Mode {
     sink.mode(feed.key.is_some())
@@ -24,7 +20,8 @@ pub fn db_mirror_name(table: &str) -> String {
 
 pub(super) fn notice(step: &yaml::Step, planned: &Step) -> Option<String> {
     let yaml::StepKind::Sink(sink) = &step.kind else { return None };
-    let by_default = matches!(sink.tool, SinkTool::Postgres(_)) && sink.mode.is_none();
+    let by_default =
+        sink.tool.capabilities().default_mode == DefaultMode::UpsertByKey && sink.mode.is_none();
     (by_default && planned.sink.as_ref()?.key.is_none()).then(|| {
         format!("sink `{}` has no key, so it appends; give it a `primary_key` to upsert", step.name)
     })
@@ -40,7 +37,7 @@ impl Planner<'_> {
         let upstream = self.planned(&sink.upstream)?;
         let (input, reads) = match &upstream.relation {
             None => self.query(step, &upstream.query, builder)?,
-            Some(_) if rewrites(sink) && sink.primary_key.is_empty() => {
+            Some(_) if sink.rewrites() && sink.primary_key.is_empty() => {
                 (stored(upstream)?.1.clone(), Step::default())
             }
             Some(_) => (self.changes_of(upstream, builder)?, Step::default()),
@@ -50,7 +47,7 @@ impl Planner<'_> {
             irreplaceable: reads.irreplaceable,
             ..Step::default()
         };
-        if sink.tool == SinkTool::Blackhole {
+        if sink.tool.capabilities().discards {
             planned.rows_out_nodes = vec![input.node];
             planned.sink = Some(feed(builder, Op::Discard(Discard {}), &input));
             return Ok(planned);
@@ -64,7 +61,7 @@ impl Planner<'_> {
             }
             rows.key = Some(Indices { columns: key });
         }
-        if rewrites(sink) {
+        if sink.rewrites() {
             let (rows, relation) = match sink.primary_key.is_empty() {
                 true => (rows, stored(upstream)?.0.clone()),
                 false => builder.materialize(&rows, None),
@@ -76,7 +73,7 @@ impl Planner<'_> {
             return Ok(planned);
         }
         let mut log = feed(builder, Op::Log(Log {}), &rows);
-        if sink.mode == Some(Mode::Upsert) && matches!(sink.tool, SinkTool::Postgres(_)) {
+        if sink.mode == Some(Mode::Upsert) && sink.tool.capabilities().empty_key {
             // A view of one row, such as a global aggregate, has an empty key.
             log.key = rows.key;
         }

@@ -1,9 +1,9 @@
 //! Source steps, and the parsers that their readers put behind them.
 
+use noetl_connect::{Replay, SourceConfig, chunk_columns};
 use noetl_core::{Error, Result};
-use noetl_ingest::{SourceConfig, chunk_columns};
 use noetl_plan::{Builder, route};
-use noetl_playbook::{self as yaml, OnError, SourceStep, SourceTool};
+use noetl_playbook::{self as yaml, OnError, SourceStep};
 use noetl_proto::{
     Column, Decode, ForEach, Input, Log, Node, Read, Recording, Route, SinkFeed, Step, Stream,
     TimeBound, Watermark, decode::Control, node::Op,
@@ -33,7 +33,7 @@ impl Planner<'_> {
         let cursor = source.incremental.as_ref().map(|spec| position(&columns, &spec.column));
         let config = SourceConfig {
             name: step.name.clone(),
-            step: source.clone(),
+            step: source.stored(),
             base_dir: self.inputs.run.base_dir.clone(),
             workload: playbook.workload.clone(),
             execution: self.inputs.run.execution,
@@ -93,10 +93,7 @@ impl Planner<'_> {
             key = (0..parents.columns.len() as u32).collect();
         }
         let sees_repeats = |node: &Node| matches!(&node.op, Some(Op::Table(table)) if table.touch);
-        // A rate, or one read at a time, is kept by one actor.
-        let has_rate =
-            matches!(&source.tool, SourceTool::Http(http) if http.request.rate.is_some());
-        let single = has_rate || source.concurrency == 1;
+        let single = has_one_reader(source);
         let input = route(&parents, if single { &[] } else { &key });
         let sources = self.inputs.playbook.sources_of(&step.name);
         let drained = sources.iter().any(|step| step.source().is_some_and(|source| source.drain));
@@ -113,18 +110,19 @@ impl Planner<'_> {
 
     fn recording(&self, step: &yaml::Step, source: &SourceStep) -> Result<Option<Recording>> {
         let Some(live) = self.inputs.replay_of else { return Ok(None) };
-        if source.tool.is_cdc() {
-            return Err(Error::invalid(
-                "captured changes are not recorded, so they cannot be replayed",
-            ));
-        }
-        if !source.tool.is_recorded() {
-            return Ok(None);
+        match source.tool.capabilities().replay {
+            Replay::Recorded => {}
+            Replay::Reread => return Ok(None),
+            Replay::Unsupported => {
+                let what = if source.has_changes() { "captured changes" } else { "its reads" };
+                let message = format!("{what} are not recorded, so they cannot be replayed");
+                return Err(Error::invalid(message));
+            }
         }
         let recorded = live
             .step(&step.name)
             .and_then(|step| Some((step.stream.as_ref()?.node, config_of(step)?)));
-        match recorded.filter(|(_, config)| config.step.tool == source.tool) {
+        match recorded.filter(|(_, config)| config.step.tool == *source.tool.spec()) {
             Some((node, config)) => {
                 Ok(Some(Recording { pipeline: live.id, node, execution: config.execution }))
             }
@@ -171,8 +169,9 @@ impl Planner<'_> {
             control: control.into(),
             inferred: inferred && source.schema.is_none(),
         };
-        // Captured changes keep their order, a fan-out's retractions their actor, and a drain is small.
-        let spreads = source.for_each.is_none() && !source.tool.is_cdc() && !source.drain;
+        // Changes must stay in order, and a `for_each`'s retractions on the actor that had the
+        // rows. A drain is too small to gain from it.
+        let spreads = source.for_each.is_none() && !source.has_changes() && !source.drain;
         let input = Input::new(chunks.node, if spreads { Route::Spread } else { Route::Local });
         let single = chunks.single && !spreads;
         let node = builder.add(Op::Decode(decode), vec![input], columns.clone(), single);
@@ -184,6 +183,11 @@ impl Planner<'_> {
             ..Stream::default()
         })
     }
+}
+
+/// Whether one actor makes all the reads of a `for_each`, to keep to a rate or to one at a time.
+pub(super) fn has_one_reader(source: &SourceStep) -> bool {
+    source.tool.capabilities().rate_limited || source.concurrency == 1
 }
 
 fn reading(node: u64, single: bool) -> Step {

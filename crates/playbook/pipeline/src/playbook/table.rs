@@ -1,7 +1,7 @@
 //! Table steps. How a table is stored depends on what feeds it.
 
+use noetl_connect::Discovered;
 use noetl_core::{Error, Result};
-use noetl_ingest::Discovered;
 use noetl_plan::Builder;
 use noetl_playbook::{self as yaml, ColumnSpec, Load, SourceStep, Storage, TableStep};
 use noetl_proto::{Column, Relation, Step, Stream, Table, decode::Control, table::Feed};
@@ -116,7 +116,7 @@ impl Planner<'_> {
             let rows = builder.project(&rows, &visible(&rows.columns));
             return Ok(Fed { input: input.node, stored: builder.materialize(&rows, None) });
         }
-        if source.tool.is_cdc() {
+        if source.has_changes() {
             let captured = self.inputs.discovered.get(&upstream.name).cloned().unwrap_or_default();
             let key = captured_key(&columns, key, &captured)?;
             let input = self.decode(upstream, step, columns.clone(), Control::Cdc, builder)?;

@@ -170,7 +170,8 @@ async fn duckdb() {
     store.put(in_tier(Tier::DuckDb), r#"{"n": 7}"#.into()).await.unwrap();
     let sql = "SELECT name, (decode(payload)->>'n')::int AS n FROM results";
     let rows =
-        duckdb_query(&site.settings, Some(&site.cache_files(".duckdb")[0]), sql, false).await;
+        noetl_libduckdb::query(&site.settings, Some(&site.cache_files(".duckdb")[0]), sql, false)
+            .await;
     assert_eq!(rows.unwrap().to_string(), r#"[{"name":"fetch","n":7}]"#);
 }
 

@@ -81,7 +81,7 @@ fn an_envelope_keeps_fields_that_it_does_not_know() {
 #[tokio::test]
 async fn a_duckdb_script_answers_with_its_last_statement() {
     let site = Site::new();
-    let run = async |sql: &str| duckdb_query(&site.settings, None, sql, false).await;
+    let run = async |sql: &str| noetl_libduckdb::query(&site.settings, None, sql, false).await;
     let script =
         "CREATE TABLE t AS SELECT 1 AS n, 'a;''b' AS s, [DATE '2024-03-01'] AS d; -- one; two
                   SELECT * FROM t WHERE s <> ';'; -- done;";
@@ -95,5 +95,8 @@ async fn a_duckdb_script_answers_with_its_last_statement() {
     let read = format!("FROM '{}'", csv.display());
     assert!(run(&read).await.is_err());
     assert!(run(&format!("SET enable_external_access = true; {read}")).await.is_err());
-    assert_eq!(duckdb_query(&site.settings, None, &read, true).await.unwrap(), json!([{"n": 5}]));
+    assert_eq!(
+        noetl_libduckdb::query(&site.settings, None, &read, true).await.unwrap(),
+        json!([{"n": 5}])
+    );
 }

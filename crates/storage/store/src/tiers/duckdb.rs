@@ -5,13 +5,10 @@ use std::{path::PathBuf, sync::Arc};
 
 use bytes::Bytes;
 use noetl_core::{Result, Settings};
+use noetl_libduckdb::{Connection, Parameter};
 use tokio::sync::Mutex;
 
-use crate::{
-    PutOptions,
-    duckdb::{Connection, Parameter},
-    records::Entry,
-};
+use crate::{PutOptions, records::Entry};
 
 const CREATE: &str = "CREATE TABLE IF NOT EXISTS results \
     (ref VARCHAR, execution_id VARCHAR, name VARCHAR, created_micros BIGINT, payload BLOB)";

@@ -1,0 +1,156 @@
+//! A connector that only this test has is validated and run, with no change anywhere else.
+
+mod numbers;
+
+use std::{sync::Arc, time::Duration};
+
+use noetl_client::Client;
+use noetl_connect::Registry;
+use noetl_core::{ErrorKind, Settings};
+use noetl_meta::{Meta, MetaOptions};
+use noetl_net::Security;
+use noetl_proto::{ExecutionRequest, ExecutionStatus, SubmitRequest};
+use noetl_worker::{Worker, WorkerOptions};
+use tempfile::TempDir;
+
+use self::numbers::server;
+
+fn connectors() -> Arc<Registry> {
+    let mut registry = Registry::default();
+    numbers::register(&mut registry);
+    Arc::new(registry)
+}
+
+fn playbook(server: &str, source: &str) -> String {
+    format!(
+        "- {{step: numbers, kind: source, tool: {{kind: numbers, server: {server}, {source}}}}}\n\
+         - {{step: rows, kind: table, upstream: numbers, load: upsert}}\n\
+         - {{step: out, kind: sink, upstream: rows, tool: {{kind: numbers, server: {server}}}}}"
+    )
+}
+
+struct Engine {
+    client: Client,
+    meta: Meta,
+    worker: Worker,
+    _folder: TempDir,
+}
+
+impl Engine {
+    async fn start() -> Self {
+        let folder = TempDir::new().unwrap();
+        let settings = Settings::for_dir(folder.path());
+        let security = Security::from_settings(&settings).unwrap();
+        let meta =
+            Meta::start(MetaOptions::local(settings.clone(), security.clone())).await.unwrap();
+        let addresses = vec![meta.address().to_string()];
+        let client = Client::new(&addresses, security.clone());
+        let options = WorkerOptions {
+            settings,
+            security,
+            meta: addresses,
+            name: "test".to_owned(),
+            listen: "127.0.0.1:0".to_owned(),
+            advertise: None,
+            http_listen: None,
+            pg_listen: None,
+            any_file: false,
+            connectors: connectors(),
+        };
+        Self { client, meta, worker: Worker::start(options).await.unwrap(), _folder: folder }
+    }
+
+    async fn submit(&self, playbook: String) -> noetl_core::Result<u64> {
+        let request = SubmitRequest { playbook, file_name: "p.yaml".into(), ..Default::default() };
+        Ok(self.client.submit(request).await?.execution.unwrap().id)
+    }
+
+    async fn run(&self, playbook: String) {
+        let id = self.submit(playbook).await.unwrap();
+        loop {
+            let execution = self.client.get(ExecutionRequest { id }).await.unwrap();
+            if execution.status().is_final() {
+                return assert_eq!(execution.status(), ExecutionStatus::Completed, "{execution:?}");
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    async fn stop(self) {
+        self.worker.shutdown(false).await.unwrap();
+        self.meta.shutdown().await;
+    }
+}
+
+/// What the sink has committed since the last call, sorted.
+fn take_committed(name: &str) -> String {
+    let mut lines = server(name, |server| std::mem::take(&mut server.committed));
+    lines.sort();
+    lines.join(" ")
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn its_options_are_validated_and_described() {
+    let text = "\
+- {step: a, kind: source, tool: {kind: numbers, server: s, splits: 10}}
+- {step: b, kind: source, poll: 1s, tool: {kind: numbers, server: s, splits: 1, endless: true}}
+- {step: c, kind: source, tool: {kind: numbers, sever: s, splits: 1}}
+- {step: t, kind: table, schema: {n: int}}
+- {step: d, kind: sink, upstream: t, delivery: exactly_once, tool: {kind: numbers, server: s}}
+";
+    let expected = "\
+p.yaml has 5 errors
+p.yaml:1: `splits` must be a whole number from 1 to 9, but is `10`
+p.yaml:2: an endless source needs two splits
+  hint: add one
+p.yaml:2: `poll` does not apply to an endless source
+  hint: remove it: the source follows new rows by itself
+p.yaml:3: unknown key `sever` in `tool`
+  hint: did you mean `server`?
+p.yaml:5: a sink of kind `numbers` cannot be `exactly_once`
+  hint: use `delivery: at_least_once`";
+    let (settings, set) = (Settings::for_dir("unused"), Default::default());
+    let validated =
+        noetl_worker::check(&settings, connectors(), text, "p.yaml", ".".as_ref(), &set);
+    assert_eq!(validated.await.unwrap_err().message(), expected);
+
+    let engine = Engine::start().await;
+    let refusal = engine.submit(text.to_owned()).await.unwrap_err();
+    assert_eq!((refusal.kind(), refusal.message()), (ErrorKind::Invalid, expected));
+    engine.stop().await;
+
+    let schema = noetl_playbook::json_schema(&connectors());
+    let source = &schema["definitions"]["step"]["anyOf"][0]["oneOf"][0]["allOf"][0];
+    let tool = &source["properties"]["tool"]["oneOf"][0]["allOf"][0];
+    assert_eq!(tool["required"], serde_json::json!(["server", "splits"]));
+    assert_eq!(tool["properties"]["splits"]["description"], "How many splits there are");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn each_split_of_a_bounded_source_resumes_at_its_own_offset() {
+    server("bounded", |server| (server.length, server.flaky_split) = (3, Some("2".into())));
+    let engine = Engine::start().await;
+    engine.run(playbook("bounded", "splits: 3")).await;
+    engine.stop().await;
+    assert_eq!(
+        take_committed("bounded"),
+        "+1(100) +1(101) +1(102) +1(200) +1(201) +1(202) +1(300) +1(301) +1(302)"
+    );
+    let opened = [("1", 0), ("2", 0), ("1", 3), ("2", 2), ("3", 0)].map(|(id, at)| (id.into(), at));
+    assert_eq!(server("bounded", |server| server.opened.clone()), opened);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_endless_source_goes_on_from_the_last_execution() {
+    let (engine, text) = (Engine::start().await, playbook("endless", "splits: 2, endless: true"));
+    server("endless", |server| (server.length, server.flaky_split) = (3, Some("1".into())));
+    engine.run(text.clone()).await;
+    assert_eq!(take_committed("endless"), "+1(100) +1(101) +1(102) +1(200) +1(201) +1(202)");
+
+    server("endless", |server| server.length = 4);
+    engine.run(text).await;
+    engine.stop().await;
+    assert_eq!(take_committed("endless"), "+1(103) +1(203)");
+    let acknowledged = server("endless", |server| server.acknowledged.clone());
+    assert_eq!(acknowledged, [("1".into(), 4), ("2".into(), 4)].into());
+}

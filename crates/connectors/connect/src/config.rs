@@ -1,0 +1,115 @@
+//! A source as plans store it. The planner writes this, and the engine reads it.
+
+use std::{path::PathBuf, sync::Arc};
+
+use noetl_core::{Error, Result, Settings};
+use noetl_options::template::Scope;
+use noetl_proto::{Column, Node, Step, node::Op};
+use noetl_types::Type;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{
+    Discovered, Environment, Registry, Source, SourceConnector, SourceStep, Tool, ToolSpec,
+};
+
+/// What a worker gives to all its connectors.
+#[derive(Clone)]
+pub struct Host {
+    pub settings: Arc<Settings>,
+    /// Whether files may be outside `NOETL_FILE_ROOT`.
+    pub any_file: bool,
+    pub cluster_id: String,
+    pub connectors: Arc<Registry>,
+}
+
+/// The `source_json` of a Read or ForEach. Each execution writes it afresh.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SourceConfig {
+    pub name: String,
+    pub step: SourceStep<ToolSpec>,
+    pub base_dir: PathBuf,
+    pub workload: Value,
+    pub execution: u64,
+    pub follow: bool,
+    /// The type of the `incremental` column.
+    pub cursor_type: Option<String>,
+    /// Absent if the playbook declares all that is needed.
+    pub discovered: Option<Discovered>,
+}
+
+impl SourceConfig {
+    /// That of a Read or ForEach; `None` for any other node.
+    pub fn of(node: &Node) -> Result<Option<Self>> {
+        match &node.op {
+            Some(Op::Read(read)) => Self::parse(&read.source_json).map(Some),
+            Some(Op::ForEach(for_each)) => Self::parse(&for_each.source_json).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    /// That of a planned source step; `None` for any other step.
+    pub fn of_step(step: &Step) -> Result<Option<Self>> {
+        step.nodes.iter().find_map(|node| Self::of(node).transpose()).transpose()
+    }
+
+    pub fn parse(json: &str) -> Result<Self> {
+        serde_json::from_str(json).map_err(unreadable)
+    }
+
+    pub fn tool(&self, host: &Host) -> Result<Tool<dyn SourceConnector>> {
+        host.connectors.sources.tool(&self.step.tool)
+    }
+
+    /// The source that this node of the plan reads.
+    pub fn source(&self, host: &Host, node: u64) -> Result<Arc<dyn Source>> {
+        self.tool(host)?.source(&Environment {
+            settings: host.settings.clone(),
+            base_dir: self.base_dir.clone(),
+            any_file: host.any_file,
+            workload: self.workload.clone(),
+            step: self.name.clone(),
+            identity: format!("{}-{node}", host.cluster_id),
+        })
+    }
+
+    /// `{{ cursor }}` before anything has been read; `None` if the source is not incremental.
+    pub fn first_cursor(&self) -> Result<Option<Value>> {
+        let incremental = self.step.incremental.as_ref();
+        incremental.map(|spec| Scope::new(&self.workload).value(&spec.initial)).transpose()
+    }
+}
+
+impl SourceStep {
+    pub fn stored(&self) -> SourceStep<ToolSpec> {
+        SourceStep { tool: self.tool.spec().clone(), options: self.options.clone() }
+    }
+}
+
+impl ToolSpec {
+    /// Reads the `source_json` of a Decode.
+    pub fn parse(json: &str) -> Result<Self> {
+        serde_json::from_str(json).map_err(unreadable)
+    }
+}
+
+fn unreadable(error: serde_json::Error) -> Error {
+    Error::corrupt(error).context("a stored source")
+}
+
+/// What a Read emits or, given its parent's columns, a ForEach.
+pub fn chunk_columns(parent: Option<&[Column]>) -> Vec<Column> {
+    let mut columns = vec![
+        Column::hidden("_data", Type::Bytea),
+        Column::hidden("_context", Type::Bytea),
+        Column::hidden("_pos", Type::Int8),
+    ];
+    match parent {
+        Some(parent) => {
+            columns.push(Column::hidden("_parent", Type::Bytea));
+            columns.extend_from_slice(parent);
+        }
+        None => columns.push(Column::hidden("_read", Type::Int8)),
+    }
+    columns
+}

@@ -1,0 +1,180 @@
+//! What a sink must do.
+//!
+//! The engine delivers committed changes one [`EpochRange`] at a time, in two phases:
+//!
+//! 1. Each *writer* takes a stream of batches, its share of the range, in [`Sink::write`], and
+//!    returns a [`Committable`].
+//! 2. One *committer* is given every writer's committable in [`Sink::commit`], and makes them
+//!    visible.
+//!
+//! The engine then records the range as delivered. If it crashes before that, the same range comes
+//! again, with the same name and the same rows in the same order. It may even come late, from a
+//! worker that has been replaced. Under `exactly_once`, a repeat must change nothing.
+//!
+//! The engine opens one [`Sink`] for a step, which is both the only writer and the committer. It may
+//! therefore keep an open transaction from one phase to the next.
+//!
+//! After an `Unavailable` error in either phase, the engine waits and starts the range again from
+//! `write`. Any other error stops the sink, and should name the row.
+
+use std::{ops::RangeInclusive, sync::Arc};
+
+use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use noetl_core::{Epoch, Error, Result};
+use noetl_options::Report;
+use noetl_proto::Column;
+
+use crate::{Delivery, Environment, Mode};
+
+/// The options of a sink. No method here connects to anything.
+pub trait SinkConnector: Send + Sync {
+    fn capabilities(&self) -> SinkCapabilities;
+
+    /// Reports what is wrong across keys. Each key has been checked by itself.
+    fn check(&self, _report: &mut Report<'_>) {}
+
+    /// The template that names a target which changes keep current. When the workload makes it name
+    /// another, the sink starts again from all the rows.
+    fn target_template(&self) -> Option<&str> {
+        None
+    }
+
+    fn sink(&self, setup: SinkSetup, environment: &Environment) -> Result<Box<dyn Sink>>;
+}
+
+/// What a sink can do. The default takes changes, appends, and is at least once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SinkCapabilities {
+    /// The modes in which it can deliver `exactly_once`.
+    pub exactly_once: &'static [Mode],
+    pub default_mode: DefaultMode,
+    /// In upsert mode it replaces its whole target. It is then given all the current rows, once
+    /// the reads have ended, in place of changes.
+    pub rewrites: bool,
+    /// It can upsert a relation whose key has no columns, which is one of at most one row.
+    pub empty_key: bool,
+    /// It takes the rows of a draining source off their queue as it commits.
+    pub pops: bool,
+    /// It wants no rows. The engine counts them, keeps no log, and never opens it.
+    pub discards: bool,
+}
+
+/// The mode of a sink that names none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DefaultMode {
+    #[default]
+    Append,
+    Upsert,
+    /// Upsert if the sink or its upstream has a key, and else append.
+    UpsertByKey,
+}
+
+#[derive(Clone, Debug)]
+pub struct SinkSetup {
+    pub columns: Vec<Column>,
+    pub key: Option<Vec<u32>>,
+    pub mode: Mode,
+    pub delivery: Delivery,
+    /// Differs from that of any other sink, and from this one's before a rebuild.
+    pub incarnation: String,
+}
+
+#[async_trait]
+pub trait Sink: Send {
+    /// Connects, and creates the target if it is missing. It succeeds once before the first write.
+    async fn prepare(&mut self) -> Result<()>;
+
+    /// As a writer: sends or stages the batches. If one is an error, it must return that error.
+    async fn write(&mut self, range: &EpochRange, batches: SinkBatches) -> Result<Committable>;
+
+    /// As the committer: publishes what was written. `pop` has the source rows to take off their
+    /// queue in the same transaction. The default suits a sink whose `write` leaves nothing to do.
+    async fn commit(
+        &mut self,
+        _range: &EpochRange,
+        _written: Vec<Committable>,
+        _pop: Option<&RecordBatch>,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    /// In place of `commit`, when another worker has taken the sink over: discards what was staged.
+    /// A crash skips it, so a later `prepare` should clean up too.
+    async fn abort(&mut self, _written: Vec<Committable>) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// The epochs whose net changes are delivered together. Each range follows the last.
+#[derive(Clone, Debug)]
+pub struct EpochRange {
+    /// Differs from that of any other range of any sink, and sorts after this sink's earlier ones.
+    pub name: String,
+    pub epochs: RangeInclusive<Epoch>,
+}
+
+impl EpochRange {
+    pub fn new(incarnation: &str, epochs: RangeInclusive<Epoch>) -> Self {
+        Self { name: format!("{incarnation}-{:020}", epochs.end()), epochs }
+    }
+
+    /// The epoch that the target is at once it has the range.
+    pub fn last(&self) -> Epoch {
+        *self.epochs.end()
+    }
+}
+
+/// What a writer tells the committer, such as the name of a staged file. It is bytes so that it
+/// can pass between workers.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Committable(pub Bytes);
+
+/// In upsert mode a key appears once in the whole stream. In append mode retractions come first.
+pub type SinkBatches = BoxStream<'static, Result<SinkBatch>>;
+
+/// One or more rows.
+#[derive(Clone, Debug)]
+pub struct SinkBatch {
+    pub rows: RecordBatch,
+    /// For each row, +1 to insert or upsert it, or -1 to delete it.
+    pub weights: Vec<i64>,
+}
+
+impl SinkBatch {
+    /// The rows, followed by the columns `_op` and `_epoch`.
+    pub fn labelled(&self, mode: Mode, epoch: Epoch) -> Result<RecordBatch> {
+        let added = if mode == Mode::Upsert { "upsert" } else { "insert" };
+        let ops = self.weights.iter().map(|weight| if *weight > 0 { added } else { "delete" });
+        let labels: [(&str, ArrayRef); 2] = [
+            ("_op", Arc::new(StringArray::from_iter_values(ops))),
+            ("_epoch", Arc::new(Int64Array::from_value(epoch as i64, self.weights.len()))),
+        ];
+        let names = self.rows.schema_ref().fields().iter().map(|field| field.name().as_str());
+        if let Some(taken) = names.clone().find(|name| labels.iter().any(|label| label.0 == *name))
+        {
+            return Err(Error::invalid(format!(
+                "the sink adds `{taken}`, so rename that column in an `mv`"
+            )));
+        }
+        let columns = names.zip(self.rows.columns().iter().cloned()).chain(labels);
+        Ok(RecordBatch::try_from_iter_with_nullable(
+            columns.map(|(name, array)| (name, array, true)),
+        )?)
+    }
+
+    /// The batches as one; `None` if there are none.
+    pub fn concat(mut batches: Vec<Self>) -> Result<Option<Self>> {
+        if batches.len() <= 1 {
+            return Ok(batches.pop());
+        }
+        let rows = batches.iter().map(|batch| &batch.rows);
+        let rows = arrow::compute::concat_batches(batches[0].rows.schema_ref(), rows)?;
+        Ok(Some(Self {
+            rows,
+            weights: batches.into_iter().flat_map(|batch| batch.weights).collect(),
+        }))
+    }
+}

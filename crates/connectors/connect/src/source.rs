@@ -1,0 +1,176 @@
+//! What a source must do.
+//!
+//! A *read* is one pass over a source: an execution makes one, and one more for each poll, each pass
+//! of a drain and each parent of a `for_each`. For a read, the engine
+//!
+//! 1. asks the [`Source`] for its [`Split`]s;
+//! 2. opens each at its stored *offset*, or at its start, and takes [`Piece`]s from it. A piece has a
+//!    [`Chunk`] of whole records that are not parsed yet, and the offset that follows them;
+//! 3. has any number of [`Decoder`]s turn the chunks into columns, in parallel;
+//! 4. stores each split's offset in the same checkpoint as the rows before it, and once that is
+//!    committed, acknowledges it.
+//!
+//! After a crash the engine opens each split at its last stored offset, so a table gets each record
+//! exactly once. One actor reads all of a source's splits.
+//!
+//! An `Unavailable` error makes the engine try again from the last checkpoint. Any other fails the
+//! execution.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use noetl_core::Result;
+use noetl_options::Report;
+use noetl_proto::Column;
+use serde::{Deserialize, Serialize};
+
+use crate::{Chunk, ColumnSpec, DecodeOptions, Decoder, Environment, Variables};
+
+/// The options of a source. No method here does I/O.
+pub trait SourceConnector: Send + Sync {
+    fn capabilities(&self) -> SourceCapabilities;
+
+    /// Reports what is wrong across keys. Each key has been checked by itself.
+    fn check(&self, _report: &mut Report<'_>) {}
+
+    /// Many reads may share what it returns, also at the same time.
+    fn source(&self, environment: &Environment) -> Result<Arc<dyn Source>>;
+
+    /// A parser of its chunks that gives just these columns. By default it reads the chunks that
+    /// `noetl_format` makes.
+    fn decoder(&self, columns: &[Column], options: DecodeOptions) -> Result<Box<dyn Decoder>> {
+        noetl_format::decoder(columns, options)
+    }
+}
+
+/// What a source can do. The default is a bounded, remote source of rows that cannot resume.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SourceCapabilities {
+    /// Its splits never end, and say [`Piece::CaughtUp`] instead. Each read goes on from the last
+    /// one's offsets, even in a later execution, so it must be `resumable`. A bounded source starts
+    /// each read from the beginning.
+    pub endless: bool,
+    /// A split can be opened at an offset. If not, the engine stores a whole read before it uses
+    /// any of it.
+    pub resumable: bool,
+    /// It limits its own rate, so all the reads of a `for_each` must share one [`Source`].
+    pub rate_limited: bool,
+    pub envelope: Envelope,
+    pub replay: Replay,
+    pub discovery: Discovery,
+}
+
+/// What a record means.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Envelope {
+    /// A row.
+    #[default]
+    Rows,
+    /// An insert, update, delete or truncate of a keyed table. The decoder adds the columns
+    /// `_unchanged` and `_op`, chunks stay in order, and only a table may read the source.
+    Changes,
+}
+
+/// Where `--replay` gets the source's rows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Replay {
+    /// From the source.
+    #[default]
+    Reread,
+    /// From the chunks that the engine recorded in the last execution.
+    Recorded,
+    /// It cannot.
+    Unsupported,
+}
+
+/// What [`Source::discover`] costs and gives, which decides when it is called.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Discovery {
+    /// A sample, with no network. `noetl validate` and replays take one too.
+    LocalSample,
+    /// A sample, taken by each execution that may need it.
+    #[default]
+    Sample,
+    /// A sample that uses up a quota, so an unedited source is not asked again.
+    CostlySample,
+    /// The declared types, cheaply. Each execution asks, which shows a wrong address at once.
+    Exact,
+}
+
+#[async_trait]
+pub trait Source: Send + Sync {
+    /// What its rows are like. There are no columns if there is nothing to infer them from.
+    async fn discover(&self, variables: &Variables) -> Result<Discovered>;
+
+    /// The parts of one read, each with an id of its own. A bounded source's are read in this
+    /// order, and an endless one's side by side.
+    async fn splits(&self, _variables: &Variables) -> Result<Vec<Split>> {
+        Ok(vec![Split::default()])
+    }
+
+    /// Reads a split from its start, or from the offset of one of its pieces. If the input has
+    /// changed so that the offset means something else, it must fail. The stream may end only when
+    /// the split has: a table deletes the rows that a finished read did not return.
+    ///
+    /// A row is known by its position, so the chunks of two splits must not share any.
+    async fn open(
+        &self,
+        variables: &Variables,
+        split: &Split,
+        offset: Option<Bytes>,
+    ) -> Result<Pieces>;
+
+    /// Everything in the split before this offset is committed, so the server may discard it.
+    async fn acknowledge(&self, _split: &Split, _offset: Bytes) -> Result<()> {
+        Ok(())
+    }
+
+    /// The source has been removed: free what the server keeps for it. It may be called again.
+    async fn release(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A part of a source that is read in order and has an offset of its own, such as a partition.
+/// The default is the only split of a source that has no parts.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Split {
+    /// Names the same part in every listing. The split's offset is stored under it.
+    pub id: String,
+}
+
+#[derive(Clone, Debug)]
+pub enum Piece {
+    Data {
+        chunk: Chunk,
+        /// Opens the split after this chunk. It is stored, so give it a version, as
+        /// [`resume::encode`](crate::resume::encode) does.
+        offset: Bytes,
+        /// False inside a transaction: no checkpoint falls between this piece and the next.
+        boundary: bool,
+    },
+    /// An endless split has given all that existed when it was opened. Repeat it when the offset
+    /// moves with no data.
+    CaughtUp { offset: Bytes },
+}
+
+pub type Pieces = BoxStream<'static, Result<Piece>>;
+
+/// What a source says about its rows.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Discovered {
+    pub columns: Vec<ColumnSpec>,
+    /// For [`Envelope::Changes`]: the columns that identify a row.
+    pub key: Vec<String>,
+    /// Its deletes carry every column, and not only that key.
+    pub whole_rows: bool,
+}
+
+impl From<Vec<Column>> for Discovered {
+    fn from(columns: Vec<Column>) -> Self {
+        let spec = |column: Column| ColumnSpec { name: column.name, r#type: column.r#type };
+        Self { columns: columns.into_iter().map(spec).collect(), ..Self::default() }
+    }
+}

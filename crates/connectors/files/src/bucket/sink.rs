@@ -1,0 +1,140 @@
+//! The bucket sink: one object for each range of epochs in append mode, and one in all in upsert mode.
+
+use arrow::{array::RecordBatch, datatypes::SchemaRef};
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::TryStreamExt;
+use noetl_connect::{
+    Committable, Delivery, Environment, EpochRange, Mode, Sink, SinkBatches, SinkSetup,
+};
+use noetl_core::{CloudTier, Context, Error, ErrorKind, Result};
+use noetl_format::Format;
+use object_store::{PutMode, buffered::BufWriter, path::Path};
+use tokio::io::AsyncWriteExt;
+
+use super::{Bucket, BucketSink};
+use crate::encoding::Encoding;
+
+pub(super) struct BucketTarget {
+    bucket: Bucket,
+    prefix: String,
+    encoding: Encoding,
+    mode: Mode,
+    delivery: Delivery,
+    schema: SchemaRef,
+    /// In upsert mode, the upload that `write` began and `commit` completes.
+    upload: Option<BufWriter>,
+}
+
+impl BucketTarget {
+    pub(super) fn new(
+        cloud: CloudTier,
+        tool: &BucketSink,
+        setup: &SinkSetup,
+        environment: &Environment,
+    ) -> Result<Self> {
+        let scope = environment.workload_scope();
+        let prefix = scope.text(&tool.location.prefix)?.trim_matches('/').to_owned();
+        let encoding = Encoding::of(&prefix, tool.format);
+        Ok(Self {
+            bucket: Bucket::open(
+                cloud,
+                &scope.text(&tool.location.bucket)?,
+                tool.location.auth.as_deref(),
+                environment,
+            )?,
+            encoding: encoding.unwrap_or(Encoding {
+                format: Format::Ndjson,
+                zipped: false,
+                delimiter: b',',
+            }),
+            prefix,
+            mode: setup.mode,
+            delivery: setup.delivery,
+            upload: None,
+            schema: noetl_types::schema(&setup.columns)?,
+        })
+    }
+
+    fn path(&self, key: &str) -> Result<Path> {
+        Path::parse(key).map_err(|error| Error::invalid(format!("{}: {error}", self.bucket.url)))
+    }
+
+    fn under_prefix(&self, stem: &str) -> Result<Path> {
+        let zip = if self.encoding.zipped { ".gz" } else { "" };
+        self.path(&format!("{}/{stem}.{}{zip}", self.prefix, self.encoding.format.extension()))
+    }
+
+    /// The one object of upsert mode.
+    fn current_object(&self) -> Result<Path> {
+        let names_a_file = Format::of_name(&self.prefix).is_some();
+        if names_a_file { self.path(&self.prefix) } else { self.under_prefix("data") }
+    }
+
+    fn url_of(&self, path: &Path) -> String {
+        format!("{}/{path}", self.bucket.url)
+    }
+}
+
+#[async_trait]
+impl Sink for BucketTarget {
+    async fn prepare(&mut self) -> Result<()> {
+        self.under_prefix("data").map(drop)
+    }
+
+    async fn write(&mut self, range: &EpochRange, batches: SinkBatches) -> Result<Committable> {
+        let mut parts = self.encoding.parts(self.mode, &self.schema, range, batches)?;
+        if self.mode == Mode::Upsert {
+            let path = self.current_object()?;
+            let mut upload = BufWriter::new(self.bucket.store.clone(), path.clone());
+            let sent = async {
+                while let Some(part) = parts.try_next().await? {
+                    upload.put(part.into()).await?;
+                }
+                Ok::<_, Error>(())
+            };
+            if let Err(error) = sent.await {
+                _ = upload.abort().await;
+                return Err(error.context(self.url_of(&path)));
+            }
+            self.upload = Some(upload);
+            return Ok(Committable::default());
+        }
+        // Only an upload in one request can be made on the condition that the object is new.
+        let parts: Vec<Bytes> = parts.map_ok(Bytes::from).try_collect().await?;
+        if parts.is_empty() {
+            return Ok(Committable::default());
+        }
+        let path = self.under_prefix(&range.name)?;
+        let mode = match self.delivery {
+            Delivery::AtLeastOnce => PutMode::Overwrite,
+            Delivery::ExactlyOnce => PutMode::Create,
+        };
+        let payload = parts.into_iter().filter(|part| !part.is_empty()).collect();
+        match self.bucket.store.put_opts(&path, payload, mode.into()).await {
+            // A range of this name has these same rows.
+            Ok(_) | Err(object_store::Error::AlreadyExists { .. }) => Ok(Committable::default()),
+            Err(error) => Err(Error::from(error).context(self.url_of(&path))),
+        }
+    }
+
+    async fn commit(
+        &mut self,
+        _: &EpochRange,
+        _: Vec<Committable>,
+        _: Option<&RecordBatch>,
+    ) -> Result<()> {
+        let Some(mut upload) = self.upload.take() else { return Ok(()) };
+        let url = self.url_of(&self.current_object()?);
+        let cause = |error: std::io::Error| match error.downcast::<object_store::Error>() {
+            Ok(error) => Error::from(error),
+            Err(error) => Error::new(ErrorKind::Unavailable, error),
+        };
+        upload.shutdown().await.map_err(cause).context(url)
+    }
+
+    async fn abort(&mut self, _: Vec<Committable>) -> Result<()> {
+        let Some(mut upload) = self.upload.take() else { return Ok(()) };
+        Ok(upload.abort().await?)
+    }
+}

@@ -1,0 +1,196 @@
+//! The objects under a prefix: their contents, or one row for each.
+
+use std::{
+    io::{self, Read},
+    sync::Arc,
+};
+
+use async_trait::async_trait;
+use bytes::{Buf, Bytes};
+use futures::{StreamExt, TryStreamExt, future, stream};
+use noetl_connect::{Discovered, Environment, Piece, Pieces, Source, Split, Variables};
+use noetl_core::{CloudTier, Error, ErrorKind, Result};
+use noetl_format::{Input, json::Document};
+use noetl_proto::Column;
+use object_store::{GetOptions, ObjectMeta, path::Path};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::runtime::Handle;
+
+use super::{Bucket, Location};
+use crate::inputs::{Listing, MAX_INPUTS, Versioned};
+
+/// Objects are fetched in parts, so that a slow consumer keeps no request open.
+const PART_BYTES: u64 = 8 << 20;
+const NAMES_PER_CHUNK: usize = 5000;
+
+pub(super) struct Objects {
+    cloud: CloudTier,
+    location: Location,
+    environment: Environment,
+    /// The bucket of the last read, with its connections.
+    last: Mutex<Option<(String, Bucket)>>,
+}
+
+/// The store's client has used up its retries, so trying again at once would not help.
+fn permanent(error: impl Into<Error>) -> Error {
+    let error = error.into();
+    match error.kind() {
+        ErrorKind::Conflict => Error::failed("the object was replaced while it was being read"),
+        ErrorKind::Unavailable => error.with_kind(ErrorKind::Failed),
+        _ => error,
+    }
+}
+
+impl Objects {
+    pub(super) fn new(cloud: CloudTier, location: &Location, environment: &Environment) -> Self {
+        Self {
+            cloud,
+            location: location.clone(),
+            environment: environment.clone(),
+            last: Mutex::default(),
+        }
+    }
+
+    fn bucket(&self, name: String) -> Result<Bucket> {
+        let mut last = self.last.lock();
+        if let Some((_, bucket)) = last.as_ref().filter(|(known, _)| *known == name) {
+            return Ok(bucket.clone());
+        }
+        let bucket =
+            Bucket::open(self.cloud, &name, self.location.auth.as_deref(), &self.environment)?;
+        Ok(last.insert((name, bucket)).1.clone())
+    }
+
+    async fn find(&self, variables: &Variables) -> Result<(Bucket, Vec<ObjectMeta>)> {
+        let scope = self.environment.scope(variables);
+        let bucket = self.bucket(scope.text(&self.location.bucket)?)?;
+        let prefix = scope.text(&self.location.prefix)?;
+        let prefix = prefix.trim_start_matches('/');
+        let place = format!("{}/{prefix}", bucket.url);
+        // The library lists whole folders only.
+        let folder = Path::parse(prefix.rsplit_once('/').map_or("", |(folder, _)| folder))
+            .map_err(|error| Error::invalid(format!("{place}: {error}")))?;
+        let listed = bucket.store.list(Some(&folder));
+        let listed =
+            listed.try_filter(|object| future::ready(object.location.as_ref().starts_with(prefix)));
+        let listed = listed.take(MAX_INPUTS + 1).try_collect::<Vec<_>>().await;
+        let mut objects = listed.map_err(|error| permanent(error).context(&place))?;
+        if objects.len() > MAX_INPUTS {
+            return Err(Error::exhausted(format!("{place} has over {MAX_INPUTS} objects")));
+        }
+        objects.sort_by(|a, b| a.location.cmp(&b.location));
+        Ok((bucket, objects))
+    }
+}
+
+pub(super) struct Contents(pub Objects);
+
+#[async_trait]
+impl Listing for Contents {
+    async fn list(&self, variables: &Variables) -> Result<Vec<Arc<dyn Versioned>>> {
+        let (bucket, mut objects) = self.0.find(variables).await?;
+        // Empty objects mark folders, or finished jobs.
+        objects.retain(|object| object.size > 0);
+        let input = |meta: ObjectMeta| -> Arc<dyn Versioned> {
+            let name = format!("{}/{}", bucket.url, meta.location);
+            Arc::new(Object { name, bucket: bucket.clone(), meta, runtime: Handle::current() })
+        };
+        Ok(objects.into_iter().map(input).collect())
+    }
+}
+
+#[derive(Clone)]
+struct Object {
+    name: String,
+    bucket: Bucket,
+    meta: ObjectMeta,
+    runtime: Handle,
+}
+
+impl Versioned for Object {
+    fn version(&self) -> String {
+        let ObjectMeta { size, last_modified, e_tag, .. } = &self.meta;
+        format!("{size} {}", e_tag.clone().unwrap_or_else(|| last_modified.to_rfc3339()))
+    }
+}
+
+impl Input for Object {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn size(&self) -> u64 {
+        self.meta.size
+    }
+
+    fn read_from(&self, offset: u64) -> Result<Box<dyn Read + Send>> {
+        Ok(Box::new(Parts { object: self.clone(), offset, part: Bytes::new() }))
+    }
+
+    fn read_range(&self, offset: u64, length: usize) -> Result<Bytes> {
+        let range = Some(offset..offset + length as u64).filter(|range| *range != (0..self.size()));
+        let options = GetOptions::new().with_range(range).with_if_match(self.meta.e_tag.clone());
+        let get =
+            async { self.bucket.store.get_opts(&self.meta.location, options).await?.bytes().await };
+        let bytes = self.runtime.block_on(get).map_err(permanent)?;
+        if bytes.len() != length {
+            return Err(permanent(Error::conflict("its size has changed")));
+        }
+        Ok(bytes)
+    }
+}
+
+struct Parts {
+    object: Object,
+    /// Where the next part starts.
+    offset: u64,
+    part: Bytes,
+}
+
+impl Read for Parts {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.object.size().saturating_sub(self.offset).min(PART_BYTES);
+        if self.part.is_empty() && length > 0 {
+            self.part =
+                self.object.read_range(self.offset, length as usize).map_err(io::Error::other)?;
+            self.offset += length;
+        }
+        (&mut self.part).reader().read(buffer)
+    }
+}
+
+pub(super) struct Names(pub Objects);
+
+#[async_trait]
+impl Source for Names {
+    async fn discover(&self, _: &Variables) -> Result<Discovered> {
+        let columns = [
+            ("key", "text"),
+            ("size", "bigint"),
+            ("last_modified", "timestamptz"),
+            ("etag", "text"),
+        ];
+        Ok(columns.map(|(name, ty)| Column::new(name, ty)).to_vec().into())
+    }
+
+    async fn open(&self, variables: &Variables, _: &Split, _: Option<Bytes>) -> Result<Pieces> {
+        let (bucket, objects) = self.0.find(variables).await?;
+        let row = |object: &ObjectMeta| {
+            json!({
+                "key": object.location.as_ref(),
+                "size": object.size,
+                "last_modified": object.last_modified.to_rfc3339(),
+                "etag": object.e_tag.as_ref().map(|tag| tag.trim_matches('"')),
+            })
+        };
+        let piece = move |(index, objects): (usize, Vec<ObjectMeta>)| {
+            let rows =
+                Document::parse(objects.iter().map(row).collect::<Value>().to_string().into())?;
+            let rows = rows.rows("", &bucket.url, (index * NAMES_PER_CHUNK) as i64)?;
+            let (chunk, _) = rows.unwrap_or_default();
+            Ok(Piece::Data { chunk, offset: Bytes::new(), boundary: true })
+        };
+        Ok(stream::iter(objects).chunks(NAMES_PER_CHUNK).enumerate().map(piece).boxed())
+    }
+}

@@ -1,0 +1,242 @@
+//! The file sink. A whole file is drafted beside its target, synced and renamed, so that a reader
+//! sees the old file or the new one.
+//!
+//! A worker that has been replaced cannot swap in older rows. The engine confirms its lease between
+//! `write` and `commit`, and a successor removes every draft before it writes, so a late rename finds nothing.
+//!
+//! Only a file that is empty, or that a sink wrote, is swapped. A hidden marker beside it says so,
+//! because the file outlives the pipeline's state.
+
+use std::{
+    ffi::OsStr,
+    fs::{self, File, Permissions},
+    io::{ErrorKind, Write},
+    os::unix::{ffi::OsStrExt, fs::PermissionsExt},
+    path::{Path, PathBuf},
+};
+
+use arrow::{array::RecordBatch, datatypes::SchemaRef};
+use async_trait::async_trait;
+use futures::TryStreamExt;
+use noetl_connect::{
+    Committable, Environment, EpochRange, Mode, Sink, SinkBatch, SinkBatches, SinkSetup, guard,
+    resume,
+};
+use noetl_core::{Context, Error, Result};
+use noetl_format::Format;
+use tempfile::NamedTempFile;
+use tokio::task::spawn_blocking;
+
+use super::{FileSink, append};
+use crate::encoding::Encoding;
+
+const MARKER: &str = "noetl-written";
+
+#[derive(Clone)]
+pub(super) struct FileTarget {
+    pub(super) path: PathBuf,
+    pub(super) encoding: Encoding,
+    pub(super) incarnation: String,
+    mode: Mode,
+    schema: SchemaRef,
+}
+
+impl FileTarget {
+    pub(super) fn new(
+        tool: &FileSink,
+        setup: SinkSetup,
+        environment: &Environment,
+    ) -> Result<Self> {
+        let name = environment.workload_scope().text(&tool.path)?;
+        let encoding = Encoding::of(&name, tool.format).ok_or_else(|| {
+            Error::invalid(format!("the name `{name}` does not tell its format; add `format`"))
+        })?;
+        let path = std::path::absolute(guard::file_path(environment, &name)?)?;
+        let path = path.canonicalize().unwrap_or(path);
+        if name.ends_with('/') || path.exists() && !path.is_file() {
+            return Err(Error::invalid(format!("{} is not a regular file", path.display())));
+        }
+        let schema = noetl_types::schema(&setup.columns)?;
+        Ok(Self { path, encoding, incarnation: setup.incarnation, mode: setup.mode, schema })
+    }
+
+    fn folder(&self) -> &Path {
+        self.path.parent().unwrap_or(Path::new("/"))
+    }
+
+    fn file_name(&self) -> String {
+        self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    /// A hidden file beside the target.
+    pub(super) fn companion(&self, suffix: &str) -> PathBuf {
+        self.folder().join(format!(".{}.{suffix}", self.file_name()))
+    }
+
+    fn draft_prefix(&self) -> String {
+        format!(".{}.noetl-draft-", self.file_name())
+    }
+
+    fn draft(&self) -> Result<NamedTempFile> {
+        let mut builder = tempfile::Builder::new();
+        let prefix = self.draft_prefix();
+        let draft = builder.prefix(&prefix).permissions(Permissions::from_mode(0o666));
+        let draft = draft.tempfile_in(self.folder())?;
+        if let Ok(existing) = self.path.metadata() {
+            draft.as_file().set_permissions(existing.permissions())?;
+        }
+        Ok(draft)
+    }
+
+    fn publish(&self, draft: &Path, path: &Path) -> Result<()> {
+        fs::rename(draft, path).map_err(|error| match error.kind() {
+            ErrorKind::NotFound => Error::unavailable("another writer removed the draft"),
+            _ => error.into(),
+        })?;
+        Ok(File::open(self.folder())?.sync_all()?)
+    }
+
+    pub(super) fn put(&self, path: &Path, contents: &[u8]) -> Result<()> {
+        let mut draft = self.draft()?;
+        draft.write_all(contents)?;
+        draft.as_file().sync_all()?;
+        self.publish(draft.path(), path)
+    }
+
+    /// Whether the marker is there. With none, a file that holds anything is refused.
+    fn check_owned(&self) -> Result<bool> {
+        let marker = self.companion(MARKER);
+        match fs::read(&marker) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            read => return resume::decode::<()>(&read?).context(marker.display()).map(|()| true),
+        }
+        if self.path.metadata().is_ok_and(|file| file.len() > 0) {
+            return Err(Error::failed(
+                "it exists, and NoETL has no record of writing it, so it was left as it is; move \
+                 or delete it, or give the sink another `path`",
+            ));
+        }
+        Ok(false)
+    }
+
+    /// The marker goes first, so that a crash cannot leave the file without it.
+    fn swap(&self, draft: &Path) -> Result<()> {
+        if !self.check_owned()? {
+            self.put(&self.companion(MARKER), &resume::encode(&())?)?;
+        }
+        self.publish(draft, &self.path)
+    }
+
+    /// Makes the folder, and removes earlier writers' drafts.
+    fn remove_drafts(&self) -> Result<()> {
+        fs::create_dir_all(self.folder())?;
+        let prefix = self.draft_prefix();
+        for entry in fs::read_dir(self.folder())? {
+            let entry = entry?;
+            if entry.file_name().to_string_lossy().starts_with(&prefix) {
+                remove_if_present(&entry.path())?;
+            }
+        }
+        self.draft().map(drop)
+    }
+
+    /// Whether changes are added to the file itself. Parquet and zipped JSON cannot grow.
+    fn appends_in_place(&self) -> bool {
+        let Encoding { format, zipped, .. } = self.encoding;
+        self.mode == Mode::Append
+            && format != Format::Parquet
+            && !(format == Format::Json && zipped)
+    }
+
+    /// Where a range's changes go when they need a file of their own.
+    fn path_of(&self, range: &EpochRange) -> PathBuf {
+        let name = self.file_name();
+        let (stem, extension) = name.split_at(name.find('.').unwrap_or(name.len()));
+        self.folder().join(format!("{stem}-{}{extension}", range.name.replace('/', "-")))
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let target = self.clone();
+        let done = spawn_blocking(move || work(&target)).await?;
+        done.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+#[async_trait]
+impl Sink for FileTarget {
+    async fn prepare(&mut self) -> Result<()> {
+        if self.mode == Mode::Upsert {
+            self.blocking(Self::check_owned).await?;
+        }
+        self.blocking(Self::remove_drafts).await
+    }
+
+    /// The committable is the path of a synced draft, if there is one.
+    async fn write(&mut self, range: &EpochRange, batches: SinkBatches) -> Result<Committable> {
+        if self.appends_in_place() {
+            // The note that makes an append exactly once needs its length beforehand.
+            if let Some(batch) = SinkBatch::concat(batches.try_collect().await?)? {
+                let epoch = range.last();
+                self.blocking(move |target| append::append(target, epoch, &batch)).await?;
+            }
+            return Ok(Committable::default());
+        }
+        let mut parts = self.encoding.parts(self.mode, &self.schema, range, batches)?;
+        let mut draft = None;
+        while let Some(part) = parts.try_next().await? {
+            let write = move |target: &Self| {
+                let mut draft = draft.map_or_else(|| target.draft(), Ok)?;
+                draft.write_all(&part)?;
+                Ok(Some(draft))
+            };
+            draft = self.blocking(write).await?;
+        }
+        let Some(draft) = draft else { return Ok(Committable::default()) };
+        self.blocking(|_| {
+            draft.as_file().sync_all()?;
+            let (_, path) = draft.keep().map_err(|failed| failed.error)?;
+            Ok(Committable(path.into_os_string().into_encoded_bytes().into()))
+        })
+        .await
+    }
+
+    async fn commit(
+        &mut self,
+        range: &EpochRange,
+        written: Vec<Committable>,
+        _pop: Option<&RecordBatch>,
+    ) -> Result<()> {
+        for draft in drafts(&written) {
+            let own_file = self.path_of(range);
+            let publish = move |target: &Self| {
+                let published = match target.mode {
+                    Mode::Upsert => target.swap(&draft),
+                    Mode::Append => target.publish(&draft, &own_file),
+                };
+                published.inspect_err(|_| _ = fs::remove_file(&draft))
+            };
+            self.blocking(publish).await?;
+        }
+        Ok(())
+    }
+
+    async fn abort(&mut self, written: Vec<Committable>) -> Result<()> {
+        let drafts = drafts(&written);
+        self.blocking(move |_| drafts.iter().try_for_each(|draft| remove_if_present(draft))).await
+    }
+}
+
+fn drafts(written: &[Committable]) -> Vec<PathBuf> {
+    let paths = written.iter().filter(|Committable(path)| !path.is_empty());
+    paths.map(|Committable(path)| OsStr::from_bytes(path).into()).collect()
+}
+
+fn remove_if_present(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,42 @@
+//! HTTP, as a source, a sink and a plain step. All three send through one `client`.
+
+mod client;
+mod options;
+mod pages;
+mod request;
+mod sink;
+mod source;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use noetl_connect::{Environment, PlainConnector, Registry, Variables};
+use noetl_core::Result;
+use noetl_options::Report;
+use serde_json::{Value, json};
+
+use self::options::{HttpRequest, HttpSink, HttpSource};
+
+pub fn register(registry: &mut Registry) {
+    registry.sources.add("http", |options: HttpSource| Arc::new(options));
+    registry.sinks.add("http", |options: HttpSink| Arc::new(options));
+    registry.plain_steps.add("http", |options: HttpRequest| Arc::new(options));
+}
+
+#[async_trait]
+impl PlainConnector for HttpRequest {
+    fn check(&self, report: &mut Report<'_>) {
+        self.check_url(report);
+    }
+
+    /// The result has the `status`, and the body as `data`.
+    async fn run(&self, environment: &Environment) -> Result<Value> {
+        let mut request = request::Request::render(self, environment, &Variables::default())?;
+        request.repeatable = request.method.is_idempotent();
+        let sent = client::Client::new(self, environment).send(&request).await;
+        let response = sent.map_err(client::permanent)?;
+        let data = serde_json::from_slice(&response.body)
+            .unwrap_or_else(|_| Value::from(String::from_utf8_lossy(&response.body)));
+        Ok(json!({"status": response.status.as_u16(), "data": data}))
+    }
+}

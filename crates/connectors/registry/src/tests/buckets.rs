@@ -1,0 +1,39 @@
+use noetl_testkit::{BUCKET, Gcs, Minio};
+
+use super::*;
+
+async fn round_trip(kind: &str, credential: &str) {
+    let site = Site::new();
+    site.put("cloud", credential);
+    let tool = |rest: &str| format!("kind: {kind}, auth: cloud, bucket: {BUCKET}, {rest}");
+
+    let mut log = site.sink(&tool("prefix: log"), Mode::Append, "a").await.unwrap();
+    for (epoch, ids) in [(1, &[1, 2][..]), (2, &[-1]), (1, &[1, 2])] {
+        deliver(&mut log, epoch, rows(ids)).await.unwrap();
+    }
+    let listed = site.source(&tool("prefix: log/")).pieces("key", None).await.unwrap();
+    assert_eq!(listed[0].0, "(log/sink-1.ndjson)(log/sink-2.ndjson)");
+    let reader = site.source(&tool("prefix: log/sink-, format: ndjson"));
+    assert_eq!(reader.ids().await, "(1)(2)(1)");
+    let resume = reader.pieces("id", None).await.unwrap().remove(0).1;
+    assert_eq!(reader.ids_after(Some(resume)).await, "(1)");
+
+    let current = tool("prefix: now/, format: parquet");
+    let mut sink = site.sink(&current, Mode::Upsert, "a").await.unwrap();
+    replace(&mut sink, &[1, 2]).await;
+    replace(&mut sink, &[2, 3]).await;
+    write_and_abort(&mut sink, &[9]).await;
+    assert_eq!(site.source(&current).ids().await, "(2)(3)");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn s3_gives_back_what_the_sinks_wrote() {
+    let minio = Minio::start();
+    round_trip("s3", &minio.credential()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn gcs_gives_back_what_the_sinks_wrote() {
+    let gcs = Gcs::start();
+    round_trip("gcs", &json!({"token": "test", "endpoint": gcs.endpoint()}).to_string()).await;
+}

@@ -1,0 +1,75 @@
+//! Plans that version 0.1.0 stored: their steps are kept, and their sources are read as they were.
+
+use std::collections::{HashMap, HashSet};
+
+use noetl_connect::SourceConfig;
+use noetl_pipeline::{Inputs, Run, block_of, compile};
+use noetl_proto::Pipeline;
+use serde_json::{Map, Value};
+
+const PLAYBOOK: &str = include_str!("tools.yaml");
+
+/// By step: its `fingerprint`, and for a source its `source_json`.
+fn released() -> Map<String, Value> {
+    serde_json::from_str(include_str!("plan.json")).unwrap()
+}
+
+fn plan(text: &str, previous: Option<&Pipeline>) -> Pipeline {
+    let (playbook, mut diagnostics) =
+        noetl_playbook::parse(text, "tools.yaml", &noetl_connectors::builtin());
+    let discovered = released().into_iter().filter_map(|(name, step)| {
+        Some((name, SourceConfig::parse(&step.get("source")?.to_string()).unwrap().discovered?))
+    });
+    let inputs = Inputs {
+        playbook: &playbook,
+        run: &Run { execution: 1, base_dir: "/data".into(), follow: false },
+        discovered: &discovered.collect::<HashMap<_, _>>(),
+        previous,
+        occupied: &HashSet::new(),
+        replay_of: None,
+        block: if previous.is_some() { 2 } else { 1 },
+    };
+    let steps = compile(&inputs, &mut diagnostics).unwrap().steps;
+    diagnostics.into_result().unwrap();
+    Pipeline { steps, ..Pipeline::default() }
+}
+
+/// The steps that keep none of the previous plan's nodes, or that have none and a new fingerprint.
+fn rebuilt(text: &str, previous: &Pipeline) -> Vec<String> {
+    let steps = plan(text, Some(previous)).steps.into_iter();
+    let is_new = |step: &noetl_proto::Step| match step.nodes.first() {
+        Some(node) => block_of(node.id) == 2,
+        None => step.fingerprint != previous.step(&step.name).unwrap().fingerprint,
+    };
+    steps.filter(is_new).map(|step| step.name).collect()
+}
+
+#[test]
+fn no_unedited_step_is_rebuilt() {
+    let (mut previous, released) = (plan(PLAYBOOK, None), released());
+    assert_eq!(previous.steps.len(), released.len());
+    for step in &mut previous.steps {
+        step.fingerprint = released[&step.name]["fingerprint"].as_str().unwrap().to_owned();
+    }
+    assert_eq!(rebuilt(PLAYBOOK, &previous), [""; 0]);
+    assert_eq!(
+        rebuilt(&PLAYBOOK.replace("batch_size: 5", "batch_size: 6"), &previous),
+        ["to_http"]
+    );
+    assert_eq!(rebuilt(&PLAYBOOK.replace("table: totals", "table: t"), &previous), ["to_postgres"]);
+}
+
+#[test]
+fn sources_are_stored_and_read_as_they_were() {
+    let (pipeline, connectors) = (plan(PLAYBOOK, None), noetl_connectors::builtin());
+    let mut sources = released();
+    sources.retain(|_, step| step.get("source").is_some());
+    assert_eq!(sources.len(), 8);
+    for (name, step) in sources {
+        let stored = step["source"].to_string();
+        let planned = SourceConfig::of_step(pipeline.step(&name).unwrap()).unwrap().unwrap();
+        assert_eq!(serde_json::to_string(&planned).unwrap(), stored);
+        let tool = SourceConfig::parse(&stored).unwrap().step.tool;
+        assert_eq!(*connectors.sources.tool(&tool).unwrap().spec(), planned.step.tool);
+    }
+}
