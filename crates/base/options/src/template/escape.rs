@@ -5,6 +5,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
 const FENCE: char = '\0';
+/// What serde_json reads back.
+const MAX_VALUE_DEPTH: usize = 128;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const IS_NULL: &str = "a value is null; give another with `or`, as in {{ row.name or 'none' }}";
 
@@ -38,7 +40,20 @@ pub(super) fn to_json(value: &Jinja) -> Result<Value, Error> {
     if value.is_undefined() {
         return Err(ErrorKind::UndefinedError.into());
     }
+    check_depth(value, 0)?;
     serde_json::to_value(value).map_err(|e| Error::new(ErrorKind::BadSerialization, e.to_string()))
+}
+
+/// A template can build a value of any depth, even a namespace that holds itself.
+fn check_depth(value: &Jinja, depth: usize) -> Result<(), Error> {
+    if depth > MAX_VALUE_DEPTH {
+        let why = format!("a value is nested deeper than the limit of {MAX_VALUE_DEPTH} levels");
+        return Err(Error::new(ErrorKind::InvalidOperation, why));
+    }
+    let Some(object) = value.as_object() else { return Ok(()) };
+    object.try_iter_pairs().into_iter().flatten().try_for_each(|(key, item)| {
+        check_depth(&key, depth + 1).and_then(|()| check_depth(&item, depth + 1))
+    })
 }
 
 fn to_text(value: &Jinja) -> Result<String, Error> {

@@ -4,6 +4,7 @@
 //! A value is escaped for the place that it lands in. Rendering fences each value off with NUL
 //! bytes, and a second pass, which knows the text around it, escapes it. `| safe` opts out.
 
+mod depth;
 mod escape;
 #[cfg(test)]
 mod tests;
@@ -14,6 +15,7 @@ use minijinja::{Environment, ErrorKind, UndefinedBehavior, Value as Jinja};
 use noetl_core::{Error, Result};
 use serde_json::{Map, Value};
 
+use self::depth::{Syntax, bounded};
 use crate::nearest;
 
 /// The values that a template sees.
@@ -75,9 +77,10 @@ impl<'a> Scope<'a> {
         Ok(match template {
             Value::String(text) => match expressions(text).as_slice() {
                 [only] if only.whole == (0..text.len()) => {
-                    let compiled = JINJA.compile_expression(only.code);
-                    let value = compiled.and_then(|code| code.eval(self.context()));
-                    value.and_then(|v| escape::to_json(&v)).map_err(|e| self.explain(text, &e))?
+                    let value = bounded(only.code, Syntax::Expression, || {
+                        escape::to_json(&JINJA.compile_expression(only.code)?.eval(self.context())?)
+                    });
+                    value.map_err(|error| self.explain(text, &error))?
                 }
                 _ => self.text(text)?.into(),
             },
@@ -102,7 +105,8 @@ impl<'a> Scope<'a> {
             return Ok(template.to_owned());
         }
         let source = if trust_workload { mark_workload(template) } else { template.to_owned() };
-        let fenced = JINJA.render_str(&source, self.context());
+        let fenced =
+            bounded(&source, Syntax::Template, || JINJA.render_str(&source, self.context()));
         escape(&fenced.map_err(|error| self.explain(template, &error))?)
             .map_err(|why| Error::failed(format!("template `{}`: {why}", excerpt(template))))
     }
@@ -156,9 +160,11 @@ pub(crate) fn names(template: &str) -> Result<BTreeSet<String>> {
     if !is_template(template) {
         return Ok(BTreeSet::new());
     }
-    let parsed = JINJA.template_from_str(template).map_err(|e| Error::invalid(describe(&e)))?;
+    let parse = || Ok(JINJA.template_from_str(template)?.undeclared_variables(true));
+    let names =
+        bounded(template, Syntax::Template, parse).map_err(|e| Error::invalid(describe(&e)))?;
     let global = |name: &String| JINJA.globals().any(|(global, _)| global == name);
-    Ok(parsed.undeclared_variables(true).into_iter().filter(|name| !global(name)).collect())
+    Ok(names.into_iter().filter(|name| !global(name)).collect())
 }
 
 fn describe(error: &minijinja::Error) -> String {
@@ -210,7 +216,8 @@ fn mark_workload(template: &str) -> String {
     let mut marked = String::new();
     let mut copied = 0;
     for Expression { start, code, .. } in expressions(template) {
-        let reads = JINJA.compile_expression(code).map(|code| code.undeclared_variables(false));
+        let parse = || Ok(JINJA.compile_expression(code)?.undeclared_variables(false));
+        let reads = bounded(code, Syntax::Expression, parse);
         if reads.is_ok_and(|names| names.len() == 1 && names.contains("workload")) {
             marked.extend([&template[copied..start], " (", code, ") | _verbatim "]);
             copied = start + code.len();

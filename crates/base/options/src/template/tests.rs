@@ -59,3 +59,67 @@ fn whole_expressions_keep_their_type_and_undefined_names_fail() {
         assert!(scope.url("{{ workload.nope }}").is_err());
     });
 }
+
+/// Each way to make minijinja recurse, with this many links.
+fn chains(links: usize) -> Vec<String> {
+    let repeat = |link: &str| link.repeat(links);
+    let expressions = [
+        format!("1{}", repeat(" + 1")),
+        format!("'a'{}", repeat(" ~ 'b'")),
+        format!("true{}", repeat(" and true")),
+        format!("{}true", repeat("not ")),
+        format!("{}1", repeat("- ")),
+        format!("{}2", repeat("1 if false else ")),
+        format!("'a'{}", repeat(" | trim")),
+        format!("'a'{}", repeat("[0]")),
+        format!("1{}", repeat(" is defined")),
+        format!("(1{0}){0}", " * 1".repeat(links / 2)),
+    ];
+    let blocks = [
+        format!("{{% if false %}}{}{{% else %}}a{{% endif %}}", repeat("{% elif false %}")),
+        format!("{{% set a = 1 %}}{}{{{{ a | length }}}}", repeat("{% set a = [a] %}")),
+        format!("{{% filter trim{} %}}a{{% endfilter %}}", repeat(" | trim")),
+    ];
+    expressions.map(|code| format!("{{{{ {code} }}}}")).into_iter().chain(blocks).collect()
+}
+
+/// Runs on a stack that is much smaller than that of any of NoETL's threads.
+fn on_a_small_stack(test: fn(Scope<'_>)) {
+    let thread = std::thread::Builder::new().stack_size(256 << 10);
+    thread.spawn(move || with_row(json!({}), test)).unwrap().join().unwrap();
+}
+
+#[test]
+fn chains_up_to_the_limit_render() {
+    on_a_small_stack(|scope| {
+        for template in chains(995) {
+            names(&template).unwrap();
+            assert!(!scope.url(&template).unwrap().is_empty());
+            scope.value(&template.into()).unwrap();
+        }
+        let wide = format!("{{{{ [{}] | length }}}}", "-1, ".repeat(5000));
+        assert_eq!(scope.text(&wide).unwrap(), "5000");
+        assert_eq!(scope.text(&"{{ workload.n }}".repeat(5000)).unwrap().len(), 10_000);
+        let commented = format!("{{# {{{{ {}1 }}}} #}}{{{{ 1 }}}}", "- ".repeat(50_000));
+        assert_eq!(scope.url(&commented).unwrap(), "1");
+    });
+}
+
+#[test]
+fn longer_chains_and_deep_nesting_are_refused() {
+    on_a_small_stack(|scope| {
+        let more = ["{{ workload", "{% for a in a %}", "{{ ", "{% set "];
+        let more = more.iter().zip([".a", "{% for a in a %}", "[", "("]);
+        let more = more.map(|(start, link)| format!("{start}{} }}}}", link.repeat(20_000)));
+        for template in chains(1002).into_iter().chain(chains(20_000)).chain(more) {
+            let refusal = names(&template).unwrap_err().to_string();
+            assert!(
+                refusal.contains("more than 1000") || refusal.contains("recursion"),
+                "{refusal}"
+            );
+            assert!(scope.url(&template).is_err() && scope.value(&template.into()).is_err());
+        }
+        let cycle = scope.text("{% set a = namespace() %}{% set a.b = a %}{{ a }}").unwrap_err();
+        assert!(cycle.message().contains("nested deeper than the limit"), "{cycle}");
+    });
+}
