@@ -38,6 +38,7 @@ pub(crate) struct Response {
 }
 
 pub(crate) struct Client {
+    step: String,
     settings: Arc<Settings>,
     timeout: Duration,
     retry: Retry,
@@ -56,6 +57,7 @@ pub(crate) fn permanent(error: Error) -> Error {
 impl Client {
     pub(crate) fn new(tool: &HttpRequest, environment: &Environment) -> Self {
         Self {
+            step: environment.step.clone(),
             settings: environment.settings.clone(),
             timeout: tool.timeout.unwrap_or(DEFAULT_TIMEOUT),
             retry: tool.retry,
@@ -80,7 +82,17 @@ impl Client {
                 ))
             });
             let (mut error, asked) = match attempt {
-                Ok(response) if response.status.is_success() => return Ok(response),
+                Ok(response) if response.status.is_success() => {
+                    if attempts > 1 {
+                        tracing::info!(
+                            step = self.step,
+                            request = request.label(),
+                            attempts,
+                            "a retried request succeeded"
+                        );
+                    }
+                    return Ok(response);
+                }
                 Ok(response) => (refusal(request, &response), retry_after(&response.headers)),
                 Err(error) => (error, Duration::ZERO),
             };
@@ -89,7 +101,9 @@ impl Client {
                     .context(format!("asked to wait {} s, which is over an hour", asked.as_secs()));
             } else if error.is_transient() && attempts < self.retry.attempts {
                 let pause = backoff.min(self.retry.max_delay);
-                sleep(asked.max(pause.mul_f64(rand::random_range(0.5..=1.0)))).await;
+                let wait = asked.max(pause.mul_f64(rand::random_range(0.5..=1.0)));
+                tracing::info!(step = self.step, request = request.label(), attempts, ?wait, %error, "retrying a request");
+                sleep(wait).await;
                 backoff = pause * 2;
                 continue;
             } else if attempts > 1 {

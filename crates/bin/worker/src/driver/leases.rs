@@ -54,13 +54,18 @@ async fn clean_up_if_stopped(role: Arc<WorkerState>, id: u64) {
 
 async fn drive(role: Arc<WorkerState>, lease: DriverLease) {
     let link = Link { role, lease };
+    let mut last_error = None;
     while let Err(error) = Box::pin(attempt(&link)).await {
         // A connector's transient errors have been retried already, so these are the cluster's.
         let is_transient = matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Conflict);
         if !is_transient && fail(&link, &error).await.is_ok() {
             return;
         }
-        tracing::debug!(%error, execution = lease.execution, "the driver starts again");
+        // An outage gives the same error five times a second.
+        if last_error.as_ref() != Some(&error) {
+            tracing::info!(%error, execution = lease.execution, "a driver starts again");
+        }
+        last_error = Some(error);
         tokio::time::sleep(RESTART).await;
     }
 }

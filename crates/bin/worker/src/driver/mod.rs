@@ -99,6 +99,8 @@ struct Driver {
 
 impl Driver {
     async fn run_to_end(mut self) -> Result<()> {
+        let resumed = self.state.planned || self.state.plain_steps_done > 0;
+        tracing::info!(resumed, "driving an execution");
         if !self.state.planned {
             self.validate()?;
             self.run_plain_steps(self.playbook.before.len()).await?;
@@ -198,6 +200,7 @@ async fn with_retries<T, F: Future<Output = Result<T>>>(
     const RETRY_LIMIT: Duration = Duration::from_secs(4);
     call.retry(back_off(RETRY_LIMIT))
         .when(Error::is_transient)
+        .notify(|error, wait| tracing::info!(step, ?wait, %error, "retrying a source"))
         .await
         .map_err(|error| step_failure(error, step))
 }

@@ -8,6 +8,7 @@ use noetl_playbook::Step;
 use noetl_proto::{DriveRequest, FlushRequest};
 use noetl_serve::Committed;
 use tokio::{sync::watch, task::JoinSet, time::Instant};
+use tracing::Instrument;
 
 use super::{Driver, sink::SinkRunner};
 
@@ -59,7 +60,7 @@ impl Driver {
             } else {
                 let (sender, receiver) = watch::channel(0);
                 sinks.through.push(receiver);
-                sinks.tasks.spawn(runner.run(sender));
+                sinks.tasks.spawn(runner.run(sender).in_current_span());
             }
         }
         Ok(sinks)

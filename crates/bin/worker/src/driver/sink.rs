@@ -24,7 +24,7 @@ use noetl_serve::Committed;
 use noetl_stream::Change;
 use noetl_tables::RelationReader;
 use noetl_types::schema;
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
 
 use super::{Driver, Link, back_off, netting, step_failure};
 use crate::{changelog, state::snapshot_of};
@@ -32,6 +32,7 @@ use crate::{changelog, state::snapshot_of};
 /// How long a target may be down before the execution fails. The log is kept for the next one.
 const RETRY_LIMIT: Duration = Duration::from_secs(30);
 const FOLLOW_RETRY_LIMIT: Duration = Duration::from_secs(24 * 3600);
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(super) struct SinkRunner {
     link: Link,
@@ -234,16 +235,27 @@ impl SinkRunner {
     /// Retries while the target is down. Returns the rows sent.
     async fn attempt(&mut self, work: Work<'_>) -> Result<u64> {
         let mut delays = back_off(self.retry_limit).build();
-        let mut told = false;
+        let (mut retries, mut last_warning) = (0, Instant::now());
         loop {
             let error = match self.try_once(&work).await {
-                Ok(rows) => return Ok(rows),
+                Ok(rows) => {
+                    if retries > 0 {
+                        tracing::info!(step = self.name, retries, "a sink has recovered");
+                    }
+                    return Ok(rows);
+                }
                 Err(error) => error,
             };
             let Some(delay) = delays.next().filter(|_| error.is_transient()) else {
                 return Err(step_failure(error, &self.name));
             };
-            if !std::mem::replace(&mut told, true) {
+            retries += 1;
+            if last_warning.elapsed() > WARNING_INTERVAL {
+                last_warning = Instant::now();
+                tracing::warn!(step = self.name, retries, %error, "a sink is still retrying");
+            }
+            if retries == 1 {
+                tracing::info!(step = self.name, %error, "a sink is retrying");
                 let notices =
                     vec![format!("sink `{}` is waiting for its target: {error}", self.name)];
                 self.link.send(DriveRequest { notices, ..DriveRequest::default() }).await?;

@@ -12,11 +12,11 @@ use crate::{
 
 const TAKE_OVER_PAUSE: Duration = Duration::from_millis(50);
 /// How many pauses an earlier reader gets to leave by itself, and then to be ended.
-const POLITE_PAUSES: usize = 10;
+const GRACE_PAUSES: usize = 10;
 const TAKE_OVER_PAUSES: usize = 200;
 
 pub(super) struct Table {
-    name: TableName,
+    pub(super) name: TableName,
     pub(super) oid: u32,
     partitioned: bool,
     /// Without generated columns, which the server does not publish.
@@ -96,11 +96,13 @@ pub(super) fn parse_lsn(text: Option<&str>) -> Result<u64> {
 /// A slot, and a publication of the same name.
 pub(super) struct Slot {
     name: String,
+    /// The source's, for the log.
+    pub(super) step: String,
 }
 
 impl Slot {
     pub(super) fn of(environment: &Environment) -> Self {
-        Self { name: derived("noetl", &environment.identity) }
+        Self { name: derived("noetl", &environment.identity), step: environment.step.clone() }
     }
 
     fn row(&self) -> String {
@@ -110,7 +112,14 @@ impl Slot {
     /// Ends the reader that an earlier deployment of this source left on the slot.
     async fn take_over(&self, connection: &mut Connection) -> Result<()> {
         for pause in 0..TAKE_OVER_PAUSES {
-            let ask = if pause < POLITE_PAUSES {
+            if pause == GRACE_PAUSES {
+                tracing::info!(
+                    step = self.step,
+                    slot = self.name,
+                    "ending the slot's earlier reader"
+                );
+            }
+            let ask = if pause < GRACE_PAUSES {
                 "active_pid"
             } else {
                 "pg_terminate_backend(active_pid)"
@@ -130,9 +139,10 @@ impl Slot {
 
     pub(super) async fn remove(&self, connection: &mut Connection) -> Result<()> {
         self.take_over(connection).await?;
-        connection
-            .run(&format!("SELECT pg_drop_replication_slot(slot_name) {}", self.row()))
-            .await?;
+        let drop_slot = format!("SELECT pg_drop_replication_slot(slot_name) {}", self.row());
+        if !connection.run(&drop_slot).await?.rows.is_empty() {
+            tracing::info!(step = self.step, slot = self.name, "dropped a replication slot");
+        }
         connection.run(&format!("DROP PUBLICATION IF EXISTS {}", self.name)).await.map(drop)
     }
 
@@ -150,7 +160,10 @@ impl Slot {
         connection.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ").await?;
         let create = format!("CREATE_REPLICATION_SLOT {} LOGICAL pgoutput USE_SNAPSHOT", self.name);
         match connection.run(&create).await {
-            Ok(created) => parse_lsn(created.value(1)),
+            Ok(created) => {
+                tracing::info!(step = self.step, slot = self.name, "created a replication slot");
+                parse_lsn(created.value(1))
+            }
             Err(error) => {
                 let undo = format!("ROLLBACK; DROP PUBLICATION {}", self.name);
                 // The first error is the one to report, and the next attempt also removes it.

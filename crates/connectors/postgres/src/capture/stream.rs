@@ -25,8 +25,8 @@ use crate::{
 /// How often the server is asked for its position, while catching up and after.
 const EAGER_STATUS: Duration = Duration::from_millis(50);
 const IDLE_STATUS: Duration = Duration::from_secs(1);
-const LONGEST_SILENCE: Duration = Duration::from_secs(120);
-const GOODBYE: Duration = Duration::from_secs(5);
+const READ_TIMEOUT: Duration = Duration::from_secs(120);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A long snapshot is not a runaway query, and it must not leave out rows that the stream will bring.
 const SESSION: &str = "SET statement_timeout = 0; SET idle_in_transaction_session_timeout = 0; \
@@ -58,17 +58,28 @@ impl Follower {
         self.connection.run(SESSION).await?;
         let goal_lsn =
             parse_lsn(self.connection.run("SELECT pg_current_wal_flush_lsn()").await?.value(0))?;
+        let step = &self.slot.step;
         let resume = match resume {
             Some(resume @ Resume { lsn: Some(lsn), .. }) => {
-                self.slot.reclaim(&mut self.connection, table, lsn).await.map(|()| resume)?
+                self.slot.reclaim(&mut self.connection, table, lsn).await?;
+                tracing::info!(step, table = %table.name, "a capture resumes from its checkpoint");
+                resume
             }
-            _ => self.snapshot(table).await?,
+            Some(_) => {
+                tracing::warn!(step, table = %table.name, "a snapshot was cut short, and begins again");
+                self.snapshot(table).await?
+            }
+            None => {
+                tracing::info!(step, table = %table.name, "a snapshot begins");
+                self.snapshot(table).await?
+            }
         };
         self.slot.start(&mut self.connection, resume.lsn.unwrap_or(0)).await?;
         Ok(Assembler::new(resume, goal_lsn))
     }
 
     async fn snapshot(&mut self, table: &Table) -> Result<Resume> {
+        let began = Instant::now();
         let lsn = self.slot.create(&mut self.connection, table).await?;
         let key = if table.whole_rows && table.key.is_empty() {
             table.fields.iter().map(|field| field.name.clone()).collect()
@@ -87,12 +98,14 @@ impl Follower {
                 Piece::Data { chunk: cutter.cut()?, offset: resume.encode()?, boundary: true };
             self.sender.send(Ok(piece)).await.map_err(Error::cancelled)?;
         }
+        let (step, seconds) = (&self.slot.step, began.elapsed().as_secs());
+        tracing::info!(step, table = %table.name, seconds, "a snapshot has ended; changes follow");
         Ok(resume)
     }
 
     /// Reads only while no piece is waiting, and keeps the server informed all along.
     async fn follow(&mut self, mut assembler: Assembler) -> Result<()> {
-        let (mut status_due, mut heard) = (Instant::now(), Instant::now());
+        let (mut status_due, mut last_message) = (Instant::now(), Instant::now());
         let sender = self.sender.clone();
         loop {
             let waiting = !assembler.ready.is_empty();
@@ -101,7 +114,7 @@ impl Follower {
                     if let (Ok(permit), Some(piece)) = (permit, assembler.ready.pop_front()) {
                         permit.send(Ok(piece));
                     }
-                    heard = Instant::now();
+                    last_message = Instant::now();
                 }
                 message = self.connection.receive(), if !waiting => {
                     let mut next = Some(message?);
@@ -110,11 +123,11 @@ impl Follower {
                         next = self.connection.buffered()?;
                     }
                     assembler.settle()?;
-                    heard = Instant::now();
+                    last_message = Instant::now();
                 }
                 Ok(()) = self.durable_lsn.changed() => self.report(false).await?,
                 () = sleep_until(status_due) => {
-                    if !waiting && heard.elapsed() > LONGEST_SILENCE {
+                    if !waiting && last_message.elapsed() > READ_TIMEOUT {
                         return Err(Error::unavailable("the replication stream has gone silent"));
                     }
                     self.report(!waiting).await?;
@@ -126,7 +139,7 @@ impl Follower {
         // Closing with input unread could reset the connection before the last report is taken.
         self.report(false).await?;
         self.connection.send(b'c', &[]);
-        _ = tokio::time::timeout(GOODBYE, self.connection.finish()).await;
+        _ = tokio::time::timeout(CLOSE_TIMEOUT, self.connection.finish()).await;
         Ok(())
     }
 
