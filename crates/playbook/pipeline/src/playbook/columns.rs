@@ -5,7 +5,7 @@ use noetl_playbook::{ColumnSpec, Playbook, SourceStep, Step, StepKind};
 use noetl_proto::{Column, Pipeline};
 use noetl_types::Type;
 
-use super::rebuild::{config_of, is_edited};
+use super::{fingerprint::is_edited, rebuild::config_of};
 
 /// Whether the source must be asked for its columns, or its key.
 pub fn needs_discovery(playbook: &Playbook, step: &Step) -> bool {

@@ -1,6 +1,7 @@
 //! A playbook's pipeline, planned against the one that its last execution left.
 
 mod columns;
+mod fingerprint;
 mod rebuild;
 mod sink;
 mod source;
@@ -131,7 +132,7 @@ impl<'a> Planner<'a> {
         let mut planned = Step {
             name: step.name.clone(),
             kind: kind.into(),
-            fingerprint: rebuild::fingerprint(self.inputs.playbook, step),
+            fingerprint: fingerprint::fingerprint(self.inputs.playbook, step),
             upstream: step.upstream().to_vec(),
             ..planned
         };

@@ -8,54 +8,11 @@ use std::collections::HashSet;
 
 use noetl_connect::SourceConfig;
 use noetl_core::{Error, Result};
-use noetl_playbook::{Mode, Playbook, SourceStep, Step, StepKind, template::Scope};
-use noetl_proto::{self as proto, Pipeline};
-use xxhash_rust::xxh3::xxh3_128;
+use noetl_playbook::{Playbook, SourceStep, Step, StepKind};
+use noetl_proto as proto;
 
-use super::Inputs;
+use super::{Inputs, fingerprint::is_edited};
 use crate::tap;
-
-/// Covers what the step says, and what its neighbours decide about its plan.
-pub(super) fn fingerprint(playbook: &Playbook, step: &Step) -> String {
-    let shape = match &step.kind {
-        StepKind::View(_) => stores_rows(playbook, step),
-        StepKind::Table(_) => is_touched(playbook, step),
-        _ => false,
-    };
-    let mut said = serde_json::json!([step.kind, step.on_error, shape]);
-    if let Some(target) = chosen_target(playbook, step) {
-        said = serde_json::json!([said, target]);
-    }
-    drop_unset(&mut said);
-    format!("{:032x}", xxh3_128(said.to_string().as_bytes()))
-}
-
-/// The target that the workload picks for a sink to keep current. Another one needs every
-/// row, and not just the changes to come.
-fn chosen_target(playbook: &Playbook, step: &Step) -> Option<String> {
-    let StepKind::Sink(sink) = &step.kind else { return None };
-    let table = sink.tool.target_template()?;
-    let target = Scope::new(&playbook.workload).text(table).ok()?;
-    (target != table && sink.mode != Some(Mode::Append)).then_some(target)
-}
-
-/// So that a key added by a later version, and not used, is no edit.
-fn drop_unset(value: &mut serde_json::Value) {
-    use serde_json::Value;
-    match value {
-        Value::Object(fields) => {
-            fields.retain(|_, field| !field.is_null());
-            fields.values_mut().for_each(drop_unset);
-        }
-        Value::Array(items) => items.iter_mut().for_each(drop_unset),
-        _ => {}
-    }
-}
-
-pub(super) fn is_edited(playbook: &Playbook, step: &Step, previous: Option<&Pipeline>) -> bool {
-    let before = previous.and_then(|pipeline| pipeline.step(&step.name));
-    before.is_none_or(|before| before.fingerprint != fingerprint(playbook, step))
-}
 
 /// Whether a view has rows of its own. One with `materialize: false` does where a reader needs them.
 pub(super) fn stores_rows(playbook: &Playbook, step: &Step) -> bool {

@@ -10,7 +10,7 @@ use noetl_proto::{
 };
 use noetl_types::Type;
 
-use super::{Planner, columns, needs_discovery, rebuild::config_of};
+use super::{Planner, columns, fingerprint::is_same_tool, needs_discovery, rebuild::config_of};
 use crate::relation::{position, visible};
 
 impl Planner<'_> {
@@ -122,7 +122,7 @@ impl Planner<'_> {
         let recorded = live
             .step(&step.name)
             .and_then(|step| Some((step.stream.as_ref()?.node, config_of(step)?)));
-        match recorded.filter(|(_, config)| config.step.tool == *source.tool.spec()) {
+        match recorded.filter(|(_, config)| is_same_tool(&config.step.tool, source)) {
             Some((node, config)) => {
                 Ok(Some(Recording { pipeline: live.id, node, execution: config.execution }))
             }

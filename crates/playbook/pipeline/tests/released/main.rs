@@ -73,3 +73,22 @@ fn sources_are_stored_and_read_as_they_were() {
         assert_eq!(*connectors.sources.tool(&tool).unwrap().spec(), planned.step.tool);
     }
 }
+
+#[test]
+fn retuning_keeps_a_step_unless_its_plan_or_its_credential_changes() {
+    let previous = plan(PLAYBOOK, None);
+    for (old, new, expected) in [
+        ("poll: 10s", "poll: 20s", &[][..]),
+        ("concurrency: 3", "concurrency: 30", &[]),
+        ("attempts: 2", "attempts: 9", &[]),
+        ("rate: 10/s", "rate: 1/s", &[]),
+        ("timeout: 1s", "timeout: 2s", &[]),
+        ("poll: 10s", "desc: once", &["file_full"]),
+        ("rate: 10/s", "rate:", &["http_full"]),
+        ("on_error: continue", "on_error: fail", &["file_full"]),
+        ("s3, auth: none", "s3, auth: other", &["to_s3"]),
+    ] {
+        assert!(PLAYBOOK.contains(old));
+        assert_eq!(rebuilt(&PLAYBOOK.replace(old, new), &previous), expected, "{new}");
+    }
+}
