@@ -44,16 +44,6 @@ install_python() {
     "$venv/bin/pip" install -q --disable-pip-version-check "$@" >&2
 }
 
-# install_npm PACKAGE@VERSION...
-install_npm() {
-    local prefix=$NOETL_DEV_HOME/node
-    command -v npm >/dev/null || install_apt nodejs npm
-    [ "$(cat "$prefix/installed" 2>/dev/null)" != "$*" ] || return 0
-    echo "ci/dev: installing $* from npm" >&2
-    npm install --prefix "$prefix" --ignore-scripts --no-audit --no-fund --loglevel error "$@" >&2
-    echo "$*" >"$prefix/installed"
-}
-
 install_for_build() {
     if ! command -v cargo >/dev/null; then
         echo "ci/dev: Rust 1.95 or later is needed: https://rustup.rs" >&2
@@ -71,7 +61,11 @@ install_for_lint() {
     install_for_build
     install_apt shellcheck
     install_python ruff mypy
-    install_npm eslint@9 @eslint/js@9 typescript@5
+    if ! command -v micromamba >/dev/null; then
+        echo "ci/dev: micromamba is needed, to get ESLint and TypeScript from conda-forge" >&2
+        exit 1
+    fi
+    install_conda javascript eslint=10 typescript=5
 }
 
 install_for_tests() {

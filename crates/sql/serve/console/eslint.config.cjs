@@ -1,8 +1,11 @@
 // CommonJS, so that NODE_PATH can point at packages outside the checkout.
-const js = require("@eslint/js");
+const { builtinRules } = require("eslint/use-at-your-own-risk");
+
+// conda-forge's ESLint comes without @eslint/js, which is only this list.
+const recommended = [...builtinRules].filter(([, rule]) => rule.meta.docs.recommended);
 
 module.exports = [
-  js.configs.recommended,
+  { rules: Object.fromEntries(recommended.map(([name]) => [name, "error"])) },
   // The type checker knows the browser's globals, and reports any other name.
   { rules: { "no-undef": "off", eqeqeq: "error", "prefer-const": "error" } },
 ];

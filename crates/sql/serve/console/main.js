@@ -144,11 +144,14 @@ addEventListener("hashchange", () => {
 
 render();
 for (;;) {
-  navigated = false;
   if (!document.hidden && !login.open) await refresh();
-  if (navigated) continue;
+  if (navigated) {
+    navigated = false;
+    continue;
+  }
   await new Promise((resolve) => {
     wake = resolve;
     setTimeout(resolve, REFRESH_MS);
   });
+  navigated = false;
 }
