@@ -5,7 +5,7 @@ use noetl_net::MAX_MESSAGE_BYTES;
 use noetl_proto::{
     catalog_client::CatalogClient, cluster_client::ClusterClient,
     compaction_client::CompactionClient, executions_client::ExecutionsClient,
-    raft_client::RaftClient, registry_client::RegistryClient, *,
+    objects_client::ObjectsClient, raft_client::RaftClient, registry_client::RegistryClient, *,
 };
 use tonic::Streaming;
 
@@ -34,6 +34,11 @@ calls! {
         pub Quick list_pipelines(ListPipelinesRequest) -> ListPipelinesResponse;
         pub Quick allocate_ids(AllocateIdsRequest) -> AllocateIdsResponse;
         pub Quick apply(ApplyRequest) -> ApplyResponse;
+    }
+    ObjectsClient {
+        pub Quick list_objects(ListObjectsRequest) -> ObjectList;
+        pub Quick reserve_block(ReserveBlockRequest) -> ReserveBlockResponse;
+        pub Quick change_catalog(CatalogChange) -> ApplyResponse;
     }
     ClusterClient {
         pub Quick register(RegisterRequest) -> RegisterResponse;

@@ -4,7 +4,7 @@
 use std::{fmt, io};
 
 use arrow::error::ArrowError;
-use tonic::{Code, Status};
+use tonic::{Code, Status, metadata::MetadataValue};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -44,6 +44,7 @@ const CODES: [(ErrorKind, Code); 10] = [
 ];
 
 const SQLSTATE_METADATA: &str = "noetl-sqlstate";
+const STEP_METADATA: &str = "noetl-step-bin";
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Error(Box<ErrorDetails>);
@@ -234,7 +235,14 @@ impl From<Status> for Error {
             Code::DeadlineExceeded | Code::Unknown => ErrorKind::Unavailable,
             code => CODES.iter().find(|pair| pair.1 == code).map_or(ErrorKind::Failed, |p| p.0),
         };
-        let error = Self::new(kind, status.message());
+        let mut error = Self::new(kind, status.message());
+        if let Some(step) = status.metadata().get_bin(STEP_METADATA).and_then(|s| s.to_bytes().ok())
+        {
+            // The message names the step too, for clients that read no metadata.
+            let step = String::from_utf8_lossy(&step);
+            let message = status.message().trim_start_matches(&format!("step `{step}`: "));
+            error = Self::new(kind, message).in_step(&step);
+        }
         match status.metadata().get(SQLSTATE_METADATA).and_then(|value| value.to_str().ok()) {
             Some(sqlstate) => error.with_sqlstate(sqlstate),
             None => error,
@@ -249,6 +257,11 @@ impl From<Error> for Status {
         if let Some(sqlstate) = error.sqlstate().and_then(|sqlstate| sqlstate.parse().ok()) {
             status.metadata_mut().insert(SQLSTATE_METADATA, sqlstate);
         }
+        if let Some(step) = error.step() {
+            status
+                .metadata_mut()
+                .insert_bin(STEP_METADATA, MetadataValue::from_bytes(step.as_bytes()));
+        }
         status
     }
 }
@@ -258,9 +271,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn kind_message_and_sqlstate_cross_grpc() {
+    fn kind_message_sqlstate_and_step_cross_grpc() {
         for (kind, _) in CODES {
-            let sent = Error::new(kind, "no").context("here").with_sqlstate("22003");
+            let sent = Error::new(kind, "no").context("here").with_sqlstate("22003").in_step("é");
             assert_eq!(Error::from(Status::from(sent.clone())), sent);
         }
     }

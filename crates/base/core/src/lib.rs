@@ -28,7 +28,8 @@ const TABLES_PER_NODE: u64 = 4;
 /// One of the four state tables that a plan node owns.
 pub fn table_id(node: u64, slot: u8) -> TableId {
     assert!(u64::from(slot) < TABLES_PER_NODE, "a node has four state tables");
-    node * TABLES_PER_NODE + u64::from(slot)
+    // Version 0.1.0 gave out node ids after a restore that are too large, and stored them wrapped.
+    node.wrapping_mul(TABLES_PER_NODE) + u64::from(slot)
 }
 
 /// The plan node that owns a state table.

@@ -139,6 +139,10 @@ pub struct Settings {
     #[arg(long, env = "NOETL_QUERY_TIMEOUT_S", default_value_t = 300)]
     #[arg(value_parser = value_parser!(u32).range(1..), global = true, help_heading = ENGINE)]
     pub query_timeout_s: u32,
+    /// The longest that one core may work for a SQL view on one commit, before the view fails
+    #[arg(long, env = "NOETL_VIEW_TIMEOUT_S", default_value_t = 20)]
+    #[arg(value_parser = value_parser!(u32).range(1..), global = true, help_heading = ENGINE)]
+    pub view_timeout_s: u32,
     /// The most connections that the Postgres listener keeps
     #[arg(long, env = "NOETL_MAX_CONNECTIONS", default_value_t = 500)]
     #[arg(value_parser = value_parser!(u32).range(1..), global = true, help_heading = ENGINE)]

@@ -10,8 +10,8 @@ pub use generated::*;
 /// The descriptors that gRPC reflection serves.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
-/// The version of the stored plan format.
-pub const PLAN_FORMAT_VERSION: u32 = 1;
+/// The version in which plans are stored. Each only adds to the last, so older ones run as they are.
+pub const PLAN_FORMAT_VERSION: u32 = 2;
 
 impl Pipeline {
     /// Every node, each after its inputs.

@@ -11,7 +11,7 @@ use object_store::{ObjectStore, ObjectStoreExt, path::Path};
 
 use crate::{
     raft::{Disk, Machine},
-    state::State,
+    state::{State, block_after_restore},
 };
 
 const FOLDER: &str = "backups";
@@ -146,10 +146,12 @@ pub async fn restore(settings: &Settings, member: u16, name: Option<&str>) -> Re
     backup.take_over_store(&mut state).await?;
 
     // The same backup may be restored twice, so the ids also rise with the time of the restore.
-    let seconds = noetl_core::now_micros().unsigned_abs() / 1_000_000;
+    let now = noetl_core::now_micros();
+    let seconds = now.unsigned_abs() / 1_000_000;
     let floor = (seconds << 20).max(state.counter + COUNTER_GAP);
     state.counter = floor;
     state.revision = floor.max(state.revision + COUNTER_GAP);
+    state.last_block = block_after_restore(now).max(state.last_block + SMALL_ID_GAP);
     state.history.floor = floor;
     state.last_execution = seconds.max(state.last_execution + SMALL_ID_GAP);
     state.last_worker = seconds.max(state.last_worker + SMALL_ID_GAP);

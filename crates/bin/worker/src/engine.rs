@@ -5,12 +5,13 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use async_trait::async_trait;
 use futures::future::BoxFuture;
+use noetl_catalog::Edit;
 use noetl_client::Client;
 use noetl_core::{Epoch, Error, Result};
 use noetl_net::Security;
-use noetl_pipeline::ddl::{Edit, PUBLIC, WrittenTable};
-use noetl_proto::{FlushRequest, Placement, Progress};
-use noetl_serve::{Committed, Engine, NewTable, Owner};
+use noetl_pipeline::ddl::{self, WrittenTable};
+use noetl_proto::{ObjectState, Placement};
+use noetl_serve::{Committed, Engine, NewTable, NewView, Owner};
 
 use crate::{catalog, nodes, service::Service};
 
@@ -82,63 +83,55 @@ impl Engine for Service {
         nodes::write(&self.0, pipeline, generation, writes_node, rows).await
     }
 
-    async fn create_table(&self, table: NewTable) -> Result<()> {
+    async fn create_table(&self, table: NewTable, owner: &str) -> Result<()> {
         let NewTable { name, columns, key, not_null, defaults, append_only } = table;
         let table = WrittenTable { name, columns, key, not_null, defaults, append_only };
-        catalog::edit(&self.0, |edit, _| edit.create_table(table.clone())).await
+        let create = |edit: &mut Edit<'_>| {
+            edit.create(ddl::plan_table(edit.block(), table.clone()), owner).map(drop)
+        };
+        catalog::edit(&self.0, create).await
     }
 
-    async fn create_view(&self, name: &str, query: &str) -> Result<()> {
-        let view = catalog::edit(&self.0, |edit, _| edit.create_view(name, query)).await?;
+    async fn create_view(&self, view: NewView<'_>, owner: &str) -> Result<u64> {
+        catalog::edit(&self.0, |edit| {
+            let step = ddl::plan_view(edit, view.name, view.query, view.search_path)?;
+            edit.create(step, owner)
+        })
+        .await
+    }
+
+    async fn until_filled(&self, id: u64) -> Result<()> {
+        let outcome = |view: &Committed| {
+            let Some(object) = view.catalog.get(id) else {
+                return Some(Err(Error::failed("the view was dropped before it was filled")));
+            };
+            if object.state() == ObjectState::Live {
+                return Some(Ok(()));
+            }
+            let unfilled =
+                |cause: &str| Error::failed(format!("the view could not be filled: {cause}"));
+            if let Some(failure) = &object.failure {
+                return Some(Err(unfilled(&failure.message).with_sqlstate(&failure.sqlstate)));
+            }
+            // A playbook that it reads may have stopped for good.
+            let mut inputs = object.depends_on.iter().filter_map(|input| view.catalog.get(*input));
+            let stop =
+                inputs.find_map(|input| view.progress.get(&input.pipeline)?.failure.as_ref());
+            stop.map(|failure| Err(unfilled(&failure.message)))
+        };
+        let view = self.0.until(|view| outcome(view).is_some()).await;
+        outcome(&view).unwrap_or(Ok(()))
+    }
+
+    async fn drop_objects(&self, ids: &[u64], cascade: bool) -> Result<()> {
+        catalog::edit(&self.0, |edit| edit.drop(ids, cascade)).await
+    }
+
+    fn explain_view(&self, view: NewView<'_>) -> Result<String> {
         let committed = self.0.committed();
-        let pipelines = committed.pipelines.iter().filter(|pipeline| {
-            pipeline.name == PUBLIC
-                || view.upstream.iter().any(|name| name.starts_with(&format!("{}.", pipeline.name)))
-        });
-        // The view's own nodes, and those of its taps, which took their ids from the same block.
-        let block = noetl_pipeline::block_of(view.nodes[0].id);
-        let is_filling = |progress: &Progress| {
-            progress.busy_nodes.iter().any(|node| noetl_pipeline::block_of(*node) == block)
-        };
-        let waits: Vec<(u64, u64)> =
-            pipelines.map(|pipeline| (pipeline.id, pipeline.revision)).collect();
-        drop(committed);
-        let is_filled = |view: &Committed| {
-            waits.iter().all(|(pipeline, revision)| {
-                let progress = view.progress.get(pipeline);
-                progress.is_none_or(|now| {
-                    now.failure.is_some()
-                        || (now.pipeline_revision >= *revision && !is_filling(now))
-                })
-            })
-        };
-        let filled = self.0.until(is_filled).await;
-        if let Some(failure) =
-            waits.iter().find_map(|(pipeline, _)| filled.progress.get(pipeline)?.failure.clone())
-        {
-            self.drop_relation(PUBLIC, name, true).await?;
-            return Err(Error::failed(format!(
-                "the view could not be filled: {}",
-                failure.message
-            )));
-        }
-        if waits.len() > 1 {
-            self.0.reach(self.0.client.flush(FlushRequest {}).await?.revision).await?;
-        }
-        Ok(())
-    }
-
-    async fn drop_relation(&self, schema: &str, name: &str, cascade: bool) -> Result<()> {
-        catalog::edit(&self.0, |edit, _| edit.drop_relation(schema, name, cascade)).await
-    }
-
-    async fn drop_pipeline(&self, name: &str, cascade: bool) -> Result<()> {
-        catalog::edit(&self.0, |edit, _| edit.drop_pipeline(name, cascade)).await
-    }
-
-    async fn explain_view(&self, query: &str) -> Result<String> {
-        let view = Edit::new(&self.0.committed().pipelines, 0).create_view("", query)?;
-        Ok(noetl_plan::explain(&view.nodes))
+        let mut edit = Edit::new(&committed.catalog, &committed.pipelines, 0);
+        let step = ddl::plan_view(&mut edit, view.name, view.query, view.search_path)?;
+        Ok(noetl_plan::explain(&step.nodes))
     }
 }
 

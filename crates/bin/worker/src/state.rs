@@ -70,6 +70,7 @@ impl WorkerState {
     pub(crate) fn new(parts: Parts) -> Self {
         let nothing = Committed {
             revision: 0,
+            catalog: Arc::default(),
             pipelines: Arc::default(),
             progress: Default::default(),
             snapshots: HashMap::new(),
@@ -108,6 +109,7 @@ impl WorkerState {
         });
         let committed = Arc::new(Committed {
             revision: view.revision,
+            catalog: view.objects.map_or_else(|| last.catalog.clone(), |new| Arc::new(new.into())),
             pipelines: view
                 .catalog
                 .map_or_else(|| last.pipelines.clone(), |new| Arc::new(new.pipelines)),

@@ -127,7 +127,7 @@ pub trait Source: Send + Sync {
         Ok(())
     }
 
-    /// The source has been removed: free what the server keeps for it. It may be called again.
+    /// An endless source has been removed: free what the server keeps for it. It may be called again.
     async fn release(&self) -> Result<()> {
         Ok(())
     }

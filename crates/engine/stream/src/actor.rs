@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use noetl_core::Result;
+use noetl_core::{Error, Result};
 use noetl_proto::{Barrier, BarrierReport};
 use noetl_state::PipelineState;
 use tokio::sync::mpsc::Receiver;
@@ -21,10 +21,13 @@ use crate::{
     exchange::closed,
     memory::MemoryShare,
     report::merge,
+    timer::{Timer, give_way},
 };
 
 /// How often a source that is held back for memory looks again.
 const MEMORY_RECHECK: Duration = Duration::from_millis(5);
+/// Less time in an operator is left out of the report, which keeps an idle one small.
+const REPORTED_TIME: Duration = Duration::from_millis(1);
 
 pub(crate) struct Inlet {
     receiver: Receiver<Message>,
@@ -45,6 +48,7 @@ pub(crate) struct Actor {
     signals: Signals,
     state: PipelineState,
     memory: MemoryShare,
+    pub(crate) timer: Timer,
     /// Where the next look for work starts, so that no inlet starves.
     turn: usize,
     started: bool,
@@ -63,6 +67,7 @@ impl Actor {
         signals: Signals,
         state: PipelineState,
         memory: MemoryShare,
+        timer: Timer,
     ) -> Self {
         Self {
             links,
@@ -70,6 +75,7 @@ impl Actor {
             signals,
             state,
             memory,
+            timer,
             turn: 0,
             started: false,
             produced_in_epoch: false,
@@ -158,6 +164,10 @@ impl Actor {
             chain::pass_barrier(&mut self.links[link..], barrier, &mut report).await?;
         }
         merge(&mut report, BarrierReport { complete: true, ..self.signals.take_report() });
+        let times = self.links.iter().zip(self.timer.end_epoch());
+        report.busy_micros = (times.filter(|(_, time)| *time >= REPORTED_TIME))
+            .map(|(link, time)| (link.node.id, time.as_micros() as u64))
+            .collect();
 
         self.count_memory();
         if self.memory.should_evict() {
@@ -174,21 +184,16 @@ impl Actor {
         Ok(report)
     }
 
+    /// The error to report after an operator has panicked.
+    pub(crate) fn panic_error(&self) -> Error {
+        let error = Error::internal("an operator panicked; the worker's log has the place");
+        match self.timer.switch_to(None) {
+            Some(link) => error.in_step(&self.links[link].node.step),
+            None => error,
+        }
+    }
+
     fn count_memory(&mut self) {
         self.memory.set(self.links.iter().map(|link| link.operator.memory_bytes()).sum());
     }
-}
-
-/// Goes to the back of the thread's queue, where an idle thread can take it. Tokio's `yield_now`
-/// hides a task until its thread has run everything else, which leaves the other cores waiting.
-async fn give_way() {
-    let mut queued = false;
-    poll_fn(|context| {
-        if std::mem::replace(&mut queued, true) {
-            return Poll::Ready(());
-        }
-        context.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
 }

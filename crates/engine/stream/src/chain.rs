@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use noetl_core::Result;
 use noetl_proto::{Barrier, BarrierReport, Node};
 
-use crate::{Change, Frontier, Message, Operator, Output, exchange::Exchange};
+use crate::{Change, Frontier, Message, Operator, Output, exchange::Exchange, timer::Timer};
 
 /// One operator, and where its output goes.
 pub(crate) struct Link {
@@ -15,14 +15,24 @@ pub(crate) struct Link {
     pub(crate) outputs: Outputs,
     /// That of the inputs that have passed the current barrier.
     pub(crate) frontier: Frontier,
+    /// It serves a reader outside the pipeline, so the pipeline can settle without it.
+    pub(crate) is_tap: bool,
 }
 
-#[derive(Default)]
 pub(crate) struct Outputs {
     /// How many links further on the reader is, and which of its inputs this is.
     pub(crate) fused: Vec<(usize, usize)>,
     pub(crate) exchanges: Vec<Exchange>,
     rows: u64,
+    timer: Timer,
+    /// The link's place in its chain, by which the timer knows it.
+    position: usize,
+}
+
+impl Outputs {
+    pub(crate) fn new(exchanges: Vec<Exchange>, timer: Timer, position: usize) -> Self {
+        Self { fused: Vec::new(), exchanges, rows: 0, timer, position }
+    }
 }
 
 struct Emitter<'a> {
@@ -30,9 +40,21 @@ struct Emitter<'a> {
     later: &'a mut [Link],
 }
 
+impl Emitter<'_> {
+    /// Counts time for this link, and returns the link that called it.
+    fn start_timing(&self) -> Option<usize> {
+        self.outputs.timer.switch_to(Some(self.outputs.position))
+    }
+
+    fn end_timing(&self, caller: Option<usize>) {
+        self.outputs.timer.switch_to(caller);
+    }
+}
+
 #[async_trait]
 impl Output for Emitter<'_> {
     async fn emit(&mut self, change: Change) -> Result<()> {
+        self.outputs.timer.check().await?;
         if change.rows == 0 {
             return Ok(());
         }
@@ -55,12 +77,18 @@ fn first(links: &mut [Link]) -> (&mut dyn Operator, &Node, Emitter<'_>) {
 
 pub(crate) async fn push(links: &mut [Link], input: usize, change: Change) -> Result<()> {
     let (operator, node, mut out) = first(links);
-    operator.change(input, change, &mut out).await.map_err(|error| error.in_step(&node.step))
+    let caller = out.start_timing();
+    let changed = operator.change(input, change, &mut out).await;
+    out.end_timing(caller);
+    changed.map_err(|error| error.in_step(&node.step))
 }
 
 pub(crate) async fn produce(links: &mut [Link]) -> Result<()> {
     let (operator, node, mut out) = first(links);
-    operator.produce(&mut out).await.map_err(|error| error.in_step(&node.step))
+    let caller = out.start_timing();
+    let produced = operator.produce(&mut out).await;
+    out.end_timing(caller);
+    produced.map_err(|error| error.in_step(&node.step))
 }
 
 /// Takes a barrier through the first link, whose inputs have all passed it.
@@ -70,8 +98,11 @@ pub(crate) async fn pass_barrier(
     report: &mut BarrierReport,
 ) -> Result<()> {
     let mut frontier = std::mem::replace(&mut links[0].frontier, Frontier::COMPLETE);
+    let is_tap = links[0].is_tap;
     let (operator, node, mut out) = first(links);
+    let caller = out.start_timing();
     let passed = operator.barrier(barrier, &mut frontier, &mut out).await;
+    out.end_timing(caller);
     passed.map_err(|error| error.in_step(&node.step))?;
 
     let Emitter { outputs, later } = out;
@@ -84,7 +115,7 @@ pub(crate) async fn pass_barrier(
         exchange.send_to_all(Message::Barrier(barrier.clone(), frontier)).await?;
         blocked_micros += exchange.take_blocked_micros();
     }
-    report.complete &= frontier.complete;
+    report.complete &= frontier.complete || is_tap;
     report.blocked_micros.extend((blocked_micros > 0).then_some((node.id, blocked_micros)));
     let rows = std::mem::take(&mut outputs.rows);
     report.rows.extend((rows > 0).then_some((node.id, rows)));

@@ -1,11 +1,11 @@
 //! One worker's actors of one deployment: starts them, takes barriers through them, and stops them
 //! when dropped.
 
-use std::{panic::AssertUnwindSafe, sync::Arc};
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use noetl_core::{Error, Result, Vnode};
-use noetl_proto::{Barrier, BarrierReport, Node, Pipeline, Placement};
+use noetl_proto::{Barrier, BarrierReport, Node, Pipeline, Placement, StepKind};
 use noetl_state::PipelineState;
 use tokio::{
     runtime::Handle,
@@ -20,6 +20,7 @@ use crate::{
     exchange::closed,
     fragment::Fragments,
     report::merge,
+    timer::Timer,
     wiring::{Site, Wiring},
 };
 
@@ -31,6 +32,8 @@ pub struct DataflowOptions<'a> {
     pub vnode_count: u16,
     pub state: PipelineState,
     pub memory: MemoryBudget,
+    /// How long an actor may work for one view in one epoch.
+    pub view_time_limit: Option<Duration>,
     /// Where the actors run.
     pub runtime: &'a Handle,
     pub build_operator: &'a dyn Fn(&OperatorContext) -> Result<Box<dyn Operator>>,
@@ -87,7 +90,9 @@ impl Dataflow {
         for members in &fragments.members {
             for slot in site.slots_of(&members[0]).filter(|slot| site.is_here(*slot)) {
                 let signals = Signals::new(alarm.barrier_wanted.clone());
-                let links = link_up(options, &fragments, members, slot, &signals, &mut wiring)?;
+                let timer = timer_of(options, members);
+                let links =
+                    link_up(options, &fragments, members, slot, &signals, &timer, &mut wiring)?;
                 let mut inlets = inlets_of(members, slot, &mut wiring);
                 if inlets.is_empty() {
                     let (entrance, receiver) = mpsc::channel(1);
@@ -95,7 +100,14 @@ impl Dataflow {
                     inlets.push(Inlet::new(receiver, 0, 0));
                 }
                 let memory = options.memory.share();
-                built.push(Actor::new(links, inlets, signals, options.state.clone(), memory));
+                built.push(Actor::new(
+                    links,
+                    inlets,
+                    signals,
+                    options.state.clone(),
+                    memory,
+                    timer,
+                ));
             }
         }
 
@@ -135,12 +147,26 @@ impl Dataflow {
     }
 }
 
+fn kind_of(pipeline: &Pipeline, node: &Node) -> Option<StepKind> {
+    pipeline.step(&node.step).map(|step| step.kind())
+}
+
+fn timer_of(options: &DataflowOptions<'_>, members: &[Arc<Node>]) -> Timer {
+    let is_limited = |node: &Node| {
+        options.view_time_limit.is_some() && kind_of(options.pipeline, node) == Some(StepKind::View)
+    };
+    let steps: Vec<_> =
+        members.iter().map(|node| is_limited(node).then_some(&*node.step)).collect();
+    Timer::new(&steps, options.view_time_limit.unwrap_or_default())
+}
+
 fn link_up(
     options: &DataflowOptions<'_>,
     fragments: &Fragments,
     members: &[Arc<Node>],
     slot: usize,
     signals: &Signals,
+    timer: &Timer,
     wiring: &mut Wiring,
 ) -> Result<Vec<Link>> {
     let mut vnodes: Vec<Vnode> = match members[0].single {
@@ -171,9 +197,11 @@ fn link_up(
             signals: signals.clone(),
         };
         let operator = (options.build_operator)(&context).map_err(|e| e.in_step(&node.step))?;
-        let mut outputs = Outputs::default();
-        outputs.exchanges = wiring.exchanges.remove(&(node.id, slot)).unwrap_or_default();
-        links.push(Link { node: node.clone(), operator, outputs, frontier: Frontier::COMPLETE });
+        let exchanges = wiring.exchanges.remove(&(node.id, slot)).unwrap_or_default();
+        let outputs = Outputs::new(exchanges, timer.clone(), position);
+        let is_tap = kind_of(options.pipeline, node) == Some(StepKind::Tap);
+        let frontier = Frontier::COMPLETE;
+        links.push(Link { node: node.clone(), operator, outputs, frontier, is_tap });
     }
     Ok(links)
 }
@@ -188,6 +216,7 @@ fn inlets_of(members: &[Arc<Node>], slot: usize, wiring: &mut Wiring) -> Vec<Inl
 }
 
 async fn run(mut actor: Actor, reports: mpsc::Sender<BarrierReport>, alarm: Alarm) {
+    let timer = actor.timer.clone();
     let epochs = async {
         loop {
             let (barrier, report) = actor.run_epoch().await?;
@@ -196,12 +225,10 @@ async fn run(mut actor: Actor, reports: mpsc::Sender<BarrierReport>, alarm: Alar
             }
         }
     };
-    match AssertUnwindSafe(epochs).catch_unwind().await {
+    match AssertUnwindSafe(timer.measure(epochs)).catch_unwind().await {
         Ok(Ok(())) => {}
         Ok(Err(error)) => alarm.raise(error),
-        Err(_) => {
-            alarm.raise(Error::internal("an operator panicked; the worker's log has the place"))
-        }
+        Err(_) => alarm.raise(actor.panic_error()),
     }
     // Its channels stay open, so that no neighbour reports their closing in place of the cause.
     std::future::pending::<()>().await;

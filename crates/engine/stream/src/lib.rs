@@ -11,6 +11,7 @@ mod memory;
 mod operator;
 mod report;
 mod signals;
+mod timer;
 mod wire;
 mod wiring;
 

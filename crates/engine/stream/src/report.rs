@@ -11,6 +11,7 @@ pub(crate) fn merge(into: &mut BarrierReport, other: BarrierReport) {
     combine(&mut into.rows, other.rows, u64::saturating_add);
     combine(&mut into.log_bytes, other.log_bytes, u64::saturating_add);
     combine(&mut into.blocked_micros, other.blocked_micros, u64::max);
+    combine(&mut into.busy_micros, other.busy_micros, u64::max);
     combine(&mut into.followed, other.followed, u64::max);
     combine(&mut into.watermarks, other.watermarks, i64::max);
 }

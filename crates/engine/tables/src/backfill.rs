@@ -18,8 +18,6 @@ use crate::{
 };
 
 const SLICE_TIME: Duration = Duration::from_millis(250);
-/// Bounds what the operators downstream hold for one epoch.
-const SLICE_ROWS: usize = 32 * BATCH_ROWS;
 
 pub(crate) struct Backfill {
     node: Arc<Node>,
@@ -41,11 +39,11 @@ impl Backfill {
         })
     }
 
-    async fn emit_slice(&mut self, out: &mut dyn Output) -> Result<()> {
-        let mut allowance = Allowance::new(SLICE_TIME, SLICE_ROWS);
+    async fn emit_slice(&mut self, rows: usize, out: &mut dyn Output) -> Result<()> {
+        let mut allowance = Allowance::new(SLICE_TIME, rows);
         while let Some(vnode) = self.walk.vnode() {
             let mut cursor = self.walk.scan(vnode, &self.relation);
-            while let Some(entries) = cursor.next(BATCH_ROWS).await? {
+            while let Some(entries) = cursor.next(rows.min(BATCH_ROWS)).await? {
                 let rows =
                     StoredRows::of(&self.codec, entries.keys.iter().zip(entries.values.iter()))?;
                 out.emit(self.codec.decode(rows)?).await?;
@@ -79,7 +77,11 @@ impl Operator for Backfill {
         out: &mut dyn Output,
     ) -> Result<()> {
         self.walk.load(0).await?;
-        self.emit_slice(out).await?;
+        // Meta sizes the slice by what the last one cost downstream.
+        match barrier.backfill_rows.get(&self.node.id).map_or(BATCH_ROWS, |rows| *rows as usize) {
+            0 => {}
+            rows => self.emit_slice(rows, out).await?,
+        }
         self.walk.save(barrier.epoch);
         if !self.walk.is_done() {
             frontier.complete = false;

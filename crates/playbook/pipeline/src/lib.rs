@@ -9,25 +9,18 @@ mod playbook;
 mod relation;
 pub mod tap;
 
+use noetl_catalog::BLOCK_BITS;
 pub use playbook::{
     Compiled, Inputs, Run, compile, db_mirror_name, needs_discovery, sink_mode, sticky_columns,
 };
 
-/// One compilation's node ids are `block << ID_BITS` and up, for a `block` from meta's counter.
-const ID_BITS: u32 = 16;
-
-/// The block that a node took its id from.
-pub fn block_of(node: u64) -> u64 {
-    node >> ID_BITS
-}
-
 fn builder(block: u64) -> noetl_plan::Builder {
-    noetl_plan::Builder::new(block << ID_BITS)
+    noetl_plan::Builder::new(block << BLOCK_BITS)
 }
 
 fn check_size(builder: &mut noetl_plan::Builder, block: u64) -> noetl_core::Result<()> {
-    if block_of(builder.fresh_id()) == block {
+    if builder.fresh_id() >> BLOCK_BITS == block {
         return Ok(());
     }
-    Err(noetl_core::Error::exhausted(format!("the plan has over {} nodes", 1 << ID_BITS)))
+    Err(noetl_core::Error::exhausted(format!("the plan has over {} nodes", 1 << BLOCK_BITS)))
 }

@@ -8,7 +8,7 @@ use crate::relation::{backfill_node, stored};
 
 const SUBSCRIBER: &str = "subscriber:";
 
-/// A tap for a subscriber. `block` comes from meta's counter, and names the subscription.
+/// A tap for a subscriber. `block` is reserved from meta, and names the subscription.
 pub fn for_subscriber(block: u64, of: &Step) -> Result<Step> {
     new(&mut crate::builder(block), format!("{SUBSCRIBER}{block}"), of)
 }
@@ -18,23 +18,18 @@ pub fn subscription(step: &Step) -> Option<u64> {
     step.name.strip_prefix(SUBSCRIBER).filter(|_| step.kind() == StepKind::Tap)?.parse().ok()
 }
 
-/// A tap for a view made over SQL, whose name it keeps in `query`.
+/// A tap for a view made over SQL.
 pub(crate) fn for_view(builder: &mut Builder, view: &str, of: &Step) -> Result<Step> {
-    let tap = new(builder, format!("view:{view}:{}", of.name), of)?;
-    Ok(Step { query: view.to_owned(), ..tap })
-}
-
-/// The view made over SQL that a step is the tap of, if any.
-pub(crate) fn reading_view(step: &Step) -> Option<&str> {
-    Some(step.query.as_str()).filter(|view| step.kind() == StepKind::Tap && !view.is_empty())
+    let name = format!("view:{view}:{}:{}", of.name, builder.fresh_id());
+    new(builder, name, of)
 }
 
 fn new(builder: &mut Builder, name: String, of: &Step) -> Result<Step> {
     let (relation, stream) = stored(of)?;
-    let backfill = backfill_node(builder.fresh_id(), &of.name, relation, stream);
+    let backfill = backfill_node(builder.fresh_id(), &name, relation, stream);
     let log = Node {
         id: builder.fresh_id(),
-        step: of.name.clone(),
+        step: name.clone(),
         inputs: vec![Input::local(backfill.id)],
         single: stream.single,
         op: Some(Op::Log(Log {})),

@@ -1,17 +1,15 @@
-//! The relations that SQL can name, and how a name finds one.
+//! The relations that SQL can read and write, with their columns and keys.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use arrow::datatypes::SchemaRef;
+use noetl_catalog::Catalog;
 use noetl_core::{Error, Result};
 use noetl_proto::{Column, Pipeline, Relation, Step, StepKind, node::Op};
 use noetl_tables::RelationReader;
 use noetl_types::Type;
 
 use crate::{Committed, sql::Name};
-
-/// The schema of everything that is made over SQL.
-pub(crate) const PUBLIC: &str = "public";
 
 /// A table, or a view that stores its rows.
 #[derive(Debug)]
@@ -105,64 +103,42 @@ impl Stored {
     }
 }
 
+/// The catalog of objects, with what is needed to read each relation.
 #[derive(Default)]
-pub(crate) struct Catalog {
-    pub pipelines: Arc<Vec<Pipeline>>,
-    /// By name, whatever the schema.
-    relations: BTreeMap<String, Vec<Arc<Stored>>>,
+pub(crate) struct Relations {
+    pub objects: Arc<Catalog>,
+    /// By object id. A view that has failed stores nothing.
+    stored: BTreeMap<u64, Arc<Stored>>,
 }
 
-impl Catalog {
-    pub(crate) fn new(pipelines: Arc<Vec<Pipeline>>) -> Result<Self> {
-        let mut relations = BTreeMap::<_, Vec<_>>::new();
-        for pipeline in pipelines.iter() {
+impl Relations {
+    pub(crate) fn new(committed: &Committed) -> Result<Self> {
+        let mut stored = BTreeMap::new();
+        for pipeline in committed.pipelines.iter() {
             for step in &pipeline.steps {
-                if let (Some(relation), StepKind::Table | StepKind::View) =
-                    (&step.relation, step.kind())
-                {
-                    let stored = Arc::new(Stored::new(pipeline, step, relation)?);
-                    relations.entry(step.name.clone()).or_default().push(stored);
+                let object = committed.catalog.in_schema(&pipeline.name, &step.name);
+                if let Some((object, relation)) = object.zip(step.relation.as_ref()) {
+                    stored.insert(object.id, Arc::new(Stored::new(pipeline, step, relation)?));
                 }
             }
         }
-        Ok(Self { pipelines, relations })
+        Ok(Self { objects: committed.catalog.clone(), stored })
     }
 
-    pub(crate) fn relations(&self) -> impl Iterator<Item = &Arc<Stored>> {
-        self.relations.values().flatten()
+    pub(crate) fn stored(&self, id: u64) -> Option<&Arc<Stored>> {
+        self.stored.get(&id)
     }
 
-    /// A bare name is looked for along the search path, then in `public`, then in every playbook.
-    pub(crate) fn find(&self, name: &Name, path: &[String]) -> Result<Option<&Arc<Stored>>> {
-        let named = self.relations.get(&name.relation).map_or(&[][..], Vec::as_slice);
-        let within = |schema: &str| named.iter().find(|stored| stored.schema == schema);
-        if let Some(schema) = &name.schema {
-            return Ok(within(schema));
-        }
-        match (path.iter().map(String::as_str).chain([PUBLIC]).find_map(within), named) {
-            (Some(stored), _) | (None, [stored]) => Ok(Some(stored)),
-            (None, []) => Ok(None),
-            (None, several) => {
-                let choices: Vec<_> =
-                    several.iter().map(|s| format!("{}.{name}", s.schema)).collect();
-                let message = format!("\"{name}\" is ambiguous: write {}", choices.join(" or "));
-                Err(Error::invalid(message).with_sqlstate("42P09"))
-            }
-        }
-    }
-
+    /// The relation that a name means, unless it is still being filled or has failed.
     pub(crate) fn get(&self, name: &Name, path: &[String]) -> Result<&Arc<Stored>> {
-        self.find(name, path)?.ok_or_else(|| {
-            let mut candidates = (self.pipelines.iter())
-                .filter(|pipeline| name.schema.as_ref().is_none_or(|s| *s == pipeline.name));
-            let message = if candidates.any(|pipeline| pipeline.step(&name.relation).is_some()) {
-                format!(
-                    "step \"{name}\" stores no rows: only tables and stored views can be queried"
-                )
-            } else {
-                format!("relation \"{name}\" does not exist")
-            };
-            Error::invalid(message).with_sqlstate("42P01")
-        })
+        let object = self.objects.relation(name.into(), path)?;
+        noetl_catalog::check_readable(object)?;
+        self.stored(object.id).ok_or_else(|| Error::internal(format!("\"{name}\" has no plan")))
+    }
+}
+
+impl<'a> From<&'a Name> for noetl_catalog::Name<'a> {
+    fn from(name: &'a Name) -> Self {
+        Self { schema: name.schema.as_deref(), relation: &name.relation }
     }
 }

@@ -1,24 +1,26 @@
 //! CREATE and DROP. This checks the statement, and the engine changes the pipeline.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use datafusion::sql::sqlparser::ast::{
     ColumnOption, CreateTable, CreateTableOptions, CreateView, Expr, ObjectName, ObjectType,
     SqlOption, TableConstraint,
 };
+use noetl_catalog::PUBLIC;
 use noetl_core::{Context, Error, Result};
-use noetl_proto::Column;
+use noetl_proto::{Column, ObjectKind};
 use noetl_types::Type;
 
 use crate::{
-    NewTable,
-    catalog::PUBLIC,
+    NewTable, NewView,
+    query::Limit,
     session::{Outcome, Session},
     sql::{self, Name, constant, folded, quoted, unsupported},
 };
 
 /// As in PostgreSQL.
 const MAX_COLUMNS: usize = 1600;
+const NO_TIMEOUT: Duration = Duration::from_secs(u32::MAX as u64);
 
 /// The name for a new relation, or `None` if it exists and the statement allows that.
 fn new_name(
@@ -31,11 +33,10 @@ fn new_name(
         let message = format!("cannot create in schema \"{schema}\": SQL creates only in {PUBLIC}");
         return Err(Error::invalid(message).with_sqlstate("3F000"));
     }
-    let name = Name { schema: Some(PUBLIC.into()), relation };
-    if session.scope()?.catalog.find(&name, &[])?.is_none() {
-        return Ok(Some(name.relation));
+    if session.server.engine.committed().catalog.in_schema(PUBLIC, &relation).is_none() {
+        return Ok(Some(relation));
     }
-    let message = format!("relation \"{}\" already exists", name.relation);
+    let message = format!("relation \"{relation}\" already exists");
     skip(session, if_not_exists, message, "42P07").map(|()| None)
 }
 
@@ -60,7 +61,7 @@ pub(crate) async fn create_table(
             let checked = check_default(session, default, &column.r#type.parse()?).await;
             checked.with_context(|| format!("the default of column \"{}\"", column.name))?;
         }
-        session.server.engine.create_table(table).await?;
+        session.server.engine.create_table(table, &session.variables.user).await?;
     }
     Ok(Outcome::Done("CREATE TABLE".into()))
 }
@@ -181,15 +182,39 @@ pub(crate) async fn create_view(
     if view.or_replace || view.temporary || view.options != CreateTableOptions::None {
         return Err(unsupported("OR REPLACE, TEMPORARY or WITH on a view"));
     }
-    if let Some(name) = new_name(session, &view.name, view.if_not_exists)? {
-        let columns: Vec<_> = view.columns.iter().map(|c| quoted(&folded(&c.name))).collect();
-        let query = match columns.join(", ") {
-            list if list.is_empty() => query.to_owned(),
-            list => format!("SELECT * FROM ({query}) AS {} ({list})", quoted(&name)),
-        };
-        session.server.engine.create_view(&name, &query).await?;
+    let Some(name) = new_name(session, &view.name, view.if_not_exists)? else {
+        // The statement promises a filled view, also when an earlier one began it.
+        let catalog = session.server.engine.committed().catalog.clone();
+        if let Some(existing) = catalog.in_schema(PUBLIC, &Name::of(&view.name)?.relation) {
+            noetl_catalog::check_not_failed(existing)?;
+            until_filled(session, existing.id).await?;
+        }
+        return Ok(Outcome::Done("CREATE MATERIALIZED VIEW".into()));
+    };
+    let columns: Vec<_> = view.columns.iter().map(|c| quoted(&folded(&c.name))).collect();
+    let query = match columns.join(", ") {
+        list if list.is_empty() => query.to_owned(),
+        list => format!("SELECT * FROM ({query}) AS {} ({list})", quoted(&name)),
+    };
+    let (engine, variables) = (&session.server.engine, &session.variables);
+    let view = NewView { name: &name, query: &query, search_path: &variables.search_path };
+    let id = engine.create_view(view, &variables.user).await?;
+    if let Err(error) = until_filled(session, id).await {
+        engine.drop_objects(&[id], true).await.context(format!("{error}; dropping the view"))?;
+        return Err(error);
     }
     Ok(Outcome::Done("CREATE MATERIALIZED VIEW".into()))
+}
+
+/// A backfill takes as long as its tables are large, so only the session's own timeout ends it.
+async fn until_filled(session: &Session, id: u64) -> Result<()> {
+    let time = session.variables.statement_timeout.unwrap_or(NO_TIMEOUT);
+    Limit::new(time, session.cancel.clone()).run(session.server.engine.until_filled(id)).await
+}
+
+pub(crate) fn explain_view(session: &Session, query: &str) -> Result<String> {
+    let view = NewView { name: "", query, search_path: &session.variables.search_path };
+    session.server.engine.explain_view(view)
 }
 
 pub(crate) async fn drop(
@@ -199,46 +224,38 @@ pub(crate) async fn drop(
     if_exists: bool,
     cascade: bool,
 ) -> Result<Outcome> {
-    let engine = session.server.engine.clone();
-    let catalog = session.scope()?.catalog;
-    match what {
-        ObjectType::Schema => {
-            for name in names.iter().map(sql::last_part) {
-                match catalog.pipelines.iter().find(|pipeline| pipeline.name == name) {
-                    _ if name == PUBLIC => return Err(unsupported("dropping schema public")),
-                    Some(_) => engine.drop_pipeline(&name, cascade).await?,
-                    None => {
-                        let message = format!("schema \"{name}\" does not exist");
-                        skip(session, if_exists, message, "3F000")?;
-                    }
-                }
-            }
-        }
-        ObjectType::Table | ObjectType::MaterializedView => {
-            let mut found = Vec::new();
-            for name in names {
-                let name = Name::of(name)?;
-                match catalog.find(&name, &session.variables.search_path)? {
-                    Some(stored) if stored.is_view() == (what == ObjectType::Table) => {
-                        let other = if stored.is_view() { "MATERIALIZED VIEW" } else { "TABLE" };
-                        let message = format!("\"{name}\" is of another kind: use DROP {other}");
-                        return Err(Error::invalid(message).with_sqlstate("42809"));
-                    }
-                    Some(stored) => found.push(stored),
-                    None => {
-                        let message = format!("relation \"{name}\" does not exist");
-                        skip(session, if_exists, message, "42P01")?;
-                    }
-                }
-            }
-            // The newest first, since only it can use the others.
-            found.sort_by_key(|stored| std::cmp::Reverse(stored.relation.node));
-            found.dedup_by_key(|stored| stored.relation.node);
-            for stored in found {
-                engine.drop_relation(&stored.schema, &stored.name, cascade).await?;
-            }
-        }
+    let kind = match what {
+        ObjectType::Schema => ObjectKind::Schema,
+        ObjectType::Table => ObjectKind::Table,
+        ObjectType::MaterializedView => ObjectKind::MaterializedView,
         _ => return Err(unsupported(format!("DROP {what}"))),
+    };
+    let catalog = session.server.engine.committed().catalog.clone();
+    let mut ids = Vec::new();
+    for name in names {
+        let (found, missing, sqlstate) = if kind == ObjectKind::Schema {
+            let name = sql::last_part(name);
+            if name == PUBLIC {
+                return Err(unsupported("dropping schema public"));
+            }
+            (catalog.schema(&name), format!("schema \"{name}\""), "3F000")
+        } else {
+            let name = Name::of(name)?;
+            let found = catalog.resolve((&name).into(), &session.variables.search_path)?;
+            (found, format!("relation \"{name}\""), "42P01")
+        };
+        match found {
+            Some(object) if object.kind() == kind => ids.push(object.id),
+            Some(object) => {
+                let other = noetl_catalog::kind_word(object.kind()).to_uppercase();
+                let message = format!("\"{}\" is of another kind: use DROP {other}", object.name);
+                return Err(Error::invalid(message).with_sqlstate("42809"));
+            }
+            None => skip(session, if_exists, missing + " does not exist", sqlstate)?,
+        }
+    }
+    if !ids.is_empty() {
+        session.server.engine.drop_objects(&ids, cascade).await?;
     }
     Ok(Outcome::Done(format!("DROP {what}")))
 }

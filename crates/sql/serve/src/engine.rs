@@ -8,6 +8,7 @@ use std::{
 use arrow::array::RecordBatch;
 use async_trait::async_trait;
 use futures::future::BoxFuture;
+use noetl_catalog::Catalog;
 use noetl_client::Client;
 use noetl_core::{Epoch, Result};
 use noetl_net::Security;
@@ -17,7 +18,8 @@ use noetl_state::Snapshot;
 /// One version of everything that is committed. A query reads exactly one.
 pub struct Committed {
     pub revision: u64,
-    /// The same `Arc` until the catalog changes.
+    /// This and `pipelines` are the same `Arc`s until the catalog changes.
+    pub catalog: Arc<Catalog>,
     pub pipelines: Arc<Vec<Pipeline>>,
     pub progress: BTreeMap<u64, Progress>,
     /// By pipeline. One that has committed nothing may be absent.
@@ -48,6 +50,15 @@ pub struct NewTable {
     pub append_only: bool,
 }
 
+/// A materialized view to be made in `public`.
+#[derive(Clone, Copy)]
+pub struct NewView<'a> {
+    pub name: &'a str,
+    pub query: &'a str,
+    /// Where the query's bare names are looked for.
+    pub search_path: &'a [String],
+}
+
 /// The worker, as SQL sees it. Each change to the catalog returns once `committed` shows it.
 #[async_trait]
 pub trait Engine: Send + Sync {
@@ -71,7 +82,7 @@ pub trait Engine: Send + Sync {
     /// nothing was applied.
     ///
     /// The future ends with the epoch once `committed` shows it, or with an error that says whether
-    /// the outcome is unknown. Uncommitted writes die with their generation.
+    /// the outcome is unknown. Its `Conflict` too means that nothing was applied. Uncommitted writes die with their generation.
     async fn write(
         &self,
         pipeline: u64,
@@ -80,16 +91,17 @@ pub trait Engine: Send + Sync {
         rows: Vec<RecordBatch>,
     ) -> Result<BoxFuture<'static, Result<Epoch>>>;
 
-    async fn create_table(&self, table: NewTable) -> Result<()>;
+    async fn create_table(&self, table: NewTable, owner: &str) -> Result<()>;
 
-    /// Returns when the view is backfilled.
-    async fn create_view(&self, name: &str, query: &str) -> Result<()>;
+    /// Returns the view's id as soon as it is in the catalog, where it is `creating`.
+    async fn create_view(&self, view: NewView<'_>, owner: &str) -> Result<u64>;
 
-    async fn drop_relation(&self, schema: &str, name: &str, cascade: bool) -> Result<()>;
+    /// Waits until a view is live. It is an error if the view fails or is dropped first.
+    async fn until_filled(&self, id: u64) -> Result<()>;
 
-    /// Drops a playbook's pipeline, with its state.
-    async fn drop_pipeline(&self, name: &str, cascade: bool) -> Result<()>;
+    /// Drops tables, views and playbooks' schemas, with their state: all of them, or none.
+    async fn drop_objects(&self, ids: &[u64], cascade: bool) -> Result<()>;
 
-    /// The stream plan that a view of this query would get.
-    async fn explain_view(&self, query: &str) -> Result<String>;
+    /// The stream plan that this view would get.
+    fn explain_view(&self, view: NewView<'_>) -> Result<String>;
 }

@@ -20,7 +20,8 @@ mod system;
 mod variables;
 mod write;
 
-pub use engine::{Committed, Engine, NewTable, Owner};
+pub use engine::{Committed, Engine, NewTable, NewView, Owner};
 pub use grpc::SqlService;
 pub use reads::Reads;
 pub use server::Server;
+pub use sql::sqlstate;

@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Engine, Reads, SqlService,
-    catalog::Catalog,
+    catalog::Relations,
     console, http, postgres, query, system,
     write::{Overlays, Peers},
 };
@@ -122,7 +122,7 @@ pub(crate) struct ServerState {
     pub peers: Peers,
     planner: OnceLock<SessionState>,
     catalog_planner: OnceLock<SessionState>,
-    catalog: Mutex<Arc<Catalog>>,
+    catalog: Mutex<Arc<Relations>>,
 }
 
 impl ServerState {
@@ -146,10 +146,10 @@ impl ServerState {
     }
 
     /// The relations of a committed version. It is indexed once for each change of the catalog.
-    pub(crate) fn catalog(&self, committed: &crate::Committed) -> Result<Arc<Catalog>> {
+    pub(crate) fn catalog(&self, committed: &crate::Committed) -> Result<Arc<Relations>> {
         let mut cached = self.catalog.lock();
-        if !Arc::ptr_eq(&cached.pipelines, &committed.pipelines) {
-            *cached = Arc::new(Catalog::new(committed.pipelines.clone())?);
+        if !Arc::ptr_eq(&cached.objects, &committed.catalog) {
+            *cached = Arc::new(Relations::new(committed)?);
         }
         Ok(cached.clone())
     }

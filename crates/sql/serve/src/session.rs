@@ -126,7 +126,7 @@ impl Session {
             Kind::SessionCommand(command) => return self.run_command(command),
             Kind::Flush => return self.flush().await,
             Kind::CreateView { query, explain: true, .. } => {
-                let plan = self.server.engine.explain_view(query).await?;
+                let plan = ddl::explain_view(self, query)?;
                 return Ok(Outcome::Rows(query::plan_rows(&plan)));
             }
             Kind::CreateView { view, query, .. } => ddl::create_view(self, view, query).await?,

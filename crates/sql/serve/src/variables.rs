@@ -4,11 +4,10 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use arrow::array::AsArray;
+use noetl_catalog::PUBLIC;
 use noetl_core::{Error, Result};
 use noetl_proto::{SessionContext, SessionSetting};
 use noetl_types::Type;
-
-use crate::catalog::PUBLIC;
 
 /// The PostgreSQL whose behaviour and catalogs clients should expect.
 const SERVER_VERSION: &str = "15.0";

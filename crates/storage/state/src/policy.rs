@@ -84,7 +84,9 @@ fn merge(
     progress: &Progress,
 ) -> Option<(f64, CompactionTask)> {
     let runs = &progress.tree.as_ref()?.runs;
-    let live_nodes: HashSet<u64> = pipeline.nodes().map(|node| node.id).collect();
+    // As their state tables name them, which differs for an id that is too large; see `table_id`.
+    let live_nodes: HashSet<u64> =
+        pipeline.nodes().map(|node| table_node(table_id(node.id, 0))).collect();
     let layers: Vec<_> =
         runs.chunk_by(same_layer).map(|l| layer(l, &live_nodes, progress)).collect();
     let start = loading_layers(&layers, progress);

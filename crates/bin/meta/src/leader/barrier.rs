@@ -17,6 +17,13 @@ use super::{Leader, retry::PATIENCE};
 /// Row errors past this many in one epoch are left out of the history.
 const ERRORS_PER_EPOCH: usize = 1001;
 
+/// Why a generation failed.
+pub(super) struct Fault {
+    pub failure: Failure,
+    pub sqlstate: String,
+}
+
+/// One deployment of a pipeline, and the workers that run it.
 pub(super) struct Generation {
     leader: Arc<Leader>,
     pipeline: u64,
@@ -34,7 +41,7 @@ impl Generation {
         Self { leader, pipeline, number: generation, workers }
     }
 
-    pub(super) async fn deploy(&self, request: DeployRequest) -> Result<(), Failure> {
+    pub(super) async fn deploy(&self, request: DeployRequest) -> Result<(), Fault> {
         let deploy = |mut client: WorkerClient<Channel>| {
             let request = request.clone();
             async move { client.deploy(request).await }
@@ -44,7 +51,7 @@ impl Generation {
 
     /// Every worker's report as one. It stops at the first failure, since the other workers then
     /// never finish the barrier.
-    pub(super) async fn inject(&self, barrier: &Barrier) -> Result<BarrierReport, Failure> {
+    pub(super) async fn inject(&self, barrier: &Barrier) -> Result<BarrierReport, Fault> {
         let inject = |mut client: WorkerClient<Channel>| {
             let (pipeline, generation) = (self.pipeline, self.number);
             let request =
@@ -72,8 +79,8 @@ impl Generation {
     async fn ask_all<T, F: Future<Output = Result<Response<T>, Status>>>(
         &self,
         ask: impl Fn(WorkerClient<Channel>) -> F,
-        mut accept: impl FnMut(T) -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
+        mut accept: impl FnMut(T) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
         let mut calls = FuturesUnordered::new();
         for worker in &self.workers {
             let client = self.leader.liveness.client(worker);
@@ -86,7 +93,7 @@ impl Generation {
         Ok(())
     }
 
-    fn failure_of(&self, worker: &WorkerInfo, error: Error) -> Failure {
+    fn failure_of(&self, worker: &WorkerInfo, error: Error) -> Fault {
         // A worker that has restarted, or is stopping, does not know the generation.
         let transient = matches!(
             error.kind(),
@@ -95,23 +102,24 @@ impl Generation {
                 | ErrorKind::Cancelled
                 | ErrorKind::NotFound
         );
-        let mut message = error.to_string();
+        let mut message = error.message().to_owned();
         if transient {
             self.leader.liveness.suspect(worker.id);
             message = format!("worker `{}` at {}: {message}", worker.name, worker.address);
         }
-        Failure {
+        let failure = Failure {
             message,
             transient,
             invalid: error.kind() == ErrorKind::Invalid,
-            step: String::new(),
-        }
+            step: error.step().unwrap_or_default().to_owned(),
+        };
+        Fault { failure, sqlstate: error.sqlstate().unwrap_or("XX000").to_owned() }
     }
 }
 
-fn add(total: &mut BarrierReport, report: BarrierReport) -> Result<(), Failure> {
+fn add(total: &mut BarrierReport, report: BarrierReport) -> Result<(), Fault> {
     if let Some(failure) = report.failure {
-        return Err(failure);
+        return Err(Fault { failure, sqlstate: report.sqlstate });
     }
     total.runs.extend(report.runs);
     total.complete &= report.complete;
@@ -127,9 +135,14 @@ fn add(total: &mut BarrierReport, report: BarrierReport) -> Result<(), Failure> 
             *sums.entry(node).or_default() += amount;
         }
     }
-    for (node, micros) in report.blocked_micros {
-        let longest = total.blocked_micros.entry(node).or_default();
-        *longest = micros.max(*longest);
+    for (maxima, times) in [
+        (&mut total.blocked_micros, report.blocked_micros),
+        (&mut total.busy_micros, report.busy_micros),
+    ] {
+        for (node, micros) in times {
+            let longest = maxima.entry(node).or_default();
+            *longest = micros.max(*longest);
+        }
     }
     for (node, reached) in report.watermarks {
         let highest = total.watermarks.entry(node).or_insert(reached);

@@ -9,6 +9,8 @@ use noetl_proto::PipelineStatus;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use super::coordinator::Pacer;
+
 const KEPT_LATENCIES: usize = 300;
 
 /// Each request takes a ticket. A barrier serves every ticket taken before it was injected.
@@ -17,6 +19,8 @@ pub(crate) struct CoordinatorHandle {
     taken: watch::Sender<u64>,
     served: watch::Sender<u64>,
     figures: Mutex<Figures>,
+    /// The coordinator of a pipeline that follows this one reports what its backfills cost here.
+    pub(super) pacer: Mutex<Pacer>,
 }
 
 #[derive(Default)]

@@ -21,8 +21,9 @@ use super::{
     write_count::WriteCount,
 };
 
-/// The version of the directory's layout. Snapshots carry a version of their own.
-const DIRECTORY_VERSION: u32 = 1;
+/// The version of the directory and of its log's entries. Snapshots carry a version of their own.
+/// Version 2 only adds to version 1, so a directory is upgraded by changing its number.
+const DIRECTORY_VERSION: u32 = 2;
 const FOLDER: &str = "meta";
 const IDENTITY_FILE: &str = "format.json";
 const DATABASE: &str = "raft";
@@ -84,7 +85,12 @@ impl Disk {
             }
         }
         let node = match read_identity(&dir, member).with_context(place)? {
-            Some(node) if is_usable(&dir, has_peers)? => node,
+            Some(Identity { format_version, node }) if is_usable(&dir, has_peers)? => {
+                if format_version != DIRECTORY_VERSION {
+                    write_identity(&dir, node).with_context(place)?;
+                }
+                node
+            }
             _ => create_identity(&dir, member).with_context(place)?,
         };
 
@@ -196,8 +202,8 @@ fn is_usable(dir: &Path, has_peers: bool) -> Result<bool> {
     Err(Error::new(cause.kind(), message))
 }
 
-/// This directory's node id, or `None` if it has never been used.
-fn read_identity(dir: &Path, member: u16) -> Result<Option<u64>> {
+/// This directory's version and node id, or `None` if it has never been used.
+fn read_identity(dir: &Path, member: u16) -> Result<Option<Identity>> {
     let path = dir.join(IDENTITY_FILE);
     let identity: Identity = match fs::read(&path) {
         Ok(json) => decode(&json).context(path.display())?,
@@ -207,14 +213,14 @@ fn read_identity(dir: &Path, member: u16) -> Result<Option<u64>> {
         }
         Err(_) => return Ok(None),
     };
-    if identity.format_version != DIRECTORY_VERSION {
+    if !(1..=DIRECTORY_VERSION).contains(&identity.format_version) {
         return Err(Error::corrupt(format!(
-            "its catalog has format version {}, and this NoETL reads version {DIRECTORY_VERSION}",
+            "its catalog has format version {}, and this NoETL reads up to {DIRECTORY_VERSION}",
             identity.format_version
         )));
     }
     match member_of(identity.node) {
-        owner if owner == member => Ok(Some(identity.node)),
+        owner if owner == member => Ok(Some(identity)),
         owner => Err(Error::invalid(format!("it belongs to meta member {owner}, not {member}"))),
     }
 }
@@ -227,10 +233,15 @@ fn create_identity(dir: &Path, member: u16) -> Result<u64> {
         fs::remove_file(&path)?;
     }
     WriteCount::open(dir, 0)?;
-    let identity = Identity { format_version: DIRECTORY_VERSION, node: new_node(member) };
-    write_atomically(&path, &encode(&identity))?;
+    let node = new_node(member);
+    write_identity(dir, node)?;
     File::open(dir.join(".."))?.sync_all()?;
-    Ok(identity.node)
+    Ok(node)
+}
+
+fn write_identity(dir: &Path, node: u64) -> Result<()> {
+    let identity = Identity { format_version: DIRECTORY_VERSION, node };
+    write_atomically(&dir.join(IDENTITY_FILE), &encode(&identity))
 }
 
 /// The file appears whole or not at all, and is durable on return.

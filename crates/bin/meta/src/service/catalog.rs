@@ -14,6 +14,13 @@ const MAX_KEY_BYTES: u64 = 4 * KB;
 const MAX_VALUE_BYTES: u64 = 256 * KB;
 const MAX_TRANSACTION_BYTES: u64 = 8 * MB;
 
+pub(super) fn check_plans(pipelines: &[Pipeline], request_bytes: usize) -> Result<(), Error> {
+    if pipelines.iter().any(|pipeline| pipeline.name.is_empty()) {
+        return Err(Error::invalid("a pipeline needs a name"));
+    }
+    within("the plan", request_bytes, MAX_APPLY_BYTES)
+}
+
 #[tonic::async_trait]
 impl Catalog for Service {
     async fn list_pipelines(
@@ -35,10 +42,7 @@ impl Catalog for Service {
     }
 
     async fn apply(&self, request: Request<ApplyRequest>) -> Reply<ApplyResponse> {
-        within("the plan", request.get_ref().encoded_len(), MAX_APPLY_BYTES)?;
-        if request.get_ref().put.iter().any(|pipeline| pipeline.name.is_empty()) {
-            return reply(Err(Error::invalid("a pipeline needs a name")));
-        }
+        check_plans(&request.get_ref().put, request.get_ref().encoded_len())?;
         reply(Ok(ApplyResponse { revision: self.propose(request, Op::Apply).await?.revision }))
     }
 }

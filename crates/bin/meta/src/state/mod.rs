@@ -6,12 +6,16 @@
 mod executions;
 mod garbage;
 mod history;
+mod objects;
 mod pipelines;
 mod progress;
 mod registry;
 mod stored;
 #[cfg(test)]
 mod tests;
+mod upgrade;
+#[cfg(test)]
+mod upgrade_tests;
 mod workers;
 
 use bytes::Bytes;
@@ -21,8 +25,10 @@ use noetl_proto::{ListPipelinesResponse, View};
 use prost::Message;
 pub(crate) use stored::*;
 
-/// The version of meta's directory, its snapshots and its backups.
-pub(crate) const FORMAT_VERSION: u32 = 1;
+pub(crate) use upgrade::block_after_restore;
+
+/// The version of meta's state, in its snapshots and its backups.
+const STATE_VERSION: u32 = 2;
 
 /// How many calls are remembered, so that sending one again does not apply it again.
 const REMEMBERED_CALLS: usize = 2048;
@@ -31,7 +37,7 @@ impl State {
     pub(crate) fn apply(&mut self, proposal: Proposal) -> Result<Outcome> {
         let Proposal { tenure, request, at_micros: now, op } = proposal;
         let op = op.ok_or_else(|| Error::corrupt("a log entry is from a newer NoETL"))?;
-        if tenure != self.tenure && !matches!(op, Op::Lead(_)) {
+        if tenure != self.tenure && !matches!(op, Op::Lead(_) | Op::LeadVersion1(_)) {
             return Err(Error::unavailable("meta's leader changed"));
         }
         if let Some(outcome) = self.answers.get(&request) {
@@ -49,9 +55,21 @@ impl State {
 
     fn perform(&mut self, op: Op, tenure: u64, now: i64, outcome: &mut Outcome) -> Result<()> {
         match op {
-            Op::Lead(lead) => self.lead(lead, tenure),
+            Op::LeadVersion1(lead) => self.lead(lead, tenure),
+            Op::Lead(lead) => {
+                self.upgrade(now)?;
+                self.lead(lead, tenure);
+            }
+            Op::ReserveBlock(_) => outcome.id = self.reserve_block(),
+            Op::Change(change) => self.change_catalog(change, now)?,
+            Op::Isolate(isolate) => self.isolate(isolate, now)?,
             Op::Allocate(count) => outcome.id = self.allocate(count),
-            Op::Apply(request) => self.change_catalog(request, now)?,
+            Op::Apply(request) => {
+                self.change_plans(request, now)?;
+                if self.version == STATE_VERSION {
+                    self.lower_plans(now)?;
+                }
+            }
             Op::Deploy(deploy) => outcome.id = self.deploy(deploy, now)?,
             Op::Commit(commit) => self.commit(commit, now)?,
             Op::Halt(halt) => self.halt(halt, now),
@@ -91,6 +109,11 @@ impl State {
         self.counter - count + 1
     }
 
+    fn reserve_block(&mut self) -> u64 {
+        self.last_block += 1;
+        self.last_block
+    }
+
     fn remember(&mut self, request: u64, outcome: Outcome) {
         if request == 0 {
             return;
@@ -113,6 +136,7 @@ impl State {
         View {
             revision: self.revision,
             catalog: with_catalog.then(|| self.catalog()),
+            objects: with_catalog.then(|| self.object_list()),
             progress: self.pipelines.iter().map(|(id, p)| (*id, p.progress.clone())).collect(),
             workers: self.workers.values().map(|worker| worker.info.clone()).collect(),
             executions: driven.map(|record| self.describe(record, true)).collect(),
@@ -122,15 +146,15 @@ impl State {
     pub(crate) fn to_image(&self) -> Vec<u8> {
         let state = Bytes::from(self.encode_to_vec());
         let crc32 = crc32fast::hash(&state);
-        Image { format_version: FORMAT_VERSION, state, crc32 }.encode_to_vec()
+        Image { format_version: self.version.max(1), state, crc32 }.encode_to_vec()
     }
 
     pub(crate) fn from_image(bytes: &[u8]) -> Result<Self> {
         let damaged = || Error::corrupt("meta's saved state is damaged");
         let image = Image::decode(bytes).map_err(|_| damaged())?;
-        if image.format_version != FORMAT_VERSION {
+        if !(1..=STATE_VERSION).contains(&image.format_version) {
             return Err(Error::corrupt(format!(
-                "meta's saved state has format version {}, and this NoETL reads {FORMAT_VERSION}",
+                "meta's saved state has format version {}, and this NoETL reads up to {STATE_VERSION}",
                 image.format_version
             )));
         }

@@ -1,4 +1,4 @@
-//! The catalog, and the start and end of each generation.
+//! Pipelines' definitions, and the start and end of each generation.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -7,7 +7,7 @@ use noetl_proto::{
     ApplyRequest, ExecutionStatus, Follow, Pipeline, Placement, Progress, Tree, node::Op,
 };
 
-use super::{Deploy, Halt, PipelineRecord, State};
+use super::{Deploy, Halt, PipelineRecord, STATE_VERSION, State};
 
 impl PipelineRecord {
     pub(crate) fn generation(&self) -> Option<u64> {
@@ -35,6 +35,7 @@ impl PipelineRecord {
         progress.watermarks.retain(|node, _| nodes.contains(node));
         progress.busy_nodes.retain(|node| nodes.contains(node));
         self.backlogs.retain(|node, _| nodes.contains(node));
+        self.filled_logs.retain(|node, _| nodes.contains(node));
     }
 
     pub(super) fn clear_reads(&mut self) {
@@ -56,7 +57,7 @@ impl State {
             && self.execution_of(id).is_none_or(|execution| !execution.dormant)
     }
 
-    pub(super) fn change_catalog(&mut self, request: ApplyRequest, now: i64) -> Result<()> {
+    pub(super) fn change_plans(&mut self, request: ApplyRequest, now: i64) -> Result<()> {
         let driver = request.driver.map(|lease| self.leased(&lease)).transpose()?;
         self.check_change(&request)?;
         for id in request.drop {
@@ -65,7 +66,8 @@ impl State {
         let mut ids = Vec::new();
         for mut definition in request.put {
             if definition.id == 0 {
-                definition.id = self.allocate(1);
+                let is_upgraded = self.version == STATE_VERSION;
+                definition.id = if is_upgraded { self.reserve_block() } else { self.allocate(1) };
             }
             ids.push(definition.id);
             self.put_pipeline(definition);

@@ -3,7 +3,7 @@
 use noetl_core::{Error, MB, Result};
 use noetl_proto::{ExecutionStatus, LogProgress, RowError, StepKind};
 
-use super::{Commit, PipelineRecord, State};
+use super::{Commit, PipelineRecord, STATE_VERSION, State};
 
 /// Sources pause while a log's reader is further behind than this.
 const BACKLOG_LIMIT_BYTES: u64 = 256 * MB;
@@ -103,13 +103,21 @@ impl State {
             record.execution.cache_hits += report.cache_hits;
             record.execution.cache_misses += report.cache_misses;
         }
+        if self.version == STATE_VERSION {
+            self.publish_filled(id);
+        }
         Ok(())
     }
 
     fn settled_epoch_after(&self, commit: &Commit) -> u64 {
         let Some(record) = self.pipelines.get(&commit.pipeline) else { return 0 };
+        // A tap's backfill goes at its reader's pace, which must not hold up an execution.
+        let is_of_tap = |node: &u64| {
+            let taps = record.definition.steps.iter().filter(|step| step.kind() == StepKind::Tap);
+            taps.flat_map(|tap| &tap.nodes).any(|own| own.id == *node)
+        };
         let settles = commit.report.complete
-            && commit.report.busy_nodes.is_empty()
+            && commit.report.busy_nodes.iter().all(is_of_tap)
             && commit.reads == record.progress.reads
             && record.deployed_revision == record.definition.revision;
         match record.progress.settled_epoch {

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use noetl_proto::{
-    ApplyRequest, BarrierReport, Command, DriveRequest, Event, Execution, Failure, Pipeline,
-    Placement, Progress, Record, RowError, Run, RunId, SubmitRequest, TransactRequest, WorkerInfo,
+    ApplyRequest, BarrierReport, CatalogChange, CatalogObject, Command, DriveRequest, Event,
+    Execution, Failure, ObjectFailure, Pipeline, Placement, Progress, Record, ReserveBlockRequest,
+    RowError, Run, RunId, SubmitRequest, TransactRequest, WorkerInfo,
 };
 use prost::{Message, Oneof};
 
@@ -22,15 +23,19 @@ pub(crate) struct Proposal {
     /// The leader's clock. The state machine reads no other.
     #[prost(int64, tag = "3")]
     pub at_micros: i64,
-    #[prost(oneof = "Op", tags = "10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25")]
+    #[prost(
+        oneof = "Op",
+        tags = "10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29"
+    )]
     pub op: Option<Op>,
 }
 
 #[derive(Clone, PartialEq, Oneof)]
 #[allow(clippy::large_enum_variant)]
 pub(crate) enum Op {
+    /// Opens the tenure of a leader that knew only version 1 of the state.
     #[prost(message, tag = "10")]
-    Lead(Lead),
+    LeadVersion1(Lead),
     #[prost(uint64, tag = "11")]
     Allocate(u64),
     #[prost(message, tag = "12")]
@@ -61,6 +66,15 @@ pub(crate) enum Op {
     Forget(Forget),
     #[prost(message, tag = "25")]
     Mirrored(Mirrored),
+    /// Opens a tenure, and brings the state to version 2 if it is not there yet.
+    #[prost(message, tag = "26")]
+    Lead(Lead),
+    #[prost(message, tag = "27")]
+    ReserveBlock(ReserveBlockRequest),
+    #[prost(message, tag = "28")]
+    Change(CatalogChange),
+    #[prost(message, tag = "29")]
+    Isolate(Isolate),
 }
 
 /// Opens a tenure. The first ever also creates the catalog.
@@ -131,6 +145,18 @@ pub(crate) struct Halt {
     /// With no execution to fail, keep the pipeline stopped.
     #[prost(bool, tag = "4")]
     pub give_up: bool,
+}
+
+/// Ends a generation, and takes the step that made it fail out of the plan.
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Isolate {
+    #[prost(uint64, tag = "1")]
+    pub pipeline: u64,
+    /// One of the step's nodes. Its name may belong to another step by now.
+    #[prost(uint64, tag = "2")]
+    pub node: u64,
+    #[prost(message, required, tag = "3")]
+    pub failure: ObjectFailure,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -209,7 +235,7 @@ pub(crate) struct State {
     pub catalog_revision: u64,
     #[prost(uint64, tag = "5")]
     pub tenure: u64,
-    /// The one counter: the highest number given out.
+    /// The highest number given out for an epoch, a generation, a read or a lease.
     #[prost(uint64, tag = "6")]
     pub counter: u64,
     /// Executions and workers are counted apart, so that people can type their ids.
@@ -233,6 +259,19 @@ pub(crate) struct State {
     /// The latest calls' outcomes, by request id.
     #[prost(btree_map = "uint64, message", tag = "15")]
     pub answers: BTreeMap<u64, Outcome>,
+    /// Version 1 left this and the fields below it unset.
+    #[prost(uint32, tag = "16")]
+    pub version: u32,
+    #[prost(btree_map = "uint64, message", tag = "17")]
+    pub objects: BTreeMap<u64, CatalogObject>,
+    /// See `ObjectList.version`.
+    #[prost(uint64, tag = "18")]
+    pub objects_version: u64,
+    #[prost(uint64, tag = "19")]
+    pub last_object: u64,
+    /// The last block of node ids given out.
+    #[prost(uint64, tag = "20")]
+    pub last_block: u64,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -251,6 +290,9 @@ pub(crate) struct PipelineRecord {
     /// By Log node.
     #[prost(btree_map = "uint64, message", tag = "6")]
     pub backlogs: BTreeMap<u64, Backlog>,
+    /// By the Log node of a tap whose backfill has ended: the last epoch of the log at that time.
+    #[prost(btree_map = "uint64, uint64", tag = "7")]
+    pub filled_logs: BTreeMap<u64, u64>,
 }
 
 /// Bytes that a log's reader has yet to finish with, by the last epoch that they belong to.

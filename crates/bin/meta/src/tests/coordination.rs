@@ -304,9 +304,9 @@ async fn a_directory_that_is_in_use_or_newer_is_refused() {
     assert!(refusal(&single.dir).await.contains("is in use by another NoETL process"));
     let dir = single.stop().await;
     let format = dir.path().join("meta/format.json");
-    fs::write(&format, r#"{"format_version": 2}"#).unwrap();
-    assert!(refusal(&dir).await.contains("format version 2"));
-    assert_eq!(fs::read_to_string(format).unwrap(), r#"{"format_version": 2}"#);
+    fs::write(&format, r#"{"format_version": 99}"#).unwrap();
+    assert!(refusal(&dir).await.contains("format version 99"));
+    assert_eq!(fs::read_to_string(format).unwrap(), r#"{"format_version": 99}"#);
 }
 
 #[tokio::test]

@@ -41,6 +41,8 @@ pub(crate) struct Epochs {
     /// The last one that this worker has uploaded. Meta can commit no later one.
     pub(crate) reported: Epoch,
     pub(crate) committed: Epoch,
+    /// The generation is over, and is known to have committed nothing after `committed`.
+    pub(crate) is_final: bool,
 }
 
 pub(crate) struct Deployment {
@@ -48,6 +50,8 @@ pub(crate) struct Deployment {
     generation: u64,
     /// The view that it started from.
     revision: u64,
+    /// That of the definition that it runs.
+    pub(crate) pipeline_revision: u64,
     dataflow: Dataflow,
     state: PipelineState,
     pub(crate) writers: Writers,
@@ -62,9 +66,9 @@ pub(crate) async fn deploy(role: &Arc<WorkerState>, request: DeployRequest) -> R
     else {
         return Err(Error::invalid("a deployment needs a pipeline and a placement"));
     };
-    if pipeline.format_version != PLAN_FORMAT_VERSION {
+    if !(1..=PLAN_FORMAT_VERSION).contains(&pipeline.format_version) {
         return Err(Error::corrupt(format!(
-            "pipeline `{}` has plan format {}, and this version knows {PLAN_FORMAT_VERSION}",
+            "pipeline `{}` has plan format {}, and this version knows up to {PLAN_FORMAT_VERSION}",
             pipeline.name, pipeline.format_version
         )));
     }
@@ -82,7 +86,7 @@ pub(crate) async fn deploy(role: &Arc<WorkerState>, request: DeployRequest) -> R
 
 pub(crate) async fn undeploy(role: &WorkerState, pipeline: u64, generation: u64) {
     let in_doubt = role.deployments.get(pipeline, generation).is_ok_and(|deployment| {
-        let Epochs { reported, committed } = *deployment.epochs.borrow();
+        let Epochs { reported, committed, .. } = *deployment.epochs.borrow();
         reported > committed
     });
     if in_doubt {
@@ -110,6 +114,9 @@ impl Deployment {
             vnode_count: role.vnode_count,
             state: state.clone(),
             memory: role.memory.clone(),
+            // A playbook's views hold up only their own playbook.
+            view_time_limit: (!pipeline.is_playbook)
+                .then(|| Duration::from_secs(role.host.settings.view_timeout_s.into())),
             runtime: &role.actors,
             build_operator: &|context| factory.build(context),
         })?;
@@ -128,6 +135,7 @@ impl Deployment {
             pipeline: pipeline.id,
             generation: placement.generation,
             revision: view.revision,
+            pipeline_revision: pipeline.revision,
             dataflow,
             state,
             writers: factory.into_writers(),
@@ -165,7 +173,11 @@ impl Deployment {
             }
             Err(error) => {
                 self.alarm().raise(error.clone());
-                BarrierReport { failure: Some(failure(&error)), ..BarrierReport::default() }
+                BarrierReport {
+                    failure: Some(failure(&error)),
+                    sqlstate: noetl_serve::sqlstate(&error).to_owned(),
+                    ..BarrierReport::default()
+                }
             }
         }
     }
@@ -180,16 +192,18 @@ impl Deployment {
         else {
             return false;
         };
-        // Epochs never repeat, so one that was not reported here is a later generation's.
+        let current =
+            progress.placement.as_ref().is_some_and(|now| now.generation == self.generation);
         self.epochs.send_if_modified(|epochs| {
-            let advanced = progress.epoch > epochs.committed && progress.epoch <= epochs.reported;
+            // Epochs never repeat, so one that was not reported here is a later generation's.
+            let is_own = progress.epoch <= epochs.reported;
+            let advanced = is_own && progress.epoch > epochs.committed;
             if advanced {
                 epochs.committed = progress.epoch;
             }
+            epochs.is_final |= is_own && !current;
             advanced
         });
-        let current =
-            progress.placement.as_ref().is_some_and(|now| now.generation == self.generation);
         if current {
             self.state.advance(snapshot, progress.epoch);
         }

@@ -6,9 +6,9 @@
 use std::collections::HashSet;
 
 use noetl_core::{Error, Result, table_id};
-use noetl_pipeline::{Compiled, Inputs, compile, ddl};
+use noetl_pipeline::{Compiled, Inputs, compile};
 use noetl_playbook::{Step, StepKind, Storage};
-use noetl_proto::{ApplyRequest, DriveRequest, Node, PLAN_FORMAT_VERSION, Pipeline, node::Op};
+use noetl_proto::{DriveRequest, Node, PLAN_FORMAT_VERSION, Pipeline, node::Op};
 use noetl_serve::Committed;
 
 use super::{Driver, discover::Columns};
@@ -129,18 +129,13 @@ impl Driver {
     /// Stores the plan, in place of the pipeline of this name.
     async fn apply(&self, columns: &Columns, from_nothing: bool) -> Result<Compiled> {
         let role = &self.link.role;
-        let block = catalog::allocate_block(role).await?;
+        let block = catalog::reserve_block(role).await?;
         let view = role.latest().await?;
         let stored = self.pipeline(&view);
-        if self.name == ddl::PUBLIC {
+        if self.name == noetl_catalog::PUBLIC {
             return Err(Error::invalid(
                 "a playbook cannot be named `public`, which is for what SQL makes",
             ));
-        }
-        if stored.is_some() && from_nothing {
-            // Refuses if a view made over SQL reads it.
-            let dropped = ddl::Edit::new(&view.pipelines, block).drop_pipeline(&self.name, false);
-            dropped.map_err(|error| Error::failed(error.message()))?;
         }
         let mut previous = stored.filter(|_| !from_nothing).cloned();
         if let Some(previous) = &mut previous {
@@ -163,21 +158,8 @@ impl Driver {
             is_playbook: true,
         };
 
-        let kept: HashSet<u64> = pipeline.nodes().map(|node| node.id).collect();
-        let gone: Vec<_> = stored
-            .iter()
-            .flat_map(|stored| stored.nodes())
-            .filter(|node| !kept.contains(&node.id))
-            .collect();
-        if let Err(error) = catalog::release_sources(role, &gone).await {
-            compiled.notices.push(error.to_string());
-        }
-        let drop = stored.filter(|_| from_nothing).map(|stored| stored.id).into_iter().collect();
-        let applied = role
-            .client
-            .apply(ApplyRequest { put: vec![pipeline], drop, driver: Some(self.link.lease) })
-            .await?;
-        role.reach(applied.revision).await?;
+        let stored = catalog::put_playbook(role, self.link.lease, block, &pipeline, from_nothing);
+        compiled.notices.extend(stored.await?);
         Ok(compiled)
     }
 }

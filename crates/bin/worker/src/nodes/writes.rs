@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
@@ -9,9 +10,9 @@ use std::{
 use arrow::array::RecordBatch;
 use async_trait::async_trait;
 use futures::{FutureExt, future::BoxFuture};
-use noetl_core::{Epoch, Error, Result};
-use noetl_proto::Barrier;
-use noetl_stream::{Alarm, Change, Frontier, Operator, OperatorContext, Output, Signals};
+use noetl_core::{Epoch, Error, ErrorKind, Result};
+use noetl_proto::{Barrier, Pipeline};
+use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output, Signals};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{deployment::Epochs, state::WorkerState};
@@ -31,43 +32,61 @@ pub(crate) struct Statement {
 
 /// See `Engine::write`.
 pub(crate) async fn write(
-    role: &WorkerState,
+    role: &Arc<WorkerState>,
     pipeline: u64,
     generation: u64,
     node: u64,
     rows: Vec<RecordBatch>,
 ) -> Result<BoxFuture<'static, Result<Epoch>>> {
-    let over = || Error::conflict("the pipeline was deployed again");
-    let (writer, epochs, alarm) = {
-        let deployment = role.deployments.get(pipeline, generation).map_err(|_| over())?;
-        let writer = deployment.writers.get(&node).ok_or_else(over)?.clone();
-        (writer, deployment.epochs.subscribe(), deployment.alarm().clone())
+    let (writer, epochs, alarm, revision) = {
+        let deployment = role.deployments.get(pipeline, generation).map_err(|_| redeployed())?;
+        let writer = deployment.writers.get(&node).ok_or_else(redeployed)?.clone();
+        let (epochs, alarm) = (deployment.epochs.subscribe(), deployment.alarm().clone());
+        (writer, epochs, alarm, deployment.pipeline_revision)
     };
     let (taken, answer) = oneshot::channel();
-    writer.send(Statement { rows, taken }).await.map_err(|_| over())?;
-    let epoch = answer.await.map_err(|_| over())?;
-    let outcome = tokio::time::timeout(COMMIT_PATIENCE, outcome(epoch, epochs, alarm));
-    Ok(outcome
+    writer.send(Statement { rows, taken }).await.map_err(|_| redeployed())?;
+    let epoch = answer.await.map_err(|_| redeployed())?;
+    let role = role.clone();
+    let outcome = async move {
+        if let Some(epoch) = committed_epoch(epoch, epochs).await? {
+            return Ok(epoch);
+        }
+        // A view that failed or was dropped took the epoch with it, and is gone from the new plan.
+        let has_new_plan = |now: &Pipeline| now.id == pipeline && now.revision != revision;
+        if role.committed().pipelines.iter().any(has_new_plan) {
+            return Err(redeployed());
+        }
+        let cause = alarm.failure().await.context("the write was not applied");
+        Err(match cause.kind() {
+            ErrorKind::Conflict => cause.with_kind(ErrorKind::Unavailable),
+            _ => cause,
+        })
+    };
+    Ok(tokio::time::timeout(COMMIT_PATIENCE, outcome)
         .map(|outcome| {
             outcome.unwrap_or_else(|_| Err(unknown("no checkpoint has committed for a minute")))
         })
         .boxed())
 }
 
-async fn outcome(
+/// The epoch in which a write committed, or `None` if it is certain that it did not.
+async fn committed_epoch(
     epoch: oneshot::Receiver<Epoch>,
     mut epochs: watch::Receiver<Epochs>,
-    alarm: Alarm,
-) -> Result<Epoch> {
-    if let Ok(epoch) = epoch.await {
-        if epochs.wait_for(|epochs| epochs.committed >= epoch).await.is_ok() {
-            return Ok(epoch);
-        }
-        if epochs.borrow().reported >= epoch {
-            return Err(unknown("the pipeline restarted during its checkpoint"));
-        }
+) -> Result<Option<Epoch>> {
+    let Ok(epoch) = epoch.await else { return Ok(None) };
+    if epochs.wait_for(|epochs| epochs.committed >= epoch).await.is_ok() {
+        return Ok(Some(epoch));
     }
-    Err(alarm.failure().await.context("the write was not applied"))
+    match *epochs.borrow() {
+        Epochs { reported, is_final, .. } if is_final || reported < epoch => Ok(None),
+        _ => Err(unknown("the pipeline restarted during its checkpoint")),
+    }
+}
+
+fn redeployed() -> Error {
+    Error::conflict("the pipeline was deployed again")
 }
 
 fn unknown(cause: &str) -> Error {

@@ -113,8 +113,8 @@ async fn expire_if_abandoned(role: &WorkerState, id: u64, tap: &Tap) -> Result<(
         return mark_seen(role, id, false).await;
     };
     if seen.has_expired(tap.log.backlog_bytes, now_micros()) {
-        catalog::edit(role, |edit, _| {
-            edit.remove_steps(|_, step| tap::subscription(step) == Some(id));
+        catalog::edit(role, |edit| {
+            edit.remove_taps(|step| tap::subscription(step) == Some(id));
             Ok(())
         })
         .await?;

@@ -13,6 +13,7 @@ use std::{
 
 use async_stream::try_stream;
 use futures::stream::BoxStream;
+use noetl_catalog::Name;
 use noetl_core::{Epoch, Error, MB, Result};
 use noetl_pipeline::tap;
 use noetl_proto::{
@@ -138,7 +139,7 @@ fn taps(view: &Committed) -> impl Iterator<Item = (u64, Tap)> {
 
 fn find(view: &Committed, id: u64) -> Result<Tap> {
     taps(view).find(|(own, _)| *own == id).map(|(_, tap)| tap).ok_or_else(|| {
-        Error::not_found("the subscription has ended: it was idle or too far behind, or its relation was dropped or rebuilt")
+        Error::not_found("the subscription has ended: it was idle or too far behind, or its relation failed, was dropped or was rebuilt")
     })
 }
 
@@ -147,12 +148,13 @@ fn split_name(relation: &str) -> (Option<&str>, &str) {
 }
 
 async fn create(role: &WorkerState, relation: &str) -> Result<u64> {
-    let ((schema, name), evicted) = (split_name(relation), to_evict(role).await?);
-    catalog::edit(role, |edit, block| {
-        edit.remove_steps(|_, step| evicted.is_some() && tap::subscription(step) == evicted);
-        let (pipeline, step) = edit.find(schema, name)?;
-        let (pipeline, tap) = (pipeline.name.clone(), tap::for_subscriber(block, step)?);
-        edit.add_step(&pipeline, tap).map(|()| block)
+    let ((schema, relation), evicted) = (split_name(relation), to_evict(role).await?);
+    catalog::edit(role, |edit| {
+        edit.remove_taps(|step| evicted.is_some() && tap::subscription(step) == evicted);
+        let object = edit.catalog().relation(Name { schema, relation }, &[])?;
+        noetl_catalog::check_readable(object)?;
+        let tap = tap::for_subscriber(edit.block(), edit.step_of(object)?)?;
+        edit.add_tap(object.pipeline, tap).map(|()| edit.block())
     })
     .await
 }

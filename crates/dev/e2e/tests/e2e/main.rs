@@ -1,4 +1,5 @@
 //! Tests of whole processes, which use NoETL only as its users can.
+mod catalog;
 mod chaos;
 mod clients;
 mod command_line;

@@ -28,7 +28,7 @@ impl Sql {
     }
 
     /// The rows, as `a|b; c|d`.
-    fn try_run(&mut self, sql: &str) -> Result<String, sqlx::Error> {
+    pub(crate) fn try_run(&mut self, sql: &str) -> Result<String, sqlx::Error> {
         let query = sqlx::raw_sql(AssertSqlSafe(sql.to_owned()));
         let rows = self.runtime.block_on(query.fetch_all(&mut self.connection))?;
         let line = |row: &sqlx::postgres::PgRow| {

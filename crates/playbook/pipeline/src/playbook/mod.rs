@@ -42,7 +42,7 @@ pub struct Inputs<'a> {
     pub occupied: &'a HashSet<u64>,
     /// Plan a replay of this pipeline's recorded reads, with no sinks.
     pub replay_of: Option<&'a Pipeline>,
-    /// A number from meta's counter, for the ids of new nodes.
+    /// Reserved from meta, for the ids of new nodes.
     pub block: u64,
 }
 
@@ -71,7 +71,7 @@ pub fn compile(inputs: &Inputs<'_>, diagnostics: &mut Diagnostics) -> Result<Com
     }
     crate::check_size(&mut builder, inputs.block)?;
     if diagnostics.is_empty() {
-        let taps = rebuild::surviving_taps(inputs, &planner.compiled.steps)?;
+        let taps = rebuild::surviving_taps(inputs, &planner.compiled.steps);
         planner.compiled.steps.extend(taps);
         rebuild::refuse_loss(inputs, &planner.compiled.steps)?;
     }

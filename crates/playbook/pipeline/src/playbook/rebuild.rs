@@ -12,7 +12,6 @@ use noetl_playbook::{Playbook, SourceStep, Step, StepKind};
 use noetl_proto as proto;
 
 use super::{Inputs, fingerprint::is_edited};
-use crate::tap;
 
 /// Whether a view has rows of its own. One with `materialize: false` does where a reader needs them.
 pub(super) fn stores_rows(playbook: &Playbook, step: &Step) -> bool {
@@ -117,26 +116,14 @@ fn node_ids(steps: &[proto::Step]) -> HashSet<u64> {
     steps.iter().flat_map(|step| &step.nodes).map(|node| node.id).collect()
 }
 
-/// The taps whose relations are still there. A subscriber's goes with its relation; a view's does not.
-pub(super) fn surviving_taps(
-    inputs: &Inputs<'_>,
-    steps: &[proto::Step],
-) -> Result<Vec<proto::Step>> {
+/// The taps whose relations are still there. The catalog refuses to lose one that a view reads.
+pub(super) fn surviving_taps(inputs: &Inputs<'_>, steps: &[proto::Step]) -> Vec<proto::Step> {
     let kept = node_ids(steps);
     let previous = inputs.previous.iter().flat_map(|pipeline| &pipeline.steps);
-    let mut taps = Vec::new();
-    for tap in previous.filter(|step| step.kind() == proto::StepKind::Tap) {
-        if tap.nodes[0].inputs.iter().all(|input| kept.contains(&input.node)) {
-            taps.push(tap.clone());
-        } else if let Some(view) = tap::reading_view(tap) {
-            return Err(Error::failed(format!(
-                "step `{}` would be rebuilt or removed, but the materialized view \"{view}\" uses \
-                 it; drop that view first",
-                tap.upstream.join(", ")
-            )));
-        }
-    }
-    Ok(taps)
+    let taps = previous.filter(|step| step.kind() == proto::StepKind::Tap);
+    taps.filter(|tap| tap.nodes[0].inputs.iter().all(|input| kept.contains(&input.node)))
+        .cloned()
+        .collect()
 }
 
 pub(super) fn refuse_loss(inputs: &Inputs<'_>, steps: &[proto::Step]) -> Result<()> {

@@ -56,7 +56,7 @@ impl<'a> Lookup<'a> {
             return None;
         };
         let name = Name::of(name).ok().filter(|name| !system::claims(name))?;
-        let stored = scope.catalog.find(&name, &scope.variables.search_path).ok()??;
+        let stored = scope.catalog.get(&name, &scope.variables.search_path).ok()?;
         if !from.joins.is_empty() || alias.as_ref().is_some_and(|a| !a.columns.is_empty()) {
             return None;
         }

@@ -38,7 +38,7 @@ pub(crate) use rows::{Batch, Limit, Output, Rows};
 
 use crate::{
     Committed,
-    catalog::{Catalog, Stored},
+    catalog::{Relations, Stored},
     server::ServerState,
     sql::{self, Name, Parameter, unsupported},
     system,
@@ -67,7 +67,7 @@ pub(crate) struct Scope<'a> {
     pub server: &'a ServerState,
     pub variables: &'a Variables,
     pub committed: Arc<Committed>,
-    pub catalog: Arc<Catalog>,
+    pub catalog: Arc<Relations>,
     pub limit: Limit,
     /// A table that the statement writes, by node, with the writes that it must see.
     pub uncommitted: Option<(u64, Arc<Uncommitted>)>,

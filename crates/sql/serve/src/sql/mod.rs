@@ -107,7 +107,7 @@ pub(crate) fn utf8(bytes: &[u8]) -> Result<&str> {
 }
 
 /// An error's own SQLSTATE, or the one nearest to its kind.
-pub(crate) fn sqlstate(error: &Error) -> &str {
+pub fn sqlstate(error: &Error) -> &str {
     error.sqlstate().unwrap_or(match error.kind() {
         ErrorKind::Invalid => "42000",
         ErrorKind::Failed => "22000",

@@ -1,10 +1,11 @@
-//! The `noetl` schema: executions, their history, and who runs what.
+//! The `noetl` schema: objects, executions, their history, and who runs what.
 
 use std::sync::Arc;
 
 use datafusion::catalog::TableProvider;
 use noetl_core::Result;
-use noetl_proto::{HistoryRequest, ListExecutionsRequest};
+use noetl_proto::{CatalogObject, HistoryRequest, ListExecutionsRequest};
+use serde_json::{Value, json};
 
 use super::{NULL, Row, build, row};
 use crate::{Committed, query::Scope, sql::Name};
@@ -12,7 +13,7 @@ use crate::{Committed, query::Scope, sql::Name};
 pub(super) const SCHEMA: &str = "noetl";
 
 /// Each table with its columns. One with no type is text.
-pub(super) const TABLES: [(&str, &str); 6] = [
+pub(super) const TABLES: [(&str, &str); 7] = [
     (
         "execution",
         "execution_id bigint, playbook, status, started_at timestamptz, ended_at timestamptz, \
@@ -36,6 +37,11 @@ pub(super) const TABLES: [(&str, &str); 6] = [
         "actors",
         "pipeline, generation bigint, actor int, worker_id bigint, worker, vnode_count int, vnodes int[]",
     ),
+    (
+        "objects",
+        "object_id bigint, schema_name, name, kind, owner, state, error, depends_on bigint[], \
+         columns jsonb",
+    ),
 ];
 
 pub(super) fn claims(name: &Name) -> bool {
@@ -49,12 +55,30 @@ pub(super) async fn table(scope: &Scope<'_>, name: &str) -> Result<Arc<dyn Table
             .map(|w| row(&[&w.id, &w.name, &w.address, &w.parallelism]))
             .collect(),
         "actors" => actors(&scope.committed),
+        "objects" => scope.committed.catalog.objects().map(object).collect(),
         "execution" => {
             client.list(ListExecutionsRequest {}).await?.executions.iter().map(execution).collect()
         }
         _ => history(name, &client.history(HistoryRequest {}).await?),
     };
     build(TABLES.iter().find(|table| table.0 == name).map_or("", |table| table.1), rows)
+}
+
+fn object(object: &CatalogObject) -> Row {
+    let columns =
+        object.columns.iter().map(|c| json!({"id": c.id, "name": c.name, "type": c.r#type}));
+    let depends_on: Vec<_> = object.depends_on.iter().map(u64::to_string).collect();
+    row(&[
+        &object.id,
+        &unless_empty(&object.schema),
+        &object.name,
+        &noetl_catalog::kind_word(object.kind()),
+        &object.owner,
+        &noetl_catalog::state_word(object.state()),
+        &object.failure.as_ref().map_or(NULL, |failure| &failure.message),
+        &format!("{{{}}}", depends_on.join(",")),
+        &Value::from_iter(columns),
+    ])
 }
 
 fn execution(e: &noetl_proto::Execution) -> Row {

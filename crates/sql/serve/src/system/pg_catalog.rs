@@ -8,12 +8,14 @@ use datafusion_pg_catalog::pg_catalog::{
     PG_CATALOG_TABLES, PgCatalogSchemaProvider, PgCatalogStaticTables,
     context::EmptyContextProvider,
 };
+use noetl_catalog::PUBLIC;
 use noetl_core::Result;
+use noetl_proto::{CatalogObject, ObjectColumn, ObjectKind, ObjectState};
 use noetl_types::Type;
 
 use super::{NULL, Row, build, control, row};
 use crate::{
-    catalog::{Catalog, PUBLIC, Stored},
+    catalog::{Relations, Stored},
     postgres::type_size,
     query::{self, Scope},
     sql::Name,
@@ -23,7 +25,7 @@ const PG_CATALOG: &str = "pg_catalog";
 const INFORMATION_SCHEMA: &str = "information_schema";
 const OWN_TABLES: [&str; 3] = ["pg_matviews", "pg_indexes", "pg_user"];
 
-/// Each takes the oid of what it describes, and the next is its primary key's.
+/// Objects' oids start here. Each takes two: its own, and its primary key's.
 const FIRST_USER_OID: u64 = 16_384;
 
 static STATIC_TABLES: LazyLock<Arc<PgCatalogStaticTables>> = LazyLock::new(|| {
@@ -49,6 +51,7 @@ pub(super) struct Class {
     pub name: String,
     /// `relkind`.
     pub kind: char,
+    pub is_populated: bool,
     pub columns: Vec<Attribute>,
     /// Positions in `columns`.
     pub key: Vec<usize>,
@@ -62,21 +65,28 @@ pub(super) struct Attribute {
     pub default: Option<String>,
 }
 
-fn oid(id: u64) -> i32 {
-    (FIRST_USER_OID + id % (1 << 29) * 2) as i32
+fn oid(object: &CatalogObject) -> i32 {
+    (FIRST_USER_OID + object.id * 2) as i32
 }
 
-pub(super) fn namespaces(catalog: &Catalog) -> Vec<(i32, &str)> {
+pub(super) fn namespaces(catalog: &Relations) -> Vec<(i32, &str)> {
     let fixed = [(11, PG_CATALOG), (98, INFORMATION_SCHEMA), (99, control::SCHEMA), (2200, PUBLIC)];
-    let playbooks = catalog.pipelines.iter().filter(|p| fixed.iter().all(|own| own.1 != p.name));
-    fixed.into_iter().chain(playbooks.map(|p| (oid(p.id), p.name.as_str()))).collect()
+    let playbooks = catalog.objects.objects().filter(|object| {
+        object.kind() == ObjectKind::Schema && fixed.iter().all(|own| own.1 != object.name)
+    });
+    fixed.into_iter().chain(playbooks.map(|schema| (oid(schema), schema.name.as_str()))).collect()
 }
 
-pub(super) fn classes(catalog: &Catalog) -> Result<Vec<Class>> {
+pub(super) fn classes(catalog: &Relations) -> Result<Vec<Class>> {
     let namespaces = namespaces(catalog);
     let namespace = |name: &str| namespaces.iter().find(|n| n.1 == name).map_or(0, |n| n.0);
-    let mut classes: Vec<_> =
-        catalog.relations().map(|s| Class::new(s, namespace(&s.schema))).collect();
+    let mut classes = Vec::new();
+    for object in catalog.objects.objects() {
+        if matches!(object.kind(), ObjectKind::Table | ObjectKind::MaterializedView) {
+            let stored = catalog.stored(object.id).map(Arc::as_ref);
+            classes.push(Class::new(object, stored, namespace(&object.schema))?);
+        }
+    }
     for (oid, (name, columns)) in (16_000..).step_by(2).zip(control::TABLES) {
         let fields = build(columns, [])?.schema();
         let attribute = |field: &Arc<arrow::datatypes::Field>| {
@@ -89,6 +99,7 @@ pub(super) fn classes(catalog: &Catalog) -> Result<Vec<Class>> {
             schema: control::SCHEMA.into(),
             name: name.into(),
             kind: 'v',
+            is_populated: true,
             columns: fields.fields().iter().map(attribute).collect::<Result<_>>()?,
             key: Vec::new(),
             query: None,
@@ -98,24 +109,31 @@ pub(super) fn classes(catalog: &Catalog) -> Result<Vec<Class>> {
 }
 
 impl Class {
-    fn new(stored: &Stored, namespace: i32) -> Self {
-        let attribute = |&column: &usize| Attribute {
-            name: stored.columns[column].name.clone(),
-            sql_type: stored.types[column].clone(),
-            not_null: stored.refuses_null(column),
-            default: stored.default_of(column).map(Into::into),
+    fn new(object: &CatalogObject, stored: Option<&Stored>, namespace: i32) -> Result<Self> {
+        let attribute = |(position, column): (usize, &ObjectColumn)| {
+            Ok(Attribute {
+                name: column.name.clone(),
+                sql_type: column.r#type.parse()?,
+                not_null: stored.is_some_and(|s| s.refuses_null(s.visible[position])),
+                default: stored.and_then(|s| s.default_of(s.visible[position])).map(Into::into),
+            })
         };
-        let key = stored.primary_key().filter(|_| !stored.is_view()).unwrap_or_default();
-        Self {
-            oid: oid(stored.relation.node),
+        let is_view = object.kind() == ObjectKind::MaterializedView;
+        let key = stored.filter(|_| !is_view).and_then(|table| {
+            let position = |key: &usize| table.visible.iter().position(|column| column == key);
+            table.primary_key()?.iter().map(position).collect()
+        });
+        Ok(Self {
+            oid: oid(object),
             namespace,
-            schema: stored.schema.clone(),
-            name: stored.name.clone(),
-            kind: if stored.is_view() { 'm' } else { 'r' },
-            columns: stored.visible.iter().map(attribute).collect(),
-            key: key.iter().filter_map(|k| stored.visible.iter().position(|v| v == k)).collect(),
-            query: stored.query.clone(),
-        }
+            schema: object.schema.clone(),
+            name: object.name.clone(),
+            kind: if is_view { 'm' } else { 'r' },
+            is_populated: object.state() == ObjectState::Live,
+            columns: object.columns.iter().enumerate().map(attribute).collect::<Result<_>>()?,
+            key: key.unwrap_or_default(),
+            query: is_view.then(|| object.query.clone()),
+        })
     }
 
     pub(super) fn has_key(&self) -> bool {
@@ -187,16 +205,25 @@ fn pg_catalog(scope: &Scope, classes: &[Class], name: &str) -> Option<(&'static 
         ),
         "pg_class" => (
             "oid int, relname, relnamespace int, relkind, relnatts smallint, relhasindex bool, \
+             relispopulated bool, \
              reltype int = 0, reloftype int = 0, relowner int = 10, relam int = 0, \
              relfilenode int = 0, reltablespace int = 0, relpages int = 0, reltuples real = -1, \
              reltoastrelid int = 0, relisshared bool = f, relpersistence text = p, \
              relchecks smallint = 0, relhasrules bool = f, relhastriggers bool = f, \
              relhassubclass bool = f, relrowsecurity bool = f, relforcerowsecurity bool = f, \
-             relispopulated bool = t, relreplident text = d, relispartition bool = f, \
+             relreplident text = d, relispartition bool = f, \
              relacl text[], reloptions text[], relpartbound",
             (classes.iter())
                 .map(|c| {
-                    row(&[&c.oid, &c.name, &c.namespace, &c.kind, &c.columns.len(), &c.has_key()])
+                    row(&[
+                        &c.oid,
+                        &c.name,
+                        &c.namespace,
+                        &c.kind,
+                        &c.columns.len(),
+                        &c.has_key(),
+                        &c.is_populated,
+                    ])
                 })
                 .chain(keyed().map(|c| {
                     row(&[&c.key_oid(), &c.key_name(), &c.namespace, &'i', &c.key.len(), &false])
@@ -260,10 +287,17 @@ fn pg_catalog(scope: &Scope, classes: &[Class], name: &str) -> Option<(&'static 
             of_kind('r').map(|c| row(&[&c.schema, &c.name, user, &c.has_key()])).collect(),
         ),
         "pg_matviews" => (
-            "schemaname, matviewname, matviewowner, definition, tablespace, hasindexes bool = f, \
-             ispopulated bool = t",
-            (of_kind('m')
-                .map(|c| row(&[&c.schema, &c.name, user, &c.query.as_deref().unwrap_or(NULL)])))
+            "schemaname, matviewname, matviewowner, definition, ispopulated bool, tablespace, \
+             hasindexes bool = f",
+            (of_kind('m').map(|c| {
+                row(&[
+                    &c.schema,
+                    &c.name,
+                    user,
+                    &c.query.as_deref().unwrap_or(NULL),
+                    &c.is_populated,
+                ])
+            }))
             .collect(),
         ),
         "pg_indexes" => (

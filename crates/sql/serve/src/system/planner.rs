@@ -80,8 +80,8 @@ fn functions(scope: &Scope, classes: &[Class]) -> Vec<Answers> {
     let mut visible = HashSet::new();
     for class in classes {
         let bare = Name { schema: None, relation: class.name.clone() };
-        let found = scope.catalog.find(&bare, &scope.variables.search_path).ok().flatten();
-        if found.is_some_and(|stored| stored.schema == class.schema) {
+        let found = scope.catalog.objects.resolve((&bare).into(), &scope.variables.search_path);
+        if found.ok().flatten().is_some_and(|object| object.schema == class.schema) {
             visible.extend([class.oid.to_string(), class.key_oid().to_string()]);
         }
     }

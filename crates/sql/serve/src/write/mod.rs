@@ -240,11 +240,7 @@ async fn run_here(
         let _memory = memory;
         commit.await.inspect(|()| overlay.committed(&changes))
     });
-    // Whatever the cause, a statement that was handed over must not start again.
-    committed.await?.map_err(|error| match error.kind() {
-        ErrorKind::Conflict => error.with_kind(ErrorKind::Unavailable),
-        _ => error,
-    })?;
+    committed.await??;
     Ok(outcome)
 }
 

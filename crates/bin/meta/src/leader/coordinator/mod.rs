@@ -3,21 +3,23 @@
 //! There is one way to change a running pipeline. A planned change sends a last barrier and commits
 //! it; a failure just ends the generation. Either way, the next one starts from the committed epoch.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+mod backfill;
+mod basis;
+mod recovery;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use noetl_core::{Result, now_micros};
 use noetl_net::traceparent;
-use noetl_proto::{Barrier, DeployRequest, Failure, Pipeline, Placement, WorkerInfo};
+use noetl_proto::{Barrier, BarrierReport, DeployRequest, Placement, node};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{Instrument, info_span};
 
+pub(super) use self::backfill::Pacer;
+use self::basis::Basis;
 use super::{
     CoordinatorHandle, Leader,
-    barrier::Generation,
+    barrier::{Fault, Generation},
     placement::place,
     retry::{PATIENCE, Streak},
 };
@@ -26,6 +28,8 @@ use crate::{
     state::{Commit, Deploy, Halt, Op, PipelineRecord, State},
 };
 
+/// A barrier that has taken this long is given up if someone wants the work in it stopped.
+const STOP_GRACE: Duration = Duration::from_secs(5);
 /// The first wait for a Follow node that has not yet emitted what its log holds.
 const FOLLOW_PAUSE: Duration = Duration::from_millis(1);
 
@@ -38,17 +42,11 @@ pub(super) struct Coordinator {
     time_micros: i64,
 }
 
-/// What a generation was made from.
-struct Basis {
-    definition: Pipeline,
-    workers: Vec<WorkerInfo>,
-}
-
 /// Why a generation ended.
 enum Ending {
-    /// Its basis changed.
+    /// Its basis changed, or its last barrier was given up.
     Outdated,
-    Failed(Failure),
+    Failed(Fault),
 }
 
 /// What the last barrier carried and found.
@@ -56,27 +54,9 @@ struct Last {
     reads: BTreeMap<u64, u64>,
     paused: bool,
     injected: Instant,
-    busy: bool,
+    busy_nodes: Vec<u64>,
+    execution: Option<u64>,
     follow_pause: Duration,
-}
-
-impl Basis {
-    fn holds(&self, state: &State) -> bool {
-        let stored = state.pipelines.get(&self.definition.id);
-        stored.is_some_and(|record| record.definition.revision == self.definition.revision)
-            && state.staying_workers().eq(&self.workers)
-    }
-
-    /// Whether the generation is over, or can commit nothing that the next would keep.
-    fn is_obsolete(&self, state: &State, generation: u64) -> bool {
-        let stored = state.pipelines.get(&self.definition.id);
-        stored.filter(|record| record.generation() == Some(generation)).is_none_or(|record| {
-            record.definition.revision != self.definition.revision && {
-                let running: HashSet<_> = self.definition.nodes().map(|node| node.id).collect();
-                !record.definition.nodes().any(|node| running.contains(&node.id))
-            }
-        })
-    }
 }
 
 impl Coordinator {
@@ -87,10 +67,9 @@ impl Coordinator {
     /// Returns when the pipeline is dropped, or the tenure has ended.
     pub(super) async fn run(mut self) {
         let mut generation = None;
-        let mut revision = 0;
+        let mut last: Option<Basis> = None;
         while let Some(basis) = self.next_basis(&mut generation).await {
-            if revision != basis.definition.revision {
-                revision = basis.definition.revision;
+            if last.as_ref().is_none_or(|l| l.definition.revision != basis.definition.revision) {
                 self.streak = Streak::default();
             }
             let (next, request) = match self.begin_generation(&basis).await {
@@ -98,6 +77,13 @@ impl Coordinator {
                 Err(error) if error.is_transient() => return,
                 Err(_) => continue,
             };
+            tracing::info!(
+                pipeline = basis.definition.name,
+                generation = next.number,
+                workers = next.workers.len(),
+                "deploying, because {}",
+                basis.reason_after(last.as_ref())
+            );
             if let Some(previous) = generation.take() {
                 previous.undeploy(&next.workers);
             }
@@ -113,6 +99,7 @@ impl Coordinator {
             if let Ending::Failed(failure) = ending {
                 self.recover(&basis, &mut generation, failure).await;
             }
+            last = Some(basis);
         }
         generation.inspect(|generation| generation.undeploy(&[]));
     }
@@ -168,8 +155,7 @@ impl Coordinator {
             assignments,
         };
         let outcome = self.leader.propose(Op::Deploy(deploy)).await?;
-        let (pipeline, generation) = (&basis.definition.name, outcome.id);
-        tracing::debug!(pipeline, generation, workers = workers.len(), "deploying");
+        let generation = outcome.id;
         let request = DeployRequest {
             pipeline: Some(basis.definition.clone()),
             placement: Some(Placement { generation, ..placement }),
@@ -219,13 +205,21 @@ impl Coordinator {
         let ticket = self.handle.last_ticket();
         let barrier = self.compose(basis, epoch, last).ok_or(Ending::Outdated)?;
         let injected = Instant::now();
-        let mut report = generation.inject(&barrier).await.map_err(Ending::Failed)?;
+        let execution = self.leader.state().execution_of(self.id).map(|e| e.execution.id);
+        let executions: Vec<_> =
+            last.and_then(|l| l.execution).into_iter().chain(execution).collect();
+        let mut report = tokio::select! {
+            report = generation.inject(&barrier) => report.map_err(Ending::Failed)?,
+            () = self.until_given_up(basis, &executions) => return Err(Ending::Outdated),
+        };
+        self.pace_backfills(basis, &report);
+        report.busy_micros.clear();
 
         let lasted = last.map_or(injected, |last| last.injected).elapsed().as_micros().max(1);
         let share = |(node, micros)| (node, (micros as f32 / lasted as f32).min(1.0));
         let back_pressure =
             std::mem::take(&mut report.blocked_micros).into_iter().map(share).collect();
-        let (busy, wrote) = (!report.busy_nodes.is_empty(), !report.runs.is_empty());
+        let (busy_nodes, wrote) = (report.busy_nodes.clone(), !report.runs.is_empty());
         let Barrier { reads, time_micros, paused, .. } = barrier;
         let (pipeline, generation) = (self.id, generation.number);
         let commit =
@@ -259,13 +253,41 @@ impl Coordinator {
             }
             _ => Duration::ZERO,
         };
-        Ok(Last { reads, paused, injected, busy, follow_pause })
+        Ok(Last { reads, paused, injected, busy_nodes, execution, follow_pause })
+    }
+
+    /// Resolves once the barrier that was just sent is overdue, and someone is waiting for its work
+    /// to stop. A view that runs away would otherwise outlive its own `DROP`.
+    async fn until_given_up(&self, basis: &Basis, executions: &[u64]) {
+        sleep(STOP_GRACE).await;
+        let replica = &self.leader.node.replica;
+        let reason = replica.until(|state| basis.stop_request(state, executions)).await;
+        let pipeline = &basis.definition.name;
+        tracing::warn!(pipeline, "giving up a checkpoint that takes too long, because {reason}");
+    }
+
+    /// Tells each pacer, this pipeline's and those of the pipelines that it follows, what its last
+    /// slices cost.
+    fn pace_backfills(&self, basis: &Basis, report: &BarrierReport) {
+        // As everywhere, the state is locked before a pacer.
+        let state = self.leader.state();
+        self.handle.pacer.lock().observe(&state, &basis.definition, report);
+        drop(state);
+        for follow in basis.definition.nodes().filter(|_| !report.followed.is_empty()) {
+            let Some(node::Op::Follow(spec)) = &follow.op else { continue };
+            let Some(handle) = self.leader.coordinator(spec.pipeline) else { continue };
+            if let Some(upstream) = self.leader.state().pipelines.get(&spec.pipeline) {
+                let mut pacer = handle.pacer.lock();
+                pacer.observe_reader(&upstream.definition, &basis.definition, follow, report);
+            }
+        }
     }
 
     fn compose(&mut self, basis: &Basis, epoch: u64, last: Option<&Last>) -> Option<Barrier> {
         let state = self.leader.state();
         let record = state.pipelines.get(&self.id)?;
         self.time_micros = now_micros().max(self.time_micros).max(record.time_micros);
+        let unfinished = last.map(|last| &last.busy_nodes[..]);
         let mut barrier = Barrier {
             epoch,
             time_micros: self.time_micros,
@@ -274,6 +296,12 @@ impl Coordinator {
             paused: state.hold_reason(record).is_some(),
             last: !basis.holds(&state),
             traceparent: traceparent(),
+            backfill_rows: self.handle.pacer.lock().grant(
+                &state,
+                &basis.definition,
+                unfinished,
+                epoch,
+            ),
         };
         if barrier.last {
             // New reads are for the new definition. With no barrier yet, there is nothing to keep.
@@ -283,14 +311,20 @@ impl Coordinator {
     }
 
     async fn until_due(&self, basis: &Basis, last: &Last) {
-        if last.busy {
-            return;
-        }
         let replica = &self.leader.node.replica;
         let changed = replica.until(|state| {
             let record = state.pipelines.get(&self.id)?;
             let paused = state.hold_reason(record).is_some();
-            (!basis.holds(state) || record.progress.reads != last.reads || paused != last.paused)
+            let has_work = !last.busy_nodes.is_empty()
+                && self.handle.pacer.lock().any_can_work(
+                    state,
+                    &basis.definition,
+                    &last.busy_nodes,
+                );
+            (has_work
+                || !basis.holds(state)
+                || record.progress.reads != last.reads
+                || paused != last.paused)
                 .then_some(())
         });
         let behind = async {
@@ -313,42 +347,6 @@ impl Coordinator {
             () = behind => {}
             () = requested => {}
             () = sleep_until(last.injected + self.interval()) => {}
-        }
-    }
-
-    /// Ends a generation that failed, and waits before the next.
-    async fn recover(
-        &mut self,
-        basis: &Basis,
-        generation: &mut Option<Generation>,
-        failure: Failure,
-    ) {
-        let Pipeline { name: pipeline, revision, is_playbook, .. } = &basis.definition;
-        let verdict = self.streak.judge(&failure, Instant::now());
-        let cause = match failure.step.as_str() {
-            "" => failure.message.clone(),
-            step => format!("step `{step}`: {}", failure.message),
-        };
-        if verdict.fatal.is_some() && *is_playbook {
-            tracing::info!(pipeline, "stopped at its last checkpoint: {cause}");
-        } else {
-            tracing::warn!(pipeline, "restarting from its last checkpoint: {cause}");
-        }
-        metrics::FAILURES.get_or_create(&metrics::of_pipeline(pipeline)).inc();
-        self.handle.set_trouble(Some(format!("restarting: {cause}")));
-        let halt = Halt {
-            pipeline: self.id,
-            pipeline_revision: *revision,
-            failure: verdict.fatal,
-            give_up: verdict.repeated && *is_playbook,
-        };
-        let _ = self.leader.propose(Op::Halt(halt)).await;
-        generation.take().inspect(|generation| generation.undeploy(&[]));
-        let changed =
-            |state: &State| (!basis.holds(state) || !state.should_run(self.id)).then_some(());
-        tokio::select! {
-            () = self.leader.node.replica.until(changed) => {}
-            () = sleep(verdict.pause) => {}
         }
     }
 

@@ -1,0 +1,115 @@
+//! Changes to the catalog: read it, edit it, and store the edit unless someone else was first.
+
+mod dropped_sources;
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use noetl_catalog::Edit;
+use noetl_core::{Error, ErrorKind, Result};
+use noetl_proto::{DriverLease, ListExecutionsRequest, Node, Pipeline, ReserveBlockRequest};
+use noetl_serve::Committed;
+use noetl_state::PipelineState;
+use noetl_stream::{OperatorContext, Signals};
+
+use crate::state::WorkerState;
+
+const ATTEMPTS: u32 = 20;
+const RETRY_PAUSE: Duration = Duration::from_millis(5);
+
+/// A block of ids for the nodes of one change.
+pub(crate) async fn reserve_block(role: &WorkerState) -> Result<u64> {
+    Ok(role.client.reserve_block(ReserveBlockRequest {}).await?.block)
+}
+
+/// Makes a change for a statement or a subscriber, and returns once this worker's view shows it.
+pub(crate) async fn edit<T>(
+    role: &WorkerState,
+    change: impl Fn(&mut Edit<'_>) -> Result<T>,
+) -> Result<T> {
+    let (outcome, dropped) = store(role, reserve_block(role).await?, None, change).await?;
+    let mut released = Ok(());
+    for playbook in dropped {
+        released = released.and(dropped_sources::release(role, &playbook).await);
+        let executions = role.client.list(ListExecutionsRequest {}).await?.executions;
+        let own = executions.iter().filter(|execution| execution.playbook == playbook);
+        role.results.end_workflow(&own.map(|execution| execution.id).collect::<Vec<_>>()).await?;
+    }
+    released.map(|()| outcome).map_err(|error| error.context("the pipeline was dropped, but"))
+}
+
+/// Stores an execution's plan, whose nodes are from `block`. With `from_nothing`, the playbook's
+/// last pipeline is dropped in the same change. Returns a notice if something was left behind.
+pub(crate) async fn put_playbook(
+    role: &WorkerState,
+    lease: DriverLease,
+    block: u64,
+    pipeline: &Pipeline,
+    from_nothing: bool,
+) -> Result<Option<String>> {
+    let change = |edit: &mut Edit<'_>| {
+        if let Some(schema) = edit.catalog().schema(&pipeline.name).filter(|_| from_nothing) {
+            edit.drop(&[schema.id], false).map_err(|error| Error::failed(error.message()))?;
+        }
+        edit.put_playbook(pipeline.clone())
+    };
+    store(role, block, Some(lease), change).await?;
+    Ok(dropped_sources::release(role, &pipeline.name).await.err().map(|error| error.to_string()))
+}
+
+/// Returns what `change` did, and the names of the pipelines that it dropped.
+async fn store<T>(
+    role: &WorkerState,
+    block: u64,
+    driver: Option<DriverLease>,
+    change: impl Fn(&mut Edit<'_>) -> Result<T>,
+) -> Result<(T, Vec<String>)> {
+    let _turn = role.catalog_turn.lock().await;
+    for attempt in 0..ATTEMPTS {
+        let view = role.latest().await?;
+        let mut edit = Edit::new(&view.catalog, &view.pipelines, block);
+        let outcome = change(&mut edit)?;
+        let mut change = edit.finish();
+        let plans = change.plans.get_or_insert_default();
+        plans.driver = driver;
+        plans.put.iter().try_for_each(|pipeline| check_operators(&view, pipeline))?;
+        dropped_sources::remember(role, &view.pipelines, plans).await?;
+        let dropped = view.pipelines.iter().filter(|pipeline| plans.drop.contains(&pipeline.id));
+        let dropped = dropped.map(|pipeline| pipeline.name.clone()).collect();
+        match role.client.change_catalog(change).await {
+            Err(error) if error.kind() == ErrorKind::Conflict => {
+                tokio::time::sleep(RETRY_PAUSE * attempt).await;
+            }
+            stored => return role.reach(stored?.revision).await.map(|_| (outcome, dropped)),
+        }
+    }
+    Err(Error::conflict("the catalog kept changing; try again").with_sqlstate("40001"))
+}
+
+/// Builds each new relational operator once. Some mistakes in a query show only then, and a plan
+/// that cannot be deployed must not replace one that can.
+fn check_operators(view: &Committed, pipeline: &Pipeline) -> Result<()> {
+    let stored = view.pipelines.iter().filter(|stored| stored.id == pipeline.id);
+    let old: HashSet<u64> = stored.flat_map(Pipeline::nodes).map(|node| node.id).collect();
+    let nodes: HashMap<u64, &Node> = pipeline.nodes().map(|node| (node.id, node)).collect();
+    let state = PipelineState::in_memory();
+    for node in pipeline.nodes().filter(|node| !old.contains(&node.id)) {
+        let inputs = node.inputs.iter().filter_map(|input| nodes.get(&input.node));
+        let context = OperatorContext {
+            node: Arc::new(node.clone()),
+            inputs: inputs.map(|input| input.columns.clone()).collect(),
+            vnodes: Arc::new([0]),
+            vnode_count: view.vnode_count,
+            state: state.clone(),
+            signals: Signals::default(),
+        };
+        noetl_operators::build(&context).map_err(|error| match pipeline.is_playbook {
+            true => error.context(format!("step `{}`", node.step)),
+            false => error,
+        })?;
+    }
+    Ok(())
+}

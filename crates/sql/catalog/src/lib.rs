@@ -1,0 +1,148 @@
+//! The catalog of *objects*: schemas, sources, tables, views and sinks. It does no I/O.
+//!
+//! An object has an id, columns with ids, an owner, the ids of what it reads, and a state. The plan
+//! that keeps it current is a step of a pipeline, which is stored beside it.
+//!
+//! - [`Catalog`] holds the objects, and [`Catalog::resolve`] is the one way from a name to an object.
+//! - [`Edit`] changes objects and plans together. Playbooks and DDL both go through it, and meta
+//!   stores the result in one log entry.
+
+mod edit;
+mod lower;
+mod resolve;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use noetl_core::{Error, Result};
+use noetl_proto::{CatalogObject, ObjectKind, ObjectList, ObjectState};
+
+pub use crate::{edit::Edit, resolve::Name};
+
+/// The schema, and pipeline, of everything that is made over SQL.
+pub const PUBLIC: &str = "public";
+
+/// The owner of what is made with no user name: playbooks' steps, and DDL sent over HTTP or gRPC.
+pub const DEFAULT_OWNER: &str = "noetl";
+
+/// How many bits of a node's id count within its block. See `ReserveBlock` in `objects.proto`.
+pub const BLOCK_BITS: u32 = 16;
+
+/// Every object, at one version.
+#[derive(Clone, Default)]
+pub struct Catalog {
+    objects: BTreeMap<u64, CatalogObject>,
+    /// The ids of the objects that have each name, in any schema.
+    by_name: BTreeMap<String, BTreeSet<u64>>,
+    version: u64,
+    last_id: u64,
+}
+
+impl From<ObjectList> for Catalog {
+    fn from(list: ObjectList) -> Self {
+        let mut catalog = Self { version: list.version, last_id: list.last_id, ..Self::default() };
+        list.objects.into_iter().for_each(|object| catalog.insert(object));
+        catalog
+    }
+}
+
+impl Catalog {
+    /// By id.
+    pub fn objects(&self) -> impl Iterator<Item = &CatalogObject> {
+        self.objects.values()
+    }
+
+    pub fn get(&self, id: u64) -> Option<&CatalogObject> {
+        self.objects.get(&id)
+    }
+
+    pub fn schema(&self, name: &str) -> Option<&CatalogObject> {
+        self.in_schema("", name)
+    }
+
+    /// The object of exactly this schema and name, of any kind.
+    pub fn in_schema(&self, schema: &str, name: &str) -> Option<&CatalogObject> {
+        self.named(name).find(|object| object.schema == schema)
+    }
+
+    /// These objects, and all that read them, directly or through others.
+    fn with_dependents(&self, ids: impl IntoIterator<Item = u64>) -> BTreeSet<u64> {
+        let mut found: BTreeSet<u64> = ids.into_iter().collect();
+        loop {
+            let before = found.len();
+            for object in self.objects() {
+                if object.depends_on.iter().any(|input| found.contains(input)) {
+                    found.insert(object.id);
+                }
+            }
+            if found.len() == before {
+                return found;
+            }
+        }
+    }
+
+    fn named(&self, name: &str) -> impl Iterator<Item = &CatalogObject> {
+        self.by_name.get(name).into_iter().flatten().map(|id| &self.objects[id])
+    }
+
+    fn insert(&mut self, object: CatalogObject) {
+        self.remove(object.id);
+        self.by_name.entry(object.name.clone()).or_default().insert(object.id);
+        self.objects.insert(object.id, object);
+    }
+
+    fn remove(&mut self, id: u64) {
+        if let Some(object) = self.objects.remove(&id) {
+            self.by_name.entry(object.name).or_default().remove(&id);
+        }
+    }
+}
+
+/// The word for a kind of object, as users see it.
+pub fn kind_word(kind: ObjectKind) -> &'static str {
+    match kind {
+        ObjectKind::Schema => "schema",
+        ObjectKind::Source => "source",
+        ObjectKind::Table => "table",
+        ObjectKind::View => "view",
+        ObjectKind::MaterializedView => "materialized view",
+        ObjectKind::Sink => "sink",
+    }
+}
+
+/// The word for a state, as users see it.
+pub fn state_word(state: ObjectState) -> &'static str {
+    match state {
+        ObjectState::Live => "live",
+        ObjectState::Creating => "creating",
+        ObjectState::Failed => "failed",
+    }
+}
+
+/// Names an object in a message, as in `table "shop.orders"`.
+pub fn describe(object: &CatalogObject) -> String {
+    let kind = kind_word(object.kind());
+    match object.schema.as_str() {
+        "" | PUBLIC => format!("{kind} \"{}\"", object.name),
+        schema => format!("{kind} \"{schema}.{}\"", object.name),
+    }
+}
+
+/// Refuses a failed object, with the cause of its failure.
+pub fn check_not_failed(object: &CatalogObject) -> Result<()> {
+    let Some(failure) = &object.failure else { return Ok(()) };
+    let message =
+        format!("{} has failed: {}; drop it, and make it again", describe(object), failure.message);
+    Err(Error::failed(message).with_sqlstate("55000"))
+}
+
+/// Refuses an object whose stored rows are not what its query would return.
+pub fn check_readable(object: &CatalogObject) -> Result<()> {
+    if object.state() != ObjectState::Creating {
+        return check_not_failed(object);
+    }
+    let hint = if object.schema == PUBLIC { "" } else { ", which goes on while its playbook runs" };
+    let message = format!("{} is still being filled{hint}", describe(object));
+    Err(Error::failed(message).with_sqlstate("55000"))
+}

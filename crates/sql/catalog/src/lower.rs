@@ -1,0 +1,125 @@
+//! Lowers a planned pipeline to objects: one for its schema, and one for each step but the taps.
+
+use std::collections::BTreeSet;
+
+use noetl_proto::{
+    CatalogObject, Column, Follow, ObjectColumn, ObjectKind, ObjectState, Pipeline, Step, StepKind,
+    node::Op,
+};
+
+use crate::Catalog;
+
+impl Catalog {
+    /// Makes the pipeline's objects match its steps. An object keeps its id and owner for as long as
+    /// it keeps its name. `pipelines` must hold those that this one follows, lowered already.
+    pub(crate) fn lower(&mut self, pipeline: &Pipeline, pipelines: &[Pipeline], owner: &str) {
+        let is_gone = |object: &&CatalogObject| {
+            // A failed object has no step, and stays until it is dropped.
+            object.pipeline == pipeline.id
+                && object.kind() != ObjectKind::Schema
+                && object.state() != ObjectState::Failed
+                && pipeline.step(&object.name).is_none()
+        };
+        for id in self.objects().filter(is_gone).map(|object| object.id).collect::<Vec<_>>() {
+            self.remove(id);
+        }
+        let schema = self.existing_or_new("", &pipeline.name, owner);
+        self.insert(CatalogObject { pipeline: pipeline.id, ..schema });
+
+        for step in &pipeline.steps {
+            let Some(kind) = kind_of(step) else { continue };
+            let mut object = self.existing_or_new(&pipeline.name, &step.name, owner);
+            let node = step.relation.as_ref().map_or(0, |relation| relation.node);
+            object.depends_on = self.inputs_of(pipeline, step, pipelines);
+            if node == 0 || node != object.node {
+                object.set_state(self.first_state(step, &object.depends_on));
+            }
+            object.set_kind(kind);
+            set_columns(&mut object, columns_of(step));
+            let query = step.query.clone();
+            self.insert(CatalogObject { pipeline: pipeline.id, node, query, ..object });
+        }
+    }
+
+    fn existing_or_new(&mut self, schema: &str, name: &str, owner: &str) -> CatalogObject {
+        self.in_schema(schema, name).cloned().unwrap_or_else(|| {
+            self.last_id += 1;
+            CatalogObject {
+                id: self.last_id,
+                schema: schema.to_owned(),
+                name: name.to_owned(),
+                owner: owner.to_owned(),
+                ..CatalogObject::default()
+            }
+        })
+    }
+
+    fn inputs_of(&self, pipeline: &Pipeline, step: &Step, pipelines: &[Pipeline]) -> Vec<u64> {
+        let own = step.upstream.iter().filter_map(|name| self.in_schema(&pipeline.name, name));
+        let followed = follows(step).filter_map(|follow| {
+            let upstream = pipelines.iter().find(|other| other.id == follow.pipeline)?;
+            let tap = upstream.steps.iter().find(|tap| feeds(tap, follow))?;
+            self.in_schema(&upstream.name, tap.upstream.first()?)
+        });
+        let ids: BTreeSet<u64> = own.chain(followed).map(|object| object.id).collect();
+        ids.into_iter().collect()
+    }
+
+    /// Rows that were stored before a relation was made take some barriers to reach it.
+    fn first_state(&self, step: &Step, inputs: &[u64]) -> ObjectState {
+        let joins_late = step.relation.is_some()
+            && step.nodes.iter().any(|n| matches!(n.op, Some(Op::Backfill(_) | Op::Follow(_))));
+        let mut inputs = inputs.iter().filter_map(|id| self.get(*id));
+        match joins_late || inputs.any(|input| input.state() == ObjectState::Creating) {
+            true => ObjectState::Creating,
+            false => ObjectState::Live,
+        }
+    }
+}
+
+/// The change logs of other pipelines that a step reads.
+pub(crate) fn follows(step: &Step) -> impl Iterator<Item = &Follow> {
+    step.nodes.iter().filter_map(|node| match &node.op {
+        Some(Op::Follow(follow)) => Some(follow),
+        _ => None,
+    })
+}
+
+/// Whether a step is the tap whose log a Follow node reads.
+pub(crate) fn feeds(tap: &Step, follow: &Follow) -> bool {
+    tap.sink.as_ref().is_some_and(|feed| feed.node == follow.log_node)
+}
+
+fn kind_of(step: &Step) -> Option<ObjectKind> {
+    Some(match step.kind() {
+        StepKind::Source => ObjectKind::Source,
+        StepKind::Table => ObjectKind::Table,
+        StepKind::View if step.relation.is_some() => ObjectKind::MaterializedView,
+        StepKind::View => ObjectKind::View,
+        StepKind::Sink => ObjectKind::Sink,
+        StepKind::Tap => return None,
+    })
+}
+
+fn columns_of(step: &Step) -> &[Column] {
+    let stored = step.relation.as_ref().and_then(|relation| relation.layout.as_ref());
+    (stored.map(|layout| &layout.columns))
+        .or(step.stream.as_ref().map(|stream| &stream.columns))
+        .or(step.sink.as_ref().map(|feed| &feed.columns))
+        .map_or(&[], Vec::as_slice)
+}
+
+fn set_columns(object: &mut CatalogObject, columns: &[Column]) {
+    let mut before = std::mem::take(&mut object.columns);
+    for column in columns.iter().filter(|column| !column.hidden) {
+        let id = match before.iter().position(|old| old.name == column.name) {
+            Some(position) => before.remove(position).id,
+            None => {
+                object.last_column_id += 1;
+                object.last_column_id
+            }
+        };
+        let (name, r#type) = (column.name.clone(), column.r#type.clone());
+        object.columns.push(ObjectColumn { id, name, r#type });
+    }
+}
