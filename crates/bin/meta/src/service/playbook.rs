@@ -10,7 +10,8 @@ use noetl_proto::{SubmitRequest, WorkerInfo, playbooks_client::PlaybooksClient};
 
 /// More than one, so that a worker that has just died does not leave the playbook unchecked.
 const WORKERS_ASKED: usize = 3;
-const CHECK_LIMIT: Duration = Duration::from_secs(2);
+/// Long enough for a busy worker, and within the time that a client waits.
+const CHECK_LIMIT: Duration = Duration::from_secs(10);
 
 /// The name that the execution goes by. It refuses a playbook that does not parse. If no worker
 /// answers, it checks only the YAML and the name, and the driver reports any other mistake.
