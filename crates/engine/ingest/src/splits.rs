@@ -71,6 +71,9 @@ pub(crate) fn read_side_by_side(
             behind.insert(split.clone());
             waiting.push(next_piece(split, pieces));
         }
+        if behind.is_empty() {
+            Err(Error::failed("the source lists no splits to follow"))?;
+        }
         let mut in_transaction = None;
         while let Some(next) = match in_transaction.take() {
             Some((split, pieces)) => Some(next_piece(split, pieces).await),
