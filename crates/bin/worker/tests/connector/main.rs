@@ -9,7 +9,7 @@ use noetl_connect::Registry;
 use noetl_core::{ErrorKind, Settings};
 use noetl_meta::{Meta, MetaOptions};
 use noetl_net::Security;
-use noetl_proto::{ExecutionRequest, ExecutionStatus, SubmitRequest};
+use noetl_proto::{Execution, ExecutionRequest, ExecutionStatus, SubmitRequest};
 use noetl_worker::{Worker, WorkerOptions};
 use tempfile::TempDir;
 
@@ -32,23 +32,29 @@ fn playbook(server: &str, source: &str) -> String {
 struct Engine {
     client: Client,
     meta: Meta,
-    worker: Worker,
-    _folder: TempDir,
+    worker: Option<Worker>,
+    folder: TempDir,
 }
 
 impl Engine {
     async fn start() -> Self {
+        Self::without_worker().await.with_worker().await
+    }
+
+    async fn without_worker() -> Self {
         let folder = TempDir::new().unwrap();
         let settings = Settings::for_dir(folder.path());
         let security = Security::from_settings(&settings).unwrap();
-        let meta =
-            Meta::start(MetaOptions::local(settings.clone(), security.clone())).await.unwrap();
-        let addresses = vec![meta.address().to_string()];
-        let client = Client::new(&addresses, security.clone());
+        let meta = Meta::start(MetaOptions::local(settings, security.clone())).await.unwrap();
+        let client = Client::new(&[meta.address().to_string()], security);
+        Self { client, meta, worker: None, folder }
+    }
+
+    async fn with_worker(self) -> Self {
         let options = WorkerOptions {
-            settings,
-            security,
-            meta: addresses,
+            settings: Settings::for_dir(self.folder.path()),
+            security: self.client.security().clone(),
+            meta: vec![self.meta.address().to_string()],
             name: "test".to_owned(),
             listen: "127.0.0.1:0".to_owned(),
             advertise: None,
@@ -57,7 +63,7 @@ impl Engine {
             any_file: false,
             connectors: connectors(),
         };
-        Self { client, meta, worker: Worker::start(options).await.unwrap(), _folder: folder }
+        Self { worker: Some(Worker::start(options).await.unwrap()), ..self }
     }
 
     async fn submit(&self, playbook: String) -> noetl_core::Result<u64> {
@@ -66,18 +72,22 @@ impl Engine {
     }
 
     async fn run(&self, playbook: String) {
-        let id = self.submit(playbook).await.unwrap();
+        let execution = self.ended(self.submit(playbook).await.unwrap()).await;
+        assert_eq!(execution.status(), ExecutionStatus::Completed, "{execution:?}");
+    }
+
+    async fn ended(&self, id: u64) -> Execution {
         loop {
             let execution = self.client.get(ExecutionRequest { id }).await.unwrap();
             if execution.status().is_final() {
-                return assert_eq!(execution.status(), ExecutionStatus::Completed, "{execution:?}");
+                return execution;
             }
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     }
 
     async fn stop(self) {
-        self.worker.shutdown(false).await.unwrap();
+        self.worker.unwrap().shutdown(false).await.unwrap();
         self.meta.shutdown().await;
     }
 }
@@ -153,4 +163,24 @@ async fn an_endless_source_goes_on_from_the_last_execution() {
     assert_eq!(take_committed("endless"), "+1(103) +1(203)");
     let acknowledged = server("endless", |server| server.acknowledged.clone());
     assert_eq!(acknowledged, [("1".into(), 4), ("2".into(), 4)].into());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_playbook_stored_while_no_worker_could_check_it_fails_when_one_comes() {
+    let chain = format!("{{% if false %}}{}{{% endif %}}", "{% elif false %}".repeat(2000));
+    let text = format!(
+        "- {{step: t, kind: table, schema: {{n: int}}}}\n\
+         - {{step: v, kind: mv, upstream: t, query: 'SELECT n {chain} FROM t'}}"
+    );
+    let engine = Engine::without_worker().await;
+    assert_eq!(engine.submit("- [".to_owned()).await.unwrap_err().kind(), ErrorKind::Invalid);
+    let id = engine.submit(text.clone()).await.unwrap();
+
+    let engine = engine.with_worker().await;
+    let ended = engine.ended(id).await;
+    assert_eq!(ended.status(), ExecutionStatus::Failed);
+    for report in [format!("{ended:?}"), engine.submit(text).await.unwrap_err().to_string()] {
+        assert!(report.contains("p.yaml:2: the template is not valid"), "{report:.500}");
+    }
+    engine.stop().await;
 }

@@ -2,6 +2,7 @@
 
 mod api;
 mod files;
+mod logs;
 mod loops;
 mod pft;
 mod playbook_tests;
