@@ -242,8 +242,7 @@ async fn open(
         membership::until_reached("meta", || client.status(StatusRequest {})).await?;
     let objects = noetl_objects::cloud(&settings)?;
     noetl_objects::claim(&*objects, &cluster_id).await?;
-    let fenced_store = FencedStore::new(objects, &client);
-    membership::until_reached("the object store's claim", || fenced_store.fence().renew()).await?;
+    let fenced_store = FencedStore::open(objects, &client).await?;
     let objects = Arc::new(fenced_store.clone());
 
     let (folder, cache_settings) =

@@ -12,7 +12,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{StreamExt, TryFutureExt, stream::BoxStream};
 use noetl_client::Client;
-use noetl_core::Error;
+use noetl_core::{Error, ErrorKind};
 use object_store::{
     CopyOptions, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore,
     PutMultipartOptions, PutOptions, PutPayload, PutResult, Result, path::Path,
@@ -44,10 +44,16 @@ pub struct FencedStore {
 }
 
 impl FencedStore {
-    pub fn new(store: Arc<dyn ObjectStore>, meta: &Client) -> Self {
+    /// Renews the claim, and fails if the store is another's. A store that is full or read-only can
+    /// still be read, so after any other failure the renewal is left to `maintain_claim`.
+    pub async fn open(store: Arc<dyn ObjectStore>, meta: &Client) -> noetl_core::Result<Self> {
         let fence = Arc::new(Fence::new(store.clone(), meta));
         let next_check = Arc::new(Mutex::new(Instant::now()));
-        Self { store, fence, next_check, changed: watch::Sender::new(false) }
+        let opened = Self { store, fence, next_check, changed: watch::Sender::new(false) };
+        match opened.renew().await {
+            Err(error) if error.kind() == ErrorKind::Corrupt => Err(error),
+            _ => opened.fence.refuse_if_fenced().map(|()| opened),
+        }
     }
 
     pub fn fence(&self) -> &Fence {

@@ -88,6 +88,23 @@ fn of_copies_that_run_in_turn_on_gcs_the_stale_one_is_fenced() {
     check_copies_that_run_in_turn(&Noetl::new().with(gcs.env()));
 }
 
+#[test]
+fn a_store_that_takes_no_claim_can_be_read_and_an_unknown_claim_is_refused() {
+    let noetl = on_folder();
+    noetl.sql(CREATE);
+    let claims = noetl.dir().join("objects/claims");
+    fs::remove_dir_all(&claims).unwrap();
+    fs::write(&claims, "a file, in which nothing can be created").unwrap();
+    assert_eq!(noetl.sql(SUM), ["100,100"]);
+    fs::remove_file(&claims).unwrap();
+    assert_eq!(noetl.sql(SUM), ["100,100"]);
+
+    let newest = format!("objects/claims/{}", names(&noetl, "objects/claims").last().unwrap());
+    noetl.write(&newest, "noetl-claim v2");
+    assert!(noetl.fails(1, &["sql", SUM]).contains("unknown format"));
+    assert_eq!(noetl.read(&newest), "noetl-claim v2");
+}
+
 /// Copies the catalog of a running server, as a volume snapshot would.
 fn snapshot_catalog(noetl: &Noetl, server: &mut Server, to: &str) {
     server.processes[0].signal(libc::SIGSTOP);
