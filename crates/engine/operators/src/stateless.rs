@@ -77,5 +77,16 @@ impl Operator for Repeat {
 
 #[inline]
 pub(crate) fn multiply(weight: i64, times: i64) -> Result<i64> {
-    weight.checked_mul(times).ok_or_else(|| Error::exhausted("a row has more than 2^63 copies"))
+    weight.checked_mul(times).ok_or_else(too_many_rows)
+}
+
+#[inline]
+pub(crate) fn add(count: i64, weight: i64) -> Result<i64> {
+    count.checked_add(weight).ok_or_else(too_many_rows)
+}
+
+#[cold]
+pub(crate) fn too_many_rows() -> Error {
+    Error::exhausted("there are more than 2^63 copies of a row, or rows with one key")
+        .with_sqlstate("22003")
 }

@@ -12,6 +12,7 @@ use crate::{
     accumulator::{self, Accumulator, Failures, Feed, filter_mask},
     pick,
     state::{Groups, ValueReader, put_int, renumbering, retain, vec_bytes},
+    stateless::{add, too_many_rows},
 };
 
 enum CallState {
@@ -49,6 +50,7 @@ pub(super) struct Calls {
     /// One for each argument list of the DISTINCT calls, with the indices of the calls that it
     /// feeds.
     distincts: Vec<(Distinct, Vec<usize>)>,
+    /// Each group's rows. It is checked for overflow, and no count in an accumulator is greater.
     rows: Vec<i64>,
 }
 
@@ -107,7 +109,15 @@ impl Calls {
     pub(super) fn update(&mut self, change: &Change, groups: &[u32]) -> Result<()> {
         let weights = change.weights.as_deref();
         let all = Feed { groups, arguments: &[], weights, mask: None };
-        all.for_each(|_, group, weight| self.rows[group] += weight);
+        let (rows, mut overflowed) = (&mut self.rows[..], false);
+        all.for_each(|_, group, weight| {
+            let (sum, overflow) = rows[group].overflowing_add(weight);
+            rows[group] = sum;
+            overflowed |= overflow;
+        });
+        if overflowed {
+            return Err(too_many_rows());
+        }
         for call in self.calls.iter_mut().filter(|call| !call.distinct) {
             let mask = call.filter.and_then(|column| filter_mask(&change.columns[column as usize]));
             let arguments = &change.pick(&call.columns);
@@ -160,7 +170,7 @@ impl Calls {
     }
 
     pub(super) fn merge(&mut self, group: u32, saved: &mut ValueReader<'_>) -> Result<()> {
-        self.rows[group as usize] += saved.int()?;
+        self.rows[group as usize] = add(self.rows(group), saved.int()?)?;
         self.calls.iter_mut().try_for_each(|call| call.function.get_mut().merge(group, saved))
     }
 

@@ -11,6 +11,7 @@ use crate::{
     state::{
         Arena, Dirty, Expiry, KeyTable, LOOK_AHEAD, Span, renumbering, vec_bytes, worth_compacting,
     },
+    stateless,
 };
 
 const END: u32 = u32::MAX;
@@ -279,8 +280,10 @@ impl JoinSide {
                 let stored = (appended || self.lists[key as usize].loaded).then_some(false);
                 self.push_entry(stored, times.as_ref().map_or(0, |times| times[row]));
             }
+            // No row's count, and no degree on the other side, is greater than its key's total.
+            let total = &mut self.lists[key as usize].total;
+            *total = stateless::add(*total, change.weight(row))?;
             self.add(key, entry, change.weight(row));
-            self.lists[key as usize].total += change.weight(row);
             if !appended {
                 self.dirty.mark(entry);
             }

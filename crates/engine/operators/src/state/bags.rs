@@ -13,6 +13,7 @@ use super::{
     Arena, Bag, CONCURRENT_SCANS, Groups, SCAN_ENTRIES, Span, ValueReader, put_int, retain,
     vec_bytes,
 };
+use crate::stateless::{add, too_many_rows};
 
 /// Net changes to the counts of entries, sorted by group and entry.
 #[derive(Default)]
@@ -110,6 +111,8 @@ pub(crate) struct Bags {
     bag_bytes: usize,
     pending: Vec<PendingDelta>,
     pending_entries: Arena,
+    /// A delta's weight was out of range, so `apply` must fail the epoch.
+    overflowed: bool,
 }
 
 impl Bags {
@@ -121,6 +124,7 @@ impl Bags {
             bag_bytes: 0,
             pending: Vec::new(),
             pending_entries: Arena::default(),
+            overflowed: false,
         }
     }
 
@@ -178,11 +182,9 @@ impl Bags {
             };
             alike.sort_unstable_by_key(entry);
             for equal in alike.chunk_by(|a, b| entry(a) == entry(b)) {
-                deltas.push(
-                    group,
-                    entry(&equal[0]),
-                    equal.iter().map(|change| change.weight).sum(),
-                );
+                let sum = equal.iter().try_fold(0_i64, |sum, one| sum.checked_add(one.weight));
+                self.overflowed |= sum.is_none();
+                deltas.push(group, entry(&equal[0]), sum.unwrap_or(1));
             }
         }
         deltas
@@ -195,6 +197,9 @@ impl Bags {
         groups: &Groups,
         epoch: Epoch,
     ) -> Result<()> {
+        if self.overflowed {
+            return Err(too_many_rows());
+        }
         let mut writes = WriteBatch::default();
         let (mut unknown_keys, mut unknown_weights) = (Rows::default(), Vec::new());
         let mut key = Vec::new();
@@ -202,6 +207,7 @@ impl Bags {
             self.prefix(groups, group, &mut key);
             let prefix = key.len();
             let bag = &mut self.bags[group as usize];
+            slice.iter().try_fold(bag.total(), |total, (_, weight)| add(total, weight))?;
             // An expired group's bag need not be stored, unless part of it is still to be loaded.
             let store = !groups.is_closed(group) || bag.horizon().is_some();
             self.bag_bytes -= bag.memory_bytes();
@@ -224,7 +230,7 @@ impl Bags {
             let stored = self.table.get_many(&unknown_keys).await?;
             for ((key, weight), stored) in unknown_keys.iter().zip(unknown_weights).zip(stored) {
                 let stored = stored.map_or(Ok(0), |value| ValueReader::new(&value).int())?;
-                write_count(&mut writes, key, stored + weight);
+                write_count(&mut writes, key, add(stored, weight)?);
             }
         }
         self.table.write(epoch, writes);

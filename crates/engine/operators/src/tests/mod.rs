@@ -4,6 +4,7 @@ mod aggregate;
 mod fuzz;
 mod harness;
 mod join;
+mod overflow;
 mod simple;
 mod top_n;
 mod window;

@@ -87,7 +87,7 @@ impl RankRange {
                 (Some((entry, count)), _) if delta.is_none_or(|delta| delta.0 >= entry) => {
                     at = bag.after(at);
                     let delta = deltas.take_while(|changed| changed == entry);
-                    (entry, [count, count + delta.first().map_or(0, |delta| delta.1)])
+                    (entry, [count, count.saturating_add(delta.first().map_or(0, |delta| delta.1))])
                 }
                 (_, Some((entry, weight))) if bag.is_loaded(entry) => {
                     deltas.pop_first();
@@ -103,7 +103,7 @@ impl RankRange {
                 let kept = if before_peers[1] < self.end { counts[1] } else { 0 };
                 difference.trimmed.push((entry, kept - counts[0]));
             }
-            before = [before[0] + counts[0], before[1] + counts[1]];
+            before = [0, 1].map(|side| before[side].saturating_add(counts[side]));
         }
     }
 
@@ -126,7 +126,7 @@ impl RankRange {
     /// The 0-based positions of those copies of an entry that are in the output.
     fn shown(&self, before: i64, count: i64) -> Range<i64> {
         let start = before.max(self.offset);
-        start..(before + count).min(self.end).max(start)
+        start..before.saturating_add(count).min(self.end).max(start)
     }
 
     fn compare<'a>(
