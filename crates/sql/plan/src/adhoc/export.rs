@@ -173,6 +173,8 @@ impl Exporter<'_> {
         let id = rank_id.unwrap_or_else(|| self.columns.add("rank", scalar::BIGINT));
         let function = if top.with_ties { rank() } else { row_number() };
         let function = function.partition_by(columns(&top.partition)).order_by(sorts(&top.order));
+        // Neither function reads its frame, and the default one cannot do without an order.
+        let function = function.window_frame(df::WindowFrame::new(Some(true)));
         let last = top.offset.saturating_add(top.limit.unwrap_or(u64::MAX));
         let is_kept = column(id).gt(df::lit(top.offset)).and(column(id).lt_eq(df::lit(last)));
         input.window([function.build()?.alias(name(id))])?.filter(is_kept)

@@ -98,6 +98,7 @@ async fn ad_hoc_queries_mean_what_they_do_in_postgres() {
             "3",
         ),
         ("SELECT DISTINCT ON (k) w FROM r ORDER BY k, w, k", "5; 6; 8"),
+        ("SELECT DISTINCT ON (k) k FROM r ORDER BY k", "1; 3; -"),
         ("SELECT EXISTS (SELECT 1 FROM r), EXISTS (SELECT 1 FROM r WHERE w > 9) AS b", "t f"),
         ("SELECT ARRAY(SELECT w FROM r ORDER BY k DESC, w)", "{8,6,7,5}"),
         ("SELECT ARRAY(SELECT w FROM r ORDER BY w % 2, w DESC LIMIT 3)", "{8,6,7}"),
