@@ -75,7 +75,9 @@ pub(super) fn keys(values: &ArrayRef) -> Result<BinaryArray> {
     match Type::from_arrow(values.data_type())? {
         Type::Jsonb => Ok(jsonb_sort_keys(values)),
         ty => {
-            let (codec, column) = (KeyCodec::new(slice::from_ref(&ty)), [values.clone()]);
+            // Some of DataFusion's results, such as a rank, have an Arrow type of their own.
+            let column = [noetl_types::cast(values, &ty)?];
+            let codec = KeyCodec::new(slice::from_ref(&ty));
             let encoder = codec.encoder(&column)?;
             encode(values, |row, out| encoder.write(row, out))
         }

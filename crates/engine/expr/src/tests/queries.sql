@@ -115,3 +115,4 @@ SELECT count(*) FROM (SELECT 1.5::float8 AS x GROUP BY 1 UNION ALL SELECT 2) q G
 SELECT x::jsonb FROM (SELECT unnest('{12,5,-3,-20,-3.5,0,0.25,true,false,null,[],[9],"[1,2]",[[]],"{}"}'::text[] || ARRAY['"b"', '"ab"', '{"b": 1}', '{"aa": 0}', '{"b": 0, "c": 1}'])) u (x) ORDER BY 1
 SELECT rank() OVER (ORDER BY to_jsonb(id * 4)) FROM t ORDER BY id
 SELECT array_agg(DISTINCT to_jsonb(id / 2 * 6) ORDER BY to_jsonb(id / 2 * 6)) FROM t
+SELECT sum(DISTINCT n) FROM (SELECT dense_rank() OVER (ORDER BY b) AS n FROM t) q
