@@ -11,7 +11,6 @@ mod for_each;
 mod read;
 mod recording;
 mod splits;
-mod watermark;
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -63,7 +62,6 @@ impl Ingest {
             Some(Op::Read(spec)) => Box::new(read::Read::new(self, context, spec)?),
             Some(Op::ForEach(spec)) => Box::new(for_each::ForEach::new(self, context, spec)?),
             Some(Op::Decode(spec)) => Box::new(decode::Decode::new(&self.host, context, spec)?),
-            Some(Op::Watermark(spec)) => Box::new(watermark::Watermark::new(context, spec)),
             _ => return Ok(None),
         }))
     }

@@ -88,12 +88,20 @@ pub struct Frontier {
     /// The least watermark that the actors upstream enforce from this barrier on. It is an epoch
     /// ahead of the barrier's own, but does not cross between workers.
     pub watermark: i64,
+    /// Stored rows are still to come in key order, however far behind a watermark they are. No state
+    /// may be freed by time meanwhile.
+    pub backfilling: bool,
 }
 
 impl Frontier {
     /// That of no inputs at all.
-    pub const COMPLETE: Self =
-        Self { complete: true, faulty: false, any_rows: false, watermark: i64::MAX };
+    pub const COMPLETE: Self = Self {
+        complete: true,
+        faulty: false,
+        any_rows: false,
+        watermark: i64::MAX,
+        backfilling: false,
+    };
 
     pub fn merge(self, other: Self) -> Self {
         Self {
@@ -101,6 +109,7 @@ impl Frontier {
             faulty: self.faulty || other.faulty,
             any_rows: self.any_rows || other.any_rows,
             watermark: self.watermark.min(other.watermark),
+            backfilling: self.backfilling || other.backfilling,
         }
     }
 }

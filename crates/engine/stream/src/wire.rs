@@ -51,6 +51,7 @@ impl Message {
                 complete: frontier.complete,
                 faulty: frontier.faulty,
                 any_rows: frontier.any_rows,
+                backfilling: frontier.backfilling,
             }),
         };
         Ok(ExchangeMessage { message: Some(message) })
@@ -66,9 +67,10 @@ impl Message {
                 complete,
                 faulty,
                 any_rows,
+                backfilling,
             })) => Ok(Self::Barrier(
                 Arc::new(barrier),
-                Frontier { complete, faulty, any_rows, watermark: i64::MIN },
+                Frontier { complete, faulty, any_rows, watermark: i64::MIN, backfilling },
             )),
             _ => Err(Error::invalid("an exchange carries only changes and barriers once open")),
         }

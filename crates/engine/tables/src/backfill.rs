@@ -84,7 +84,7 @@ impl Operator for Backfill {
         }
         self.walk.save(barrier.epoch);
         if !self.walk.is_done() {
-            frontier.complete = false;
+            (frontier.complete, frontier.backfilling) = (false, true);
             self.signals.busy(&self.node);
         }
         Ok(())

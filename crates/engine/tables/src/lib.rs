@@ -1,4 +1,4 @@
-//! The operators that store relations, and the reader that queries use.
+//! The operators that store relations or enforce watermarks, and the reader that queries use.
 
 mod backfill;
 mod layout;
@@ -9,20 +9,41 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod walk;
+mod watermark;
+mod watermarked;
 
 use noetl_core::Result;
 use noetl_proto::node::Op;
 use noetl_stream::{Operator, OperatorContext};
 
 pub use reader::RelationReader;
+pub use watermark::Watermarks;
 
-/// Builds a Table, Materialize, Stage or Backfill node. `None` for any other.
-pub fn build(context: &OperatorContext) -> Result<Option<Box<dyn Operator>>> {
+use crate::{
+    layout::RelationCodec,
+    materialize::{Materialize, RowWriter},
+    watermarked::WatermarkedMaterialize,
+};
+
+/// Builds a Table, Materialize, Stage, Backfill or Watermark node. `None` for any other.
+pub fn build(
+    context: &OperatorContext,
+    watermarks: &Watermarks,
+) -> Result<Option<Box<dyn Operator>>> {
+    let watermark = watermarks.enforced_by(context);
     Ok(Some(match &context.node.op {
-        Some(Op::Table(plan)) => Box::new(table::Table::new(context, plan)?),
-        Some(Op::Materialize(plan)) => Box::new(materialize::Materialize::new(context, plan)?),
+        Some(Op::Table(plan)) => Box::new(table::Table::new(context, plan, watermark)?),
+        Some(Op::Materialize(plan)) => {
+            let codec = RelationCodec::new(plan.layout.as_ref(), context.vnode_count)?;
+            let writer = RowWriter::new(codec, context.table(0));
+            match watermark {
+                Some(watermark) => Box::new(WatermarkedMaterialize::new(writer, watermark)),
+                None => Box::new(Materialize(writer)),
+            }
+        }
         Some(Op::Stage(plan)) => Box::new(stage::Stage::new(context, plan)?),
         Some(Op::Backfill(plan)) => Box::new(backfill::Backfill::new(context, plan)?),
+        Some(Op::Watermark(_)) => Box::new(watermark::WatermarkFilter(watermark)),
         _ => return Ok(None),
     }))
 }

@@ -10,18 +10,11 @@ use noetl_codec::{Rows, integer};
 use noetl_core::{Epoch, Error, Result};
 use noetl_proto::Barrier;
 use noetl_state::{StateTable, WriteBatch};
-use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
+use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, Output};
 
 use crate::layout::{RelationCodec, Stamp};
 
-pub(crate) struct Materialize(RowWriter);
-
-impl Materialize {
-    pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Materialize) -> Result<Self> {
-        let codec = RelationCodec::new(plan.layout.as_ref(), context.vnode_count)?;
-        Ok(Self(RowWriter::new(codec, context.table(0))))
-    }
-}
+pub(crate) struct Materialize(pub(crate) RowWriter);
 
 #[async_trait]
 impl Operator for Materialize {
@@ -71,8 +64,13 @@ impl RowWriter {
         Ok(())
     }
 
+    /// What was added since the last write, which will then not be written.
+    pub(crate) fn take_unwritten(&mut self) -> Tally {
+        std::mem::take(&mut self.tally)
+    }
+
     pub(crate) async fn write(&mut self, epoch: Epoch) -> Result<()> {
-        let tally = std::mem::take(&mut self.tally);
+        let tally = self.take_unwritten();
         let batch = if self.codec.multiset { self.recount(&tally).await? } else { replace(&tally) };
         drop(tally);
         self.table.write(epoch, batch);
@@ -87,7 +85,7 @@ impl RowWriter {
     async fn recount(&self, tally: &Tally) -> Result<WriteBatch> {
         let mut batch = WriteBatch::default();
         for start in (0..tally.nets.len()).step_by(8 * BATCH_ROWS) {
-            let changed = tally.changed(start..tally.nets.len().min(start + 8 * BATCH_ROWS));
+            let changed = tally.changed_among(start..tally.nets.len().min(start + 8 * BATCH_ROWS));
             let keys: Rows = changed.clone().map(|(key, ..)| key).collect();
             for ((key, _, weight), stored) in changed.zip(self.table.get_many(&keys).await?) {
                 let count = stored.map_or(Ok(0), |value| self.codec.open(&value).map(|v| v.1))?;
@@ -113,7 +111,7 @@ fn too_many_copies() -> Error {
 /// A key that has a new row keeps it, whenever its old row was retracted.
 fn replace(tally: &Tally) -> WriteBatch {
     let mut batch = WriteBatch::default();
-    let changed = tally.changed(0..tally.nets.len());
+    let changed = tally.changed();
     changed.clone().filter(|(.., weight)| *weight < 0).for_each(|(key, ..)| batch.delete(key));
     for (key, rest, _) in changed.filter(|(.., weight)| *weight > 0) {
         batch.put_with(key, |value| {
@@ -126,7 +124,7 @@ fn replace(tally: &Tally) -> WriteBatch {
 
 /// The net weight of each distinct row in this epoch.
 #[derive(Default)]
-struct Tally {
+pub(crate) struct Tally {
     hasher: RandomState,
     /// Each row's number, with enough of its hash to move it without reading it.
     index: HashTable<(u32, u32)>,
@@ -165,7 +163,11 @@ impl Tally {
     }
 
     /// The key, the other columns and the weight of the rows whose weight is not 0.
-    fn changed(
+    pub(crate) fn changed(&self) -> impl Iterator<Item = (&[u8], &[u8], i64)> + Clone {
+        self.changed_among(0..self.nets.len())
+    }
+
+    fn changed_among(
         &self,
         numbers: std::ops::Range<usize>,
     ) -> impl Iterator<Item = (&[u8], &[u8], i64)> + Clone {

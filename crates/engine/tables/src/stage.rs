@@ -102,7 +102,7 @@ impl Operator for Stage {
             self.staged.table.write(barrier.epoch, unstaged);
             self.walk.save(barrier.epoch);
             if !self.walk.is_done() {
-                frontier.complete = false;
+                (frontier.complete, frontier.backfilling) = (false, true);
                 self.signals.busy(&self.node);
             }
         }

@@ -77,8 +77,8 @@ pub(crate) fn backfill(builder: &mut Builder, step: &Step) -> Result<Stream> {
     let (relation, stream) = stored(step)?;
     let Node { op, inputs, columns, single, .. } = backfill_node(0, "", relation, stream);
     let node = builder.add(op.expect("a backfill has an operator"), inputs, columns, single);
-    // Stored rows come in key order, however far behind a watermark they are.
-    Ok(Stream { node, bounds: Vec::new(), ..stream.clone() })
+    // The time bounds stay: the Backfill stops its readers from freeing state until it has ended.
+    Ok(Stream { node, ..stream.clone() })
 }
 
 /// Puts the wanted columns first, and keeps the rest of the stream's key behind them, hidden.

@@ -10,6 +10,7 @@ use noetl_core::{Error, Result};
 use noetl_ingest::Ingest;
 use noetl_proto::{Placement, node::Op};
 use noetl_stream::{Operator, OperatorContext};
+use noetl_tables::Watermarks;
 use parking_lot::Mutex;
 
 pub(crate) use self::writes::{Writers, write};
@@ -19,6 +20,7 @@ use crate::state::{WorkerState, snapshot_of};
 pub(crate) struct Factory {
     ingest: Ingest,
     upstream: Arc<follow::UpstreamView>,
+    watermarks: Watermarks,
     writers: Mutex<Writers>,
 }
 
@@ -31,7 +33,11 @@ impl Factory {
         let weak = Arc::downgrade(role);
         let snapshots =
             Arc::new(move |pipeline| snapshot_of(&upgrade(&weak)?.committed(), pipeline));
+        // A node's id and plan never change, so a view newer than the deployment does as well.
+        let view = role.committed();
+        let watermarks = view.progress.values().flat_map(|p| p.watermarks.clone()).collect();
         Self {
+            watermarks: Watermarks::new(view.pipelines.iter().flat_map(|p| p.nodes()), &watermarks),
             ingest: Ingest::new(
                 role.host.clone(),
                 role.results.clone(),
@@ -53,7 +59,7 @@ impl Factory {
             Some(Op::Writes(_)) => Box::new(writes::Writes::new(context, &mut self.writers.lock())),
             _ => {
                 let built = (noetl_operators::build(context).transpose())
-                    .or_else(|| noetl_tables::build(context).transpose())
+                    .or_else(|| noetl_tables::build(context, &self.watermarks).transpose())
                     .or_else(|| self.ingest.build(context).transpose());
                 return built.unwrap_or_else(|| {
                     Err(Error::corrupt("the plan has an operator that this version lacks"))

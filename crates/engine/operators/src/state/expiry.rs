@@ -25,7 +25,8 @@ impl Expiry {
         // The barrier's watermarks are an epoch old. The frontier's is fresh, where it has one.
         let fresh = (frontier.watermark != i64::MAX)
             .then(|| frontier.watermark.saturating_sub(self.bound.lag_micros));
-        let closed = closed_below(&self.bound, barrier).max(fresh).unwrap_or(i64::MIN);
+        let closed = closed_below(&self.bound, barrier).max(newer).unwrap_or(i64::MIN);
+        let closed = if frontier.backfilling { i64::MIN } else { closed };
         self.closing = self.closing.end..closed.max(self.closing.end);
     }
 

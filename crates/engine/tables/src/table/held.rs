@@ -1,6 +1,8 @@
 //! Changes to rows that readers already have, held back briefly so that only their net effect is
 //! emitted.
 
+use std::mem::take;
+
 use foldhash::HashMap;
 use noetl_codec::Rows;
 use noetl_core::Result;
@@ -48,30 +50,42 @@ impl Held {
         self.keys.len() >= MOST_KEYS || self.shown.bytes().len() >= MOST_BYTES
     }
 
-    /// The net changes. With `touch`, a row that is as it was is retracted and inserted too.
-    pub(super) fn release(
-        &mut self,
+    /// A key's latest version, and the row that readers have for it.
+    pub(super) fn get(&self, number: usize) -> (Version, Option<&[u8]>) {
+        let (version, is_shown) = self.keys[number];
+        (version, is_shown.then(|| self.shown.get(number)))
+    }
+
+    /// The row that readers have for a key. `None` if the key has no change waiting.
+    pub(super) fn emitted_row(&self, version: Option<Version>) -> Option<Option<&[u8]>> {
+        Some(self.get(*self.by_version.get(&version?)?).1)
+    }
+
+    /// The net changes, each with the numbers of its rows' keys. With `touch`, a row that is as it
+    /// was is retracted and inserted too.
+    pub(super) fn net_changes(
+        &self,
         hot: &HotRows,
         codec: &RelationCodec,
         touch: bool,
-    ) -> Result<Vec<Change>> {
-        let (mut changes, mut rows) = (Vec::new(), StoredRows::default());
-        for ((version, is_shown), shown) in self.keys.iter().zip(self.shown.iter()) {
-            let (key, value) = hot.get(*version);
+    ) -> Result<Vec<(Change, Vec<usize>)>> {
+        let (mut changes, mut rows, mut numbers) = (Vec::new(), StoredRows::default(), Vec::new());
+        for number in 0..self.keys.len() {
+            let (version, shown) = self.get(number);
+            let (key, value) = hot.get(version);
             let now = value.map(Stamp::split).transpose()?.map(|(_, rest)| rest);
-            let shown = is_shown.then_some(shown);
             if shown != now || touch {
                 shown.into_iter().for_each(|rest| rows.push(key, rest, -1));
                 now.into_iter().for_each(|rest| rows.push(key, rest, 1));
+                numbers.resize(rows.len(), number);
             }
             if rows.is_full() {
-                changes.push(codec.decode(std::mem::take(&mut rows))?);
+                changes.push((codec.decode(take(&mut rows))?, take(&mut numbers)));
             }
         }
         if rows.len() > 0 {
-            changes.push(codec.decode(rows)?);
+            changes.push((codec.decode(rows)?, numbers));
         }
-        *self = Self::default();
         Ok(changes)
     }
 }

@@ -6,6 +6,7 @@
 mod feed;
 mod held;
 mod hot;
+mod late;
 mod remove;
 
 use std::sync::Arc;
@@ -27,6 +28,7 @@ use self::{
 use crate::{
     layout::{RelationCodec, Stamp},
     walk::Walk,
+    watermark::Watermark,
 };
 
 /// How many rows ahead the index is asked into the processor's cache.
@@ -43,6 +45,7 @@ pub(crate) struct Table {
     stored: StateTable,
     hot: HotRows,
     held: Held,
+    watermark: Option<Watermark>,
     /// Deletes what a read did not return. Its pass number is the read's id.
     sweep: Walk,
     /// The read that arriving rows belong to.
@@ -64,7 +67,11 @@ struct Target<'a> {
 }
 
 impl Table {
-    pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Table) -> Result<Self> {
+    pub(crate) fn new(
+        context: &OperatorContext,
+        plan: &noetl_proto::Table,
+        watermark: Option<Watermark>,
+    ) -> Result<Self> {
         let codec = RelationCodec::new(plan.layout.as_ref(), context.vnode_count)?;
         if codec.multiset {
             return Err(Error::internal("a table needs a key"));
@@ -76,6 +83,7 @@ impl Table {
             signals: context.signals.clone(),
             hot: HotRows::new(stored.is_empty()),
             held: Held::default(),
+            watermark,
             sweep: Walk::new(context.table(1), codec.vnodes_of(context)),
             codec,
             stored,
@@ -150,6 +158,7 @@ impl Table {
         let control = self.control(change)?;
         let rest = self.codec.rest_columns(&change.columns);
         let encoder = self.codec.rest_encoder(&rest)?;
+        let late = self.watermark.as_ref().map_or(Ok(None), |mark| mark.late_rows(change))?;
         let mut inserted = BooleanBufferBuilder::new(change.rows);
         inserted.append_n(change.rows, true);
         for (row, key) in keys.iter().enumerate() {
@@ -158,8 +167,9 @@ impl Table {
             }
             let place = self.hot.find(key, hashes[row]);
             let target = Target { key, place, cold: cold.get(row).and_then(Option::as_deref) };
+            let is_late = late.as_ref().is_some_and(|late| late.value(row));
             match control.action(row)? {
-                Action::Upsert { stamp, unchanged: None } if self.is_new(target) => {
+                Action::Upsert { stamp, unchanged: None } if !is_late && self.is_new(target) => {
                     self.moved = None;
                     self.hot.put_with(place, key, |value| {
                         stamp.put(value);
@@ -168,7 +178,9 @@ impl Table {
                     continue;
                 }
                 Action::Upsert { stamp, unchanged } => {
-                    self.replace(target, stamp, unchanged, &encoder, row)?;
+                    if !(is_late && self.refuse_if_overwriting(target, change, &encoder, row)?) {
+                        self.replace(target, stamp, unchanged, &encoder, row)?;
+                    }
                 }
                 Action::Delete { moves } => {
                     let deleted = self.delete(target)?;
@@ -262,8 +274,9 @@ impl Table {
     }
 
     async fn release(&mut self, out: &mut dyn Output) -> Result<()> {
-        for change in self.held.release(&self.hot, &self.codec, self.plan.touch)? {
-            out.emit(change).await?;
+        let held = std::mem::take(&mut self.held);
+        for (change, keys) in held.net_changes(&self.hot, &self.codec, self.plan.touch)? {
+            out.emit(self.without_late_changes(change, &keys, &held)?).await?;
         }
         Ok(())
     }
@@ -293,6 +306,9 @@ impl Operator for Table {
         let cold = self.read_cold(&keys, &hashes).await?;
         let inserted = self.apply(&change, &keys, &hashes, &cold)?;
         self.keys = keys;
+        if let Some(watermark) = &mut self.watermark {
+            watermark.observe(&inserted)?;
+        }
         out.emit(inserted).await?;
         if self.held.is_full() {
             self.release(out).await?;
@@ -315,6 +331,9 @@ impl Operator for Table {
             if self.plan.mirror {
                 self.mirror(barrier, frontier, out).await?;
             }
+        }
+        if let Some(watermark) = &mut self.watermark {
+            watermark.advance(barrier, frontier);
         }
         self.hot.tidy();
         self.bytes_at_barrier = self.hot.memory_bytes();

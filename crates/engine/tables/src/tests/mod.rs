@@ -2,6 +2,7 @@
 
 mod relations;
 mod table;
+mod watermarks;
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -17,7 +18,7 @@ use noetl_stream::{Change, Frontier, Operator, OperatorContext, Signals};
 use noetl_types::{ColumnBuilder, row_text};
 use object_store::memory::InMemory;
 
-use crate::RelationReader;
+use crate::{RelationReader, Watermarks};
 
 const VNODES: u16 = 8;
 const SOURCE: u64 = 9;
@@ -109,6 +110,12 @@ impl Rig {
 
     /// Starts again from the last commit.
     async fn deploy(&mut self, actors: u16) {
+        self.build_actors(actors);
+        self.barrier(READING).await.unwrap();
+    }
+
+    fn build_actors(&mut self, actors: u16) {
+        let watermarks = Watermarks::new(self.nodes.iter(), &self.barrier.watermarks);
         self.state = PipelineState::new(self.snapshot(), 1, HashSet::new());
         let build = |actor: u16, node: &Node| {
             let context = OperatorContext {
@@ -119,11 +126,10 @@ impl Rig {
                 state: self.state.clone(),
                 signals: self.signals.clone(),
             };
-            crate::build(&context).unwrap().unwrap()
+            crate::build(&context, &watermarks).unwrap().unwrap()
         };
         let chain = |actor| self.nodes.iter().map(|node| build(actor, node)).collect();
         self.actors = (0..actors).map(chain).collect();
-        self.barrier(READING).await.unwrap();
     }
 
     async fn send(&mut self, change: Change) -> Result<()> {
@@ -143,7 +149,7 @@ impl Rig {
     /// Commits an epoch, and says whether every actor was complete.
     async fn barrier(&mut self, input: Frontier) -> Result<bool> {
         self.barrier.epoch += 1;
-        let mut complete = true;
+        let (mut complete, mut watermarks) = (true, self.barrier.watermarks.clone());
         for chain in &mut self.actors {
             let (mut changes, mut frontier) = (Vec::new(), input);
             for operator in chain {
@@ -152,7 +158,14 @@ impl Rig {
             }
             self.emitted.extend(changes);
             complete &= frontier.complete;
+            self.signals.report(|report| {
+                for (node, reached) in std::mem::take(&mut report.watermarks) {
+                    let agreed = watermarks.entry(node).or_insert(reached);
+                    *agreed = reached.max(*agreed);
+                }
+            });
         }
+        self.barrier.watermarks = watermarks;
         self.runs.splice(..0, self.state.upload(self.barrier.epoch).await?);
         self.state.advance(self.snapshot(), self.barrier.epoch);
         Ok(complete)

@@ -87,6 +87,11 @@ impl Planner<'_> {
         if !table.primary_key.is_empty() {
             rows = builder.keep_last(&rows, &positions(&rows.columns, &table.primary_key)?, &[]);
         }
+        if table.watermark.is_some() {
+            // The watermark must wait for every actor's backfill, and only an exchange tells each
+            // actor about the others.
+            rows.distribution = None;
+        }
         Ok(Fed { input: input.node, stored: builder.materialize(&rows, None) })
     }
 

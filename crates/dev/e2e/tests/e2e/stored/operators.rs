@@ -108,3 +108,27 @@ fn a_subscription_resumes_after_the_last_epoch_that_its_client_had() {
     watch.stop(libc::SIGINT);
     assert_eq!(changes(watch.log()), "-1,1,1,5 1,1,1,16");
 }
+
+#[test]
+fn views_of_the_clock_come_back_from_a_time_in_the_future() {
+    let noetl = unpack("0.1.0-clock.tar.xz");
+    noetl.sql("INSERT INTO visits VALUES (3, now() - INTERVAL '1 minute'); FLUSH");
+    assert_eq!(rows(&noetl, "SELECT * FROM recent"), "2 3");
+    assert_eq!(rows(&noetl, "SELECT * FROM due"), "1 3");
+}
+
+/// The release stored row 3 although it was late, and its view never had that row.
+#[test]
+fn a_stored_watermark_now_keeps_late_changes_out_of_its_table() {
+    let noetl = unpack(ARCHIVE);
+    noetl.sql(
+        "INSERT INTO readings VALUES (4, '2026-01-01 00:02:00'), (5, '2026-01-01 00:05:01');
+         DELETE FROM readings WHERE id < 4; FLUSH",
+    );
+    assert_eq!(changed(&run(&noetl, &["late.yaml"])), "", "nothing is rebuilt");
+    assert_eq!(rows(&noetl, "SELECT id FROM readings"), "1 3 5");
+    assert_eq!(
+        rows(&noetl, "SELECT * FROM minutes"),
+        "2026-01-01 00:00:00,1 2026-01-01 00:05:00,1"
+    );
+}
