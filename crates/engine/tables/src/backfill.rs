@@ -1,7 +1,7 @@
 //! Brings a new reader up to date with a stored relation, while that goes on changing.
 //!
 //! At a barrier the relation has stored every change that it emitted. So a change to a key that the
-//! walk has not reached can be dropped: the walk will find its outcome.
+//! scan has not reached can be dropped: the scan will read the changed row.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,7 +14,7 @@ use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Outp
 
 use crate::{
     layout::{RelationCodec, StoredRows},
-    walk::{Allowance, Walk},
+    scan::{ResumableScan, SliceBudget},
 };
 
 const SLICE_TIME: Duration = Duration::from_millis(250);
@@ -24,7 +24,7 @@ pub(crate) struct Backfill {
     signals: Signals,
     codec: RelationCodec,
     relation: StateTable,
-    walk: Walk,
+    scan: ResumableScan,
 }
 
 impl Backfill {
@@ -34,25 +34,25 @@ impl Backfill {
             node: context.node.clone(),
             signals: context.signals.clone(),
             relation: context.state.table(table_id(plan.relation_node, 0)),
-            walk: Walk::new(context.table(0), codec.vnodes_of(context)),
+            scan: ResumableScan::new(context.table(0), codec.vnodes_of(context)),
             codec,
         })
     }
 
     async fn emit_slice(&mut self, rows: usize, out: &mut dyn Output) -> Result<()> {
-        let mut allowance = Allowance::new(SLICE_TIME, rows);
-        while let Some(vnode) = self.walk.vnode() {
-            let mut cursor = self.walk.scan(vnode, &self.relation);
+        let mut budget = SliceBudget::new(SLICE_TIME, rows);
+        while let Some(vnode) = self.scan.next_vnode() {
+            let mut cursor = self.scan.cursor(vnode, &self.relation);
             while let Some(entries) = cursor.next(rows.min(BATCH_ROWS)).await? {
                 let rows =
                     StoredRows::of(&self.codec, entries.keys.iter().zip(entries.values.iter()))?;
                 out.emit(self.codec.decode(rows)?).await?;
-                if !allowance.spend(entries.keys.len()) {
-                    self.walk.pass_key(entries.keys.get(entries.keys.len() - 1));
+                if !budget.spend(entries.keys.len()) {
+                    self.scan.advance_past(entries.keys.get(entries.keys.len() - 1));
                     return Ok(());
                 }
             }
-            self.walk.finish_vnode(vnode);
+            self.scan.finish_vnode(vnode);
         }
         Ok(())
     }
@@ -61,13 +61,13 @@ impl Backfill {
 #[async_trait]
 impl Operator for Backfill {
     async fn change(&mut self, _: usize, change: Change, out: &mut dyn Output) -> Result<()> {
-        self.walk.load(0).await?;
-        if self.walk.is_done() {
+        self.scan.load(0).await?;
+        if self.scan.is_done() {
             return out.emit(change).await;
         }
         let mut keys = Rows::default();
         self.codec.keys(&change.columns, change.rows, &mut keys)?;
-        out.emit(change.filter(&self.walk.reached(&keys))?).await
+        out.emit(change.filter(&self.scan.reached(&keys))?).await
     }
 
     async fn barrier(
@@ -76,14 +76,14 @@ impl Operator for Backfill {
         frontier: &mut Frontier,
         out: &mut dyn Output,
     ) -> Result<()> {
-        self.walk.load(0).await?;
+        self.scan.load(0).await?;
         // Meta sizes the slice by what the last one cost downstream.
         match barrier.backfill_rows.get(&self.node.id).map_or(BATCH_ROWS, |rows| *rows as usize) {
             0 => {}
             rows => self.emit_slice(rows, out).await?,
         }
-        self.walk.save(barrier.epoch);
-        if !self.walk.is_done() {
+        self.scan.save(barrier.epoch);
+        if !self.scan.is_done() {
             (frontier.complete, frontier.backfilling) = (false, true);
             self.signals.busy(&self.node);
         }

@@ -2,7 +2,7 @@
 //!
 //! | | key | value |
 //! |---|---|---|
-//! | keyed | vnode, key columns | [`Stamp`], the other columns |
+//! | keyed | vnode, key columns | [`RowOrigin`], the other columns |
 //! | multiset | vnode, every column | count |
 //!
 //! A key cannot tell `-0` from `0`, or one month from 30 days. Key columns of such types are
@@ -19,19 +19,19 @@ const BATCH_BYTES: usize = 8 << 20;
 
 /// The read that last returned a row, and where in it. Zero for rows that came another way.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Stamp {
+pub(crate) struct RowOrigin {
     pub(crate) read: u64,
     pub(crate) position: i64,
 }
 
-impl Stamp {
+impl RowOrigin {
     #[inline]
     pub(crate) fn put(self, out: &mut Vec<u8>) {
         integer::put(self.read as i64, out);
         integer::put(self.position, out);
     }
 
-    /// Splits a keyed value into its stamp and its columns.
+    /// Splits a keyed value into its origin and its columns.
     #[inline]
     pub(crate) fn split(mut value: &[u8]) -> Result<(Self, &[u8])> {
         let (read, position) = (take_integer(&mut value)? as u64, take_integer(&mut value)?);
@@ -54,7 +54,7 @@ pub(crate) struct RelationCodec {
     pub(crate) columns: Vec<Column>,
     pub(crate) multiset: bool,
     pub(crate) key: Vec<usize>,
-    /// The columns that are written exactly.
+    /// The columns that the key does not hold, or does not hold exactly.
     pub(crate) rest: Vec<usize>,
     pub(crate) rest_codec: RowCodec,
     key_codec: KeyCodec,
@@ -131,13 +131,13 @@ impl RelationCodec {
         self.rest_codec.encoder(rest)
     }
 
-    /// What a stored value says: the row's exact columns, and how many copies of it there are.
+    /// Splits a stored value into the row's encoded columns and its number of copies.
     #[inline]
-    pub(crate) fn open<'a>(&self, mut value: &'a [u8]) -> Result<(&'a [u8], i64)> {
+    pub(crate) fn split_value<'a>(&self, mut value: &'a [u8]) -> Result<(&'a [u8], i64)> {
         if self.multiset {
             return Ok((&[], take_integer(&mut value)?));
         }
-        Ok((Stamp::split(value)?.1, 1))
+        Ok((RowOrigin::split(value)?.1, 1))
     }
 
     /// Decodes some columns of stored rows.
@@ -188,7 +188,7 @@ impl<'a> StoredRows<'a> {
     ) -> Result<Self> {
         let mut rows = Self::default();
         for (key, value) in entries {
-            let (rest, count) = codec.open(value)?;
+            let (rest, count) = codec.split_value(value)?;
             rows.push(key, rest, count);
         }
         Ok(rows)

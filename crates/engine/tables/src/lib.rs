@@ -4,11 +4,11 @@ mod backfill;
 mod layout;
 mod materialize;
 mod reader;
+mod scan;
 mod stage;
 mod table;
 #[cfg(test)]
 mod tests;
-mod walk;
 mod watermark;
 mod watermarked;
 

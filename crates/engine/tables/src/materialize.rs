@@ -12,7 +12,7 @@ use noetl_proto::Barrier;
 use noetl_state::{StateTable, WriteBatch};
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, Output};
 
-use crate::layout::{RelationCodec, Stamp};
+use crate::layout::{RelationCodec, RowOrigin};
 
 pub(crate) struct Materialize(pub(crate) RowWriter);
 
@@ -40,13 +40,13 @@ impl Operator for Materialize {
 pub(crate) struct RowWriter {
     pub(crate) codec: RelationCodec,
     pub(crate) table: StateTable,
-    tally: Tally,
+    net: NetWeights,
     keys: Rows,
 }
 
 impl RowWriter {
     pub(crate) fn new(codec: RelationCodec, table: StateTable) -> Self {
-        Self { codec, table, tally: Tally::default(), keys: Rows::default() }
+        Self { codec, table, net: NetWeights::default(), keys: Rows::default() }
     }
 
     pub(crate) fn add(&mut self, change: &Change) -> Result<()> {
@@ -59,36 +59,41 @@ impl RowWriter {
             if !self.codec.multiset {
                 encoder.write(row, &mut bytes);
             }
-            self.tally.add(&bytes, key.len(), change.weight(row))?;
+            self.net.add(&bytes, key.len(), change.weight(row))?;
         }
         Ok(())
     }
 
     /// What was added since the last write, which will then not be written.
-    pub(crate) fn take_unwritten(&mut self) -> Tally {
-        std::mem::take(&mut self.tally)
+    pub(crate) fn take_unwritten(&mut self) -> NetWeights {
+        std::mem::take(&mut self.net)
     }
 
     pub(crate) async fn write(&mut self, epoch: Epoch) -> Result<()> {
-        let tally = self.take_unwritten();
-        let batch = if self.codec.multiset { self.recount(&tally).await? } else { replace(&tally) };
-        drop(tally);
+        let net = self.take_unwritten();
+        let batch = if self.codec.multiset {
+            self.multiset_writes(&net).await?
+        } else {
+            keyed_writes(&net)
+        };
+        drop(net);
         self.table.write(epoch, batch);
         Ok(())
     }
 
     pub(crate) fn memory_bytes(&self) -> usize {
-        let Tally { index, rows, nets, .. } = &self.tally;
-        index.allocation_size() + rows.memory_bytes() + nets.capacity() * size_of::<Net>()
+        let NetWeights { index, rows, weights, .. } = &self.net;
+        index.allocation_size() + rows.memory_bytes() + weights.capacity() * size_of::<NetRow>()
     }
 
-    async fn recount(&self, tally: &Tally) -> Result<WriteBatch> {
+    async fn multiset_writes(&self, net: &NetWeights) -> Result<WriteBatch> {
         let mut batch = WriteBatch::default();
-        for start in (0..tally.nets.len()).step_by(8 * BATCH_ROWS) {
-            let changed = tally.changed_among(start..tally.nets.len().min(start + 8 * BATCH_ROWS));
+        for start in (0..net.weights.len()).step_by(8 * BATCH_ROWS) {
+            let changed = net.changed_among(start..net.weights.len().min(start + 8 * BATCH_ROWS));
             let keys: Rows = changed.clone().map(|(key, ..)| key).collect();
             for ((key, _, weight), stored) in changed.zip(self.table.get_many(&keys).await?) {
-                let count = stored.map_or(Ok(0), |value| self.codec.open(&value).map(|v| v.1))?;
+                let count =
+                    stored.map_or(Ok(0), |value| self.codec.split_value(&value).map(|v| v.1))?;
                 match count.checked_add(weight) {
                     Some(0) => batch.delete(key),
                     Some(count @ 1..) => batch.put_with(key, |value| integer::put(count, value)),
@@ -108,14 +113,14 @@ fn too_many_copies() -> Error {
     Error::exhausted("a row has more than 2^63 copies")
 }
 
-/// A key that has a new row keeps it, whenever its old row was retracted.
-fn replace(tally: &Tally) -> WriteBatch {
+/// The writes of a keyed relation. Deletes come first, since an update retracts its key's old row.
+fn keyed_writes(net: &NetWeights) -> WriteBatch {
     let mut batch = WriteBatch::default();
-    let changed = tally.changed();
+    let changed = net.changed();
     changed.clone().filter(|(.., weight)| *weight < 0).for_each(|(key, ..)| batch.delete(key));
     for (key, rest, _) in changed.filter(|(.., weight)| *weight > 0) {
         batch.put_with(key, |value| {
-            Stamp::default().put(value);
+            RowOrigin::default().put(value);
             value.extend_from_slice(rest);
         });
     }
@@ -124,21 +129,21 @@ fn replace(tally: &Tally) -> WriteBatch {
 
 /// The net weight of each distinct row in this epoch.
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct NetWeights {
     hasher: RandomState,
-    /// Each row's number, with enough of its hash to move it without reading it.
+    /// Each row's number and hash. With the hash here, growing the index reads no row.
     index: HashTable<(u32, u32)>,
     /// The storage key, then the other columns.
     rows: Rows,
-    nets: Vec<Net>,
+    weights: Vec<NetRow>,
 }
 
-struct Net {
+struct NetRow {
     key_bytes: usize,
     weight: i64,
 }
 
-impl Tally {
+impl NetWeights {
     #[inline]
     fn add(&mut self, row: &[u8], key_bytes: usize, weight: i64) -> Result<()> {
         let widen = |hash: u32| u64::from(hash) << 32 | u64::from(hash);
@@ -147,16 +152,16 @@ impl Tally {
             |(number, other): &(u32, u32)| *other == hash && self.rows.get(*number as usize) == row;
         match self.index.entry(widen(hash), same, |(_, hash)| widen(*hash)) {
             Entry::Occupied(found) => {
-                let net = &mut self.nets[found.get().0 as usize].weight;
-                *net = net.checked_add(weight).ok_or_else(too_many_copies)?;
+                let sum = &mut self.weights[found.get().0 as usize].weight;
+                *sum = sum.checked_add(weight).ok_or_else(too_many_copies)?;
             }
             Entry::Vacant(free) => {
-                let number = u32::try_from(self.nets.len()).map_err(|_| {
+                let number = u32::try_from(self.weights.len()).map_err(|_| {
                     Error::exhausted("one actor changed over 2^32 distinct rows in one epoch")
                 })?;
                 free.insert((number, hash));
                 self.rows.push(row);
-                self.nets.push(Net { key_bytes, weight });
+                self.weights.push(NetRow { key_bytes, weight });
             }
         }
         Ok(())
@@ -164,7 +169,7 @@ impl Tally {
 
     /// The key, the other columns and the weight of the rows whose weight is not 0.
     pub(crate) fn changed(&self) -> impl Iterator<Item = (&[u8], &[u8], i64)> + Clone {
-        self.changed_among(0..self.nets.len())
+        self.changed_among(0..self.weights.len())
     }
 
     fn changed_among(
@@ -172,7 +177,7 @@ impl Tally {
         numbers: std::ops::Range<usize>,
     ) -> impl Iterator<Item = (&[u8], &[u8], i64)> + Clone {
         numbers.filter_map(|number| {
-            let Net { key_bytes, weight } = self.nets[number];
+            let NetRow { key_bytes, weight } = self.weights[number];
             let (key, rest) = self.rows.get(number).split_at(key_bytes);
             (weight != 0).then_some((key, rest, weight))
         })

@@ -57,7 +57,7 @@ impl RelationReader {
             let schema = Arc::new(this.schema.project(&projection)?);
             while let Some(entries) = cursor.next(BATCH_ROWS).await? {
                 let rows = StoredRows::of(&this.codec, entries.keys.iter().zip(entries.values.iter()))?;
-                for copies in Copies::new(this.codec.project(rows, &projection)?) {
+                for copies in RepeatedRows::new(this.codec.project(rows, &projection)?) {
                     yield copies?.to_batch(&schema)?;
                 }
             }
@@ -74,7 +74,7 @@ impl RelationReader {
         let (keys, values) = self.entries(distinct.into_iter().collect()).await?;
         let rows = StoredRows::of(&self.codec, keys.iter().zip(values.iter()))?;
         let schema = Arc::new(self.schema.project(projection)?);
-        let copies = Copies::new(self.codec.project(rows, projection)?);
+        let copies = RepeatedRows::new(self.codec.project(rows, projection)?);
         let batches = copies.map(|copies| copies?.to_batch(&schema)).collect::<Result<Vec<_>>>()?;
         Ok(concat_batches(&schema, &batches)?)
     }
@@ -102,20 +102,20 @@ impl RelationReader {
 }
 
 /// Repeats each row by its weight, a batch at a time.
-struct Copies {
+struct RepeatedRows {
     change: Change,
     row: usize,
     /// How many copies of that row have been given.
     given: i64,
 }
 
-impl Copies {
+impl RepeatedRows {
     fn new(change: Change) -> Self {
         Self { change, row: 0, given: 0 }
     }
 }
 
-impl Iterator for Copies {
+impl Iterator for RepeatedRows {
     type Item = Result<Change>;
 
     fn next(&mut self) -> Option<Result<Change>> {

@@ -1,7 +1,7 @@
 //! Lets a relation be computed again from nothing, while its readers see only the difference.
 //!
-//! Rows are kept in the stage's own table until the input is complete. A walk then compares that
-//! table with the target's, emits what differs, and empties it. Changes to keys behind the walk
+//! Rows are kept in the stage's own table until the input is complete. A scan then compares that
+//! table with the target's, emits what differs, and empties it. Changes to keys already scanned
 //! pass straight through.
 
 use std::{cmp::Ordering, sync::Arc, time::Duration};
@@ -17,7 +17,7 @@ use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Outp
 use crate::{
     layout::{RelationCodec, StoredRows},
     materialize::RowWriter,
-    walk::{Allowance, Walk},
+    scan::{ResumableScan, SliceBudget},
 };
 
 // Generous, so that all but very large relations change from old to new in one epoch.
@@ -31,7 +31,7 @@ pub(crate) struct Stage {
     target: StateTable,
     /// Nothing was stored, here or in the target, when the actor started.
     started_empty: bool,
-    walk: Walk,
+    scan: ResumableScan,
 }
 
 impl Stage {
@@ -43,26 +43,26 @@ impl Stage {
             node: context.node.clone(),
             signals: context.signals.clone(),
             started_empty: staged.is_empty() && target.is_empty(),
-            walk: Walk::new(context.table(1), codec.vnodes_of(context)),
+            scan: ResumableScan::new(context.table(1), codec.vnodes_of(context)),
             staged: RowWriter::new(codec, staged),
             target,
         })
     }
 
-    async fn emit_slice(&mut self, unstaged: &mut WriteBatch, out: &mut dyn Output) -> Result<()> {
-        let mut allowance = Allowance::new(SLICE_TIME, SLICE_ROWS);
-        while let Some(vnode) = self.walk.vnode() {
-            let mut old = Side::new(self.walk.scan(vnode, &self.target));
-            let mut new = Side::new(self.walk.scan(vnode, &self.staged.table));
+    async fn emit_slice(&mut self, deletes: &mut WriteBatch, out: &mut dyn Output) -> Result<()> {
+        let mut budget = SliceBudget::new(SLICE_TIME, SLICE_ROWS);
+        while let Some(vnode) = self.scan.next_vnode() {
+            let mut old = BufferedCursor::new(self.scan.cursor(vnode, &self.target));
+            let mut new = BufferedCursor::new(self.scan.cursor(vnode, &self.staged.table));
             while old.fill().await? | new.fill().await? {
-                let step = difference(&self.staged.codec, &mut old, &mut new, unstaged)?;
-                out.emit(step.change).await?;
-                if !allowance.spend(step.keys) {
-                    self.walk.pass_key(&step.last_key);
+                let found = difference(&self.staged.codec, &mut old, &mut new, deletes)?;
+                out.emit(found.change).await?;
+                if !budget.spend(found.keys) {
+                    self.scan.advance_past(&found.last_key);
                     return Ok(());
                 }
             }
-            self.walk.finish_vnode(vnode);
+            self.scan.finish_vnode(vnode);
         }
         Ok(())
     }
@@ -71,16 +71,16 @@ impl Stage {
 #[async_trait]
 impl Operator for Stage {
     async fn change(&mut self, _: usize, change: Change, out: &mut dyn Output) -> Result<()> {
-        self.walk.load(0).await?;
-        if self.walk.is_done() {
+        self.scan.load(0).await?;
+        if self.scan.is_done() {
             return out.emit(change).await;
         }
-        if !self.walk.has_begun() {
+        if !self.scan.has_begun() {
             return self.staged.add(&change);
         }
         let mut keys = Rows::default();
         self.staged.codec.keys(&change.columns, change.rows, &mut keys)?;
-        let reached = self.walk.reached(&keys);
+        let reached = self.scan.reached(&keys);
         self.staged.add(&change.filter(&not(&reached)?)?)?;
         out.emit(change.filter(&reached)?).await
     }
@@ -91,17 +91,17 @@ impl Operator for Stage {
         frontier: &mut Frontier,
         out: &mut dyn Output,
     ) -> Result<()> {
-        self.walk.load(0).await?;
-        if self.walk.is_done() {
+        self.scan.load(0).await?;
+        if self.scan.is_done() {
             return Ok(());
         }
         self.staged.write(barrier.epoch).await?;
-        if frontier.complete || self.started_empty || self.walk.has_begun() {
-            let mut unstaged = WriteBatch::default();
-            self.emit_slice(&mut unstaged, out).await?;
-            self.staged.table.write(barrier.epoch, unstaged);
-            self.walk.save(barrier.epoch);
-            if !self.walk.is_done() {
+        if frontier.complete || self.started_empty || self.scan.has_begun() {
+            let mut deletes = WriteBatch::default();
+            self.emit_slice(&mut deletes, out).await?;
+            self.staged.table.write(barrier.epoch, deletes);
+            self.scan.save(barrier.epoch);
+            if !self.scan.is_done() {
                 (frontier.complete, frontier.backfilling) = (false, true);
                 self.signals.busy(&self.node);
             }
@@ -115,19 +115,19 @@ impl Operator for Stage {
 }
 
 /// One of the two tables being compared.
-struct Side {
+struct BufferedCursor {
     cursor: Cursor,
     entries: Entries,
     next: usize,
     ended: bool,
 }
 
-impl Side {
+impl BufferedCursor {
     fn new(cursor: Cursor) -> Self {
         Self { cursor, entries: Entries::default(), next: 0, ended: false }
     }
 
-    /// False at the end.
+    /// Reads more entries if the buffer is used up. False at the end of the table.
     async fn fill(&mut self) -> Result<bool> {
         if self.next == self.entries.keys.len() && !self.ended {
             let entries = self.cursor.next(BATCH_ROWS).await?;
@@ -138,19 +138,19 @@ impl Side {
     }
 }
 
-struct Step {
+struct Difference {
     change: Change,
     keys: usize,
     last_key: Vec<u8>,
 }
 
-/// Compares the sides until one of them needs filling.
+/// Compares the buffered entries of both tables, until one buffer runs out.
 fn difference(
     codec: &RelationCodec,
-    old: &mut Side,
-    new: &mut Side,
-    unstaged: &mut WriteBatch,
-) -> Result<Step> {
+    old: &mut BufferedCursor,
+    new: &mut BufferedCursor,
+    deletes: &mut WriteBatch,
+) -> Result<Difference> {
     let (mut rows, mut keys, mut last_key) = (StoredRows::default(), 0, &[][..]);
     loop {
         let old_key = (old.next < old.entries.keys.len()).then(|| old.entries.keys.get(old.next));
@@ -163,13 +163,13 @@ fn difference(
         };
         let (mut before, mut after) = ((&[][..], 0), (&[][..], 0));
         if order.is_le() {
-            before = codec.open(old.entries.values.get(old.next))?;
+            before = codec.split_value(old.entries.values.get(old.next))?;
             old.next += 1;
         }
         if order.is_ge() {
-            after = codec.open(new.entries.values.get(new.next))?;
+            after = codec.split_value(new.entries.values.get(new.next))?;
             new.next += 1;
-            unstaged.delete(key);
+            deletes.delete(key);
         }
         let weighted = match before.0 == after.0 {
             true => [(after.0, after.1 - before.1), (after.0, 0)],
@@ -180,5 +180,5 @@ fn difference(
         }
         (keys, last_key) = (keys + 1, key);
     }
-    Ok(Step { change: codec.decode(rows)?, keys, last_key: last_key.to_vec() })
+    Ok(Difference { change: codec.decode(rows)?, keys, last_key: last_key.to_vec() })
 }

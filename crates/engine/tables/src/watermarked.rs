@@ -14,7 +14,7 @@ use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, Output};
 
 use crate::{
     layout::StoredRows,
-    materialize::{RowWriter, Tally},
+    materialize::{NetWeights, RowWriter},
     watermark::Watermark,
 };
 
@@ -43,7 +43,7 @@ impl WatermarkedMaterialize {
     }
 
     /// With no key, a row that was refused is late for ever, so its retraction is refused too.
-    async fn apply_rows(&mut self, input: &Tally, out: &mut dyn Output) -> Result<()> {
+    async fn apply_rows(&mut self, input: &NetWeights, out: &mut dyn Output) -> Result<()> {
         let mut batch = Batch::default();
         for (number, (key, rest, weight)) in input.changed().enumerate() {
             batch.push(number, key, rest, weight);
@@ -54,7 +54,7 @@ impl WatermarkedMaterialize {
         self.store_and_emit(batch, out).await
     }
 
-    async fn apply_keys(&mut self, input: &Tally, out: &mut dyn Output) -> Result<()> {
+    async fn apply_keys(&mut self, input: &NetWeights, out: &mut dyn Output) -> Result<()> {
         let mut new_rows = BTreeMap::new();
         for (key, rest, weight) in input.changed() {
             let new = new_rows.entry(key).or_insert(None);
@@ -66,8 +66,10 @@ impl WatermarkedMaterialize {
             let stored = self.writer.table.get_many(&keys).await?;
             let mut batch = Batch::default();
             for (number, (&(key, new), stored)) in new_rows.iter().zip(&stored).enumerate() {
-                let old =
-                    stored.as_deref().map(|value| self.writer.codec.open(value)).transpose()?;
+                let old = stored
+                    .as_deref()
+                    .map(|value| self.writer.codec.split_value(value))
+                    .transpose()?;
                 let old = old.map(|(rest, _)| rest);
                 if old != new {
                     old.into_iter().for_each(|rest| batch.push(number, key, rest, -1));

@@ -134,17 +134,17 @@ fn parse(bytes: &[u8]) -> (Entry<'_>, usize) {
     }
 }
 
-/// Asks the processor to start loading a place that will be read soon.
+/// Asks the processor to start loading memory that will be read soon.
 #[inline(always)]
-pub fn prefetch<T>(place: &T) {
+pub fn prefetch<T>(value: &T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 processor has SSE, and a prefetch reads and writes nothing.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(place).cast());
+        _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(value).cast());
     }
     #[cfg(not(target_arch = "x86_64"))]
-    let _ = place;
+    let _ = value;
 }
 
 /// Writes to one table, in any order. The last write of a key wins.

@@ -10,7 +10,7 @@ use noetl_core::Epoch;
 
 use crate::{Address, Entry, EntryLog, WriteBatch};
 
-/// How many entries ahead a sequential reader asks the processor for.
+/// How many entries ahead a sequential reader prefetches.
 const PREFETCH_DISTANCE: usize = 12;
 /// Below this many entries, counting them by vnode costs more than it saves.
 const COUNTING_SORT_ENTRIES: usize = 1024;
@@ -22,7 +22,7 @@ pub(crate) struct Segment {
     pub(crate) epoch: Epoch,
     log: EntryLog,
     order: Vec<Address>,
-    /// A total that includes its memory for as long as it lives.
+    /// The pipeline's count of buffered bytes, which includes this segment until it is dropped.
     counted_in: Arc<AtomicUsize>,
 }
 
@@ -63,7 +63,7 @@ impl Segment {
         }
     }
 
-    /// The place of the first key that is not below this one.
+    /// The index of the first key that is not below this one.
     pub(crate) fn seek(&self, key: &[u8]) -> usize {
         self.order.partition_point(|address| self.log.get(*address).0 < key)
     }
@@ -73,24 +73,26 @@ impl Segment {
     }
 }
 
-/// An entry being sorted: seven bytes of its key, then its vnode and address.
 #[derive(Clone, Copy, Default)]
-struct Item {
+struct SortEntry {
+    /// The seven bytes of its key that are being compared, as [`digit`] packs them.
     digit: u64,
-    place: u64,
+    /// Its vnode, then its address in the log.
+    location: u64,
 }
 
-impl Item {
+impl SortEntry {
     fn vnode(self) -> usize {
-        (self.place >> ADDRESS_BITS) as usize
+        (self.location >> ADDRESS_BITS) as usize
     }
 
     fn address(self) -> Address {
-        self.place & ((1 << ADDRESS_BITS) - 1)
+        self.location & ((1 << ADDRESS_BITS) - 1)
     }
 }
 
-/// The first seven bytes, then their number, or 8 if more follow. These sort as the bytes do.
+/// Packs up to seven bytes into an integer that sorts as they do. Its last byte is their length, or
+/// 8 if more bytes follow.
 #[inline]
 fn digit(bytes: &[u8]) -> u64 {
     match bytes.first_chunk() {
@@ -122,28 +124,28 @@ fn sorted_addresses(log: &EntryLog) -> Vec<Address> {
                 if count > 1 && equal[0].digit & 0xFF > DIGIT_BYTES as u64 {
                     ties.push((start..start + count, depth + DIGIT_BYTES));
                 } else if count > 1 {
-                    let last = equal.iter().map(|item| item.place).max();
-                    let older = equal.iter_mut().filter(|item| Some(item.place) != last);
-                    older.for_each(|item| item.place = SUPERSEDED);
+                    let last = equal.iter().map(|item| item.location).max();
+                    let older = equal.iter_mut().filter(|item| Some(item.location) != last);
+                    older.for_each(|item| item.location = SUPERSEDED);
                 }
                 start += count;
             }
         }
-        order.extend(vnode.iter().filter(|i| i.place != SUPERSEDED).map(|item| item.address()));
+        order.extend(vnode.iter().filter(|i| i.location != SUPERSEDED).map(|item| item.address()));
     }
     order
 }
 
-fn by_vnode(log: &EntryLog) -> Vec<Item> {
+fn by_vnode(log: &EntryLog) -> Vec<SortEntry> {
     let vnode = |key: &[u8]| u16::from_be_bytes([key[0], key[1]]);
-    let item = |address: Address, key: &[u8]| Item {
+    let item = |address: Address, key: &[u8]| SortEntry {
         digit: digit(&key[VNODE_BYTES..]),
-        place: u64::from(vnode(key)) << ADDRESS_BITS | address,
+        location: u64::from(vnode(key)) << ADDRESS_BITS | address,
     };
-    if log.memory_bytes() < COUNTING_SORT_ENTRIES * size_of::<Item>() {
+    if log.memory_bytes() < COUNTING_SORT_ENTRIES * size_of::<SortEntry>() {
         let mut items = Vec::new();
         log.for_each(|address, (key, _)| items.push(item(address, key)));
-        items.sort_unstable_by_key(|item| item.place);
+        items.sort_unstable_by_key(|item| item.location);
         return items;
     }
     let mut next = Vec::new();
@@ -158,7 +160,7 @@ fn by_vnode(log: &EntryLog) -> Vec<Item> {
     for start in &mut next {
         total += std::mem::replace(start, total);
     }
-    let mut items = vec![Item::default(); total];
+    let mut items = vec![SortEntry::default(); total];
     log.for_each(|address, (key, _)| {
         let next = &mut next[usize::from(vnode(key))];
         items[*next] = item(address, key);

@@ -7,7 +7,7 @@ use arrow::{
 use noetl_core::{Error, Result};
 use noetl_proto::table::Feed;
 
-use crate::layout::{RelationCodec, Stamp};
+use crate::layout::{RelationCodec, RowOrigin};
 
 const UPSERT: i16 = 0;
 const DELETE: i16 = 1;
@@ -16,7 +16,7 @@ const MOVE: i16 = 3;
 
 pub(super) enum Action<'a> {
     /// `unchanged` has a bit set for each column that keeps its stored value.
-    Upsert { stamp: Stamp, unchanged: Option<&'a [u8]> },
+    Upsert { origin: RowOrigin, unchanged: Option<&'a [u8]> },
     /// With `moves`, the next row takes its unchanged columns from this one.
     Delete { moves: bool },
 }
@@ -59,13 +59,13 @@ impl<'a> Control<'a> {
     pub(super) fn action(&self, row: usize) -> Result<Action<'a>> {
         match *self {
             Self::Positions { read, positions } => Ok(Action::Upsert {
-                stamp: Stamp { read, position: positions[row] },
+                origin: RowOrigin { read, position: positions[row] },
                 unchanged: None,
             }),
             Self::Operations { operations, unchanged } => match operations[row] {
                 UPSERT => {
                     let unchanged = unchanged.filter(|u| u.is_valid(row)).map(|u| u.value(row));
-                    Ok(Action::Upsert { stamp: Stamp::default(), unchanged })
+                    Ok(Action::Upsert { origin: RowOrigin::default(), unchanged })
                 }
                 operation @ (DELETE | MOVE) => Ok(Action::Delete { moves: operation == MOVE }),
                 other => Err(Error::internal(format!("{other} is not an operation on a row"))),

@@ -1,4 +1,5 @@
-//! A table's recently written rows: a hash index over the very log that is handed to storage.
+//! A table's recently written rows. They are kept once, in the log of writes that also goes to
+//! storage, with a hash index over it.
 //!
 //! A slot is 32 bits of a key's hash and the low 32 bits of the address of its latest entry. The
 //! hash's top bits pick the slot, so growing the index is one sequential pass that reads no key.
@@ -9,18 +10,18 @@ use std::hash::BuildHasher;
 use foldhash::quality::RandomState;
 use noetl_state::{Address, Entry, EntryLog, WriteBatch, prefetch};
 
-const LEAST_SLOTS: usize = 64;
-/// The log is packed at a barrier once it has this many more replaced entries than keys.
+const MIN_SLOTS: usize = 64;
+/// The log is compacted at a barrier once it has this many more replaced entries than keys.
 const SPARE_ENTRIES: usize = 1 << 16;
-/// The log is also packed at this size, so that an ordinary epoch never takes it past 4 GB.
-const FULL_LOG: Address = 1 << 31;
+/// The log is also compacted at this size, so that an ordinary epoch never takes it past 4 GB.
+const MAX_LOG_BYTES: Address = 1 << 31;
 
-/// Names one version of a row, until the next barrier.
+/// The log address of one version of a row. Valid until the next barrier.
 pub(super) type Version = Address;
 
 /// Where a key is in the index, or would go. Valid until the next write.
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct Probe {
     slot: usize,
     hash: u32,
     pub(super) version: Option<Version>,
@@ -36,7 +37,7 @@ pub(super) struct HotRows {
     log: EntryLog,
     keys: usize,
     entries: usize,
-    /// A key that is not here is not in storage either.
+    /// Every row of the table is here, so a missing key need not be looked up in storage.
     pub(super) complete: bool,
 }
 
@@ -45,7 +46,7 @@ impl HotRows {
         Self { complete, ..Self::default() }
     }
 
-    pub(super) fn surely_no_rows(&self) -> bool {
+    pub(super) fn is_known_empty(&self) -> bool {
         self.complete && self.keys == 0
     }
 
@@ -66,20 +67,19 @@ impl HotRows {
         if needed <= self.slots.len() {
             return;
         }
-        let size = needed.next_power_of_two().max(LEAST_SLOTS);
+        let size = needed.next_power_of_two().max(MIN_SLOTS);
         let high_bits = std::mem::take(&mut self.high_bits);
         if !high_bits.is_empty() {
             self.high_bits = vec![0; size];
         }
-        for (old, taken) in
-            std::mem::replace(&mut self.slots, vec![0; size]).into_iter().enumerate()
+        for (old, bits) in std::mem::replace(&mut self.slots, vec![0; size]).into_iter().enumerate()
         {
-            if taken != 0 {
-                let mut slot = self.home((taken >> 32) as u32);
+            if bits != 0 {
+                let mut slot = self.first_slot((bits >> 32) as u32);
                 while self.slots[slot] != 0 {
                     slot = (slot + 1) & (size - 1);
                 }
-                self.slots[slot] = taken;
+                self.slots[slot] = bits;
                 if let Some(high) = high_bits.get(old) {
                     self.high_bits[slot] = *high;
                 }
@@ -89,19 +89,19 @@ impl HotRows {
 
     #[inline]
     pub(super) fn prefetch(&self, hash: u32) {
-        prefetch(&self.slots[self.home(hash)]);
+        prefetch(&self.slots[self.first_slot(hash)]);
     }
 
     #[inline]
-    pub(super) fn find(&self, key: &[u8], hash: u32) -> Place {
-        let mut slot = self.home(hash);
+    pub(super) fn find(&self, key: &[u8], hash: u32) -> Probe {
+        let mut slot = self.first_slot(hash);
         loop {
-            let taken = self.slots[slot];
-            if taken == 0 {
-                return Place { slot, hash, version: None };
+            let bits = self.slots[slot];
+            if bits == 0 {
+                return Probe { slot, hash, version: None };
             }
-            if (taken >> 32) as u32 == hash && self.get(self.version_in(slot)).0 == key {
-                return Place { slot, hash, version: Some(self.version_in(slot)) };
+            if (bits >> 32) as u32 == hash && self.get(self.version_in(slot)).0 == key {
+                return Probe { slot, hash, version: Some(self.version_in(slot)) };
             }
             slot = (slot + 1) & (self.slots.len() - 1);
         }
@@ -115,17 +115,17 @@ impl HotRows {
     #[inline]
     pub(super) fn put_with(
         &mut self,
-        place: Place,
+        probe: Probe,
         key: &[u8],
         append: impl FnOnce(&mut Vec<u8>),
     ) -> Version {
         let address = self.log.put_with(key, append);
-        self.point(place, address)
+        self.index(probe, address)
     }
 
-    pub(super) fn delete(&mut self, place: Place, key: &[u8]) -> Version {
+    pub(super) fn delete(&mut self, probe: Probe, key: &[u8]) -> Version {
         let address = self.log.delete(key);
-        self.point(place, address)
+        self.index(probe, address)
     }
 
     /// The latest version of each key.
@@ -140,18 +140,18 @@ impl HotRows {
         self.log.take_batch()
     }
 
-    /// Drops replaced entries if there are many. Everything must have been taken.
-    pub(super) fn tidy(&mut self) {
-        if self.entries < 2 * self.keys + SPARE_ENTRIES && self.log.end() < FULL_LOG {
+    /// Drops replaced entries if there are many. It must follow [`Self::take_batch`].
+    pub(super) fn compact(&mut self) {
+        if self.entries < 2 * self.keys + SPARE_ENTRIES && self.log.end() < MAX_LOG_BYTES {
             return;
         }
         let mut packed = Self::new(self.complete);
         packed.reserve(self.keys);
         for version in self.versions() {
             let (key, Some(value)) = self.get(version) else { continue };
-            let place = packed.find(key, packed.hash(key));
-            packed.put_with(place, key, |out| out.extend_from_slice(value));
-            if packed.log.end() >= FULL_LOG / 2 {
+            let probe = packed.find(key, packed.hash(key));
+            packed.put_with(probe, key, |out| out.extend_from_slice(value));
+            if packed.log.end() >= MAX_LOG_BYTES / 2 {
                 packed = Self::new(false);
                 break;
             }
@@ -160,13 +160,13 @@ impl HotRows {
         *self = packed;
     }
 
-    /// Everything must have been taken.
+    /// Frees every row. It must follow [`Self::take_batch`].
     pub(super) fn evict(&mut self) {
-        *self = Self::new(self.surely_no_rows());
+        *self = Self::new(self.is_known_empty());
     }
 
     #[inline]
-    fn home(&self, hash: u32) -> usize {
+    fn first_slot(&self, hash: u32) -> usize {
         ((u128::from(hash) * self.slots.len() as u128) >> 32) as usize
     }
 
@@ -177,14 +177,14 @@ impl HotRows {
     }
 
     #[inline]
-    fn point(&mut self, place: Place, address: Address) -> Version {
-        self.slots[place.slot] = u64::from(place.hash) << 32 | u64::from(address as u32);
+    fn index(&mut self, probe: Probe, address: Address) -> Version {
+        self.slots[probe.slot] = u64::from(probe.hash) << 32 | u64::from(address as u32);
         // Addresses only rise, so the slot's old high bits are 0 whenever the new ones are.
         if let high @ 1.. = (address >> 32) as u32 {
             self.high_bits.resize(self.slots.len(), 0);
-            self.high_bits[place.slot] = high;
+            self.high_bits[probe.slot] = high;
         }
-        self.keys += usize::from(place.version.is_none());
+        self.keys += usize::from(probe.version.is_none());
         self.entries += 1;
         address
     }
@@ -214,10 +214,10 @@ mod tests {
             let key = random.random_range(0..=write / 2).to_be_bytes();
             let value = random.random_bool(0.8).then(|| write.to_be_bytes());
             hot.reserve(1);
-            let place = hot.find(&key, hot.hash(&key));
+            let probe = hot.find(&key, hot.hash(&key));
             match value {
-                Some(value) => hot.put_with(place, &key, |out| out.extend(value)),
-                None => hot.delete(place, &key),
+                Some(value) => hot.put_with(probe, &key, |out| out.extend(value)),
+                None => hot.delete(probe, &key),
             };
             model.insert(key, value);
             hot.take_batch();
@@ -225,7 +225,7 @@ mod tests {
         assert!(hot.versions().any(|version| version > 2 << 32));
         assert_eq!(hot.versions().count(), model.len());
         assert_holds(&hot, &model);
-        hot.tidy();
+        hot.compact();
         assert!(hot.high_bits.is_empty());
         assert_holds(&hot, &model);
     }

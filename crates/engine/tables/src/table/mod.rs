@@ -1,12 +1,12 @@
 //! A keyed table: turns upserts and deletes into changes, and stores the rows.
 //!
 //! A row with a new key is emitted at once, in the arrays that it came in. Any other change is
-//! [held](held) until the barrier, or until many are, and is emitted only if it is a difference.
+//! [pending] until the barrier, or until many are, and is emitted only if the row ends up different.
 
 mod feed;
-mod held;
 mod hot;
 mod late;
+mod pending;
 mod remove;
 
 use std::sync::Arc;
@@ -22,18 +22,18 @@ use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output, Signals}
 
 use self::{
     feed::{Action, Control, keep_unchanged},
-    held::Held,
-    hot::{HotRows, Place},
+    hot::{HotRows, Probe},
+    pending::PendingChanges,
 };
 use crate::{
-    layout::{RelationCodec, Stamp},
-    walk::Walk,
+    layout::{RelationCodec, RowOrigin},
+    scan::ResumableScan,
     watermark::Watermark,
 };
 
-/// How many rows ahead the index is asked into the processor's cache.
+/// How many rows ahead the index is prefetched.
 const PREFETCH_ROWS: usize = 16;
-/// An epoch that has added this much is ended early.
+/// A table that has grown by this much in one epoch asks for a barrier.
 const EPOCH_BYTES: usize = 512 << 20;
 const NOT_NULL_VIOLATION: &str = "23502";
 
@@ -44,13 +44,13 @@ pub(crate) struct Table {
     codec: RelationCodec,
     stored: StateTable,
     hot: HotRows,
-    held: Held,
+    pending: PendingChanges,
     watermark: Option<Watermark>,
     /// Deletes what a read did not return. Its pass number is the read's id.
-    sweep: Walk,
+    sweep: ResumableScan,
     /// The read that arriving rows belong to.
     read: u64,
-    /// The columns of the row whose key has just been deleted by a move.
+    /// The old row of an update that changes its key. The next row may keep some of its values.
     moved: Option<Vec<u8>>,
     bytes_at_barrier: usize,
     keys: Rows,
@@ -60,9 +60,9 @@ pub(crate) struct Table {
 
 /// A key about to be written, with what storage has for it if it is not hot.
 #[derive(Clone, Copy)]
-struct Target<'a> {
+struct KeyLookup<'a> {
     key: &'a [u8],
-    place: Place,
+    probe: Probe,
     cold: Option<&'a [u8]>,
 }
 
@@ -82,9 +82,9 @@ impl Table {
             plan: plan.clone(),
             signals: context.signals.clone(),
             hot: HotRows::new(stored.is_empty()),
-            held: Held::default(),
+            pending: PendingChanges::default(),
             watermark,
-            sweep: Walk::new(context.table(1), codec.vnodes_of(context)),
+            sweep: ResumableScan::new(context.table(1), codec.vnodes_of(context)),
             codec,
             stored,
             read: 0,
@@ -165,25 +165,25 @@ impl Table {
             if let Some(hash) = hashes.get(row + PREFETCH_ROWS) {
                 self.hot.prefetch(*hash);
             }
-            let place = self.hot.find(key, hashes[row]);
-            let target = Target { key, place, cold: cold.get(row).and_then(Option::as_deref) };
+            let probe = self.hot.find(key, hashes[row]);
+            let lookup = KeyLookup { key, probe, cold: cold.get(row).and_then(Option::as_deref) };
             let is_late = late.as_ref().is_some_and(|late| late.value(row));
             match control.action(row)? {
-                Action::Upsert { stamp, unchanged: None } if !is_late && self.is_new(target) => {
+                Action::Upsert { origin, unchanged: None } if !is_late && self.is_new(lookup) => {
                     self.moved = None;
-                    self.hot.put_with(place, key, |value| {
-                        stamp.put(value);
+                    self.hot.put_with(probe, key, |value| {
+                        origin.put(value);
                         encoder.write(row, value);
                     });
                     continue;
                 }
-                Action::Upsert { stamp, unchanged } => {
-                    if !(is_late && self.refuse_if_overwriting(target, change, &encoder, row)?) {
-                        self.replace(target, stamp, unchanged, &encoder, row)?;
+                Action::Upsert { origin, unchanged } => {
+                    if !(is_late && self.refuse_if_overwriting(lookup, change, &encoder, row)?) {
+                        self.replace(lookup, origin, unchanged, &encoder, row)?;
                     }
                 }
                 Action::Delete { moves } => {
-                    let deleted = self.delete(target)?;
+                    let deleted = self.delete(lookup)?;
                     self.moved = (moves && deleted).then(|| self.old_row.clone());
                 }
             }
@@ -195,74 +195,80 @@ impl Table {
 
     /// Neither the table nor its readers have a row with this key.
     #[inline]
-    fn is_new(&self, target: Target<'_>) -> bool {
-        match target.place.version {
-            None => target.cold.is_none(),
-            Some(version) => self.hot.get(version).1.is_none() && !self.held.holds(Some(version)),
+    fn is_new(&self, lookup: KeyLookup<'_>) -> bool {
+        match lookup.probe.version {
+            None => lookup.cold.is_none(),
+            Some(version) => {
+                self.hot.get(version).1.is_none() && !self.pending.contains(Some(version))
+            }
         }
     }
 
-    /// Copies a key's row to `old_row`, and gives its stamp. `None` if it has no row.
-    fn load_old_row(&mut self, target: Target<'_>) -> Result<Option<Stamp>> {
-        let value = target.place.version.map_or(target.cold, |version| self.hot.get(version).1);
-        let Some((stamp, rest)) = value.map(Stamp::split).transpose()? else { return Ok(None) };
+    /// Copies a key's row to `old_row`, and gives its origin. `None` if it has no row.
+    fn load_old_row(&mut self, lookup: KeyLookup<'_>) -> Result<Option<RowOrigin>> {
+        let value = lookup.probe.version.map_or(lookup.cold, |version| self.hot.get(version).1);
+        let Some((origin, rest)) = value.map(RowOrigin::split).transpose()? else {
+            return Ok(None);
+        };
         rest.clone_into(&mut self.old_row);
-        Ok(Some(stamp))
+        Ok(Some(origin))
     }
 
     fn replace(
         &mut self,
-        target: Target<'_>,
-        stamp: Stamp,
+        lookup: KeyLookup<'_>,
+        origin: RowOrigin,
         unchanged: Option<&[u8]>,
         encoder: &Encoder<'_>,
         row: usize,
     ) -> Result<()> {
-        let old_stamp = self.load_old_row(target)?;
-        if old_stamp.is_some_and(|old| old.read == stamp.read && old.position > stamp.position) {
+        let old_origin = self.load_old_row(lookup)?;
+        if old_origin.is_some_and(|old| old.read == origin.read && old.position > origin.position) {
             return Ok(());
         }
         self.new_row.clear();
         encoder.write(row, &mut self.new_row);
         let moved = self.moved.take();
         if let Some(unchanged) = unchanged.filter(|bits| bits.iter().any(|byte| *byte != 0)) {
-            let Some(base) = moved.as_ref().or(old_stamp.map(|_| &self.old_row)) else {
-                let key = self.codec.key_text(target.key)?;
+            let Some(base) = moved.as_ref().or(old_origin.map(|_| &self.old_row)) else {
+                let key = self.codec.key_text(lookup.key)?;
                 let cause = "keeps some of its values, but the table has no such row";
                 return self.refuse(Error::failed(format!("an update of {key} {cause}")), &key);
             };
             self.new_row = keep_unchanged(&self.codec, unchanged, base, &self.new_row)?;
         }
-        let mut differs = old_stamp.is_none() || self.old_row != self.new_row;
-        if differs && old_stamp.is_some() && self.plan.append_only {
-            self.refuse_change(target.key, "changed")?;
+        let mut differs = old_origin.is_none() || self.old_row != self.new_row;
+        if differs && old_origin.is_some() && self.plan.append_only {
+            self.refuse_change(lookup.key, "changed")?;
             self.new_row.clone_from(&self.old_row);
             differs = false;
         }
-        if !differs && old_stamp == Some(stamp) && !self.plan.touch {
+        if !differs && old_origin == Some(origin) && !self.plan.touch {
             return Ok(());
         }
-        let version = self.hot.put_with(target.place, target.key, |value| {
-            stamp.put(value);
+        let version = self.hot.put_with(lookup.probe, lookup.key, |value| {
+            origin.put(value);
             value.extend_from_slice(&self.new_row);
         });
-        if !self.held.follow(target.place.version, version) && (differs || self.plan.touch) {
-            self.held.hold(version, old_stamp.map(|_| &self.old_row[..]));
+        if !self.pending.replace_version(lookup.probe.version, version)
+            && (differs || self.plan.touch)
+        {
+            self.pending.insert(version, old_origin.map(|_| &self.old_row[..]));
         }
         Ok(())
     }
 
     /// Whether it deleted a row, which is then in `old_row`.
-    fn delete(&mut self, target: Target<'_>) -> Result<bool> {
-        if self.load_old_row(target)?.is_none() {
+    fn delete(&mut self, lookup: KeyLookup<'_>) -> Result<bool> {
+        if self.load_old_row(lookup)?.is_none() {
             return Ok(false);
         }
         if self.plan.append_only {
-            return self.refuse_change(target.key, "deleted").map(|()| false);
+            return self.refuse_change(lookup.key, "deleted").map(|()| false);
         }
-        let version = self.hot.delete(target.place, target.key);
-        if !self.held.follow(target.place.version, version) {
-            self.held.hold(version, Some(&self.old_row));
+        let version = self.hot.delete(lookup.probe, lookup.key);
+        if !self.pending.replace_version(lookup.probe.version, version) {
+            self.pending.insert(version, Some(&self.old_row));
         }
         Ok(true)
     }
@@ -273,16 +279,16 @@ impl Table {
         self.refuse(Error::failed(message), &key)
     }
 
-    async fn release(&mut self, out: &mut dyn Output) -> Result<()> {
-        let held = std::mem::take(&mut self.held);
-        for (change, keys) in held.net_changes(&self.hot, &self.codec, self.plan.touch)? {
-            out.emit(self.without_late_changes(change, &keys, &held)?).await?;
+    async fn emit_pending(&mut self, out: &mut dyn Output) -> Result<()> {
+        let pending = std::mem::take(&mut self.pending);
+        for (change, keys) in pending.net_changes(&self.hot, &self.codec, self.plan.touch)? {
+            out.emit(self.without_late_changes(change, &keys, &pending)?).await?;
         }
         Ok(())
     }
 
     async fn write(&mut self, barrier: &Barrier, out: &mut dyn Output) -> Result<()> {
-        self.release(out).await?;
+        self.emit_pending(out).await?;
         self.stored.write(barrier.epoch, self.hot.take_batch());
         Ok(())
     }
@@ -310,8 +316,8 @@ impl Operator for Table {
             watermark.observe(&inserted)?;
         }
         out.emit(inserted).await?;
-        if self.held.is_full() {
-            self.release(out).await?;
+        if self.pending.is_full() {
+            self.emit_pending(out).await?;
         }
         if self.hot.memory_bytes() > self.bytes_at_barrier + EPOCH_BYTES {
             self.signals.request_barrier();
@@ -335,7 +341,7 @@ impl Operator for Table {
         if let Some(watermark) = &mut self.watermark {
             watermark.advance(barrier, frontier);
         }
-        self.hot.tidy();
+        self.hot.compact();
         self.bytes_at_barrier = self.hot.memory_bytes();
         Ok(())
     }

@@ -8,8 +8,8 @@ use noetl_core::{Error, Result};
 use noetl_proto::Barrier;
 use noetl_stream::{BATCH_ROWS, Frontier, Output};
 
-use super::{Table, Target};
-use crate::{layout::Stamp, walk::Allowance};
+use super::{KeyLookup, Table};
+use crate::{layout::RowOrigin, scan::SliceBudget};
 
 const SWEEP_TIME: Duration = Duration::from_millis(500);
 const SWEEP_DELETES: usize = 32 * BATCH_ROWS;
@@ -23,7 +23,7 @@ impl Table {
         out: &mut dyn Output,
     ) -> Result<()> {
         self.sweep.load(self.read).await?;
-        if self.hot.surely_no_rows() {
+        if self.hot.is_known_empty() {
             // Whatever comes from now on comes from this read.
             self.sweep.finish();
         }
@@ -40,13 +40,13 @@ impl Table {
     }
 
     async fn sweep_slice(&mut self, may_delete: bool, out: &mut dyn Output) -> Result<()> {
-        let mut allowance = Allowance::new(SWEEP_TIME, SWEEP_DELETES);
-        while let Some(vnode) = self.sweep.vnode() {
-            let mut cursor = self.sweep.scan(vnode, &self.stored);
+        let mut budget = SliceBudget::new(SWEEP_TIME, SWEEP_DELETES);
+        while let Some(vnode) = self.sweep.next_vnode() {
+            let mut cursor = self.sweep.cursor(vnode, &self.stored);
             while let Some(entries) = cursor.next(BATCH_ROWS).await? {
                 let mut deleted = 0;
                 for (key, value) in entries.keys.iter().zip(entries.values.iter()) {
-                    if Stamp::split(value)?.0.read == self.read {
+                    if RowOrigin::split(value)?.0.read == self.read {
                         continue;
                     }
                     if !may_delete {
@@ -58,11 +58,11 @@ impl Table {
                     self.delete_key(key, Some(value))?;
                     deleted += 1;
                 }
-                if self.held.is_full() {
-                    self.release(out).await?;
+                if self.pending.is_full() {
+                    self.emit_pending(out).await?;
                 }
-                if !allowance.spend(deleted) {
-                    self.sweep.pass_key(entries.keys.get(entries.keys.len() - 1));
+                if !budget.spend(deleted) {
+                    self.sweep.advance_past(entries.keys.get(entries.keys.len() - 1));
                     return Ok(());
                 }
             }
@@ -76,8 +76,8 @@ impl Table {
         let hot: Rows = self.hot.versions().map(|version| self.hot.get(version).0).collect();
         for key in hot.iter() {
             self.delete_key(key, None)?;
-            if self.held.is_full() {
-                self.release(out).await?;
+            if self.pending.is_full() {
+                self.emit_pending(out).await?;
             }
         }
         let mut cursor = self.stored.scan(&[], None);
@@ -87,8 +87,8 @@ impl Table {
             for (key, value) in entries.keys.iter().zip(entries.values.iter()) {
                 self.delete_key(key, Some(value))?;
             }
-            if self.held.is_full() {
-                self.release(out).await?;
+            if self.pending.is_full() {
+                self.emit_pending(out).await?;
             }
         }
         Ok(())
@@ -96,7 +96,7 @@ impl Table {
 
     fn delete_key(&mut self, key: &[u8], cold: Option<&[u8]>) -> Result<()> {
         self.hot.reserve(1);
-        let place = self.hot.find(key, self.hot.hash(key));
-        self.delete(Target { key, place, cold }).map(drop)
+        let probe = self.hot.find(key, self.hot.hash(key));
+        self.delete(KeyLookup { key, probe, cold }).map(drop)
     }
 }

@@ -76,7 +76,7 @@ fn node(id: u64, op: Op) -> Node {
 }
 
 /// A chain of nodes, run by one or more actors.
-struct Rig {
+struct Harness {
     nodes: Vec<Node>,
     store: StateStore,
     runs: Vec<Run>,
@@ -88,9 +88,9 @@ struct Rig {
     emitted: Vec<Change>,
 }
 
-impl Rig {
+impl Harness {
     async fn new(nodes: Vec<Node>) -> Self {
-        let mut rig = Self {
+        let mut harness = Self {
             nodes,
             store: StateStore::new(Arc::new(InMemory::new()), None, 16 * MB),
             runs: Vec::new(),
@@ -100,8 +100,8 @@ impl Rig {
             barrier: Barrier { reads: [(SOURCE, 1)].into(), ..Barrier::default() },
             emitted: Vec::new(),
         };
-        rig.deploy(1).await;
-        rig
+        harness.deploy(1).await;
+        harness
     }
 
     fn snapshot(&self) -> Snapshot {

@@ -10,7 +10,7 @@ use noetl_proto::{Backfill, Layout, Materialize, Node, Stage, node::Op};
 use noetl_stream::Change;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
-use super::{Bag, READING, Rig, bag, columns, layout, listed, node};
+use super::{Bag, Harness, READING, bag, columns, layout, listed, node};
 
 const TYPES: [&str; 2] = ["bigint", "bigint"];
 
@@ -59,22 +59,22 @@ async fn a_staged_relation_goes_from_one_result_to_the_next_by_their_difference(
         let layout = layout(&TYPES, multiset);
         let stage =
             |id| node(id, Op::Stage(Stage { layout: Some(layout.clone()), target_node: 1 }));
-        let mut rig = Rig::new(vec![stage(2), materialize(&layout)]).await;
+        let mut harness = Harness::new(vec![stage(2), materialize(&layout)]).await;
         let mut shown = Bag::new();
         for round in 0..4 {
             let mut upstream = Upstream::default();
             for _ in 0..4 {
-                rig.send(upstream.step(multiset, &mut random)).await.unwrap();
-                rig.barrier(READING).await.unwrap();
-                rig.deploy(random.random_range(1..4)).await;
+                harness.send(upstream.step(multiset, &mut random)).await.unwrap();
+                harness.barrier(READING).await.unwrap();
+                harness.deploy(random.random_range(1..4)).await;
                 let expected = if round == 0 { upstream.bag() } else { shown.clone() };
-                assert_eq!(rig.stored(1, &layout).await, expected, "seed {seed}");
+                assert_eq!(harness.stored(1, &layout).await, expected, "seed {seed}");
             }
-            rig.take();
-            rig.settle().await;
+            harness.take();
+            harness.settle().await;
             if round > 0 {
                 let negated = shown.iter().map(|(row, count)| (row.clone(), -count));
-                let mut emitted = rig.take();
+                let mut emitted = harness.take();
                 emitted.sort();
                 assert_eq!(
                     emitted,
@@ -82,13 +82,13 @@ async fn a_staged_relation_goes_from_one_result_to_the_next_by_their_difference(
                     "seed {seed}"
                 );
             }
-            rig.send(upstream.step(multiset, &mut random)).await.unwrap();
-            rig.settle().await;
+            harness.send(upstream.step(multiset, &mut random)).await.unwrap();
+            harness.settle().await;
             shown = upstream.bag();
-            assert_eq!(rig.stored(1, &layout).await, shown, "seed {seed}");
-            assert_eq!(rig.stored(rig.nodes[0].id, &layout).await, Bag::new());
-            rig.nodes[0] = stage(3 + round);
-            rig.deploy(2).await;
+            assert_eq!(harness.stored(1, &layout).await, shown, "seed {seed}");
+            assert_eq!(harness.stored(harness.nodes[0].id, &layout).await, Bag::new());
+            harness.nodes[0] = stage(3 + round);
+            harness.deploy(2).await;
         }
     }
 }
@@ -98,14 +98,17 @@ async fn a_backfill_misses_nothing_and_repeats_nothing_under_writes_and_rescalin
     // More than one barrier's worth, however fast the machine.
     const ROWS: usize = 280_000;
     let layout = layout(&TYPES, false);
-    let mut rig = Rig::new(vec![materialize(&layout)]).await;
+    let mut harness = Harness::new(vec![materialize(&layout)]).await;
     let mut values = vec![0; ROWS];
-    rig.send(change(&(0..ROWS as i64).map(|key| (key, 0, 1)).collect::<Vec<_>>())).await.unwrap();
-    rig.settle().await;
-    rig.emitted.clear();
-    rig.nodes.push(node(2, Op::Backfill(Backfill { layout: Some(layout), relation_node: 1 })));
-    rig.deploy(1).await;
-    assert_eq!(rig.signals.take_report().busy_nodes, [2]);
+    harness
+        .send(change(&(0..ROWS as i64).map(|key| (key, 0, 1)).collect::<Vec<_>>()))
+        .await
+        .unwrap();
+    harness.settle().await;
+    harness.emitted.clear();
+    harness.nodes.push(node(2, Op::Backfill(Backfill { layout: Some(layout), relation_node: 1 })));
+    harness.deploy(1).await;
+    assert_eq!(harness.signals.take_report().busy_nodes, [2]);
 
     let mut random = StdRng::seed_from_u64(1);
     for actors in [1, 3, 2] {
@@ -114,16 +117,16 @@ async fn a_backfill_misses_nothing_and_repeats_nothing_under_writes_and_rescalin
             values[key] += 1;
             [(key as i64, values[key] - 1, -1), (key as i64, values[key], 1)]
         };
-        rig.send(change(&(0..2000).flat_map(&mut update).collect::<Vec<_>>())).await.unwrap();
+        harness.send(change(&(0..2000).flat_map(&mut update).collect::<Vec<_>>())).await.unwrap();
         if actors == 1 {
-            rig.barrier(READING).await.unwrap();
+            harness.barrier(READING).await.unwrap();
         } else {
-            rig.settle().await;
+            harness.settle().await;
         }
-        rig.deploy(actors + 1).await;
+        harness.deploy(actors + 1).await;
     }
     let mut seen = vec![None; ROWS];
-    for change in &rig.emitted {
+    for change in &harness.emitted {
         let [keys, values] =
             [0, 1].map(|column| change.columns[column].as_primitive::<Int64Type>());
         for row in 0..change.rows {
@@ -144,12 +147,13 @@ async fn equal_keys_that_print_differently_are_stored_exactly() {
     let key = columns(&types, &["0 PT720H", "0 PT720H", "1 PT1H"]);
     for (multiset, count) in [(true, 3), (false, 1)] {
         let layout = layout(&types, multiset);
-        let mut rig = Rig::new(vec![materialize(&layout)]).await;
-        rig.send(Change::inserts(columns(&types, &rows[..count]), count)).await.unwrap();
-        rig.settle().await;
+        let mut harness = Harness::new(vec![materialize(&layout)]).await;
+        harness.send(Change::inserts(columns(&types, &rows[..count]), count)).await.unwrap();
+        harness.settle().await;
         let expected = bag([("(-0, 1 mon)", 1), ("(0, 30 days)", count as i64 - 1)]);
-        assert_eq!(rig.stored(1, &layout).await, expected);
-        let found = rig.reader(1, &layout).get(&key[..layout.key.len()], &[0, 1]).await.unwrap();
+        assert_eq!(harness.stored(1, &layout).await, expected);
+        let found =
+            harness.reader(1, &layout).get(&key[..layout.key.len()], &[0, 1]).await.unwrap();
         assert_eq!(bag(listed(&[Change::from_batch(found)])), expected);
     }
 }
@@ -157,10 +161,10 @@ async fn equal_keys_that_print_differently_are_stored_exactly() {
 #[tokio::test]
 async fn the_reader_repeats_counted_rows_under_any_projection() {
     let layout = layout(&TYPES, true);
-    let mut rig = Rig::new(vec![materialize(&layout)]).await;
-    rig.send(change(&[(1, 2, 20_000), (3, 4, 1)])).await.unwrap();
-    rig.settle().await;
-    let (reader, key) = (rig.reader(1, &layout), columns(&TYPES, &["1 2"]));
+    let mut harness = Harness::new(vec![materialize(&layout)]).await;
+    harness.send(change(&[(1, 2, 20_000), (3, 4, 1)])).await.unwrap();
+    harness.settle().await;
+    let (reader, key) = (harness.reader(1, &layout), columns(&TYPES, &["1 2"]));
     assert_eq!(reader.get(&key, &[]).await.unwrap().num_rows(), 20_000);
     let swapped = Change::from_batch(reader.get(&key, &[1, 0, 1]).await.unwrap());
     assert_eq!(bag(listed(&[swapped])), bag([("(2, 1, 2)", 20_000)]));
@@ -169,7 +173,7 @@ async fn the_reader_repeats_counted_rows_under_any_projection() {
 #[tokio::test]
 async fn copies_that_overflow_within_an_epoch_are_an_error() {
     let plan = Materialize { layout: Some(layout(&["bigint"], true)) };
-    let mut rig = Rig::new(vec![node(1, Op::Materialize(plan))]).await;
+    let mut harness = Harness::new(vec![node(1, Op::Materialize(plan))]).await;
     let change = Change::weighted(columns(&["bigint"], &["1", "1"]), vec![i64::MAX, 1]);
-    assert!(rig.send(change).await.unwrap_err().message().contains("2^63 copies"));
+    assert!(harness.send(change).await.unwrap_err().message().contains("2^63 copies"));
 }

@@ -7,7 +7,7 @@ use noetl_proto::{Layout, Node, Table, node::Op, table::Feed};
 use noetl_stream::{Change, Frontier};
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
 
-use super::{READ, READING, Rig, SOURCE, bag, columns, layout, node};
+use super::{Harness, READ, READING, SOURCE, bag, columns, layout, node};
 
 fn pairs() -> Layout {
     layout(&["bigint", "text"], false)
@@ -17,11 +17,11 @@ fn mirror() -> Table {
     Table { layout: Some(pairs()), source_node: SOURCE, mirror: true, ..Table::default() }
 }
 
-async fn rig(table: Table) -> Rig {
-    Rig::new(vec![node(1, Op::Table(table))]).await
+async fn harness(table: Table) -> Harness {
+    Harness::new(vec![node(1, Op::Table(table))]).await
 }
 
-impl Rig {
+impl Harness {
     /// Rows of `key value position`.
     async fn read(&mut self, rows: &[impl AsRef<str>]) -> Result<()> {
         self.send(Change::inserts(columns(&["bigint", "text", "bigint"], rows), rows.len())).await
@@ -58,7 +58,7 @@ impl Rig {
 async fn a_mirror_equals_its_last_read_however_that_arrives() {
     for seed in 0..12 {
         let mut random = StdRng::seed_from_u64(seed);
-        let (mut rig, mut seen) = (rig(mirror()).await, Vec::new());
+        let (mut harness, mut seen) = (harness(mirror()).await, Vec::new());
         for _ in 0..5 {
             let mut row = |_| (random.random_range(0..120), random.random_range(0..3));
             let source: Vec<(i64, i64)> = (0..100).map(&mut row).collect();
@@ -66,16 +66,16 @@ async fn a_mirror_equals_its_last_read_however_that_arrives() {
             let mut lines: Vec<_> = lines.collect();
             lines.shuffle(&mut random);
             for chunk in lines.chunks(17) {
-                rig.read(chunk).await.unwrap();
-                rig.disturb(&mut random).await;
+                harness.read(chunk).await.unwrap();
+                harness.disturb(&mut random).await;
             }
-            rig.settle().await;
+            harness.settle().await;
             let last: BTreeMap<_, _> = source.into_iter().collect();
             let expected = bag(last.iter().map(|(k, v)| (format!("({k}, {v})"), 1)));
-            seen.extend(rig.take());
+            seen.extend(harness.take());
             assert_eq!(bag(seen.clone()), expected, "seed {seed}");
-            assert_eq!(rig.stored(1, &pairs()).await, expected, "seed {seed}");
-            rig.next_read().await;
+            assert_eq!(harness.stored(1, &pairs()).await, expected, "seed {seed}");
+            harness.next_read().await;
         }
     }
 }
@@ -85,7 +85,8 @@ async fn writes_apply_in_order_and_retract_only_what_was_emitted() {
     for seed in 0..12 {
         let mut random = StdRng::seed_from_u64(seed);
         let plan = Table { layout: Some(pairs()), feed: Feed::Writes.into(), ..Table::default() };
-        let (mut rig, mut model, mut seen) = (rig(plan).await, BTreeMap::new(), bag::<&str>([]));
+        let (mut harness, mut model, mut seen) =
+            (harness(plan).await, BTreeMap::new(), bag::<&str>([]));
         for _ in 0..40 {
             let mut write = |_| {
                 let [key, value, op] = [12, 3, 2].map(|below| random.random_range(0..below));
@@ -94,29 +95,30 @@ async fn writes_apply_in_order_and_retract_only_what_was_emitted() {
             };
             let rows: Vec<_> = (0..8).map(&mut write).collect();
             let types = ["bigint", "text", "smallint"];
-            rig.send(Change::inserts(columns(&types, &rows), rows.len())).await.unwrap();
-            rig.disturb(&mut random).await;
+            harness.send(Change::inserts(columns(&types, &rows), rows.len())).await.unwrap();
+            harness.disturb(&mut random).await;
         }
-        rig.settle().await;
-        for (row, weight) in rig.take() {
+        harness.settle().await;
+        for (row, weight) in harness.take() {
             seen = bag(seen.into_iter().chain([(row, weight)]));
             assert!(seen.values().all(|count| *count == 1), "seed {seed}");
         }
         assert_eq!(seen, bag(model.iter().map(|(k, v)| (format!("({k}, {v})"), 1))), "seed {seed}");
-        assert_eq!(rig.stored(1, &pairs()).await, seen, "seed {seed}");
+        assert_eq!(harness.stored(1, &pairs()).await, seen, "seed {seed}");
     }
 }
 
 #[tokio::test]
 async fn a_second_read_emits_only_differences_unless_it_touches() {
-    let mut plain = rig(mirror()).await.loaded().await;
-    let mut touching = rig(Table { touch: true, ..mirror() }).await.loaded().await;
-    for rig in [&mut plain, &mut touching] {
-        rig.read(&["1 x 0", "1 a 1", "2 c 2"]).await.unwrap();
-        rig.settle().await;
+    let mut plain = harness(mirror()).await.loaded().await;
+    let mut touching = harness(Table { touch: true, ..mirror() }).await.loaded().await;
+    for harness in [&mut plain, &mut touching] {
+        harness.read(&["1 x 0", "1 a 1", "2 c 2"]).await.unwrap();
+        harness.settle().await;
     }
-    let text =
-        |rig: &mut Rig| rig.take().iter().map(|(row, w)| format!("{w:+}{row}")).collect::<Vec<_>>();
+    let text = |harness: &mut Harness| {
+        harness.take().iter().map(|(row, w)| format!("{w:+}{row}")).collect::<Vec<_>>()
+    };
     assert_eq!(text(&mut plain), ["-1(2, b)", "+1(2, c)"]);
     assert_eq!(text(&mut touching), ["-1(1, a)", "+1(1, a)", "-1(2, b)", "+1(2, c)"]);
 }
@@ -124,44 +126,44 @@ async fn a_second_read_emits_only_differences_unless_it_touches() {
 #[tokio::test]
 async fn a_faulty_or_empty_read_deletes_nothing() {
     let empty = Frontier { any_rows: false, ..READ };
-    let mut strict = rig(mirror()).await.loaded().await;
+    let mut strict = harness(mirror()).await.loaded().await;
     assert!(strict.barrier(Frontier { faulty: true, ..READ }).await.unwrap());
     assert!(strict.barrier(empty).await.unwrap_err().message().contains("allow_empty"));
     assert_eq!(strict.take(), []);
 
-    let mut allowing = rig(Table { allow_empty: true, ..mirror() }).await.loaded().await;
+    let mut allowing = harness(Table { allow_empty: true, ..mirror() }).await.loaded().await;
     allowing.barrier(empty).await.unwrap();
     assert_eq!(bag(allowing.take()), bag([("(1, a)", -1), ("(2, b)", -1)]));
-    assert!(rig(mirror()).await.barrier(empty).await.unwrap());
+    assert!(harness(mirror()).await.barrier(empty).await.unwrap());
 }
 
 #[tokio::test]
 async fn a_null_key_is_a_row_error() {
-    let error = rig(mirror()).await.read(&["1 a 0", "- b 1"]).await.unwrap_err();
+    let error = harness(mirror()).await.read(&["1 a 0", "- b 1"]).await.unwrap_err();
     assert_eq!(error.message(), "primary key column `k` is NULL in row (NULL, b)");
 
     let lenient = Node { continue_on_error: true, ..node(1, Op::Table(mirror())) };
-    let mut rig = Rig::new(vec![lenient]).await;
-    rig.read(&["1 a 0", "- b 1"]).await.unwrap();
-    assert_eq!(bag(rig.take()), bag([("(1, a)", 1)]));
-    assert_eq!(rig.signals.take_report().errors[0].row, "(NULL, b)");
+    let mut harness = Harness::new(vec![lenient]).await;
+    harness.read(&["1 a 0", "- b 1"]).await.unwrap();
+    assert_eq!(bag(harness.take()), bag([("(1, a)", 1)]));
+    assert_eq!(harness.signals.take_report().errors[0].row, "(NULL, b)");
 }
 
 #[tokio::test]
 async fn an_append_only_table_takes_repeats_but_no_changes() {
-    let mut rig = rig(Table { append_only: true, ..mirror() }).await.loaded().await;
-    rig.read(&["1 a 0"]).await.unwrap();
-    let changed = rig.read(&["1 z 1"]).await.unwrap_err();
+    let mut harness = harness(Table { append_only: true, ..mirror() }).await.loaded().await;
+    harness.read(&["1 a 0"]).await.unwrap();
+    let changed = harness.read(&["1 z 1"]).await.unwrap_err();
     assert!(changed.message().ends_with("(k)=(1) would be changed"), "{changed}");
-    let deleted = rig.barrier(READ).await.unwrap_err();
+    let deleted = harness.barrier(READ).await.unwrap_err();
     assert!(deleted.message().ends_with("(k)=(2) would be deleted"), "{deleted}");
 }
 
 #[tokio::test]
 async fn cdc_keeps_unchanged_columns_moves_rows_and_truncates() {
     let layout = layout(&["bigint", "text", "text"], false);
-    let mut rig =
-        rig(Table { layout: Some(layout.clone()), feed: Feed::Cdc.into(), ..Table::default() })
+    let mut harness =
+        harness(Table { layout: Some(layout.clone()), feed: Feed::Cdc.into(), ..Table::default() })
             .await;
     let steps: &[(&[&str], &[&str])] = &[
         (&["1 a big - 0", "2 b huge - 0"], &["(1, a, big)", "(2, b, huge)"]),
@@ -172,14 +174,14 @@ async fn cdc_keeps_unchanged_columns_moves_rows_and_truncates() {
         for (rows, expected) in steps {
             for row in *rows {
                 let types = ["bigint", "text", "text", "bytea", "smallint"];
-                rig.send(Change::inserts(columns(&types, &[row]), 1)).await.unwrap();
+                harness.send(Change::inserts(columns(&types, &[row]), 1)).await.unwrap();
             }
-            rig.settle().await;
+            harness.settle().await;
             let expected = bag(expected.iter().map(|row| (row, 1)));
-            assert_eq!(bag(super::listed(&rig.emitted)), expected);
-            assert_eq!(rig.stored(1, &layout).await, expected);
+            assert_eq!(bag(super::listed(&harness.emitted)), expected);
+            assert_eq!(harness.stored(1, &layout).await, expected);
             if restart {
-                rig.deploy(1).await;
+                harness.deploy(1).await;
             }
         }
     }
@@ -187,25 +189,25 @@ async fn cdc_keeps_unchanged_columns_moves_rows_and_truncates() {
 
 #[tokio::test]
 async fn memory_follows_the_keys_and_not_the_updates() {
-    let mut rig = rig(mirror()).await;
+    let mut harness = harness(mirror()).await;
     let rows: Vec<_> = (0..70_000).map(|at| format!("{} {at} {at}", at % 2)).collect();
-    rig.read(&rows).await.unwrap();
-    rig.settle().await;
-    assert!(rig.actors[0][0].memory_bytes() < 4096);
-    rig.read(&["1 z 70000"]).await.unwrap();
-    rig.settle().await;
-    assert_eq!(bag(rig.take()), bag([("(0, 69998)", 1), ("(1, z)", 1)]));
+    harness.read(&rows).await.unwrap();
+    harness.settle().await;
+    assert!(harness.actors[0][0].memory_bytes() < 4096);
+    harness.read(&["1 z 70000"]).await.unwrap();
+    harness.settle().await;
+    assert_eq!(bag(harness.take()), bag([("(0, 69998)", 1), ("(1, z)", 1)]));
 }
 
 #[tokio::test]
 async fn wide_rows_that_change_are_emitted_in_batches_of_bounded_size() {
-    let mut rig = rig(mirror()).await;
+    let mut harness = harness(mirror()).await;
     let rows = |text: &str| (0..40).map(|key| format!("{key} {text} {key}")).collect::<Vec<_>>();
-    rig.read(&rows("a")).await.unwrap();
-    rig.next_read().await;
-    rig.take();
-    rig.read(&rows(&"b".repeat(1 << 19))).await.unwrap();
-    rig.settle().await;
-    assert!(rig.emitted.iter().all(|change| change.memory_bytes() < 10 << 20));
-    assert_eq!(rig.emitted.iter().map(|change| change.rows).sum::<usize>(), 80);
+    harness.read(&rows("a")).await.unwrap();
+    harness.next_read().await;
+    harness.take();
+    harness.read(&rows(&"b".repeat(1 << 19))).await.unwrap();
+    harness.settle().await;
+    assert!(harness.emitted.iter().all(|change| change.memory_bytes() < 10 << 20));
+    assert_eq!(harness.emitted.iter().map(|change| change.rows).sum::<usize>(), 80);
 }

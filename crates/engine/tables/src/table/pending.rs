@@ -1,5 +1,5 @@
-//! Changes to rows that readers already have, held back briefly so that only their net effect is
-//! emitted.
+//! Updates and deletes that a table has applied but not yet emitted. They wait briefly, so that only
+//! the net change to each key is emitted.
 
 use std::mem::take;
 
@@ -9,29 +9,29 @@ use noetl_core::Result;
 use noetl_stream::{BATCH_ROWS, Change};
 
 use super::hot::{HotRows, Version};
-use crate::layout::{RelationCodec, Stamp, StoredRows};
+use crate::layout::{RelationCodec, RowOrigin, StoredRows};
 
-const MOST_KEYS: usize = 4 * BATCH_ROWS;
-const MOST_BYTES: usize = 8 << 20;
+const MAX_KEYS: usize = 4 * BATCH_ROWS;
+const MAX_BYTES: usize = 8 << 20;
 
 #[derive(Default)]
-pub(super) struct Held {
+pub(super) struct PendingChanges {
     /// Each key's latest version, and whether readers have a row for it.
     keys: Vec<(Version, bool)>,
-    /// The columns of the row that readers have.
-    shown: Rows,
+    /// For each key, the encoded columns of the row that readers have.
+    emitted: Rows,
     by_version: HashMap<Version, usize>,
 }
 
-impl Held {
+impl PendingChanges {
     #[inline]
-    pub(super) fn holds(&self, version: Option<Version>) -> bool {
+    pub(super) fn contains(&self, version: Option<Version>) -> bool {
         version.is_some_and(|version| self.by_version.contains_key(&version))
     }
 
-    /// Follows a key to its next version. False if it is not held.
+    /// Notes that a key was written again. False if it has no pending change.
     #[inline]
-    pub(super) fn follow(&mut self, from: Option<Version>, to: Version) -> bool {
+    pub(super) fn replace_version(&mut self, from: Option<Version>, to: Version) -> bool {
         let Some(number) = from.and_then(|from| self.by_version.remove(&from)) else {
             return false;
         };
@@ -40,20 +40,20 @@ impl Held {
         true
     }
 
-    pub(super) fn hold(&mut self, version: Version, shown: Option<&[u8]>) {
+    pub(super) fn insert(&mut self, version: Version, emitted: Option<&[u8]>) {
         self.by_version.insert(version, self.keys.len());
-        self.keys.push((version, shown.is_some()));
-        self.shown.push(shown.unwrap_or_default());
+        self.keys.push((version, emitted.is_some()));
+        self.emitted.push(emitted.unwrap_or_default());
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.keys.len() >= MOST_KEYS || self.shown.bytes().len() >= MOST_BYTES
+        self.keys.len() >= MAX_KEYS || self.emitted.bytes().len() >= MAX_BYTES
     }
 
     /// A key's latest version, and the row that readers have for it.
     pub(super) fn get(&self, number: usize) -> (Version, Option<&[u8]>) {
-        let (version, is_shown) = self.keys[number];
-        (version, is_shown.then(|| self.shown.get(number)))
+        let (version, has_row) = self.keys[number];
+        (version, has_row.then(|| self.emitted.get(number)))
     }
 
     /// The row that readers have for a key. `None` if the key has no change waiting.
@@ -71,11 +71,11 @@ impl Held {
     ) -> Result<Vec<(Change, Vec<usize>)>> {
         let (mut changes, mut rows, mut numbers) = (Vec::new(), StoredRows::default(), Vec::new());
         for number in 0..self.keys.len() {
-            let (version, shown) = self.get(number);
+            let (version, emitted) = self.get(number);
             let (key, value) = hot.get(version);
-            let now = value.map(Stamp::split).transpose()?.map(|(_, rest)| rest);
-            if shown != now || touch {
-                shown.into_iter().for_each(|rest| rows.push(key, rest, -1));
+            let now = value.map(RowOrigin::split).transpose()?.map(|(_, rest)| rest);
+            if emitted != now || touch {
+                emitted.into_iter().for_each(|rest| rows.push(key, rest, -1));
                 now.into_iter().for_each(|rest| rows.push(key, rest, 1));
                 numbers.resize(rows.len(), number);
             }

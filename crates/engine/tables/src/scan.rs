@@ -1,7 +1,8 @@
-//! A pass over an actor's vnodes in key order, spread over barriers.
+//! A scan of an actor's vnodes in key order, which does one slice of the work at each barrier.
 //!
-//! Its place is stored for each vnode, so it goes on after a crash, whoever owns the vnode then.
-//! The stored value is the pass's number, then the first key not reached, or nothing at the end.
+//! Its position is stored for each vnode, so it goes on after a crash, whoever owns the vnode then.
+//! The stored value is the number of the pass, which tells one scan from the next. Then comes the
+//! first key that is not scanned yet, or nothing once the vnode is done.
 
 use std::{
     collections::BTreeMap,
@@ -15,13 +16,13 @@ use noetl_state::{Cursor, StateTable, WriteBatch, prefix_end};
 
 use crate::layout::{take_integer, vnode_of};
 
-/// The work that one barrier may be held up for.
-pub(crate) struct Allowance {
+/// How much time and how many rows one slice may take.
+pub(crate) struct SliceBudget {
     deadline: Instant,
     rows: usize,
 }
 
-impl Allowance {
+impl SliceBudget {
     pub(crate) fn new(time: Duration, rows: usize) -> Self {
         Self { deadline: Instant::now() + time, rows }
     }
@@ -33,40 +34,40 @@ impl Allowance {
     }
 }
 
-pub(crate) struct Walk {
+pub(crate) struct ResumableScan {
     table: StateTable,
     vnodes: Vec<Vnode>,
     /// `None` until loaded.
     pass: Option<u64>,
-    /// For each unfinished vnode, the first key not reached.
-    ahead: BTreeMap<Vnode, Vec<u8>>,
+    /// For each unfinished vnode, the first key that is not scanned yet.
+    next_keys: BTreeMap<Vnode, Vec<u8>>,
     begun: bool,
     unsaved: WriteBatch,
 }
 
-impl Walk {
+impl ResumableScan {
     pub(crate) fn new(table: StateTable, vnodes: Vec<Vnode>) -> Self {
-        let (ahead, unsaved) = Default::default();
-        Self { table, vnodes, pass: None, ahead, begun: false, unsaved }
+        let (next_keys, unsaved) = Default::default();
+        Self { table, vnodes, pass: None, next_keys, begun: false, unsaved }
     }
 
-    /// Takes up a pass where it was left, or from the start if it is new.
+    /// Loads the stored position of this pass. A new pass starts at each vnode's first key.
     pub(crate) async fn load(&mut self, pass: u64) -> Result<()> {
         if self.pass == Some(pass) {
             return Ok(());
         }
         let keys: Rows = self.vnodes.iter().map(|vnode| vnode.to_be_bytes()).collect();
-        self.ahead.clear();
+        self.next_keys.clear();
         self.begun = false;
         for (key, stored) in keys.iter().zip(self.table.get_many(&keys).await?) {
-            let mut place = stored.as_deref().unwrap_or_default();
-            if stored.is_some() && take_integer(&mut place)? as u64 == pass {
+            let mut next = stored.as_deref().unwrap_or_default();
+            if stored.is_some() && take_integer(&mut next)? as u64 == pass {
                 self.begun = true;
             } else {
-                place = key;
+                next = key;
             }
-            if !place.is_empty() {
-                self.ahead.insert(vnode_of(key), place.to_vec());
+            if !next.is_empty() {
+                self.next_keys.insert(vnode_of(key), next.to_vec());
             }
         }
         self.pass = Some(pass);
@@ -78,40 +79,40 @@ impl Walk {
     }
 
     pub(crate) fn is_done(&self) -> bool {
-        self.pass.is_some() && self.ahead.is_empty()
+        self.pass.is_some() && self.next_keys.is_empty()
     }
 
-    /// Which of these keys the pass has left behind.
+    /// Which of these keys have been scanned.
     pub(crate) fn reached(&self, keys: &Rows) -> BooleanArray {
         let reached =
-            |key: &[u8]| self.ahead.get(&vnode_of(key)).is_none_or(|next| key < &next[..]);
+            |key: &[u8]| self.next_keys.get(&vnode_of(key)).is_none_or(|next| key < &next[..]);
         keys.iter().map(reached).collect::<Vec<_>>().into()
     }
 
     /// The first unfinished vnode.
-    pub(crate) fn vnode(&self) -> Option<Vnode> {
-        self.ahead.keys().next().copied()
+    pub(crate) fn next_vnode(&self) -> Option<Vnode> {
+        self.next_keys.keys().next().copied()
     }
 
     /// Reads what is left of an unfinished vnode.
-    pub(crate) fn scan(&self, vnode: Vnode, rows: &StateTable) -> Cursor {
-        rows.scan(&self.ahead[&vnode], prefix_end(&vnode.to_be_bytes()).as_deref())
+    pub(crate) fn cursor(&self, vnode: Vnode, rows: &StateTable) -> Cursor {
+        rows.scan(&self.next_keys[&vnode], prefix_end(&vnode.to_be_bytes()).as_deref())
     }
 
-    /// Leaves a key behind.
-    pub(crate) fn pass_key(&mut self, key: &[u8]) {
+    /// Marks every key of a vnode up to this one as scanned.
+    pub(crate) fn advance_past(&mut self, key: &[u8]) {
         let next = [key, &[0]].concat();
         self.record(vnode_of(key), &next);
-        self.ahead.insert(vnode_of(key), next);
+        self.next_keys.insert(vnode_of(key), next);
     }
 
     pub(crate) fn finish_vnode(&mut self, vnode: Vnode) {
         self.record(vnode, &[]);
-        self.ahead.remove(&vnode);
+        self.next_keys.remove(&vnode);
     }
 
     pub(crate) fn finish(&mut self) {
-        while let Some(vnode) = self.vnode() {
+        while let Some(vnode) = self.next_vnode() {
             self.finish_vnode(vnode);
         }
     }
