@@ -1,7 +1,8 @@
 //! Compares a column with a value that moves, such as `now()` or a scalar subquery.
 //!
-//! Table 0 keeps the rows so that those that pass are the least of each vnode, and a move of the
-//! value reads just the rows that it crosses. Table 1 keeps that limit under every vnode.
+//! Table 0 keeps each vnode's rows sorted by that column, with those that pass first. The value is
+//! encoded as a *limit*, and an entry passes if it sorts below it. When the value moves, only the
+//! entries between the old and the new limit are read. Table 1 keeps the limit under every vnode.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -18,7 +19,8 @@ use crate::{
     state::{Bags, Groups, OutputBuffer, SCAN_ENTRIES, ValueReader},
 };
 
-/// Follows the value in an entry. The value with the next byte after it is above all its entries.
+/// The byte between an entry's value and its row. A limit that ends in this byte leaves out the rows
+/// that equal the value, and one that ends in the next takes them in.
 const AFTER_VALUE: u8 = 0;
 
 pub(crate) struct DynamicFilter {
@@ -82,7 +84,7 @@ impl DynamicFilter {
         Ok(())
     }
 
-    fn note_values(&mut self, change: &Change) -> Result<()> {
+    fn add_limit_changes(&mut self, change: &Change) -> Result<()> {
         let mut values = Rows::default();
         self.value_codec.encode(&change.columns[..1], change.rows, &mut values)?;
         for (row, value) in values.iter().enumerate() {
@@ -117,7 +119,7 @@ impl DynamicFilter {
     }
 
     /// Emits the rows with entries from `from` up to `below`.
-    async fn cross(
+    async fn emit_range(
         &self,
         [from, below]: [&[u8]; 2],
         sign: i64,
@@ -129,7 +131,7 @@ impl DynamicFilter {
             if bag.horizon().is_none() {
                 for (entry, count) in bag.range(bag.seek(from)..bag.seek(below)) {
                     crossed.push(entry, None, sign * count);
-                    self.emit(&mut crossed, BATCH_ROWS, out).await?;
+                    self.flush_at_least(&mut crossed, BATCH_ROWS, out).await?;
                 }
                 continue;
             }
@@ -143,13 +145,13 @@ impl DynamicFilter {
                         sign * ValueReader::new(count).int()?,
                     );
                 }
-                self.emit(&mut crossed, BATCH_ROWS, out).await?;
+                self.flush_at_least(&mut crossed, BATCH_ROWS, out).await?;
             }
         }
-        self.emit(&mut crossed, 1, out).await
+        self.flush_at_least(&mut crossed, 1, out).await
     }
 
-    async fn emit(
+    async fn flush_at_least(
         &self,
         entries: &mut OutputBuffer,
         at_least: usize,
@@ -171,7 +173,7 @@ impl DynamicFilter {
 impl Operator for DynamicFilter {
     async fn change(&mut self, input: usize, change: Change, out: &mut dyn Output) -> Result<()> {
         if input == 1 {
-            return self.note_values(&change);
+            return self.add_limit_changes(&change);
         }
         self.load_limit().await?;
         out.emit(self.filter_rows(&change)?).await
@@ -193,7 +195,7 @@ impl Operator for DynamicFilter {
         let new = limits.into_iter().rfind(|(_, count)| *count > 0).unwrap_or_default().0;
         if new != old {
             let (range, sign) = if new > old { ([&old, &new], 1) } else { ([&new, &old], -1) };
-            self.cross(range.map(Vec::as_slice), sign, out).await?;
+            self.emit_range(range.map(Vec::as_slice), sign, out).await?;
             let mut writes = WriteBatch::default();
             self.vnodes.iter().for_each(|vnode| writes.put(&vnode.to_be_bytes(), &new));
             self.limits.write(at.epoch, writes);

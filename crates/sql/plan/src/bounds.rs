@@ -4,7 +4,8 @@ use noetl_proto::{Expr, TimeBound};
 
 use crate::scalar::{self, MICROS_PER_DAY, as_call, as_micros};
 
-/// Says that an expression lies within `column + least ..= column + most`, in microseconds.
+/// How far a time expression can be from one input column: it lies within
+/// `column + least ..= column + most`, in microseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Near {
     pub(crate) column: u32,
@@ -19,6 +20,7 @@ impl Near {
     }
 }
 
+/// `None` unless the expression is one timestamp column, shifted by a constant or rounded down.
 pub(crate) fn near(expr: &Expr) -> Option<Near> {
     if !scalar::is_timestamp(expr) {
         return None;
@@ -77,7 +79,7 @@ pub(crate) fn picked(bounds: &[TimeBound], columns: &[u32]) -> Vec<TimeBound> {
     (0..).zip(columns).filter_map(pick).collect()
 }
 
-/// A bound that holds wherever either of the two does.
+/// The bound of a column whose values come from both: it waits for all of their watermarks.
 pub(crate) fn weaker(a: &TimeBound, b: &TimeBound) -> TimeBound {
     let mut watermark_nodes = [a.watermark_nodes.as_slice(), &b.watermark_nodes].concat();
     watermark_nodes.sort_unstable();

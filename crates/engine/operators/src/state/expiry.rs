@@ -1,4 +1,4 @@
-//! Follows a time bound, and deletes the stored entries that it has closed.
+//! Frees an operator's state behind a watermark. A time is *closed* once no later change can have it.
 
 use std::{ops::Range, sync::Arc};
 
@@ -22,8 +22,9 @@ impl Expiry {
     }
 
     pub(crate) fn advance(&mut self, barrier: &Barrier, frontier: &Frontier) {
-        // The barrier's watermarks are an epoch old. The frontier's is fresh, where it has one.
-        let fresh = (frontier.watermark != i64::MAX)
+        // The barrier has the watermarks of the last checkpoint. The frontier's is an epoch newer,
+        // but is `i64::MAX` where no watermark is upstream.
+        let newer = (frontier.watermark != i64::MAX)
             .then(|| frontier.watermark.saturating_sub(self.bound.lag_micros));
         let closed = closed_below(&self.bound, barrier).max(newer).unwrap_or(i64::MIN);
         let closed = if frontier.backfilling { i64::MIN } else { closed };
@@ -35,11 +36,12 @@ impl Expiry {
         time < self.closing.end
     }
 
+    /// The start and the end of the times that the latest barrier closed, if it closed any.
     pub(crate) fn closing(&self) -> Option<[i64; 2]> {
         (!self.closing.is_empty()).then_some([self.closing.start, self.closing.end])
     }
 
-    /// In each vnode, deletes the keys that go on with at least `from` and less than `below`.
+    /// In each vnode, deletes the keys whose bytes after the vnode are in `from..below`.
     pub(crate) async fn sweep(
         &self,
         table: &StateTable,
