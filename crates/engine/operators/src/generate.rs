@@ -15,6 +15,8 @@ use crate::{
 };
 
 const KEY: [u8; 2] = [0, 0];
+/// The clock may go back by less when meta changes its leader, which is not worth a warning.
+const NOTABLE_STEP_MICROS: i64 = 5_000_000;
 
 pub(crate) struct Values {
     rows: Vec<Project>,
@@ -57,14 +59,16 @@ impl Operator for Values {
     }
 }
 
+/// Follows meta's clock in both directions, so that a view recovers once a wrong clock is corrected.
 pub(crate) struct Now {
+    step: String,
     emitted: Option<i64>,
     table: StateTable,
 }
 
 impl Now {
     pub(crate) fn new(context: &OperatorContext) -> Self {
-        Self { emitted: None, table: context.table(0) }
+        Self { step: context.node.step.clone(), emitted: None, table: context.table(0) }
     }
 }
 
@@ -81,8 +85,12 @@ impl Operator for Now {
             self.emitted = stored.map(|value| ValueReader::new(&value).int()).transpose()?;
         }
         let now = at.time_micros;
+        if let Some(before) = self.emitted.filter(|before| before - now > NOTABLE_STEP_MICROS) {
+            let (step, seconds) = (&self.step, (before - now) / 1_000_000);
+            tracing::warn!(step, seconds, "meta's clock has gone back, and now() goes with it");
+        }
         let (times, weights) = match self.emitted {
-            Some(before) if before >= now => return Ok(()),
+            Some(before) if before == now => return Ok(()),
             Some(before) => (vec![before, now], vec![-1, 1]),
             None => (vec![now], vec![1]),
         };

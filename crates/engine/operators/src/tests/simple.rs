@@ -59,6 +59,10 @@ async fn now_is_one_row_across_restarts() {
     harness.restart();
     harness.barrier().await;
     assert_eq!(harness.shown(), "9");
+    harness.barrier.time_micros = 2;
+    harness.restart();
+    harness.barrier().await;
+    assert_eq!(harness.shown(), "2", "it follows a clock that is put back");
 }
 
 #[tokio::test]
