@@ -21,7 +21,7 @@ use crate::{
     exchange::closed,
     memory::MemoryShare,
     report::merge,
-    timer::{Timer, give_way},
+    timer::{Timer, yield_thread},
 };
 
 /// How often a source that is held back for memory looks again.
@@ -29,14 +29,14 @@ const MEMORY_RECHECK: Duration = Duration::from_millis(5);
 /// Less time in an operator is left out of the report, which keeps an idle one small.
 const REPORTED_TIME: Duration = Duration::from_millis(1);
 
-pub(crate) struct Inlet {
+pub(crate) struct InputChannel {
     receiver: Receiver<Message>,
     link: usize,
     input: usize,
     at_barrier: bool,
 }
 
-impl Inlet {
+impl InputChannel {
     pub(crate) fn new(receiver: Receiver<Message>, link: usize, input: usize) -> Self {
         Self { receiver, link, input, at_barrier: false }
     }
@@ -44,12 +44,12 @@ impl Inlet {
 
 pub(crate) struct Actor {
     links: Vec<Link>,
-    inlets: Vec<Inlet>,
+    channels: Vec<InputChannel>,
     signals: Signals,
     state: PipelineState,
     memory: MemoryShare,
     pub(crate) timer: Timer,
-    /// Where the next look for work starts, so that no inlet starves.
+    /// Where the next look for work starts, so that no channel starves.
     turn: usize,
     started: bool,
     produced_in_epoch: bool,
@@ -63,7 +63,7 @@ enum Work {
 impl Actor {
     pub(crate) fn new(
         links: Vec<Link>,
-        inlets: Vec<Inlet>,
+        channels: Vec<InputChannel>,
         signals: Signals,
         state: PipelineState,
         memory: MemoryShare,
@@ -71,7 +71,7 @@ impl Actor {
     ) -> Self {
         Self {
             links,
-            inlets,
+            channels,
             signals,
             state,
             memory,
@@ -87,15 +87,15 @@ impl Actor {
         loop {
             match self.next_work().await {
                 Work::Received(_, None) => return Err(closed()),
-                Work::Received(inlet, Some(Message::Change(change))) => {
-                    let Inlet { link, input, .. } = self.inlets[inlet];
+                Work::Received(channel, Some(Message::Change(change))) => {
+                    let InputChannel { link, input, .. } = self.channels[channel];
                     chain::push(&mut self.links[link..], input, change).await?;
                 }
-                Work::Received(inlet, Some(Message::Barrier(barrier, frontier))) => {
-                    let link = &mut self.links[self.inlets[inlet].link];
+                Work::Received(channel, Some(Message::Barrier(barrier, frontier))) => {
+                    let link = &mut self.links[self.channels[channel].link];
                     link.frontier = link.frontier.merge(frontier);
-                    self.inlets[inlet].at_barrier = true;
-                    if self.inlets.iter().all(|inlet| inlet.at_barrier) {
+                    self.channels[channel].at_barrier = true;
+                    if self.channels.iter().all(|channel| channel.at_barrier) {
                         let report = self.pass_barrier(&barrier).await?;
                         return Ok((barrier, report));
                     }
@@ -108,7 +108,7 @@ impl Actor {
             }
             self.count_memory();
             // One message can take milliseconds, and other actors share this thread.
-            give_way().await;
+            yield_thread().await;
         }
     }
 
@@ -118,14 +118,14 @@ impl Actor {
             && self.memory.is_spent(self.state.buffered_bytes())
         {
             self.signals.request_barrier();
-            let received = poll_fn(|context| self.poll_inlets(context));
+            let received = poll_fn(|context| self.poll_channels(context));
             if let Ok(work) = tokio::time::timeout(MEMORY_RECHECK, received).await {
                 return work;
             }
         }
         poll_fn(|context| {
             let received =
-                if self.holds_barrier() { Poll::Pending } else { self.poll_inlets(context) };
+                if self.holds_barrier() { Poll::Pending } else { self.poll_channels(context) };
             if received.is_ready() { received } else { self.poll_sources(context) }
         })
         .await
@@ -135,12 +135,12 @@ impl Actor {
         self.links.iter().any(|link| link.operator.holds_barrier())
     }
 
-    fn poll_inlets(&mut self, context: &mut Context<'_>) -> Poll<Work> {
-        for offset in 1..=self.inlets.len() {
-            let index = (self.turn + offset) % self.inlets.len();
-            let inlet = &mut self.inlets[index];
-            if !inlet.at_barrier
-                && let Poll::Ready(message) = inlet.receiver.poll_recv(context)
+    fn poll_channels(&mut self, context: &mut Context<'_>) -> Poll<Work> {
+        for offset in 1..=self.channels.len() {
+            let index = (self.turn + offset) % self.channels.len();
+            let channel = &mut self.channels[index];
+            if !channel.at_barrier
+                && let Poll::Ready(message) = channel.receiver.poll_recv(context)
             {
                 self.turn = index;
                 return Poll::Ready(Work::Received(index, message));
@@ -178,7 +178,7 @@ impl Actor {
             }
             self.count_memory();
         }
-        self.inlets.iter_mut().for_each(|inlet| inlet.at_barrier = false);
+        self.channels.iter_mut().for_each(|channel| channel.at_barrier = false);
         self.started = true;
         self.produced_in_epoch = false;
         Ok(report)

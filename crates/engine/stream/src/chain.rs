@@ -13,7 +13,7 @@ pub(crate) struct Link {
     pub(crate) node: Arc<Node>,
     pub(crate) operator: Box<dyn Operator>,
     pub(crate) outputs: Outputs,
-    /// That of the inputs that have passed the current barrier.
+    /// The merged frontiers of the inputs that have passed the current barrier.
     pub(crate) frontier: Frontier,
     /// It serves a reader outside the pipeline, so the pipeline can settle without it.
     pub(crate) is_tap: bool,

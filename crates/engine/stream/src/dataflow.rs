@@ -15,13 +15,13 @@ use tokio::{
 
 use crate::{
     Frontier, MemoryBudget, Message, Operator, OperatorContext, RemoteEdges, Signals,
-    actor::{Actor, Inlet},
+    actor::{Actor, InputChannel},
     chain::{Link, Outputs},
     exchange::closed,
     fragment::Fragments,
     report::merge,
     timer::Timer,
-    wiring::{Site, Wiring},
+    wiring::{Topology, Wiring},
 };
 
 pub struct DataflowOptions<'a> {
@@ -40,21 +40,21 @@ pub struct DataflowOptions<'a> {
 }
 
 pub struct Dataflow {
-    /// Into the actors that no exchange feeds.
-    entrances: Vec<mpsc::Sender<Message>>,
+    /// Barriers enter here: one sender for each actor that no exchange feeds.
+    barrier_senders: Vec<mpsc::Sender<Message>>,
     reports: Mutex<mpsc::Receiver<BarrierReport>>,
-    alarm: Alarm,
+    failure_signal: FailureSignal,
     actors: JoinSet<()>,
 }
 
 /// Holds a deployment's first failure.
 #[derive(Clone, Default)]
-pub struct Alarm {
+pub struct FailureSignal {
     failure: watch::Sender<Option<Error>>,
     barrier_wanted: Arc<Notify>,
 }
 
-impl Alarm {
+impl FailureSignal {
     /// Fails the deployment, and asks for the barrier that will report it.
     pub fn raise(&self, error: Error) {
         self.failure.send_modify(|first| _ = first.get_or_insert(error));
@@ -77,32 +77,32 @@ impl Dataflow {
     pub fn start(options: &DataflowOptions<'_>) -> Result<(Self, RemoteEdges)> {
         let nodes: Vec<Arc<Node>> = options.pipeline.nodes().cloned().map(Arc::new).collect();
         let fragments = Fragments::of(&nodes)?;
-        let site = Site {
+        let topology = Topology {
             pipeline: options.pipeline.id,
             placement: options.placement,
             worker: options.worker,
             vnode_count: options.vnode_count,
         };
-        let mut wiring = Wiring::of(&fragments, &site)?;
-        let alarm = Alarm::default();
-        let mut entrances = Vec::new();
+        let mut wiring = Wiring::of(&fragments, &topology)?;
+        let failure_signal = FailureSignal::default();
+        let mut barrier_senders = Vec::new();
         let mut built = Vec::new();
         for members in &fragments.members {
-            for slot in site.slots_of(&members[0]).filter(|slot| site.is_here(*slot)) {
-                let signals = Signals::new(alarm.barrier_wanted.clone());
+            for slot in topology.slots_of(&members[0]).filter(|slot| topology.is_here(*slot)) {
+                let signals = Signals::new(failure_signal.barrier_wanted.clone());
                 let timer = timer_of(options, members);
                 let links =
                     link_up(options, &fragments, members, slot, &signals, &timer, &mut wiring)?;
-                let mut inlets = inlets_of(members, slot, &mut wiring);
-                if inlets.is_empty() {
-                    let (entrance, receiver) = mpsc::channel(1);
-                    entrances.push(entrance);
-                    inlets.push(Inlet::new(receiver, 0, 0));
+                let mut channels = channels_of(members, slot, &mut wiring);
+                if channels.is_empty() {
+                    let (barrier_sender, receiver) = mpsc::channel(1);
+                    barrier_senders.push(barrier_sender);
+                    channels.push(InputChannel::new(receiver, 0, 0));
                 }
                 let memory = options.memory.share();
                 built.push(Actor::new(
                     links,
-                    inlets,
+                    channels,
                     signals,
                     options.state.clone(),
                     memory,
@@ -114,13 +114,16 @@ impl Dataflow {
         let (report, reports) = mpsc::channel(built.len() + 1);
         let mut actors = JoinSet::new();
         for actor in built {
-            actors.spawn_on(run(actor, report.clone(), alarm.clone()), options.runtime);
+            actors.spawn_on(run(actor, report.clone(), failure_signal.clone()), options.runtime);
         }
-        Ok((Self { entrances, reports: Mutex::new(reports), alarm, actors }, wiring.remote))
+        Ok((
+            Self { barrier_senders, reports: Mutex::new(reports), failure_signal, actors },
+            wiring.remote,
+        ))
     }
 
-    pub fn alarm(&self) -> &Alarm {
-        &self.alarm
+    pub fn failure_signal(&self) -> &FailureSignal {
+        &self.failure_signal
     }
 
     /// Returns once every actor here has passed the barrier and written its state.
@@ -128,8 +131,8 @@ impl Dataflow {
         let collect = async {
             let mut reports = self.reports.lock().await;
             let message = Message::Barrier(Arc::new(barrier), Frontier::COMPLETE);
-            for entrance in &self.entrances {
-                entrance.send(message.clone()).await.map_err(|_| closed())?;
+            for barrier_sender in &self.barrier_senders {
+                barrier_sender.send(message.clone()).await.map_err(|_| closed())?;
             }
             let mut total = BarrierReport { complete: true, ..BarrierReport::default() };
             for _ in 0..self.actors.len() {
@@ -141,7 +144,7 @@ impl Dataflow {
         };
         tokio::select! {
             biased;
-            failure = self.alarm.failure() => Err(failure),
+            failure = self.failure_signal.failure() => Err(failure),
             total = collect => total,
         }
     }
@@ -206,16 +209,22 @@ fn link_up(
     Ok(links)
 }
 
-fn inlets_of(members: &[Arc<Node>], slot: usize, wiring: &mut Wiring) -> Vec<Inlet> {
-    let mut inlets = Vec::new();
+fn channels_of(members: &[Arc<Node>], slot: usize, wiring: &mut Wiring) -> Vec<InputChannel> {
+    let mut channels = Vec::new();
     for (link, node) in members.iter().enumerate() {
         let receivers = wiring.receivers.remove(&(node.id, slot)).unwrap_or_default();
-        inlets.extend(receivers.into_iter().map(|(input, from)| Inlet::new(from, link, input)));
+        channels.extend(
+            receivers.into_iter().map(|(input, from)| InputChannel::new(from, link, input)),
+        );
     }
-    inlets
+    channels
 }
 
-async fn run(mut actor: Actor, reports: mpsc::Sender<BarrierReport>, alarm: Alarm) {
+async fn run(
+    mut actor: Actor,
+    reports: mpsc::Sender<BarrierReport>,
+    failure_signal: FailureSignal,
+) {
     let timer = actor.timer.clone();
     let epochs = async {
         loop {
@@ -227,8 +236,8 @@ async fn run(mut actor: Actor, reports: mpsc::Sender<BarrierReport>, alarm: Alar
     };
     match AssertUnwindSafe(timer.measure(epochs)).catch_unwind().await {
         Ok(Ok(())) => {}
-        Ok(Err(error)) => alarm.raise(error),
-        Err(_) => alarm.raise(actor.panic_error()),
+        Ok(Err(error)) => failure_signal.raise(error),
+        Err(_) => failure_signal.raise(actor.panic_error()),
     }
     // Its channels stay open, so that no neighbour reports their closing in place of the cause.
     std::future::pending::<()>().await;

@@ -18,7 +18,7 @@ impl Fragments {
     pub(crate) fn of(nodes: &[Arc<Node>]) -> Result<Self> {
         let mut index_of: HashMap<u64, usize> = HashMap::new();
         let mut depths: Vec<usize> = Vec::new();
-        let mut leaders: Vec<usize> = Vec::new();
+        let mut parents: Vec<usize> = Vec::new();
         for (index, node) in nodes.iter().enumerate() {
             let mut inputs = Vec::new();
             for input in &node.inputs {
@@ -30,11 +30,11 @@ impl Fragments {
             let depth =
                 inputs.iter().map(|(from, local)| depths[*from] + usize::from(!local)).max();
             depths.push(depth.unwrap_or(0));
-            leaders.push(index);
+            parents.push(index);
             for (from, local) in inputs {
                 if local && depths[from] == depths[index] {
-                    let leader = leader_of(&leaders, from);
-                    leaders[leader] = index;
+                    let root = root_of(&parents, from);
+                    parents[root] = index;
                 }
             }
             index_of.insert(node.id, index);
@@ -43,7 +43,7 @@ impl Fragments {
         let mut fragments = Self { members: Vec::new(), placed: HashMap::new() };
         let mut numbers: HashMap<usize, usize> = HashMap::new();
         for (index, node) in nodes.iter().enumerate() {
-            let number = *numbers.entry(leader_of(&leaders, index)).or_insert_with(|| {
+            let number = *numbers.entry(root_of(&parents, index)).or_insert_with(|| {
                 fragments.members.push(Vec::new());
                 fragments.members.len() - 1
             });
@@ -74,9 +74,9 @@ fn stays_in_slot(input: &Input, from: &Node, to: &Node) -> Result<bool> {
     }
 }
 
-fn leader_of(leaders: &[usize], mut index: usize) -> usize {
-    while leaders[index] != index {
-        index = leaders[index];
+fn root_of(parents: &[usize], mut index: usize) -> usize {
+    while parents[index] != index {
+        index = parents[index];
     }
     index
 }

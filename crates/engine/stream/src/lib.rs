@@ -16,7 +16,7 @@ mod wire;
 mod wiring;
 
 pub use change::{BATCH_ROWS, Change};
-pub use dataflow::{Alarm, Dataflow, DataflowOptions};
+pub use dataflow::{Dataflow, DataflowOptions, FailureSignal};
 pub use exchange::Message;
 pub use memory::MemoryBudget;
 pub use operator::{Frontier, Operator, OperatorContext, Output};

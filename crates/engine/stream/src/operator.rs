@@ -18,7 +18,7 @@ use crate::{Change, Signals};
 
 #[async_trait]
 pub trait Operator: Send {
-    /// Every operator but a source has its own.
+    /// Takes a change on one of its inputs. Only a source keeps this default.
     async fn change(
         &mut self,
         _input: usize,
@@ -79,11 +79,11 @@ impl Output for Vec<Change> {
 /// How far the current reads have got on an edge, at a barrier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Frontier {
-    /// The edge has carried all that they will bring.
+    /// The edge has carried every row that the reads will bring.
     pub complete: bool,
-    /// They set a row aside.
+    /// A read set a row aside.
     pub faulty: bool,
-    /// They returned at least one row.
+    /// A read returned at least one row.
     pub any_rows: bool,
     /// The least watermark that the actors upstream enforce from this barrier on. It is an epoch
     /// ahead of the barrier's own, but does not cross between workers.
@@ -94,7 +94,7 @@ pub struct Frontier {
 }
 
 impl Frontier {
-    /// That of no inputs at all.
+    /// The frontier of a node with no inputs, and the neutral value for `merge`.
     pub const COMPLETE: Self = Self {
         complete: true,
         faulty: false,

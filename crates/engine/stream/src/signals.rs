@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 const ERRORS_PER_EPOCH: usize = 1000;
 const ERROR_TEXT_CHARS: usize = 500;
 
-/// One actor's line to meta.
+/// Collects what one actor's operators report to meta.
 #[derive(Clone, Default)]
 pub struct Signals {
     pending: Arc<Mutex<Pending>>,

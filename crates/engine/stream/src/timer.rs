@@ -106,7 +106,7 @@ impl Timer {
             now - times.turn_began > TURN
         };
         if is_turn_over {
-            give_way().await;
+            yield_thread().await;
         }
         Ok(())
     }
@@ -121,7 +121,7 @@ impl Timer {
 
 /// Goes to the back of the thread's queue, where an idle thread can take it. Tokio's `yield_now`
 /// hides a task until its thread has run everything else, which leaves the other cores waiting.
-pub(crate) async fn give_way() {
+pub(crate) async fn yield_thread() {
     let mut queued = false;
     poll_fn(|context| {
         if std::mem::replace(&mut queued, true) {

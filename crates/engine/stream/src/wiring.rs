@@ -20,26 +20,26 @@ pub struct RemoteEdges {
 }
 
 /// A channel, with the input that it feeds.
-type Feeder = (usize, Receiver<Message>);
+type InputReceiver = (usize, Receiver<Message>);
 
 #[derive(Default)]
 pub(crate) struct Wiring {
     /// By sending node and slot.
     pub(crate) exchanges: HashMap<(u64, usize), Vec<Exchange>>,
     /// By receiving node and slot.
-    pub(crate) receivers: HashMap<(u64, usize), Vec<Feeder>>,
+    pub(crate) receivers: HashMap<(u64, usize), Vec<InputReceiver>>,
     pub(crate) remote: RemoteEdges,
 }
 
 /// Where a deployment runs, as one worker sees it.
-pub(crate) struct Site<'a> {
+pub(crate) struct Topology<'a> {
     pub(crate) pipeline: u64,
     pub(crate) placement: &'a Placement,
     pub(crate) worker: u64,
     pub(crate) vnode_count: u16,
 }
 
-impl Site<'_> {
+impl Topology<'_> {
     pub(crate) fn slots_of(&self, node: &Node) -> std::ops::Range<usize> {
         0..if node.single { 1 } else { self.placement.slots.len() }
     }
@@ -58,23 +58,25 @@ impl Site<'_> {
 }
 
 impl Wiring {
-    pub(crate) fn of(fragments: &Fragments, site: &Site<'_>) -> Result<Self> {
+    pub(crate) fn of(fragments: &Fragments, topology: &Topology<'_>) -> Result<Self> {
         let mut wiring = Self::default();
-        let slot_of_vnode = site.slot_of_vnode()?;
+        let slot_of_vnode = topology.slot_of_vnode()?;
         for to in fragments.members.iter().flatten() {
             for (index, input) in to.inputs.iter().enumerate() {
                 if fragments.fused(input.node, to.id) {
                     continue;
                 }
-                for from_slot in site.slots_of(fragments.node(input.node)) {
+                for from_slot in topology.slots_of(fragments.node(input.node)) {
                     let to_slots = match input.route() {
                         Route::Local => from_slot..from_slot + 1,
-                        _ => site.slots_of(to),
+                        _ => topology.slots_of(to),
                     };
                     let senders: Vec<_> = to_slots
-                        .filter_map(|to_slot| wiring.channel(site, to, index, from_slot, to_slot))
+                        .filter_map(|to_slot| {
+                            wiring.channel(topology, to, index, from_slot, to_slot)
+                        })
                         .collect();
-                    if site.is_here(from_slot) {
+                    if topology.is_here(from_slot) {
                         let exchange = Exchange::new(routing(input, &slot_of_vnode), senders);
                         wiring.exchanges.entry((input.node, from_slot)).or_default().push(exchange);
                     }
@@ -87,30 +89,30 @@ impl Wiring {
     /// Makes the channel if either end is here, and returns its sender if that end is.
     fn channel(
         &mut self,
-        site: &Site<'_>,
+        topology: &Topology<'_>,
         to: &Node,
         input: usize,
         from_slot: usize,
         to_slot: usize,
     ) -> Option<Sender<Message>> {
-        if !site.is_here(from_slot) && !site.is_here(to_slot) {
+        if !topology.is_here(from_slot) && !topology.is_here(to_slot) {
             return None;
         }
         let edge = Edge {
-            pipeline: site.pipeline,
-            generation: site.placement.generation,
+            pipeline: topology.pipeline,
+            generation: topology.placement.generation,
             node: to.id,
             input: input as u32,
             from_slot: from_slot as u32,
             to_slot: to_slot as u32,
         };
         let (sender, receiver) = mpsc::channel(CHANNEL_MESSAGES);
-        if site.is_here(to_slot) {
+        if topology.is_here(to_slot) {
             self.receivers.entry((to.id, to_slot)).or_default().push((input, receiver));
         } else {
             self.remote.outgoing.push((edge, receiver));
         }
-        if site.is_here(from_slot) {
+        if topology.is_here(from_slot) {
             return Some(sender);
         }
         self.remote.incoming.insert(edge, sender);

@@ -66,7 +66,8 @@ impl Generation {
         Ok(total)
     }
 
-    /// In the background, and at best effort: whatever the generation still says is refused.
+    /// Stops the actors on every worker but those in `keep`. It need not succeed, since meta refuses
+    /// a commit from an old generation.
     pub(super) fn undeploy(&self, keep: &[WorkerInfo]) {
         let request = UndeployRequest { pipeline: self.pipeline, generation: self.number };
         for worker in self.workers.iter().filter(|old| !keep.iter().any(|new| new.id == old.id)) {

@@ -10,7 +10,7 @@ use super::Leader;
 use crate::state::State;
 
 /// A wait ends with an error if, this long into it, the pipeline is not running.
-const TROUBLE_LIMIT: Duration = Duration::from_secs(30);
+const STUCK_LIMIT: Duration = Duration::from_secs(30);
 
 impl Leader {
     /// Returns once a barrier injected after this call has committed, if the pipeline runs.
@@ -49,13 +49,13 @@ impl Leader {
     ) -> Result<()> {
         self.during(async {
             tokio::pin!(wait);
-            while timeout(TROUBLE_LIMIT, &mut wait).await.is_err() {
-                if let Some(trouble) =
-                    self.coordinator(pipeline).and_then(|handle| handle.trouble())
+            while timeout(STUCK_LIMIT, &mut wait).await.is_err() {
+                if let Some(problem) =
+                    self.coordinator(pipeline).and_then(|handle| handle.problem())
                 {
                     let state = self.state();
                     let name = state.pipelines.get(&pipeline).map_or("", |p| &p.definition.name);
-                    return Err(Error::failed(format!("pipeline `{name}` is stuck, {trouble}")));
+                    return Err(Error::failed(format!("pipeline `{name}` is stuck, {problem}")));
                 }
             }
             Ok(())

@@ -13,21 +13,22 @@ use super::coordinator::Pacer;
 
 const KEPT_LATENCIES: usize = 300;
 
-/// Each request takes a ticket. A barrier serves every ticket taken before it was injected.
+/// Requests for a barrier are numbered, and the number is the caller's ticket. A barrier answers
+/// every request that was made before it was injected.
 #[derive(Default)]
 pub(crate) struct CoordinatorHandle {
     taken: watch::Sender<u64>,
     served: watch::Sender<u64>,
-    figures: Mutex<Figures>,
+    stats: Mutex<Stats>,
     /// The coordinator of a pipeline that follows this one reports what its backfills cost here.
     pub(super) pacer: Mutex<Pacer>,
 }
 
 #[derive(Default)]
-struct Figures {
+struct Stats {
     barrier_micros: VecDeque<u32>,
     back_pressure: BTreeMap<u64, f32>,
-    trouble: Option<String>,
+    problem: Option<String>,
 }
 
 impl CoordinatorHandle {
@@ -66,29 +67,29 @@ impl CoordinatorHandle {
     }
 
     pub(super) fn note_barrier(&self, latency: Duration, back_pressure: BTreeMap<u64, f32>) {
-        let mut figures = self.figures.lock();
-        if figures.barrier_micros.len() == KEPT_LATENCIES {
-            figures.barrier_micros.pop_front();
+        let mut stats = self.stats.lock();
+        if stats.barrier_micros.len() == KEPT_LATENCIES {
+            stats.barrier_micros.pop_front();
         }
-        figures.barrier_micros.push_back(latency.as_micros().try_into().unwrap_or(u32::MAX));
-        figures.back_pressure = back_pressure;
+        stats.barrier_micros.push_back(latency.as_micros().try_into().unwrap_or(u32::MAX));
+        stats.back_pressure = back_pressure;
     }
 
     /// Why the pipeline is not running as it should.
-    pub(super) fn trouble(&self) -> Option<String> {
-        self.figures.lock().trouble.clone()
+    pub(super) fn problem(&self) -> Option<String> {
+        self.stats.lock().problem.clone()
     }
 
-    pub(super) fn set_trouble(&self, trouble: Option<String>) {
-        self.figures.lock().trouble = trouble;
+    pub(super) fn set_problem(&self, problem: Option<String>) {
+        self.stats.lock().problem = problem;
     }
 
     pub(crate) fn describe(&self, status: &mut PipelineStatus) {
-        let figures = self.figures.lock();
-        status.barrier_micros = figures.barrier_micros.iter().copied().collect();
-        status.back_pressure = figures.back_pressure.clone();
-        if let Some(trouble) = &figures.trouble {
-            status.throttled = trouble.clone();
+        let stats = self.stats.lock();
+        status.barrier_micros = stats.barrier_micros.iter().copied().collect();
+        status.back_pressure = stats.back_pressure.clone();
+        if let Some(problem) = &stats.problem {
+            status.throttled = problem.clone();
         }
     }
 }

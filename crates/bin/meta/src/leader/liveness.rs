@@ -168,9 +168,9 @@ impl Leader {
             if workers.len() < 2 {
                 continue;
             }
-            let verdicts =
+            let decisions =
                 join_all(workers.iter().map(|worker| self.liveness.is_unreachable(worker))).await;
-            for (worker, _) in workers.iter().zip(verdicts).filter(|(_, unreachable)| *unreachable)
+            for (worker, _) in workers.iter().zip(decisions).filter(|(_, unreachable)| *unreachable)
             {
                 tracing::warn!(
                     worker = worker.name,

@@ -9,7 +9,8 @@ use crate::state::SlotAssignment;
 /// How many assignments of absent workers are remembered, in case they come back to a warm cache.
 const KEPT_VACANT_ASSIGNMENTS: usize = 256;
 
-/// The owner, in the first assignment, stays the owner while it lives; else it is `preferred`.
+/// The pipeline's owner is the worker of slot 0. It stays the owner while it lives; after that,
+/// `preferred` is.
 /// `workers` must not be empty.
 pub(super) fn place(
     previous: &[SlotAssignment],
@@ -72,7 +73,7 @@ fn share(before: &[Option<&SlotAssignment>], vnode_count: usize) -> Vec<Vec<u32>
             held[slot] += 1;
         }
     }
-    // The odd vnodes go to the slots that have most already.
+    // The vnodes that do not divide evenly go to the slots that have most already.
     let mut quota = vec![vnode_count / slots; slots];
     let mut by_holding: Vec<_> = (0..slots).collect();
     by_holding.sort_by_key(|slot| Reverse(held[*slot]));

@@ -12,23 +12,23 @@ const MAX_PAUSE: Duration = Duration::from_secs(2);
 
 /// The failures since the pipeline last made progress or was changed.
 #[derive(Default)]
-pub(super) struct Streak {
+pub(super) struct FailureHistory {
     since: Option<Instant>,
     failures: u32,
     was_fatal: bool,
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) struct Verdict {
+pub(super) struct RetryDecision {
     /// Fails the running execution.
     pub fatal: Option<Failure>,
-    /// It was fatal before too, so deploying again is of no use.
+    /// The last failure was fatal too, so deploying again is of no use.
     pub repeated: bool,
     pub pause: Duration,
 }
 
-impl Streak {
-    pub(super) fn judge(&mut self, failure: &Failure, now: Instant) -> Verdict {
+impl FailureHistory {
+    pub(super) fn decide(&mut self, failure: &Failure, now: Instant) -> RetryDecision {
         let lasted = now - *self.since.get_or_insert(now);
         let pause = match self.failures {
             0 => Duration::ZERO,
@@ -36,14 +36,14 @@ impl Streak {
         };
         self.failures += 1;
         if failure.transient && lasted < PATIENCE {
-            return Verdict { fatal: None, repeated: false, pause };
+            return RetryDecision { fatal: None, repeated: false, pause };
         }
         let mut fatal = Failure { transient: false, ..failure.clone() };
         if failure.transient {
             fatal.message = format!("{} (tried for {} s)", failure.message, lasted.as_secs());
         }
         self.since = None;
-        Verdict {
+        RetryDecision {
             fatal: Some(fatal),
             repeated: std::mem::replace(&mut self.was_fatal, true),
             pause,
@@ -58,13 +58,13 @@ mod tests {
     #[test]
     fn a_transient_failure_is_retried_with_bounded_pauses_for_a_minute() {
         let failure = Failure { message: "refused".into(), transient: true, ..Failure::default() };
-        let (mut streak, start) = (Streak::default(), Instant::now());
-        let verdicts: Vec<_> =
-            (0..60).map(|s| streak.judge(&failure, start + Duration::from_secs(s))).collect();
-        assert!(verdicts.iter().all(|verdict| verdict.fatal.is_none()));
-        assert_eq!([verdicts[0].pause, verdicts[59].pause], [Duration::ZERO, MAX_PAUSE]);
+        let (mut failures, start) = (FailureHistory::default(), Instant::now());
+        let decisions: Vec<_> =
+            (0..60).map(|s| failures.decide(&failure, start + Duration::from_secs(s))).collect();
+        assert!(decisions.iter().all(|decision| decision.fatal.is_none()));
+        assert_eq!([decisions[0].pause, decisions[59].pause], [Duration::ZERO, MAX_PAUSE]);
 
-        let fatal = streak.judge(&failure, start + PATIENCE).fatal.unwrap();
+        let fatal = failures.decide(&failure, start + PATIENCE).fatal.unwrap();
         assert_eq!((fatal.message.as_str(), fatal.transient), ("refused (tried for 60 s)", false));
     }
 }

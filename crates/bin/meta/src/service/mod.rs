@@ -45,7 +45,7 @@ pub(crate) fn routes(node: &Arc<Node>) -> Routes {
         .add_service(RegistryServer::new(service()).max_decoding_message_size(limit))
 }
 
-/// The caller's name for this call, the same each time that it is sent.
+/// The id that the caller gave this call, which is the same on each retry.
 fn call_id<T>(request: &Request<T>) -> u64 {
     let id = request.metadata().get(REQUEST_METADATA).and_then(|id| id.to_str().ok());
     id.and_then(|id| id.parse().ok()).unwrap_or_default()
@@ -60,7 +60,8 @@ fn within(what: &str, bytes: usize, limit: u64) -> Result<()> {
     Ok(())
 }
 
-/// Marks a transient error as meta's own word, so that the client reports it as it is.
+/// Marks a transient error as coming from meta, so that the client does not take it for a broken
+/// connection.
 fn settle<T>(result: Result<T>) -> Result<T, Status> {
     result.map_err(|error| {
         let transient = error.is_transient();

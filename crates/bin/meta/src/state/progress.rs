@@ -168,7 +168,7 @@ impl State {
             .or_else(|| record.stall())
     }
 
-    /// The log's reader, if waiting for it can help.
+    /// Names the log's reader, if that is running, so that pausing the sources lets it catch up.
     fn active_reader(&self, record: &PipelineRecord, log: u64) -> Option<String> {
         let mut sinks = record.definition.steps.iter().filter(|s| s.kind() == StepKind::Sink);
         if let Some(sink) = sinks.find(|step| step.sink.as_ref().is_some_and(|f| f.node == log)) {

@@ -14,10 +14,10 @@ use prost::{Message, Oneof};
 /// One log entry.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Proposal {
-    /// The leadership that made it. It counts only while that one lasts.
+    /// The leader's tenure. A proposal from an earlier tenure is refused.
     #[prost(uint64, tag = "1")]
     pub tenure: u64,
-    /// The caller's name for the call, or 0.
+    /// The id that the caller gave its call, so that a retry is applied once. 0 for none.
     #[prost(uint64, tag = "2")]
     pub request: u64,
     /// The leader's clock. The state machine reads no other.
@@ -307,7 +307,8 @@ pub(crate) struct ExecutionRecord {
     /// Its `steps` and `epoch` are filled in only when it ends.
     #[prost(message, required, tag = "1")]
     pub execution: Execution,
-    /// Found unfinished by a meta in standby, and not submitted since.
+    /// It was unfinished when a one-off command opened the data directory, so it is not run until
+    /// it is submitted again.
     #[prost(bool, tag = "2")]
     pub dormant: bool,
     /// Rows delivered, by sink node.
@@ -326,7 +327,7 @@ pub(crate) struct WorkerRecord {
     pub joined_revision: u64,
 }
 
-/// Each map is by id, and holds only the latest.
+/// What the `noetl` system tables show. Each map is by id, and holds only the latest entries.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct History {
     #[prost(btree_map = "uint64, message", tag = "1")]

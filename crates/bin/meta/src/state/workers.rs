@@ -5,7 +5,7 @@ use noetl_proto::WorkerInfo;
 use super::{State, WorkerRecord};
 
 impl State {
-    /// Those that may be given work.
+    /// The workers that are not shutting down, and so may be given work.
     pub(crate) fn staying_workers(&self) -> impl Iterator<Item = &WorkerInfo> {
         self.workers.values().filter(|worker| !worker.leaving).map(|worker| &worker.info)
     }

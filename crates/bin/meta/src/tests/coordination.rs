@@ -52,7 +52,7 @@ async fn an_execution_runs_to_its_end_without_a_tick() {
     let last = updates.collect::<Vec<_>>().await.pop().unwrap().unwrap();
     assert_eq!((last.status(), last.steps[0].rows_out), (ExecutionStatus::Completed, 30));
     eventually("the read is withdrawn", async || worker.last_barrier().reads.is_empty()).await;
-    assert!(worker.diary.lock().barriers.is_sorted_by(|a, b| a.epoch < b.epoch));
+    assert!(worker.calls.lock().barriers.is_sorted_by(|a, b| a.epoch < b.epoch));
 }
 
 #[tokio::test]
@@ -75,7 +75,7 @@ async fn a_new_worker_gets_its_share_after_a_last_barrier_and_hands_it_back() {
     let b = FakeWorker::join(&single.client, "b").await;
     let slots = |progress: &Progress| progress.placement.as_ref().map_or(0, |p| p.slots.len());
     let shared = single.progress("both run it", |progress| slots(progress) == 4).await;
-    let last = a.diary.lock().barriers.iter().find(|barrier| barrier.last).unwrap().epoch;
+    let last = a.calls.lock().barriers.iter().find(|barrier| barrier.last).unwrap().epoch;
     assert!(shared.epoch >= last);
     assert_eq!(shared.placement.unwrap().slots[0].worker, a.id, "the owner stays");
 
@@ -129,7 +129,7 @@ async fn a_transient_failure_is_shown_and_retried_without_waiting_for_the_other_
     a.script(|_, _| failing("connection refused", true));
     b.script(|_, _| None);
     single.client.request_barrier(RequestBarrierRequest { pipeline: PIPELINE }).await.unwrap();
-    eventually("it is deployed thrice", async || b.diary.lock().deploys.len() >= 3).await;
+    eventually("it is deployed thrice", async || b.calls.lock().deploys.len() >= 3).await;
     let status = single.client.status(StatusRequest {}).await.unwrap();
     assert_eq!(status.pipelines[0].throttled, "restarting: step `in`: connection refused");
 
@@ -183,7 +183,7 @@ async fn pause_returns_once_a_paused_barrier_has_committed() {
     let (single, worker, lease) = settled().await;
     let id = ExecutionRequest { id: lease.execution };
     let paused = single.client.pause(id).await.unwrap();
-    assert!(worker.diary.lock().barriers.iter().any(|b| b.paused && b.epoch == paused.epoch));
+    assert!(worker.calls.lock().barriers.iter().any(|b| b.paused && b.epoch == paused.epoch));
     single.client.resume(id).await.unwrap();
     eventually("the sources go on", async || !worker.last_barrier().paused).await;
     single.client.cancel(id).await.unwrap();
@@ -227,7 +227,7 @@ async fn in_standby_an_unfinished_execution_waits_to_be_submitted_again() {
     flush(&single).await;
     let mut views = single.client.watch_view(WatchViewRequest {}).await.unwrap();
     assert_eq!(views.next().await.unwrap().unwrap().executions, []);
-    assert_eq!(worker.diary.lock().deploys, []);
+    assert_eq!(worker.calls.lock().deploys, []);
 
     let answer = single.client.submit(request()).await.unwrap();
     assert!(answer.resumed && answer.execution.unwrap().id == lease.execution);
@@ -258,11 +258,11 @@ async fn a_merge_is_refilled_and_swapped_in_and_its_inputs_outlive_the_pins() {
     client.finish_task(finish.clone()).await.unwrap();
     assert_eq!(client.finish_task(finish).await.unwrap_err().kind(), ErrorKind::NotFound);
     assert!(single.progress("now", |_| true).await.tree.unwrap().runs.contains(&output));
-    assert_eq!(worker.diary.lock().refills, 1);
+    assert_eq!(worker.calls.lock().refills, 1);
     assert_eq!(client.find_garbage(listed.clone()).await.unwrap().garbage, []);
 
     let revision = client.get_revision(GetRevisionRequest {}).await.unwrap().revision;
-    worker.diary.lock().pinned_revision = revision;
+    worker.calls.lock().pinned_revision = revision;
     eventually("the inputs are garbage", async || {
         client.find_garbage(listed.clone()).await.unwrap().garbage.len() == merge.inputs.len()
     })

@@ -122,7 +122,7 @@ async fn barriers_survive_the_leader_and_nothing_commits_without_a_quorum() {
     group.stop(first).await;
     let revision = client.flush(FlushRequest {}).await.unwrap().revision;
     while views.next().await.unwrap().unwrap().revision < revision {}
-    assert!(worker.diary.lock().barriers.is_sorted_by(|a, b| a.epoch < b.epoch));
+    assert!(worker.calls.lock().barriers.is_sorted_by(|a, b| a.epoch < b.epoch));
 
     let leader = group.leader().await;
     let second = 6 - first - leader;

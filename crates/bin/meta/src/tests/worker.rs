@@ -17,7 +17,7 @@ type Reply<T> = Result<Response<T>, Status>;
 type Script = Box<dyn FnMut(&InjectBarrierRequest, &Barrier) -> Option<BarrierReport> + Send>;
 
 #[derive(Default)]
-pub(super) struct Diary {
+pub(super) struct CallLog {
     pub deploys: Vec<DeployRequest>,
     pub barriers: Vec<Barrier>,
     pub refills: usize,
@@ -28,7 +28,7 @@ pub(super) struct Diary {
 /// Dropping it is its death.
 pub(super) struct FakeWorker {
     pub id: u64,
-    pub diary: Arc<Mutex<Diary>>,
+    pub calls: Arc<Mutex<CallLog>>,
     pub address: String,
     /// Cancelling it closes the port, while the heartbeats go on.
     pub listening: CancellationToken,
@@ -37,10 +37,10 @@ pub(super) struct FakeWorker {
 
 impl FakeWorker {
     pub(super) async fn join(client: &Client, name: &str) -> Self {
-        let (diary, life) = (Arc::<Mutex<Diary>>::default(), CancellationToken::new());
+        let (calls, life) = (Arc::<Mutex<CallLog>>::default(), CancellationToken::new());
         let listener = client.security().bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
-        let routes = Routes::new(WorkerServer::new(Served(diary.clone())));
+        let routes = Routes::new(WorkerServer::new(Served(calls.clone())));
         let listening = life.child_token();
         tokio::spawn(noetl_net::serve_grpc(
             listener,
@@ -52,7 +52,7 @@ impl FakeWorker {
             Some(WorkerInfo { id: 0, name: name.into(), address: address.clone(), parallelism: 2 });
         let id = client.register(RegisterRequest { worker }).await.unwrap().worker;
 
-        let (client, pins) = (client.clone(), diary.clone());
+        let (client, pins) = (client.clone(), calls.clone());
         tokio::spawn(life.clone().run_until_cancelled_owned(async move {
             loop {
                 let pinned_revision = pins.lock().pinned_revision;
@@ -61,18 +61,18 @@ impl FakeWorker {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
         }));
-        Self { id, diary, address, listening, _life: life.drop_guard() }
+        Self { id, calls, address, listening, _life: life.drop_guard() }
     }
 
     pub(super) fn script(
         &self,
         script: impl FnMut(&InjectBarrierRequest, &Barrier) -> Option<BarrierReport> + Send + 'static,
     ) {
-        self.diary.lock().script = Some(Box::new(script));
+        self.calls.lock().script = Some(Box::new(script));
     }
 
     pub(super) fn last_barrier(&self) -> Barrier {
-        self.diary.lock().barriers.last().cloned().unwrap_or_default()
+        self.calls.lock().barriers.last().cloned().unwrap_or_default()
     }
 }
 
@@ -80,7 +80,7 @@ pub(super) fn complete() -> BarrierReport {
     BarrierReport { complete: true, ..Default::default() }
 }
 
-struct Served(Arc<Mutex<Diary>>);
+struct Served(Arc<Mutex<CallLog>>);
 
 #[tonic::async_trait]
 impl Worker for Served {
@@ -96,9 +96,9 @@ impl Worker for Served {
     async fn inject_barrier(&self, request: Request<InjectBarrierRequest>) -> Reply<BarrierReport> {
         let barrier = request.get_ref().barrier.clone().unwrap();
         let report = {
-            let mut diary = self.0.lock();
-            diary.barriers.push(barrier.clone());
-            diary
+            let mut calls = self.0.lock();
+            calls.barriers.push(barrier.clone());
+            calls
                 .script
                 .as_mut()
                 .map_or(Some(complete()), |script| script(request.get_ref(), &barrier))

@@ -17,7 +17,7 @@ use noetl_proto::{
 };
 use noetl_serve::Committed;
 use noetl_state::PipelineState;
-use noetl_stream::{Alarm, Dataflow, DataflowOptions, Message};
+use noetl_stream::{Dataflow, DataflowOptions, FailureSignal, Message};
 use parking_lot::Mutex;
 use tokio::{
     sync::{mpsc, watch},
@@ -32,7 +32,7 @@ use crate::{
 };
 
 /// How long an undeployed generation waits to learn whether its last epoch was committed.
-const LAST_WORD: Duration = Duration::from_secs(1);
+const FINAL_COMMIT_WAIT: Duration = Duration::from_secs(1);
 const REGISTRATION: Duration = Duration::from_secs(5);
 
 /// How far this generation's own epochs have got.
@@ -50,7 +50,7 @@ pub(crate) struct Deployment {
     generation: u64,
     /// The view that it started from.
     revision: u64,
-    /// That of the definition that it runs.
+    /// The revision of the pipeline's definition that it runs.
     pub(crate) pipeline_revision: u64,
     dataflow: Dataflow,
     state: PipelineState,
@@ -90,7 +90,7 @@ pub(crate) async fn undeploy(role: &WorkerState, pipeline: u64, generation: u64)
         reported > committed
     });
     if in_doubt {
-        _ = tokio::time::timeout(LAST_WORD, role.latest()).await;
+        _ = tokio::time::timeout(FINAL_COMMIT_WAIT, role.latest()).await;
     }
     role.deployments
         .retain(|running| running.pipeline != pipeline || running.generation > generation);
@@ -124,12 +124,17 @@ impl Deployment {
         let mut tasks = JoinSet::new();
         for (edge, messages) in edges.outgoing {
             let channel = role.peer(&placement.slots[edge.to_slot as usize].address)?;
-            tasks.spawn(remote::send_edge(channel, edge, messages, dataflow.alarm().clone()));
+            tasks.spawn(remote::send_edge(
+                channel,
+                edge,
+                messages,
+                dataflow.failure_signal().clone(),
+            ));
         }
         tasks.spawn(pass_on_barrier_requests(
             role.client.clone(),
             pipeline.id,
-            dataflow.alarm().clone(),
+            dataflow.failure_signal().clone(),
         ));
         Ok(Self {
             pipeline: pipeline.id,
@@ -146,8 +151,8 @@ impl Deployment {
         })
     }
 
-    pub(crate) fn alarm(&self) -> &Alarm {
-        self.dataflow.alarm()
+    pub(crate) fn failure_signal(&self) -> &FailureSignal {
+        self.dataflow.failure_signal()
     }
 
     /// Takes a barrier through the actors, and uploads what they wrote while they go on.
@@ -172,7 +177,7 @@ impl Deployment {
                 report
             }
             Err(error) => {
-                self.alarm().raise(error.clone());
+                self.failure_signal().raise(error.clone());
                 BarrierReport {
                     failure: Some(failure(&error)),
                     sqlstate: noetl_serve::sqlstate(&error).to_owned(),
@@ -225,9 +230,13 @@ fn uncached_tables(pipeline: &Pipeline) -> HashSet<TableId> {
     steps.filter_map(|step| Some(table_id(step.relation.as_ref()?.node, 0))).collect()
 }
 
-async fn pass_on_barrier_requests(client: noetl_client::Client, pipeline: u64, alarm: Alarm) {
+async fn pass_on_barrier_requests(
+    client: noetl_client::Client,
+    pipeline: u64,
+    failure_signal: FailureSignal,
+) {
     loop {
-        alarm.barrier_wanted().await;
+        failure_signal.barrier_wanted().await;
         // The next tick brings a barrier anyway.
         _ = client.request_barrier(RequestBarrierRequest { pipeline }).await;
     }

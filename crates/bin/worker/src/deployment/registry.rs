@@ -72,5 +72,5 @@ impl Deployments {
 
 /// Ends a barrier that is in flight, which would otherwise keep the deployment alive.
 fn stop(deployment: &Arc<Deployment>) {
-    deployment.alarm().raise(Error::unavailable("the pipeline was deployed again"));
+    deployment.failure_signal().raise(Error::unavailable("the pipeline was deployed again"));
 }

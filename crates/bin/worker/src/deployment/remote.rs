@@ -8,7 +8,7 @@ use noetl_net::{Channel, MAX_BATCH_BYTES};
 use noetl_proto::{
     Edge, ExchangeCredit, ExchangeMessage, exchange_message, worker_client::WorkerClient,
 };
-use noetl_stream::{Alarm, Message};
+use noetl_stream::{FailureSignal, Message};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
@@ -23,7 +23,7 @@ pub(super) async fn send_edge(
     channel: Channel,
     edge: Edge,
     mut messages: mpsc::Receiver<Message>,
-    alarm: Alarm,
+    failure_signal: FailureSignal,
 ) {
     let send = async {
         let (wire, outgoing) = mpsc::channel(FIRST_CREDITS as usize);
@@ -48,7 +48,7 @@ pub(super) async fn send_edge(
         Ok::<(), Error>(())
     };
     if let Err(error) = send.await {
-        alarm.raise(exchange_failure(error));
+        failure_signal.raise(exchange_failure(error));
     }
 }
 
@@ -102,7 +102,7 @@ pub(crate) async fn receive_edge(
     let actor = deployment.incoming.lock().remove(&edge);
     let actor =
         actor.ok_or_else(|| Error::unavailable("that edge is open already, or ends elsewhere"))?;
-    let alarm = deployment.alarm().clone();
+    let failure_signal = deployment.failure_signal().clone();
     Ok(Box::pin(try_stream! {
         yield ExchangeCredit { messages: FIRST_CREDITS };
         let mut is_finished = false;
@@ -114,7 +114,7 @@ pub(crate) async fn receive_edge(
             // Raised while `actor` is still open, or the actor would report only that it closed.
             let message = received.inspect_err(|error| {
                 if !is_finished {
-                    alarm.raise(exchange_failure(error.clone()));
+                    failure_signal.raise(exchange_failure(error.clone()));
                 }
             })?;
             is_finished = matches!(&message, Message::Barrier(barrier, _) if barrier.last);

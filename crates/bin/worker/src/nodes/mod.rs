@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 pub(crate) use self::writes::{Writers, write};
 use crate::state::{WorkerState, snapshot_of};
 
-/// For one deployment.
+/// Builds the operators of one deployment.
 pub(crate) struct Factory {
     ingest: Ingest,
     upstream: Arc<follow::UpstreamView>,

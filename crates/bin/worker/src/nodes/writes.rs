@@ -38,11 +38,12 @@ pub(crate) async fn write(
     node: u64,
     rows: Vec<RecordBatch>,
 ) -> Result<BoxFuture<'static, Result<Epoch>>> {
-    let (writer, epochs, alarm, revision) = {
+    let (writer, epochs, failure_signal, revision) = {
         let deployment = role.deployments.get(pipeline, generation).map_err(|_| redeployed())?;
         let writer = deployment.writers.get(&node).ok_or_else(redeployed)?.clone();
-        let (epochs, alarm) = (deployment.epochs.subscribe(), deployment.alarm().clone());
-        (writer, epochs, alarm, deployment.pipeline_revision)
+        let (epochs, failure_signal) =
+            (deployment.epochs.subscribe(), deployment.failure_signal().clone());
+        (writer, epochs, failure_signal, deployment.pipeline_revision)
     };
     let (taken, answer) = oneshot::channel();
     writer.send(Statement { rows, taken }).await.map_err(|_| redeployed())?;
@@ -57,7 +58,7 @@ pub(crate) async fn write(
         if role.committed().pipelines.iter().any(has_new_plan) {
             return Err(redeployed());
         }
-        let cause = alarm.failure().await.context("the write was not applied");
+        let cause = failure_signal.failure().await.context("the write was not applied");
         Err(match cause.kind() {
             ErrorKind::Conflict => cause.with_kind(ErrorKind::Unavailable),
             _ => cause,

@@ -58,10 +58,10 @@ impl Changes for Service {
         lease.keep(&tap).await?;
         Ok(Response::new(Box::pin(try_stream! {
             loop {
-                let has_news = |view: &Committed| find(view, id).map_or(true, |tap| {
+                let has_changes = |view: &Committed| find(view, id).map_or(true, |tap| {
                     tap.log.written_epoch > position || position == 0 && tap.is_empty
                 });
-                _ = tokio::time::timeout(RENEWAL, role.until(has_news)).await;
+                _ = tokio::time::timeout(RENEWAL, role.until(has_changes)).await;
                 let (tap, next) = read(&role, id, position).await?;
                 lease.keep(&tap).await?;
                 let Some((epoch, changes)) = next else { continue };

@@ -1,11 +1,12 @@
 //! The task that keeps one pipeline running: deploy, barriers, and deploy again.
 //!
-//! There is one way to change a running pipeline. A planned change sends a last barrier and commits
-//! it; a failure just ends the generation. Either way, the next one starts from the committed epoch.
+//! Each deployment is a *generation*. When the plan or the workers change, a last barrier commits
+//! what the generation has done; after a failure it just ends. Either way, the next generation
+//! starts from the committed epoch.
 
 mod backfill;
-mod basis;
 mod recovery;
+mod spec;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -16,12 +17,12 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{Instrument, info_span};
 
 pub(super) use self::backfill::Pacer;
-use self::basis::Basis;
+use self::spec::DeploymentSpec;
 use super::{
     CoordinatorHandle, Leader,
     barrier::{Fault, Generation},
     placement::place,
-    retry::{PATIENCE, Streak},
+    retry::{FailureHistory, PATIENCE},
 };
 use crate::{
     metrics,
@@ -37,20 +38,20 @@ pub(super) struct Coordinator {
     leader: Arc<Leader>,
     id: u64,
     handle: Arc<CoordinatorHandle>,
-    streak: Streak,
-    /// The last barrier's clock.
+    failures: FailureHistory,
+    /// The time that the last barrier carried.
     time_micros: i64,
 }
 
 /// Why a generation ended.
-enum Ending {
-    /// Its basis changed, or its last barrier was given up.
+enum GenerationEnd {
+    /// Its spec changed, or its last barrier was given up.
     Outdated,
     Failed(Fault),
 }
 
 /// What the last barrier carried and found.
-struct Last {
+struct LastBarrier {
     reads: BTreeMap<u64, u64>,
     paused: bool,
     injected: Instant,
@@ -61,51 +62,50 @@ struct Last {
 
 impl Coordinator {
     pub(super) fn new(leader: Arc<Leader>, id: u64, handle: Arc<CoordinatorHandle>) -> Self {
-        Self { leader, id, handle, streak: Streak::default(), time_micros: 0 }
+        Self { leader, id, handle, failures: FailureHistory::default(), time_micros: 0 }
     }
 
     /// Returns when the pipeline is dropped, or the tenure has ended.
     pub(super) async fn run(mut self) {
         let mut generation = None;
-        let mut last: Option<Basis> = None;
-        while let Some(basis) = self.next_basis(&mut generation).await {
-            if last.as_ref().is_none_or(|l| l.definition.revision != basis.definition.revision) {
-                self.streak = Streak::default();
+        let mut last: Option<DeploymentSpec> = None;
+        while let Some(spec) = self.next_spec(&mut generation).await {
+            if last.as_ref().is_none_or(|l| l.definition.revision != spec.definition.revision) {
+                self.failures = FailureHistory::default();
             }
-            let (next, request) = match self.begin_generation(&basis).await {
+            let (next, request) = match self.begin_generation(&spec).await {
                 Ok(begun) => begun,
                 Err(error) if error.is_transient() => return,
                 Err(_) => continue,
             };
             tracing::info!(
-                pipeline = basis.definition.name,
+                pipeline = spec.definition.name,
                 generation = next.number,
                 workers = next.workers.len(),
                 "deploying, because {}",
-                basis.reason_after(last.as_ref())
+                spec.reason_after(last.as_ref())
             );
             if let Some(previous) = generation.take() {
                 previous.undeploy(&next.workers);
             }
             let (leader, number) = (self.leader.clone(), next.number);
-            let obsolete =
-                leader.node.replica.until(|s| basis.is_obsolete(s, number).then_some(()));
+            let obsolete = leader.node.replica.until(|s| spec.is_obsolete(s, number).then_some(()));
             let ending = tokio::select! {
                 biased;
-                () = obsolete => Ending::Outdated,
-                ending = self.operate(&basis, &next, request) => ending,
+                () = obsolete => GenerationEnd::Outdated,
+                ending = self.operate(&spec, &next, request) => ending,
             };
             generation = Some(next);
-            if let Ending::Failed(failure) = ending {
-                self.recover(&basis, &mut generation, failure).await;
+            if let GenerationEnd::Failed(failure) = ending {
+                self.recover(&spec, &mut generation, failure).await;
             }
-            last = Some(basis);
+            last = Some(spec);
         }
         generation.inspect(|generation| generation.undeploy(&[]));
     }
 
     /// Waits until the pipeline can be deployed, with its old generation stopped meanwhile.
-    async fn next_basis(&self, generation: &mut Option<Generation>) -> Option<Basis> {
+    async fn next_spec(&self, generation: &mut Option<Generation>) -> Option<DeploymentSpec> {
         let mut changes = self.leader.node.replica.subscribe();
         let mut arrivals = self.leader.liveness.arrivals();
         loop {
@@ -117,7 +117,7 @@ impl Coordinator {
                 let workers: Vec<_> = state.staying_workers().cloned().collect();
                 // A worker that this leader has not heard from may be long gone from its address.
                 if wanted && !workers.is_empty() && self.leader.liveness.has_heard(&workers) {
-                    return Some(Basis { definition: record.definition.clone(), workers });
+                    return Some(DeploymentSpec { definition: record.definition.clone(), workers });
                 }
                 (wanted, record.generation().is_some())
             };
@@ -126,7 +126,7 @@ impl Coordinator {
                 let halt = Halt { pipeline: self.id, ..Halt::default() };
                 self.leader.propose(Op::Halt(halt)).await.ok()?;
             }
-            self.handle.set_trouble(wanted.then(|| "waiting for a worker".to_owned()));
+            self.handle.set_problem(wanted.then(|| "waiting for a worker".to_owned()));
             if !wanted {
                 self.handle.serve(ticket);
             }
@@ -138,26 +138,26 @@ impl Coordinator {
         }
     }
 
-    async fn begin_generation(&self, basis: &Basis) -> Result<(Generation, DeployRequest)> {
+    async fn begin_generation(&self, spec: &DeploymentSpec) -> Result<(Generation, DeployRequest)> {
         let (placement, assignments) = {
             let state = self.leader.state();
             let previous =
                 state.pipelines.get(&self.id).map_or(&[][..], |record| &record.assignments);
             let driver = state.execution_of(self.id).map_or(0, |e| e.execution.driver_worker);
-            place(previous, &basis.workers, driver, state.vnode_count)
+            place(previous, &spec.workers, driver, state.vnode_count)
         };
-        let mut workers = basis.workers.clone();
+        let mut workers = spec.workers.clone();
         workers.retain(|worker| placement.slots.iter().any(|slot| slot.worker == worker.id));
         let deploy = Deploy {
             pipeline: self.id,
-            pipeline_revision: basis.definition.revision,
+            pipeline_revision: spec.definition.revision,
             placement: placement.clone(),
             assignments,
         };
         let outcome = self.leader.propose(Op::Deploy(deploy)).await?;
         let generation = outcome.id;
         let request = DeployRequest {
-            pipeline: Some(basis.definition.clone()),
+            pipeline: Some(spec.definition.clone()),
             placement: Some(Placement { generation, ..placement }),
             revision: outcome.revision,
         };
@@ -166,28 +166,28 @@ impl Coordinator {
 
     async fn operate(
         &mut self,
-        basis: &Basis,
+        spec: &DeploymentSpec,
         generation: &Generation,
         request: DeployRequest,
-    ) -> Ending {
+    ) -> GenerationEnd {
         if let Err(failure) = generation.deploy(request).await {
-            return Ending::Failed(failure);
+            return GenerationEnd::Failed(failure);
         }
         let deployed = Instant::now();
         let mut last = None;
         loop {
             let span = info_span!(
-                parent: None, "barrier", pipeline = basis.definition.name, epoch = tracing::field::Empty
+                parent: None, "barrier", pipeline = spec.definition.name, epoch = tracing::field::Empty
             );
-            let done =
-                match self.checkpoint(basis, generation, last.as_ref()).instrument(span).await {
-                    Ok(done) => done,
-                    Err(ending) => return ending,
-                };
+            let done = match self.checkpoint(spec, generation, last.as_ref()).instrument(span).await
+            {
+                Ok(done) => done,
+                Err(ending) => return ending,
+            };
             if deployed.elapsed() > PATIENCE / 2 {
-                self.streak = Streak::default();
+                self.failures = FailureHistory::default();
             }
-            self.until_due(basis, &done).await;
+            self.until_due(spec, &done).await;
             last = Some(done);
         }
     }
@@ -195,24 +195,25 @@ impl Coordinator {
     /// Sends one barrier, and commits its epoch.
     async fn checkpoint(
         &mut self,
-        basis: &Basis,
+        spec: &DeploymentSpec,
         generation: &Generation,
-        last: Option<&Last>,
-    ) -> Result<Last, Ending> {
-        let epoch = self.leader.next_number().await.map_err(|_| Ending::Outdated)?;
+        last: Option<&LastBarrier>,
+    ) -> Result<LastBarrier, GenerationEnd> {
+        let epoch = self.leader.next_number().await.map_err(|_| GenerationEnd::Outdated)?;
         tracing::Span::current().record("epoch", epoch);
-        // Taken before the state is read, so that the barrier carries what its askers changed.
+        // Taken before the state is read, so that the barrier carries every change that was made
+        // before a request that it answers.
         let ticket = self.handle.last_ticket();
-        let barrier = self.compose(basis, epoch, last).ok_or(Ending::Outdated)?;
+        let barrier = self.compose(spec, epoch, last).ok_or(GenerationEnd::Outdated)?;
         let injected = Instant::now();
         let execution = self.leader.state().execution_of(self.id).map(|e| e.execution.id);
         let executions: Vec<_> =
             last.and_then(|l| l.execution).into_iter().chain(execution).collect();
         let mut report = tokio::select! {
-            report = generation.inject(&barrier) => report.map_err(Ending::Failed)?,
-            () = self.until_given_up(basis, &executions) => return Err(Ending::Outdated),
+            report = generation.inject(&barrier) => report.map_err(GenerationEnd::Failed)?,
+            () = self.until_given_up(spec, &executions) => return Err(GenerationEnd::Outdated),
         };
-        self.pace_backfills(basis, &report);
+        self.pace_backfills(spec, &report);
         report.busy_micros.clear();
 
         let lasted = last.map_or(injected, |last| last.injected).elapsed().as_micros().max(1);
@@ -228,23 +229,23 @@ impl Coordinator {
         let changed = self.leader.state().changes_state(&commit);
         if changed || asked || last.is_none() {
             let proposal = self.leader.propose(Op::Commit(commit));
-            proposal.instrument(info_span!("commit")).await.map_err(|_| Ending::Outdated)?;
+            proposal.instrument(info_span!("commit")).await.map_err(|_| GenerationEnd::Outdated)?;
         }
 
         let latency = injected.elapsed();
-        let labels = metrics::of_pipeline(&basis.definition.name);
+        let labels = metrics::of_pipeline(&spec.definition.name);
         metrics::BARRIER_SECONDS.get_or_create(&labels).observe(latency.as_secs_f64());
         self.handle.note_barrier(latency, back_pressure);
         // Sources stand still until the first barrier, so it says little about their health.
         if last.is_some() || reads.is_empty() {
-            self.handle.set_trouble(None);
+            self.handle.set_problem(None);
         }
         if last.is_some() && wrote {
-            self.streak = Streak::default();
+            self.failures = FailureHistory::default();
         }
-        // A change that ends the generation may be what its asker wants to see committed.
+        // The request stays open: its caller may be waiting for the new plan's first commit.
         if barrier.last {
-            return Err(Ending::Outdated);
+            return Err(GenerationEnd::Outdated);
         }
         self.handle.serve(ticket);
         let follow_pause = match last {
@@ -253,37 +254,42 @@ impl Coordinator {
             }
             _ => Duration::ZERO,
         };
-        Ok(Last { reads, paused, injected, busy_nodes, execution, follow_pause })
+        Ok(LastBarrier { reads, paused, injected, busy_nodes, execution, follow_pause })
     }
 
     /// Resolves once the barrier that was just sent is overdue, and someone is waiting for its work
     /// to stop. A view that runs away would otherwise outlive its own `DROP`.
-    async fn until_given_up(&self, basis: &Basis, executions: &[u64]) {
+    async fn until_given_up(&self, spec: &DeploymentSpec, executions: &[u64]) {
         sleep(STOP_GRACE).await;
         let replica = &self.leader.node.replica;
-        let reason = replica.until(|state| basis.stop_request(state, executions)).await;
-        let pipeline = &basis.definition.name;
+        let reason = replica.until(|state| spec.stop_request(state, executions)).await;
+        let pipeline = &spec.definition.name;
         tracing::warn!(pipeline, "giving up a checkpoint that takes too long, because {reason}");
     }
 
     /// Tells each pacer, this pipeline's and those of the pipelines that it follows, what its last
     /// slices cost.
-    fn pace_backfills(&self, basis: &Basis, report: &BarrierReport) {
+    fn pace_backfills(&self, spec: &DeploymentSpec, report: &BarrierReport) {
         // As everywhere, the state is locked before a pacer.
         let state = self.leader.state();
-        self.handle.pacer.lock().observe(&state, &basis.definition, report);
+        self.handle.pacer.lock().observe(&state, &spec.definition, report);
         drop(state);
-        for follow in basis.definition.nodes().filter(|_| !report.followed.is_empty()) {
-            let Some(node::Op::Follow(spec)) = &follow.op else { continue };
-            let Some(handle) = self.leader.coordinator(spec.pipeline) else { continue };
-            if let Some(upstream) = self.leader.state().pipelines.get(&spec.pipeline) {
+        for follow in spec.definition.nodes().filter(|_| !report.followed.is_empty()) {
+            let Some(node::Op::Follow(followed)) = &follow.op else { continue };
+            let Some(handle) = self.leader.coordinator(followed.pipeline) else { continue };
+            if let Some(upstream) = self.leader.state().pipelines.get(&followed.pipeline) {
                 let mut pacer = handle.pacer.lock();
-                pacer.observe_reader(&upstream.definition, &basis.definition, follow, report);
+                pacer.observe_reader(&upstream.definition, &spec.definition, follow, report);
             }
         }
     }
 
-    fn compose(&mut self, basis: &Basis, epoch: u64, last: Option<&Last>) -> Option<Barrier> {
+    fn compose(
+        &mut self,
+        spec: &DeploymentSpec,
+        epoch: u64,
+        last: Option<&LastBarrier>,
+    ) -> Option<Barrier> {
         let state = self.leader.state();
         let record = state.pipelines.get(&self.id)?;
         self.time_micros = now_micros().max(self.time_micros).max(record.time_micros);
@@ -294,35 +300,32 @@ impl Coordinator {
             reads: record.progress.reads.clone(),
             watermarks: record.progress.watermarks.clone(),
             paused: state.hold_reason(record).is_some(),
-            last: !basis.holds(&state),
+            last: !spec.holds(&state),
             traceparent: traceparent(),
             backfill_rows: self.handle.pacer.lock().grant(
                 &state,
-                &basis.definition,
+                &spec.definition,
                 unfinished,
                 epoch,
             ),
         };
         if barrier.last {
-            // New reads are for the new definition. With no barrier yet, there is nothing to keep.
+            // Reads that began since belong to the new definition. If this would be the generation's
+            // first barrier, it has done nothing to commit.
             barrier.reads = last?.reads.clone();
         }
         Some(barrier)
     }
 
-    async fn until_due(&self, basis: &Basis, last: &Last) {
+    async fn until_due(&self, spec: &DeploymentSpec, last: &LastBarrier) {
         let replica = &self.leader.node.replica;
         let changed = replica.until(|state| {
             let record = state.pipelines.get(&self.id)?;
             let paused = state.hold_reason(record).is_some();
             let has_work = !last.busy_nodes.is_empty()
-                && self.handle.pacer.lock().any_can_work(
-                    state,
-                    &basis.definition,
-                    &last.busy_nodes,
-                );
+                && self.handle.pacer.lock().any_can_work(state, &spec.definition, &last.busy_nodes);
             (has_work
-                || !basis.holds(state)
+                || !spec.holds(state)
                 || record.progress.reads != last.reads
                 || paused != last.paused)
                 .then_some(())

@@ -3,7 +3,7 @@
 use noetl_proto::{ObjectFailure, Pipeline, Step, StepKind};
 use tokio::time::{Instant, sleep};
 
-use super::{Basis, Coordinator, Fault, Generation};
+use super::{Coordinator, DeploymentSpec, Fault, Generation};
 use crate::{
     metrics,
     state::{Halt, Isolate, Op, State},
@@ -26,18 +26,18 @@ impl Coordinator {
     /// Ends a generation that failed, and waits before the next.
     pub(super) async fn recover(
         &mut self,
-        basis: &Basis,
+        spec: &DeploymentSpec,
         generation: &mut Option<Generation>,
         fault: Fault,
     ) {
         let failure = &fault.failure;
-        let Pipeline { name: pipeline, revision, is_playbook, .. } = &basis.definition;
+        let Pipeline { name: pipeline, revision, is_playbook, .. } = &spec.definition;
         let cause = match failure.step.as_str() {
             "" => failure.message.clone(),
             step => format!("step `{step}`: {}", failure.message),
         };
         metrics::FAILURES.get_or_create(&metrics::of_pipeline(pipeline)).inc();
-        if let Some(node) = separable(&basis.definition, &fault).and_then(|s| s.nodes.first()) {
+        if let Some(node) = separable(&spec.definition, &fault).and_then(|s| s.nodes.first()) {
             tracing::warn!(pipeline, "going on without a step that failed: {cause}");
             let failure =
                 ObjectFailure { message: fault.failure.message, sqlstate: fault.sqlstate };
@@ -46,26 +46,26 @@ impl Coordinator {
             return;
         }
 
-        let verdict = self.streak.judge(failure, Instant::now());
-        if verdict.fatal.is_some() && *is_playbook {
+        let decision = self.failures.decide(failure, Instant::now());
+        if decision.fatal.is_some() && *is_playbook {
             tracing::info!(pipeline, "stopped at its last checkpoint: {cause}");
         } else {
             tracing::warn!(pipeline, "restarting from its last checkpoint: {cause}");
         }
-        self.handle.set_trouble(Some(format!("restarting: {cause}")));
+        self.handle.set_problem(Some(format!("restarting: {cause}")));
         let halt = Halt {
             pipeline: self.id,
             pipeline_revision: *revision,
-            failure: verdict.fatal,
-            give_up: verdict.repeated && *is_playbook,
+            failure: decision.fatal,
+            give_up: decision.repeated && *is_playbook,
         };
         let _ = self.leader.propose(Op::Halt(halt)).await;
         generation.take().inspect(|generation| generation.undeploy(&[]));
         let changed =
-            |state: &State| (!basis.holds(state) || !state.should_run(self.id)).then_some(());
+            |state: &State| (!spec.holds(state) || !state.should_run(self.id)).then_some(());
         tokio::select! {
             () = self.leader.node.replica.until(changed) => {}
-            () = sleep(verdict.pause) => {}
+            () = sleep(decision.pause) => {}
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What a generation was made from, and the changes of meta's state that end it.
+//! The plan and the workers that a generation was deployed with, and the changes that end it.
 
 use std::collections::HashSet;
 
@@ -6,12 +6,12 @@ use noetl_proto::{ExecutionStatus, Pipeline, StepKind, WorkerInfo};
 
 use crate::state::State;
 
-pub(super) struct Basis {
+pub(super) struct DeploymentSpec {
     pub definition: Pipeline,
     pub workers: Vec<WorkerInfo>,
 }
 
-impl Basis {
+impl DeploymentSpec {
     /// Whether the pipeline still has this definition and these workers.
     pub(super) fn holds(&self, state: &State) -> bool {
         let stored = state.pipelines.get(&self.definition.id);
