@@ -4,8 +4,8 @@ use clap::{Args, ValueEnum};
 use indicatif::HumanBytes;
 use noetl_core::Result;
 use noetl_proto::{
-    ClusterStatus, Execution, ExecutionRequest, ListExecutionsRequest, ListPipelinesRequest,
-    Pipeline, PipelineStatus, StatusRequest,
+    CatalogObject, ClusterStatus, Execution, ExecutionRequest, ListExecutionsRequest,
+    ListObjectsRequest, ListPipelinesRequest, ObjectState, Pipeline, PipelineStatus, StatusRequest,
 };
 use serde_json::{Value, json};
 
@@ -78,10 +78,11 @@ fn one_execution(execution: &Execution, layout: Layout, live: bool) -> Result<()
 }
 
 async fn gather(engine: &Engine) -> Result<Vec<Section>> {
-    let (status, executions, catalog) = tokio::try_join!(
+    let (status, executions, catalog, objects) = tokio::try_join!(
         engine.client.status(StatusRequest {}),
         engine.client.list(ListExecutionsRequest {}),
         engine.client.list_pipelines(ListPipelinesRequest {}),
+        engine.client.list_objects(ListObjectsRequest {}),
     )?;
     // With no server, nothing runs while this command has the directory.
     let live = !engine.is_embedded();
@@ -91,6 +92,7 @@ async fn gather(engine: &Engine) -> Result<Vec<Section>> {
     let mut sections = vec![
         ("execution", shown.map(|shown| execution(shown, live)).collect()),
         ("pipeline", status.pipelines.iter().map(|shown| pipeline(shown, live)).collect()),
+        ("object", objects.objects.iter().filter_map(unless_live).collect()),
         ("sink", sinks(&status, &catalog.pipelines)),
     ];
     if live {
@@ -131,6 +133,17 @@ fn pipeline(status: &PipelineStatus, live: bool) -> Value {
         "runs": runs.len(),
         "state_bytes": runs.iter().map(|run| run.bytes).sum::<u64>(),
         "held_back": progress.failure.map(|failure| format!("failed: {}", failure.message)).or(held),
+    })
+}
+
+/// A view that cannot be read, with the reason.
+fn unless_live(object: &CatalogObject) -> Option<Value> {
+    (object.state() != ObjectState::Live).then(|| {
+        json!({
+            "name": format!("{}.{}", object.schema, object.name),
+            "state": noetl_catalog::state_word(object.state()),
+            "error": object.failure.as_ref().map(|failure| &failure.message),
+        })
     })
 }
 

@@ -58,6 +58,8 @@ fn a_live_view_that_runs_away_fails_alone_and_no_write_is_lost() {
         }
     });
     drop(server);
+    let status = noetl.cli(&["status", "--format", "json"]);
+    assert!(status.contains(r#""name":"public.pairs","state":"failed""#), "{status}");
 
     let server = noetl.serve();
     Sql::connect(&server.url()).script(&format!(
