@@ -33,6 +33,8 @@ use crate::{
 
 /// How long an undeployed generation waits to learn whether its last epoch was committed.
 const FINAL_COMMIT_WAIT: Duration = Duration::from_secs(1);
+/// A failure is stored in meta, and its message may quote a value of any size.
+const FAILURE_CHARS: usize = 100_000;
 const REGISTRATION: Duration = Duration::from_secs(5);
 
 /// How far this generation's own epochs have got.
@@ -218,7 +220,7 @@ impl Deployment {
 
 pub(crate) fn failure(error: &Error) -> Failure {
     Failure {
-        message: error.message().to_owned(),
+        message: error.message().chars().take(FAILURE_CHARS).collect(),
         step: error.step().unwrap_or_default().to_owned(),
         invalid: false,
         transient: error.is_transient(),

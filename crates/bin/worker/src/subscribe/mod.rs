@@ -35,6 +35,8 @@ use crate::{
 };
 
 const BATCH_ROWS: usize = 1024;
+/// Well within the 4 MB that gRPC clients accept by default. Only a single row may be larger.
+const BATCH_BYTES: usize = MB as usize;
 /// How far back from what it was sent a client can resume, in time and in bytes.
 const RESUME_TIME: Duration = Duration::from_secs(60);
 const RESUME_BYTES: u64 = 32 * MB;
@@ -67,9 +69,11 @@ impl Changes for Service {
                 let Some((epoch, changes)) = next else { continue };
                 let change = netting::netted(changes, &tap.feed.columns)?;
                 // The first epoch is sent even with no rows, for its columns and its number.
-                for offset in (0..change.rows.max(usize::from(position == 0))).step_by(BATCH_ROWS) {
-                    let part = change.slice(offset, BATCH_ROWS.min(change.rows - offset));
-                    let ends_epoch = offset + part.rows == change.rows;
+                let (mut sent, mut ends_epoch) = (0, change.rows == 0 && position != 0);
+                while !ends_epoch {
+                    let part = next_part(&change, sent);
+                    sent += part.rows;
+                    ends_epoch = sent == change.rows;
                     yield ChangeBatch { subscription: id, epoch, ends_epoch, ..as_text(&part, &tap.feed.columns)? };
                 }
                 position = epoch;
@@ -177,6 +181,15 @@ async fn read(
     Ok((tap, next))
 }
 
+/// The rows from `offset` on that go in one message.
+fn next_part(change: &Change, offset: usize) -> Change {
+    let mut part = change.slice(offset, BATCH_ROWS.min(change.rows - offset));
+    while part.rows > 1 && part.memory_bytes() > BATCH_BYTES {
+        part = part.slice(0, part.rows / 2);
+    }
+    part
+}
+
 fn as_text(change: &Change, columns: &[Column]) -> Result<ChangeBatch> {
     let shown = || columns.iter().zip(&change.columns).filter(|(column, _)| !column.hidden);
     let writers =
@@ -228,5 +241,22 @@ impl Drop for Lease {
                 tokio::time::timeout(RENEWAL, mark_seen(&role, id, true)).await
             });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::StringArray;
+
+    use super::*;
+
+    #[test]
+    fn wide_rows_go_in_smaller_messages() {
+        let rows_in_first = |bytes, rows| {
+            let column = Arc::new(StringArray::from(vec!["x".repeat(bytes); rows]));
+            next_part(&Change::inserts(vec![column], rows), 0).rows
+        };
+        let found = [rows_in_first(1, 2000), rows_in_first(100_000, 64), rows_in_first(2 << 20, 3)];
+        assert_eq!(found, [BATCH_ROWS, 8, 1]);
     }
 }
