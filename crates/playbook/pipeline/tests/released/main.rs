@@ -2,8 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
+use noetl_catalog::BLOCK_BITS;
 use noetl_connect::SourceConfig;
-use noetl_pipeline::{Inputs, Run, block_of, compile};
+use noetl_pipeline::{Inputs, Run, compile};
 use noetl_proto::Pipeline;
 use serde_json::{Map, Value};
 
@@ -38,7 +39,7 @@ fn plan(text: &str, previous: Option<&Pipeline>) -> Pipeline {
 fn rebuilt(text: &str, previous: &Pipeline) -> Vec<String> {
     let steps = plan(text, Some(previous)).steps.into_iter();
     let is_new = |step: &noetl_proto::Step| match step.nodes.first() {
-        Some(node) => block_of(node.id) == 2,
+        Some(node) => node.id >> BLOCK_BITS == 2,
         None => step.fingerprint != previous.step(&step.name).unwrap().fingerprint,
     };
     steps.filter(is_new).map(|step| step.name).collect()

@@ -39,8 +39,6 @@ pub(super) struct Coordinator {
     id: u64,
     handle: Arc<CoordinatorHandle>,
     failures: FailureHistory,
-    /// The time that the last barrier carried.
-    time_micros: i64,
 }
 
 /// Why a generation ended.
@@ -62,7 +60,7 @@ struct LastBarrier {
 
 impl Coordinator {
     pub(super) fn new(leader: Arc<Leader>, id: u64, handle: Arc<CoordinatorHandle>) -> Self {
-        Self { leader, id, handle, failures: FailureHistory::default(), time_micros: 0 }
+        Self { leader, id, handle, failures: FailureHistory::default() }
     }
 
     /// Returns when the pipeline is dropped, or the tenure has ended.
@@ -285,18 +283,17 @@ impl Coordinator {
     }
 
     fn compose(
-        &mut self,
+        &self,
         spec: &DeploymentSpec,
         epoch: u64,
         last: Option<&LastBarrier>,
     ) -> Option<Barrier> {
         let state = self.leader.state();
         let record = state.pipelines.get(&self.id)?;
-        self.time_micros = now_micros().max(self.time_micros).max(record.time_micros);
         let unfinished = last.map(|last| &last.busy_nodes[..]);
         let mut barrier = Barrier {
             epoch,
-            time_micros: self.time_micros,
+            time_micros: now_micros(),
             reads: record.progress.reads.clone(),
             watermarks: record.progress.watermarks.clone(),
             paused: state.hold_reason(record).is_some(),
