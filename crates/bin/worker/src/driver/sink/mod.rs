@@ -4,6 +4,8 @@
 //! the same whichever worker sends it. Progress is recorded in meta after the target has committed
 //! the range, and that trims the log.
 
+mod retry;
+
 use std::{
     sync::{
         Arc,
@@ -13,7 +15,6 @@ use std::{
 };
 
 use arrow::array::RecordBatch;
-use backon::BackoffBuilder;
 use futures::{StreamExt, TryStreamExt, future, stream};
 use noetl_connect::{Delivery, EpochRange, Mode, Sink, SinkBatch, SinkSetup};
 use noetl_core::{Epoch, Error, Result};
@@ -24,15 +25,14 @@ use noetl_serve::Committed;
 use noetl_stream::Change;
 use noetl_tables::RelationReader;
 use noetl_types::schema;
-use tokio::{sync::watch, time::Instant};
+use tokio::sync::watch;
 
-use super::{Driver, Link, back_off, netting, step_failure};
+use super::{Driver, Link, netting, step_failure};
 use crate::{changelog, state::snapshot_of};
 
 /// How long a target may be down before the execution fails. The log is kept for the next one.
 const RETRY_LIMIT: Duration = Duration::from_secs(30);
 const FOLLOW_RETRY_LIMIT: Duration = Duration::from_secs(24 * 3600);
-const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(super) struct SinkRunner {
     link: Link,
@@ -230,38 +230,6 @@ impl SinkRunner {
         self.link.send(DriveRequest { delivered, ..DriveRequest::default() }).await?;
         self.delivered = epoch;
         Ok(())
-    }
-
-    /// Retries while the target is down. Returns the rows sent.
-    async fn attempt(&mut self, work: Work<'_>) -> Result<u64> {
-        let mut delays = back_off(self.retry_limit).build();
-        let (mut retries, mut last_warning) = (0, Instant::now());
-        loop {
-            let error = match self.try_once(&work).await {
-                Ok(rows) => {
-                    if retries > 0 {
-                        tracing::info!(step = self.name, retries, "a sink has recovered");
-                    }
-                    return Ok(rows);
-                }
-                Err(error) => error,
-            };
-            let Some(delay) = delays.next().filter(|_| error.is_transient()) else {
-                return Err(step_failure(error, &self.name));
-            };
-            retries += 1;
-            if last_warning.elapsed() > WARNING_INTERVAL {
-                last_warning = Instant::now();
-                tracing::warn!(step = self.name, retries, %error, "a sink is still retrying");
-            }
-            if retries == 1 {
-                tracing::info!(step = self.name, %error, "a sink is retrying");
-                let notices =
-                    vec![format!("sink `{}` is waiting for its target: {error}", self.name)];
-                self.link.send(DriveRequest { notices, ..DriveRequest::default() }).await?;
-            }
-            tokio::time::sleep(delay).await;
-        }
     }
 
     async fn try_once(&mut self, work: &Work<'_>) -> Result<u64> {
