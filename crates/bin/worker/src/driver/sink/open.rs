@@ -1,0 +1,79 @@
+//! Makes a runner for each sink of a planned pipeline.
+
+use std::time::Duration;
+
+use noetl_connect::{Delivery, Mode, SinkSetup};
+use noetl_core::{Error, Result};
+use noetl_pipeline::{db_mirror_name, sink_mode};
+use noetl_playbook::StepKind;
+use noetl_proto::{Column, SinkFeed};
+
+use super::SinkRunner;
+use crate::driver::{Driver, step_failure};
+
+/// How long a target may be down before the execution fails. The log is kept for the next one.
+const RETRY_LIMIT: Duration = Duration::from_secs(30);
+const FOLLOW_RETRY_LIMIT: Duration = Duration::from_secs(24 * 3600);
+
+impl SinkRunner {
+    pub(in crate::driver) fn all_of(driver: &Driver) -> Result<Vec<Self>> {
+        let view = driver.link.role.committed();
+        let mut runners = Vec::new();
+        let Some(pipeline) = driver.pipeline(&view) else { return Ok(runners) };
+        for step in &driver.playbook.steps {
+            let name = match &step.kind {
+                StepKind::Sink(sink) if !sink.tool.capabilities().discards => step.name.clone(),
+                StepKind::Table(_) => db_mirror_name(&step.name),
+                _ => continue,
+            };
+            if let Some(feed) = pipeline.step(&name).and_then(|planned| planned.sink.clone()) {
+                let mut runner = Self::new(driver, pipeline.id, step, feed)
+                    .map_err(|error| step_failure(error, &step.name))?;
+                runner.delivered = runner.log(&view).read_epoch;
+                runners.push(runner);
+            }
+        }
+        Ok(runners)
+    }
+
+    fn new(
+        driver: &Driver,
+        pipeline: u64,
+        step: &noetl_playbook::Step,
+        feed: SinkFeed,
+    ) -> Result<Self> {
+        let host = &driver.link.role.host;
+        let environment = driver.environment(&step.name);
+        let mut setup = SinkSetup {
+            columns: feed
+                .columns
+                .iter()
+                .map(|column| Column::new(&column.name, &column.r#type))
+                .collect(),
+            key: feed.key.clone().map(|key| key.columns),
+            mode: Mode::Upsert,
+            delivery: Delivery::ExactlyOnce,
+            incarnation: format!("{}-{}", host.cluster_id, feed.node),
+        };
+        let (sink, pops) = if let StepKind::Sink(spec) = &step.kind {
+            (setup.mode, setup.delivery) = (sink_mode(spec, &feed), spec.delivery);
+            (spec.tool.sink(setup.clone(), &environment)?, spec.tool.capabilities().pops)
+        } else {
+            let open = host.connectors.db_storage;
+            let open = open.ok_or_else(|| Error::failed("no connector provides `storage: db`"))?;
+            (open(&host.settings, &driver.name, &step.name, setup.clone())?, false)
+        };
+        Ok(Self {
+            link: driver.link.clone(),
+            pipeline,
+            name: step.name.clone(),
+            feed,
+            setup,
+            sink,
+            pops,
+            retry_limit: if driver.run.follow { FOLLOW_RETRY_LIMIT } else { RETRY_LIMIT },
+            prepared: false,
+            delivered: 0,
+        })
+    }
+}
