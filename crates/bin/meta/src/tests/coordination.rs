@@ -273,7 +273,7 @@ async fn a_merge_is_refilled_and_swapped_in_and_its_inputs_outlive_the_pins() {
 async fn bad_requests_are_refused_with_their_cause() {
     let single = Single::start().await;
     let broken = SubmitRequest {
-        playbook: PLAYBOOK.replace("upstream: rows", "upstream: row"),
+        playbook: PLAYBOOK.replace("upstream: rows", "upstream: rows]"),
         ..request()
     };
     let error = single.client.submit(broken).await.unwrap_err();

@@ -179,6 +179,9 @@ fn an_incremental_parent_keeps_its_own_history() {
     assert_eq!(rows(&noetl, "SELECT name, post FROM p.posts ORDER BY 2"), "bo,1 ann,7 ann,8");
 
     noetl.write("p.yaml", noetl.read("p.yaml").replace("concurrency: 2", "concurrency: 3"));
+    noetl.cli(&RUN);
+    assert_eq!(rows(&noetl, "SELECT name, post FROM p.posts ORDER BY 2"), "bo,1 ann,7 ann,8");
+    noetl.write("p.yaml", noetl.read("p.yaml").replace("initial: 0", "initial: 1"));
     assert_has(&noetl.fails(1, &RUN), "--fresh");
 }
 
