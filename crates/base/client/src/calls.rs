@@ -56,6 +56,7 @@ calls! {
     }
     ExecutionsClient {
         pub Quick submit(SubmitRequest) -> SubmitResponse;
+        pub Quick refresh(RefreshRequest) -> Execution;
         pub Quick get(ExecutionRequest) -> Execution;
         pub Quick list(ListExecutionsRequest) -> ListExecutionsResponse;
         pub(crate) Quick open_execution = watch(ExecutionRequest) -> Streaming<Execution>;

@@ -13,14 +13,59 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 /// The version in which plans are stored. Each only adds to the last, so older ones run as they are.
 pub const PLAN_FORMAT_VERSION: u32 = 2;
 
+/// Ends a candidate's name, and the labels of its nodes.
+pub const CANDIDATE_SUFFIX: &str = " (new)";
+
 impl Pipeline {
-    /// Every node, each after its inputs.
+    /// Every node that runs, each after its inputs.
     pub fn nodes(&self) -> impl Iterator<Item = &Node> {
-        self.steps.iter().flat_map(|step| &step.nodes)
+        self.steps.iter().chain(self.candidates()).flat_map(|step| &step.nodes)
     }
 
+    /// A live step, or a candidate.
     pub fn step(&self, name: &str) -> Option<&Step> {
-        self.steps.iter().find(|step| step.name == name)
+        self.steps.iter().chain(self.candidates()).find(|step| step.name == name)
+    }
+
+    /// The steps that are being filled beside the live ones.
+    pub fn candidates(&self) -> &[Step] {
+        self.preparation.as_ref().map_or(&[], |preparation| &preparation.candidates)
+    }
+
+    pub fn candidate_nodes(&self) -> impl Iterator<Item = &Node> {
+        self.candidates().iter().flat_map(|step| &step.nodes)
+    }
+
+    /// Every switch of every log, with the Log node.
+    pub fn switches(&self) -> impl Iterator<Item = (u64, &Switch)> {
+        let feeds = self.steps.iter().filter_map(|step| step.sink.as_ref());
+        feeds.flat_map(|feed| feed.switches.iter().map(|switch| (feed.node, switch)))
+    }
+}
+
+impl Switch {
+    /// The node that stored its `difference`.
+    pub fn id(&self) -> u64 {
+        self.difference.as_ref().map_or(0, |relation| relation.node)
+    }
+}
+
+impl SinkFeed {
+    pub fn shape(&self) -> Shape {
+        Shape { columns: self.columns.clone(), key: self.key.clone(), upserts: self.upserts }
+    }
+}
+
+impl Progress {
+    /// The epoch of a switch, once that is committed.
+    pub fn epoch_of(&self, switch: &Switch) -> Option<u64> {
+        self.switch_epochs.get(&switch.id()).copied().filter(|epoch| *epoch != 0)
+    }
+
+    /// Whether the reader of this Log node has finished with a switch.
+    pub fn has_read(&self, log: u64, switch: &Switch) -> bool {
+        let log = self.logs.get(&log);
+        self.epoch_of(switch).zip(log).is_some_and(|(epoch, log)| epoch <= log.read_epoch)
     }
 }
 

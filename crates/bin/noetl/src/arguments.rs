@@ -7,8 +7,9 @@ use clap_complete::Shell;
 use noetl_core::Settings;
 
 use crate::{
-    playbook::PlaybookFile, run::RunCommand, serve::ServeCommand, sql::SqlCommand,
-    status::StatusCommand, store::StoreCommand, test::TestCommand, watch::WatchCommand,
+    diff::DiffCommand, playbook::PlaybookFile, run::RunCommand, serve::ServeCommand,
+    sql::SqlCommand, status::StatusCommand, store::StoreCommand, test::TestCommand,
+    watch::WatchCommand,
 };
 
 /// Streaming pipelines from short playbooks: sources, tables, views and sinks
@@ -43,6 +44,16 @@ Examples:
   noetl run playbook.yaml --print totals --format csv > totals.csv
   noetl run cdc.yaml --follow --server meta:5690 --detach")]
     Run(RunCommand),
+    /// Say what a run would change, and change nothing
+    #[command(after_help = "Example:\n  noetl diff playbook.yaml --rows")]
+    Diff(DiffCommand),
+    /// Read one table again, and pass on only the difference
+    #[command(after_help = "Example:\n  noetl refresh shop.orders")]
+    Refresh {
+        /// The table
+        #[arg(value_name = "PLAYBOOK.STEP")]
+        table: String,
+    },
     /// Report every error in a playbook
     #[command(after_help = "Example:\n  noetl validate playbook.yaml")]
     Validate(PlaybookFile),

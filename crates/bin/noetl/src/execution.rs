@@ -31,6 +31,18 @@ pub(crate) fn conclude(execution: &Execution) -> Result<Ending> {
     }
 }
 
+/// Waits until an execution's plan is the live one. It is an error if the execution ends first.
+pub(crate) async fn until_live(engine: &Engine, id: u64) -> Result<()> {
+    let mut updates = engine.client.watch(ExecutionRequest { id }).await?;
+    while let Some(execution) = updates.next().await.transpose()? {
+        if execution.pipeline != 0 || execution.status().is_final() {
+            execution.notices.iter().for_each(|notice| say(format_args!("note: {notice}")));
+            return conclude(&execution).map(drop);
+        }
+    }
+    Err(Error::unavailable(format!("meta stopped reporting on execution {id}")))
+}
+
 /// `live` says whether anything is there to run the execution.
 pub(crate) fn status_word(execution: &Execution, live: bool) -> &'static str {
     match execution.status() {

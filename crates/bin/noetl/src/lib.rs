@@ -5,6 +5,7 @@
 
 mod arguments;
 mod control;
+mod diff;
 mod doctor;
 mod engine;
 mod execution;
@@ -13,6 +14,7 @@ mod output;
 mod playbook;
 mod print;
 mod progress;
+mod refresh;
 mod rows;
 mod run;
 mod serve;
@@ -73,6 +75,8 @@ async fn dispatch(arguments: Arguments) -> Result<Ending> {
     match command {
         Command::Run(command) => return run::run(command, &target).await,
         Command::Resume { id } => return control::resume(id, &target).await,
+        Command::Refresh { table } => return refresh::run(&table, &target).await,
+        Command::Diff(command) => diff::run(command, &target).await?,
         Command::Validate(playbook) => playbook.validate(&target.settings).await?,
         Command::Explain(playbook) => playbook.explain(&target.settings).await?,
         Command::Test(command) => test::run(command, &target.settings).await?,

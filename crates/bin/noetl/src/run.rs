@@ -14,7 +14,7 @@ use noetl_proto::{
 use crate::{
     Ending,
     engine::{Engine, Needs, Target},
-    execution::{Watcher, conclude, status_word, summary},
+    execution::{Watcher, conclude, status_word, summary, until_live},
     output::{data, say},
     playbook::{PlaybookFile, parse},
     print,
@@ -34,7 +34,7 @@ pub(crate) struct RunCommand {
     /// Write the execution's status and row counts to a JSON file
     #[arg(long, value_name = "FILE")]
     summary: Option<PathBuf>,
-    /// Drop the playbook's tables and views first
+    /// Build every table and view again from nothing
     #[arg(long)]
     fresh: bool,
     /// Compute the views again from the last execution's recorded reads, beside the live ones
@@ -43,7 +43,7 @@ pub(crate) struct RunCommand {
     /// Keep CDC and polled sources going
     #[arg(long)]
     follow: bool,
-    /// Print the execution's id, and leave it running on the server
+    /// Print the execution's id, and leave it running on the server; an edit is first made live
     #[arg(long, conflicts_with_all = ["print", "summary"])]
     detach: bool,
     /// Cancel an unfinished execution of another text or workload, instead of finishing it first
@@ -151,6 +151,9 @@ async fn submit(
                  (--replace would cancel it)"
             ));
         } else if command.detach {
+            if is_change(engine, &execution.playbook, &request).await? {
+                until_live(engine, id).await?;
+            }
             return data(id).map(|()| None);
         } else if answer.resumed && !command.quiet {
             say(format_args!("resuming execution {id} from its last checkpoint"));
@@ -163,6 +166,17 @@ async fn submit(
             say(format_args!("execution {id}: {error}"));
         }
     }
+}
+
+/// Whether a request is for another version of a playbook than the one whose plan is stored.
+async fn is_change(engine: &Engine, playbook: &str, request: &SubmitRequest) -> Result<bool> {
+    let executions = engine.client.list(ListExecutionsRequest {}).await?.executions;
+    let last = executions.iter().find(|own| own.playbook == playbook && own.pipeline != 0);
+    let Some(last) = last else { return Ok(false) };
+    let last = engine.client.get(ExecutionRequest { id: last.id }).await?.request;
+    let is_same =
+        |last: SubmitRequest| (&last.playbook, &last.set) == (&request.playbook, &request.set);
+    Ok(request.fresh || !last.is_some_and(is_same))
 }
 
 async fn show(command: &RunCommand, engine: &Engine, pipeline: &str) -> Result<()> {

@@ -11,10 +11,13 @@ use noetl_connect::{Discovery, Host, Registry};
 use noetl_core::{Error, Result, Settings};
 use noetl_pipeline::{Compiled, Inputs, Run, compile, needs_discovery};
 use noetl_playbook::{Diagnostics, Playbook, Step, StepKind, apply_set, template::Scope};
-use noetl_proto::{CheckResponse, SubmitRequest, playbooks_server};
+use noetl_proto::{CheckResponse, DiffRequest, DiffResponse, SubmitRequest, playbooks_server};
 use tonic::{Request, Response, Status};
 
-use crate::{driver::discover, service::Service};
+use crate::{
+    driver::{diff::diff, discover},
+    service::Service,
+};
 
 /// The playbook with its workload set and its views' queries rendered, and its mistakes so far.
 pub(crate) fn load(
@@ -54,6 +57,10 @@ impl playbooks_server::Playbooks for Service {
         let found = tokio::task::spawn_blocking(parse).await.map_err(Error::from)?.into_result();
         let errors = found.err().map(|error| error.message().to_owned()).unwrap_or_default();
         Ok(Response::new(CheckResponse { errors }))
+    }
+
+    async fn diff(&self, request: Request<DiffRequest>) -> Result<Response<DiffResponse>, Status> {
+        Ok(Response::new(diff(&self.0, request.into_inner()).await?))
     }
 }
 

@@ -42,6 +42,12 @@ pub trait SinkConnector: Send + Sync {
         None
     }
 
+    /// The options that say where rows go. While they stay the same, an edit of the pipeline sends
+    /// the target only what it changes. None means that all the options do.
+    fn target_keys(&self) -> &'static [&'static str] {
+        &[]
+    }
+
     fn sink(&self, setup: SinkSetup, environment: &Environment) -> Result<Box<dyn Sink>>;
 }
 
@@ -72,13 +78,13 @@ pub enum DefaultMode {
     UpsertByKey,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct SinkSetup {
     pub columns: Vec<Column>,
     pub key: Option<Vec<u32>>,
     pub mode: Mode,
     pub delivery: Delivery,
-    /// Differs from that of any other sink, and from this one's before a rebuild.
+    /// Differs from that of any other sink. It lasts for as long as the sink keeps its target.
     pub incarnation: String,
 }
 
@@ -86,6 +92,27 @@ pub struct SinkSetup {
 pub trait Sink: Send {
     /// Connects, and creates the target if it is missing. It succeeds once before the first write.
     async fn prepare(&mut self) -> Result<()>;
+
+    /// Before a change to the pipeline goes live: refuses it if the target could not take this
+    /// sink's rows. It must leave the target as it is. `previous` is how it is written now, if it is.
+    async fn check(&mut self, _previous: Option<&SinkSetup>) -> Result<()> {
+        Ok(())
+    }
+
+    /// When the columns, the key or the mode have changed, and in place of `prepare`: deletes the
+    /// `removed` rows, which are as `previous` says, and gives the target its new shape. The same
+    /// range is then written, and all of it must show at `commit`.
+    ///
+    /// The default declines. The engine then sends `removed` as a range of its own, to a sink that
+    /// it opens with `previous`.
+    async fn migrate(
+        &mut self,
+        _range: &EpochRange,
+        _previous: &SinkSetup,
+        _removed: SinkBatches,
+    ) -> Result<bool> {
+        Ok(false)
+    }
 
     /// As a writer: sends or stages the batches. If one is an error, it must return that error.
     async fn write(&mut self, range: &EpochRange, batches: SinkBatches) -> Result<Committable>;
@@ -132,7 +159,7 @@ impl EpochRange {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Committable(pub Bytes);
 
-/// In upsert mode a key appears once in the whole stream. In append mode retractions come first.
+/// Retractions come first, and in upsert mode a key appears once in the whole stream.
 pub type SinkBatches = BoxStream<'static, Result<SinkBatch>>;
 
 /// One or more rows.

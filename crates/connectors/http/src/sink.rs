@@ -30,6 +30,10 @@ impl SinkConnector for HttpSink {
         }
     }
 
+    fn target_keys(&self) -> &'static [&'static str] {
+        &["url", "params"]
+    }
+
     fn sink(&self, setup: SinkSetup, environment: &Environment) -> Result<Box<dyn Sink>> {
         Ok(Box::new(HttpTarget {
             tool: self.clone(),

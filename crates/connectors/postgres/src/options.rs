@@ -108,6 +108,10 @@ impl SinkConnector for PostgresSink {
         Some(&self.table)
     }
 
+    fn target_keys(&self) -> &'static [&'static str] {
+        &["auth", "table"]
+    }
+
     fn sink(&self, setup: SinkSetup, environment: &Environment) -> Result<Box<dyn Sink>> {
         let scope = environment.workload_scope();
         let table = TableName::parse(&scope.text(&self.table)?)?;

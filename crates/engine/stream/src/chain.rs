@@ -15,8 +15,19 @@ pub(crate) struct Link {
     pub(crate) outputs: Outputs,
     /// The merged frontiers of the inputs that have passed the current barrier.
     pub(crate) frontier: Frontier,
+    pub(crate) purpose: Purpose,
+}
+
+/// What a node is for, which decides who waits until it is complete.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose {
+    Live,
     /// It serves a reader outside the pipeline, so the pipeline can settle without it.
-    pub(crate) is_tap: bool,
+    Tap,
+    /// It is being filled beside the live nodes. One that reads them does not wait for their reads.
+    Candidate {
+        reads_live: bool,
+    },
 }
 
 pub(crate) struct Outputs {
@@ -98,7 +109,8 @@ pub(crate) async fn pass_barrier(
     report: &mut BarrierReport,
 ) -> Result<()> {
     let mut frontier = std::mem::replace(&mut links[0].frontier, Frontier::COMPLETE);
-    let is_tap = links[0].is_tap;
+    let purpose = links[0].purpose;
+    frontier.complete |= matches!(purpose, Purpose::Candidate { reads_live: true });
     let (operator, node, mut out) = first(links);
     let caller = out.start_timing();
     let passed = operator.barrier(barrier, &mut frontier, &mut out).await;
@@ -115,7 +127,11 @@ pub(crate) async fn pass_barrier(
         exchange.send_to_all(Message::Barrier(barrier.clone(), frontier)).await?;
         blocked_micros += exchange.take_blocked_micros();
     }
-    report.complete &= frontier.complete || is_tap;
+    match purpose {
+        Purpose::Live => report.complete &= frontier.complete,
+        Purpose::Tap => {}
+        Purpose::Candidate { .. } => report.preparing |= !frontier.complete,
+    }
     report.blocked_micros.extend((blocked_micros > 0).then_some((node.id, blocked_micros)));
     let rows = std::mem::take(&mut outputs.rows);
     report.rows.extend((rows > 0).then_some((node.id, rows)));

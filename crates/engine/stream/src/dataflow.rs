@@ -16,7 +16,7 @@ use tokio::{
 use crate::{
     Frontier, MemoryBudget, Message, Operator, OperatorContext, RemoteEdges, Signals,
     actor::{Actor, InputChannel},
-    chain::{Link, Outputs},
+    chain::{Link, Outputs, Purpose},
     exchange::closed,
     fragment::Fragments,
     report::merge,
@@ -154,6 +154,17 @@ fn kind_of(pipeline: &Pipeline, node: &Node) -> Option<StepKind> {
     pipeline.step(&node.step).map(|step| step.kind())
 }
 
+fn purpose_of(pipeline: &Pipeline, node: &Node) -> Purpose {
+    let is_candidate = |id| pipeline.candidate_nodes().any(|candidate| candidate.id == id);
+    if is_candidate(node.id) {
+        Purpose::Candidate { reads_live: node.inputs.iter().any(|input| !is_candidate(input.node)) }
+    } else if kind_of(pipeline, node) == Some(StepKind::Tap) {
+        Purpose::Tap
+    } else {
+        Purpose::Live
+    }
+}
+
 fn timer_of(options: &DataflowOptions<'_>, members: &[Arc<Node>]) -> Timer {
     let is_limited = |node: &Node| {
         options.view_time_limit.is_some() && kind_of(options.pipeline, node) == Some(StepKind::View)
@@ -202,9 +213,8 @@ fn link_up(
         let operator = (options.build_operator)(&context).map_err(|e| e.in_step(&node.step))?;
         let exchanges = wiring.exchanges.remove(&(node.id, slot)).unwrap_or_default();
         let outputs = Outputs::new(exchanges, timer.clone(), position);
-        let is_tap = kind_of(options.pipeline, node) == Some(StepKind::Tap);
-        let frontier = Frontier::COMPLETE;
-        links.push(Link { node: node.clone(), operator, outputs, frontier, is_tap });
+        let (frontier, purpose) = (Frontier::COMPLETE, purpose_of(options.pipeline, node));
+        links.push(Link { node: node.clone(), operator, outputs, frontier, purpose });
     }
     Ok(links)
 }

@@ -6,6 +6,7 @@ use noetl_proto::BarrierReport;
 
 pub(crate) fn merge(into: &mut BarrierReport, other: BarrierReport) {
     into.complete &= other.complete;
+    into.preparing |= other.preparing;
     into.busy_nodes.extend(other.busy_nodes);
     into.errors.extend(other.errors);
     combine(&mut into.rows, other.rows, u64::saturating_add);

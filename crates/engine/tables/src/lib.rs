@@ -1,6 +1,7 @@
 //! The operators that store relations or enforce watermarks, and the reader that queries use.
 
 mod backfill;
+mod difference;
 mod layout;
 mod materialize;
 mod reader;
@@ -25,7 +26,7 @@ use crate::{
     watermarked::WatermarkedMaterialize,
 };
 
-/// Builds a Table, Materialize, Stage, Backfill or Watermark node. `None` for any other.
+/// Builds a Table, Materialize, Stage, Backfill, Difference or Watermark node. `None` for any other.
 pub fn build(
     context: &OperatorContext,
     watermarks: &Watermarks,
@@ -43,6 +44,7 @@ pub fn build(
         }
         Some(Op::Stage(plan)) => Box::new(stage::Stage::new(context, plan)?),
         Some(Op::Backfill(plan)) => Box::new(backfill::Backfill::new(context, plan)?),
+        Some(Op::Difference(plan)) => Box::new(difference::Difference::new(context, plan)?),
         Some(Op::Watermark(_)) => Box::new(watermark::WatermarkFilter(watermark)),
         _ => return Ok(None),
     }))

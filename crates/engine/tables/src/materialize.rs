@@ -40,13 +40,15 @@ impl Operator for Materialize {
 pub(crate) struct RowWriter {
     pub(crate) codec: RelationCodec,
     pub(crate) table: StateTable,
+    /// A multiset's counts may be negative.
+    pub(crate) signed: bool,
     net: NetWeights,
     keys: Rows,
 }
 
 impl RowWriter {
     pub(crate) fn new(codec: RelationCodec, table: StateTable) -> Self {
-        Self { codec, table, net: NetWeights::default(), keys: Rows::default() }
+        Self { codec, table, signed: false, net: NetWeights::default(), keys: Rows::default() }
     }
 
     pub(crate) fn add(&mut self, change: &Change) -> Result<()> {
@@ -96,7 +98,9 @@ impl RowWriter {
                     stored.map_or(Ok(0), |value| self.codec.split_value(&value).map(|v| v.1))?;
                 match count.checked_add(weight) {
                     Some(0) => batch.delete(key),
-                    Some(count @ 1..) => batch.put_with(key, |value| integer::put(count, value)),
+                    Some(count) if count > 0 || self.signed => {
+                        batch.put_with(key, |value| integer::put(count, value))
+                    }
                     Some(_) => {
                         let row = self.codec.key_text(key)?;
                         return Err(Error::internal(format!("{row} was retracted but not stored")));

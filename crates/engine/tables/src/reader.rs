@@ -64,6 +64,16 @@ impl RelationReader {
         })
     }
 
+    /// Every row, with its count as its weight.
+    pub fn changes(&self) -> BoxStream<'static, Result<Change>> {
+        let (codec, mut cursor) = (self.codec.clone(), self.table.scan(&[], None));
+        Box::pin(async_stream::try_stream! {
+            while let Some(entries) = cursor.next(BATCH_ROWS).await? {
+                yield codec.decode(StoredRows::of(&codec, entries.keys.iter().zip(entries.values.iter()))?)?;
+            }
+        })
+    }
+
     /// The rows that have these keys, given as the layout's key columns. A repeated key counts once.
     pub async fn get(&self, keys: &[ArrayRef], projection: &[usize]) -> Result<RecordBatch> {
         let mut encoded = Rows::default();

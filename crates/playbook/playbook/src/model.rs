@@ -63,6 +63,7 @@ impl Playbook {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Step {
     pub name: String,
+    pub desc: Option<String>,
     pub on_error: OnError,
     pub kind: StepKind,
     /// The line that the step starts on.
@@ -86,6 +87,11 @@ impl Step {
     /// step's own.
     pub fn line_of(&self, key: &str) -> usize {
         self.lines.get(key).copied().unwrap_or(self.line)
+    }
+
+    /// Whether two steps differ only in where they are written.
+    pub fn says_the_same(&self, other: &Self) -> bool {
+        (&self.desc, self.on_error, &self.kind) == (&other.desc, other.on_error, &other.kind)
     }
 
     pub(crate) fn report<'a>(&'a self, diagnostics: &'a mut Diagnostics) -> Report<'a> {

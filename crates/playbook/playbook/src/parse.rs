@@ -147,8 +147,8 @@ impl Parser<'_> {
                 options: self.typed(&checked, node)?,
             })),
         };
-        let StepOptions { step, on_error, .. } = self.typed(&checked, node)?;
-        Some(Step { name: step, on_error, kind, line: node.line, lines: key_lines(node) })
+        let StepOptions { step, desc, on_error } = self.typed(&checked, node)?;
+        Some(Step { name: step, desc, on_error, kind, line: node.line, lines: key_lines(node) })
     }
 
     fn plain_step(&mut self, name: &str, node: &Node) -> Option<PlainStep> {

@@ -15,10 +15,10 @@ use crate::{
 
 pub struct Edit<'a> {
     before: &'a Catalog,
-    catalog: Catalog,
-    pipelines: Vec<Pipeline>,
+    pub(crate) catalog: Catalog,
+    pub(crate) pipelines: Vec<Pipeline>,
     /// Pipelines by id.
-    changed: BTreeSet<u64>,
+    pub(crate) changed: BTreeSet<u64>,
     dropped: Vec<u64>,
     block: u64,
 }
@@ -87,6 +87,7 @@ impl<'a> Edit<'a> {
     /// Stores a playbook's pipeline in place of its last version. It is refused if that would take
     /// a relation from under a view that was made over SQL.
     pub fn put_playbook(&mut self, pipeline: Pipeline) -> Result<()> {
+        self.withdraw(pipeline.id, None);
         let last = self.pipelines.iter().find(|last| last.id == pipeline.id);
         if last.map_or(0, |last| last.revision) != pipeline.revision {
             return Err(Error::conflict(format!(
@@ -97,7 +98,8 @@ impl<'a> Edit<'a> {
         for tap in last.into_iter().flat_map(|last| &last.steps) {
             if let Some(view) = self.reader_of(tap).filter(|_| pipeline.step(&tap.name).is_none()) {
                 return Err(Error::failed(format!(
-                    "step `{}` would be rebuilt or removed, but the {} uses it; drop that view first",
+                    "step `{}` would be removed, or lose a column, its key or `append_only`, but the \
+                     {} relies on it; drop that view first",
                     tap.upstream.join(", "),
                     describe(view)
                 )));
@@ -267,11 +269,12 @@ impl<'a> Edit<'a> {
         Ok(index)
     }
 
-    fn remove_steps(&mut self, unwanted: impl Fn(u64, &Step) -> bool) {
+    pub(crate) fn remove_steps(&mut self, unwanted: impl Fn(u64, &Step) -> bool) {
         for pipeline in &mut self.pipelines {
             let before = pipeline.steps.len();
             pipeline.steps.retain(|step| !unwanted(pipeline.id, step));
             self.changed.extend((pipeline.steps.len() < before).then_some(pipeline.id));
         }
+        self.fail_disconnected_candidates();
     }
 }

@@ -9,6 +9,7 @@
 
 mod edit;
 mod lower;
+mod preparation;
 mod resolve;
 #[cfg(test)]
 mod tests;

@@ -85,8 +85,8 @@ fn merge(
 ) -> Option<(f64, CompactionTask)> {
     let runs = &progress.tree.as_ref()?.runs;
     // As their state tables name them, which differs for an id that is too large; see `table_id`.
-    let live_nodes: HashSet<u64> =
-        pipeline.nodes().map(|node| table_node(table_id(node.id, 0))).collect();
+    let live_nodes = pipeline.nodes().map(|node| node.id).chain(unread_rows(pipeline, progress));
+    let live_nodes: HashSet<u64> = live_nodes.map(|node| table_node(table_id(node, 0))).collect();
     let layers: Vec<_> =
         runs.chunk_by(same_layer).map(|l| layer(l, &live_nodes, progress)).collect();
     let start = loading_layers(&layers, progress);
@@ -112,6 +112,13 @@ fn merge(
     let reason = format!("{}: {reason}", pipeline.name);
     let urgency = layers.len() as f64 * (1.0 + reads.probes + PROBES_PER_MISS * reads.misses);
     Some((urgency, CompactionTask { lease: 0, reason, work: Some(Work::Merge(merge)) }))
+}
+
+/// The nodes that have left the plan, but whose rows a log's reader has yet to take.
+fn unread_rows(pipeline: &Pipeline, progress: &Progress) -> impl Iterator<Item = u64> {
+    let unread = pipeline.switches().filter(|(log, switch)| !progress.has_read(*log, switch));
+    let relations = unread.flat_map(|(_, switch)| switch.difference.iter().chain(&switch.removed));
+    relations.map(|relation| relation.node)
 }
 
 fn layer<'a>(runs: &'a [Run], live_nodes: &HashSet<u64>, progress: &Progress) -> Layer<'a> {

@@ -124,6 +124,7 @@ fn add(total: &mut BarrierReport, report: BarrierReport) -> Result<(), Fault> {
     }
     total.runs.extend(report.runs);
     total.complete &= report.complete;
+    total.preparing |= report.preparing;
     total.busy_nodes.extend(report.busy_nodes);
     total.errors.extend(report.errors);
     total.followed.extend(report.followed);

@@ -1,6 +1,6 @@
 //! The Executions service.
 
-use noetl_core::{MB, Result};
+use noetl_core::{Error, MB, Result};
 use noetl_net::{set_parent, traceparent};
 use noetl_proto::{executions_server::Executions, *};
 use prost::Message;
@@ -8,12 +8,37 @@ use tonic::Request;
 use tracing::{Instrument, info_span};
 
 use super::{Replies, Reply, Service, call_id, playbook, reply, settle, within};
-use crate::state::{Op, SetStatus, State, Submit};
+use crate::state::{ExecutionRecord, Op, SetStatus, State, Submit};
 
 const MAX_REQUEST_BYTES: u64 = 4 * MB;
 
 fn summary(state: &State, id: u64) -> Result<Execution> {
     Ok(state.describe(state.execution(id)?, false))
+}
+
+/// The request that runs a playbook's live version again.
+fn request_to_refresh(state: &State, playbook: &str, step: &str) -> Result<SubmitRequest> {
+    let live = state.live_request(playbook).filter(|(_, request)| !request.replay);
+    let (record, request) =
+        live.ok_or_else(|| Error::invalid(format!("no playbook named `{playbook}` has run")))?;
+    let planned = state.pipeline_named(playbook).and_then(|own| own.definition.step(step));
+    if !planned.is_some_and(|step| step.kind() == StepKind::Table && !step.upstream.is_empty()) {
+        let message = format!("`{playbook}` has no table `{step}` that another step feeds");
+        return Err(Error::invalid(message));
+    }
+    let follow = request.follow && record.is_unfinished() && !record.dormant;
+    let mut own = state.unfinished().filter(|other| other.execution.playbook == playbook);
+    let may_stay = |other: &ExecutionRecord| {
+        other.execution.id == record.execution.id
+            && follow
+            && other.execution.status() == ExecutionStatus::Running
+    };
+    match own.find(|other| !may_stay(other)).map(|other| other.execution.id) {
+        Some(id) => Err(Error::failed(format!(
+            "execution {id} is unfinished: let it end or follow its sources, or cancel it, first"
+        ))),
+        None => Ok(SubmitRequest { fresh: false, follow, ..request.clone() }),
+    }
 }
 
 impl Service {
@@ -50,11 +75,21 @@ impl Executions for Service {
         let workers: Vec<_> = leader.state().workers.values().map(|w| w.info.clone()).collect();
         let playbook = playbook::accept(&self.0.security, &workers, &request).await?;
         span.record("playbook", &playbook);
-        let submit = Submit { playbook, request, traceparent: span.in_scope(traceparent) };
+        let traceparent = span.in_scope(traceparent);
+        let submit = Submit { playbook, request, traceparent, beside: true, ..Submit::default() };
         let outcome = settle(leader.propose_for(call, Op::Submit(submit)).instrument(span).await)?;
         let execution = Some(summary(&leader.state(), outcome.id)?);
         let (resumed, submit_again) = (outcome.resumed, outcome.submit_again);
         reply(Ok(SubmitResponse { execution, resumed, submit_again }))
+    }
+
+    async fn refresh(&self, request: Request<RefreshRequest>) -> Reply<Execution> {
+        let (leader, call) = (self.leader()?, call_id(&request));
+        let RefreshRequest { playbook, step } = request.into_inner();
+        let request = request_to_refresh(&leader.state(), &playbook, &step)?;
+        let submit = Submit { playbook, request, beside: true, refresh: step, ..Submit::default() };
+        let outcome = settle(leader.propose_for(call, Op::Submit(submit)).await)?;
+        reply(summary(&leader.state(), outcome.id))
     }
 
     async fn get(&self, request: Request<ExecutionRequest>) -> Reply<Execution> {

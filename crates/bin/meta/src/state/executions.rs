@@ -1,11 +1,12 @@
-//! Executions: at most one unfinished for each playbook, and a bounded history of the rest.
+//! Executions: a bounded history, and the unfinished ones. A playbook has at most one of those, and
+//! a second while that prepares to take over from a first that follows its sources.
 
 use std::collections::BTreeMap;
 
 use noetl_core::{Error, Result};
 use noetl_proto::{
-    DriveRequest, DriverLease, Event, Execution, ExecutionStatus, Failure, StepKind, StepProgress,
-    SubmitRequest, drive_request::End,
+    Delivery, DriveRequest, DriverLease, Event, Execution, ExecutionStatus, Failure, StepKind,
+    StepProgress, SubmitRequest, drive_request::End,
 };
 use serde_json::json;
 
@@ -29,6 +30,34 @@ impl State {
         self.executions.values().filter(|record| record.is_unfinished())
     }
 
+    /// Their ids, oldest first.
+    fn unfinished_of(&self, playbook: &str) -> Vec<u64> {
+        let own = self.unfinished().filter(|record| record.execution.playbook == playbook);
+        own.map(|record| record.execution.id).collect()
+    }
+
+    /// Ends the execution that this one takes over from, if any.
+    pub(super) fn end_predecessors(&mut self, id: u64, now: i64) {
+        let Some(record) = self.executions.get(&id) else { return };
+        for earlier in
+            self.unfinished_of(&record.execution.playbook).into_iter().filter(|e| *e < id)
+        {
+            let notice = format!("execution {id} took over from it");
+            self.executions.entry(earlier).and_modify(|old| old.execution.notices.push(notice));
+            self.end(earlier, ExecutionStatus::Cancelled, None, now);
+        }
+    }
+
+    /// The request that made the playbook's live plan.
+    pub(crate) fn live_request(
+        &self,
+        playbook: &str,
+    ) -> Option<(&ExecutionRecord, &SubmitRequest)> {
+        let id = self.pipeline_named(playbook)?.definition.id;
+        let record = self.executions.values().rfind(|record| record.execution.pipeline == id)?;
+        Some((record, record.execution.request.as_ref()?))
+    }
+
     /// The unfinished execution that has planned this pipeline.
     pub(crate) fn execution_of(&self, pipeline: u64) -> Option<&ExecutionRecord> {
         self.unfinished().find(|record| record.execution.pipeline == pipeline)
@@ -44,10 +73,13 @@ impl State {
         if !with_request {
             execution.request = None;
         }
-        let pipeline = self.pipelines.get(&execution.pipeline).filter(|_| record.is_unfinished());
-        let Some(pipeline) = pipeline else { return execution };
+        let own = self.pipelines.get(&execution.pipeline).map(|own| (own, &own.definition.steps));
+        let planned = own.or_else(|| self.prepared_by(execution.id));
+        let Some((pipeline, steps)) = planned.filter(|_| record.is_unfinished()) else {
+            return execution;
+        };
         let rows = |nodes: &[u64]| nodes.iter().filter_map(|n| pipeline.progress.rows.get(n)).sum();
-        let steps = pipeline.definition.steps.iter().filter(|step| step.kind() != StepKind::Tap);
+        let steps = steps.iter().filter(|step| step.kind() != StepKind::Tap);
         execution.epoch = pipeline.progress.epoch;
         execution.steps = steps
             .map(|step| {
@@ -64,17 +96,31 @@ impl State {
     }
 
     pub(super) fn submit(&mut self, submit: Submit, now: i64, outcome: &mut Outcome) {
-        let Submit { playbook, request, traceparent } = submit;
-        let existing = self.unfinished().find(|record| record.execution.playbook == playbook);
-        if let Some(Execution { id, request: Some(earlier), .. }) = existing.map(|r| &r.execution) {
-            let (id, same) = (*id, asks_the_same(earlier, &request));
-            // One that follows its sources would never end and make way.
-            if !request.fresh && (same || !earlier.follow) {
-                self.resume(id, now);
-                *outcome = Outcome { id, resumed: true, submit_again: !same, ..*outcome };
-                return;
+        let Submit { playbook, request, traceparent, beside, refresh } = submit;
+        let starts_anew = request.fresh || !refresh.is_empty();
+        let mut resumed = None;
+        for id in self.unfinished_of(&playbook).into_iter().rev() {
+            let ExecutionRecord { execution, dormant, .. } = &self.executions[&id];
+            let Some(earlier) = &execution.request else { continue };
+            let same = asks_the_same(earlier, &request);
+            let runs_on = beside
+                && earlier.follow
+                && !dormant
+                && execution.pipeline != 0
+                && execution.status() == ExecutionStatus::Running;
+            // One that follows its sources would never end and make way. Nor does one that has
+            // changed nothing yet need to.
+            let makes_way = earlier.follow || self.prepared_by(id).is_some();
+            if resumed.is_none() && !starts_anew && (same || !makes_way) {
+                resumed = Some((id, same));
+            } else if !runs_on {
+                self.end(id, ExecutionStatus::Cancelled, None, now);
             }
-            self.end(id, ExecutionStatus::Cancelled, None, now);
+        }
+        if let Some((id, same)) = resumed {
+            self.resume(id, now);
+            *outcome = Outcome { id, resumed: true, submit_again: !same, ..*outcome };
+            return;
         }
 
         self.last_execution += 1;
@@ -86,7 +132,9 @@ impl State {
             json!({"playbook": playbook}),
             now,
         );
+        let driver_state = (!refresh.is_empty()).then(|| json!({"version": 1, "refresh": refresh}));
         let execution = Execution {
+            driver_state: driver_state.map(|state| state.to_string().into()).unwrap_or_default(),
             id: outcome.id,
             playbook,
             request: Some(request),
@@ -128,6 +176,11 @@ impl State {
         if record.dormant || record.execution.status() == ExecutionStatus::Paused {
             record.dormant = false;
             record.execution.set_status(ExecutionStatus::Running);
+            // The two executions of a playbook share a pipeline, which runs only if both may.
+            let playbook = record.execution.playbook.clone();
+            for other in self.unfinished_of(&playbook) {
+                self.executions.entry(other).and_modify(|other| other.dormant = false);
+            }
             self.history.record(id, "execution.resumed", "", json!({}), now);
             self.grant_drivers();
         }
@@ -198,6 +251,11 @@ impl State {
         };
         let id = self.leased(lease)?;
         self.start_reads(self.execution(id)?.execution.pipeline, &request.start_reads)?;
+        for Delivery { node, epoch, .. } in &request.ranges {
+            let mut logs =
+                self.pipelines.values_mut().filter_map(|p| p.progress.logs.get_mut(node));
+            logs.next().into_iter().for_each(|log| log.range_end = *epoch);
+        }
         let advances: Vec<_> =
             request.delivered.iter().filter(|sent| self.read_log(sent.node, sent.epoch)).collect();
 

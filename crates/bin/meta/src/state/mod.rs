@@ -8,6 +8,7 @@ mod garbage;
 mod history;
 mod objects;
 mod pipelines;
+mod preparation;
 mod progress;
 mod registry;
 mod stored;
@@ -72,7 +73,7 @@ impl State {
             }
             Op::Deploy(deploy) => outcome.id = self.deploy(deploy, now)?,
             Op::Commit(commit) => self.commit(commit, now)?,
-            Op::Halt(halt) => self.halt(halt, now),
+            Op::Halt(halt) => self.halt(halt, now)?,
             Op::Submit(submit) => self.submit(submit, now, outcome),
             Op::SetStatus(change) => self.set_status(change.execution, change.status(), now)?,
             Op::Drive(request) => self.drive(request, now)?,
@@ -84,7 +85,7 @@ impl State {
             Op::Forget(forget) => self.forget(&forget.runs),
             Op::Mirrored(mirrored) => self.history.note_mirrored(mirrored),
         }
-        Ok(())
+        self.withdraw_abandoned(now)
     }
 
     fn lead(&mut self, lead: Lead, tenure: u64) {

@@ -10,7 +10,7 @@ use super::{Isolate, PipelineRecord, State};
 
 impl PipelineRecord {
     /// Whether the last committed epoch ran the definition that is stored now.
-    fn has_run_definition(&self) -> bool {
+    pub(super) fn has_run_definition(&self) -> bool {
         self.progress.pipeline_revision == self.definition.revision
     }
 
@@ -88,6 +88,9 @@ impl State {
         let Some(record) = self.pipelines.get_mut(&isolate.pipeline) else { return Ok(()) };
         record.progress.placement = None;
         let pipeline = record.definition.clone();
+        if let Some(node) = pipeline.candidate_nodes().find(|node| node.id == isolate.node) {
+            return self.fail_preparation(pipeline.id, &node.step, isolate.failure, now);
+        }
         // The step may have been dropped since it failed.
         let has_node = |step: &&Step| step.nodes.iter().any(|node| node.id == isolate.node);
         let Some(step) = pipeline.steps.iter().find(has_node) else { return Ok(()) };
@@ -101,6 +104,7 @@ impl State {
             self.objects.entry(id).and_modify(|object| object.set_state(ObjectState::Live));
             self.catalog_revision = self.revision;
         }
+        self.note_prepared();
     }
 
     fn is_filled(&self, object: &CatalogObject) -> bool {
@@ -121,7 +125,7 @@ impl State {
     }
 
     /// Whether a Follow node has committed all that its tap's backfill wrote.
-    fn has_read_stored_rows(&self, follow: &Follow) -> bool {
+    pub(super) fn has_read_stored_rows(&self, follow: &Follow) -> bool {
         let upstream = self.pipelines.get(&follow.pipeline);
         let needed = upstream.and_then(|record| record.filled_logs.get(&follow.log_node));
         needed.zip(self.log(follow.log_node)).is_some_and(|(epoch, log)| log.read_epoch >= *epoch)

@@ -4,7 +4,8 @@ use std::collections::{BTreeSet, HashSet};
 
 use noetl_core::{Error, Result};
 use noetl_proto::{
-    ApplyRequest, ExecutionStatus, Follow, Pipeline, Placement, Progress, Tree, node::Op,
+    ApplyRequest, ExecutionStatus, Follow, ObjectFailure, Pipeline, Placement, Progress, Tree,
+    node::Op,
 };
 
 use super::{Deploy, Halt, PipelineRecord, STATE_VERSION, State};
@@ -36,11 +37,15 @@ impl PipelineRecord {
         progress.busy_nodes.retain(|node| nodes.contains(node));
         self.backlogs.retain(|node, _| nodes.contains(node));
         self.filled_logs.retain(|node, _| nodes.contains(node));
+        let switches: HashSet<_> = self.definition.switches().map(|(_, s)| s.id()).collect();
+        progress.switch_epochs.retain(|switch, _| switches.contains(switch));
     }
 
+    /// Stops the live sources.
     pub(super) fn clear_reads(&mut self) {
         if !self.progress.reads.is_empty() {
-            self.progress.reads.clear();
+            let candidates = self.candidate_ids();
+            self.progress.reads.retain(|node, _| candidates.contains(node));
             self.progress.settled_epoch = 0;
         }
     }
@@ -55,11 +60,20 @@ impl State {
     pub(crate) fn should_run(&self, id: u64) -> bool {
         self.pipelines.get(&id).is_some_and(|record| record.progress.failure.is_none())
             && self.execution_of(id).is_none_or(|execution| !execution.dormant)
+            && self.preparer_of(id).is_none_or(|execution| !execution.dormant)
     }
 
     pub(super) fn change_plans(&mut self, request: ApplyRequest, now: i64) -> Result<()> {
         let driver = request.driver.map(|lease| self.leased(&lease)).transpose()?;
         self.check_change(&request)?;
+        // An execution takes its pipeline over when it stores its plan as the live one.
+        let playbook = driver.map(|id| &self.executions[&id].execution.playbook);
+        let own = request.put.iter().position(|put| Some(&put.name) == playbook).unwrap_or(0);
+        let plan = request.put.get(own);
+        let owner = driver.filter(|_| plan.is_some_and(|plan| plan.preparation.is_none()));
+        let stored = plan.and_then(|plan| self.pipelines.get(&plan.id));
+        let filled = stored.map(PipelineRecord::candidate_ids).unwrap_or_default();
+        owner.inspect(|owner| self.end_predecessors(*owner, now));
         for id in request.drop {
             self.drop_pipeline(id, driver, now);
         }
@@ -69,17 +83,19 @@ impl State {
                 let is_upgraded = self.version == STATE_VERSION;
                 definition.id = if is_upgraded { self.reserve_block() } else { self.allocate(1) };
             }
-            ids.push(definition.id);
+            let id = definition.id;
+            ids.push(id);
             self.put_pipeline(definition);
+            self.start_candidate_reads(id);
         }
         self.catalog_revision = self.revision;
 
-        if let Some(record) = driver.and_then(|id| self.executions.get_mut(&id))
-            && let Some(pipeline) = ids.first().and_then(|id| self.pipelines.get_mut(id))
+        if let Some(record) = owner.and_then(|id| self.executions.get_mut(&id))
+            && let Some(pipeline) = ids.get(own).and_then(|id| self.pipelines.get_mut(id))
             && record.execution.pipeline != pipeline.definition.id
         {
             record.execution.pipeline = pipeline.definition.id;
-            pipeline.progress.rows.clear();
+            pipeline.progress.rows.retain(|node, _| filled.contains(node));
         }
         Ok(())
     }
@@ -108,6 +124,11 @@ impl State {
     }
 
     fn drop_pipeline(&mut self, id: u64, driver: Option<u64>, now: i64) {
+        if let Some(preparer) = self.preparer_of(id).map(|record| record.execution.id)
+            && driver != Some(preparer)
+        {
+            self.end(preparer, ExecutionStatus::Cancelled, None, now);
+        }
         match self.execution_of(id).map(|record| record.execution.id) {
             Some(execution) if driver == Some(execution) => {
                 self.executions.entry(execution).and_modify(|own| own.execution.pipeline = 0);
@@ -128,6 +149,7 @@ impl State {
         record.definition = Pipeline { revision: self.revision, ..definition };
         record.progress.settled_epoch = 0;
         record.progress.failure = None;
+        record.progress.prepared = false;
         record.prune();
         for node in record.definition.nodes() {
             if matches!(node.op, Some(Op::Log(_) | Op::Discard(_))) {
@@ -154,23 +176,28 @@ impl State {
             self.history.issue_commands(execution, &record.definition, &placement, now);
         }
         record.progress.placement = Some(placement);
+        record.begin_switches();
         record.deployed_revision = pipeline_revision;
         record.assignments = assignments;
         Ok(generation)
     }
 
-    pub(super) fn halt(&mut self, halt: Halt, now: i64) {
+    pub(super) fn halt(&mut self, halt: Halt, now: i64) -> Result<()> {
         let execution = self.execution_of(halt.pipeline).map(|record| record.execution.id);
-        let Some(record) = self.pipelines.get_mut(&halt.pipeline) else { return };
+        let Some(record) = self.pipelines.get_mut(&halt.pipeline) else { return Ok(()) };
         record.progress.placement = None;
         // A newer definition may have mended it, and its execution is not to blame.
-        if halt.failure.is_none() || record.definition.revision != halt.pipeline_revision {
-            return;
-        }
+        let is_current = record.definition.revision == halt.pipeline_revision;
+        let Some(failure) = halt.failure.filter(|_| is_current) else { return Ok(()) };
         match execution {
-            Some(execution) => self.end(execution, ExecutionStatus::Failed, halt.failure, now),
-            None if halt.give_up => record.progress.failure = halt.failure,
+            Some(execution) => self.end(execution, ExecutionStatus::Failed, Some(failure), now),
+            None if !record.definition.candidates().is_empty() => {
+                let cause = ObjectFailure { message: failure.message, sqlstate: "XX000".into() };
+                self.fail_preparation(halt.pipeline, &failure.step, cause, now)?;
+            }
+            None if halt.give_up => record.progress.failure = Some(failure),
             None => {}
         }
+        Ok(())
     }
 }

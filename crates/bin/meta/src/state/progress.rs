@@ -16,7 +16,7 @@ impl PipelineRecord {
         self.progress.tree.as_ref().and_then(noetl_state::policy::stall)
     }
 
-    fn extend_log(&mut self, node: u64, epoch: u64, bytes: u64) {
+    pub(super) fn extend_log(&mut self, node: u64, epoch: u64, bytes: u64) {
         let Some(log) = self.progress.logs.get_mut(&node) else { return };
         log.written_epoch = epoch;
         log.backlog_bytes += bytes;
@@ -81,6 +81,8 @@ impl State {
             let watermark = progress.watermarks.entry(node).or_insert(reached);
             *watermark = reached.max(*watermark);
         }
+        record.preparing = report.preparing;
+        record.commit_switches(epoch);
         for (node, bytes) in report.log_bytes {
             record.extend_log(node, epoch, bytes);
         }
@@ -111,13 +113,14 @@ impl State {
 
     fn settled_epoch_after(&self, commit: &Commit) -> u64 {
         let Some(record) = self.pipelines.get(&commit.pipeline) else { return 0 };
-        // A tap's backfill goes at its reader's pace, which must not hold up an execution.
-        let is_of_tap = |node: &u64| {
+        // The backfills of taps and candidates serve others, and must not hold up an execution.
+        let is_apart = |node: &u64| {
             let taps = record.definition.steps.iter().filter(|step| step.kind() == StepKind::Tap);
-            taps.flat_map(|tap| &tap.nodes).any(|own| own.id == *node)
+            let steps = taps.chain(record.definition.candidates());
+            steps.flat_map(|step| &step.nodes).any(|own| own.id == *node)
         };
         let settles = commit.report.complete
-            && commit.report.busy_nodes.iter().all(is_of_tap)
+            && commit.report.busy_nodes.iter().all(is_apart)
             && commit.reads == record.progress.reads
             && record.deployed_revision == record.definition.revision;
         match record.progress.settled_epoch {
@@ -128,7 +131,8 @@ impl State {
 
     /// Whether committing this would do more than move the epoch on.
     pub(crate) fn changes_state(&self, commit: &Commit) -> bool {
-        let Some(PipelineRecord { progress, .. }) = self.pipelines.get(&commit.pipeline) else {
+        let Some(PipelineRecord { progress, preparing, .. }) = self.pipelines.get(&commit.pipeline)
+        else {
             return true;
         };
         let report = &commit.report;
@@ -139,6 +143,7 @@ impl State {
             || !report.errors.is_empty()
             || !report.log_bytes.is_empty()
             || report.rows.values().any(|rows| *rows > 0)
+            || report.preparing != *preparing
             || report.busy_nodes != progress.busy_nodes
             || report.watermarks.iter().any(|(node, at)| progress.watermarks.get(node) < Some(at))
             || report.followed.iter().any(reads_on)
@@ -155,7 +160,8 @@ impl State {
 
     /// Why the pipeline's sources must stand still, if they must.
     pub(crate) fn hold_reason(&self, record: &PipelineRecord) -> Option<String> {
-        let execution = self.execution_of(record.definition.id).map(|record| &record.execution);
+        let id = record.definition.id;
+        let execution = self.execution_of(id).or(self.preparer_of(id)).map(|e| &e.execution);
         if let Some(paused) = execution.filter(|e| e.status() == ExecutionStatus::Paused) {
             return Some(format!("execution {} is paused", paused.id));
         }

@@ -139,7 +139,8 @@ pub(crate) struct Halt {
     pub pipeline: u64,
     #[prost(uint64, tag = "2")]
     pub pipeline_revision: u64,
-    /// Fails the running execution, if the definition is still the one that failed.
+    /// Fails the running execution, or else the preparation, if the definition is still the one
+    /// that failed.
     #[prost(message, optional, tag = "3")]
     pub failure: Option<Failure>,
     /// With no execution to fail, keep the pipeline stopped.
@@ -167,6 +168,12 @@ pub(crate) struct Submit {
     pub request: SubmitRequest,
     #[prost(string, tag = "3")]
     pub traceparent: String,
+    /// An execution that follows its sources runs on until this one is ready. Version 1 cancelled it.
+    #[prost(bool, tag = "40")]
+    pub beside: bool,
+    /// The table to read from nothing, for a refresh.
+    #[prost(string, tag = "41")]
+    pub refresh: String,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -293,6 +300,9 @@ pub(crate) struct PipelineRecord {
     /// By the Log node of a tap whose backfill has ended: the last epoch of the log at that time.
     #[prost(btree_map = "uint64, uint64", tag = "7")]
     pub filled_logs: BTreeMap<u64, u64>,
+    /// At the last committed epoch, a candidate step had rows still to come.
+    #[prost(bool, tag = "40")]
+    pub preparing: bool,
 }
 
 /// Bytes that a log's reader has yet to finish with, by the last epoch that they belong to.

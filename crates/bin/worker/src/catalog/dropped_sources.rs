@@ -38,11 +38,14 @@ pub(super) async fn remember(
         change.drop.contains(&pipeline.id) || change.put.iter().any(|put| put.id == pipeline.id)
     };
     let mut notes = TransactRequest::default();
-    for pipeline in stored.iter().filter(is_changed) {
-        for node in pipeline.nodes().filter(|n| !kept.contains(&n.id) && needs_release(role, n)) {
-            let note = [&[NOTE_VERSION], &node.encode_to_vec()[..]].concat();
-            notes.put.insert(format!("{}{}", key_prefix(&pipeline.name), node.id), note.into());
-        }
+    let removed = stored.iter().filter(is_changed).flat_map(|pipeline| {
+        pipeline.nodes().filter(|node| !kept.contains(&node.id)).map(move |node| (pipeline, node))
+    });
+    // Meta may withdraw a candidate at any time.
+    let candidates = change.put.iter().flat_map(|put| put.candidate_nodes().map(move |n| (put, n)));
+    for (pipeline, node) in removed.chain(candidates).filter(|(_, n)| needs_release(role, n)) {
+        let note = [&[NOTE_VERSION], &node.encode_to_vec()[..]].concat();
+        notes.put.insert(format!("{}{}", key_prefix(&pipeline.name), node.id), note.into());
     }
     if !notes.put.is_empty() {
         role.client.transact(notes).await?;

@@ -1,6 +1,7 @@
 //! Changes to the catalog: read it, edit it, and store the edit unless someone else was first.
 
 mod dropped_sources;
+pub(crate) mod preparation;
 
 use std::{
     collections::{HashMap, HashSet},

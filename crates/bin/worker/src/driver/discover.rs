@@ -45,8 +45,8 @@ pub(crate) async fn ask(
 
 impl Driver {
     pub(super) async fn ask_sources(&self, view: &Committed) -> Result<Columns> {
-        let previous =
-            self.live_pipeline(view).filter(|_| !self.request.fresh || self.request.replay);
+        let previous = self.previous_plan(view);
+        let previous = previous.as_ref();
         // The planner would take a stored source that it cannot read for one with no columns.
         for step in previous.iter().flat_map(|pipeline| &pipeline.steps) {
             SourceConfig::of_step(step).map_err(|error| error.in_step(&step.name))?;
@@ -117,9 +117,11 @@ impl Driver {
 
     async fn sample_rows(&self, step: Option<&String>) -> Result<Vec<Row>> {
         let view = self.link.role.committed();
-        let found = self
-            .pipeline(&view)
-            .and_then(|pipeline| Some((pipeline.id, pipeline.step(step?)?.relation.as_ref()?)));
+        let found = self.pipeline(&view).and_then(|pipeline| {
+            let prepared = pipeline.preparation.iter().flat_map(|prepared| &prepared.steps);
+            let parent = prepared.chain(&pipeline.steps).find(|own| Some(&own.name) == step)?;
+            Some((pipeline.id, parent.relation.as_ref()?))
+        });
         let Some((pipeline, relation)) = found else { return Ok(Vec::new()) };
         let columns =
             &relation.layout.as_ref().map(|layout| layout.columns.clone()).unwrap_or_default();

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use arrow::array::{ArrayRef, BooleanArray};
+use futures::TryStreamExt;
 use noetl_codec::{RowCodec, Rows};
 use noetl_core::{Epoch, Error, Result};
 use noetl_ingest::{FailedParents, failed_parents};
@@ -13,7 +14,7 @@ use noetl_types::{ColumnWriter, schema, types};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Driver, netting, sink::SinkRunner};
-use crate::{changelog, state::snapshot_of};
+use crate::{changelog::ChangeLog, state::snapshot_of};
 
 /// What one draining source brought in a pass.
 struct Pass {
@@ -65,21 +66,15 @@ impl Driver {
     async fn passes(&self, view: &Committed) -> Result<Vec<Pass>> {
         let mut passes = Vec::new();
         let Some(pipeline) = self.pipeline(view) else { return Ok(passes) };
-        let snapshot = snapshot_of(view, pipeline.id)?;
         for step in
             pipeline.steps.iter().filter(|step| step.kind() == noetl_proto::StepKind::Source)
         {
             let Some(feed) = step.sink.clone() else { continue };
             let log =
                 view.progress.get(&pipeline.id).and_then(|progress| progress.logs.get(&feed.node));
-            let mut after = log.map_or(0, |log| log.read_epoch);
-            let mut changes = Vec::new();
-            while let Some((epoch, more)) =
-                changelog::next_epoch(&snapshot, feed.node, after).await?
-            {
-                changes.extend(more);
-                after = epoch;
-            }
+            let unread = log.map_or(0, |log| log.read_epoch) + 1..=Epoch::MAX;
+            let changes = ChangeLog::open(view, pipeline.id, feed.node)?.changes(unread)?;
+            let changes = changes.try_collect().await?;
             let rows = netting::joined(changes, &feed.columns)?;
             let finished =
                 self.without_failed(view, pipeline, &step.name, &rows, &feed.columns).await?;

@@ -3,7 +3,6 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use noetl_core::{Error, ErrorKind, Result};
-use noetl_pipeline::Run;
 use noetl_proto::{
     DriveRequest, DriverLease, Execution, ExecutionRequest, ExecutionStatus, Failure,
     drive_request::End,
@@ -11,8 +10,8 @@ use noetl_proto::{
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::{Driver, DriverState, Link};
-use crate::{check, deployment::failure, state::WorkerState};
+use super::{Driver, Link};
+use crate::{catalog::preparation::free_sources, deployment::failure, state::WorkerState};
 
 const RESTART: Duration = Duration::from_millis(200);
 
@@ -44,11 +43,15 @@ pub(crate) async fn supervise(role: Arc<WorkerState>) {
 
 /// For an execution that meta ended: it was cancelled, or its pipeline failed.
 async fn clean_up_if_stopped(role: Arc<WorkerState>, id: u64) {
-    let ended = role.client.get(ExecutionRequest { id }).await.map(|execution| execution.status());
-    if matches!(ended, Ok(ExecutionStatus::Cancelled | ExecutionStatus::Failed))
-        && let Err(error) = role.results.end_execution(id).await
-    {
+    let Ok(ended) = role.client.get(ExecutionRequest { id }).await else { return };
+    if !matches!(ended.status(), ExecutionStatus::Cancelled | ExecutionStatus::Failed) {
+        return;
+    }
+    if let Err(error) = role.results.end_execution(id).await {
         tracing::warn!(%error, execution = id, "an execution's results were left behind");
+    }
+    if let Err(error) = free_sources(&role, &ended.playbook).await {
+        tracing::warn!(%error, execution = id, "a source of a withdrawn change was left behind");
     }
 }
 
@@ -91,21 +94,6 @@ async fn attempt(link: &Link) -> Result<()> {
     let span =
         tracing::info_span!("drive", execution = execution.id, playbook = execution.playbook);
     noetl_net::set_parent(&span, &execution.traceparent);
-    let request = execution.request.unwrap_or_default();
-    let (playbook, diagnostics) =
-        check::load(&request.playbook, &request.file_name, &request.set, &role.host.connectors)?;
-    let base_dir = match (request.base_dir.as_str(), &role.host.settings.file_root) {
-        ("", Some(root)) => root.clone(),
-        (folder, _) => folder.into(),
-    };
-    let driver = Driver {
-        link: link.clone(),
-        run: Run { execution: execution.id, base_dir, follow: request.follow && !request.replay },
-        name: execution.playbook,
-        state: DriverState::decode(&execution.driver_state)?,
-        request,
-        playbook,
-        diagnostics,
-    };
+    let driver = Driver::new(link.clone(), execution)?;
     driver.run_to_end().instrument(span).await
 }

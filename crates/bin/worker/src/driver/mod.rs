@@ -1,9 +1,12 @@
 //! Drives the executions that meta has leased to this worker: plain steps, planning, reads and
 //! sinks. A driver keeps its progress in meta, so any worker can carry on from it after a crash.
 
+mod change;
+pub(crate) mod diff;
 pub(crate) mod discover;
 mod drain;
 mod leases;
+pub(crate) mod net_changes;
 pub(crate) mod netting;
 mod ordered;
 mod passes;
@@ -23,19 +26,22 @@ use noetl_core::{Error, ErrorKind, Result};
 use noetl_pipeline::Run;
 use noetl_playbook::{Diagnostics, Playbook};
 use noetl_proto::{
-    DriveRequest, DriverLease, Event, ExecutionStatus, ListExecutionsRequest, Pipeline,
+    DriveRequest, DriverLease, Event, Execution, ExecutionStatus, ListExecutionsRequest, Pipeline,
     SubmitRequest, drive_request::End,
 };
 use noetl_serve::Committed;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::leases::supervise;
-use crate::state::WorkerState;
+use crate::{check, state::WorkerState};
 
 const STATE_VERSION: u32 = 1;
+/// How long planning waits for a source or a target.
+const SHORT_OUTAGE: Duration = Duration::from_secs(4);
 
 /// How far an execution has got. It is stored in meta.
 #[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 struct DriverState {
     version: u32,
     /// Those before the pipeline, and then those after it.
@@ -46,6 +52,9 @@ struct DriverState {
     last_pass: BTreeMap<String, u64>,
     /// The steps that hold only a sample, and would hold it twice if they kept it.
     sampled: BTreeSet<String>,
+    /// The table to read from nothing, if the execution is a refresh.
+    refresh: Option<String>,
+    prepared: Option<change::Prepared>,
 }
 
 impl DriverState {
@@ -98,6 +107,29 @@ struct Driver {
 }
 
 impl Driver {
+    fn new(link: Link, execution: Execution) -> Result<Self> {
+        let (host, request) = (&link.role.host, execution.request.unwrap_or_default());
+        let (playbook, diagnostics) =
+            check::load(&request.playbook, &request.file_name, &request.set, &host.connectors)?;
+        let base_dir = match (request.base_dir.as_str(), &host.settings.file_root) {
+            ("", Some(root)) => root.clone(),
+            (folder, _) => folder.into(),
+        };
+        Ok(Self {
+            run: Run {
+                execution: execution.id,
+                base_dir,
+                follow: request.follow && !request.replay,
+            },
+            name: execution.playbook,
+            state: DriverState::decode(&execution.driver_state)?,
+            link,
+            request,
+            playbook,
+            diagnostics,
+        })
+    }
+
     async fn run_to_end(mut self) -> Result<()> {
         let resumed = self.state.planned || self.state.plain_steps_done > 0;
         tracing::info!(resumed, "driving an execution");
@@ -197,8 +229,7 @@ async fn with_retries<T, F: Future<Output = Result<T>>>(
     step: &str,
     call: impl FnMut() -> F,
 ) -> Result<T> {
-    const RETRY_LIMIT: Duration = Duration::from_secs(4);
-    call.retry(back_off(RETRY_LIMIT))
+    call.retry(back_off(SHORT_OUTAGE))
         .when(Error::is_transient)
         .notify(|error, wait| tracing::info!(step, ?wait, %error, "retrying a source"))
         .await

@@ -1,15 +1,15 @@
-//! Reduces an epoch's changes to their net effect. The result depends only on the log, so a
+//! Reduces changes to their net effect. The result depends only on the log, so a
 //! repeated batch is the same to the byte.
 
 use arrow::{
     array::{UInt32Array, new_empty_array},
     compute::concat,
 };
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use noetl_codec::{KeyCodec, RowCodec, Rows};
 use noetl_core::Result;
 use noetl_proto::Column;
-use noetl_stream::Change;
+use noetl_stream::{BATCH_ROWS, Change};
 use noetl_types::types;
 
 /// One change with all the rows of these.
@@ -45,31 +45,57 @@ pub(crate) fn netted(changes: Vec<Change>, columns: &[Column]) -> Result<Change>
     picked(&change, retracted.chain(inserted).map(|row| (row, net[row])))
 }
 
+pub(super) fn keys(change: &Change, columns: &[Column], key: &[u32]) -> Result<Rows> {
+    let key_columns: Vec<_> = key.iter().map(|column| columns[*column as usize].clone()).collect();
+    let mut keys = Rows::default();
+    KeyCodec::new(&types(&key_columns)?).encode(&change.pick(key), change.rows, &mut keys)?;
+    Ok(keys)
+}
+
+/// Leaves out each retraction that no row with the same key replaces. With no key, that is all.
+pub(super) fn without_lost(
+    netted: &Change,
+    columns: &[Column],
+    key: Option<&[u32]>,
+) -> Result<Change> {
+    let keys = key.map(|key| keys(netted, columns, key)).transpose()?;
+    let key_of = |row| keys.as_ref().map(|keys| keys.get(row));
+    let inserted = (0..netted.rows).filter(|row| netted.weight(*row) > 0);
+    let inserted: HashSet<&[u8]> = inserted.filter_map(key_of).collect();
+    let stays =
+        |row: &usize| netted.weight(*row) > 0 || key_of(*row).is_some_and(|k| inserted.contains(k));
+    picked(netted, (0..netted.rows).filter(stays).map(|row| (row, netted.weight(row))))
+}
+
 /// One row for each key of a netted change: +1 with its new values, or -1 if it is gone.
 pub(super) fn upserts(netted: &Change, columns: &[Column], key: &[u32]) -> Result<Change> {
     if netted.weights.is_none() {
         return Ok(netted.clone());
     }
-    let key_columns: Vec<_> = key.iter().map(|column| columns[*column as usize].clone()).collect();
-    let mut keys = Rows::default();
-    KeyCodec::new(&types(&key_columns)?).encode(&netted.pick(key), netted.rows, &mut keys)?;
+    let keys = keys(netted, columns, key)?;
     let last_of: HashMap<&[u8], usize> = keys.iter().zip(0..).collect();
     let last = (0..netted.rows).filter(|row| last_of[keys.get(*row)] == *row);
     picked(netted, last.map(|row| (row, netted.weight(row).signum())))
 }
 
-/// A row for each copy, so that every weight is +1 or -1.
-pub(super) fn single_copies(netted: &Change) -> Result<Change> {
-    if netted.weights.is_none() {
-        return Ok(netted.clone());
-    }
-    let copies = |row| {
-        std::iter::repeat_n(
-            (row, netted.weight(row).signum()),
-            netted.weight(row).unsigned_abs() as usize,
-        )
-    };
-    picked(netted, (0..netted.rows).flat_map(copies))
+/// A row for each copy, so that every weight is +1 or -1. No batch is much longer than the change.
+pub(super) fn single_copies(netted: Change) -> impl Iterator<Item = Result<Change>> {
+    let (mut row, mut given) = (0, 0);
+    std::iter::from_fn(move || {
+        if row == 0 && netted.rows > 0 && netted.weights.is_none() {
+            row = netted.rows;
+            return Some(Ok(netted.clone()));
+        }
+        let mut copies = Vec::new();
+        while row < netted.rows && copies.len() < netted.rows.max(BATCH_ROWS) {
+            copies.push((row, netted.weight(row).signum()));
+            given += 1;
+            if given == netted.weight(row).unsigned_abs() {
+                (row, given) = (row + 1, 0);
+            }
+        }
+        (!copies.is_empty()).then(|| picked(&netted, copies.into_iter()))
+    })
 }
 
 fn picked(change: &Change, rows: impl Iterator<Item = (usize, i64)>) -> Result<Change> {

@@ -11,7 +11,8 @@ use super::{Driver, event, step_failure};
 impl Driver {
     /// Runs those not yet done among the first `count`.
     pub(super) async fn run_plain_steps(&mut self, count: usize) -> Result<()> {
-        while self.state.plain_steps_done < count && !self.request.replay {
+        let skips = self.request.replay || self.state.refresh.is_some();
+        while self.state.plain_steps_done < count && !skips {
             let mut steps = self.playbook.before.iter().chain(&self.playbook.after);
             let step = steps
                 .nth(self.state.plain_steps_done)
@@ -43,7 +44,7 @@ impl Driver {
         Ok(())
     }
 
-    fn is_paused(&self) -> bool {
+    pub(super) fn is_paused(&self) -> bool {
         let executions = self.link.role.executions.borrow();
         let own = executions.iter().find(|execution| execution.id == self.run.execution);
         own.is_some_and(|execution| execution.status() == noetl_proto::ExecutionStatus::Paused)

@@ -31,8 +31,8 @@ impl Driver {
         {
             return Err(Error::failed("`storage: db` needs NOETL_POSTGRES_URL").in_step(&step.name));
         }
-        let mut from_nothing = self.request.fresh || self.request.replay;
-        let mut columns = self.ask_sources(&*role.latest().await?).await?;
+        let Some(mut columns) = self.change_live_plan().await? else { return Ok(()) };
+        let mut from_nothing = self.starts_fresh() || self.request.replay;
         loop {
             let Compiled { undiscovered, mut notices, .. } =
                 self.apply(&columns, from_nothing).await?;
@@ -104,7 +104,7 @@ impl Driver {
         view.pipelines.iter().find(|pipeline| pipeline.name == self.playbook.name)
     }
 
-    fn compile(
+    pub(super) fn compile(
         &self,
         discovered: &Columns,
         previous: Option<&Pipeline>,
@@ -132,12 +132,15 @@ impl Driver {
         let block = catalog::reserve_block(role).await?;
         let view = role.latest().await?;
         let stored = self.pipeline(&view);
+        let progress = stored.and_then(|stored| view.progress.get(&stored.id));
+        let has_stopped = progress.is_some_and(|progress| progress.failure.is_some());
         if self.name == noetl_catalog::PUBLIC {
             return Err(Error::invalid(
                 "a playbook cannot be named `public`, which is for what SQL makes",
             ));
         }
         let mut previous = stored.filter(|_| !from_nothing).cloned();
+        previous.iter_mut().for_each(|previous| self.mark_refreshed(previous));
         if let Some(previous) = &mut previous {
             previous.steps.retain(|step| !self.state.sampled.contains(&step.name));
         }
@@ -156,16 +159,25 @@ impl Driver {
             steps: std::mem::take(&mut compiled.steps),
             format_version: PLAN_FORMAT_VERSION,
             is_playbook: true,
+            preparation: None,
         };
 
         let stored = catalog::put_playbook(role, self.link.lease, block, &pipeline, from_nothing);
         compiled.notices.extend(stored.await?);
+        if has_stopped && !compiled.rebuilt.is_empty() {
+            let notice = "the last version could not run, so it was not compared with this one, and \
+                          sinks' targets may keep rows that their upstreams have lost";
+            compiled.notices.push(notice.to_owned());
+        }
         Ok(compiled)
     }
 }
 
 /// The tables of irreplaceable steps that have a row, and their `for_each` nodes that have a parent.
-async fn occupied(view: &Committed, pipeline: Option<&Pipeline>) -> Result<HashSet<u64>> {
+pub(super) async fn occupied(
+    view: &Committed,
+    pipeline: Option<&Pipeline>,
+) -> Result<HashSet<u64>> {
     let mut occupied = HashSet::new();
     let Some(pipeline) = pipeline else { return Ok(occupied) };
     let snapshot = snapshot_of(view, pipeline.id)?;

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
+use futures::TryStreamExt;
 use noetl_core::{Epoch, Result};
 use noetl_proto::Barrier;
 use noetl_serve::Committed;
@@ -11,10 +12,7 @@ use noetl_stream::{Frontier, Operator, OperatorContext, Output};
 use tokio::sync::Mutex;
 
 use super::upgrade;
-use crate::{
-    changelog,
-    state::{WorkerState, snapshot_of},
-};
+use crate::{changelog::ChangeLog, state::WorkerState};
 
 const POSITION_KEY: &[u8] = &[0, 0];
 
@@ -83,12 +81,11 @@ impl Operator for Follow {
         if log.is_none_or(|log| log.written_epoch <= start) {
             return Ok(());
         }
-        let snapshot = snapshot_of(&view, pipeline)?;
+        let log = ChangeLog::open(&view, pipeline, log_node)?;
         let mut position = start;
-        while let Some((epoch, changes)) =
-            changelog::next_epoch(&snapshot, log_node, position).await?
-        {
-            for change in changes {
+        while let Some(epoch) = log.next_epoch(position).await? {
+            let mut changes = log.changes(epoch..=epoch)?;
+            while let Some(change) = changes.try_next().await? {
                 out.emit(change).await?;
             }
             position = epoch;

@@ -12,7 +12,10 @@ use std::{
 };
 
 use async_stream::try_stream;
-use futures::stream::BoxStream;
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
 use noetl_catalog::Name;
 use noetl_core::{Epoch, Error, MB, Result};
 use noetl_pipeline::tap;
@@ -28,10 +31,11 @@ use tonic::{Request, Response, Status};
 pub(crate) use self::expiry::expire_abandoned;
 use self::expiry::{mark_seen, to_evict};
 use crate::{
-    catalog, changelog,
-    driver::netting,
+    catalog,
+    changelog::ChangeLog,
+    driver::{net_changes::NetChanges, netting},
     service::Service,
-    state::{WorkerState, snapshot_of},
+    state::WorkerState,
 };
 
 const BATCH_ROWS: usize = 1024;
@@ -67,14 +71,25 @@ impl Changes for Service {
                 let (tap, next) = read(&role, id, position).await?;
                 lease.keep(&tap).await?;
                 let Some((epoch, changes)) = next else { continue };
-                let change = netting::netted(changes, &tap.feed.columns)?;
+                let mut changes = changes.map_or_else(|| stream::empty().boxed(), |net| net.changes());
+                let batch = |part: &Change, ends_epoch| -> Result<ChangeBatch> {
+                    Ok(ChangeBatch { subscription: id, epoch, ends_epoch, ..as_text(part, &tap.feed.columns)? })
+                };
                 // The first epoch is sent even with no rows, for its columns and its number.
-                let (mut sent, mut ends_epoch) = (0, change.rows == 0 && position != 0);
-                while !ends_epoch {
-                    let part = next_part(&change, sent);
-                    sent += part.rows;
-                    ends_epoch = sent == change.rows;
-                    yield ChangeBatch { subscription: id, epoch, ends_epoch, ..as_text(&part, &tap.feed.columns)? };
+                let nothing = netting::joined(Vec::new(), &tap.feed.columns)?;
+                let mut held = Some(nothing).filter(|_| position == 0);
+                while let Some(change) = changes.try_next().await? {
+                    let mut sent = 0;
+                    while sent < change.rows {
+                        let part = next_part(&change, sent);
+                        sent += part.rows;
+                        if let Some(earlier) = held.replace(part).filter(|earlier| earlier.rows > 0) {
+                            yield batch(&earlier, false)?;
+                        }
+                    }
+                }
+                if let Some(last) = held {
+                    yield batch(&last, true)?;
                 }
                 position = epoch;
                 lease.sent.push_back((Instant::now(), epoch));
@@ -143,7 +158,7 @@ fn taps(view: &Committed) -> impl Iterator<Item = (u64, Tap)> {
 
 fn find(view: &Committed, id: u64) -> Result<Tap> {
     taps(view).find(|(own, _)| *own == id).map(|(_, tap)| tap).ok_or_else(|| {
-        Error::not_found("the subscription has ended: it was idle or too far behind, or its relation failed, was dropped or was rebuilt")
+        Error::not_found("the subscription has ended: it was idle or too far behind, or its relation failed, was dropped or lost a column")
     })
 }
 
@@ -167,18 +182,20 @@ async fn read(
     role: &WorkerState,
     id: u64,
     after: Epoch,
-) -> Result<(Tap, Option<(Epoch, Vec<Change>)>)> {
+) -> Result<(Tap, Option<(Epoch, Option<NetChanges>)>)> {
     let view = role.committed();
     let tap = find(&view, id)?;
     // Another connection to the same subscription may have trimmed the log.
     tap.check_kept(after)?;
     if after == 0 && tap.is_empty {
-        let first = (tap.epoch, Vec::new());
+        let first = (tap.epoch, None);
         return Ok((tap, Some(first)));
     }
-    let next =
-        changelog::next_epoch(&snapshot_of(&view, tap.pipeline)?, tap.feed.node, after).await?;
-    Ok((tap, next))
+    let log = ChangeLog::open(&view, tap.pipeline, tap.feed.node)?;
+    let Some(epoch) = log.next_epoch(after).await? else { return Ok((tap, None)) };
+    let (changes, columns) = (log.changes(epoch..=epoch)?, &tap.feed.columns);
+    let net = NetChanges::of(changes, columns, None, &role.host.settings.cache_dir()).await?;
+    Ok((tap, Some((epoch, Some(net)))))
 }
 
 /// The rows from `offset` on that go in one message.

@@ -85,6 +85,10 @@ impl SinkConnector for InCloud<BucketSink> {
         SinkCapabilities { exactly_once: &[Mode::Append], rewrites: true, ..Default::default() }
     }
 
+    fn target_keys(&self) -> &'static [&'static str] {
+        &["auth", "bucket", "prefix", "format"]
+    }
+
     fn sink(&self, setup: SinkSetup, environment: &Environment) -> Result<Box<dyn Sink>> {
         Ok(Box::new(BucketTarget::new(self.0, &self.1, &setup, environment)?))
     }

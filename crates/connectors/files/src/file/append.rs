@@ -66,6 +66,17 @@ pub(super) fn append(target: &FileTarget, epoch: Epoch, batch: &SinkBatch) -> Re
     Ok(file.sync_all()?)
 }
 
+/// Refuses a CSV file that has other columns than these rows.
+pub(super) fn check_header(target: &FileTarget, rows: RecordBatch) -> Result<()> {
+    let has_header = target.path.metadata().is_ok_and(|file| file.len() > 0);
+    if target.encoding.format == Format::Csv && has_header {
+        let batch = SinkBatch { rows, weights: Vec::new() };
+        let labelled = batch.labelled(Mode::Append, 0)?;
+        fit_header(&File::open(&target.path)?, target.encoding, labelled, &batch)?;
+    }
+    Ok(())
+}
+
 /// Whether the file stops in the middle of a line.
 fn is_torn(file: &File, length: u64) -> Result<bool> {
     Ok(!matches!(tail(file, length, 1)?[..], [] | [b'\n']))
@@ -137,7 +148,9 @@ fn fit_header(
     }
     if found.trim_ascii_end() != header(&batch.rows)?.trim_ascii_end() {
         let wanted = String::from_utf8_lossy(wanted.trim_ascii_end());
-        return Err(Error::failed(format!("it exists, and its header is not `{wanted}`")));
+        return Err(Error::failed(format!(
+            "it exists, and its header is not `{wanted}`; give the sink another `path`"
+        )));
     }
     match batch.weights.iter().position(|weight| *weight < 0) {
         Some(row) => Err(Error::failed(format!(

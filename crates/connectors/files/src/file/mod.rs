@@ -69,6 +69,10 @@ impl SinkConnector for FileSink {
         }
     }
 
+    fn target_keys(&self) -> &'static [&'static str] {
+        &["path"]
+    }
+
     fn sink(&self, setup: SinkSetup, environment: &Environment) -> Result<Box<dyn Sink>> {
         Ok(Box::new(FileTarget::new(self, setup, environment)?))
     }

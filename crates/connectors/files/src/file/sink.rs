@@ -174,6 +174,14 @@ impl Sink for FileTarget {
         self.blocking(Self::remove_drafts).await
     }
 
+    async fn check(&mut self, _: Option<&SinkSetup>) -> Result<()> {
+        if self.mode == Mode::Upsert {
+            return self.blocking(Self::check_owned).await.map(drop);
+        }
+        let rows = RecordBatch::new_empty(self.schema.clone());
+        self.blocking(|target| append::check_header(target, rows)).await
+    }
+
     /// The committable is the path of a synced draft, if there is one.
     async fn write(&mut self, range: &EpochRange, batches: SinkBatches) -> Result<Committable> {
         if self.appends_in_place() {

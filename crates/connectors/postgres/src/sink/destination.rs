@@ -12,7 +12,9 @@ use crate::{
 const PROGRESS_TABLE: &str = "noetl_sink_progress";
 pub(super) const PROGRESS_VERSION: u32 = 1;
 /// Marks the tables of `storage: db`, the only ones that are ever emptied or dropped.
-const OWNED_COMMENT: &str = "Kept by NoETL for a table with storage: db";
+pub(super) const OWNED_COMMENT: &str = "Kept by NoETL for a table with storage: db";
+/// Marks the other tables that a sink made, whose columns and key follow the sink's.
+pub(super) const MADE_COMMENT: &str = "Made by a NoETL sink";
 /// Sinks that start together take turns, since `IF NOT EXISTS` does not cover a race.
 const CREATION_LOCK: i64 = 0x6e6f_6574_6c00;
 const NULLS_NOT_DISTINCT_SINCE: u32 = 150_000;
@@ -35,7 +37,10 @@ pub(super) struct Destination {
     pub(super) matching: Matching,
 }
 
-async fn column_names(connection: &mut Connection, table: &TableName) -> Result<Vec<String>> {
+pub(super) async fn column_names(
+    connection: &mut Connection,
+    table: &TableName,
+) -> Result<Vec<String>> {
     let sql = format!(
         "SELECT attname FROM pg_attribute WHERE attrelid = {} AND attnum > 0 AND NOT attisdropped",
         table.oid()
@@ -43,11 +48,11 @@ async fn column_names(connection: &mut Connection, table: &TableName) -> Result<
     Ok(connection.run(&sql).await?.rows.into_iter().flatten().flatten().collect())
 }
 
-async fn holds(connection: &mut Connection, condition: &str) -> Result<bool> {
+pub(super) async fn holds(connection: &mut Connection, condition: &str) -> Result<bool> {
     Ok(connection.run(&format!("SELECT {condition}")).await?.value(0) == Some("t"))
 }
 
-async fn exists(connection: &mut Connection, table: &TableName) -> Result<bool> {
+pub(super) async fn exists(connection: &mut Connection, table: &TableName) -> Result<bool> {
     holds(connection, &format!("{} IS NOT NULL", table.oid())).await
 }
 
@@ -58,7 +63,20 @@ impl Destination {
         setup: &SinkSetup,
         owned: bool,
     ) -> Result<Self> {
-        connection.run(&format!("BEGIN; SELECT pg_advisory_xact_lock({CREATION_LOCK})")).await?;
+        connection.run("BEGIN").await?;
+        let progress = Self::create_missing(connection, table, setup, owned).await?;
+        let destination = Self::find(connection, table, setup, progress).await?;
+        connection.run("COMMIT").await.map(|_| destination)
+    }
+
+    /// Inside a transaction. Returns the name of the progress table.
+    pub(super) async fn create_missing(
+        connection: &mut Connection,
+        table: &TableName,
+        setup: &SinkSetup,
+        owned: bool,
+    ) -> Result<TableName> {
+        connection.run(&format!("SELECT pg_advisory_xact_lock({CREATION_LOCK})")).await?;
         if let Some(schema) = &table.schema
             && holds(connection, &format!("to_regnamespace({}) IS NULL", literal(quote(schema))))
                 .await?
@@ -74,12 +92,18 @@ impl Destination {
         }
         if !exists(connection, table).await? {
             create(connection, table, setup).await?;
-            if owned {
-                connection
-                    .run(&format!("COMMENT ON TABLE {table} IS {}", literal(OWNED_COMMENT)))
-                    .await?;
-            }
+            let comment = literal(if owned { OWNED_COMMENT } else { MADE_COMMENT });
+            connection.run(&format!("COMMENT ON TABLE {table} IS {comment}")).await?;
         }
+        Ok(progress)
+    }
+
+    pub(super) async fn find(
+        connection: &mut Connection,
+        table: &TableName,
+        setup: &SinkSetup,
+        progress: TableName,
+    ) -> Result<Self> {
         let present = column_names(connection, table).await?;
         let names = setup.columns.iter().map(|column| find(&present, &column.name));
         let names = names.collect::<Result<Vec<_>>>()?;
@@ -96,7 +120,6 @@ impl Destination {
             }
             (_, None) => return Err(Error::invalid("`mode: upsert` needs a `primary_key`")),
         };
-        connection.run("COMMIT").await?;
         Ok(Self {
             table: table.clone(),
             progress,
@@ -121,7 +144,7 @@ async fn prepare_progress(connection: &mut Connection, progress: &TableName) -> 
 }
 
 /// By its exact name, or else in any case.
-fn find<'a>(present: &'a [String], name: &str) -> Result<&'a str> {
+pub(super) fn find<'a>(present: &'a [String], name: &str) -> Result<&'a str> {
     let loosely = || present.iter().find(|present| present.eq_ignore_ascii_case(name));
     present.iter().find(|present| *present == name).or_else(loosely).map(String::as_str).ok_or_else(
         || {
@@ -146,17 +169,23 @@ async fn create(connection: &mut Connection, table: &TableName, setup: &SinkSetu
                 labels.filter(|label| setup.columns.iter().all(|column| column.name != label.0));
             parts.extend(labels.map(|(name, ty)| format!("{name} {ty} NOT NULL")));
         }
-        // Not a primary key, since NULL is a `GROUP BY` key like any other.
-        (_, Some(key)) if !key.is_empty() => {
-            let modern =
-                format!("current_setting('server_version_num')::int >= {NULLS_NOT_DISTINCT_SINCE}");
-            let nulls = if holds(connection, &modern).await? { "NULLS NOT DISTINCT" } else { "" };
-            let key = list(key.iter().map(|column| quote(&setup.columns[*column as usize].name)));
-            parts.push(format!("UNIQUE {nulls} ({key})"));
-        }
+        (_, Some(key)) if !key.is_empty() => parts.push(unique_key(connection, setup).await?),
         _ => {}
     }
     connection.run(&format!("CREATE TABLE {table} ({})", list(parts))).await.map(drop)
+}
+
+/// The constraint for a sink's key. It is not a primary key, since NULL is a `GROUP BY` key like any
+/// other.
+pub(super) async fn unique_key(connection: &mut Connection, setup: &SinkSetup) -> Result<String> {
+    let modern =
+        format!("current_setting('server_version_num')::int >= {NULLS_NOT_DISTINCT_SINCE}");
+    let nulls = if holds(connection, &modern).await? { " NULLS NOT DISTINCT" } else { "" };
+    Ok(format!("UNIQUE{nulls} ({})", list(key_names(setup).map(quote))))
+}
+
+pub(super) fn key_names(setup: &SinkSetup) -> impl Iterator<Item = &str> {
+    setup.key.iter().flatten().map(|column| setup.columns[*column as usize].name.as_str())
 }
 
 /// Whether a unique index on some of these columns is checked at once for every row.

@@ -1,8 +1,10 @@
 //! The sink. A range of epochs is one transaction: its rows, its `pop`, and for `exactly_once` a
 //! marker that only moves forward, so that a repeat or a stale writer changes nothing.
 
+mod alter;
 mod destination;
 mod load;
+mod migrate;
 mod pop;
 
 use arrow::array::RecordBatch;
@@ -37,6 +39,8 @@ pub(crate) struct TableSink {
     owned: bool,
     /// Taken out during a write, so that a failed or cancelled one leaves none behind.
     session: Option<(Connection, Destination)>,
+    /// The open transaction that `migrate` has left for `write`.
+    migrated: Option<(Connection, Destination)>,
     /// What `write` has left for `commit`.
     transaction: Option<Transaction>,
     /// The last batch had only new keys, so the next is first tried as a plain `COPY`.
@@ -65,6 +69,7 @@ impl TableSink {
             pop,
             owned,
             session: None,
+            migrated: None,
             transaction: None,
             expects_new_keys: true,
         }
@@ -74,28 +79,31 @@ impl TableSink {
         if let Some(session) = self.session.take() {
             return Ok(session);
         }
-        let mut connection = self.target.connect().await?;
-        connection.run(SESSION).await?;
+        let mut connection = self.connect().await?;
         let destination =
             Destination::prepare(&mut connection, &self.table, &self.setup, self.owned).await;
         Ok((connection, destination.with_context(|| format!("table {}", self.table))?))
+    }
+
+    async fn connect(&self) -> Result<Connection> {
+        let mut connection = self.target.connect().await?;
+        connection.run(SESSION).await.map(|_| connection)
     }
 
     /// Begins the transaction, and says whether the epoch is new to the target.
     async fn begin(
         &self,
         connection: &mut Connection,
-        to: &Destination,
+        progress: &TableName,
         epoch: Epoch,
     ) -> Result<bool> {
         if self.setup.delivery != Delivery::ExactlyOnce {
             return connection.run("BEGIN").await.map(|_| true);
         }
         let claim = format!(
-            "BEGIN; INSERT INTO {} AS progress (sink, epoch, version) \
+            "BEGIN; INSERT INTO {progress} AS progress (sink, epoch, version) \
              VALUES ({}, {}, {PROGRESS_VERSION}) ON CONFLICT (sink) \
              DO UPDATE SET epoch = excluded.epoch WHERE progress.epoch < excluded.epoch",
-            to.progress,
             literal(&self.setup.incarnation),
             epoch
         );
@@ -121,7 +129,7 @@ impl TableSink {
                 Err(error) if optimistic && error.sqlstate() == Some(UNIQUE_VIOLATION) => {
                     self.expects_new_keys = false;
                     connection.recover("ROLLBACK").await?;
-                    if !self.begin(connection, load.to, load.epoch).await? {
+                    if !self.begin(connection, &load.to.progress, load.epoch).await? {
                         return Ok(false);
                     }
                 }
@@ -172,14 +180,40 @@ impl Sink for TableSink {
         Ok(())
     }
 
+    async fn check(&mut self, previous: Option<&SinkSetup>) -> Result<()> {
+        let mut connection = self.connect().await?;
+        let tried = self.try_change(&mut connection, previous).await;
+        tried.with_context(|| format!("table {}", self.table))
+    }
+
+    async fn migrate(
+        &mut self,
+        range: &EpochRange,
+        previous: &SinkSetup,
+        removed: SinkBatches,
+    ) -> Result<bool> {
+        (self.session, self.migrated) = (None, None);
+        let begun = self.begin_migration(self.connect().await?, range.last(), previous, removed);
+        self.migrated = begun.await.with_context(|| format!("table {}", self.table))?;
+        Ok(true)
+    }
+
     async fn write(&mut self, range: &EpochRange, mut batches: SinkBatches) -> Result<Committable> {
         self.transaction = None;
-        let (mut connection, destination) = self.session().await?;
-        let mut is_new = self.begin(&mut connection, &destination, range.last()).await?;
+        let migrated = self.migrated.take();
+        let (was_migrated, mut is_new) = (migrated.is_some(), true);
+        let (mut connection, destination) = match migrated {
+            Some(session) => session,
+            None => self.session().await?,
+        };
+        if !was_migrated {
+            is_new = self.begin(&mut connection, &destination.progress, range.last()).await?;
+        }
         let mut last_batch = None;
         while is_new && let Some(batch) = batches.try_next().await? {
             let load = Load::new(&destination, &batch, range.last())?;
-            is_new = self.apply(&mut connection, &load, last_batch.is_none()).await?;
+            let is_first = last_batch.is_none() && !was_migrated;
+            is_new = self.apply(&mut connection, &load, is_first).await?;
             last_batch = Some(batch);
         }
         if is_new {

@@ -8,6 +8,7 @@ mod connectors;
 mod console;
 mod crashes;
 mod deployment;
+mod edits;
 mod examples;
 mod fencing;
 mod large_rows;

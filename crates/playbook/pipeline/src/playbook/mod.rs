@@ -21,7 +21,8 @@ use noetl_proto::{Pipeline, Step, StepKind, node::Op};
 
 pub use self::{
     columns::{needs_discovery, sticky_columns},
-    sink::{db_mirror_name, sink_mode},
+    rebuild::refuse_loss,
+    sink::{db_mirror_name, describe_sinks, sink_mode},
 };
 
 /// The execution that a plan is for.
@@ -52,6 +53,8 @@ pub struct Compiled {
     /// The sources that were left out only because their columns are unknown.
     pub undiscovered: Vec<String>,
     pub notices: Vec<String>,
+    /// The steps that start from nothing.
+    pub rebuilt: HashSet<String>,
 }
 
 /// Mistakes in the playbook go to `diagnostics`, all of them; an error is a rebuild that is refused.
@@ -73,10 +76,11 @@ pub fn compile(inputs: &Inputs<'_>, diagnostics: &mut Diagnostics) -> Result<Com
     if diagnostics.is_empty() {
         let taps = rebuild::surviving_taps(inputs, &planner.compiled.steps);
         planner.compiled.steps.extend(taps);
-        rebuild::refuse_loss(inputs, &planner.compiled.steps)?;
+        refuse_loss(inputs.previous, inputs.occupied, &planner.compiled.steps)?;
     }
     count_source_rows(&mut planner.compiled.steps);
-    Ok(planner.compiled)
+    sink::describe_all(inputs.playbook, &mut planner.compiled.steps, |_| true);
+    Ok(Compiled { rebuilt: planner.rebuilt, ..planner.compiled })
 }
 
 struct Planner<'a> {
@@ -156,6 +160,9 @@ impl<'a> Planner<'a> {
             matches!(&step.kind, yaml::StepKind::Table(table) if table.storage == Storage::Db);
         if in_db && self.inputs.replay_of.is_none() {
             let mirror = self.db_mirror(step, builder)?;
+            if self.rebuilt.contains(&step.name) {
+                self.rebuilt.insert(mirror.name.clone());
+            }
             self.compiled.steps.push(mirror);
         }
         Ok(())

@@ -126,11 +126,15 @@ pub(super) fn surviving_taps(inputs: &Inputs<'_>, steps: &[proto::Step]) -> Vec<
         .collect()
 }
 
-pub(super) fn refuse_loss(inputs: &Inputs<'_>, steps: &[proto::Step]) -> Result<()> {
+/// Refuses steps that lack one of the `occupied` nodes of an irreplaceable step.
+pub fn refuse_loss(
+    previous: Option<&proto::Pipeline>,
+    occupied: &HashSet<u64>,
+    steps: &[proto::Step],
+) -> Result<()> {
     let kept = node_ids(steps);
-    let loses_rows =
-        |node: &proto::Node| inputs.occupied.contains(&node.id) && !kept.contains(&node.id);
-    let mut previous = inputs.previous.iter().flat_map(|pipeline| &pipeline.steps);
+    let loses_rows = |node: &proto::Node| occupied.contains(&node.id) && !kept.contains(&node.id);
+    let mut previous = previous.iter().flat_map(|pipeline| &pipeline.steps);
     match previous.find(|step| step.irreplaceable && step.nodes.iter().any(loses_rows)) {
         Some(step) => Err(Error::failed(format!(
             "step `{}` would be rebuilt or removed, and it holds rows that no source returns \

@@ -1,12 +1,16 @@
 //! Sink steps: the change log, or the stored rows, that the driver delivers from.
 
-use noetl_connect::DefaultMode;
+use noetl_connect::{DefaultMode, ToolSpec};
 use noetl_core::{Error, Result};
 use noetl_plan::Builder;
-use noetl_playbook::{self as yaml, Mode, SinkStep};
-use noetl_proto::{Discard, Indices, Input, Log, SinkFeed, Step, StepKind, Stream, node::Op};
+use noetl_playbook::{self as yaml, Mode, Playbook, SinkStep, template::Scope};
+use noetl_proto::{
+    Discard, Indices, Input, Log, Pipeline, SinkFeed, Step, StepKind, Stream, node::Op,
+};
+use serde_json::Value;
+use xxhash_rust::xxh3::xxh3_128;
 
-use super::Planner;
+use super::{Planner, fingerprint::is_edited};
 use crate::relation::{positions, stored, visible};
 
 pub fn sink_mode(sink: &SinkStep, feed: &SinkFeed) -> Mode {
@@ -16,6 +20,49 @@ pub fn sink_mode(sink: &SinkStep, feed: &SinkFeed) -> Mode {
 /// The step that keeps a `storage: db` table in Postgres. No step of a playbook can have this name.
 pub fn db_mirror_name(table: &str) -> String {
     format!("{table} (db)")
+}
+
+/// Fills in what version 1 of the plan format left out of sinks, where the playbook still says it.
+pub fn describe_sinks(playbook: &Playbook, stored: &mut Pipeline) {
+    let is_known = |step: &yaml::Step| {
+        let feed = stored.step(&step.name).and_then(|step| step.sink.as_ref());
+        feed.is_some_and(|feed| feed.target.is_empty()) && !is_edited(playbook, step, Some(stored))
+    };
+    let known: Vec<_> =
+        playbook.steps.iter().filter(|step| is_known(step)).map(|s| &s.name).collect();
+    describe_all(playbook, &mut stored.steps, |name| known.contains(&name));
+}
+
+/// Notes in each wanted sink's feed where it writes, and how.
+pub(super) fn describe_all(
+    playbook: &Playbook,
+    steps: &mut [Step],
+    wanted: impl Fn(&String) -> bool,
+) {
+    for step in steps.iter_mut().filter(|step| step.kind() == StepKind::Sink) {
+        let Some(feed) = &mut step.sink else { continue };
+        match playbook.step(&step.name).map(|own| &own.kind) {
+            Some(yaml::StepKind::Sink(sink)) if wanted(&step.name) => {
+                feed.target = target_of(sink, &playbook.workload);
+                feed.upserts = sink_mode(sink, feed) == Mode::Upsert;
+            }
+            _ if step.upstream.iter().any(|table| db_mirror_name(table) == step.name) => {
+                (feed.target, feed.upserts) = (step.name.clone(), true);
+            }
+            _ => {}
+        }
+    }
+}
+
+/// A hash, since a URL may hold a secret.
+fn target_of(sink: &SinkStep, workload: &Value) -> String {
+    let (ToolSpec { kind, options }, keys) = (sink.tool.spec(), sink.tool.target_keys());
+    let named = options.iter().filter(|(key, value)| {
+        !value.is_null() && (keys.is_empty() || keys.contains(&key.as_str()))
+    });
+    let options = Value::Object(named.map(|(key, value)| (key.clone(), value.clone())).collect());
+    let options = Scope::new(workload).value(&options).unwrap_or(options);
+    format!("{:032x}", xxh3_128(format!("{kind}{options}").as_bytes()))
 }
 
 pub(super) fn notice(step: &yaml::Step, planned: &Step) -> Option<String> {
@@ -113,6 +160,6 @@ fn feed(builder: &mut Builder, op: Op, rows: &Stream) -> SinkFeed {
         node: builder.add(op, vec![Input::local(rows.node)], Vec::new(), rows.single),
         columns: rows.columns.clone(),
         key: rows.key.clone().filter(|key| !key.columns.is_empty()),
-        snapshot: None,
+        ..SinkFeed::default()
     }
 }

@@ -25,6 +25,7 @@ pub(super) fn describe(node: &Node, inputs: &[&[Column]]) -> String {
         Op::Table(table) => format!("Table{}", layout(table.layout.as_ref())),
         Op::Materialize(stored) => format!("Materialize{}", layout(stored.layout.as_ref())),
         Op::Stage(_) => "Stage, to pass on only what differs from the stored rows".to_owned(),
+        Op::Difference(_) => "Difference from the live rows".to_owned(),
         Op::Backfill(_) => "Backfill from the stored rows".to_owned(),
         Op::Project(project) if project.exprs.is_empty() => "Project no columns".to_owned(),
         Op::Project(project) => {

@@ -55,7 +55,8 @@ impl Slice {
 }
 
 fn backfills(pipeline: &Pipeline) -> impl Iterator<Item = (&Step, &Node)> {
-    let nodes = pipeline.steps.iter().flat_map(|step| step.nodes.iter().map(move |n| (step, n)));
+    let steps = pipeline.steps.iter().chain(pipeline.candidates());
+    let nodes = steps.flat_map(|step| step.nodes.iter().map(move |node| (step, node)));
     nodes.filter(|(_, node)| matches!(node.op, Some(Op::Backfill(_))))
 }
 
@@ -114,7 +115,11 @@ impl Pacer {
     fn must_wait(&self, state: &State, pipeline: &Pipeline, step: &Step, node: u64) -> bool {
         if step.kind() != StepKind::Tap {
             // A playbook's own backfills stop with its execution, and go on with the next.
-            return pipeline.is_playbook && state.execution_of(pipeline.id).is_none();
+            let is_awaited = pipeline.candidate_nodes().any(|candidate| candidate.id == node)
+                || step.kind() == StepKind::Sink && pipeline.preparation.is_some();
+            return pipeline.is_playbook
+                && !is_awaited
+                && state.execution_of(pipeline.id).is_none();
         }
         // A view takes all that a tap has logged at once, so it gets one slice at a time.
         let last_slice = self.0.get(&node).and_then(|slice| slice.epoch).unwrap_or(0);

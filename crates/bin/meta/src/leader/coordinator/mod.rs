@@ -197,6 +197,10 @@ impl Coordinator {
         generation: &Generation,
         last: Option<&LastBarrier>,
     ) -> Result<LastBarrier, GenerationEnd> {
+        if last.is_none() {
+            // Leaves a number free before the epoch of a switch, for sinks that need two ranges.
+            self.leader.next_number().await.map_err(|_| GenerationEnd::Outdated)?;
+        }
         let epoch = self.leader.next_number().await.map_err(|_| GenerationEnd::Outdated)?;
         tracing::Span::current().record("epoch", epoch);
         // Taken before the state is read, so that the barrier carries every change that was made

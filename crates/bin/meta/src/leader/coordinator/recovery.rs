@@ -37,7 +37,10 @@ impl Coordinator {
             step => format!("step `{step}`: {}", failure.message),
         };
         metrics::FAILURES.get_or_create(&metrics::of_pipeline(pipeline)).inc();
-        if let Some(node) = separable(&spec.definition, &fault).and_then(|s| s.nodes.first()) {
+        let decision = self.failures.decide(failure, Instant::now());
+        let candidate = spec.definition.candidate_nodes().find(|node| node.step == failure.step);
+        let separable = separable(&spec.definition, &fault).and_then(|step| step.nodes.first());
+        if let Some(node) = candidate.filter(|_| decision.fatal.is_some()).or(separable) {
             tracing::warn!(pipeline, "going on without a step that failed: {cause}");
             let failure =
                 ObjectFailure { message: fault.failure.message, sqlstate: fault.sqlstate };
@@ -46,7 +49,6 @@ impl Coordinator {
             return;
         }
 
-        let decision = self.failures.decide(failure, Instant::now());
         if decision.fatal.is_some() && *is_playbook {
             tracing::info!(pipeline, "stopped at its last checkpoint: {cause}");
         } else {

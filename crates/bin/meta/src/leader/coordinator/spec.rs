@@ -46,8 +46,10 @@ impl DeploymentSpec {
         let stored = &state.pipelines.get(&self.definition.id)?.definition;
         let kept = (stored.revision != self.definition.revision).then(|| node_ids(stored))?;
         let views = self.definition.steps.iter().filter(|step| step.kind() == StepKind::View);
-        let mut nodes = views.flat_map(|view| &view.nodes);
-        nodes.any(|node| !kept.contains(&node.id)).then_some("a view was dropped")
+        let mut nodes = views.chain(self.definition.candidates()).flat_map(|view| &view.nodes);
+        nodes
+            .any(|node| !kept.contains(&node.id))
+            .then_some("a view was dropped, or a change withdrawn")
     }
 
     /// Why this is deployed after `last`, for the log.

@@ -1,10 +1,9 @@
-//! Delivers one sink's committed change log, an epoch at a time.
-//!
-//! Each range that the sink is given has one epoch with changes, so it is fixed before it is sent and
-//! the same whichever worker sends it. Progress is recorded in meta after the target has committed
-//! the range, and that trims the log.
+//! Delivers one sink's committed changes. Progress is recorded in meta after the target has
+//! committed them, and that trims the log.
 
+mod log;
 mod open;
+mod range;
 mod retry;
 
 use std::{
@@ -16,18 +15,19 @@ use std::{
 };
 
 use arrow::array::RecordBatch;
-use futures::{StreamExt, TryStreamExt, future, stream};
-use noetl_connect::{EpochRange, Mode, Sink, SinkBatch, SinkSetup};
+use futures::{StreamExt, TryStreamExt, future};
+use noetl_connect::{EpochRange, Sink, SinkBatch, SinkSetup};
 use noetl_core::{Epoch, Result};
 use noetl_proto::{self as proto, DriveRequest, LogProgress, Relation, SinkFeed};
 use noetl_serve::Committed;
-use noetl_stream::Change;
 use noetl_tables::RelationReader;
-use noetl_types::schema;
 use tokio::sync::watch;
 
-use super::{Link, netting};
-use crate::{changelog, state::snapshot_of};
+use self::range::Range;
+use super::Link;
+use crate::state::snapshot_of;
+
+type OpenSink = Box<dyn Fn(SinkSetup) -> Result<Box<dyn Sink>> + Send + Sync>;
 
 pub(super) struct SinkRunner {
     link: Link,
@@ -35,7 +35,11 @@ pub(super) struct SinkRunner {
     name: String,
     feed: SinkFeed,
     setup: SinkSetup,
+    open: OpenSink,
     sink: Box<dyn Sink>,
+    opened_with: SinkSetup,
+    /// Whether the target is known to have nothing past `delivered`.
+    may_merge: bool,
     pops: bool,
     retry_limit: Duration,
     prepared: bool,
@@ -44,8 +48,8 @@ pub(super) struct SinkRunner {
 
 enum Work<'a> {
     Prepare,
-    /// Net changes through an epoch, with the source rows to pop.
-    Changes(Epoch, &'a SinkBatch, Option<&'a RecordBatch>),
+    /// With the source rows to pop.
+    Changes(&'a Range, Option<&'a RecordBatch>),
     /// All the rows as of an epoch or later, for a sink that rewrites its target.
     Rewrite(Epoch, &'a Relation),
 }
@@ -102,63 +106,6 @@ impl SinkRunner {
         }
     }
 
-    pub(super) async fn deliver_through(&mut self, last: Epoch) -> Result<()> {
-        while let Some((epoch, changes)) = self.next_epoch(last).await? {
-            let batch = self.batch(changes)?;
-            let rows = if batch.weights.is_empty() {
-                0
-            } else {
-                self.attempt(Work::Changes(epoch, &batch, None)).await?
-            };
-            self.record(epoch, rows).await?;
-        }
-        Ok(())
-    }
-
-    /// Delivers a pass's last epoch with its `pop`, and leaves recording that to the caller.
-    pub(super) async fn deliver_last(
-        &mut self,
-        settled: Epoch,
-        pop: Option<RecordBatch>,
-    ) -> Result<Option<proto::Delivery>> {
-        let changes = self.next_epoch(settled).await?.map(|(_, changes)| changes);
-        if changes.is_none() && pop.is_none() {
-            return self.attempt(Work::Prepare).await.map(|_| None);
-        }
-        let batch = self.batch(changes.unwrap_or_default())?;
-        let rows = self.attempt(Work::Changes(settled, &batch, pop.as_ref())).await?;
-        self.delivered = settled;
-        Ok(Some(proto::Delivery { node: self.feed.node, epoch: settled, rows }))
-    }
-
-    /// The view is released before the batch is sent, so a target that is down pins no old state.
-    async fn next_epoch(&mut self, last: Epoch) -> Result<Option<(Epoch, Vec<Change>)>> {
-        let view = self.link.role.committed();
-        if self.log(&view).written_epoch.min(last) <= self.delivered {
-            return Ok(None);
-        }
-        let next = changelog::next_epoch(
-            &snapshot_of(&view, self.pipeline)?,
-            self.feed.node,
-            self.delivered,
-        )
-        .await?;
-        Ok(next.filter(|(epoch, _)| *epoch <= last))
-    }
-
-    fn batch(&self, changes: Vec<Change>) -> Result<SinkBatch> {
-        let SinkSetup { columns, key, mode, .. } = &self.setup;
-        let netted = netting::netted(changes, columns)?;
-        let change = match (mode, key) {
-            (Mode::Upsert, Some(key)) => netting::upserts(&netted, columns, key)?,
-            _ => netting::single_copies(&netted)?,
-        };
-        Ok(SinkBatch {
-            rows: change.to_batch(&schema(columns)?)?,
-            weights: (0..change.rows).map(|row| change.weight(row)).collect(),
-        })
-    }
-
     async fn record(&mut self, epoch: Epoch, rows: u64) -> Result<()> {
         let delivered = vec![proto::Delivery { node: self.feed.node, epoch, rows }];
         self.link.send(DriveRequest { delivered, ..DriveRequest::default() }).await?;
@@ -167,22 +114,23 @@ impl SinkRunner {
     }
 
     async fn try_once(&mut self, work: &Work<'_>) -> Result<u64> {
+        match *work {
+            Work::Prepare if self.has_unread_switch() => Ok(0),
+            Work::Prepare => self.prepare().await.map(|()| 0),
+            Work::Changes(range, pop) => self.send(range, pop).await,
+            Work::Rewrite(epoch, relation) => {
+                self.prepare().await?;
+                self.rewrite(epoch, relation).await
+            }
+        }
+    }
+
+    async fn prepare(&mut self) -> Result<()> {
         if !self.prepared {
             self.sink.prepare().await?;
             self.prepared = true;
         }
-        match *work {
-            Work::Prepare => Ok(0),
-            Work::Changes(epoch, batch, pop) => {
-                let range = self.range_through(epoch);
-                let batches = Some(batch.clone()).filter(|batch| !batch.weights.is_empty());
-                let written =
-                    self.sink.write(&range, stream::iter(batches).map(Ok).boxed()).await?;
-                self.sink.commit(&range, vec![written], pop).await?;
-                Ok(batch.weights.len() as u64)
-            }
-            Work::Rewrite(epoch, relation) => self.rewrite(epoch, relation).await,
-        }
+        Ok(())
     }
 
     fn range_through(&self, last: Epoch) -> EpochRange {

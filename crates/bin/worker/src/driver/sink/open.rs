@@ -6,9 +6,9 @@ use noetl_connect::{Delivery, Mode, SinkSetup};
 use noetl_core::{Error, Result};
 use noetl_pipeline::{db_mirror_name, sink_mode};
 use noetl_playbook::StepKind;
-use noetl_proto::{Column, SinkFeed};
+use noetl_proto::{Column, SinkFeed, Step};
 
-use super::SinkRunner;
+use super::{OpenSink, SinkRunner};
 use crate::driver::{Driver, step_failure};
 
 /// How long a target may be down before the execution fails. The log is kept for the next one.
@@ -18,19 +18,29 @@ const FOLLOW_RETRY_LIMIT: Duration = Duration::from_secs(24 * 3600);
 impl SinkRunner {
     pub(in crate::driver) fn all_of(driver: &Driver) -> Result<Vec<Self>> {
         let view = driver.link.role.committed();
+        let Some(pipeline) = driver.pipeline(&view) else { return Ok(Vec::new()) };
+        let mut runners = Self::of_steps(driver, pipeline.id, &pipeline.steps)?;
+        runners.iter_mut().for_each(|runner| runner.delivered = runner.log(&view).read_epoch);
+        Ok(runners)
+    }
+
+    /// A runner for each of the playbook's sinks that is among these steps.
+    pub(in crate::driver) fn of_steps(
+        driver: &Driver,
+        pipeline: u64,
+        steps: &[Step],
+    ) -> Result<Vec<Self>> {
         let mut runners = Vec::new();
-        let Some(pipeline) = driver.pipeline(&view) else { return Ok(runners) };
         for step in &driver.playbook.steps {
             let name = match &step.kind {
                 StepKind::Sink(sink) if !sink.tool.capabilities().discards => step.name.clone(),
                 StepKind::Table(_) => db_mirror_name(&step.name),
                 _ => continue,
             };
-            if let Some(feed) = pipeline.step(&name).and_then(|planned| planned.sink.clone()) {
-                let mut runner = Self::new(driver, pipeline.id, step, feed)
-                    .map_err(|error| step_failure(error, &step.name))?;
-                runner.delivered = runner.log(&view).read_epoch;
-                runners.push(runner);
+            let planned = steps.iter().find(|planned| planned.name == name);
+            if let Some(feed) = planned.and_then(|planned| planned.sink.clone()) {
+                let runner = Self::new(driver, pipeline, step, feed);
+                runners.push(runner.map_err(|error| step_failure(error, &step.name))?);
             }
         }
         Ok(runners)
@@ -55,21 +65,27 @@ impl SinkRunner {
             delivery: Delivery::ExactlyOnce,
             incarnation: format!("{}-{}", host.cluster_id, feed.node),
         };
-        let (sink, pops) = if let StepKind::Sink(spec) = &step.kind {
+        let (open, pops): (OpenSink, _) = if let StepKind::Sink(spec) = &step.kind {
             (setup.mode, setup.delivery) = (sink_mode(spec, &feed), spec.delivery);
-            (spec.tool.sink(setup.clone(), &environment)?, spec.tool.capabilities().pops)
+            let tool = spec.tool.clone();
+            (Box::new(move |setup| tool.sink(setup, &environment)), spec.tool.capabilities().pops)
         } else {
             let open = host.connectors.db_storage;
             let open = open.ok_or_else(|| Error::failed("no connector provides `storage: db`"))?;
-            (open(&host.settings, &driver.name, &step.name, setup.clone())?, false)
+            let (settings, playbook, step) =
+                (host.settings.clone(), driver.name.clone(), step.name.clone());
+            (Box::new(move |setup| open(&settings, &playbook, &step, setup)), false)
         };
         Ok(Self {
             link: driver.link.clone(),
             pipeline,
             name: step.name.clone(),
             feed,
+            sink: open(setup.clone())?,
+            open,
+            opened_with: setup.clone(),
+            may_merge: false,
             setup,
-            sink,
             pops,
             retry_limit: if driver.run.follow { FOLLOW_RETRY_LIMIT } else { RETRY_LIMIT },
             prepared: false,

@@ -1,0 +1,89 @@
+//! A change of a sink's columns or key: trying it beforehand, and making it together with its rows.
+
+use futures::TryStreamExt;
+use noetl_connect::{Mode, SinkBatch, SinkBatches, SinkSetup};
+use noetl_core::{Epoch, Result};
+
+use super::{
+    TableSink,
+    alter::{Alteration, check_rights},
+    destination::{Destination, column_names, find, key_names},
+    load::Load,
+};
+use crate::wire::Connection;
+
+impl TableSink {
+    /// Makes every change to the table but for its rows, in a transaction that is never committed.
+    pub(super) async fn try_change(
+        &self,
+        connection: &mut Connection,
+        previous: Option<&SinkSetup>,
+    ) -> Result<()> {
+        let Self { table, setup, .. } = self;
+        // The table's readers queue behind a lock that is waited for.
+        connection.run("BEGIN; SET LOCAL lock_timeout = '5s'").await?;
+        let progress = Destination::create_missing(connection, table, setup, self.owned).await?;
+        if let Some(previous) = previous.filter(|previous| *previous != setup) {
+            let alteration = Alteration::plan(connection, table, previous, setup).await?;
+            alteration.apply(connection, table, false).await?;
+        }
+        let destination = Destination::find(connection, table, setup, progress).await?;
+        check_rights(connection, &destination, previous.is_some()).await?;
+        connection.run("ROLLBACK").await.map(drop)
+    }
+
+    /// Returns the open transaction, or `None` if the target has the epoch already.
+    pub(super) async fn begin_migration(
+        &self,
+        mut connection: Connection,
+        epoch: Epoch,
+        previous: &SinkSetup,
+        mut removed: SinkBatches,
+    ) -> Result<Option<(Connection, Destination)>> {
+        let Self { table, setup, .. } = self;
+        connection.run("BEGIN").await?;
+        let progress =
+            Destination::create_missing(&mut connection, table, setup, self.owned).await?;
+        connection.run("COMMIT").await?;
+        if !self.begin(&mut connection, &progress, epoch).await? {
+            return Ok(None);
+        }
+        if let Some((old, columns)) =
+            removable(&column_names(&mut connection, table).await?, previous)
+        {
+            let old = Destination::find(&mut connection, table, &old, progress.clone()).await?;
+            while let Some(SinkBatch { rows, weights }) = removed.try_next().await? {
+                let batch = SinkBatch { rows: rows.project(&columns)?, weights };
+                let load = Load::new(&old, &batch, epoch)?;
+                load.apply(&mut connection, &load.rows(), false).await?;
+            }
+            connection.run(&format!("DROP TABLE IF EXISTS pg_temp.{}", old.stage)).await?;
+        }
+        let alteration = Alteration::plan(&mut connection, table, previous, setup).await?;
+        alteration.apply(&mut connection, table, true).await?;
+        let destination = Destination::find(&mut connection, table, setup, progress).await?;
+        Ok(Some((connection, destination)))
+    }
+}
+
+/// The setup for deleting old rows, and the positions of its columns among the old ones. The table
+/// may have lost some already. `None` if it has lost part of the key, so that no row can be found.
+fn removable(present: &[String], previous: &SinkSetup) -> Option<(SinkSetup, Vec<usize>)> {
+    let is_present = |name: &str| find(present, name).is_ok();
+    let (columns, key): (Vec<usize>, _) = match (previous.mode, &previous.key) {
+        (Mode::Upsert, Some(key)) if !key.is_empty() => {
+            key_names(previous).all(is_present).then_some(())?;
+            (
+                key.iter().map(|column| *column as usize).collect(),
+                Some((0..key.len() as u32).collect()),
+            )
+        }
+        (mode, _) => {
+            let all = 0..previous.columns.len();
+            let columns = all.filter(|column| is_present(&previous.columns[*column].name));
+            (columns.collect(), (mode == Mode::Upsert).then(Vec::new))
+        }
+    };
+    let named = columns.iter().map(|column| previous.columns[*column].clone()).collect();
+    (!columns.is_empty()).then(|| (SinkSetup { columns: named, key, ..previous.clone() }, columns))
+}
