@@ -11,7 +11,7 @@ use std::{
 
 use noetl_catalog::Edit;
 use noetl_core::{Error, ErrorKind, Result};
-use noetl_proto::{DriverLease, ListExecutionsRequest, Node, Pipeline, ReserveBlockRequest};
+use noetl_proto::{CANDIDATE_SUFFIX, DriverLease, ListExecutionsRequest, Node, Pipeline, ReserveBlockRequest};
 use noetl_serve::Committed;
 use noetl_state::PipelineState;
 use noetl_stream::{OperatorContext, Signals};
@@ -108,7 +108,7 @@ fn check_operators(view: &Committed, pipeline: &Pipeline) -> Result<()> {
             signals: Signals::default(),
         };
         noetl_operators::build(&context).map_err(|error| match pipeline.is_playbook {
-            true => error.context(format!("step `{}`", node.step)),
+            true => error.context(format!("step `{}`", node.step.trim_end_matches(CANDIDATE_SUFFIX))),
             false => error,
         })?;
     }

@@ -10,7 +10,7 @@ use noetl_proto::{
 };
 
 use super::{Planner, recompute};
-use crate::tap;
+use crate::{db_mirror_name, tap};
 
 /// The Log node of a sink or a tap, which is its last.
 fn log_of(step: &Step) -> Option<&Node> {
@@ -59,7 +59,9 @@ impl<'a> Planner<'a> {
         let mut subtracted = None;
         if let Some((sink, (before, old))) = &old {
             self.take_over(&mut feed, before);
-            switch.keeps_lost_rows = self.loses_history(sink, all);
+            // The copy that `storage: db` keeps is no history: it must equal its table.
+            let is_mirror = step.upstream.iter().any(|table| db_mirror_name(table) == step.name);
+            switch.keeps_lost_rows = !is_mirror && self.loses_history(sink, all);
             if before.shape() == feed.shape() {
                 subtracted = Some(old);
             } else {

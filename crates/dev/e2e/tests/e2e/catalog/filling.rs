@@ -126,18 +126,16 @@ fn cancelling_an_execution_stops_its_view_whether_that_reads_a_source_or_stored_
     noetl.write("shop.yaml", SHOP);
     on_server(&["run", "shop.yaml"]);
     noetl.write("shop.yaml", &runaway);
-    on_server(&["run", "shop.yaml", "--detach"]);
-    until_state(&mut sql, "total", "creating");
+    let editing = noetl.start("noetl", &["run", "shop.yaml", "--server", &server.address]);
+    let preparations = || server.log().matches("preparing a new version").count();
+    wait_until("the edit to be prepared", || preparations() == 2);
+    assert_eq!(sql.run("SELECT * FROM shop.total"), "100000");
     on_server(&["cancel", "3"]);
-    // The view takes no more rows, so its count stands still.
-    let mut emitted_after_flush = || {
-        sql.run("FLUSH");
-        metric(server.http_port, r#"noetl_step_rows_total{pipeline="shop",step="total"}"#)
-    };
-    assert_eq!(emitted_after_flush(), emitted_after_flush());
-    sql.script("SELECT * FROM shop.total !> 55000 goes on while its playbook runs");
+    wait_until("the edit to end", || editing.log().contains("cancelled"));
 
     noetl.write("shop.yaml", SHOP);
+    // This is refused while any other change is being prepared.
+    on_server(&["diff", "shop.yaml", "--rows"]);
     on_server(&["run", "shop.yaml"]);
     assert_eq!(sql.run("SELECT * FROM shop.total"), "100000");
 }

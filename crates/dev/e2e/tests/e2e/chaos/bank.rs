@@ -10,10 +10,11 @@ use std::{
     time::Duration,
 };
 
-use noetl_testkit::{Cluster, Postgres, WORKERS, wait_until};
+use noetl_testkit::{Cluster, Postgres, Process, WORKERS, wait_until};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use sqlx::{AssertSqlSafe, Connection, PgConnection, Row};
 
+const DEPLOY: &[&str] = &["run", "bank.yaml", "--follow", "--detach"];
 const ACCOUNTS: u64 = 200;
 const OPENING_BALANCE: u64 = 1000;
 /// Enough rows that a new view's backfill takes a while.
@@ -34,7 +35,7 @@ fn playbook() -> String {
     format!(
         "
 - {{step: region_file, kind: source, poll: 2s, tool: {{kind: file, path: regions.csv}}}}
-- {{step: regions, kind: table, upstream: region_file, primary_key: [id]}}
+- {{step: regions, kind: table, upstream: region_file, allow_empty: true, primary_key: [id]}}
 - step: accounts
   kind: table
   schema: [{{id: bigint}}, {{region: bigint}}, {{balance: bigint}}, {{moves: bigint}}]
@@ -136,10 +137,23 @@ pub(super) struct Bank {
 }
 
 impl Bank {
+    pub(super) fn deploy(cluster: &Cluster) {
+        cluster.noetl.cli(DEPLOY);
+    }
+
+    /// Begins an edit that rebuilds a table, the views and the sink, and changes none of their rows.
+    pub(super) fn start_edit(cluster: &Cluster) -> Process {
+        let text = cluster.noetl.read("bank.yaml");
+        let swaps = [("GROUP BY", "group by"), ("allow_empty: true", "allow_empty: false"), ("  mode: append", "  primary_key: [id]\n  mode:  append")];
+        let swap = |text: String, (a, b)| if text.contains(a) { text.replace(a, b) } else { text.replace(b, a) };
+        cluster.noetl.write("bank.yaml", swaps.into_iter().fold(text, swap));
+        cluster.noetl.start("noetl", DEPLOY)
+    }
+
     pub(super) fn open(cluster: &Cluster, seed: u64) -> Self {
         cluster.noetl.write("regions.csv", "id,name\n0,north\n1,east\n2,south\n3,west\n");
         cluster.noetl.write("bank.yaml", playbook());
-        cluster.noetl.cli(&["run", "bank.yaml", "--follow", "--detach"]);
+        Self::deploy(cluster);
         let urls: Vec<_> = WORKERS.map(|worker| cluster.url(worker)).collect();
         let mut teller = Teller::new(&urls, 0);
         wait_until("the regions", || teller.insist("SELECT count(*) FROM bank.regions") == ["4"]);

@@ -27,6 +27,7 @@ enum Fault {
     StoreDelays,
     ScaleDuringBackfill,
     SinkTargetDown,
+    KillDuringEdit(Victim),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -42,8 +43,9 @@ use Fault::*;
 use Victim::*;
 
 /// The short campaign is the first few. A long one takes them all in turn, shuffled.
-const FAULTS: [Fault; 21] = [
+const FAULTS: [Fault; 23] = [
     Kill(Worker),
+    KillDuringEdit(Worker),
     Partition(Leader),
     Wipe(Leader),
     StoreDelays,
@@ -55,6 +57,7 @@ const FAULTS: [Fault; 21] = [
     ScaleDuringBackfill,
     Kill(Everyone),
     Kill(Leader),
+    KillDuringEdit(Leader),
     Kill(Follower),
     Kill(Compactor),
     Freeze(Leader),
@@ -65,7 +68,7 @@ const FAULTS: [Fault; 21] = [
     Partition(Worker),
     Partition(Compactor),
 ];
-const SHORT_CAMPAIGN: u64 = 3;
+const SHORT_CAMPAIGN: u64 = 4;
 
 struct Campaign {
     bank: Bank,
@@ -91,15 +94,17 @@ impl Campaign {
     fn endure(&mut self, fault: Fault) {
         let nodes = match fault {
             Kill(victim) | Freeze(victim) | Partition(victim) | Wipe(victim) => self.nodes(victim),
+            KillDuringEdit(victim) => self.nodes(victim),
             ScaleDuringBackfill => self.nodes(Worker),
             StoreErrors | StoreDelays | SinkTargetDown => vec![OBJECT_STORE],
         };
         let delay = Trouble::Slow(Duration::from_millis(self.random.random_range(50..500)));
         let backfill = matches!(fault, ScaleDuringBackfill).then(|| self.bank.start_backfill());
-        sleep(Duration::from_millis(self.random.random_range(0..100)));
+        let edit = matches!(fault, KillDuringEdit(_)).then(|| Bank::start_edit(&self.cluster));
+        sleep(Duration::from_millis(self.random.random_range(0..if edit.is_some() { 1000 } else { 100 })));
         for node in nodes {
             match fault {
-                Kill(_) => self.cluster.stop(node, SIGKILL),
+                Kill(_) | KillDuringEdit(_) => self.cluster.stop(node, SIGKILL),
                 Freeze(_) => self.cluster.freeze(node),
                 Partition(_) => self.cluster.network().trouble(node, Trouble::Cut),
                 Wipe(_) => self.cluster.wipe(node),
@@ -116,6 +121,9 @@ impl Campaign {
         self.cluster.revive();
         if matches!(fault, SinkTargetDown) {
             self.postgres.restart();
+        }
+        if edit.map(drop).is_some() {
+            Bank::deploy(&self.cluster);
         }
         if let Some(backfill) = backfill {
             backfill.join().unwrap();

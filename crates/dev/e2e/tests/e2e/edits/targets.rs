@@ -164,7 +164,7 @@ fn a_file_of_changes_takes_new_columns_unless_it_has_a_header() {
     assert_has(&run("o.csv", "SELECT id, n FROM t").stderr, "starts again from all its rows");
     assert_has(&run("o.csv", "SELECT n FROM t").stderr, "give the sink another `path`");
     assert_eq!(
-        (noetl.read("o.csv").lines().count(), noetl.sql("TABLE v")),
+        (noetl.read("o.csv").lines().count(), noetl.sql("SELECT * FROM v")),
         (2, vec!["1,10".to_owned()])
     );
 }
