@@ -27,6 +27,11 @@ impl Pipeline {
         self.steps.iter().chain(self.candidates()).find(|step| step.name == name)
     }
 
+    /// The schema that its objects are in.
+    pub fn schema(&self) -> &str {
+        if self.connector.is_some() { "public" } else { &self.name }
+    }
+
     /// The steps that are being filled beside the live ones.
     pub fn candidates(&self) -> &[Step] {
         self.preparation.as_ref().map_or(&[], |preparation| &preparation.candidates)
@@ -66,6 +71,21 @@ impl Progress {
     pub fn has_read(&self, log: u64, switch: &Switch) -> bool {
         let log = self.logs.get(&log);
         self.epoch_of(switch).zip(log).is_some_and(|(epoch, log)| epoch <= log.read_epoch)
+    }
+}
+
+/// Far above any execution's id, and any pipeline's.
+const CONNECTOR_DRIVERS: u64 = 1 << 62;
+
+impl Execution {
+    /// The id under which meta leases the pipeline of a [`ConnectorObject`] to a worker.
+    pub fn id_for_connector(pipeline: u64) -> u64 {
+        CONNECTOR_DRIVERS | pipeline
+    }
+
+    /// Whether an id is such a one, and so of no execution that a user started or can see.
+    pub fn is_for_connector(id: u64) -> bool {
+        id & CONNECTOR_DRIVERS != 0
     }
 }
 

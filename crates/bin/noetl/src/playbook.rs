@@ -57,7 +57,12 @@ impl PlaybookFile {
 
     pub(crate) async fn validate(&self, settings: &Settings) -> Result<()> {
         let name = self.playbook.display();
-        match check(&self.read()?, settings).await? {
+        let request = self.read()?;
+        let checked = check(&request, settings).await?;
+        for warning in parse(&request, settings).await?.unused_source_warnings() {
+            say(format_args!("warning: {warning}"));
+        }
+        match checked {
             (_, None) => say(format_args!("{name} is valid")),
             (_, Some(unchecked)) => {
                 say(format_args!("{name} has no mistakes so far, but {unchecked}"))

@@ -136,14 +136,15 @@ fn pipeline(status: &PipelineStatus, live: bool) -> Value {
     })
 }
 
-/// A view that cannot be read, with the reason.
+/// An object that cannot be read or is not being kept current, with the reason.
 fn unless_live(object: &CatalogObject) -> Option<Value> {
-    (object.state() != ObjectState::Live).then(|| {
+    (object.state() != ObjectState::Live || !object.last_error.is_empty()).then(|| {
         json!({
-            "name": format!("{}.{}", object.schema, object.name),
-            "state": noetl_catalog::state_word(object.state()),
-            "error": object.failure.as_ref().map(|failure| &failure.message),
-        })
+                    "name": format!("{}.{}", object.schema, object.name),
+                    "state": noetl_catalog::state_word(object.state()),
+                    "error": (object.failure.as_ref().map(|failure| &failure.message))
+        .or(Some(&object.last_error).filter(|error| !error.is_empty())),
+                })
     })
 }
 

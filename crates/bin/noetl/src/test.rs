@@ -118,6 +118,12 @@ fn stand_in(playbook: &Playbook, test: &Test, folder: &Path) -> Result<Vec<Value
         if !needed.contains(name) {
             continue;
         }
+        if let Some(upstream) = step.external_upstream().next().filter(|_| step.source().is_none())
+        {
+            return Err(Error::invalid(format!(
+                "`{name}` reads `{upstream}`, and a test has no rows from outside its playbook"
+            )));
+        }
         let given = test.given.get(name).map_or(&[][..], Vec::as_slice);
         let file = || -> Result<Value> {
             let path = format!("given {name}.json");

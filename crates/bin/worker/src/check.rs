@@ -1,7 +1,9 @@
 //! Reads and validates a playbook, without running it.
 
+mod captures;
+
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     fmt::Write,
     path::Path,
     sync::Arc,
@@ -15,7 +17,10 @@ use noetl_proto::{CheckResponse, DiffRequest, DiffResponse, SubmitRequest, playb
 use tonic::{Request, Response, Status};
 
 use crate::{
-    driver::{diff::diff, discover},
+    driver::{
+        diff::diff,
+        discover::{self, Columns},
+    },
     service::Service,
 };
 
@@ -74,7 +79,7 @@ pub async fn check(
     base_dir: &Path,
     set: &BTreeMap<String, String>,
 ) -> Result<(String, Option<String>)> {
-    let (playbook, mut diagnostics) = load(text, file_name, set, &connectors)?;
+    let (playbook, diagnostics) = load(text, file_name, set, &connectors)?;
     let host = Host {
         settings: Arc::new(settings.clone()),
         any_file: true,
@@ -93,17 +98,24 @@ pub async fn check(
             discovered.extend((!found.columns.is_empty()).then(|| (step.name.clone(), found)));
         }
     }
-    let inputs = Inputs {
-        playbook: &playbook,
-        run: &run,
-        discovered: &discovered,
-        previous: None,
-        occupied: &HashSet::new(),
-        replay_of: None,
-        block: 0,
+    let plan = |discovered: &Columns| {
+        let inputs = Inputs {
+            playbook: &playbook,
+            run: &run,
+            discovered,
+            previous: None,
+            occupied: &HashSet::new(),
+            replay_of: None,
+            surroundings: None,
+            block: 0,
+        };
+        let mut diagnostics = diagnostics.clone();
+        compile(&inputs, &mut diagnostics).map(|compiled| (compiled, diagnostics))
     };
-    let compiled = compile(&inputs, &mut diagnostics)?;
+    let notes = captures::assume_columns(&playbook, &mut discovered, |tried| Ok(plan(tried)?.1))?;
+    let (mut compiled, diagnostics) = plan(&discovered)?;
     diagnostics.into_result()?;
+    compiled.notices.extend(notes);
     Ok((describe(&playbook, &compiled), unchecked(&playbook, &compiled)))
 }
 
@@ -118,14 +130,23 @@ fn unchecked(playbook: &Playbook, compiled: &Compiled) -> Option<String> {
     let steps =
         unplanned(playbook, compiled).filter(|step| !compiled.undiscovered.contains(&step.name));
     let steps: Vec<_> = steps.map(|step| step.name.as_str()).collect();
-    (!steps.is_empty()).then(|| {
-        format!(
-            "these steps were not checked: `{}`. The columns of `{}` are known only at run time; \
-             a `schema` there allows the check",
-            steps.join("`, `"),
-            compiled.undiscovered.join("`, `")
-        )
-    })
+    if steps.is_empty() {
+        return None;
+    }
+    let mut text = format!("these steps were not checked: `{}`", steps.join("`, `"));
+    if !compiled.undiscovered.is_empty() {
+        let sources = compiled.undiscovered.join("`, `");
+        _ = write!(
+            text,
+            ". The columns of `{sources}` are known only at run time; a `schema` there allows the check"
+        );
+    }
+    let external = playbook.steps.iter().flat_map(Step::external_upstream).map(String::as_str);
+    let external = Vec::from_iter(BTreeSet::from_iter(external));
+    if !external.is_empty() {
+        _ = write!(text, ". Only a run can look up `{}`", external.join("`, `"));
+    }
+    Some(text)
 }
 
 fn describe(playbook: &Playbook, compiled: &Compiled) -> String {
@@ -133,8 +154,7 @@ fn describe(playbook: &Playbook, compiled: &Compiled) -> String {
     for step in &playbook.before {
         _ = writeln!(text, "plain step {}: runs before the pipeline\n", step.name);
     }
-    let nodes: Vec<_> = compiled.steps.iter().flat_map(|step| step.nodes.clone()).collect();
-    text.push_str(&noetl_plan::explain(&nodes));
+    text.push_str(&noetl_plan::explain_steps(&compiled.steps));
     for step in unplanned(playbook, compiled) {
         let from = match step.upstream() {
             [] => String::new(),

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use async_trait::async_trait;
 use futures::future::BoxFuture;
-use noetl_catalog::Edit;
+use noetl_catalog::{Edit, describe};
 use noetl_client::Client;
 use noetl_core::{Epoch, Error, Result};
 use noetl_net::Security;
 use noetl_pipeline::ddl::{self, WrittenTable};
-use noetl_proto::{ObjectState, Placement};
+use noetl_proto::{ConnectorObject, ObjectKind, ObjectState, Pipeline, Placement};
 use noetl_serve::{Committed, Engine, NewTable, NewView, Owner};
 
-use crate::{catalog, nodes, service::Service};
+use crate::{catalog, driver::connector, nodes, service::Service};
 
 #[async_trait]
 impl Engine for Service {
@@ -100,16 +100,31 @@ impl Engine for Service {
         .await
     }
 
+    async fn plan_connector(&self, object: ConnectorObject) -> Result<(Pipeline, Vec<String>)> {
+        connector::plan(&self.0, object).await
+    }
+
+    async fn create_connector(&self, plan: Pipeline, owner: &str) -> Result<u64> {
+        catalog::edit(&self.0, |edit| edit.create_connector(plan.clone(), owner)).await
+    }
+
     async fn until_filled(&self, id: u64) -> Result<()> {
         let outcome = |view: &Committed| {
             let Some(object) = view.catalog.get(id) else {
-                return Some(Err(Error::failed("the view was dropped before it was filled")));
+                return Some(Err(Error::failed("it was dropped before it was filled")));
             };
             if object.state() == ObjectState::Live {
                 return Some(Ok(()));
             }
-            let unfilled =
-                |cause: &str| Error::failed(format!("the view could not be filled: {cause}"));
+            let unfilled = |cause: &str| match object.kind() {
+                ObjectKind::MaterializedView => {
+                    Error::failed(format!("the view could not be filled: {cause}"))
+                }
+                _ => Error::failed(format!("the {} could not start: {cause}", describe(object))),
+            };
+            if !object.last_error.is_empty() {
+                return Some(Err(unfilled(&object.last_error)));
+            }
             if let Some(failure) = &object.failure {
                 return Some(Err(unfilled(&failure.message).with_sqlstate(&failure.sqlstate)));
             }
@@ -129,8 +144,8 @@ impl Engine for Service {
 
     fn explain_view(&self, view: NewView<'_>) -> Result<String> {
         let committed = self.0.committed();
-        let mut edit = Edit::new(&committed.catalog, &committed.pipelines, 0);
-        let step = ddl::plan_view(&mut edit, view.name, view.query, view.search_path)?;
+        let edit = Edit::new(&committed.catalog, &committed.pipelines, 0);
+        let step = ddl::plan_view(&edit, view.name, view.query, view.search_path)?;
         Ok(noetl_plan::explain(&step.nodes))
     }
 }

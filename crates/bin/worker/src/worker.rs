@@ -106,6 +106,7 @@ impl Worker {
         let joined = membership::join(&role, &info).await?;
         worker.spawn(membership::stay_joined(role.clone(), info));
         worker.spawn(driver::supervise(role.clone()));
+        worker.spawn(crate::catalog::release_leftovers(role.clone()));
         worker.spawn(subscribe::expire_abandoned(role.clone()));
         role.wait_for(|view| view.workers.iter().any(|worker| worker.id == joined)).await?;
         Ok(worker)

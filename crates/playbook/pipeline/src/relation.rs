@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+pub(crate) use noetl_catalog::tap::{backfill_node, stored};
 use noetl_core::{Error, Result};
 use noetl_plan::{Builder, route};
 use noetl_playbook::nearest;
 use noetl_proto::{
-    Backfill, Column, Indices, Input, Layout, Node, Relation, Step, StepKind, Stream, Table,
-    Writes, node::Op, table::Feed,
+    Column, Indices, Layout, Node, Relation, Step, StepKind, Stream, Table, Writes, node::Op,
+    table::Feed,
 };
 use noetl_types::Type;
 
@@ -36,13 +37,6 @@ pub(crate) fn positions(columns: &[Column], names: &[String]) -> Result<Vec<u32>
     names.iter().map(|name| position(columns, name)).collect()
 }
 
-/// A step's relation and stream, if it stores rows.
-pub(crate) fn stored(step: &Step) -> Result<(&Relation, &Stream)> {
-    step.relation.as_ref().zip(step.stream.as_ref()).ok_or_else(|| {
-        Error::invalid(format!("`{}` stores no rows, so it cannot be read from here", step.name))
-    })
-}
-
 /// A table's key, if its user declared one.
 pub(crate) fn primary_key(step: &Step) -> Option<Vec<u32>> {
     let node = step.relation.as_ref()?.node;
@@ -55,22 +49,6 @@ pub(crate) fn primary_key(step: &Step) -> Option<Vec<u32>> {
         .iter()
         .all(|column| !layout.columns[*column as usize].hidden)
         .then(|| layout.key.clone())
-}
-
-/// The Backfill that gives a late reader a relation's rows and then its changes.
-pub(crate) fn backfill_node(id: u64, label: &str, relation: &Relation, stream: &Stream) -> Node {
-    Node {
-        id,
-        step: label.to_owned(),
-        inputs: vec![Input::local(relation.node)],
-        columns: stream.columns.clone(),
-        single: stream.single,
-        continue_on_error: false,
-        op: Some(Op::Backfill(Backfill {
-            layout: relation.layout.clone(),
-            relation_node: relation.node,
-        })),
-    }
 }
 
 pub(crate) fn backfill(builder: &mut Builder, step: &Step) -> Result<Stream> {

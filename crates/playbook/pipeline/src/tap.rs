@@ -2,15 +2,16 @@
 
 use noetl_core::Result;
 use noetl_plan::Builder;
-use noetl_proto::{Input, Log, Node, SinkFeed, Step, StepKind, node::Op};
+use noetl_proto::{Follow, Pipeline, Step, StepKind, Stream, TimeBound, node::Op};
 
-use crate::relation::{backfill_node, stored};
+use crate::relation::stored;
 
 const SUBSCRIBER: &str = "subscriber:";
 
 /// A tap for a subscriber. `block` is reserved from meta, and names the subscription.
 pub fn for_subscriber(block: u64, of: &Step) -> Result<Step> {
-    new(&mut crate::builder(block), format!("{SUBSCRIBER}{block}"), of)
+    let log_node = reserve_ids(&mut crate::builder(block));
+    noetl_catalog::tap::new(format!("{SUBSCRIBER}{block}"), of, log_node)
 }
 
 /// The subscription that a step is the tap of, if any.
@@ -18,33 +19,27 @@ pub fn subscription(step: &Step) -> Option<u64> {
     step.name.strip_prefix(SUBSCRIBER).filter(|_| step.kind() == StepKind::Tap)?.parse().ok()
 }
 
-/// A tap for a view made over SQL.
-pub(crate) fn for_view(builder: &mut Builder, view: &str, of: &Step) -> Result<Step> {
-    let name = format!("view:{view}:{}:{}", of.name, builder.fresh_id());
-    new(builder, name, of)
+/// Every row of a step of another pipeline, and then its changes. The catalog adds the tap when the
+/// plan is stored.
+pub(crate) fn follow(builder: &mut Builder, pipeline: &Pipeline, step: &Step) -> Result<Stream> {
+    let (relation, stream) = stored(step)?;
+    // A playbook's step may be edited, which would send rows from behind its watermark.
+    let bound = stream.bounds.first().filter(|_| pipeline.connector.is_some());
+    let follow = Follow {
+        pipeline: pipeline.id,
+        log_node: reserve_ids(builder),
+        relation_node: relation.node,
+        watermark_node: bound.and_then(|bound| bound.watermark_nodes.first()).map_or(0, |id| *id),
+    };
+    let Stream { columns, key, append_only, .. } = stream.clone();
+    let node = builder.add(Op::Follow(follow), Vec::new(), columns.clone(), true);
+    let bounds = bound.map(|bound| TimeBound { watermark_nodes: vec![node], ..bound.clone() });
+    let bounds = bounds.into_iter().collect();
+    Ok(Stream { node, columns, key, append_only, single: true, bounds, ..Stream::default() })
 }
 
-fn new(builder: &mut Builder, name: String, of: &Step) -> Result<Step> {
-    let (relation, stream) = stored(of)?;
-    let backfill = backfill_node(builder.fresh_id(), &name, relation, stream);
-    let log = Node {
-        id: builder.fresh_id(),
-        step: name.clone(),
-        inputs: vec![Input::local(backfill.id)],
-        single: stream.single,
-        op: Some(Op::Log(Log {})),
-        ..Node::default()
-    };
-    Ok(Step {
-        name,
-        kind: StepKind::Tap.into(),
-        upstream: vec![of.name.clone()],
-        sink: Some(SinkFeed {
-            node: log.id,
-            columns: stream.columns.clone(),
-            ..SinkFeed::default()
-        }),
-        nodes: vec![backfill, log],
-        ..Step::default()
-    })
+/// Takes the two ids of a tap's nodes, and returns its log's.
+fn reserve_ids(builder: &mut Builder) -> u64 {
+    builder.fresh_id();
+    builder.fresh_id()
 }

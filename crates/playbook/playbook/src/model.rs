@@ -22,6 +22,8 @@ pub struct Playbook {
     /// The first place, as `file:line`, that said `store: object`. It has been read as `disk`, and
     /// the caller gives the result store's warning.
     pub retired_store: Option<String>,
+    /// It stands for one statement of SQL, and so is never edited.
+    pub is_from_sql: bool,
     /// The workload values that templates need, with their lines.
     pub(crate) needs: Vec<(usize, String)>,
 }
@@ -45,6 +47,19 @@ impl Playbook {
         self.steps.iter().filter(move |step| step.upstream().iter().any(|input| input == name))
     }
 
+    /// A sentence for each source that no step reads, which is allowed but seldom meant.
+    pub fn unused_source_warnings(&self) -> Vec<String> {
+        let sources = self.steps.iter().filter(|step| step.source().is_some());
+        let unused = sources.filter(|step| self.consumers(&step.name).next().is_none());
+        let warning = |Step { name, .. }: &Step| {
+            format!(
+                "source `{name}` feeds nothing, so its rows go nowhere; give a table or an mv \
+                 `upstream: {name}`"
+            )
+        };
+        unused.map(warning).collect()
+    }
+
     /// The sources that the named step's rows come from, through any steps between, `for_each`
     /// included. A source counts as its own.
     pub fn sources_of<'a>(&'a self, name: &'a str) -> Vec<&'a Step> {
@@ -58,6 +73,11 @@ impl Playbook {
         }
         sources
     }
+}
+
+/// The schema and the relation, if an `upstream` is outside the playbook: `other.orders`.
+pub fn external_name(upstream: &str) -> Option<(&str, &str)> {
+    upstream.split_once('.').filter(|(schema, name)| !schema.is_empty() && !name.is_empty())
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -81,6 +101,11 @@ impl Step {
             StepKind::View(view) => &view.upstream,
             StepKind::Sink(sink) => std::slice::from_ref(&sink.upstream),
         }
+    }
+
+    /// Those of its upstreams that are in another playbook, or in SQL's `public`.
+    pub fn external_upstream(&self) -> impl Iterator<Item = &String> {
+        self.upstream().iter().filter(|name| external_name(name).is_some())
     }
 
     /// The line on which a key's value starts (for `query: |`, the SQL's first line), else the

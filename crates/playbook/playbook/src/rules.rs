@@ -17,6 +17,12 @@ pub(crate) struct Declared {
 }
 
 impl Declared {
+    /// For a step that was not written in YAML.
+    pub(crate) fn of(step: &Step, kind: &str) -> Self {
+        let reads = step.upstream().iter().map(|input| (input.clone(), step.line)).collect();
+        Self { name: step.name.clone(), line: step.line, kind: Some(kind.to_owned()), reads }
+    }
+
     pub(crate) fn new(name: &str, node: &Node) -> Self {
         let named = ["upstream", "for_each"].into_iter().filter_map(|key| node.get(key));
         let named = named.flat_map(|value| value.items().iter().chain([value]));
@@ -32,8 +38,8 @@ impl Declared {
 pub(crate) fn apply(playbook: &mut Playbook, declared: &[Declared], diagnostics: &mut Diagnostics) {
     let by_name = declared.iter().map(|step| (step.name.as_str(), step)).collect();
     let mut rules = Rules { declared, by_name, diagnostics };
-    let invalid: HashSet<&str> =
-        declared.iter().filter(|step| !rules.edges(step)).map(|step| step.name.as_str()).collect();
+    let invalid = declared.iter().filter(|step| !rules.edges(step, &playbook.name));
+    let invalid: HashSet<&str> = invalid.map(|step| step.name.as_str()).collect();
     for step in &playbook.steps {
         match &step.kind {
             StepKind::Source(source) => rules.source(step, source),
@@ -51,7 +57,9 @@ pub(crate) fn apply(playbook: &mut Playbook, declared: &[Declared], diagnostics:
         let Some(mut step) = steps.remove(name).filter(|_| !invalid.contains(name)) else {
             continue;
         };
-        if step.upstream().iter().all(|input| playbook.step(input).is_some()) {
+        let exists =
+            |input: &String| external_name(input).is_some() || playbook.step(input).is_some();
+        if step.upstream().iter().all(exists) {
             if let StepKind::Table(table) = &mut step.kind
                 && partial_read(table, playbook).is_some()
             {
@@ -87,10 +95,17 @@ impl<'a> Rules<'a> {
     }
 
     /// Whether everything that the step reads exists, and may be read by it.
-    fn edges(&mut self, step: &Declared) -> bool {
+    fn edges(&mut self, step: &Declared, playbook: &str) -> bool {
         let name = &step.name;
         let errors = self.diagnostics.len();
         for (input, line) in &step.reads {
+            if let Some((schema, own)) = external_name(input) {
+                if schema == playbook {
+                    let message = format!("`{name}` reads `{input}`, which is in this playbook");
+                    self.error(*line, message, format!("write `{own}`"));
+                }
+                continue;
+            }
             let Some(found) = self.by_name.get(input.as_str()) else {
                 let mut others = self.names(&["source", "table", "mv"]);
                 others.retain(|other| other != name);

@@ -1,5 +1,7 @@
 //! One change to objects and plans, made on a copy of both.
 
+mod across;
+
 use std::collections::BTreeSet;
 
 use noetl_core::{Error, Result};
@@ -10,7 +12,7 @@ use noetl_proto::{
 
 use crate::{
     Catalog, DEFAULT_OWNER, PUBLIC, describe,
-    lower::{feeds, follows},
+    tap::{feeds, follows},
 };
 
 pub struct Edit<'a> {
@@ -47,10 +49,14 @@ impl<'a> Edit<'a> {
 
     /// The step that keeps an object current. A failed object has none.
     pub fn step_of(&self, object: &CatalogObject) -> Result<&Step> {
+        let step = self.pipeline_of(object)?.step(&object.name);
+        step.ok_or_else(|| Error::internal(format!("{} has no plan", describe(object))))
+    }
+
+    pub fn pipeline_of(&self, object: &CatalogObject) -> Result<&Pipeline> {
         crate::check_not_failed(object)?;
         let pipeline = self.pipelines.iter().find(|pipeline| pipeline.id == object.pipeline);
-        let step = pipeline.and_then(|pipeline| pipeline.step(&object.name));
-        step.ok_or_else(|| Error::internal(format!("{} has no plan", describe(object))))
+        pipeline.ok_or_else(|| Error::internal(format!("{} has no pipeline", describe(object))))
     }
 
     /// What meta must store.
@@ -71,7 +77,7 @@ impl<'a> Edit<'a> {
         let is_orphan = |object: &&CatalogObject| {
             !self.pipelines.iter().any(|pipeline| {
                 let schema = if object.schema.is_empty() { &object.name } else { &object.schema };
-                pipeline.id == object.pipeline && pipeline.name == *schema
+                pipeline.id == object.pipeline && pipeline.schema() == schema
             })
         };
         let orphans: Vec<_> = self.catalog.objects().filter(is_orphan).map(|o| o.id).collect();
@@ -105,19 +111,13 @@ impl<'a> Edit<'a> {
                 )));
             }
         }
-        self.catalog.lower(&pipeline, &self.pipelines, DEFAULT_OWNER);
-        self.changed.insert(pipeline.id);
-        self.pipelines.retain(|last| last.id != pipeline.id);
-        self.pipelines.push(pipeline);
-        Ok(())
+        self.put_pipeline(pipeline, DEFAULT_OWNER)
     }
 
     /// Adds a table or view to `public`, and returns its id.
     pub fn create(&mut self, step: Step, owner: &str) -> Result<u64> {
-        if self.catalog.in_schema(PUBLIC, &step.name).is_some() {
-            let message = format!("relation \"{}\" already exists", step.name);
-            return Err(Error::invalid(message).with_sqlstate("42P07"));
-        }
+        self.check_name_is_free(&step.name)?;
+        self.add_missing_taps(PUBLIC, &step)?;
         if self.catalog.schema(PUBLIC).is_none() {
             let public = Pipeline { id: self.block, name: PUBLIC.into(), ..Pipeline::default() };
             self.catalog.lower(&public, &[], DEFAULT_OWNER);
@@ -129,6 +129,20 @@ impl<'a> Edit<'a> {
         Ok(self.catalog.last_id)
     }
 
+    /// Adds an object with a connector to `public`, given its pipeline, and returns its id.
+    pub fn create_connector(&mut self, pipeline: Pipeline, owner: &str) -> Result<u64> {
+        pipeline.connector.iter().try_for_each(|new| self.check_name_is_free(&new.name))?;
+        self.put_pipeline(pipeline, owner)?;
+        Ok(self.catalog.last_id)
+    }
+
+    fn check_name_is_free(&self, name: &str) -> Result<()> {
+        if self.catalog.in_schema(PUBLIC, name).is_none() {
+            return Ok(());
+        }
+        Err(Error::invalid(format!("relation \"{name}\" already exists")).with_sqlstate("42P07"))
+    }
+
     /// Adds a tap: a step that logs a relation's changes for a reader outside its pipeline.
     pub fn add_tap(&mut self, pipeline: u64, tap: Step) -> Result<()> {
         self.add_step(pipeline, tap).map(drop)
@@ -138,8 +152,8 @@ impl<'a> Edit<'a> {
         self.remove_steps(|_, step| step.kind() == StepKind::Tap && unwanted(step));
     }
 
-    /// Drops tables and views that were made over SQL, or playbooks' schemas with all that they
-    /// hold. Views that read them go too with `cascade`, and else the drop is refused.
+    /// Drops objects that were made over SQL, or playbooks' schemas with all that they
+    /// hold. What reads them goes too with `cascade`, and else the drop is refused.
     pub fn drop(&mut self, ids: &[u64], cascade: bool) -> Result<()> {
         let mut doomed = BTreeSet::new();
         for object in ids.iter().filter_map(|id| self.catalog.get(*id)) {
@@ -178,7 +192,7 @@ impl<'a> Edit<'a> {
     pub fn isolate(&mut self, pipeline: &Pipeline, step: &Step, failure: &ObjectFailure) {
         let view = match step.kind() {
             StepKind::Tap => self.reader_of(step),
-            _ => self.catalog.in_schema(&pipeline.name, &step.name),
+            _ => self.catalog.of_step(pipeline, step),
         };
         match view.map(|view| view.id) {
             Some(view) => self.fail(view, failure),
@@ -211,6 +225,10 @@ impl<'a> Edit<'a> {
                 .failure
                 .get_or_insert(if object.id == id { failure } else { &inherited }.clone());
             object.node = 0;
+            if object.schema != PUBLIC {
+                // Its playbook can run again only once the input has been dropped and made again.
+                object.depends_on.clear();
+            }
         }
     }
 
@@ -235,6 +253,7 @@ impl<'a> Edit<'a> {
 
     /// Removes these objects' steps, the taps on them, and the taps that fed them.
     fn unplan(&mut self, ids: &BTreeSet<u64>) {
+        self.drop_connector_pipelines(ids);
         let objects = || ids.iter().filter_map(|id| self.catalog.get(*id));
         let steps = || objects().filter_map(|o| Some((o.pipeline, self.step_of(o).ok()?)));
         let names: BTreeSet<_> = steps().map(|(id, step)| (id, step.name.clone())).collect();
@@ -254,7 +273,7 @@ impl<'a> Edit<'a> {
     fn reader_of(&self, tap: &Step) -> Option<&CatalogObject> {
         self.pipelines.iter().find_map(|pipeline| {
             let view = pipeline.steps.iter().find(|view| follows(view).any(|f| feeds(tap, f)))?;
-            self.catalog.in_schema(&pipeline.name, &view.name)
+            self.catalog.of_step(pipeline, view)
         })
     }
 

@@ -11,15 +11,19 @@ mod edit;
 mod lower;
 mod preparation;
 mod resolve;
+pub mod tap;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use noetl_core::{Error, Result};
-use noetl_proto::{CatalogObject, ObjectKind, ObjectList, ObjectState};
+use noetl_proto::{CatalogObject, ObjectKind, ObjectList, ObjectState, Pipeline, Step};
 
-pub use crate::{edit::Edit, resolve::Name};
+pub use crate::{
+    edit::Edit,
+    resolve::{Name, is_relation},
+};
 
 /// The schema, and pipeline, of everything that is made over SQL.
 pub const PUBLIC: &str = "public";
@@ -67,6 +71,12 @@ impl Catalog {
         self.named(name).find(|object| object.schema == schema)
     }
 
+    /// The object that a step keeps current, or helps to.
+    pub fn of_step(&self, pipeline: &Pipeline, step: &Step) -> Option<&CatalogObject> {
+        let name = pipeline.connector.as_ref().map_or(&step.name, |connector| &connector.name);
+        self.in_schema(pipeline.schema(), name)
+    }
+
     /// These objects, and all that read them, directly or through others.
     fn with_dependents(&self, ids: impl IntoIterator<Item = u64>) -> BTreeSet<u64> {
         let mut found: BTreeSet<u64> = ids.into_iter().collect();
@@ -98,6 +108,11 @@ impl Catalog {
             self.by_name.entry(object.name).or_default().remove(&id);
         }
     }
+}
+
+/// The name of the pipeline of an object with a connector. No playbook's name has a dot.
+pub fn connector_pipeline(object: &str) -> String {
+    format!("{PUBLIC}.{object}")
 }
 
 /// The word for a kind of object, as users see it.
@@ -133,8 +148,12 @@ pub fn describe(object: &CatalogObject) -> String {
 /// Refuses a failed object, with the cause of its failure.
 pub fn check_not_failed(object: &CatalogObject) -> Result<()> {
     let Some(failure) = &object.failure else { return Ok(()) };
-    let message =
-        format!("{} has failed: {}; drop it, and make it again", describe(object), failure.message);
+    let remedy = if object.schema == PUBLIC {
+        "drop it, and make it again"
+    } else {
+        "run its playbook again"
+    };
+    let message = format!("{} has failed: {}; {remedy}", describe(object), failure.message);
     Err(Error::failed(message).with_sqlstate("55000"))
 }
 

@@ -3,21 +3,27 @@
 use std::collections::BTreeSet;
 
 use noetl_proto::{
-    CatalogObject, Column, Follow, ObjectColumn, ObjectKind, ObjectState, Pipeline, Step, StepKind,
+    CatalogObject, Column, ObjectColumn, ObjectKind, ObjectState, Pipeline, Step, StepKind,
     node::Op,
 };
 
-use crate::Catalog;
+use crate::{
+    Catalog, PUBLIC,
+    tap::{feeds, follows},
+};
 
 impl Catalog {
     /// Makes the pipeline's objects match its steps. An object keeps its id and owner for as long as
     /// it keeps its name. `pipelines` must hold those that this one follows, lowered already.
     pub(crate) fn lower(&mut self, pipeline: &Pipeline, pipelines: &[Pipeline], owner: &str) {
+        if pipeline.connector.is_some() {
+            return self.lower_connector(pipeline, pipelines, owner);
+        }
         let is_gone = |object: &&CatalogObject| {
-            // A failed object has no step, and stays until it is dropped.
+            // A failed object has no step, and stays until it is dropped or its playbook is planned.
             object.pipeline == pipeline.id
                 && object.kind() != ObjectKind::Schema
-                && object.state() != ObjectState::Failed
+                && (object.state() != ObjectState::Failed || pipeline.is_playbook)
                 && pipeline.step(&object.name).is_none()
         };
         for id in self.objects().filter(is_gone).map(|object| object.id).collect::<Vec<_>>() {
@@ -37,8 +43,30 @@ impl Catalog {
             object.set_kind(kind);
             set_columns(&mut object, columns_of(step));
             let query = step.query.clone();
-            self.insert(CatalogObject { pipeline: pipeline.id, node, query, ..object });
+            let failure = None;
+            self.insert(CatalogObject { pipeline: pipeline.id, node, query, failure, ..object });
         }
+    }
+
+    /// All the steps of such a pipeline are one object.
+    fn lower_connector(&mut self, pipeline: &Pipeline, pipelines: &[Pipeline], owner: &str) {
+        let Some(connector) = &pipeline.connector else { return };
+        let Some(step) = pipeline.step(&connector.name) else { return };
+        if self.in_schema(PUBLIC, &connector.name).is_some() {
+            return;
+        }
+        let mut object = self.existing_or_new(PUBLIC, &connector.name, owner);
+        object.set_kind(match connector.kind() {
+            StepKind::Source => ObjectKind::Source,
+            StepKind::Sink => ObjectKind::Sink,
+            _ => ObjectKind::Table,
+        });
+        object.set_state(ObjectState::Creating);
+        set_columns(&mut object, columns_of(step));
+        let inputs = pipeline.steps.iter().flat_map(|own| self.inputs_of(pipeline, own, pipelines));
+        object.depends_on = inputs.collect();
+        let node = step.relation.as_ref().map_or(0, |relation| relation.node);
+        self.insert(CatalogObject { pipeline: pipeline.id, node, ..object });
     }
 
     fn existing_or_new(&mut self, schema: &str, name: &str, owner: &str) -> CatalogObject {
@@ -59,7 +87,7 @@ impl Catalog {
         let followed = follows(step).filter_map(|follow| {
             let upstream = pipelines.iter().find(|other| other.id == follow.pipeline)?;
             let tap = upstream.steps.iter().find(|tap| feeds(tap, follow))?;
-            self.in_schema(&upstream.name, tap.upstream.first()?)
+            self.in_schema(upstream.schema(), tap.upstream.first()?)
         });
         let ids: BTreeSet<u64> = own.chain(followed).map(|object| object.id).collect();
         ids.into_iter().collect()
@@ -75,19 +103,6 @@ impl Catalog {
             false => ObjectState::Live,
         }
     }
-}
-
-/// The change logs of other pipelines that a step reads.
-pub(crate) fn follows(step: &Step) -> impl Iterator<Item = &Follow> {
-    step.nodes.iter().filter_map(|node| match &node.op {
-        Some(Op::Follow(follow)) => Some(follow),
-        _ => None,
-    })
-}
-
-/// Whether a step is the tap whose log a Follow node reads.
-pub(crate) fn feeds(tap: &Step, follow: &Follow) -> bool {
-    tap.sink.as_ref().is_some_and(|feed| feed.node == follow.log_node)
 }
 
 fn kind_of(step: &Step) -> Option<ObjectKind> {

@@ -10,7 +10,7 @@ use noetl_proto::{
 
 use crate::{
     DEFAULT_OWNER, Edit,
-    lower::{feeds, follows},
+    tap::{feeds, follows},
 };
 
 impl Edit<'_> {
@@ -34,6 +34,10 @@ impl Edit<'_> {
             return Err(Error::invalid(format!(
                 "the change needs the name \"{name}\", which is taken"
             )));
+        }
+        let schema = pipeline.name.clone();
+        for candidate in &preparation.candidates {
+            self.add_missing_taps(&schema, candidate)?;
         }
         self.set_preparation(id, Some(preparation));
         let catalog = self.catalog.clone();
@@ -96,7 +100,7 @@ impl Edit<'_> {
     }
 
     /// Removes the taps that these former steps read, unless another step still does.
-    fn remove_unread_taps(&mut self, former: &[Step]) {
+    pub(crate) fn remove_unread_taps(&mut self, former: &[Step]) {
         let steps = self.pipelines.iter().flat_map(|p| p.steps.iter().chain(p.candidates()));
         let read: HashSet<u64> = steps.flat_map(follows).map(|follow| follow.log_node).collect();
         let unread = former.iter().flat_map(follows).filter(|f| !read.contains(&f.log_node));

@@ -23,8 +23,14 @@ impl fmt::Display for Name<'_> {
     }
 }
 
-fn is_relation(object: &&CatalogObject) -> bool {
-    matches!(object.kind(), ObjectKind::Table | ObjectKind::MaterializedView)
+/// Whether an object is of a kind that can be queried.
+pub fn is_relation(object: &CatalogObject) -> bool {
+    match object.kind() {
+        ObjectKind::Table | ObjectKind::MaterializedView => true,
+        // One made over SQL keeps its latest read, for the views that are yet to be made.
+        ObjectKind::Source => object.schema == PUBLIC,
+        _ => false,
+    }
 }
 
 impl Catalog {
@@ -35,7 +41,8 @@ impl Catalog {
         name: Name<'_>,
         search_path: &[String],
     ) -> Result<Option<&CatalogObject>> {
-        let within = |schema: &str| self.in_schema(schema, name.relation).filter(is_relation);
+        let within =
+            |schema: &str| self.in_schema(schema, name.relation).filter(|o| is_relation(o));
         if let Some(schema) = name.schema {
             return Ok(within(schema));
         }
@@ -43,7 +50,7 @@ impl Catalog {
         {
             return Ok(Some(found));
         }
-        let candidates = || self.named(name.relation).filter(is_relation);
+        let candidates = || self.named(name.relation).filter(|object| is_relation(object));
         if candidates().count() < 2 {
             return Ok(candidates().next());
         }

@@ -73,7 +73,7 @@ fn shop() -> Stored {
             ..Default::default()
         };
         edit.add_tap(1, tap).unwrap();
-        let follow = Op::Follow(Follow { pipeline: 1, log_node: 11 });
+        let follow = Op::Follow(Follow { pipeline: 1, log_node: 11, ..Follow::default() });
         edit.create(relation("totals", 12, &["n"], follow), "ada").unwrap();
         let best = relation("best", 13, &["n"], Op::Backfill(Backfill::default()));
         edit.create(Step { upstream: vec!["totals".into()], ..best }, "grace").unwrap();

@@ -36,7 +36,7 @@ use noetl_proto::{Column, Stream};
 pub use crate::{
     adhoc::correct_plan,
     builder::{Builder, Staging, route},
-    explain::explain,
+    explain::{explain, explain_steps},
     functions::functions,
     syntax::{
         column_name, folded, last_part, name_columns, output_name, parse, parser, parser_error,

@@ -40,7 +40,7 @@ impl Stored {
         let key = layout.key.iter().filter(|_| !layout.multiset).map(|&k| k as usize).collect();
         Ok(Self {
             pipeline: pipeline.id,
-            schema: pipeline.name.clone(),
+            schema: pipeline.schema().to_owned(),
             name: step.name.clone(),
             query: (step.kind() == StepKind::View).then(|| step.query.clone()),
             relation: relation.clone(),
@@ -116,7 +116,7 @@ impl Relations {
         let mut stored = BTreeMap::new();
         for pipeline in committed.pipelines.iter() {
             for step in &pipeline.steps {
-                let object = committed.catalog.in_schema(&pipeline.name, &step.name);
+                let object = committed.catalog.in_schema(pipeline.schema(), &step.name);
                 if let Some((object, relation)) = object.zip(step.relation.as_ref()) {
                     stored.insert(object.id, Arc::new(Stored::new(pipeline, step, relation)?));
                 }

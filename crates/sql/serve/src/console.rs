@@ -83,7 +83,7 @@ fn plan(server: &ServerState, name: &StepName) -> Result<Value> {
     let step = pipeline.and_then(|pipeline| pipeline.step(&name.step)).ok_or_else(|| {
         Error::not_found(format!("there is no step `{}.{}`", name.pipeline, name.step))
     })?;
-    Ok(json!({"query": step.query, "plan": noetl_plan::explain(&step.nodes)}))
+    Ok(json!({"query": step.query, "plan": noetl_plan::explain_steps(std::slice::from_ref(step))}))
 }
 
 async fn overview(server: &ServerState) -> Result<Value> {

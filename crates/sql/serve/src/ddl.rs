@@ -1,16 +1,19 @@
 //! CREATE and DROP. This checks the statement, and the engine changes the pipeline.
 
+mod connector;
+
 use std::{collections::BTreeMap, time::Duration};
 
 use datafusion::sql::sqlparser::ast::{
-    ColumnOption, CreateTable, CreateTableOptions, CreateView, Expr, ObjectName, ObjectType,
-    SqlOption, TableConstraint,
+    ColumnDef, ColumnOption, CreateTable, CreateTableOptions, CreateView, Expr, ObjectName,
+    ObjectType, SqlOption, TableConstraint,
 };
 use noetl_catalog::PUBLIC;
 use noetl_core::{Context, Error, Result};
 use noetl_proto::{Column, ObjectKind};
 use noetl_types::Type;
 
+pub(crate) use self::connector::create_connector;
 use crate::{
     NewTable, NewView,
     query::Limit,
@@ -86,10 +89,21 @@ fn definition(name: String, statement: &CreateTable, append_only: bool) -> Resul
         (statement.like.is_some() || statement.inherits.is_some(), "LIKE or INHERITS"),
         (statement.partition_by.is_some() || statement.partition_of.is_some(), "partitioning"),
         (statement.columns.is_empty(), "a table with no columns"),
-        (statement.columns.len() > MAX_COLUMNS, "a table of more than 1600 columns"),
     ];
     if let Some((_, what)) = refused.iter().find(|check| check.0) {
         return Err(unsupported(what));
+    }
+    let append_only = append_only || append_only_option(&statement.table_options)?;
+    Ok(NewTable { append_only, ..with_columns(name, &statement.columns, &statement.constraints)? })
+}
+
+fn with_columns(
+    name: String,
+    columns: &[ColumnDef],
+    constraints: &[TableConstraint],
+) -> Result<NewTable> {
+    if columns.len() > MAX_COLUMNS {
+        return Err(unsupported(format!("a table of more than {MAX_COLUMNS} columns")));
     }
     let mut table = NewTable {
         name,
@@ -97,10 +111,10 @@ fn definition(name: String, statement: &CreateTable, append_only: bool) -> Resul
         key: Vec::new(),
         not_null: Vec::new(),
         defaults: BTreeMap::new(),
-        append_only: append_only || append_only_option(&statement.table_options)?,
+        append_only: false,
     };
     let mut keys = Vec::new();
-    for (index, column) in (0..).zip(&statement.columns) {
+    for (index, column) in (0..).zip(columns) {
         let (name, type_name) = (folded(&column.name), column.data_type.to_string());
         if table.columns.iter().any(|earlier| earlier.name == name) {
             let message = format!("column \"{name}\" is named more than once");
@@ -123,7 +137,7 @@ fn definition(name: String, statement: &CreateTable, append_only: bool) -> Resul
         let sql_type: Type = type_name.parse::<Type>().context(format!("column \"{name}\""))?;
         table.columns.push(Column::new(name, sql_type));
     }
-    for constraint in &statement.constraints {
+    for constraint in constraints {
         let TableConstraint::PrimaryKey(key) = constraint else {
             return Err(unsupported(constraint));
         };
@@ -183,12 +197,7 @@ pub(crate) async fn create_view(
         return Err(unsupported("OR REPLACE, TEMPORARY or WITH on a view"));
     }
     let Some(name) = new_name(session, &view.name, view.if_not_exists)? else {
-        // The statement promises a filled view, also when an earlier one began it.
-        let catalog = session.server.engine.committed().catalog.clone();
-        if let Some(existing) = catalog.in_schema(PUBLIC, &Name::of(&view.name)?.relation) {
-            noetl_catalog::check_not_failed(existing)?;
-            until_filled(session, existing.id).await?;
-        }
+        until_existing_is_filled(session, &view.name).await?;
         return Ok(Outcome::Done("CREATE MATERIALIZED VIEW".into()));
     };
     let columns: Vec<_> = view.columns.iter().map(|c| quoted(&folded(&c.name))).collect();
@@ -199,17 +208,31 @@ pub(crate) async fn create_view(
     let (engine, variables) = (&session.server.engine, &session.variables);
     let view = NewView { name: &name, query: &query, search_path: &variables.search_path };
     let id = engine.create_view(view, &variables.user).await?;
-    if let Err(error) = until_filled(session, id).await {
-        engine.drop_objects(&[id], true).await.context(format!("{error}; dropping the view"))?;
-        return Err(error);
-    }
+    fill_or_drop(session, id).await?;
     Ok(Outcome::Done("CREATE MATERIALIZED VIEW".into()))
 }
 
-/// A backfill takes as long as its tables are large, so only the session's own timeout ends it.
-async fn until_filled(session: &Session, id: u64) -> Result<()> {
-    let time = session.variables.statement_timeout.unwrap_or(NO_TIMEOUT);
-    Limit::new(time, session.cancel.clone()).run(session.server.engine.until_filled(id)).await
+/// `IF NOT EXISTS` promises a filled object, also when an earlier statement began it.
+async fn until_existing_is_filled(session: &Session, name: &ObjectName) -> Result<()> {
+    let engine = &session.server.engine;
+    let catalog = engine.committed().catalog.clone();
+    let Some(existing) = catalog.in_schema(PUBLIC, &Name::of(name)?.relation) else {
+        return Ok(());
+    };
+    noetl_catalog::check_not_failed(existing)?;
+    own_limit(session).run(engine.until_filled(existing.id)).await
+}
+
+async fn fill_or_drop(session: &Session, id: u64) -> Result<()> {
+    let engine = &session.server.engine;
+    let Err(error) = own_limit(session).run(engine.until_filled(id)).await else { return Ok(()) };
+    engine.drop_objects(&[id], true).await.context(format!("{error}; dropping it"))?;
+    Err(error)
+}
+
+/// Filling takes as long as the inputs are large, so only the session's own timeout ends it.
+fn own_limit(session: &Session) -> Limit {
+    Limit::new(session.variables.statement_timeout.unwrap_or(NO_TIMEOUT), session.cancel.clone())
 }
 
 pub(crate) fn explain_view(session: &Session, query: &str) -> Result<String> {
@@ -217,19 +240,22 @@ pub(crate) fn explain_view(session: &Session, query: &str) -> Result<String> {
     session.server.engine.explain_view(view)
 }
 
+pub(crate) fn dropped_kind(what: ObjectType) -> Result<ObjectKind> {
+    match what {
+        ObjectType::Schema => Ok(ObjectKind::Schema),
+        ObjectType::Table => Ok(ObjectKind::Table),
+        ObjectType::MaterializedView => Ok(ObjectKind::MaterializedView),
+        _ => Err(unsupported(format!("DROP {what}"))),
+    }
+}
+
 pub(crate) async fn drop(
     session: &mut Session,
-    what: ObjectType,
+    kind: ObjectKind,
     names: &[ObjectName],
     if_exists: bool,
     cascade: bool,
 ) -> Result<Outcome> {
-    let kind = match what {
-        ObjectType::Schema => ObjectKind::Schema,
-        ObjectType::Table => ObjectKind::Table,
-        ObjectType::MaterializedView => ObjectKind::MaterializedView,
-        _ => return Err(unsupported(format!("DROP {what}"))),
-    };
     let catalog = session.server.engine.committed().catalog.clone();
     let mut ids = Vec::new();
     for name in names {
@@ -241,8 +267,17 @@ pub(crate) async fn drop(
             (catalog.schema(&name), format!("schema \"{name}\""), "3F000")
         } else {
             let name = Name::of(name)?;
-            let found = catalog.resolve((&name).into(), &session.variables.search_path)?;
-            (found, format!("relation \"{name}\""), "42P01")
+            let any = catalog.in_schema(name.schema.as_deref().unwrap_or(PUBLIC), &name.relation);
+            if matches!(kind, ObjectKind::Source | ObjectKind::Sink) {
+                (any, format!("{} \"{name}\"", noetl_catalog::kind_word(kind)), "42704")
+            } else {
+                let found = catalog.resolve((&name).into(), &session.variables.search_path)?;
+                (
+                    found.or(any.filter(|any| any.schema == PUBLIC)),
+                    format!("relation \"{name}\""),
+                    "42P01",
+                )
+            }
         };
         match found {
             Some(object) if object.kind() == kind => ids.push(object.id),
@@ -257,5 +292,5 @@ pub(crate) async fn drop(
     if !ids.is_empty() {
         session.server.engine.drop_objects(&ids, cascade).await?;
     }
-    Ok(Outcome::Done(format!("DROP {what}")))
+    Ok(Outcome::Done(format!("DROP {}", noetl_catalog::kind_word(kind).to_uppercase())))
 }

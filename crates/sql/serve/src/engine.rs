@@ -12,7 +12,7 @@ use noetl_catalog::Catalog;
 use noetl_client::Client;
 use noetl_core::{Epoch, Result};
 use noetl_net::Security;
-use noetl_proto::{Column, Pipeline, Progress, WorkerInfo};
+use noetl_proto::{Column, ConnectorObject, Pipeline, Progress, WorkerInfo};
 use noetl_state::Snapshot;
 
 /// One version of everything that is committed. A query reads exactly one.
@@ -96,10 +96,17 @@ pub trait Engine: Send + Sync {
     /// Returns the view's id as soon as it is in the catalog, where it is `creating`.
     async fn create_view(&self, view: NewView<'_>, owner: &str) -> Result<u64>;
 
-    /// Waits until a view is live. It is an error if the view fails or is dropped first.
+    /// Checks a new source or target by connecting to it, and plans the object's pipeline. It
+    /// changes nothing in the catalog. Notices for the user come with the plan.
+    async fn plan_connector(&self, object: ConnectorObject) -> Result<(Pipeline, Vec<String>)>;
+
+    /// Returns the object's id as soon as it is in the catalog, where it is `creating`.
+    async fn create_connector(&self, plan: Pipeline, owner: &str) -> Result<u64>;
+
+    /// Waits until an object is live. It is an error if it fails or is dropped first.
     async fn until_filled(&self, id: u64) -> Result<()>;
 
-    /// Drops tables, views and playbooks' schemas, with their state: all of them, or none.
+    /// Drops objects and playbooks' schemas, with their state: all of them, or none.
     async fn drop_objects(&self, ids: &[u64], cascade: bool) -> Result<()>;
 
     /// The stream plan that this view would get.

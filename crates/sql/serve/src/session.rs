@@ -133,6 +133,10 @@ impl Session {
             Kind::CreateTable { table, append_only } => {
                 ddl::create_table(self, table, *append_only).await?
             }
+            Kind::CreateConnector(create) => ddl::create_connector(self, create).await?,
+            Kind::DropConnector { kind, names, if_exists, cascade } => {
+                ddl::drop(self, *kind, names, *if_exists, *cascade).await?
+            }
             Kind::Other(tree) => match &**tree {
                 ast::Statement::Explain { statement, analyze, .. } => {
                     let ast::Statement::Query(query) = &**statement else {
@@ -146,7 +150,8 @@ impl Session {
                     return self.copy(statement, source, *to, format).await;
                 }
                 ast::Statement::Drop { object_type, if_exists, names, cascade, .. } => {
-                    ddl::drop(self, *object_type, names, *if_exists, *cascade).await?
+                    ddl::drop(self, ddl::dropped_kind(*object_type)?, names, *if_exists, *cascade)
+                        .await?
                 }
                 tree => {
                     let write = write::Write::of(tree)?.ok_or_else(|| {

@@ -98,7 +98,8 @@ impl Executions for Service {
 
     async fn list(&self, _: Request<ListExecutionsRequest>) -> Reply<ListExecutionsResponse> {
         self.read(|state| {
-            let newest_first = state.executions.values().rev();
+            let newest_first = (state.executions.values().rev())
+                .filter(|record| !Execution::is_for_connector(record.execution.id));
             let executions = newest_first.map(|record| state.describe(record, false)).collect();
             Ok(ListExecutionsResponse { executions })
         })

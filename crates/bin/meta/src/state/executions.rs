@@ -157,7 +157,8 @@ impl State {
                 latest.insert(execution.pipeline, execution.id);
             }
         }
-        let mut excess = self.executions.len().saturating_sub(KEPT_EXECUTIONS);
+        let kept = self.executions.keys().filter(|id| !Execution::is_for_connector(**id));
+        let mut excess = kept.count().saturating_sub(KEPT_EXECUTIONS);
         self.executions.retain(|id, record| {
             if record.is_unfinished() || latest.get(&record.execution.pipeline) == Some(id) {
                 return true;
@@ -187,6 +188,9 @@ impl State {
     }
 
     pub(super) fn set_status(&mut self, id: u64, wanted: ExecutionStatus, now: i64) -> Result<()> {
+        if Execution::is_for_connector(id) {
+            return Err(Error::not_found(format!("no execution {id}")));
+        }
         let status = self.execution(id)?.execution.status();
         match wanted {
             _ if status.is_final() && status != wanted => {
@@ -211,6 +215,9 @@ impl State {
         failure: Option<Failure>,
         now: i64,
     ) {
+        if Execution::is_for_connector(id) {
+            return self.end_connector(id, failure, now);
+        }
         let Some(record) = self.executions.get(&id) else { return };
         let mut execution = Execution {
             ended_micros: Some(now),
@@ -259,6 +266,9 @@ impl State {
         let advances: Vec<_> =
             request.delivered.iter().filter(|sent| self.read_log(sent.node, sent.epoch)).collect();
 
+        if !advances.is_empty() {
+            self.note_delivery(id);
+        }
         let record = self.executions.entry(id).or_default();
         for delivery in advances {
             *record.delivered.entry(delivery.node).or_default() += delivery.rows;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use noetl_proto::{Command, Event, Pipeline, Placement, RowError, StepKind};
+use noetl_proto::{Command, Event, Execution, Pipeline, Placement, RowError, StepKind};
 use serde_json::{Value, json};
 
 use super::{History, Mirrored};
@@ -39,6 +39,9 @@ fn ranges(vnodes: &[u32]) -> String {
 
 impl History {
     pub(super) fn add_event(&mut self, event: Event) {
+        if Execution::is_for_connector(event.execution) {
+            return;
+        }
         push(&mut self.events, self.floor, KEPT_EVENTS, |id| Event { id, ..event });
     }
 

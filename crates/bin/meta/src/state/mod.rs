@@ -3,6 +3,7 @@
 //! Each operation checks everything before it changes anything, so a refused proposal leaves the
 //! state as it was.
 
+mod connectors;
 mod executions;
 mod garbage;
 mod history;
@@ -101,6 +102,7 @@ impl State {
         for record in self.executions.values_mut() {
             record.dormant = lead.standby && record.is_unfinished();
         }
+        self.stop_dormant_connectors();
         self.grant_drivers();
     }
 

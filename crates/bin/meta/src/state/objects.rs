@@ -1,9 +1,12 @@
 //! The catalog of objects: storing changes, and moving objects from `creating` to `live` or `failed`.
 
-use noetl_catalog::{Catalog, Edit};
+use std::collections::BTreeSet;
+
+use noetl_catalog::{Catalog, Edit, PUBLIC, describe, tap::follows};
 use noetl_core::{Error, Result};
 use noetl_proto::{
-    CatalogChange, CatalogObject, Follow, ObjectList, ObjectState, Step, StepKind, node::Op,
+    CatalogChange, CatalogObject, ExecutionStatus, Failure, Follow, ObjectList, ObjectState,
+    Pipeline, Step, StepKind, node::Op,
 };
 
 use super::{Isolate, PipelineRecord, State};
@@ -44,14 +47,20 @@ impl State {
         if change.version != self.objects_version {
             return Err(Error::conflict("the catalog was changed meanwhile"));
         }
-        for view in change.put.iter().filter(|object| !self.objects.contains_key(&object.id)) {
-            self.check_can_fill(view)?;
+        for pipeline in change.plans.iter().flat_map(|plans| &plans.put) {
+            self.check_can_fill(pipeline)?;
         }
         self.store(change, now)
     }
 
     fn store(&mut self, change: CatalogChange, now: i64) -> Result<()> {
+        let cut_off = self.cut_off_executions(&change);
         self.change_plans(change.plans.unwrap_or_default(), now)?;
+        for (id, failure) in cut_off {
+            if self.execution(id).is_ok_and(|record| record.is_unfinished()) {
+                self.end(id, ExecutionStatus::Failed, Some(failure), now);
+            }
+        }
         for id in change.drop {
             self.objects.remove(&id);
         }
@@ -63,17 +72,35 @@ impl State {
         Ok(())
     }
 
-    /// A pipeline whose execution is dormant does not run, so a view on it would wait for ever.
-    fn check_can_fill(&self, view: &CatalogObject) -> Result<()> {
-        let inputs = view.depends_on.iter().filter_map(|id| self.objects.get(id));
-        let mut followed = inputs.filter(|input| input.pipeline != view.pipeline);
-        match followed.find(|input| self.execution_of(input.pipeline).is_some_and(|e| e.dormant)) {
-            Some(input) => Err(Error::failed(format!(
+    /// A pipeline whose execution is dormant does not run, so a new reader of it would wait for ever.
+    fn check_can_fill(&self, reader: &Pipeline) -> Result<()> {
+        let steps = reader.steps.iter().chain(reader.candidates());
+        let new = steps.flat_map(follows).filter(|f| self.log(f.log_node).is_none());
+        let mut upstream = new.filter_map(|follow| self.pipelines.get(&follow.pipeline));
+        match upstream.find(|record| self.awaits_resume(record.definition.id)) {
+            Some(record) => Err(Error::failed(format!(
                 "the playbook `{}` has an unfinished execution: run it again, or cancel it, first",
-                input.schema
+                record.definition.name
             ))),
             None => Ok(()),
         }
+    }
+
+    /// The executions that would lose a step because what it reads in another pipeline is dropped
+    /// or has failed. They must not complete as if nothing were missing.
+    fn cut_off_executions(&self, change: &CatalogChange) -> Vec<(u64, Failure)> {
+        let failed = change.put.iter().filter(|object| object.state() == ObjectState::Failed);
+        let lost: BTreeSet<u64> = failed.map(|o| o.id).chain(change.drop.iter().copied()).collect();
+        let cut_off = |step: &CatalogObject| {
+            let mut inputs = step.depends_on.iter().filter_map(|id| self.objects.get(id));
+            let input = inputs.find(|o| o.pipeline != step.pipeline && lost.contains(&o.id))?;
+            let what = if change.drop.contains(&input.id) { "was dropped" } else { "has failed" };
+            let message = format!("it reads the {}, which {what}", describe(input));
+            let failure = Failure { message, step: step.name.clone(), ..Failure::default() };
+            Some((self.execution_of(step.pipeline)?.execution.id, failure))
+        };
+        let lost_objects = lost.iter().filter_map(|id| self.objects.get(id));
+        lost_objects.filter(|object| object.schema != PUBLIC).filter_map(cut_off).collect()
     }
 
     /// Makes a change of meta's own, which needs no new node.
@@ -119,6 +146,7 @@ impl State {
             _ => true,
         };
         record.has_run_definition()
+            && (record.definition.connector.is_none() || record.has_caught_up())
             && !record.is_backfilling(step)
             && inputs.all(|input| input.state() == ObjectState::Live)
             && step.nodes.iter().all(|node| is_read(&node.op))

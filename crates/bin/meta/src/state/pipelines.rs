@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashSet};
 
 use noetl_core::{Error, Result};
 use noetl_proto::{
-    ApplyRequest, ExecutionStatus, Follow, ObjectFailure, Pipeline, Placement, Progress, Tree,
-    node::Op,
+    ApplyRequest, Execution, ExecutionStatus, Follow, ObjectFailure, Pipeline, Placement, Progress,
+    Tree, node::Op,
 };
 
 use super::{Deploy, Halt, PipelineRecord, STATE_VERSION, State};
@@ -59,8 +59,14 @@ impl State {
     /// Whether the pipeline is meant to be deployed.
     pub(crate) fn should_run(&self, id: u64) -> bool {
         self.pipelines.get(&id).is_some_and(|record| record.progress.failure.is_none())
-            && self.execution_of(id).is_none_or(|execution| !execution.dormant)
-            && self.preparer_of(id).is_none_or(|execution| !execution.dormant)
+            && !self.awaits_resume(id)
+    }
+
+    /// Whether a playbook's pipeline stands still until its execution is submitted again.
+    pub(super) fn awaits_resume(&self, id: u64) -> bool {
+        let dormant = self.execution_of(id).filter(|record| record.dormant);
+        dormant.is_some_and(|record| !Execution::is_for_connector(record.execution.id))
+            || self.preparer_of(id).is_some_and(|record| record.dormant)
     }
 
     pub(super) fn change_plans(&mut self, request: ApplyRequest, now: i64) -> Result<()> {
@@ -88,6 +94,7 @@ impl State {
             self.put_pipeline(definition);
             self.start_candidate_reads(id);
         }
+        ids.iter().for_each(|id| self.start_connector(*id, now));
         self.catalog_revision = self.revision;
 
         if let Some(record) = owner.and_then(|id| self.executions.get_mut(&id))
@@ -172,7 +179,7 @@ impl State {
         let placement = Placement { generation, ..placement };
         let execution = self.execution_of(id).map(|record| record.execution.id);
         let record = self.pipelines.get_mut(&id).ok_or_else(stale)?;
-        if let Some(execution) = execution {
+        if let Some(execution) = execution.filter(|id| !Execution::is_for_connector(*id)) {
             self.history.issue_commands(execution, &record.definition, &placement, now);
         }
         record.progress.placement = Some(placement);

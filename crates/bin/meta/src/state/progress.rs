@@ -1,7 +1,7 @@
 //! Committing an epoch, and how far each change log has been written and read.
 
 use noetl_core::{Error, MB, Result};
-use noetl_proto::{ExecutionStatus, LogProgress, RowError, StepKind};
+use noetl_proto::{Execution, ExecutionStatus, LogProgress, RowError, StepKind};
 
 use super::{Commit, PipelineRecord, STATE_VERSION, State};
 
@@ -92,7 +92,7 @@ impl State {
         for error in report.errors {
             self.history.add_error(RowError {
                 pipeline: record.definition.name.clone(),
-                execution: execution.unwrap_or_default(),
+                execution: execution.filter(|id| !Execution::is_for_connector(*id)).unwrap_or(0),
                 epoch,
                 at_micros: now,
                 ..error
@@ -108,7 +108,7 @@ impl State {
         if self.version == STATE_VERSION {
             self.publish_filled(id);
         }
-        Ok(())
+        self.review_connector(id, now)
     }
 
     fn settled_epoch_after(&self, commit: &Commit) -> u64 {
@@ -184,6 +184,8 @@ impl State {
         }
         self.pipelines
             .values()
+            // A connector that is in trouble must not hold up what it reads.
+            .filter(|other| other.definition.connector.is_none())
             .filter(|other| self.should_run(other.definition.id))
             .find(|other| other.follows().any(|follow| follow.log_node == log))
             .map(|follower| format!("a view in `{}`", follower.definition.name))

@@ -31,13 +31,14 @@ pub(crate) fn playbook_pipeline() -> Pipeline {
         name: "p".into(),
         steps: vec![source, sink],
         is_playbook: true,
+        connector: None,
         ..Default::default()
     }
 }
 
 /// A view, made over SQL, on the playbook's log.
 pub(super) fn following_pipeline() -> Pipeline {
-    let follow = Op::Follow(Follow { pipeline: PIPELINE, log_node: LOG });
+    let follow = Op::Follow(Follow { pipeline: PIPELINE, log_node: LOG, ..Follow::default() });
     let steps = vec![step("view", StepKind::View, FOLLOWER + 1, follow)];
     Pipeline { id: FOLLOWER, name: "public".into(), steps, ..Default::default() }
 }

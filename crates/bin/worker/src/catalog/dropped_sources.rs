@@ -16,8 +16,10 @@ use crate::state::WorkerState;
 /// A note's first byte. The source's plan node follows.
 const NOTE_VERSION: u8 = 1;
 
+pub(super) const NOTES: &str = "dropped-source/";
+
 fn key_prefix(playbook: &str) -> String {
-    format!("dropped-source/{playbook}/")
+    format!("{NOTES}{playbook}/")
 }
 
 /// Only an endless source goes on from one execution to the next, so only it needs a server's help.

@@ -1,6 +1,7 @@
 //! Changes to the catalog: read it, edit it, and store the edit unless someone else was first.
 
 mod dropped_sources;
+mod leftovers;
 pub(crate) mod preparation;
 
 use std::{
@@ -11,11 +12,15 @@ use std::{
 
 use noetl_catalog::Edit;
 use noetl_core::{Error, ErrorKind, Result};
-use noetl_proto::{CANDIDATE_SUFFIX, DriverLease, ListExecutionsRequest, Node, Pipeline, ReserveBlockRequest};
+use noetl_proto::{
+    CANDIDATE_SUFFIX, DriverLease, Execution, ListExecutionsRequest, Node, Pipeline,
+    ReserveBlockRequest,
+};
 use noetl_serve::Committed;
 use noetl_state::PipelineState;
 use noetl_stream::{OperatorContext, Signals};
 
+pub(crate) use self::leftovers::release_leftovers;
 use crate::state::WorkerState;
 
 const ATTEMPTS: u32 = 20;
@@ -33,11 +38,12 @@ pub(crate) async fn edit<T>(
 ) -> Result<T> {
     let (outcome, dropped) = store(role, reserve_block(role).await?, None, change).await?;
     let mut released = Ok(());
-    for playbook in dropped {
+    for (id, playbook) in dropped {
         released = released.and(dropped_sources::release(role, &playbook).await);
         let executions = role.client.list(ListExecutionsRequest {}).await?.executions;
         let own = executions.iter().filter(|execution| execution.playbook == playbook);
-        role.results.end_workflow(&own.map(|execution| execution.id).collect::<Vec<_>>()).await?;
+        let own = own.map(|execution| execution.id).chain([Execution::id_for_connector(id)]);
+        role.results.end_workflow(&own.collect::<Vec<_>>()).await?;
     }
     released.map(|()| outcome).map_err(|error| error.context("the pipeline was dropped, but"))
 }
@@ -61,13 +67,13 @@ pub(crate) async fn put_playbook(
     Ok(dropped_sources::release(role, &pipeline.name).await.err().map(|error| error.to_string()))
 }
 
-/// Returns what `change` did, and the names of the pipelines that it dropped.
+/// Returns what `change` did, and the ids and names of the pipelines that it dropped.
 async fn store<T>(
     role: &WorkerState,
     block: u64,
     driver: Option<DriverLease>,
     change: impl Fn(&mut Edit<'_>) -> Result<T>,
-) -> Result<(T, Vec<String>)> {
+) -> Result<(T, Vec<(u64, String)>)> {
     let _turn = role.catalog_turn.lock().await;
     for attempt in 0..ATTEMPTS {
         let view = role.latest().await?;
@@ -79,7 +85,7 @@ async fn store<T>(
         plans.put.iter().try_for_each(|pipeline| check_operators(&view, pipeline))?;
         dropped_sources::remember(role, &view.pipelines, plans).await?;
         let dropped = view.pipelines.iter().filter(|pipeline| plans.drop.contains(&pipeline.id));
-        let dropped = dropped.map(|pipeline| pipeline.name.clone()).collect();
+        let dropped = dropped.map(|pipeline| (pipeline.id, pipeline.name.clone())).collect();
         match role.client.change_catalog(change).await {
             Err(error) if error.kind() == ErrorKind::Conflict => {
                 tokio::time::sleep(RETRY_PAUSE * attempt).await;

@@ -6,7 +6,7 @@ use futures::TryStreamExt;
 use noetl_connect::{Discovered, Discovery, Host, SourceConfig, Variables, row_to_json};
 use noetl_core::{Error, Result};
 use noetl_pipeline::{Run, needs_discovery, sticky_columns};
-use noetl_playbook::{Playbook, Row, Step};
+use noetl_playbook::{OnError, Playbook, Row, Step, external_name};
 use noetl_proto::Pipeline;
 use noetl_serve::Committed;
 use noetl_tables::RelationReader;
@@ -17,7 +17,7 @@ use crate::state::snapshot_of;
 /// How many parents are tried, since a read may have no rows to infer from.
 const SAMPLE_PARENTS: usize = 20;
 
-pub(super) type Columns = HashMap<String, Discovered>;
+pub(crate) type Columns = HashMap<String, Discovered>;
 
 /// `row` is a sample parent, for a source under `for_each`.
 pub(crate) async fn ask(
@@ -57,7 +57,7 @@ impl Driver {
             let discovery = source.tool.capabilities().discovery;
             let mut sample = None;
             if discovery == Discovery::Exact && source.for_each.is_none() && !self.request.replay {
-                sample = Some(self.ask(step, None).await?);
+                sample = Some(self.ask(step).await?);
             }
             if !needs_discovery(&self.playbook, step) {
                 continue;
@@ -73,7 +73,7 @@ impl Driver {
                 None => {
                     let sample = match sample {
                         Some(sample) => sample,
-                        None => self.ask(step, None).await?,
+                        None => self.ask(step).await?,
                     };
                     sticky_columns(&self.playbook, step, previous, Some(&sample)).unwrap_or(sample)
                 }
@@ -83,8 +83,8 @@ impl Driver {
         Ok(columns)
     }
 
-    async fn ask(&self, step: &Step, row: Option<Row>) -> Result<Discovered> {
-        let call = || ask(&self.link.role.host, &self.playbook, &self.run, step, row.clone());
+    async fn ask(&self, step: &Step) -> Result<Discovered> {
+        let call = || ask(&self.link.role.host, &self.playbook, &self.run, step, None);
         with_retries(&step.name, call).await
     }
 
@@ -92,50 +92,63 @@ impl Driver {
     pub(super) async fn sample(&self, sources: &[String], columns: &mut Columns) -> Result<bool> {
         let known = columns.len();
         for step in sources.iter().filter_map(|name| self.playbook.step(name)) {
-            let parents = self.sample_rows(step.upstream().first()).await?;
-            let mut failure = None;
-            for row in &parents {
-                match self.ask(step, Some(row.clone())).await {
-                    Ok(found) if found.columns.is_empty() => {}
-                    Ok(found) => {
-                        columns.insert(step.name.clone(), found);
-                        break;
-                    }
-                    Err(error) if step.on_error == noetl_playbook::OnError::Continue => {
-                        failure = Some(error)
-                    }
-                    Err(error) => return Err(error),
-                }
-            }
-            if !parents.is_empty() && !columns.contains_key(&step.name) {
-                let message = "its first reads have no rows to infer columns from; give it, or its table, a `schema`";
-                return Err(failure.unwrap_or_else(|| Error::failed(message).in_step(&step.name)));
-            }
+            let Some(parent) = step.upstream().first() else { continue };
+            let parents = sample_rows(&self.link.role.committed(), &self.name, parent).await?;
+            let host = &self.link.role.host;
+            let found = ask_about(host, &self.playbook, &self.run, step, &parents).await?;
+            columns.extend(found.map(|found| (step.name.clone(), found)));
         }
         Ok(columns.len() > known)
     }
+}
 
-    async fn sample_rows(&self, step: Option<&String>) -> Result<Vec<Row>> {
-        let view = self.link.role.committed();
-        let found = self.pipeline(&view).and_then(|pipeline| {
-            let prepared = pipeline.preparation.iter().flat_map(|prepared| &prepared.steps);
-            let parent = prepared.chain(&pipeline.steps).find(|own| Some(&own.name) == step)?;
-            Some((pipeline.id, parent.relation.as_ref()?))
-        });
-        let Some((pipeline, relation)) = found else { return Ok(Vec::new()) };
-        let columns =
-            &relation.layout.as_ref().map(|layout| layout.columns.clone()).unwrap_or_default();
-        let reader =
-            RelationReader::new(snapshot_of(&view, pipeline)?, relation, view.vnode_count)?;
-        let mut batches = reader.scan(&(0..columns.len()).collect::<Vec<_>>(), 0, 1);
-        let mut rows = Vec::new();
-        while let Some(batch) = batches.try_next().await?.filter(|_| rows.len() < SAMPLE_PARENTS) {
-            for row in 0..batch.num_rows().min(SAMPLE_PARENTS - rows.len()) {
-                rows.push(row_to_json(columns, batch.columns(), row)?);
-            }
+/// The columns of a source under `for_each`, from the first parent that gives rows. `None` if there
+/// is no parent.
+pub(super) async fn ask_about(
+    host: &Host,
+    playbook: &Playbook,
+    run: &Run,
+    step: &Step,
+    parents: &[Row],
+) -> Result<Option<Discovered>> {
+    let mut failure = None;
+    for row in parents {
+        match with_retries(&step.name, || ask(host, playbook, run, step, Some(row.clone()))).await {
+            Ok(found) if found.columns.is_empty() => {}
+            Ok(found) => return Ok(Some(found)),
+            Err(error) if step.on_error == OnError::Continue => failure = Some(error),
+            Err(error) => return Err(error),
         }
-        Ok(rows)
     }
+    if parents.is_empty() {
+        return Ok(None);
+    }
+    let message =
+        "its first reads have no rows to infer columns from; give it, or its table, a `schema`";
+    Err(failure.unwrap_or_else(|| Error::failed(message).in_step(&step.name)))
+}
+
+/// Some rows of what a step of `playbook` names as its upstream.
+pub(super) async fn sample_rows(view: &Committed, playbook: &str, name: &str) -> Result<Vec<Row>> {
+    let (schema, name) = external_name(name).unwrap_or((playbook, name));
+    let mut pipelines = view.pipelines.iter().filter(|pipeline| pipeline.schema() == schema);
+    let found = pipelines.find_map(|pipeline| {
+        let prepared = pipeline.preparation.iter().filter(|_| schema == playbook);
+        let mut steps = prepared.flat_map(|prepared| &prepared.steps).chain(&pipeline.steps);
+        Some((pipeline.id, steps.find(|step| step.name == name)?.relation.as_ref()?))
+    });
+    let Some((pipeline, relation)) = found else { return Ok(Vec::new()) };
+    let columns =
+        &relation.layout.as_ref().map(|layout| layout.columns.clone()).unwrap_or_default();
+    let reader = RelationReader::new(snapshot_of(view, pipeline)?, relation, view.vnode_count)?;
+    let mut batches = reader.scan(&(0..columns.len()).collect::<Vec<_>>(), 0, 1);
+    let mut rows = Vec::new();
+    while let Some(batch) = batches.try_next().await?.filter(|_| rows.len() < SAMPLE_PARENTS) {
+        for row in 0..batch.num_rows().min(SAMPLE_PARENTS - rows.len()) {
+            rows.push(row_to_json(columns, batch.columns(), row)?);
+        }
+    }
+    Ok(rows)
 }
 
 fn recorded_columns(live: Option<&Pipeline>, step: &Step) -> Result<Option<Discovered>> {

@@ -77,6 +77,9 @@ async fn fail(link: &Link, error: &Error) -> Result<()> {
     // A driver that has been replaced must leave the results to its successor.
     link.confirm().await?;
     _ = link.role.results.end_execution(link.lease.execution).await;
+    if Execution::is_for_connector(link.lease.execution) {
+        tracing::warn!(%error, "a connector has stopped, and will be tried again");
+    }
     let invalid = error.kind() == ErrorKind::Invalid && error.step().is_none();
     let end = Some(End::Failed(Failure { invalid, ..failure(error) }));
     link.send(DriveRequest { end, ..DriveRequest::default() }).await.map(drop)
@@ -90,6 +93,10 @@ async fn attempt(link: &Link) -> Result<()> {
     }
     if execution.driver_lease != lease.lease {
         return Err(Error::conflict("the execution has a new driver"));
+    }
+    if Execution::is_for_connector(execution.id) {
+        let span = tracing::info_span!("drive", object = execution.playbook);
+        return super::connector::drive(link, &execution).instrument(span).await;
     }
     let span =
         tracing::info_span!("drive", execution = execution.id, playbook = execution.playbook);

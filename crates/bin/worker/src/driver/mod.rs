@@ -2,6 +2,7 @@
 //! sinks. A driver keeps its progress in meta, so any worker can carry on from it after a crash.
 
 mod change;
+pub(crate) mod connector;
 pub(crate) mod diff;
 pub(crate) mod discover;
 mod drain;
@@ -21,7 +22,7 @@ use std::{
 };
 
 use backon::{ExponentialBuilder, Retryable};
-use noetl_connect::Environment;
+use noetl_connect::{Environment, Host};
 use noetl_core::{Error, ErrorKind, Result};
 use noetl_pipeline::Run;
 use noetl_playbook::{Diagnostics, Playbook};
@@ -168,15 +169,7 @@ impl Driver {
     }
 
     fn environment(&self, step: &str) -> Environment {
-        let host = &self.link.role.host;
-        Environment {
-            settings: host.settings.clone(),
-            base_dir: self.run.base_dir.clone(),
-            any_file: host.any_file,
-            workload: self.playbook.workload.clone(),
-            step: step.to_owned(),
-            identity: format!("{}-{}", host.cluster_id, self.run.execution),
-        }
+        environment(&self.link.role.host, &self.playbook, &self.run, step)
     }
 
     /// A workflow's results, recorded reads among them, last until its next execution succeeds.
@@ -199,6 +192,17 @@ impl Driver {
             tracing::warn!(%error, "results whose scope has ended were left behind");
         }
         Ok(())
+    }
+}
+
+fn environment(host: &Host, playbook: &Playbook, run: &Run, step: &str) -> Environment {
+    Environment {
+        settings: host.settings.clone(),
+        base_dir: run.base_dir.clone(),
+        any_file: host.any_file,
+        workload: playbook.workload.clone(),
+        step: step.to_owned(),
+        identity: format!("{}-{}", host.cluster_id, run.execution),
     }
 }
 

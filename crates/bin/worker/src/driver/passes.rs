@@ -122,8 +122,9 @@ impl Driver {
         self.save(request).await
     }
 
-    fn has_endless_input(&self) -> bool {
+    pub(super) fn has_endless_input(&self) -> bool {
         self.playbook.steps.iter().any(|step| match step.source() {
+            _ if step.external_upstream().next().is_some() => true,
             Some(source) => source.tool.capabilities().endless || source.poll.is_some(),
             None => step.upstream().is_empty(),
         })

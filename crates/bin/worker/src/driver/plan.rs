@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 
 use noetl_core::{Error, Result, table_id};
-use noetl_pipeline::{Compiled, Inputs, compile};
+use noetl_pipeline::{Compiled, Inputs, Surroundings, compile};
 use noetl_playbook::{Step, StepKind, Storage};
 use noetl_proto::{DriveRequest, Node, PLAN_FORMAT_VERSION, Pipeline, node::Op};
 use noetl_serve::Committed;
@@ -112,6 +112,7 @@ impl Driver {
         replay_of: Option<&Pipeline>,
         block: u64,
     ) -> Result<Compiled> {
+        let view = self.link.role.committed();
         let inputs = Inputs {
             playbook: &self.playbook,
             run: &self.run,
@@ -119,6 +120,7 @@ impl Driver {
             previous,
             occupied,
             replay_of,
+            surroundings: Some(Surroundings { catalog: &view.catalog, pipelines: &view.pipelines }),
             block,
         };
         let mut diagnostics = self.diagnostics.clone();
@@ -160,6 +162,7 @@ impl Driver {
             format_version: PLAN_FORMAT_VERSION,
             is_playbook: true,
             preparation: None,
+            connector: None,
         };
 
         let stored = catalog::put_playbook(role, self.link.lease, block, &pipeline, from_nothing);

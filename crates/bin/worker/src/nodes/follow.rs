@@ -4,8 +4,9 @@ use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use futures::TryStreamExt;
-use noetl_core::{Epoch, Result};
-use noetl_proto::Barrier;
+use noetl_catalog::tap::feeds;
+use noetl_core::{Epoch, Error, Result};
+use noetl_proto::{Barrier, Progress};
 use noetl_serve::Committed;
 use noetl_state::WriteBatch;
 use noetl_stream::{Frontier, Operator, OperatorContext, Output};
@@ -15,6 +16,7 @@ use super::upgrade;
 use crate::{changelog::ChangeLog, state::WorkerState};
 
 const POSITION_KEY: &[u8] = &[0, 0];
+const HAS_STORED_ROWS_KEY: &[u8] = &[0, 0, 1];
 
 /// Gives every Follow of a deployment the same view at a barrier, so that a join of two followed
 /// relations never sees half of an upstream epoch.
@@ -45,6 +47,13 @@ pub(super) struct Follow {
     upstream: Arc<UpstreamView>,
     /// The last upstream epoch emitted; absent before the first barrier.
     position: Option<Epoch>,
+    /// It has emitted all the rows that the relation had when the tap was made.
+    has_stored_rows: bool,
+    /// No later change has an earlier time.
+    watermark: i64,
+    /// The upstream's watermark, and the epoch that committed it. It is enforced only from the
+    /// barrier after that, so it holds here once a later epoch has been emitted.
+    next_watermark: Option<(i64, Epoch)>,
 }
 
 impl Follow {
@@ -53,7 +62,83 @@ impl Follow {
         spec: noetl_proto::Follow,
         upstream: Arc<UpstreamView>,
     ) -> Self {
-        Self { context: context.clone(), spec, upstream, position: None }
+        Self {
+            context: context.clone(),
+            spec,
+            upstream,
+            position: None,
+            has_stored_rows: false,
+            watermark: i64::MIN,
+            next_watermark: None,
+        }
+    }
+
+    async fn load(&mut self) -> Result<Epoch> {
+        if let Some(position) = self.position {
+            return Ok(position);
+        }
+        let table = self.context.table(0);
+        self.has_stored_rows = table.get(HAS_STORED_ROWS_KEY).await?.is_some();
+        let stored = table.get(POSITION_KEY).await?.unwrap_or_default();
+        Ok(*self.position.insert(stored.first_chunk().map_or(0, |at| Epoch::from_be_bytes(*at))))
+    }
+
+    /// Emits all that the log has in this view.
+    async fn emit(&mut self, view: &Committed, epoch: Epoch, out: &mut dyn Output) -> Result<()> {
+        let mut position = self.load().await?;
+        let noetl_proto::Follow { pipeline, log_node, .. } = self.spec;
+        let log = view.progress.get(&pipeline).and_then(|progress| progress.logs.get(&log_node));
+        if log.is_none_or(|log| log.written_epoch <= position) {
+            return Ok(());
+        }
+        let log = ChangeLog::open(view, pipeline, log_node)?;
+        while let Some(epoch) = log.next_epoch(position).await? {
+            let mut changes = log.changes(epoch..=epoch)?;
+            while let Some(change) = changes.try_next().await? {
+                out.emit(change).await?;
+            }
+            position = epoch;
+        }
+        self.save(epoch, POSITION_KEY, &position.to_be_bytes());
+        self.position = Some(position);
+        self.context.signals.report(|report| _ = report.followed.insert(log_node, position));
+        Ok(())
+    }
+
+    fn save(&self, epoch: Epoch, key: &[u8], value: &[u8]) {
+        let mut batch = WriteBatch::default();
+        batch.put(key, value);
+        self.context.table(0).write(epoch, batch);
+    }
+
+    /// Whether the tap's backfill had ended at this view. It is an error if it never will.
+    fn is_tap_filled(&self, view: &Committed) -> Result<bool> {
+        let pipeline = view.pipelines.iter().find(|pipeline| pipeline.id == self.spec.pipeline);
+        let Some((pipeline, progress)) = pipeline.zip(view.progress.get(&self.spec.pipeline))
+        else {
+            return Ok(false);
+        };
+        let tap = pipeline.steps.iter().find(|tap| feeds(tap, &self.spec));
+        let is_filled = progress.pipeline_revision >= pipeline.revision
+            && tap
+                .is_some_and(|tap| tap.nodes.iter().all(|n| !progress.busy_nodes.contains(&n.id)));
+        match progress.failure.as_ref().filter(|_| !is_filled) {
+            Some(failure) => Err(Error::failed(format!(
+                "the playbook `{}`, which it reads, has stopped: {}",
+                pipeline.name, failure.message
+            ))),
+            None => Ok(is_filled),
+        }
+    }
+
+    fn advance_watermark(&mut self, upstream: &Progress) {
+        if let Some((time, _)) = self.next_watermark.take_if(|(_, at)| *at < upstream.epoch) {
+            self.watermark = time;
+            let node = self.context.node.id;
+            self.context.signals.report(|report| _ = report.watermarks.insert(node, time));
+        }
+        let latest = upstream.watermarks.get(&self.spec.watermark_node);
+        self.next_watermark = self.next_watermark.or(latest.map(|time| (*time, upstream.epoch)));
     }
 }
 
@@ -62,39 +147,26 @@ impl Operator for Follow {
     async fn barrier(
         &mut self,
         barrier: &Barrier,
-        _frontier: &mut Frontier,
+        frontier: &mut Frontier,
         out: &mut dyn Output,
     ) -> Result<()> {
-        let table = self.context.table(0);
-        let start = match self.position {
-            Some(position) => position,
-            None => {
-                let stored = table.get(POSITION_KEY).await?.unwrap_or_default();
-                *self
-                    .position
-                    .insert(stored.first_chunk().map_or(0, |at| Epoch::from_be_bytes(*at)))
-            }
-        };
         let view = self.upstream.at(barrier.epoch).await?;
-        let noetl_proto::Follow { pipeline, log_node } = self.spec;
-        let log = view.progress.get(&pipeline).and_then(|progress| progress.logs.get(&log_node));
-        if log.is_none_or(|log| log.written_epoch <= start) {
-            return Ok(());
+        self.emit(&view, barrier.epoch, out).await?;
+        if !self.has_stored_rows && self.is_tap_filled(&view)? {
+            self.has_stored_rows = true;
+            self.save(barrier.epoch, HAS_STORED_ROWS_KEY, &[1]);
         }
-        let log = ChangeLog::open(&view, pipeline, log_node)?;
-        let mut position = start;
-        while let Some(epoch) = log.next_epoch(position).await? {
-            let mut changes = log.changes(epoch..=epoch)?;
-            while let Some(change) = changes.try_next().await? {
-                out.emit(change).await?;
+        if !self.has_stored_rows {
+            (frontier.complete, frontier.backfilling) = (false, true);
+        }
+        if self.spec.watermark_node != 0 {
+            if let Some(upstream) =
+                view.progress.get(&self.spec.pipeline).filter(|_| self.has_stored_rows)
+            {
+                self.advance_watermark(upstream);
             }
-            position = epoch;
+            frontier.watermark = self.watermark;
         }
-        let mut batch = WriteBatch::default();
-        batch.put(POSITION_KEY, &position.to_be_bytes());
-        table.write(barrier.epoch, batch);
-        self.position = Some(position);
-        self.context.signals.report(|report| _ = report.followed.insert(log_node, position));
         Ok(())
     }
 }

@@ -1,6 +1,7 @@
 //! Tests of whole processes, which use NoETL only as its users can.
 mod catalog;
 mod chaos;
+mod checking;
 mod clients;
 mod command_line;
 mod compaction;

@@ -1,6 +1,7 @@
 //! A playbook's pipeline, planned against the one that its last execution left.
 
 mod columns;
+mod external;
 mod fingerprint;
 mod rebuild;
 mod sink;
@@ -21,6 +22,7 @@ use noetl_proto::{Pipeline, Step, StepKind, node::Op};
 
 pub use self::{
     columns::{needs_discovery, sticky_columns},
+    external::Surroundings,
     rebuild::refuse_loss,
     sink::{db_mirror_name, describe_sinks, sink_mode},
 };
@@ -43,6 +45,8 @@ pub struct Inputs<'a> {
     pub occupied: &'a HashSet<u64>,
     /// Plan a replay of this pipeline's recorded reads, with no sinks.
     pub replay_of: Option<&'a Pipeline>,
+    /// With none, the steps that read outside the playbook are left out.
+    pub surroundings: Option<Surroundings<'a>>,
     /// Reserved from meta, for the ids of new nodes.
     pub block: u64,
 }
@@ -63,6 +67,7 @@ pub fn compile(inputs: &Inputs<'_>, diagnostics: &mut Diagnostics) -> Result<Com
     let mut planner = Planner {
         inputs,
         rebuilt: rebuild::steps_to_rebuild(inputs),
+        external: external::resolve(inputs, diagnostics),
         compiled: Compiled::default(),
     };
     for step in &inputs.playbook.steps {
@@ -79,6 +84,7 @@ pub fn compile(inputs: &Inputs<'_>, diagnostics: &mut Diagnostics) -> Result<Com
         refuse_loss(inputs.previous, inputs.occupied, &planner.compiled.steps)?;
     }
     count_source_rows(&mut planner.compiled.steps);
+    planner.compiled.notices.extend(inputs.playbook.unused_source_warnings());
     sink::describe_all(inputs.playbook, &mut planner.compiled.steps, |_| true);
     Ok(Compiled { rebuilt: planner.rebuilt, ..planner.compiled })
 }
@@ -87,6 +93,7 @@ struct Planner<'a> {
     inputs: &'a Inputs<'a>,
     /// The steps that start from nothing.
     rebuilt: HashSet<String>,
+    external: HashMap<String, external::External<'a>>,
     compiled: Compiled,
 }
 
@@ -170,6 +177,7 @@ impl<'a> Planner<'a> {
 
     fn planned(&self, name: &str) -> Result<&Step> {
         let found = self.compiled.steps.iter().find(|step| step.name == name);
+        let found = found.or_else(|| self.external.get(name).map(|external| &external.step));
         found.ok_or_else(|| Error::internal(format!("step `{name}` is not planned yet")))
     }
 

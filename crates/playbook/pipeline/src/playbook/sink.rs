@@ -82,12 +82,14 @@ impl Planner<'_> {
         builder: &mut Builder,
     ) -> Result<Step> {
         let upstream = self.planned(&sink.upstream)?;
+        // The rows of another pipeline are not in this one's state, so a rewrite needs a copy.
+        let rewrites_upstream = sink.rewrites()
+            && sink.primary_key.is_empty()
+            && !self.external.contains_key(&sink.upstream);
         let (input, reads) = match &upstream.relation {
             None => self.query(step, &upstream.query, builder)?,
-            Some(_) if sink.rewrites() && sink.primary_key.is_empty() => {
-                (stored(upstream)?.1.clone(), Step::default())
-            }
-            Some(_) => (self.changes_of(upstream, builder)?, Step::default()),
+            Some(_) if rewrites_upstream => (stored(upstream)?.1.clone(), Step::default()),
+            Some(_) => (self.changes_for(step, upstream, builder)?, Step::default()),
         };
         let mut planned = Step {
             rows_in_nodes: vec![input.node],
@@ -109,7 +111,7 @@ impl Planner<'_> {
             rows.key = Some(Indices { columns: key });
         }
         if sink.rewrites() {
-            let (rows, relation) = match sink.primary_key.is_empty() {
+            let (rows, relation) = match rewrites_upstream {
                 true => (rows, stored(upstream)?.0.clone()),
                 false => builder.materialize(&rows, None),
             };

@@ -25,14 +25,15 @@ impl Planner<'_> {
         let declared =
             table.schema.as_ref().map(|schema| schema.iter().map(ColumnSpec::column).collect());
         let upstream = table.upstream.as_ref().and_then(|name| self.inputs.playbook.step(name));
-        let mut planned = match upstream {
+        let mut planned = match &table.upstream {
             None => self.written(step, table, declared.unwrap_or_default(), builder)?,
-            Some(upstream) => {
-                let Fed { input, stored: (stream, relation) } = match upstream.source() {
-                    Some(source) => {
+            Some(name) => {
+                let source = upstream.and_then(|upstream| Some((upstream, upstream.source()?)));
+                let Fed { input, stored: (stream, relation) } = match source {
+                    Some((upstream, source)) => {
                         self.fed_by_source(step, table, upstream, source, declared, builder)?
                     }
-                    None => self.fed_by_relation(table, upstream, declared, builder)?,
+                    None => self.fed_by_relation(table, name, declared, builder)?,
                 };
                 Step {
                     rows_in_nodes: vec![input],
@@ -75,11 +76,11 @@ impl Planner<'_> {
     fn fed_by_relation(
         &self,
         table: &TableStep,
-        upstream: &yaml::Step,
+        upstream: &str,
         declared: Option<Vec<Column>>,
         builder: &mut Builder,
     ) -> Result<Fed> {
-        let input = self.changes_of(self.planned(&upstream.name)?, builder)?;
+        let input = self.changes_of(self.planned(upstream)?, builder)?;
         let mut rows = match declared {
             Some(columns) => builder.conform(&input, &columns)?,
             None => builder.project(&input, &visible(&input.columns)),
@@ -176,12 +177,11 @@ impl Planner<'_> {
 /// Only a table of a source's own reads can keep the rows that its upstream loses.
 pub(super) fn notice(playbook: &yaml::Playbook, step: &yaml::Step) -> Option<String> {
     let yaml::StepKind::Table(table) = &step.kind else { return None };
-    let upstream = playbook.step(table.upstream.as_ref()?)?;
-    let follows = upstream
-        .source()
+    let upstream = table.upstream.as_ref()?;
+    let follows = (playbook.step(upstream).and_then(yaml::Step::source))
         .is_none_or(|source| source.for_each.is_some() && source.incremental.is_none());
     (follows && table.load == Load::Upsert).then(|| {
-        let (name, upstream) = (&step.name, &upstream.name);
+        let name = &step.name;
         format!(
             "`load: upsert` does not apply to `{name}`, which loses the rows that `{upstream}` does"
         )

@@ -1,8 +1,10 @@
 //! View steps, and the upstream steps as a view's query sees them.
 
+use std::collections::HashSet;
+
 use noetl_core::{Error, Result};
 use noetl_plan::{Builder, Staging, Upstream, Upstreams};
-use noetl_playbook::{self as yaml, Playbook, SourceStep, ViewStep, nearest};
+use noetl_playbook::{self as yaml, Playbook, SourceStep, ViewStep, external_name, nearest};
 use noetl_proto::{Step, Stream, Table, decode::Control};
 
 use super::{
@@ -10,19 +12,21 @@ use super::{
     rebuild::{direct_sources, is_refreshed, reads_once, stores_rows},
     source::add_watermark,
 };
-use crate::relation::{backfill, narrow, position, primary_key, stored};
+use crate::{
+    relation::{backfill, narrow, position, primary_key, stored},
+    tap,
+};
 
 /// Checks what needs no column types: the query's syntax, and that it reads only its `upstream`.
 pub(super) fn check_names(playbook: &Playbook, view: &ViewStep) -> Result<()> {
     for (schema, name) in noetl_plan::relations_in(&view.query)? {
-        let own_schema =
-            schema.as_ref().is_none_or(|schema| schema.eq_ignore_ascii_case(&playbook.name));
-        if own_schema && view.upstream.iter().any(|upstream| upstream.eq_ignore_ascii_case(&name)) {
+        if upstream_named(playbook, view, schema.as_deref(), &name)?.is_some() {
             continue;
         }
+        let foreign = schema.filter(|schema| !schema.eq_ignore_ascii_case(&playbook.name));
+        let name = foreign.map_or(name.clone(), |schema| format!("{schema}.{name}"));
         let hint = match nearest(&name, view.upstream.iter().map(String::as_str)) {
-            _ if !own_schema => "a view reads only steps of its own playbook".to_owned(),
-            _ if playbook.step(&name).is_some() => "add it there".to_owned(),
+            _ if playbook.step(&name).is_some() || name.contains('.') => "add it there".to_owned(),
             Some(near) => format!("did you mean `{near}`?"),
             None => format!("it has `{}`", view.upstream.join("`, `")),
         };
@@ -31,6 +35,36 @@ pub(super) fn check_names(playbook: &Playbook, view: &ViewStep) -> Result<()> {
         )));
     }
     Ok(())
+}
+
+/// Which of a view's upstreams a name in its query means. A bare name is a step of the playbook, or
+/// else the one relation of that name outside it.
+fn upstream_named<'a>(
+    playbook: &Playbook,
+    view: &'a ViewStep,
+    schema: Option<&str>,
+    name: &str,
+) -> Result<Option<&'a String>> {
+    let parts = |upstream: &'a String| external_name(upstream).unwrap_or(("", upstream));
+    let is_meant = |upstream: &&'a String| {
+        let (own_schema, own_name) = parts(upstream);
+        let own_schema = if own_schema.is_empty() { &playbook.name } else { own_schema };
+        own_name.eq_ignore_ascii_case(name)
+            && schema.is_none_or(|schema| schema.eq_ignore_ascii_case(own_schema))
+    };
+    let rank = |upstream: &&'a String| (!parts(upstream).0.is_empty(), parts(upstream).1 != name);
+    let mut meant: Vec<&String> = view.upstream.iter().filter(is_meant).collect();
+    meant.sort_by_key(rank);
+    match meant[..] {
+        [first, second, ..] if rank(&first).0 && rank(&first) == rank(&second) => {
+            Err(ambiguous(name, first, second))
+        }
+        _ => Ok(meant.first().copied()),
+    }
+}
+
+fn ambiguous(name: &str, one: &str, other: &str) -> Error {
+    Error::invalid(format!("`{name}` may mean `{one}` or `{other}`; write it with its schema"))
 }
 
 impl Planner<'_> {
@@ -76,10 +110,29 @@ impl Planner<'_> {
 
     /// Every row of a stored step, then its changes, for a reader that starts from nothing.
     pub(super) fn changes_of(&self, step: &Step, builder: &mut Builder) -> Result<Stream> {
+        if let Some(external) = self.external.get(&step.name) {
+            return tap::follow(builder, external.pipeline, step);
+        }
         match self.rebuilt.contains(&step.name) {
             true => Ok(stored(step)?.1.clone()),
             false => backfill(builder, step),
         }
+    }
+
+    /// As `changes_of`, but a sink keeps a copy of what it reads from another pipeline. When it is
+    /// edited, the rows that its target must lose are computed from that.
+    pub(super) fn changes_for(
+        &self,
+        reader: &yaml::Step,
+        step: &Step,
+        builder: &mut Builder,
+    ) -> Result<Stream> {
+        let changes = self.changes_of(step, builder)?;
+        let has_log = matches!(&reader.kind, yaml::StepKind::Sink(sink)
+            if !sink.rewrites() && !sink.tool.capabilities().discards);
+        let keeps_copy =
+            has_log && self.external.contains_key(&step.name) && !self.inputs.playbook.is_from_sql;
+        Ok(if keeps_copy { builder.materialize(&changes, None).0 } else { changes })
     }
 }
 
@@ -90,12 +143,27 @@ struct QueryInputs<'a> {
 }
 
 impl<'a> QueryInputs<'a> {
-    fn find(&self, name: &str) -> Result<(&'a yaml::Step, &'a Step)> {
+    /// The planned step of a name in the query, and its definition if it is the playbook's own.
+    fn find(&self, schema: Option<&str>, name: &str) -> Result<(Option<&'a yaml::Step>, &'a Step)> {
         let playbook = self.planner.inputs.playbook;
-        let folded = || playbook.steps.iter().find(|step| step.name.eq_ignore_ascii_case(name));
-        let step = playbook.step(name).or_else(folded);
-        let step = step.ok_or_else(|| Error::invalid(format!("no step is named `{name}`")))?;
-        Ok((step, self.planner.planned(&step.name)?))
+        // The query may be that of a view which stores no rows, and which each reader plans.
+        let (mut views, mut seen) = (vec![self.reader], HashSet::new());
+        let mut found: Vec<&String> = Vec::new();
+        while let Some(step) = views.pop() {
+            if let yaml::StepKind::View(view) = &step.kind {
+                found.extend(upstream_named(playbook, view, schema, name)?);
+            }
+            let inputs = step.upstream().iter().filter_map(|input| playbook.step(input));
+            views.extend(
+                inputs.filter(|input| seen.insert(&input.name) && !stores_rows(playbook, input)),
+            );
+        }
+        let first =
+            *found.first().ok_or_else(|| Error::invalid(format!("no step is named `{name}`")))?;
+        if let Some(other) = found.iter().find(|other| **other != first) {
+            return Err(ambiguous(name, first, other));
+        }
+        Ok((playbook.step(first), self.planner.planned(first)?))
     }
 
     fn open_source(
@@ -141,30 +209,32 @@ impl<'a> QueryInputs<'a> {
 }
 
 impl Upstreams for QueryInputs<'_> {
-    fn resolve(&self, _schema: Option<&str>, name: &str) -> Result<Upstream> {
-        let planned = self.find(name)?.1;
+    fn resolve(&self, schema: Option<&str>, name: &str) -> Result<Upstream> {
+        let planned = self.find(schema, name)?.1;
         Ok(match &planned.stream {
             Some(stream) => Upstream::Rows(stream.columns.clone()),
             None => Upstream::Query(planned.query.clone()),
         })
     }
 
-    fn primary_key(&self, _schema: Option<&str>, name: &str) -> Option<Vec<u32>> {
-        primary_key(self.find(name).ok()?.1)
+    fn primary_key(&self, schema: Option<&str>, name: &str) -> Option<Vec<u32>> {
+        primary_key(self.find(schema, name).ok()?.1)
     }
 
     fn open(
         &mut self,
-        _schema: Option<&str>,
+        schema: Option<&str>,
         name: &str,
         wanted: &[u32],
         builder: &mut Builder,
     ) -> Result<Stream> {
-        let (step, planned) = self.find(name)?;
-        if let Some((source, chunks)) = step.source().zip(planned.stream.as_ref()) {
+        let (step, planned) = self.find(schema, name)?;
+        if let Some(step) = step
+            && let Some((source, chunks)) = step.source().zip(planned.stream.as_ref())
+        {
             return self.open_source(step, source, chunks, wanted, builder);
         }
-        let stream = self.planner.changes_of(planned, builder)?;
+        let stream = self.planner.changes_for(self.reader, planned, builder)?;
         self.planned.rows_in_nodes.push(stream.node);
         Ok(narrow(builder, &stream, wanted))
     }

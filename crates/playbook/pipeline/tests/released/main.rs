@@ -28,6 +28,7 @@ fn plan(text: &str, previous: Option<&Pipeline>) -> Pipeline {
         previous,
         occupied: &HashSet::new(),
         replay_of: None,
+        surroundings: None,
         block: if previous.is_some() { 2 } else { 1 },
     };
     let steps = compile(&inputs, &mut diagnostics).unwrap().steps;

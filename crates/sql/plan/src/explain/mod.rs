@@ -4,11 +4,22 @@ mod describe;
 
 use std::collections::{HashMap, HashSet};
 
-use noetl_proto::{Column, Input, Node, Route};
+use noetl_proto::{Column, Input, Node, Route, Step};
 
 use self::describe::{describe, names};
 
 pub fn explain(nodes: &[Node]) -> String {
+    print(nodes, HashSet::new())
+}
+
+/// As [`explain`], and it also knows which sinks write their whole target.
+pub fn explain_steps(steps: &[Step]) -> String {
+    let nodes: Vec<_> = steps.iter().flat_map(|step| step.nodes.clone()).collect();
+    let feeds = steps.iter().filter_map(|step| step.sink.as_ref());
+    print(&nodes, feeds.filter(|feed| feed.snapshot.is_some()).map(|feed| feed.node).collect())
+}
+
+fn print(nodes: &[Node], rewrites: HashSet<u64>) -> String {
     let mut readers: HashMap<u64, Vec<&str>> = HashMap::new();
     for node in nodes {
         node.inputs
@@ -16,7 +27,8 @@ pub fn explain(nodes: &[Node]) -> String {
             .for_each(|input| readers.entry(input.node).or_default().push(&node.step));
     }
     let by_id = nodes.iter().map(|node| (node.id, node)).collect();
-    let mut printer = Printer { by_id, readers, labels: HashMap::new(), text: String::new() };
+    let mut printer =
+        Printer { by_id, readers, rewrites, labels: HashMap::new(), text: String::new() };
     let mut steps = HashSet::new();
     for step in nodes.iter().map(|node| &node.step).filter(|step| steps.insert(*step)) {
         if !step.is_empty() {
@@ -36,6 +48,8 @@ struct Printer<'a> {
     by_id: HashMap<u64, &'a Node>,
     /// The step of each node that reads this one.
     readers: HashMap<u64, Vec<&'a str>>,
+    /// The Discard nodes that only tell a sink when to write its target again.
+    rewrites: HashSet<u64>,
     /// A node with several readers is printed once, and referred to by a number afterwards.
     labels: HashMap<u64, usize>,
     text: String,
@@ -84,7 +98,10 @@ impl<'a> Printer<'a> {
             self.text += &format!("#{label} ");
         }
         let inputs: Vec<_> = node.inputs.iter().map(|input| self.columns(input)).collect();
-        self.text += &describe(node, &inputs);
+        match self.rewrites.contains(&node.id) {
+            true => self.text += "Write all rows to the target",
+            false => self.text += &describe(node, &inputs),
+        }
         self.text.push('\n');
         let branch = |(from_last, input)| (input, margin.to_owned(), from_last == 0);
         node.inputs.iter().rev().enumerate().map(branch).collect()

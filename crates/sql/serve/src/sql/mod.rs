@@ -1,12 +1,14 @@
 //! SQL text and syntax trees: parsing, parameters, and small helpers over sqlparser's types.
 
 mod bind;
+mod connector;
 mod parse;
 mod session_command;
 
 use std::{fmt, ops::ControlFlow};
 
 pub(crate) use bind::{Parameter, bind, constant, parameter_index};
+pub(crate) use connector::CreateConnector;
 use datafusion::sql::sqlparser::ast::{
     self, Expr, Ident, ObjectName, Query, Select, SetExpr, Value, visit_expressions_mut,
 };

@@ -9,6 +9,7 @@ use datafusion::sql::sqlparser::{
     tokenizer::{Location, Token, TokenWithSpan},
 };
 use noetl_core::Result;
+use noetl_proto::ObjectKind;
 
 use super::SessionCommand;
 
@@ -75,6 +76,14 @@ pub(crate) enum Kind {
         query: String,
         explain: bool,
     },
+    CreateConnector(Box<super::CreateConnector>),
+    /// `DROP SOURCE` or `DROP SINK`.
+    DropConnector {
+        kind: ObjectKind,
+        names: Vec<ast::ObjectName>,
+        if_exists: bool,
+        cascade: bool,
+    },
     Other(Box<ast::Statement>),
 }
 
@@ -129,6 +138,8 @@ fn statement(mut tokens: Vec<TokenWithSpan>, offsets: &mut Offsets) -> Result<St
         Kind::Flush
     } else if let Some(command) = SessionCommand::parse(&tokens)? {
         Kind::SessionCommand(command)
+    } else if let Some(kind) = super::connector::parse(&tokens, append_only)? {
+        kind
     } else {
         match parse_whole(tokens, |parser| parser.parse_statement())? {
             ast::Statement::CreateTable(table) => {
@@ -145,7 +156,7 @@ fn statement(mut tokens: Vec<TokenWithSpan>, offsets: &mut Offsets) -> Result<St
     Ok(Statement { text: offsets.sql[start..end].to_owned(), kind })
 }
 
-fn parse_whole<T>(
+pub(super) fn parse_whole<T>(
     tokens: Vec<TokenWithSpan>,
     parse: impl FnOnce(&mut Parser) -> Result<T, ParserError>,
 ) -> Result<T> {

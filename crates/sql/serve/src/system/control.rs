@@ -75,7 +75,10 @@ fn object(object: &CatalogObject) -> Row {
         &noetl_catalog::kind_word(object.kind()),
         &object.owner,
         &noetl_catalog::state_word(object.state()),
-        &object.failure.as_ref().map_or(NULL, |failure| &failure.message),
+        &object
+            .failure
+            .as_ref()
+            .map_or(unless_empty(&object.last_error), |failure| &failure.message),
         &format!("{{{}}}", depends_on.join(",")),
         &Value::from_iter(columns),
     ])

@@ -82,7 +82,7 @@ pub(super) fn classes(catalog: &Relations) -> Result<Vec<Class>> {
     let namespace = |name: &str| namespaces.iter().find(|n| n.1 == name).map_or(0, |n| n.0);
     let mut classes = Vec::new();
     for object in catalog.objects.objects() {
-        if matches!(object.kind(), ObjectKind::Table | ObjectKind::MaterializedView) {
+        if noetl_catalog::is_relation(object) {
             let stored = catalog.stored(object.id).map(Arc::as_ref);
             classes.push(Class::new(object, stored, namespace(&object.schema))?);
         }

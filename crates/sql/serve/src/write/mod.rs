@@ -153,7 +153,11 @@ fn plain_table(from: &[TableWithJoins]) -> Result<(Name, Option<&ast::Ident>)> {
 /// The node that takes a table's writes.
 pub(crate) fn writes_node(stored: &Stored) -> Result<u64> {
     stored.relation.writes_node.ok_or_else(|| {
-        let why = if stored.is_view() { "it is a view" } else { "its upstream step fills it" };
+        let why = match stored.is_view() {
+            true => "it is a view",
+            false if stored.schema == noetl_catalog::PUBLIC => "its connector fills it",
+            false => "its upstream step fills it",
+        };
         let message = format!("cannot write to \"{}.{}\": {why}", stored.schema, stored.name);
         Error::invalid(message).with_sqlstate("42809")
     })

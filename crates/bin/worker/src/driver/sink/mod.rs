@@ -23,6 +23,7 @@ use noetl_serve::Committed;
 use noetl_tables::RelationReader;
 use tokio::sync::watch;
 
+pub(super) use self::open::check_target;
 use self::range::Range;
 use super::Link;
 use crate::state::snapshot_of;

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use noetl_connect::{Delivery, Mode, SinkSetup};
+use noetl_connect::{Delivery, Environment, Host, Mode, SinkSetup};
 use noetl_core::{Error, Result};
 use noetl_pipeline::{db_mirror_name, sink_mode};
 use noetl_playbook::StepKind;
 use noetl_proto::{Column, SinkFeed, Step};
 
 use super::{OpenSink, SinkRunner};
-use crate::driver::{Driver, step_failure};
+use crate::driver::{Driver, step_failure, with_retries};
 
 /// How long a target may be down before the execution fails. The log is kept for the next one.
 const RETRY_LIMIT: Duration = Duration::from_secs(30);
@@ -54,19 +54,8 @@ impl SinkRunner {
     ) -> Result<Self> {
         let host = &driver.link.role.host;
         let environment = driver.environment(&step.name);
-        let mut setup = SinkSetup {
-            columns: feed
-                .columns
-                .iter()
-                .map(|column| Column::new(&column.name, &column.r#type))
-                .collect(),
-            key: feed.key.clone().map(|key| key.columns),
-            mode: Mode::Upsert,
-            delivery: Delivery::ExactlyOnce,
-            incarnation: format!("{}-{}", host.cluster_id, feed.node),
-        };
+        let setup = setup_of(host, step, &feed);
         let (open, pops): (OpenSink, _) = if let StepKind::Sink(spec) = &step.kind {
-            (setup.mode, setup.delivery) = (sink_mode(spec, &feed), spec.delivery);
             let tool = spec.tool.clone();
             (Box::new(move |setup| tool.sink(setup, &environment)), spec.tool.capabilities().pops)
         } else {
@@ -92,4 +81,38 @@ impl SinkRunner {
             delivered: 0,
         })
     }
+}
+
+/// `step` is a sink, or a table with `storage: db`.
+fn setup_of(host: &Host, step: &noetl_playbook::Step, feed: &SinkFeed) -> SinkSetup {
+    let (mode, delivery) = match &step.kind {
+        StepKind::Sink(spec) => (sink_mode(spec, feed), spec.delivery),
+        _ => (Mode::Upsert, Delivery::ExactlyOnce),
+    };
+    SinkSetup {
+        columns: feed.columns.iter().map(|c| Column::new(&c.name, &c.r#type)).collect(),
+        key: feed.key.clone().map(|key| key.columns),
+        mode,
+        delivery,
+        incarnation: format!("{}-{}", host.cluster_id, feed.node),
+    }
+}
+
+/// If the step is a sink, connects to its target, and makes that if it is missing.
+pub(in crate::driver) async fn check_target(
+    host: &Host,
+    step: &noetl_playbook::Step,
+    planned: &Step,
+    environment: &Environment,
+) -> Result<()> {
+    let (StepKind::Sink(spec), Some(feed)) = (&step.kind, &planned.sink) else { return Ok(()) };
+    if spec.tool.capabilities().discards {
+        return Ok(());
+    }
+    let prepare = || async {
+        let mut sink = spec.tool.sink(setup_of(host, step, feed), environment)?;
+        sink.check(None).await?;
+        sink.prepare().await
+    };
+    with_retries(&step.name, prepare).await
 }

@@ -1,8 +1,10 @@
 //! The catalog of objects: ids, names and dependencies, and views that fail or run away.
 
+mod connectors;
 mod failures;
 mod filling;
 mod restore;
+mod upstream;
 
 use std::thread;
 
@@ -33,6 +35,12 @@ fn state_of(sql: &mut Sql, name: &str) -> String {
 
 fn until_state(sql: &mut Sql, name: &str, state: &str) {
     wait_until(&format!("`{name}` to be {state}"), || state_of(sql, name) == state);
+}
+
+fn until_rows(sql: &mut Sql, query: &str, rows: &str) {
+    wait_until(&format!("`{query}` to give {rows}"), || {
+        sql.try_run(query).is_ok_and(|r| r == rows)
+    });
 }
 
 #[test]

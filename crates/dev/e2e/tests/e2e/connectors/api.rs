@@ -20,7 +20,7 @@ pub(super) struct Call {
 }
 
 /// Answers each path as it was last told to, and any other with 404.
-pub(super) struct Api {
+pub(crate) struct Api {
     pub url: String,
     state: Arc<Mutex<State>>,
 }
@@ -32,7 +32,7 @@ struct State {
 }
 
 impl Api {
-    pub(super) fn start(pages: &[(&str, &str)]) -> Self {
+    pub(crate) fn start(pages: &[(&str, &str)]) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let api = Self {
             url: format!("http://{}", listener.local_addr().unwrap()),
@@ -48,7 +48,7 @@ impl Api {
         api
     }
 
-    pub(super) fn answer(&self, path: &str, status: u16, body: &str) {
+    pub(crate) fn answer(&self, path: &str, status: u16, body: &str) {
         self.state.lock().unwrap().answers.insert(path.to_owned(), (status, body.to_owned()));
     }
 

@@ -1,6 +1,6 @@
 //! Sources, sinks and loops, through the `noetl` command.
 
-mod api;
+pub(crate) mod api;
 mod files;
 mod logs;
 mod loops;

@@ -1,0 +1,152 @@
+//! Sources, sinks and tables with a connector that were made over SQL.
+//!
+//! Each is a small playbook with a pipeline of its own, so that its trouble stops nothing else. Its
+//! statement plans it, once. From then on meta keeps it leased to a worker, whose driver runs its
+//! passes as under `--follow`.
+
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
+
+use noetl_catalog::connector_pipeline;
+use noetl_connect::Host;
+use noetl_core::{Error, Result, now_micros};
+use noetl_pipeline::{Inputs, Run, Surroundings, compile, needs_discovery};
+use noetl_playbook::{Diagnostics, Playbook, Step};
+use noetl_proto::{
+    ConnectorObject, DriveRequest, Execution, ObjectState, PLAN_FORMAT_VERSION, Pipeline,
+    SubmitRequest,
+};
+use noetl_serve::Committed;
+
+use super::{
+    Driver, DriverState, Link,
+    discover::{self, Columns},
+    sink, with_retries,
+};
+use crate::{catalog, state::WorkerState};
+
+/// The wait after a failure is as long as the failures have lasted, within these bounds.
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+fn load(host: &Host, pipeline: u64, object: &ConnectorObject) -> Result<(Playbook, Run)> {
+    let name = connector_pipeline(&object.name);
+    let execution = Execution::id_for_connector(pipeline);
+    let run = Run { execution, base_dir: object.base_dir.clone().into(), follow: true };
+    Ok((noetl_playbook::of_connector(&name, object, &host.connectors)?, run))
+}
+
+/// Checks the source or the target, and returns the pipeline with the notices for the user.
+pub(crate) async fn plan(
+    role: &WorkerState,
+    mut object: ConnectorObject,
+) -> Result<(Pipeline, Vec<String>)> {
+    if role.host.any_file {
+        object.base_dir = std::env::current_dir()?.display().to_string();
+    }
+    let block = catalog::reserve_block(role).await?;
+    let (playbook, run) = load(&role.host, block, &object)?;
+    let view = role.latest().await?;
+    let mut discovered = Columns::new();
+    if let Some(step) = playbook.steps.iter().find(|step| step.source().is_some()) {
+        discovered = check_source(&role.host, &view, &playbook, &run, step).await?;
+    }
+    let inputs = Inputs {
+        playbook: &playbook,
+        run: &run,
+        discovered: &discovered,
+        previous: None,
+        occupied: &HashSet::new(),
+        replay_of: None,
+        surroundings: Some(Surroundings { catalog: &view.catalog, pipelines: &view.pipelines }),
+        block,
+    };
+    let mut diagnostics = Diagnostics::without_lines("CREATE");
+    let compiled = compile(&inputs, &mut diagnostics)?;
+    diagnostics.into_result()?;
+    if !compiled.undiscovered.is_empty() {
+        return Err(Error::failed(format!(
+            "the source of \"{}\" has no rows to infer columns from; list the columns, with any \
+             that `incremental` names",
+            object.name
+        )));
+    }
+    for (step, planned) in playbook.steps.iter().zip(&compiled.steps) {
+        let environment = super::environment(&role.host, &playbook, &run, &step.name);
+        sink::check_target(&role.host, step, planned, &environment).await?;
+    }
+    let pipeline = Pipeline {
+        id: block,
+        name: playbook.name,
+        revision: 0,
+        steps: compiled.steps,
+        format_version: PLAN_FORMAT_VERSION,
+        is_playbook: true,
+        connector: Some(object),
+        preparation: None,
+    };
+    Ok((pipeline, compiled.notices))
+}
+
+/// It is asked even if its columns are listed, which shows a wrong address or credential at once.
+async fn check_source(
+    host: &Host,
+    view: &Committed,
+    playbook: &Playbook,
+    run: &Run,
+    step: &Step,
+) -> Result<Columns> {
+    let is_needed = needs_discovery(playbook, step);
+    let found = match step.upstream().first() {
+        None => {
+            Some(with_retries(&step.name, || discover::ask(host, playbook, run, step, None)).await?)
+        }
+        // The statement waits for these reads anyway, and each may cost.
+        Some(_) if !is_needed => None,
+        Some(parent) => {
+            let parents = discover::sample_rows(view, &playbook.name, parent).await?;
+            discover::ask_about(host, playbook, run, step, &parents).await?
+        }
+    };
+    let found = found.filter(|found| is_needed && !found.columns.is_empty());
+    Ok(HashMap::from_iter(found.map(|found| (step.name.clone(), found))))
+}
+
+/// Runs until there is nothing left to do, which is only so for a source that is read once.
+pub(super) async fn drive(link: &Link, execution: &Execution) -> Result<()> {
+    if let Some(first_failure) = execution.ended_micros {
+        let lasted = u64::try_from(now_micros() - first_failure).unwrap_or(0);
+        tokio::time::sleep(Duration::from_micros(lasted).clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
+            .await;
+    }
+    let view = link.role.latest().await?;
+    let pipeline = view.pipelines.iter().find(|pipeline| pipeline.id == execution.pipeline);
+    let Some(object) = pipeline.and_then(|pipeline| pipeline.connector.as_ref()) else {
+        return Ok(());
+    };
+    let (playbook, run) = load(&link.role.host, execution.pipeline, object)?;
+    let mut objects = view.catalog.objects();
+    let is_live =
+        objects.any(|o| o.pipeline == execution.pipeline && o.state() == ObjectState::Live);
+    let is_reading = view.progress.get(&execution.pipeline).is_some_and(|p| !p.reads.is_empty());
+    drop(view);
+    let mut driver = Driver {
+        link: link.clone(),
+        name: playbook.name.clone(),
+        request: SubmitRequest { follow: true, ..SubmitRequest::default() },
+        diagnostics: Diagnostics::without_lines(&playbook.name),
+        state: DriverState { planned: true, ..DriverState::decode(&execution.driver_state)? },
+        playbook,
+        run,
+    };
+    if is_live && !driver.has_endless_input() {
+        return Ok(());
+    }
+    if !is_reading {
+        let start_reads = driver.read_nodes(|_| true)?;
+        driver.save(DriveRequest { start_reads, ..DriveRequest::default() }).await?;
+    }
+    driver.run_passes().await
+}
