@@ -5,7 +5,8 @@ use noetl_net::MAX_MESSAGE_BYTES;
 use noetl_proto::{
     catalog_client::CatalogClient, cluster_client::ClusterClient,
     compaction_client::CompactionClient, executions_client::ExecutionsClient,
-    objects_client::ObjectsClient, raft_client::RaftClient, registry_client::RegistryClient, *,
+    objects_client::ObjectsClient, raft_client::RaftClient, registry_client::RegistryClient,
+    schedules_client::SchedulesClient, views_client::ViewsClient, *,
 };
 use tonic::Streaming;
 
@@ -65,6 +66,14 @@ calls! {
         pub Quick cancel(ExecutionRequest) -> Execution;
         pub Quick history(HistoryRequest) -> HistoryResponse;
         pub Quick drive(DriveRequest) -> DriveResponse;
+    }
+    SchedulesClient {
+        pub Quick submit_detached(SubmitRequest) -> SubmitResponse;
+        pub Quick list_schedules(ListSchedulesRequest) -> ListSchedulesResponse;
+        pub Quick remove_schedule(RemoveScheduleRequest) -> RemoveScheduleResponse;
+    }
+    ViewsClient {
+        pub(crate) Quick open_view_deltas = watch_view_deltas(WatchViewRequest) -> Streaming<ViewDelta>;
     }
     RaftClient {
         pub(crate) LongPoll open_export = export(ExportRequest) -> Streaming<RaftMessage>;

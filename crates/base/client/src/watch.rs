@@ -5,7 +5,7 @@ use std::time::Duration;
 use async_stream::try_stream;
 use futures::{future::BoxFuture, stream::BoxStream};
 use noetl_core::{Error, Result};
-use noetl_proto::{Execution, ExecutionRequest, ExportRequest, View, WatchViewRequest};
+use noetl_proto::{Execution, ExecutionRequest, ExportRequest, View, ViewDelta, WatchViewRequest};
 use tonic::Streaming;
 
 use crate::Client;
@@ -24,6 +24,13 @@ impl Client {
     ) -> Result<BoxStream<'static, Result<View>>> {
         self.follow(request, |client, request| Box::pin(client.open_views(request)), |_| false)
             .await
+    }
+
+    /// Like [`Self::watch_view`], with only what has changed. It starts from nothing again whenever
+    /// it moves to a new leader.
+    pub async fn watch_view_deltas(&self) -> Result<BoxStream<'static, Result<ViewDelta>>> {
+        let open: OpenStream<_, _> = |client, request| Box::pin(client.open_view_deltas(request));
+        self.follow(WatchViewRequest {}, open, |_| false).await
     }
 
     /// Streams an execution, now and after each change, until its status is final.

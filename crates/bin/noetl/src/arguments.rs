@@ -7,9 +7,9 @@ use clap_complete::Shell;
 use noetl_core::Settings;
 
 use crate::{
-    diff::DiffCommand, playbook::PlaybookFile, run::RunCommand, serve::ServeCommand,
-    sql::SqlCommand, status::StatusCommand, store::StoreCommand, test::TestCommand,
-    watch::WatchCommand,
+    diff::DiffCommand, drop::DropCommand, playbook::PlaybookFile, run::RunCommand,
+    serve::ServeCommand, sql::SqlCommand, status::StatusCommand, store::StoreCommand,
+    test::TestCommand, watch::WatchCommand,
 };
 
 /// Streaming pipelines from short playbooks: sources, tables, views and sinks
@@ -93,6 +93,9 @@ Examples:
         /// The execution, from `noetl status`
         id: u64,
     },
+    /// Remove a playbook: its tables, views, schedule and replication slots
+    #[command(after_help = "Examples:\n  noetl drop orders\n  noetl drop playbook.yaml --cascade")]
+    Drop(DropCommand),
     /// Run a server in one process, with SQL, the HTTP API and the console
     #[command(after_help = "Example:\n  noetl serve &\n  psql -h localhost -p 4566")]
     Serve(ServeCommand),

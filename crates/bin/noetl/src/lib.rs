@@ -7,6 +7,7 @@ mod arguments;
 mod control;
 mod diff;
 mod doctor;
+mod drop;
 mod engine;
 mod execution;
 mod init;
@@ -17,6 +18,7 @@ mod progress;
 mod refresh;
 mod rows;
 mod run;
+mod schedule;
 mod serve;
 mod sql;
 mod status;
@@ -85,6 +87,7 @@ async fn dispatch(arguments: Arguments) -> Result<Ending> {
         Command::Status(command) => status::run(command, &target).await?,
         Command::Pause { id } => control::pause(id, &target).await?,
         Command::Cancel { id } => control::cancel(id, &target).await?,
+        Command::Drop(command) => drop::run(command, &target).await?,
         Command::Serve(command) => serve::run(command, target.settings).await?,
         Command::Store(command) => {
             target

@@ -76,6 +76,14 @@ impl PlaybookFile {
     }
 }
 
+/// The name of the playbook in a file. One with mistakes is refused, as its name may be among them.
+pub(crate) fn name_in_file(path: &Path) -> Result<String> {
+    let request = PlaybookFile { playbook: path.to_owned(), set: Vec::new() }.read()?;
+    let (playbook, mistakes) =
+        noetl_playbook::parse(&request.playbook, &request.file_name, &builtin());
+    mistakes.into_result().map(|()| playbook.name)
+}
+
 /// Whether a key is neither in the workload nor named by a template. It errs towards `false`: a
 /// template that names the key's parent may use all of it.
 fn is_unused(key: &str, text: &str, file_name: &str) -> bool {

@@ -19,6 +19,7 @@ use crate::{
     playbook::{PlaybookFile, parse},
     print,
     rows::Format,
+    schedule,
 };
 
 #[derive(Args)]
@@ -77,7 +78,9 @@ pub(crate) async fn run(command: RunCommand, target: &Target) -> Result<Ending> 
     let mut watcher = Watcher::new(command.quiet);
     let engine = target.open(Needs::Worker).await?;
     let outcome = engine.supervise(async {
-        let Some(execution) = submit(&command, request, &engine, &mut watcher).await? else {
+        let Some(execution) =
+            submit(&command, request, playbook.schedule.is_some(), &engine, &mut watcher).await?
+        else {
             return Ok(Ending::Done);
         };
         if let Some(path) = &command.summary {
@@ -120,6 +123,7 @@ fn check_writable(path: &Path) -> std::io::Result<()> {
 async fn submit(
     command: &RunCommand,
     request: SubmitRequest,
+    has_schedule: bool,
     engine: &Engine,
     watcher: &mut Watcher,
 ) -> Result<Option<Execution>> {
@@ -129,7 +133,13 @@ async fn submit(
         paused.retain(|execution| execution.status() == ExecutionStatus::Paused);
     }
     loop {
-        let answer = engine.client.submit(request.clone()).await?;
+        let answer = match has_schedule {
+            true => {
+                schedule::submit(&engine.client, request.clone(), command.detach, command.quiet)
+                    .await?
+            }
+            false => engine.client.submit(request.clone()).await?,
+        };
         let execution = answer.execution.unwrap_or_default();
         let id = execution.id;
         if answer.submit_again && command.replace {

@@ -13,7 +13,10 @@ use noetl_connect::{Discovery, Host, Registry};
 use noetl_core::{Error, Result, Settings};
 use noetl_pipeline::{Compiled, Inputs, Run, compile, needs_discovery};
 use noetl_playbook::{Diagnostics, Playbook, Step, StepKind, apply_set, template::Scope};
-use noetl_proto::{CheckResponse, DiffRequest, DiffResponse, SubmitRequest, playbooks_server};
+use noetl_proto::{
+    CheckResponse, DiffRequest, DiffResponse, DropPlaybookRequest, DropPlaybookResponse,
+    SubmitRequest, playbooks_server,
+};
 use tonic::{Request, Response, Status};
 
 use crate::{
@@ -66,6 +69,13 @@ impl playbooks_server::Playbooks for Service {
 
     async fn diff(&self, request: Request<DiffRequest>) -> Result<Response<DiffResponse>, Status> {
         Ok(Response::new(diff(&self.0, request.into_inner()).await?))
+    }
+
+    async fn drop_playbook(
+        &self,
+        request: Request<DropPlaybookRequest>,
+    ) -> Result<Response<DropPlaybookResponse>, Status> {
+        Ok(Response::new(crate::catalog::drop_playbook(&self.0, request.into_inner()).await?))
     }
 }
 

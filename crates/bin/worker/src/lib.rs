@@ -13,6 +13,7 @@ mod nodes;
 mod service;
 mod state;
 mod subscribe;
+mod view;
 mod worker;
 
 pub use check::check;

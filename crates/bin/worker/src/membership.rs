@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures::StreamExt;
 use noetl_core::{Error, ErrorKind, Result};
-use noetl_proto::{HeartbeatRequest, RegisterRequest, WatchViewRequest, WorkerInfo};
+use noetl_proto::{HeartbeatRequest, RegisterRequest, WorkerInfo};
 use tokio::time::{MissedTickBehavior, sleep, timeout};
 
 use crate::state::WorkerState;
@@ -93,9 +93,9 @@ async fn confirm_view(role: &WorkerState) {
 async fn receive_views(role: &WorkerState) {
     loop {
         let follow = async {
-            let mut views = role.client.watch_view(WatchViewRequest {}).await?;
+            let mut views = role.client.watch_view_deltas().await?;
             while let Some(view) = views.next().await {
-                role.accept_view(view?);
+                role.accept_view(view?)?;
             }
             Ok::<(), Error>(())
         };

@@ -15,7 +15,7 @@ use noetl_client::Client;
 use noetl_core::{Error, Result, TableId};
 use noetl_ingest::Host;
 use noetl_net::Channel;
-use noetl_proto::{Execution, GetRevisionRequest, RunId, View};
+use noetl_proto::{Execution, GetRevisionRequest, RunId, ViewDelta};
 use noetl_serve::{Committed, Reads};
 use noetl_state::{Snapshot, StateStore};
 use noetl_store::ResultStore;
@@ -23,7 +23,7 @@ use noetl_stream::MemoryBudget;
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::watch};
 
-use crate::deployment::Deployments;
+use crate::{deployment::Deployments, view};
 
 /// How long something that meta has promised may take to show in the view.
 const VIEW_PATIENCE: Duration = Duration::from_secs(30);
@@ -68,15 +68,7 @@ impl Deref for WorkerState {
 
 impl WorkerState {
     pub(crate) fn new(parts: Parts) -> Self {
-        let nothing = Committed {
-            revision: 0,
-            catalog: Arc::default(),
-            pipelines: Arc::default(),
-            progress: Default::default(),
-            snapshots: HashMap::new(),
-            workers: Vec::new(),
-            vnode_count: parts.vnode_count,
-        };
+        let nothing = view::empty(parts.vnode_count);
         Self {
             parts,
             id: watch::Sender::new(0),
@@ -96,35 +88,25 @@ impl WorkerState {
         self.view.borrow().clone()
     }
 
-    pub(crate) fn accept_view(&self, view: View) {
-        let last = self.committed();
-        if view.revision < last.revision {
-            return;
-        }
-        let pin = Arc::new(view.revision);
+    /// After an error, the stream that the delta came from must be opened again.
+    pub(crate) fn accept_view(&self, mut delta: ViewDelta) -> Result<()> {
+        let (last, executions) = (self.committed(), std::mem::take(&mut delta.executions));
+        let mut next = view::after(&last, delta)?;
+        let pin = Arc::new(next.revision);
         self.pins.lock().push_back(Arc::downgrade(&pin));
-        let snapshots = view.progress.iter().map(|(pipeline, progress)| {
+        next.snapshots.extend(next.progress.iter().map(|(pipeline, progress)| {
             let tree = progress.tree.clone().unwrap_or_default();
             (*pipeline, self.state.snapshot(*pipeline, tree, pin.clone()))
-        });
-        let committed = Arc::new(Committed {
-            revision: view.revision,
-            catalog: view.objects.map_or_else(|| last.catalog.clone(), |new| Arc::new(new.into())),
-            pipelines: view
-                .catalog
-                .map_or_else(|| last.pipelines.clone(), |new| Arc::new(new.pipelines)),
-            snapshots: snapshots.collect(),
-            progress: view.progress,
-            workers: view.workers,
-            vnode_count: self.vnode_count,
-        });
+        }));
+        let committed = Arc::new(next);
         self.peers
             .lock()
             .retain(|address, _| committed.workers.iter().any(|w| w.address == *address));
         // First, so that a write is acknowledged only once queries show it.
         self.view.send_replace(committed.clone());
         self.deployments.catch_up(&committed);
-        self.executions.send_replace(view.executions);
+        self.executions.send_replace(executions);
+        Ok(())
     }
 
     /// The oldest view that something here may still read.

@@ -128,6 +128,12 @@ pub trait Sink: Send {
         Ok(())
     }
 
+    /// Once its playbook is dropped, and in place of `prepare`: removes its record of progress from
+    /// the target, and none of its rows. An error should name what is left.
+    async fn release(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// In place of `commit`, when another worker has taken the sink over: discards what was staged.
     /// A crash skips it, so a later `prepare` should clean up too.
     async fn abort(&mut self, _written: Vec<Committable>) -> Result<()> {

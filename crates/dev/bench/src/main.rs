@@ -2,6 +2,7 @@
 
 mod churn;
 mod cluster;
+mod ddl;
 mod groupby;
 mod lookup;
 mod measure;
@@ -25,6 +26,7 @@ enum Benchmark {
     Churn(churn::Options),
     Recovery(cluster::Recovery),
     Barriers(cluster::Barriers),
+    Ddl(ddl::Options),
     Lookup(lookup::Options),
     Nexmark(nexmark::Options),
     Update(update::Options),
@@ -41,6 +43,7 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Recovery(options) => cluster::recovery(&options),
         Benchmark::Barriers(options) => cluster::barriers(&options),
         Benchmark::Churn(options) => churn::run(options),
+        Benchmark::Ddl(options) => ddl::run(&options),
         Benchmark::Lookup(options) => lookup::run(&options),
         Benchmark::Nexmark(options) => nexmark::run(&options),
         Benchmark::Update(options) => update::run(&options),

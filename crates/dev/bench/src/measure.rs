@@ -59,6 +59,18 @@ pub(crate) fn resident_mb(process: u32) -> Result<f64> {
     Ok(kb.parse::<f64>()? / 1024.0)
 }
 
+/// The CPU time that a running process has used, in all its threads.
+pub(crate) fn cpu_seconds(process: u32) -> Result<f64> {
+    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: both pointers outlive the calls.
+    let failed = unsafe {
+        libc::clock_getcpuclockid(process as libc::pid_t, &mut clock) != 0
+            || libc::clock_gettime(clock, &mut time) != 0
+    };
+    ensure!(!failed, "the process has ended");
+    Ok(time.tv_sec as f64 + time.tv_nsec as f64 / 1e9)
+}
+
 /// The number of files under a folder, and their size. Files may come and go meanwhile.
 pub(crate) fn files_and_mb(folder: &Path) -> (usize, f64) {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();

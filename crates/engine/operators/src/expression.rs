@@ -31,10 +31,10 @@ impl OnError {
             return Ok(());
         }
         if columns.is_empty() {
-            return Err(error.in_step(&self.node.step));
+            return Err(error);
         }
         let text: String = text.chars().take(ROW_TEXT_CHARS).collect();
-        Err(error.context(format_args!("row {text}")).in_step(&self.node.step))
+        Err(error.context(format_args!("row {text}")))
     }
 }
 

@@ -16,7 +16,7 @@ use noetl_state::PipelineState;
 use tokio::sync::mpsc::Receiver;
 
 use crate::{
-    Message, Signals,
+    Message,
     chain::{self, Link},
     exchange::closed,
     memory::MemoryShare,
@@ -43,9 +43,9 @@ impl InputChannel {
 }
 
 pub(crate) struct Actor {
-    links: Vec<Link>,
+    pub(crate) slot: usize,
+    pub(crate) links: Vec<Link>,
     channels: Vec<InputChannel>,
-    signals: Signals,
     state: PipelineState,
     memory: MemoryShare,
     pub(crate) timer: Timer,
@@ -62,17 +62,17 @@ enum Work {
 
 impl Actor {
     pub(crate) fn new(
+        slot: usize,
         links: Vec<Link>,
         channels: Vec<InputChannel>,
-        signals: Signals,
         state: PipelineState,
         memory: MemoryShare,
         timer: Timer,
     ) -> Self {
         Self {
+            slot,
             links,
             channels,
-            signals,
             state,
             memory,
             timer,
@@ -117,7 +117,7 @@ impl Actor {
             && !self.holds_barrier()
             && self.memory.is_spent(self.state.buffered_bytes())
         {
-            self.signals.request_barrier();
+            self.links[0].signals.request_barrier();
             let received = poll_fn(|context| self.poll_channels(context));
             if let Ok(work) = tokio::time::timeout(MEMORY_RECHECK, received).await {
                 return work;
@@ -163,7 +163,9 @@ impl Actor {
         for link in 0..self.links.len() {
             chain::pass_barrier(&mut self.links[link..], barrier, &mut report).await?;
         }
-        merge(&mut report, BarrierReport { complete: true, ..self.signals.take_report() });
+        for signalled in self.links.iter().filter_map(|link| link.signals.take_pending()) {
+            merge(&mut report, BarrierReport { complete: true, ..signalled });
+        }
         let times = self.links.iter().zip(self.timer.end_epoch());
         report.busy_micros = (times.filter(|(_, time)| *time >= REPORTED_TIME))
             .map(|(link, time)| (link.node.id, time.as_micros() as u64))

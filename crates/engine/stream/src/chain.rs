@@ -6,12 +6,15 @@ use async_trait::async_trait;
 use noetl_core::Result;
 use noetl_proto::{Barrier, BarrierReport, Node};
 
-use crate::{Change, Frontier, Message, Operator, Output, exchange::Exchange, timer::Timer};
+use crate::{
+    Change, Frontier, Message, Operator, Output, Signals, exchange::Exchange, timer::Timer,
+};
 
 /// One operator, and where its output goes.
 pub(crate) struct Link {
     pub(crate) node: Arc<Node>,
     pub(crate) operator: Box<dyn Operator>,
+    pub(crate) signals: Signals,
     pub(crate) outputs: Outputs,
     /// The merged frontiers of the inputs that have passed the current barrier.
     pub(crate) frontier: Frontier,

@@ -4,8 +4,8 @@
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::FutureExt;
-use noetl_core::{Error, Result, Vnode};
-use noetl_proto::{Barrier, BarrierReport, Node, Pipeline, Placement, StepKind};
+use noetl_core::{Error, Result};
+use noetl_proto::{Barrier, BarrierReport, Pipeline, Placement};
 use noetl_state::PipelineState;
 use tokio::{
     runtime::Handle,
@@ -14,14 +14,11 @@ use tokio::{
 };
 
 use crate::{
-    Frontier, MemoryBudget, Message, Operator, OperatorContext, RemoteEdges, Signals,
-    actor::{Actor, InputChannel},
-    chain::{Link, Outputs, Purpose},
+    Frontier, Handover, MemoryBudget, Message, Operator, OperatorContext, RemoteEdges,
+    actor::Actor,
+    assemble::{Assembled, assemble},
     exchange::closed,
-    fragment::Fragments,
     report::merge,
-    timer::Timer,
-    wiring::{Topology, Wiring},
 };
 
 pub struct DataflowOptions<'a> {
@@ -45,6 +42,8 @@ pub struct Dataflow {
     reports: Mutex<mpsc::Receiver<BarrierReport>>,
     failure_signal: FailureSignal,
     actors: JoinSet<()>,
+    /// Where each actor goes after the last barrier.
+    finished: Arc<parking_lot::Mutex<Handover>>,
 }
 
 /// Holds a deployment's first failure.
@@ -74,52 +73,27 @@ impl FailureSignal {
 }
 
 impl Dataflow {
-    pub fn start(options: &DataflowOptions<'_>) -> Result<(Self, RemoteEdges)> {
-        let nodes: Vec<Arc<Node>> = options.pipeline.nodes().cloned().map(Arc::new).collect();
-        let fragments = Fragments::of(&nodes)?;
-        let topology = Topology {
-            pipeline: options.pipeline.id,
-            placement: options.placement,
-            worker: options.worker,
-            vnode_count: options.vnode_count,
-        };
-        let mut wiring = Wiring::of(&fragments, &topology)?;
+    /// Operators are taken from `previous` where they can be, and else built.
+    pub fn start(options: &DataflowOptions<'_>, previous: Handover) -> Result<(Self, RemoteEdges)> {
         let failure_signal = FailureSignal::default();
-        let mut barrier_senders = Vec::new();
-        let mut built = Vec::new();
-        for members in &fragments.members {
-            for slot in topology.slots_of(&members[0]).filter(|slot| topology.is_here(*slot)) {
-                let signals = Signals::new(failure_signal.barrier_wanted.clone());
-                let timer = timer_of(options, members);
-                let links =
-                    link_up(options, &fragments, members, slot, &signals, &timer, &mut wiring)?;
-                let mut channels = channels_of(members, slot, &mut wiring);
-                if channels.is_empty() {
-                    let (barrier_sender, receiver) = mpsc::channel(1);
-                    barrier_senders.push(barrier_sender);
-                    channels.push(InputChannel::new(receiver, 0, 0));
-                }
-                let memory = options.memory.share();
-                built.push(Actor::new(
-                    links,
-                    channels,
-                    signals,
-                    options.state.clone(),
-                    memory,
-                    timer,
-                ));
-            }
-        }
-
+        let Assembled { actors: built, barrier_senders, remote, fragments } =
+            assemble(options, previous, &failure_signal.barrier_wanted)?;
         let (report, reports) = mpsc::channel(built.len() + 1);
+        let finished =
+            Arc::new(parking_lot::Mutex::new(Handover::new(fragments, options.placement)));
         let mut actors = JoinSet::new();
         for actor in built {
-            actors.spawn_on(run(actor, report.clone(), failure_signal.clone()), options.runtime);
+            let run = run(actor, report.clone(), failure_signal.clone(), finished.clone());
+            actors.spawn_on(run, options.runtime);
         }
-        Ok((
-            Self { barrier_senders, reports: Mutex::new(reports), failure_signal, actors },
-            wiring.remote,
-        ))
+        let reports = Mutex::new(reports);
+        Ok((Self { barrier_senders, reports, failure_signal, actors, finished }, remote))
+    }
+
+    /// Gives its operators up to the next generation. It has them all once the last barrier has
+    /// passed, and they may be used only if that epoch was committed.
+    pub fn hand_over(&self) -> Handover {
+        std::mem::take(&mut *self.finished.lock()).dismantle()
     }
 
     pub fn failure_signal(&self) -> &FailureSignal {
@@ -150,105 +124,32 @@ impl Dataflow {
     }
 }
 
-fn kind_of(pipeline: &Pipeline, node: &Node) -> Option<StepKind> {
-    pipeline.step(&node.step).map(|step| step.kind())
-}
-
-fn purpose_of(pipeline: &Pipeline, node: &Node) -> Purpose {
-    let is_candidate = |id| pipeline.candidate_nodes().any(|candidate| candidate.id == id);
-    if is_candidate(node.id) {
-        Purpose::Candidate { reads_live: node.inputs.iter().any(|input| !is_candidate(input.node)) }
-    } else if kind_of(pipeline, node) == Some(StepKind::Tap) {
-        Purpose::Tap
-    } else {
-        Purpose::Live
-    }
-}
-
-fn timer_of(options: &DataflowOptions<'_>, members: &[Arc<Node>]) -> Timer {
-    let is_limited = |node: &Node| {
-        options.view_time_limit.is_some() && kind_of(options.pipeline, node) == Some(StepKind::View)
-    };
-    let steps: Vec<_> =
-        members.iter().map(|node| is_limited(node).then_some(&*node.step)).collect();
-    Timer::new(&steps, options.view_time_limit.unwrap_or_default())
-}
-
-fn link_up(
-    options: &DataflowOptions<'_>,
-    fragments: &Fragments,
-    members: &[Arc<Node>],
-    slot: usize,
-    signals: &Signals,
-    timer: &Timer,
-    wiring: &mut Wiring,
-) -> Result<Vec<Link>> {
-    let mut vnodes: Vec<Vnode> = match members[0].single {
-        true => vec![0],
-        false => options.placement.slots[slot].vnodes.iter().map(|v| *v as Vnode).collect(),
-    };
-    vnodes.sort_unstable();
-    let vnodes: Arc<[Vnode]> = vnodes.into();
-
-    let mut links: Vec<Link> = Vec::new();
-    for node in members {
-        let position = links.len();
-        for (index, input) in node.inputs.iter().enumerate() {
-            if let Some(from) = links.iter().position(|link| link.node.id == input.node) {
-                links[from].outputs.fused.push((position - from, index));
-            }
-        }
-        let context = OperatorContext {
-            node: node.clone(),
-            inputs: node
-                .inputs
-                .iter()
-                .map(|input| fragments.node(input.node).columns.clone())
-                .collect(),
-            vnodes: vnodes.clone(),
-            vnode_count: options.vnode_count,
-            state: options.state.clone(),
-            signals: signals.clone(),
-        };
-        let operator = (options.build_operator)(&context).map_err(|e| e.in_step(&node.step))?;
-        let exchanges = wiring.exchanges.remove(&(node.id, slot)).unwrap_or_default();
-        let outputs = Outputs::new(exchanges, timer.clone(), position);
-        let (frontier, purpose) = (Frontier::COMPLETE, purpose_of(options.pipeline, node));
-        links.push(Link { node: node.clone(), operator, outputs, frontier, purpose });
-    }
-    Ok(links)
-}
-
-fn channels_of(members: &[Arc<Node>], slot: usize, wiring: &mut Wiring) -> Vec<InputChannel> {
-    let mut channels = Vec::new();
-    for (link, node) in members.iter().enumerate() {
-        let receivers = wiring.receivers.remove(&(node.id, slot)).unwrap_or_default();
-        channels.extend(
-            receivers.into_iter().map(|(input, from)| InputChannel::new(from, link, input)),
-        );
-    }
-    channels
-}
-
 async fn run(
     mut actor: Actor,
     reports: mpsc::Sender<BarrierReport>,
     failure_signal: FailureSignal,
+    finished: Arc<parking_lot::Mutex<Handover>>,
 ) {
     let timer = actor.timer.clone();
     let epochs = async {
         loop {
             let (barrier, report) = actor.run_epoch().await?;
-            if reports.send(report).await.is_err() || barrier.last {
-                return Ok(());
+            if barrier.last {
+                return Ok(report);
             }
+            reports.send(report).await.map_err(|_| closed())?;
         }
     };
-    match AssertUnwindSafe(timer.measure(epochs)).catch_unwind().await {
-        Ok(Ok(())) => {}
-        Ok(Err(error)) => failure_signal.raise(error),
-        Err(_) => failure_signal.raise(actor.panic_error()),
-    }
+    let error = match AssertUnwindSafe(timer.measure(epochs)).catch_unwind().await {
+        Ok(Ok(last_report)) => {
+            finished.lock().add(actor);
+            _ = reports.send(last_report).await;
+            return;
+        }
+        Ok(Err(error)) => error,
+        Err(_) => actor.panic_error(),
+    };
+    failure_signal.raise(error);
     // Its channels stay open, so that no neighbour reports their closing in place of the cause.
     std::future::pending::<()>().await;
 }

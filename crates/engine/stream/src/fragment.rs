@@ -3,20 +3,23 @@
 //! A node's depth is the most exchanges on any path to it. Only nodes of equal depth are fused, so
 //! channels always lead deeper, fragments form no cycle, and aligning barriers cannot deadlock.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
+use foldhash::HashMap;
 use noetl_core::{Error, Result};
 use noetl_proto::{Input, Node, Route};
 
+#[derive(Default)]
 pub(crate) struct Fragments {
     /// Each fragment's nodes, in plan order.
     pub(crate) members: Vec<Vec<Arc<Node>>>,
-    placed: HashMap<u64, (usize, Arc<Node>)>,
+    /// By node: its fragment, and its position there.
+    placed: HashMap<u64, (usize, usize)>,
 }
 
 impl Fragments {
     pub(crate) fn of(nodes: &[Arc<Node>]) -> Result<Self> {
-        let mut index_of: HashMap<u64, usize> = HashMap::new();
+        let mut index_of: HashMap<u64, usize> = HashMap::default();
         let mut depths: Vec<usize> = Vec::new();
         let mut parents: Vec<usize> = Vec::new();
         for (index, node) in nodes.iter().enumerate() {
@@ -33,28 +36,38 @@ impl Fragments {
             parents.push(index);
             for (from, local) in inputs {
                 if local && depths[from] == depths[index] {
-                    let root = root_of(&parents, from);
-                    parents[root] = index;
+                    // The earlier root stays one, which keeps the paths to it short.
+                    let (theirs, own) = (root_of(&parents, from), root_of(&parents, index));
+                    parents[theirs.max(own)] = theirs.min(own);
                 }
             }
             index_of.insert(node.id, index);
         }
 
-        let mut fragments = Self { members: Vec::new(), placed: HashMap::new() };
-        let mut numbers: HashMap<usize, usize> = HashMap::new();
+        let mut fragments = Self { members: Vec::new(), placed: HashMap::default() };
+        let mut numbers: HashMap<usize, usize> = HashMap::default();
         for (index, node) in nodes.iter().enumerate() {
             let number = *numbers.entry(root_of(&parents, index)).or_insert_with(|| {
                 fragments.members.push(Vec::new());
                 fragments.members.len() - 1
             });
+            fragments.placed.insert(node.id, (number, fragments.members[number].len()));
             fragments.members[number].push(node.clone());
-            fragments.placed.insert(node.id, (number, node.clone()));
         }
         Ok(fragments)
     }
 
     pub(crate) fn node(&self, id: u64) -> &Arc<Node> {
-        &self.placed[&id].1
+        self.find(id).expect("every input is in the plan")
+    }
+
+    pub(crate) fn find(&self, id: u64) -> Option<&Arc<Node>> {
+        self.placed.get(&id).map(|(fragment, position)| &self.members[*fragment][*position])
+    }
+
+    /// A node's position in its fragment.
+    pub(crate) fn position(&self, id: u64) -> usize {
+        self.placed[&id].1
     }
 
     /// Whether an edge lies inside one fragment.

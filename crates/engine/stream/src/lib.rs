@@ -2,11 +2,15 @@
 //! It knows no particular operator and no connector.
 
 mod actor;
+mod assemble;
 mod chain;
 mod change;
 mod dataflow;
 mod exchange;
 mod fragment;
+mod handover;
+#[cfg(test)]
+mod handover_tests;
 mod memory;
 mod operator;
 mod report;
@@ -18,6 +22,7 @@ mod wiring;
 pub use change::{BATCH_ROWS, Change};
 pub use dataflow::{Dataflow, DataflowOptions, FailureSignal};
 pub use exchange::Message;
+pub use handover::Handover;
 pub use memory::MemoryBudget;
 pub use operator::{Frontier, Operator, OperatorContext, Output};
 pub use signals::Signals;

@@ -3,6 +3,9 @@
 //! Sources stand still until their first barrier, but what an operator emits at that barrier
 //! reaches the next one ahead of it. An operator writes state only at a barrier, and what it has
 //! written by the end of that call is all that it will find after a crash.
+//!
+//! When the plan changes, an operator whose node is unchanged goes on in the next generation. To it,
+//! the old generation's last barrier and the new one's first are two barriers like any others.
 
 use std::{
     sync::Arc,
@@ -59,6 +62,12 @@ pub trait Operator: Send {
     /// Keeps barriers out, for a source in the middle of a transaction.
     fn holds_barrier(&self) -> bool {
         false
+    }
+
+    /// Whether it goes on as the operator of `node` in the next generation, after running `before`.
+    /// Their columns, vnodes and error handling are the same. If not, a new operator is built.
+    fn takes_over(&mut self, before: &Node, node: &Node) -> bool {
+        std::ptr::eq(before, node) || before.op == node.op
     }
 }
 

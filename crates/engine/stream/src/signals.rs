@@ -4,18 +4,26 @@ use std::sync::Arc;
 
 use noetl_core::Error;
 use noetl_proto::{BarrierReport, Node, RowError};
-use parking_lot::Mutex;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::Notify;
 
-/// Errors past this many, for one actor in one epoch, are counted but not described.
+/// Errors past this many, for one operator in one epoch, are counted but not described.
 const ERRORS_PER_EPOCH: usize = 1000;
 const ERROR_TEXT_CHARS: usize = 500;
 
-/// Collects what one actor's operators report to meta.
+/// Collects what one operator reports to meta.
 #[derive(Clone, Default)]
 pub struct Signals {
-    pending: Arc<Mutex<Pending>>,
+    inner: Arc<Mutex<Inner>>,
+}
+
+#[derive(Default)]
+struct Inner {
+    /// Absent in most epochs.
+    pending: Option<Box<Pending>>,
     barrier_wanted: Arc<Notify>,
+    /// The name of the operator's step, if it has changed since the operator was built.
+    renamed_step: Option<String>,
 }
 
 #[derive(Default)]
@@ -26,12 +34,32 @@ struct Pending {
 
 impl Signals {
     pub(crate) fn new(barrier_wanted: Arc<Notify>) -> Self {
-        Self { pending: Arc::default(), barrier_wanted }
+        let signals = Self::default();
+        signals.inner.lock().barrier_wanted = barrier_wanted;
+        signals
+    }
+
+    /// Follows its operator into the next generation, where it runs `node` in place of `before`.
+    pub(crate) fn move_to(&self, barrier_wanted: Arc<Notify>, before: &Node, node: &Node) {
+        let mut inner = self.inner.lock();
+        inner.barrier_wanted = barrier_wanted;
+        if before.step != node.step {
+            inner.renamed_step = Some(node.step.clone());
+        }
+    }
+
+    fn pending(&self) -> MappedMutexGuard<'_, Pending> {
+        MutexGuard::map(self.inner.lock(), |inner| &mut **inner.pending.get_or_insert_default())
+    }
+
+    /// The current name of the step that the operator's node is in.
+    pub fn step_name(&self, node: &Node) -> String {
+        self.inner.lock().renamed_step.as_ref().unwrap_or(&node.step).clone()
     }
 
     /// Asks for a barrier now instead of at the next tick.
     pub fn request_barrier(&self) {
-        self.barrier_wanted.notify_one();
+        self.inner.lock().barrier_wanted.notify_one();
     }
 
     /// Called at a barrier: the node has more to do, and wants the next barrier at once.
@@ -41,13 +69,14 @@ impl Signals {
 
     /// Records, for `noetl.errors`, a failure that `on_error: continue` got past.
     pub fn row_error(&self, node: &Node, error: &Error, row: &str) {
-        let mut pending = self.pending.lock();
+        let step = self.step_name(node);
+        let mut pending = self.pending();
         if pending.report.errors.len() == ERRORS_PER_EPOCH {
             pending.undescribed_errors += 1;
             return;
         }
         pending.report.errors.push(RowError {
-            step: node.step.clone(),
+            step,
             message: error.message().chars().take(ERROR_TEXT_CHARS).collect(),
             row: row.chars().take(ERROR_TEXT_CHARS).collect(),
             ..RowError::default()
@@ -56,16 +85,21 @@ impl Signals {
 
     /// Adds to this epoch's report.
     pub fn report(&self, add: impl FnOnce(&mut BarrierReport)) {
-        add(&mut self.pending.lock().report);
+        add(&mut self.pending().report);
     }
 
     /// Ends the epoch.
     pub fn take_report(&self) -> BarrierReport {
-        let Pending { mut report, undescribed_errors } = std::mem::take(&mut *self.pending.lock());
+        self.take_pending().unwrap_or_default()
+    }
+
+    /// Ends the epoch. `None` if the operator had nothing to say in it.
+    pub(crate) fn take_pending(&self) -> Option<BarrierReport> {
+        let Pending { mut report, undescribed_errors } = *self.inner.lock().pending.take()?;
         if let Some(last) = report.errors.last().filter(|_| undescribed_errors > 0) {
             let message = format!("{undescribed_errors} more errors in this epoch are not listed");
             report.errors.push(RowError { step: last.step.clone(), message, ..Default::default() });
         }
-        report
+        Some(report)
     }
 }

@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use foldhash::HashMap;
 use noetl_core::{Error, Result};
 use parking_lot::Mutex;
 
@@ -52,15 +53,15 @@ impl Times {
 impl Timer {
     /// `limited_steps` has, for each operator, its step if that may work for only `limit` in an epoch.
     pub(crate) fn new(limited_steps: &[Option<&str>], limit: Duration) -> Self {
-        let first_of = |step: &Option<&str>| {
-            step.and_then(|_| limited_steps.iter().position(|other| other == step))
-        };
+        let mut firsts = HashMap::default();
+        let limited = (limited_steps.iter().enumerate())
+            .map(|(operator, step)| step.map(|step| *firsts.entry(step).or_insert(operator)));
         Self(Arc::new(Mutex::new(Times {
             running: None,
             counted_until: Instant::now(),
             turn_began: Instant::now(),
             spent: vec![Duration::ZERO; limited_steps.len()],
-            limited: limited_steps.iter().map(first_of).collect(),
+            limited: limited.collect(),
             step_time_left: vec![limit; limited_steps.len()],
             limit,
         })))

@@ -25,9 +25,9 @@ type InputReceiver = (usize, Receiver<Message>);
 #[derive(Default)]
 pub(crate) struct Wiring {
     /// By sending node and slot.
-    pub(crate) exchanges: HashMap<(u64, usize), Vec<Exchange>>,
+    pub(crate) exchanges: foldhash::HashMap<(u64, usize), Vec<Exchange>>,
     /// By receiving node and slot.
-    pub(crate) receivers: HashMap<(u64, usize), Vec<InputReceiver>>,
+    pub(crate) receivers: foldhash::HashMap<(u64, usize), Vec<InputReceiver>>,
     pub(crate) remote: RemoteEdges,
 }
 

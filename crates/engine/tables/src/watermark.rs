@@ -54,6 +54,17 @@ impl Watermarks {
         Self(watermarks)
     }
 
+    /// The nodes that enforce another watermark than they did in `before`, or none any longer. A
+    /// table's own node does not show that.
+    pub fn changed_enforcers<'a>(&'a self, before: &'a Self) -> impl Iterator<Item = u64> {
+        let rule = |all: &'a Self, enforcer: &u64| {
+            let node = &all.0.get(enforcer)?.node;
+            Some((node.id, &node.op, &node.columns, node.continue_on_error))
+        };
+        let enforcers = self.0.keys().chain(before.0.keys());
+        enforcers.filter(move |id| rule(self, id) != rule(before, id)).copied()
+    }
+
     pub(crate) fn enforced_by(&self, context: &OperatorContext) -> Option<Watermark> {
         let watermark = self.0.get(&context.node.id)?.clone();
         Some(Watermark { signals: context.signals.clone(), ..watermark })

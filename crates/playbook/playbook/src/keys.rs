@@ -2,6 +2,7 @@
 
 use noetl_connect::{Registry, SinkOptions, SourceOptions};
 use noetl_options::{Key, Options, Replacements, Shape};
+use noetl_schedule::Timetable;
 use serde_json::{Value, json};
 
 use crate::{StepOptions, StoreSpec, TableStep, Test, ViewStep};
@@ -54,6 +55,7 @@ fn top_level() -> Shape {
         Key::optional("kind", Choice(&["Playbook"]), "What this file is"),
         Key::optional("metadata", Mapping(metadata), "The playbook's name"),
         Key::optional("workload", Data, "Values for templates, which --set overrides"),
+        Timetable::key(),
         Key::required("workflow", Steps, "The steps"),
         Key::optional("tests", List(Box::new(Test::shape())), "Cases for `noetl test`"),
     ])

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use noetl_connect::{ColumnSpec, PlainConnector, SinkStep, SourceStep, Tool, Watermark};
 use noetl_options::{Diagnostics, Options, Report, template::Scope};
+use noetl_schedule::Timetable;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -13,6 +14,7 @@ pub struct Playbook {
     pub name: String,
     /// Always an object.
     pub workload: Value,
+    pub schedule: Option<Timetable>,
     /// Plain steps that run before the pipeline, in file order.
     pub before: Vec<PlainStep>,
     /// The pipeline, upstream steps first.

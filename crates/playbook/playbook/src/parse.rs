@@ -7,6 +7,7 @@ use noetl_options::{
     Checker, Diagnostics, Report,
     yaml::{self, Body, Node},
 };
+use noetl_schedule::Timetable;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -26,6 +27,7 @@ pub fn parse(text: &str, file_name: &str, connectors: &Registry) -> (Playbook, D
     let mut playbook = Playbook { workload: json!({}), ..Playbook::default() };
     if let Some(root) = yaml::read(text, &mut diagnostics) {
         playbook.name = name(&root, file_name, &mut diagnostics);
+        playbook.schedule = Timetable::read(&root, &mut diagnostics);
         let mut checker = Checker::new(&mut diagnostics);
         checker.replacements = Some(REPLACEMENTS);
         let mut parser = Parser { checker, connectors, grammar: Grammar::new(connectors) };

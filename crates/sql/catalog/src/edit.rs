@@ -69,6 +69,7 @@ impl<'a> Edit<'a> {
             put: self.catalog.objects().filter(is_changed).cloned().collect(),
             drop: ids_before.filter(|id| self.catalog.get(*id).is_none()).collect(),
             plans: Some(ApplyRequest { put: self.pipelines, drop: self.dropped, driver: None }),
+            plan_deltas: Vec::new(),
         }
     }
 
@@ -125,7 +126,13 @@ impl<'a> Edit<'a> {
         }
         let public = self.catalog.schema(PUBLIC).map_or(0, |schema| schema.pipeline);
         let index = self.add_step(public, step)?;
-        self.catalog.lower(&self.pipelines[index], &self.pipelines, owner);
+        let public = &self.pipelines[index];
+        self.catalog.lower_step(
+            public,
+            &public.steps[public.steps.len() - 1],
+            &self.pipelines,
+            owner,
+        );
         Ok(self.catalog.last_id)
     }
 

@@ -6,7 +6,9 @@
 //! - [`Catalog`] holds the objects, and [`Catalog::resolve`] is the one way from a name to an object.
 //! - [`Edit`] changes objects and plans together. Playbooks and DDL both go through it, and meta
 //!   stores the result in one log entry.
+//! - [`delta`] is the form in which changes travel between the roles.
 
+pub mod delta;
 mod edit;
 mod lower;
 mod preparation;
@@ -46,9 +48,7 @@ pub struct Catalog {
 
 impl From<ObjectList> for Catalog {
     fn from(list: ObjectList) -> Self {
-        let mut catalog = Self { version: list.version, last_id: list.last_id, ..Self::default() };
-        list.objects.into_iter().for_each(|object| catalog.insert(object));
-        catalog
+        Self::default().updated(list, &[])
     }
 }
 
@@ -56,6 +56,14 @@ impl Catalog {
     /// By id.
     pub fn objects(&self) -> impl Iterator<Item = &CatalogObject> {
         self.objects.values()
+    }
+
+    /// The next version, given the objects that are new or changed in it and those that are gone.
+    pub fn updated(&self, changed: ObjectList, dropped: &[u64]) -> Self {
+        let mut next = Self { version: changed.version, last_id: changed.last_id, ..self.clone() };
+        dropped.iter().for_each(|id| next.remove(*id));
+        changed.objects.into_iter().for_each(|object| next.insert(object));
+        next
     }
 
     pub fn get(&self, id: u64) -> Option<&CatalogObject> {
@@ -104,8 +112,11 @@ impl Catalog {
     }
 
     fn remove(&mut self, id: u64) {
-        if let Some(object) = self.objects.remove(&id) {
-            self.by_name.entry(object.name).or_default().remove(&id);
+        let Some(object) = self.objects.remove(&id) else { return };
+        let ids = self.by_name.entry(object.name.clone()).or_default();
+        ids.remove(&id);
+        if ids.is_empty() {
+            self.by_name.remove(&object.name);
         }
     }
 }

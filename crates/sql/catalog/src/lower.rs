@@ -33,18 +33,7 @@ impl Catalog {
         self.insert(CatalogObject { pipeline: pipeline.id, ..schema });
 
         for step in &pipeline.steps {
-            let Some(kind) = kind_of(step) else { continue };
-            let mut object = self.existing_or_new(&pipeline.name, &step.name, owner);
-            let node = step.relation.as_ref().map_or(0, |relation| relation.node);
-            object.depends_on = self.inputs_of(pipeline, step, pipelines);
-            if node == 0 || node != object.node {
-                object.set_state(self.first_state(step, &object.depends_on));
-            }
-            object.set_kind(kind);
-            set_columns(&mut object, columns_of(step));
-            let query = step.query.clone();
-            let failure = None;
-            self.insert(CatalogObject { pipeline: pipeline.id, node, query, failure, ..object });
+            self.lower_step(pipeline, step, pipelines, owner);
         }
     }
 
@@ -67,6 +56,27 @@ impl Catalog {
         object.depends_on = inputs.collect();
         let node = step.relation.as_ref().map_or(0, |relation| relation.node);
         self.insert(CatalogObject { pipeline: pipeline.id, node, ..object });
+    }
+
+    /// Makes one step's object match it. The steps that it reads must be lowered already.
+    pub(crate) fn lower_step(
+        &mut self,
+        pipeline: &Pipeline,
+        step: &Step,
+        pipelines: &[Pipeline],
+        owner: &str,
+    ) {
+        let Some(kind) = kind_of(step) else { return };
+        let mut object = self.existing_or_new(&pipeline.name, &step.name, owner);
+        let node = step.relation.as_ref().map_or(0, |relation| relation.node);
+        object.depends_on = self.inputs_of(pipeline, step, pipelines);
+        if node == 0 || node != object.node {
+            object.set_state(self.first_state(step, &object.depends_on));
+        }
+        object.set_kind(kind);
+        set_columns(&mut object, columns_of(step));
+        let query = step.query.clone();
+        self.insert(CatalogObject { pipeline: pipeline.id, node, query, failure: None, ..object });
     }
 
     fn existing_or_new(&mut self, schema: &str, name: &str, owner: &str) -> CatalogObject {

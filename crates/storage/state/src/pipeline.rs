@@ -1,4 +1,4 @@
-//! One deployment's state on one worker: a committed snapshot, and the writes made since.
+//! One pipeline's state on one worker: a committed snapshot, and the writes made since.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -34,14 +34,19 @@ const CACHED_PER_BYTE_LOADED: u64 = 2;
 pub struct PipelineState(Arc<PipelineStateInner>);
 
 struct PipelineStateInner {
-    generation: u64,
-    uncached_tables: HashSet<TableId>,
     /// The memory taken by uncommitted writes. The store's other pipelines add to the same total.
     buffered_bytes: Arc<AtomicUsize>,
     current: RwLock<Current>,
 }
 
+/// The generation that writes the runs, and the tables that it keeps out of the disk cache.
+struct Writer {
+    generation: u64,
+    uncached_tables: HashSet<TableId>,
+}
+
 struct Current {
+    writer: Arc<Writer>,
     snapshot: Snapshot,
     /// Each table's uncommitted writes, newest first.
     segments: BTreeMap<TableId, Vec<Arc<Segment>>>,
@@ -51,8 +56,14 @@ impl PipelineState {
     /// The blocks of `uncached_tables` stay out of the disk cache.
     pub fn new(snapshot: Snapshot, generation: u64, uncached_tables: HashSet<TableId>) -> Self {
         let buffered_bytes = snapshot.store().0.buffered_bytes.clone();
-        let current = RwLock::new(Current { snapshot, segments: BTreeMap::new() });
-        Self(Arc::new(PipelineStateInner { generation, uncached_tables, buffered_bytes, current }))
+        let writer = Arc::new(Writer { generation, uncached_tables });
+        let current = RwLock::new(Current { writer, snapshot, segments: BTreeMap::new() });
+        Self(Arc::new(PipelineStateInner { buffered_bytes, current }))
+    }
+
+    /// Goes on under the next generation, so that operators can keep their handles to its tables.
+    pub fn pass_to(&self, generation: u64, uncached_tables: HashSet<TableId>) {
+        self.0.current.write().writer = Arc::new(Writer { generation, uncached_tables });
     }
 
     /// Empty, on an object store in memory.
@@ -81,11 +92,11 @@ impl PipelineState {
         if tables.is_empty() {
             return Ok(Vec::new());
         }
-        let (inner, run_bytes) = (self.0.clone(), store.0.run_bytes);
+        let (writer, run_bytes) = (self.0.current.read().writer.clone(), store.0.run_bytes);
         let (sender, mut built) = mpsc::channel(1);
         let building = tokio::task::spawn_blocking(move || {
-            let builder = RunBuilder::new(inner.generation, 0, epoch, run_bytes);
-            inner.build(builder, tables, &sender)
+            let builder = RunBuilder::new(writer.generation, 0, epoch, run_bytes);
+            writer.build(builder, tables, &sender)
         });
         let mut cached_bytes = ALWAYS_CACHED_BYTES + CACHED_PER_BYTE_LOADED * loaded_bytes;
         let uploads = stream::poll_fn(move |context| built.poll_recv(context)).map(
@@ -133,7 +144,7 @@ impl PipelineState {
     }
 }
 
-impl PipelineStateInner {
+impl Writer {
     /// Builds the runs, and sends each to `uploads` as it is finished, so that few are in memory.
     /// Returns `None` if the receiver has gone.
     fn build(

@@ -9,6 +9,7 @@ mod handle;
 mod liveness;
 mod placement;
 mod retry;
+mod scheduler;
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
@@ -90,6 +91,9 @@ impl Leader {
         leader.spawn(leader.clone().start_coordinators());
         leader.spawn(leader.clone().watch_workers());
         leader.spawn(leader.clone().probe_workers());
+        if !leader.node.standby {
+            leader.spawn(leader.clone().run_schedules());
+        }
         mirror::start(&leader);
         Ok(leader)
     }

@@ -7,7 +7,7 @@ use prost::Message;
 use tonic::Request;
 use tracing::{Instrument, info_span};
 
-use super::{Replies, Reply, Service, call_id, playbook, reply, settle, within};
+use super::{Replies, Reply, Service, call_id, playbook, reply, schedules, settle, within};
 use crate::state::{ExecutionRecord, Op, SetStatus, State, Submit};
 
 const MAX_REQUEST_BYTES: u64 = 4 * MB;
@@ -56,11 +56,12 @@ impl Service {
         }
         reply(summary(&leader.state(), execution))
     }
-}
 
-#[tonic::async_trait]
-impl Executions for Service {
-    async fn submit(&self, request: Request<SubmitRequest>) -> Reply<SubmitResponse> {
+    pub(super) async fn submit_playbook(
+        &self,
+        request: Request<SubmitRequest>,
+        detached: bool,
+    ) -> Reply<SubmitResponse> {
         let (leader, call) = (self.leader()?, call_id(&request));
         within(
             "the playbook with its workload",
@@ -73,14 +74,22 @@ impl Executions for Service {
 
         let request = request.into_inner();
         let workers: Vec<_> = leader.state().workers.values().map(|w| w.info.clone()).collect();
-        let playbook = playbook::accept(&self.0.security, &workers, &request).await?;
+        let (playbook, timetable) = playbook::accept(&self.0.security, &workers, &request).await?;
         span.record("playbook", &playbook);
         let traceparent = span.in_scope(traceparent);
         let submit = Submit { playbook, request, traceparent, beside: true, ..Submit::default() };
+        let submit = schedules::with_schedule(submit, timetable, detached)?;
         let outcome = settle(leader.propose_for(call, Op::Submit(submit)).instrument(span).await)?;
         let execution = Some(summary(&leader.state(), outcome.id)?);
         let (resumed, submit_again) = (outcome.resumed, outcome.submit_again);
         reply(Ok(SubmitResponse { execution, resumed, submit_again }))
+    }
+}
+
+#[tonic::async_trait]
+impl Executions for Service {
+    async fn submit(&self, request: Request<SubmitRequest>) -> Reply<SubmitResponse> {
+        self.submit_playbook(request, false).await
     }
 
     async fn refresh(&self, request: Request<RefreshRequest>) -> Reply<Execution> {

@@ -7,6 +7,8 @@ mod executions;
 mod objects;
 mod peers;
 mod playbook;
+mod schedules;
+mod views;
 
 use std::sync::Arc;
 
@@ -18,6 +20,7 @@ use noetl_proto::{
     catalog_server::CatalogServer, cluster_server::ClusterServer,
     compaction_server::CompactionServer, executions_server::ExecutionsServer,
     objects_server::ObjectsServer, raft_server::RaftServer, registry_server::RegistryServer,
+    schedules_server::SchedulesServer, views_server::ViewsServer,
 };
 use tonic::{Request, Response, Status, metadata::MetadataValue, service::Routes};
 
@@ -43,6 +46,8 @@ pub(crate) fn routes(node: &Arc<Node>) -> Routes {
         .add_service(ObjectsServer::new(service()).max_decoding_message_size(limit))
         .add_service(RaftServer::new(service()).max_decoding_message_size(limit))
         .add_service(RegistryServer::new(service()).max_decoding_message_size(limit))
+        .add_service(SchedulesServer::new(service()).max_decoding_message_size(limit))
+        .add_service(ViewsServer::new(service()))
 }
 
 /// The id that the caller gave this call, which is the same on each retry.

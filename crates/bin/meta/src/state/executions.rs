@@ -96,7 +96,7 @@ impl State {
     }
 
     pub(super) fn submit(&mut self, submit: Submit, now: i64, outcome: &mut Outcome) {
-        let Submit { playbook, request, traceparent, beside, refresh } = submit;
+        let Submit { playbook, request, traceparent, beside, refresh, .. } = submit;
         let starts_anew = request.fresh || !refresh.is_empty();
         let mut resumed = None;
         for id in self.unfinished_of(&playbook).into_iter().rev() {
@@ -227,6 +227,7 @@ impl State {
             ..self.describe(record, true)
         };
         execution.set_status(status);
+        self.confirm_schedule(&execution);
         if let Some(pipeline) = self.pipelines.get_mut(&execution.pipeline) {
             pipeline.clear_reads();
         }

@@ -12,12 +12,14 @@ mod pipelines;
 mod preparation;
 mod progress;
 mod registry;
+mod schedules;
 mod stored;
 #[cfg(test)]
 mod tests;
 mod upgrade;
 #[cfg(test)]
 mod upgrade_tests;
+mod view_deltas;
 mod workers;
 
 use bytes::Bytes;
@@ -25,9 +27,11 @@ pub(crate) use garbage::run_id;
 use noetl_core::{Error, Result};
 use noetl_proto::{ListPipelinesResponse, View};
 use prost::Message;
+pub(crate) use schedules::RunSchedule;
 pub(crate) use stored::*;
 
 pub(crate) use upgrade::block_after_restore;
+pub(crate) use view_deltas::SentView;
 
 /// The version of meta's state, in its snapshots and its backups.
 const STATE_VERSION: u32 = 2;
@@ -75,7 +79,9 @@ impl State {
             Op::Deploy(deploy) => outcome.id = self.deploy(deploy, now)?,
             Op::Commit(commit) => self.commit(commit, now)?,
             Op::Halt(halt) => self.halt(halt, now)?,
-            Op::Submit(submit) => self.submit(submit, now, outcome),
+            Op::Submit(submit) => self.submit_and_schedule(submit, now, outcome)?,
+            Op::RunSchedule(run) => self.run_schedule(run, now, outcome),
+            Op::RemoveSchedule(playbook) => _ = self.schedules.remove(&playbook),
             Op::SetStatus(change) => self.set_status(change.execution, change.status(), now)?,
             Op::Drive(request) => self.drive(request, now)?,
             Op::Register(worker) => outcome.id = self.register(worker),

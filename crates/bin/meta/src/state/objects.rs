@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use noetl_catalog::{Catalog, Edit, PUBLIC, describe, tap::follows};
+use noetl_catalog::{Catalog, Edit, PUBLIC, delta, describe, tap::follows};
 use noetl_core::{Error, Result};
 use noetl_proto::{
     CatalogChange, CatalogObject, ExecutionStatus, Failure, Follow, ObjectList, ObjectState,
-    Pipeline, Step, StepKind, node::Op,
+    Pipeline, PlanDelta, Step, StepKind, node::Op,
 };
 
 use super::{Isolate, PipelineRecord, State};
@@ -43,9 +43,19 @@ impl State {
         }
     }
 
-    pub(super) fn change_catalog(&mut self, change: CatalogChange, now: i64) -> Result<()> {
+    /// The steps that a delta from this version of the catalog starts from.
+    pub(crate) fn steps_before(&self, delta: &PlanDelta) -> &[Step] {
+        let stored = delta.pipeline.as_ref().and_then(|plan| self.pipelines.get(&plan.id));
+        stored.map_or(&[], |record| &record.definition.steps)
+    }
+
+    pub(super) fn change_catalog(&mut self, mut change: CatalogChange, now: i64) -> Result<()> {
         if change.version != self.objects_version {
             return Err(Error::conflict("the catalog was changed meanwhile"));
+        }
+        for delta in std::mem::take(&mut change.plan_deltas) {
+            let plan = delta::to_plan(self.steps_before(&delta), delta)?;
+            change.plans.get_or_insert_default().put.push(plan);
         }
         for pipeline in change.plans.iter().flat_map(|plans| &plans.put) {
             self.check_can_fill(pipeline)?;

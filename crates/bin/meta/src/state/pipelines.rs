@@ -143,6 +143,10 @@ impl State {
             Some(execution) => self.end(execution, ExecutionStatus::Cancelled, None, now),
             None => {}
         }
+        // A driver drops its own pipeline only to make it afresh.
+        if let Some(record) = self.pipelines.get(&id).filter(|_| driver.is_none()) {
+            self.schedules.remove(&record.definition.name);
+        }
         if let Some(tree) = self.pipelines.remove(&id).and_then(|record| record.progress.tree) {
             self.retire(&tree.runs);
         }

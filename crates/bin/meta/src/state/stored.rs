@@ -7,9 +7,11 @@ use bytes::Bytes;
 use noetl_proto::{
     ApplyRequest, BarrierReport, CatalogChange, CatalogObject, Command, DriveRequest, Event,
     Execution, Failure, ObjectFailure, Pipeline, Placement, Progress, Record, ReserveBlockRequest,
-    RowError, Run, RunId, SubmitRequest, TransactRequest, WorkerInfo,
+    RowError, Run, RunId, Schedule, SubmitRequest, TransactRequest, WorkerInfo,
 };
 use prost::{Message, Oneof};
+
+use super::schedules::{RunSchedule, ScheduleRecord};
 
 /// One log entry.
 #[derive(Clone, PartialEq, Message)]
@@ -25,7 +27,7 @@ pub(crate) struct Proposal {
     pub at_micros: i64,
     #[prost(
         oneof = "Op",
-        tags = "10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29"
+        tags = "10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 50, 51"
     )]
     pub op: Option<Op>,
 }
@@ -75,6 +77,11 @@ pub(crate) enum Op {
     Change(CatalogChange),
     #[prost(message, tag = "29")]
     Isolate(Isolate),
+    #[prost(message, tag = "50")]
+    RunSchedule(RunSchedule),
+    /// By playbook name.
+    #[prost(string, tag = "51")]
+    RemoveSchedule(String),
 }
 
 /// Opens a tenure. The first ever also creates the catalog.
@@ -174,6 +181,12 @@ pub(crate) struct Submit {
     /// The table to read from nothing, for a refresh.
     #[prost(string, tag = "41")]
     pub refresh: String,
+    /// That of the playbook's text.
+    #[prost(message, optional, tag = "50")]
+    pub schedule: Option<Schedule>,
+    /// Without this, `schedule` only replaces one that has been started.
+    #[prost(bool, tag = "51")]
+    pub starts_schedule: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -279,6 +292,9 @@ pub(crate) struct State {
     /// The last block of node ids given out.
     #[prost(uint64, tag = "20")]
     pub last_block: u64,
+    /// By playbook name.
+    #[prost(btree_map = "string, message", tag = "50")]
+    pub schedules: BTreeMap<String, ScheduleRecord>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -3,13 +3,12 @@
 //! A playbook's next run frees the slots that its last drop could not. An object made over SQL has
 //! no next run, so the workers keep trying.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use noetl_catalog::connector_pipeline;
-use noetl_core::Result;
-use noetl_proto::LookupRequest;
+use noetl_core::{Error, Result};
 
-use super::dropped_sources;
+use super::cleanup;
 use crate::state::WorkerState;
 
 const FIRST_TRY: Duration = Duration::from_secs(3);
@@ -22,21 +21,16 @@ pub(crate) async fn release_leftovers(role: Arc<WorkerState>) {
         if role.committed().workers.first().is_some_and(|first| first.id == *role.id.borrow())
             && let Err(error) = release_all(&role).await
         {
-            tracing::warn!(%error, "a dropped source is not freed yet");
+            tracing::warn!(%error, "what a dropped object left behind is not freed yet");
         }
         tokio::time::sleep(INTERVAL).await;
     }
 }
 
 async fn release_all(role: &WorkerState) -> Result<()> {
-    let key = format!("{}{}", dropped_sources::NOTES, connector_pipeline(""));
-    let lookup = LookupRequest { key, prefix: true, after: String::new() };
-    let notes = role.client.lookup(lookup).await?.records;
-    let names = notes.iter().filter_map(|note| note.key.strip_prefix(dropped_sources::NOTES));
-    let pipelines: BTreeSet<_> = names.filter_map(|name| Some(name.rsplit_once('/')?.0)).collect();
-    let mut outcome = Ok(());
-    for pipeline in pipelines {
-        outcome = outcome.and(dropped_sources::release(role, pipeline).await);
+    let mut left = Vec::new();
+    for pipeline in cleanup::pipelines_with_notes(role, &connector_pipeline("")).await? {
+        left.extend(cleanup::release(role, &pipeline, false).await?.left_behind);
     }
-    outcome
+    if left.is_empty() { Ok(()) } else { Err(Error::failed(left.join("; "))) }
 }

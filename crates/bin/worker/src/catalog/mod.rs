@@ -1,5 +1,8 @@
 //! Changes to the catalog: read it, edit it, and store the edit unless someone else was first.
 
+mod cleanup;
+mod drop_playbook;
+mod dropped_sinks;
 mod dropped_sources;
 mod leftovers;
 pub(crate) mod preparation;
@@ -10,17 +13,14 @@ use std::{
     time::Duration,
 };
 
-use noetl_catalog::Edit;
+use noetl_catalog::{Edit, connector_pipeline, delta};
 use noetl_core::{Error, ErrorKind, Result};
-use noetl_proto::{
-    CANDIDATE_SUFFIX, DriverLease, Execution, ListExecutionsRequest, Node, Pipeline,
-    ReserveBlockRequest,
-};
+use noetl_proto::{CANDIDATE_SUFFIX, DriverLease, Execution, Node, Pipeline, ReserveBlockRequest};
 use noetl_serve::Committed;
 use noetl_state::PipelineState;
 use noetl_stream::{OperatorContext, Signals};
 
-pub(crate) use self::leftovers::release_leftovers;
+pub(crate) use self::{drop_playbook::drop_playbook, leftovers::release_leftovers};
 use crate::state::WorkerState;
 
 const ATTEMPTS: u32 = 20;
@@ -37,15 +37,23 @@ pub(crate) async fn edit<T>(
     change: impl Fn(&mut Edit<'_>) -> Result<T>,
 ) -> Result<T> {
     let (outcome, dropped) = store(role, reserve_block(role).await?, None, change).await?;
-    let mut released = Ok(());
-    for (id, playbook) in dropped {
-        released = released.and(dropped_sources::release(role, &playbook).await);
-        let executions = role.client.list(ListExecutionsRequest {}).await?.executions;
-        let own = executions.iter().filter(|execution| execution.playbook == playbook);
-        let own = own.map(|execution| execution.id).chain([Execution::id_for_connector(id)]);
-        role.results.end_workflow(&own.collect::<Vec<_>>()).await?;
+    let mut problems = Vec::new();
+    for (id, name) in dropped {
+        let left = drop_playbook::clean_up(role, &name, false).await?.left_behind;
+        role.results.end_workflow(&[Execution::id_for_connector(id)]).await?;
+        if left.is_empty() {
+            continue;
+        }
+        let retry = match name.starts_with(&connector_pipeline("")) {
+            true => "the workers keep trying".to_owned(),
+            false => format!("`noetl drop {name}` tries again"),
+        };
+        problems.push(format!("{}; {retry}", left.join("; ")));
     }
-    released.map(|()| outcome).map_err(|error| error.context("the pipeline was dropped, but"))
+    if problems.is_empty() {
+        return Ok(outcome);
+    }
+    Err(Error::failed(format!("the pipeline was dropped, but {}", problems.join("; "))))
 }
 
 /// Stores an execution's plan, whose nodes are from `block`. With `from_nothing`, the playbook's
@@ -64,7 +72,8 @@ pub(crate) async fn put_playbook(
         edit.put_playbook(pipeline.clone())
     };
     store(role, block, Some(lease), change).await?;
-    Ok(dropped_sources::release(role, &pipeline.name).await.err().map(|error| error.to_string()))
+    let left = cleanup::release(role, &pipeline.name, false).await?.left_behind;
+    Ok((!left.is_empty()).then(|| left.join("; ")))
 }
 
 /// Returns what `change` did, and the ids and names of the pipelines that it dropped.
@@ -83,9 +92,10 @@ async fn store<T>(
         let plans = change.plans.get_or_insert_default();
         plans.driver = driver;
         plans.put.iter().try_for_each(|pipeline| check_operators(&view, pipeline))?;
-        dropped_sources::remember(role, &view.pipelines, plans).await?;
+        cleanup::remember(role, &view.pipelines, plans).await?;
         let dropped = view.pipelines.iter().filter(|pipeline| plans.drop.contains(&pipeline.id));
         let dropped = dropped.map(|pipeline| (pipeline.id, pipeline.name.clone())).collect();
+        delta::compress(&mut change, &view.pipelines);
         match role.client.change_catalog(change).await {
             Err(error) if error.kind() == ErrorKind::Conflict => {
                 tokio::time::sleep(RETRY_PAUSE * attempt).await;

@@ -8,7 +8,7 @@ use noetl_pipeline::prepare::Planner;
 use noetl_proto::{DriverLease, Pipeline, Preparation};
 use noetl_serve::Committed;
 
-use super::{dropped_sources, reserve_block, store};
+use super::{cleanup, reserve_block, store};
 use crate::state::WorkerState;
 
 /// A preparation that has been stored.
@@ -122,6 +122,6 @@ impl Pending {
 
 /// Frees what servers keep for the sources that have left a pipeline.
 pub(crate) async fn free_sources(role: &WorkerState, pipeline: &str) -> Result<()> {
-    role.latest().await?;
-    dropped_sources::release(role, pipeline).await
+    let left = cleanup::release(role, pipeline, false).await?.left_behind;
+    if left.is_empty() { Ok(()) } else { Err(Error::failed(left.join("; "))) }
 }

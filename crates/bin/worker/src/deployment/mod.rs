@@ -1,23 +1,25 @@
 //! One generation of one pipeline on this worker: its actors, and the checkpoints taken of them.
 
+mod handover;
 mod metrics;
 mod registry;
 mod remote;
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
-use noetl_core::{Epoch, Error, Result, TableId, table_id};
+use noetl_catalog::delta;
+use noetl_core::{Epoch, Error, ErrorKind, Result, TableId, table_id};
 use noetl_proto::{
     Barrier, BarrierReport, DeployRequest, Edge, Failure, PLAN_FORMAT_VERSION, Pipeline, Placement,
     RequestBarrierRequest,
 };
 use noetl_serve::Committed;
 use noetl_state::PipelineState;
-use noetl_stream::{Dataflow, DataflowOptions, FailureSignal, Message};
+use noetl_stream::{Dataflow, DataflowOptions, FailureSignal, Handover, Message};
 use parking_lot::Mutex;
 use tokio::{
     sync::{mpsc, watch},
@@ -25,6 +27,7 @@ use tokio::{
 };
 use tracing::Instrument;
 
+use self::handover::{Origin, Predecessor};
 pub(crate) use self::{registry::Deployments, remote::receive_edge};
 use crate::{
     nodes::{Factory, Writers},
@@ -54,24 +57,33 @@ pub(crate) struct Deployment {
     revision: u64,
     /// The revision of the pipeline's definition that it runs.
     pub(crate) pipeline_revision: u64,
+    /// This worker's id in its placement.
+    worker: u64,
     dataflow: Dataflow,
     state: PipelineState,
     pub(crate) writers: Writers,
     pub(crate) epochs: watch::Sender<Epochs>,
     incoming: Mutex<HashMap<Edge, mpsc::Sender<Message>>>,
     metrics: metrics::Metrics,
+    /// What it was built from, until the next generation takes that.
+    origin: Mutex<Option<Origin>>,
+    /// The epoch of its last barrier, once that is uploaded.
+    last_epoch: OnceLock<Epoch>,
     _tasks: JoinSet<()>,
 }
 
 pub(crate) async fn deploy(role: &Arc<WorkerState>, request: DeployRequest) -> Result<()> {
-    let DeployRequest { pipeline: Some(pipeline), placement: Some(placement), revision } = request
+    let DeployRequest { pipeline, placement, revision, previous_generation, plan_delta } = request;
+    let plan = pipeline.map(delta::whole_plan).or(plan_delta);
+    let header = plan.as_ref().and_then(|plan| plan.pipeline.as_ref());
+    let (Some(Pipeline { id, name, format_version, .. }), Some(placement)) = (header, placement)
     else {
         return Err(Error::invalid("a deployment needs a pipeline and a placement"));
     };
-    if !(1..=PLAN_FORMAT_VERSION).contains(&pipeline.format_version) {
+    if !(1..=PLAN_FORMAT_VERSION).contains(format_version) {
         return Err(Error::corrupt(format!(
-            "pipeline `{}` has plan format {}, and this version knows up to {PLAN_FORMAT_VERSION}",
-            pipeline.name, pipeline.format_version
+            "pipeline `{name}` has plan format {format_version}, and this version knows up to \
+             {PLAN_FORMAT_VERSION}"
         )));
     }
     let is_placed = |id: &u64| placement.slots.iter().any(|slot| slot.worker == *id);
@@ -82,7 +94,14 @@ pub(crate) async fn deploy(role: &Arc<WorkerState>, request: DeployRequest) -> R
         worker.ok_or_else(|| Error::unavailable("this worker has no slot in that placement"))?;
 
     let view = role.reach(revision).await?;
-    let deployment = Deployment::start(role, &view, &pipeline, &placement, worker)?;
+    let previous = role.deployments.get(*id, previous_generation).ok();
+    let mut previous = previous.and_then(|previous| previous.hand_over(&view));
+    let steps =
+        previous.as_mut().map(|previous| std::mem::take(&mut previous.origin.pipeline.steps));
+    // Meta sends the whole plan after a failure, and this is one if the last plan is gone.
+    let pipeline = delta::into_plan(steps.unwrap_or_default(), plan.unwrap_or_default())
+        .map_err(|error| error.with_kind(ErrorKind::Unavailable))?;
+    let deployment = Deployment::start(role, &view, pipeline, &placement, worker, previous)?;
     role.deployments.insert(deployment, || role.committed())
 }
 
@@ -102,15 +121,25 @@ impl Deployment {
     fn start(
         role: &Arc<WorkerState>,
         view: &Committed,
-        pipeline: &Pipeline,
+        pipeline: Pipeline,
         placement: &Placement,
         worker: u64,
+        previous: Option<Predecessor>,
     ) -> Result<Self> {
         let snapshot = snapshot_of(view, pipeline.id).map_err(Error::unavailable)?;
-        let state = PipelineState::new(snapshot, placement.generation, uncached_tables(pipeline));
-        let factory = Factory::new(role, placement, worker);
-        let (dataflow, edges) = Dataflow::start(&DataflowOptions {
-            pipeline,
+        let (generation, uncached) = (placement.generation, uncached_tables(&pipeline));
+        let mut factory = Factory::new(role, &pipeline, placement, worker);
+        let (state, operators) = match previous {
+            Some(Predecessor { origin, state, mut operators, epoch }) => {
+                factory.succeed(origin.factory, &mut operators);
+                state.advance(snapshot, epoch);
+                state.pass_to(generation, uncached);
+                (state, operators)
+            }
+            None => (PipelineState::new(snapshot, generation, uncached), Handover::default()),
+        };
+        let options = DataflowOptions {
+            pipeline: &pipeline,
             placement,
             worker,
             vnode_count: role.vnode_count,
@@ -121,7 +150,8 @@ impl Deployment {
                 .then(|| Duration::from_secs(role.host.settings.view_timeout_s.into())),
             runtime: &role.actors,
             build_operator: &|context| factory.build(context),
-        })?;
+        };
+        let (dataflow, edges) = Dataflow::start(&options, operators)?;
 
         let mut tasks = JoinSet::new();
         for (edge, messages) in edges.outgoing {
@@ -140,15 +170,18 @@ impl Deployment {
         ));
         Ok(Self {
             pipeline: pipeline.id,
-            generation: placement.generation,
+            generation,
             revision: view.revision,
             pipeline_revision: pipeline.revision,
+            worker,
             dataflow,
             state,
-            writers: factory.into_writers(),
+            writers: factory.take_writers(),
             epochs: watch::Sender::default(),
             incoming: Mutex::new(edges.incoming),
-            metrics: metrics::Metrics::new(pipeline, &role.cache),
+            metrics: metrics::Metrics::new(&pipeline, &role.cache),
+            origin: Mutex::new(Some(Origin { pipeline, factory })),
+            last_epoch: OnceLock::new(),
             _tasks: tasks,
         })
     }
@@ -159,7 +192,7 @@ impl Deployment {
 
     /// Takes a barrier through the actors, and uploads what they wrote while they go on.
     pub(crate) async fn checkpoint(&self, role: &WorkerState, barrier: Barrier) -> BarrierReport {
-        let (epoch, started) = (barrier.epoch, Instant::now());
+        let (epoch, is_last, started) = (barrier.epoch, barrier.last, Instant::now());
         let span = tracing::info_span!("checkpoint", pipeline = self.pipeline, epoch);
         noetl_net::set_parent(&span, &barrier.traceparent);
         let checkpoint = async {
@@ -175,6 +208,9 @@ impl Deployment {
         match checkpoint.instrument(span).await {
             Ok(mut report) => {
                 self.epochs.send_modify(|epochs| epochs.reported = epoch);
+                if is_last {
+                    self.last_epoch.get_or_init(|| epoch);
+                }
                 self.metrics.observe(&mut report, started.elapsed(), &role.cache);
                 report
             }
@@ -189,7 +225,7 @@ impl Deployment {
         }
     }
 
-    /// Takes in a newer view, and says whether this generation is still the one in it.
+    /// Takes in a newer view, and says whether this generation is still needed.
     fn catch_up(&self, view: &Committed) -> bool {
         if view.revision < self.revision {
             return true;
@@ -214,7 +250,7 @@ impl Deployment {
         if current {
             self.state.advance(snapshot, progress.epoch);
         }
-        current
+        current || self.awaits_successor(progress)
     }
 }
 

@@ -8,8 +8,8 @@ use std::sync::{Arc, Weak};
 
 use noetl_core::{Error, Result};
 use noetl_ingest::Ingest;
-use noetl_proto::{Placement, node::Op};
-use noetl_stream::{Operator, OperatorContext};
+use noetl_proto::{Pipeline, Placement, node::Op};
+use noetl_stream::{Handover, Operator, OperatorContext};
 use noetl_tables::Watermarks;
 use parking_lot::Mutex;
 
@@ -25,7 +25,12 @@ pub(crate) struct Factory {
 }
 
 impl Factory {
-    pub(crate) fn new(role: &Arc<WorkerState>, placement: &Placement, worker: u64) -> Self {
+    pub(crate) fn new(
+        role: &Arc<WorkerState>,
+        pipeline: &Pipeline,
+        placement: &Placement,
+        worker: u64,
+    ) -> Self {
         let mut workers: Vec<u64> = placement.slots.iter().map(|slot| slot.worker).collect();
         workers.sort_unstable();
         workers.dedup();
@@ -33,11 +38,10 @@ impl Factory {
         let weak = Arc::downgrade(role);
         let snapshots =
             Arc::new(move |pipeline| snapshot_of(&upgrade(&weak)?.committed(), pipeline));
-        // A node's id and plan never change, so a view newer than the deployment does as well.
         let view = role.committed();
-        let watermarks = view.progress.values().flat_map(|p| p.watermarks.clone()).collect();
+        let watermarks = view.progress.get(&pipeline.id).map(|now| now.watermarks.clone());
         Self {
-            watermarks: Watermarks::new(view.pipelines.iter().flat_map(|p| p.nodes()), &watermarks),
+            watermarks: Watermarks::new(pipeline.nodes(), &watermarks.unwrap_or_default()),
             ingest: Ingest::new(
                 role.host.clone(),
                 role.results.clone(),
@@ -47,6 +51,14 @@ impl Factory {
             upstream: Arc::new(follow::UpstreamView::new(Arc::downgrade(role))),
             writers: Mutex::default(),
         }
+    }
+
+    /// Prepares to build beside the `operators` that `previous` built, which go on.
+    pub(crate) fn succeed(&mut self, previous: Self, operators: &mut Handover) {
+        for node in self.watermarks.changed_enforcers(&previous.watermarks) {
+            operators.discard(node);
+        }
+        self.upstream = previous.upstream;
     }
 
     pub(crate) fn build(&self, context: &OperatorContext) -> Result<Box<dyn Operator>> {
@@ -68,8 +80,8 @@ impl Factory {
         })
     }
 
-    pub(crate) fn into_writers(self) -> Writers {
-        self.writers.into_inner()
+    pub(crate) fn take_writers(&mut self) -> Writers {
+        std::mem::take(self.writers.get_mut())
     }
 }
 

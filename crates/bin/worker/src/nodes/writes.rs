@@ -11,7 +11,7 @@ use arrow::array::RecordBatch;
 use async_trait::async_trait;
 use futures::{FutureExt, future::BoxFuture};
 use noetl_core::{Epoch, Error, ErrorKind, Result};
-use noetl_proto::{Barrier, Pipeline};
+use noetl_proto::{Barrier, Node, Pipeline};
 use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output, Signals};
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -127,6 +127,12 @@ impl Operator for Writes {
             _ = writer.send(barrier.epoch);
         }
         Ok(())
+    }
+
+    /// A writer waits on the generation that it sent its rows to. What is still queued at the end
+    /// of that one must be refused, so that it is sent again.
+    fn takes_over(&mut self, _: &Node, _: &Node) -> bool {
+        false
     }
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<()> {

@@ -112,7 +112,9 @@ impl Source for Capture {
     async fn release(&self) -> Result<()> {
         let slot = Slot::of(&self.environment);
         let remove = async { slot.remove(&mut self.target()?.connect().await?).await };
-        let step = &self.environment.step;
-        remove.await.context(format!("the replication slot of `{step}` could not be dropped"))
+        let (step, name) = (&slot.step, &slot.name);
+        remove.await.context(format!(
+            "step `{step}`: the replication slot and the publication {name} could not be dropped"
+        ))
     }
 }

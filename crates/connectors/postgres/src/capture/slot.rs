@@ -95,7 +95,7 @@ pub(super) fn parse_lsn(text: Option<&str>) -> Result<u64> {
 
 /// A slot, and a publication of the same name.
 pub(super) struct Slot {
-    name: String,
+    pub(super) name: String,
     /// The source's, for the log.
     pub(super) step: String,
 }

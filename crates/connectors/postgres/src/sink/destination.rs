@@ -52,6 +52,10 @@ pub(super) async fn holds(connection: &mut Connection, condition: &str) -> Resul
     Ok(connection.run(&format!("SELECT {condition}")).await?.value(0) == Some("t"))
 }
 
+pub(super) fn progress_table(of: &TableName) -> TableName {
+    TableName { name: PROGRESS_TABLE.to_owned(), ..of.clone() }
+}
+
 pub(super) async fn exists(connection: &mut Connection, table: &TableName) -> Result<bool> {
     holds(connection, &format!("{} IS NOT NULL", table.oid())).await
 }
@@ -83,7 +87,7 @@ impl Destination {
         {
             connection.run(&format!("CREATE SCHEMA {}", quote(schema))).await?;
         }
-        let progress = TableName { name: PROGRESS_TABLE.to_owned(), ..table.clone() };
+        let progress = progress_table(table);
         if setup.delivery == Delivery::ExactlyOnce {
             prepare_progress(connection, &progress).await?;
         }

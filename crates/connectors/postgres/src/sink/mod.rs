@@ -6,6 +6,7 @@ mod destination;
 mod load;
 mod migrate;
 mod pop;
+mod release;
 
 use arrow::array::RecordBatch;
 use async_trait::async_trait;
@@ -175,6 +176,10 @@ async fn name_refused_row(connection: &mut Connection, load: &Load<'_>, error: E
 
 #[async_trait]
 impl Sink for TableSink {
+    async fn release(&mut self) -> Result<()> {
+        self.delete_progress().await
+    }
+
     async fn prepare(&mut self) -> Result<()> {
         self.session = Some(self.session().await?);
         Ok(())

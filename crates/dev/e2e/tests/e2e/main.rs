@@ -20,6 +20,7 @@ mod memory;
 mod postgres;
 mod results;
 mod runs;
+mod schedules;
 mod security;
 mod serving;
 mod sessions;

@@ -6,6 +6,7 @@
 
 mod checkpoint;
 mod replay;
+mod takeover;
 
 use std::{
     sync::Arc,
@@ -17,7 +18,7 @@ use async_trait::async_trait;
 use futures::StreamExt;
 use noetl_connect::{Chunk, Piece, Replay, Source, SourceCapabilities, Split, Variables};
 use noetl_core::{Epoch, Error, Result};
-use noetl_proto::Barrier;
+use noetl_proto::{Barrier, Node};
 use noetl_state::WriteBatch;
 use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output};
 use prost::Message;
@@ -57,6 +58,8 @@ pub(crate) struct Read {
     next: Option<Result<Option<SplitPiece>>>,
     running: bool,
     in_transaction: bool,
+    /// When it last went on from one execution into another.
+    joined: Option<std::time::Instant>,
 }
 
 impl Read {
@@ -89,6 +92,7 @@ impl Read {
             next: None,
             running: false,
             in_transaction: false,
+            joined: None,
         })
     }
 
@@ -127,6 +131,10 @@ impl Read {
         if self.capabilities.endless {
             self.checkpoint.default_offset = last.default_offset;
             self.checkpoint.named_offsets = last.named_offsets;
+        }
+        if self.follows_for_ever() && self.fetch.is_some() {
+            self.checkpoint.fetched = last.fetched;
+            return Ok(());
         }
         (self.fetch, self.next) = (None, None);
         match &self.recorder {
@@ -271,6 +279,7 @@ impl Operator for Read {
         match read {
             Some(read) if *read != self.checkpoint.read => self.begin(*read, barrier.epoch).await?,
             Some(_) => {}
+            None if self.expects_read() => {}
             None => (self.fetch, self.next) = (None, None),
         }
         self.running = read.is_some() && !barrier.paused && !barrier.last;
@@ -322,5 +331,9 @@ impl Operator for Read {
 
     fn holds_barrier(&self) -> bool {
         self.in_transaction
+    }
+
+    fn takes_over(&mut self, before: &Node, node: &Node) -> bool {
+        before.op == node.op || self.join_execution(node)
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::catalog::TableProvider;
 use noetl_core::Result;
-use noetl_proto::{CatalogObject, HistoryRequest, ListExecutionsRequest};
+use noetl_proto::{CatalogObject, HistoryRequest, ListExecutionsRequest, ListSchedulesRequest};
 use serde_json::{Value, json};
 
 use super::{NULL, Row, build, row};
@@ -13,7 +13,8 @@ use crate::{Committed, query::Scope, sql::Name};
 pub(super) const SCHEMA: &str = "noetl";
 
 /// Each table with its columns. One with no type is text.
-pub(super) const TABLES: [(&str, &str); 7] = [
+pub(super) const TABLES: [(&str, &str); 8] = [
+    ("schedules", "playbook, cron, timezone, next_run_at timestamptz, last_execution_id bigint"),
     (
         "execution",
         "execution_id bigint, playbook, status, started_at timestamptz, ended_at timestamptz, \
@@ -56,6 +57,17 @@ pub(super) async fn table(scope: &Scope<'_>, name: &str) -> Result<Arc<dyn Table
             .collect(),
         "actors" => actors(&scope.committed),
         "objects" => scope.committed.catalog.objects().map(object).collect(),
+        "schedules" => (client.list_schedules(ListSchedulesRequest {}).await?.schedules.iter())
+            .map(|s| {
+                row(&[
+                    &s.playbook,
+                    &s.cron,
+                    &s.timezone,
+                    &time(s.next_run_micros),
+                    &s.last_execution,
+                ])
+            })
+            .collect(),
         "execution" => {
             client.list(ListExecutionsRequest {}).await?.executions.iter().map(execution).collect()
         }

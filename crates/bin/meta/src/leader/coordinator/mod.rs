@@ -2,7 +2,8 @@
 //!
 //! Each deployment is a *generation*. When the plan or the workers change, a last barrier commits
 //! what the generation has done; after a failure it just ends. Either way, the next generation
-//! starts from the committed epoch.
+//! starts from the committed epoch. After a last barrier it also takes over the operators that have
+//! not changed, and is sent only what has.
 
 mod backfill;
 mod recovery;
@@ -10,6 +11,7 @@ mod spec;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use noetl_catalog::delta;
 use noetl_core::{Result, now_micros};
 use noetl_net::traceparent;
 use noetl_proto::{Barrier, BarrierReport, DeployRequest, Placement, node};
@@ -39,11 +41,15 @@ pub(super) struct Coordinator {
     id: u64,
     handle: Arc<CoordinatorHandle>,
     failures: FailureHistory,
+    /// The reads of the last barrier, if the latest generation ended by committing one.
+    final_reads: Option<BTreeMap<u64, u64>>,
 }
 
 /// Why a generation ended.
 enum GenerationEnd {
-    /// Its spec changed, or its last barrier was given up.
+    /// Its spec changed, and it committed a last barrier, which carried these reads.
+    Finished(BTreeMap<u64, u64>),
+    /// It can commit nothing more, or its barrier was given up.
     Outdated,
     Failed(Fault),
 }
@@ -60,7 +66,7 @@ struct LastBarrier {
 
 impl Coordinator {
     pub(super) fn new(leader: Arc<Leader>, id: u64, handle: Arc<CoordinatorHandle>) -> Self {
-        Self { leader, id, handle, failures: FailureHistory::default() }
+        Self { leader, id, handle, failures: FailureHistory::default(), final_reads: None }
     }
 
     /// Returns when the pipeline is dropped, or the tenure has ended.
@@ -71,7 +77,11 @@ impl Coordinator {
             if last.as_ref().is_none_or(|l| l.definition.revision != spec.definition.revision) {
                 self.failures = FailureHistory::default();
             }
-            let (next, request) = match self.begin_generation(&spec).await {
+            // One that has been undeployed meanwhile has nothing to hand over.
+            self.final_reads.take_if(|_| generation.is_none());
+            let previous =
+                generation.as_ref().zip(last.as_ref()).filter(|_| self.final_reads.is_some());
+            let (next, request) = match self.begin_generation(&spec, previous).await {
                 Ok(begun) => begun,
                 Err(error) if error.is_transient() => return,
                 Err(_) => continue,
@@ -94,8 +104,13 @@ impl Coordinator {
                 ending = self.operate(&spec, &next, request) => ending,
             };
             generation = Some(next);
-            if let GenerationEnd::Failed(failure) = ending {
-                self.recover(&spec, &mut generation, failure).await;
+            self.final_reads = None;
+            match ending {
+                GenerationEnd::Finished(reads) => self.final_reads = Some(reads),
+                GenerationEnd::Outdated => {}
+                GenerationEnd::Failed(failure) => {
+                    self.recover(&spec, &mut generation, failure).await
+                }
             }
             last = Some(spec);
         }
@@ -136,13 +151,18 @@ impl Coordinator {
         }
     }
 
-    async fn begin_generation(&self, spec: &DeploymentSpec) -> Result<(Generation, DeployRequest)> {
+    /// `previous` is the generation whose operators can go on, if there is one.
+    async fn begin_generation(
+        &self,
+        spec: &DeploymentSpec,
+        previous: Option<(&Generation, &DeploymentSpec)>,
+    ) -> Result<(Generation, DeployRequest)> {
         let (placement, assignments) = {
             let state = self.leader.state();
-            let previous =
+            let assigned =
                 state.pipelines.get(&self.id).map_or(&[][..], |record| &record.assignments);
             let driver = state.execution_of(self.id).map_or(0, |e| e.execution.driver_worker);
-            place(previous, &spec.workers, driver, state.vnode_count)
+            place(assigned, &spec.workers, driver, state.vnode_count)
         };
         let mut workers = spec.workers.clone();
         workers.retain(|worker| placement.slots.iter().any(|slot| slot.worker == worker.id));
@@ -154,8 +174,12 @@ impl Coordinator {
         };
         let outcome = self.leader.propose(Op::Deploy(deploy)).await?;
         let generation = outcome.id;
+        let plan_delta = (previous.filter(|(previous, _)| previous.workers == workers))
+            .map(|(_, last)| delta::of_plan(&last.definition.steps, &spec.definition));
         let request = DeployRequest {
-            pipeline: Some(spec.definition.clone()),
+            pipeline: plan_delta.is_none().then(|| spec.definition.clone()),
+            plan_delta,
+            previous_generation: previous.map_or(0, |(previous, _)| previous.number),
             placement: Some(Placement { generation, ..placement }),
             revision: outcome.revision,
         };
@@ -247,7 +271,7 @@ impl Coordinator {
         }
         // The request stays open: its caller may be waiting for the new plan's first commit.
         if barrier.last {
-            return Err(GenerationEnd::Outdated);
+            return Err(GenerationEnd::Finished(reads));
         }
         self.handle.serve(ticket);
         let follow_pause = match last {
@@ -311,9 +335,12 @@ impl Coordinator {
             ),
         };
         if barrier.last {
-            // Reads that began since belong to the new definition. If this would be the generation's
-            // first barrier, it has done nothing to commit.
-            barrier.reads = last?.reads.clone();
+            // Reads that began since belong to the new definition. A generation that has had no
+            // barrier needs this one only if it has operators to pass on.
+            barrier.reads = last.map(|last| &last.reads).or(self.final_reads.as_ref())?.clone();
+            if last.is_none() {
+                barrier.reads.retain(|node, read| record.progress.reads.get(node) == Some(read));
+            }
         }
         Some(barrier)
     }

@@ -72,6 +72,7 @@ fn a_captured_table_and_its_sinks_run_with_no_execution_and_outlast_a_crash() {
     sql.script("DROP SINK report \n DROP SINK IF EXISTS report \n DROP TABLE orders CASCADE");
     assert_eq!(sql.run("SELECT name FROM noetl.objects"), "public");
     assert_eq!(postgres.psql(SLOTS), "0");
+    assert_eq!(postgres.psql("SELECT count(*) FROM noetl_sink_progress"), "0");
 }
 
 #[test]

@@ -2,6 +2,8 @@
 
 mod capture;
 mod connection;
+mod dropping;
+mod plan_changes;
 mod sink;
 
 use noetl_testkit::{Noetl, Postgres, Process};
