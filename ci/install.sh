@@ -44,6 +44,21 @@ install_python() {
     "$venv/bin/pip" install -q --disable-pip-version-check "$@" >&2
 }
 
+# Debian 12 has promtool only in the server's package, which would start a server if it were installed.
+install_promtool() {
+    command -v promtool >/dev/null && return
+    if ! command -v apt-get >/dev/null || apt-cache show promtool 2>/dev/null | grep -q '^Package:'; then
+        install_apt promtool
+        return
+    fi
+    local folder
+    folder=$(mktemp -d)
+    echo "ci/dev: taking promtool from the package prometheus" >&2
+    (cd "$folder" && apt-get download -qq prometheus >&2 && dpkg-deb -x prometheus_*.deb .)
+    install -D "$folder/usr/bin/promtool" "$NOETL_DEV_HOME/tools/bin/promtool"
+    rm -r "$folder"
+}
+
 install_for_build() {
     if ! command -v cargo >/dev/null; then
         echo "ci/dev: Rust 1.95 or later is needed: https://rustup.rs" >&2
@@ -78,5 +93,6 @@ install_for_tests() {
         echo "ci/dev: without micromamba, the tests that need MinIO, DuckDB, grpcurl or" \
             "Kubernetes fail unless those are on PATH" >&2
     fi
+    install_promtool
     install_for_build
 }

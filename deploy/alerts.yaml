@@ -26,6 +26,36 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Pipeline {{ $labels.pipeline }} is not running. `noetl status` says why.
+      - alert: NoetlPipelineFailed
+        expr: max by (namespace, pipeline) (noetl_pipeline_failed) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The last execution of {{ $labels.pipeline }} failed. `noetl status` says why.
+      - alert: NoetlPipelineStalled
+        expr: max by (namespace, pipeline) (noetl_pipeline_checkpoint_age_seconds) > 120
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Pipeline {{ $labels.pipeline }} has passed no checkpoint for over two minutes.
+      - alert: NoetlStepFailing
+        expr: sum by (namespace, pipeline, step) (noetl_step_state{state=~"retrying|failed"}) >= 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Step {{ $labels.pipeline }}.{{ $labels.step }} has been failing for 5 minutes. `noetl status` has its last error.
+      - alert: NoetlStepLagging
+        expr: max by (namespace, pipeline, step) (noetl_step_lag_seconds unless ignoring (state) noetl_step_state{state="idle"} == 1) > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Step {{ $labels.pipeline }}.{{ $labels.step }} is over 5 minutes behind.
+      - alert: NoetlSourceRetainsLog
+        expr: max by (namespace, pipeline, step) (noetl_source_retained_bytes) > 10 * 1024 * 1024 * 1024
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The server of {{ $labels.pipeline }}.{{ $labels.step }} keeps over 10 GB of WAL for it, which can fill its disk.
       - alert: NoetlPipelineFailing
         expr: sum by (namespace, pipeline) (increase(noetl_pipeline_failures_total[15m])) > 3
         labels: {severity: warning}

@@ -5,8 +5,9 @@ use noetl_net::MAX_MESSAGE_BYTES;
 use noetl_proto::{
     catalog_client::CatalogClient, cluster_client::ClusterClient,
     compaction_client::CompactionClient, executions_client::ExecutionsClient,
-    objects_client::ObjectsClient, raft_client::RaftClient, registry_client::RegistryClient,
-    schedules_client::SchedulesClient, views_client::ViewsClient, *,
+    monitor_client::MonitorClient, objects_client::ObjectsClient, raft_client::RaftClient,
+    registry_client::RegistryClient, schedules_client::SchedulesClient, views_client::ViewsClient,
+    *,
 };
 use tonic::Streaming;
 
@@ -50,6 +51,10 @@ calls! {
         pub LongPoll flush(FlushRequest) -> FlushResponse;
         pub Quick get_revision(GetRevisionRequest) -> FlushResponse;
         pub Quick status(StatusRequest) -> ClusterStatus;
+    }
+    MonitorClient {
+        pub Quick list_steps(ListStepsRequest) -> StepList;
+        pub Quick request_retry(RetryRequest) -> RetryResponse;
     }
     RegistryClient {
         pub Quick lookup(LookupRequest) -> LookupResponse;

@@ -35,7 +35,7 @@ impl FromStr for Secret {
 }
 
 /// A connection URL or token, or a JSON object.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub enum Credential {
     Text(Secret),
     Fields(Map<String, Value>),

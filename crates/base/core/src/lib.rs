@@ -2,11 +2,13 @@
 
 mod credentials;
 mod error;
+mod lag;
 pub mod metrics;
 mod settings;
 
 pub use credentials::{Credential, Credentials, Secret};
 pub use error::{Context, Error, ErrorKind, Result};
+pub use lag::Lag;
 pub use settings::{CloudTier, PoolSettings, RecoverMode, Settings};
 
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -35,6 +37,13 @@ pub fn table_id(node: u64, slot: u8) -> TableId {
 /// The plan node that owns a state table.
 pub fn table_node(table: TableId) -> u64 {
     table / TABLES_PER_NODE
+}
+
+pub const RETRY_REQUEST_PREFIX: &str = "retry/";
+
+/// Where in meta's registry a step is asked to retry the rows that it has set aside.
+pub fn retry_request_key(pipeline: &str, step: &str) -> String {
+    format!("{RETRY_REQUEST_PREFIX}{pipeline}/{step}")
 }
 
 /// Microseconds since 1970.

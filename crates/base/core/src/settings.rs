@@ -143,6 +143,10 @@ pub struct Settings {
     #[arg(long, env = "NOETL_VIEW_TIMEOUT_S", default_value_t = 20)]
     #[arg(value_parser = value_parser!(u32).range(1..), global = true, help_heading = ENGINE)]
     pub view_timeout_s: u32,
+    /// How long PostgreSQL may be silent before a source or sink checks that its connection is alive
+    #[arg(long, env = "NOETL_CONNECTION_TIMEOUT_S", default_value_t = 30)]
+    #[arg(value_parser = value_parser!(u32).range(1..), global = true, help_heading = ENGINE)]
+    pub connection_timeout_s: u32,
     /// The most connections that the Postgres listener keeps
     #[arg(long, env = "NOETL_MAX_CONNECTIONS", default_value_t = 500)]
     #[arg(value_parser = value_parser!(u32).range(1..), global = true, help_heading = ENGINE)]

@@ -113,6 +113,39 @@ impl Input {
     }
 }
 
+impl StepKind {
+    /// The word that users see.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Source => "source",
+            Self::Table => "table",
+            Self::View => "view",
+            Self::Sink | Self::Tap => "sink",
+        }
+    }
+}
+
+impl StepState {
+    pub const ALL: [Self; 5] =
+        [Self::Running, Self::Idle, Self::Paused, Self::Retrying, Self::Failed];
+
+    /// Whether the step's last attempt failed.
+    pub fn is_failing(self) -> bool {
+        matches!(self, Self::Retrying | Self::Failed)
+    }
+
+    /// The word that users see.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Idle => "idle",
+            Self::Paused => "paused",
+            Self::Retrying => "retrying",
+            Self::Failed => "failed",
+        }
+    }
+}
+
 impl ExecutionStatus {
     pub fn is_final(self) -> bool {
         !matches!(self, Self::Running | Self::Paused)

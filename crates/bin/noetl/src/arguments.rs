@@ -7,9 +7,9 @@ use clap_complete::Shell;
 use noetl_core::Settings;
 
 use crate::{
-    diff::DiffCommand, drop::DropCommand, playbook::PlaybookFile, run::RunCommand,
-    serve::ServeCommand, sql::SqlCommand, status::StatusCommand, store::StoreCommand,
-    test::TestCommand, watch::WatchCommand,
+    diff::DiffCommand, drop::DropCommand, errors::ErrorsCommand, playbook::PlaybookFile,
+    run::RunCommand, serve::ServeCommand, sql::SqlCommand, status::StatusCommand,
+    store::StoreCommand, test::TestCommand, watch::WatchCommand,
 };
 
 /// Streaming pipelines from short playbooks: sources, tables, views and sinks
@@ -78,6 +78,12 @@ Examples:
     /// Show executions, pipelines and the cluster
     #[command(after_help = "Examples:\n  noetl status\n  noetl status 7 --format json")]
     Status(StatusCommand),
+    /// List the rows that a playbook's steps have set aside, or try them again
+    #[command(after_help = "\
+Examples:
+  noetl errors orders --format json
+  noetl errors playbook.yaml --step to_warehouse --retry")]
+    Errors(ErrorsCommand),
     /// Stop an execution's sources at a checkpoint
     Pause {
         /// The execution, from `noetl status`

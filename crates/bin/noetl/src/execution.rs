@@ -10,6 +10,7 @@ use serde_json::json;
 use crate::{
     Ending,
     engine::Engine,
+    errors::{self, Counts},
     output::say,
     progress::{PLAIN_KIND, Progress},
 };
@@ -77,10 +78,19 @@ pub(crate) async fn with_plain_steps(engine: &Engine, mut execution: Execution) 
     execution
 }
 
-pub(crate) fn summary(execution: &Execution, status: &str) -> serde_json::Value {
+pub(crate) fn summary(
+    execution: &Execution,
+    status: &str,
+    set_aside: &Counts,
+) -> serde_json::Value {
     let steps = execution.steps.iter();
-    let steps =
-        steps.map(|s| json!({"name": s.name, "rows_in": s.rows_in, "rows_out": s.rows_out}));
+    let steps = steps.map(|s| {
+        let mut step = json!({"name": s.name, "rows_in": s.rows_in, "rows_out": s.rows_out});
+        if let Some(rows) = set_aside.get(&s.name) {
+            step["rows_set_aside"] = (*rows).into();
+        }
+        step
+    });
     json!({
         "execution_id": execution.id,
         "status": status,
@@ -94,11 +104,14 @@ pub(crate) struct Watcher {
     quiet: bool,
     pub interrupt: futures::future::BoxFuture<'static, ()>,
     interrupted: Option<u64>,
+    /// As the last execution that it followed to the end left them.
+    pub set_aside: Counts,
 }
 
 impl Watcher {
     pub(crate) fn new(quiet: bool) -> Self {
-        Self { quiet, interrupt: Box::pin(shutdown_signal()), interrupted: None }
+        let interrupt = Box::pin(shutdown_signal());
+        Self { quiet, interrupt, interrupted: None, set_aside: Counts::new() }
     }
 
     /// Returns the execution unfinished if the user interrupted.
@@ -123,7 +136,8 @@ impl Watcher {
             }
         }
         let latest = with_plain_steps(engine, latest).await;
-        progress.finish(&latest);
+        self.set_aside = errors::counts_after(engine, &latest).await;
+        progress.finish(&latest, &self.set_aside);
         Ok(latest)
     }
 

@@ -9,6 +9,7 @@ mod diff;
 mod doctor;
 mod drop;
 mod engine;
+mod errors;
 mod execution;
 mod init;
 mod output;
@@ -85,6 +86,7 @@ async fn dispatch(arguments: Arguments) -> Result<Ending> {
         Command::Sql(command) => sql::run(command, &target).await?,
         Command::Watch(command) => watch::run(command, &target).await?,
         Command::Status(command) => status::run(command, &target).await?,
+        Command::Errors(command) => return errors::run(command, &target).await,
         Command::Pause { id } => control::pause(id, &target).await?,
         Command::Cancel { id } => control::cancel(id, &target).await?,
         Command::Drop(command) => drop::run(command, &target).await?,

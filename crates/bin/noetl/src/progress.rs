@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use noetl_core::now_micros;
-use noetl_proto::{Execution, StepKind};
+use noetl_proto::Execution;
 
-use crate::output::say;
+use crate::{errors::Counts, output::say};
 
-/// The `kind` of a plain step, which is in no pipeline and so is no [`StepKind`].
+/// The `kind` of a plain step, which is in no pipeline and so is no `StepKind`.
 pub(crate) const PLAIN_KIND: i32 = -1;
 
 pub(crate) struct Progress {
@@ -39,11 +39,19 @@ impl Progress {
         self.live.set_message(steps(execution));
     }
 
-    pub(crate) fn finish(self, execution: &Execution) {
+    pub(crate) fn finish(self, execution: &Execution, set_aside: &Counts) {
         self.live.finish_and_clear();
         if !self.quiet {
             let (headline, seconds) = (headline(execution), seconds(execution));
             say(format_args!("{headline} in {seconds:.2} s{}", steps(execution)));
+            for (step, rows) in set_aside {
+                let (noun, playbook) =
+                    (if *rows == 1 { "row" } else { "rows" }, &execution.playbook);
+                let rows = HumanCount(*rows);
+                say(format_args!(
+                    "`{step}` has {rows} {noun} set aside: see `noetl errors {playbook}`"
+                ));
+            }
         }
     }
 }
@@ -69,12 +77,7 @@ pub(crate) fn steps(execution: &Execution) -> String {
         if step.kind == PLAIN_KIND {
             return format!("\n  {:width$}  plain", step.name);
         }
-        let kind = match step.kind() {
-            StepKind::Source => "source",
-            StepKind::Table => "table",
-            StepKind::View => "view",
-            StepKind::Sink | StepKind::Tap => "sink",
-        };
+        let kind = step.kind().word();
         let [rows_in, rows_out] = [step.rows_in, step.rows_out].map(|n| HumanCount(n).to_string());
         format!("\n  {:width$}  {kind:6} {rows_in:>13} in {rows_out:>13} out", step.name)
     });

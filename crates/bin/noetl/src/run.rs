@@ -89,7 +89,7 @@ pub(crate) async fn run(command: RunCommand, target: &Target) -> Result<Ending> 
                 ExecutionStatus::Running if !engine.is_embedded() => ExecutionStatus::Paused.word(),
                 _ => status_word(&execution, false),
             };
-            fs::write(path, format!("{:#}\n", summary(&execution, status)))
+            fs::write(path, format!("{:#}\n", summary(&execution, status, &watcher.set_aside)))
                 .context(path.display())?;
         }
         let ending = conclude(&execution)?;

@@ -1,12 +1,15 @@
 //! `noetl sql`.
 
+use arrow::array::RecordBatch;
 use clap::Args;
 use datafusion::sql::sqlparser::ast::{SetExpr, Statement};
 use noetl_core::{Context, Error, Result};
 use noetl_net::MAX_BATCH_BYTES;
 use noetl_proto::{
-    ExecuteRequest, ListPipelinesRequest, execute_response::Part, sql_client::SqlClient,
+    ExecuteRequest, ExecuteResponse, ListPipelinesRequest, execute_response::Part,
+    sql_client::SqlClient,
 };
+use tonic::Streaming;
 
 use crate::{
     engine::{Engine, Needs, Target},
@@ -64,12 +67,27 @@ fn only_reads(sql: &str) -> bool {
     noetl_plan::parse(sql).is_ok_and(|statements| statements.iter().all(reads))
 }
 
-/// Prints each statement's rows, or else its tag. Returns how many rows there were.
-pub(crate) async fn execute(engine: &Engine, sql: String, format: Format) -> Result<usize> {
+async fn start(engine: &Engine, sql: String) -> Result<Streaming<ExecuteResponse>> {
     let mut client =
         SqlClient::new(engine.worker().await?).max_decoding_message_size(MAX_BATCH_BYTES);
-    let request = ExecuteRequest { sql: sql.clone(), arrow: true, ..ExecuteRequest::default() };
-    let mut parts = client.execute(request).await?.into_inner();
+    let request = ExecuteRequest { sql, arrow: true, ..ExecuteRequest::default() };
+    Ok(client.execute(request).await?.into_inner())
+}
+
+/// The rows of a query whose result is small.
+pub(crate) async fn fetch(engine: &Engine, sql: String) -> Result<Vec<RecordBatch>> {
+    let (mut parts, mut batches) = (start(engine, sql).await?, Vec::new());
+    while let Some(response) = parts.message().await? {
+        if let Some(Part::Arrow(bytes)) = response.part {
+            batches.push(noetl_types::ipc::decode(bytes)?);
+        }
+    }
+    Ok(batches)
+}
+
+/// Prints each statement's rows, or else its tag. Returns how many rows there were.
+pub(crate) async fn execute(engine: &Engine, sql: String, format: Format) -> Result<usize> {
+    let mut parts = start(engine, sql.clone()).await?;
     let (mut result, mut rows) = (None, 0);
     let mut may_stop = None;
     while let Some(response) = parts.message().await? {
@@ -92,6 +110,10 @@ pub(crate) async fn execute(engine: &Engine, sql: String, format: Format) -> Res
         }
     }
     Ok(rows)
+}
+
+pub(crate) fn literal(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
 }
 
 pub(crate) fn quoted(name: &str) -> String {

@@ -5,12 +5,14 @@ use indicatif::HumanBytes;
 use noetl_core::Result;
 use noetl_proto::{
     CatalogObject, ClusterStatus, Execution, ExecutionRequest, ListExecutionsRequest,
-    ListObjectsRequest, ListPipelinesRequest, ObjectState, Pipeline, PipelineStatus, StatusRequest,
+    ListObjectsRequest, ListPipelinesRequest, ListStepsRequest, ObjectState, Pipeline,
+    PipelineStatus, StatusRequest, StepHealth, StepKind, StepStatus,
 };
 use serde_json::{Value, json};
 
 use crate::{
     engine::{Engine, Needs, Target},
+    errors::Counts,
     execution::{conclude, status_word, summary, with_plain_steps},
     output::{data, table},
     progress,
@@ -67,7 +69,7 @@ pub(crate) async fn run(command: StatusCommand, target: &Target) -> Result<()> {
 fn one_execution(execution: &Execution, layout: Layout, live: bool) -> Result<()> {
     let status = status_word(execution, live);
     if layout == Layout::Json {
-        let mut summary = summary(execution, status);
+        let mut summary = summary(execution, status, &Counts::new());
         summary["error"] = execution.failure.as_ref().map(|f| f.message.as_str()).into();
         return data(summary);
     }
@@ -78,11 +80,12 @@ fn one_execution(execution: &Execution, layout: Layout, live: bool) -> Result<()
 }
 
 async fn gather(engine: &Engine) -> Result<Vec<Section>> {
-    let (status, executions, catalog, objects) = tokio::try_join!(
+    let (status, executions, catalog, objects, steps) = tokio::try_join!(
         engine.client.status(StatusRequest {}),
         engine.client.list(ListExecutionsRequest {}),
         engine.client.list_pipelines(ListPipelinesRequest {}),
         engine.client.list_objects(ListObjectsRequest {}),
+        engine.client.list_steps(ListStepsRequest {}),
     )?;
     // With no server, nothing runs while this command has the directory.
     let live = !engine.is_embedded();
@@ -93,9 +96,11 @@ async fn gather(engine: &Engine) -> Result<Vec<Section>> {
         ("execution", shown.map(|shown| execution(shown, live)).collect()),
         ("pipeline", status.pipelines.iter().map(|shown| pipeline(shown, live)).collect()),
         ("object", objects.objects.iter().filter_map(unless_live).collect()),
-        ("sink", sinks(&status, &catalog.pipelines)),
+        ("source", steps.steps.iter().filter_map(source).collect()),
+        ("sink", sinks(&status, &catalog.pipelines, &steps.steps)),
     ];
     if live {
+        sections.push(("step", steps.steps.iter().map(step).collect()));
         sections.extend(cluster(&status));
     }
     Ok(sections)
@@ -148,17 +153,54 @@ fn unless_live(object: &CatalogObject) -> Option<Value> {
     })
 }
 
-fn sinks(status: &ClusterStatus, catalog: &[Pipeline]) -> Vec<Value> {
+fn seconds(micros: u64) -> f64 {
+    (micros / 10_000) as f64 / 100.0
+}
+
+fn last_error(health: &StepHealth) -> Option<&str> {
+    health.last_error.lines().next()
+}
+
+fn source(step: &StepStatus) -> Option<Value> {
+    let health = step.health.as_ref().filter(|_| step.kind() == StepKind::Source)?;
+    Some(json!({
+        "name": format!("{}.{}", step.pipeline, step.name),
+        "state": health.state().word(),
+        "position": Some(&health.position).filter(|position| !position.is_empty()),
+        "lag_seconds": seconds(health.lag_micros),
+        "lag_bytes": health.lag_bytes,
+        "retained_bytes": health.retained_bytes,
+        "last_error": last_error(health),
+    }))
+}
+
+fn step(step: &StepStatus) -> Value {
+    json!({
+        "name": format!("{}.{}", step.pipeline, step.name),
+        "type": step.kind().word(),
+        "rows_in": step.rows_in,
+        "rows_out": step.rows_out,
+        "state_bytes": step.state_bytes,
+        "cpu_seconds": seconds(step.cpu_micros),
+    })
+}
+
+fn sinks(status: &ClusterStatus, catalog: &[Pipeline], known: &[StepStatus]) -> Vec<Value> {
     let log = |node| status.pipelines.iter().find_map(|p| p.progress.as_ref()?.logs.get(&node));
     let steps = catalog.iter().flat_map(|p| p.steps.iter().map(move |step| (&p.name, step)));
     let steps = steps.filter(|(_, step)| noetl_pipeline::tap::subscription(step).is_none());
     let sinks = steps.filter_map(|(pipeline, step)| {
         let log = log(step.sink.as_ref()?.node)?;
+        let own = known.iter().find(|own| own.pipeline == *pipeline && own.name == step.name);
+        let health = own.and_then(|own| own.health.as_ref());
         Some(json!({
             "name": format!("{pipeline}.{}", step.name),
+            "state": health.map(|health| health.state().word()),
             "written_epoch": log.written_epoch,
             "delivered_epoch": log.read_epoch,
             "lag_bytes": log.backlog_bytes,
+            "lag_seconds": health.map(|health| seconds(health.lag_micros)),
+            "last_error": health.and_then(last_error),
         }))
     });
     sinks.collect()

@@ -11,9 +11,9 @@ use noetl_core::{Epoch, Error, Result};
 use noetl_net::Security;
 use noetl_pipeline::ddl::{self, WrittenTable};
 use noetl_proto::{ConnectorObject, ObjectKind, ObjectState, Pipeline, Placement};
-use noetl_serve::{Committed, Engine, NewTable, NewView, Owner};
+use noetl_serve::{Committed, Engine, NewTable, NewView, Owner, SetAsideRows};
 
-use crate::{catalog, driver::connector, nodes, service::Service};
+use crate::{catalog, driver::connector, nodes, service::Service, set_aside};
 
 #[async_trait]
 impl Engine for Service {
@@ -31,6 +31,10 @@ impl Engine for Service {
 
     fn security(&self) -> &Security {
         self.0.client.security()
+    }
+
+    async fn set_aside(&self, view: &Committed, most_rows: usize) -> Result<Vec<SetAsideRows>> {
+        set_aside::list(&self.0, view, most_rows).await
     }
 
     async fn owner(&self, pipeline: u64) -> Result<Owner> {
@@ -100,6 +104,10 @@ impl Engine for Service {
         .await
     }
 
+    async fn replace_view(&self, view: NewView<'_>) -> Result<Vec<String>> {
+        catalog::replace_view(&self.0, view).await
+    }
+
     async fn plan_connector(&self, object: ConnectorObject) -> Result<(Pipeline, Vec<String>)> {
         connector::plan(&self.0, object).await
     }
@@ -134,8 +142,10 @@ impl Engine for Service {
                 inputs.find_map(|input| view.progress.get(&input.pipeline)?.failure.as_ref());
             stop.map(|failure| Err(unfilled(&failure.message)))
         };
-        let view = self.0.until(|view| outcome(view).is_some()).await;
-        outcome(&view).unwrap_or(Ok(()))
+        tokio::select! {
+            view = self.0.until(|view| outcome(view).is_some()) => outcome(&view).unwrap_or(Ok(())),
+            error = connector::first_failure(&self.0, id) => Err(error),
+        }
     }
 
     async fn drop_objects(&self, ids: &[u64], cascade: bool) -> Result<()> {

@@ -11,6 +11,7 @@ mod membership;
 mod memory;
 mod nodes;
 mod service;
+mod set_aside;
 mod state;
 mod subscribe;
 mod view;

@@ -50,6 +50,7 @@ pub(crate) async fn stay_joined(role: Arc<WorkerState>, info: WorkerInfo) {
             worker,
             pinned_revision: role.pinned_revision(),
             pinned_runs: role.pinned_runs(),
+            health: role.monitor.report(),
             pools: role.cache.stats(),
             reads: role.state.read_stats(),
             state_memory_bytes: role.memory.used_bytes() as u64 + role.state.memory_bytes(),

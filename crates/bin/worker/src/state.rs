@@ -13,9 +13,9 @@ use std::{
 use noetl_cache::DiskCache;
 use noetl_client::Client;
 use noetl_core::{Error, Result, TableId};
-use noetl_ingest::Host;
+use noetl_ingest::{Host, Monitor};
 use noetl_net::Channel;
-use noetl_proto::{Execution, GetRevisionRequest, RunId, ViewDelta};
+use noetl_proto::{Execution, GetRevisionRequest, LookupRequest, Record, RunId, ViewDelta};
 use noetl_serve::{Committed, Reads};
 use noetl_state::{Snapshot, StateStore};
 use noetl_store::ResultStore;
@@ -46,6 +46,7 @@ pub(crate) struct WorkerState {
     pub(crate) view: watch::Sender<Arc<Committed>>,
     pub(crate) executions: watch::Sender<Vec<Execution>>,
     pub(crate) deployments: Deployments,
+    pub(crate) monitor: Monitor,
     /// Serialises this worker's DDL, so that its statements do not conflict with each other.
     pub(crate) catalog_turn: tokio::sync::Mutex<()>,
     /// Each view's revision, oldest first, alive for as long as a snapshot of that view is.
@@ -75,6 +76,7 @@ impl WorkerState {
             view: watch::Sender::new(Arc::new(nothing)),
             executions: watch::Sender::default(),
             deployments: Deployments::default(),
+            monitor: Monitor::default(),
             catalog_turn: Default::default(),
             pins: Mutex::default(),
             run_pins: Mutex::default(),
@@ -86,6 +88,21 @@ impl WorkerState {
 
     pub(crate) fn committed(&self) -> Arc<Committed> {
         self.view.borrow().clone()
+    }
+
+    /// Every record of meta's registry whose key starts with `prefix`.
+    pub(crate) async fn records(&self, prefix: &str) -> Result<Vec<Record>> {
+        let mut records: Vec<Record> = Vec::new();
+        loop {
+            let after = records.last().map(|last| last.key.clone()).unwrap_or_default();
+            let page =
+                self.client.lookup(LookupRequest { key: prefix.into(), prefix: true, after });
+            let page = page.await?;
+            records.extend(page.records);
+            if !page.more {
+                return Ok(records);
+            }
+        }
     }
 
     /// After an error, the stream that the delta came from must be opened again.

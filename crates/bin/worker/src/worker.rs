@@ -23,6 +23,7 @@ use tonic::service::Routes;
 use crate::{
     driver, membership, memory,
     service::Service,
+    set_aside,
     state::{Parts, WorkerState},
     subscribe,
 };
@@ -107,6 +108,7 @@ impl Worker {
         worker.spawn(membership::stay_joined(role.clone(), info));
         worker.spawn(driver::supervise(role.clone()));
         worker.spawn(crate::catalog::release_leftovers(role.clone()));
+        worker.spawn(set_aside::remove_those_of_dropped_sinks(role.clone()));
         worker.spawn(subscribe::expire_abandoned(role.clone()));
         role.wait_for(|view| view.workers.iter().any(|worker| worker.id == joined)).await?;
         Ok(worker)

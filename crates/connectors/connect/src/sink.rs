@@ -15,7 +15,8 @@
 //! therefore keep an open transaction from one phase to the next.
 //!
 //! After an `Unavailable` error in either phase, the engine waits and starts the range again from
-//! `write`. Any other error stops the sink, and should name the row.
+//! `write`. Under `--follow` it does so after any error, so read credentials when connecting. An
+//! error that a row caused should name it, and pass [`is_refusal`].
 
 use std::{ops::RangeInclusive, sync::Arc};
 
@@ -46,6 +47,11 @@ pub trait SinkConnector: Send + Sync {
     /// the target only what it changes. None means that all the options do.
     fn target_keys(&self) -> &'static [&'static str] {
         &[]
+    }
+
+    /// As [`crate::SourceConnector::server`].
+    fn server(&self, _environment: &Environment) -> Result<Option<String>> {
+        Ok(None)
     }
 
     fn sink(&self, setup: SinkSetup, environment: &Environment) -> Result<Box<dyn Sink>>;
@@ -117,6 +123,17 @@ pub trait Sink: Send {
     /// As a writer: sends or stages the batches. If one is an error, it must return that error.
     async fn write(&mut self, range: &EpochRange, batches: SinkBatches) -> Result<Committable>;
 
+    /// As [`Self::write`], but tells `refusals` of each row that the target refuses, and goes on
+    /// with the rest if that returns `Ok`. The default suits a target that refuses no single row.
+    async fn write_accepted(
+        &mut self,
+        range: &EpochRange,
+        batches: SinkBatches,
+        _refusals: &mut dyn Refusals,
+    ) -> Result<Committable> {
+        self.write(range, batches).await
+    }
+
     /// As the committer: publishes what was written. `pop` has the source rows to take off their
     /// queue in the same transaction. The default suits a sink whose `write` leaves nothing to do.
     async fn commit(
@@ -139,6 +156,31 @@ pub trait Sink: Send {
     async fn abort(&mut self, _written: Vec<Committable>) -> Result<()> {
         Ok(())
     }
+}
+
+/// Hears of the rows of one range that a target refuses. Each attempt at the range must report all
+/// of them, or else that it was delivered before.
+pub trait Refusals: Send {
+    fn refuse(&mut self, batch: &SinkBatch, row: usize, error: Error) -> Result<()>;
+
+    /// The target has the range already, so no row of it is tried.
+    fn delivered_before(&mut self) {}
+}
+
+/// For [`Sink::write`], which stops at the first refusal.
+pub struct NoRefusals;
+
+impl Refusals for NoRefusals {
+    fn refuse(&mut self, _: &SinkBatch, _: usize, error: Error) -> Result<()> {
+        Err(error)
+    }
+}
+
+/// Whether a row caused an error: its SQLSTATE is of the class for data, constraints, triggers,
+/// check options or limits.
+pub fn is_refusal(error: &Error) -> bool {
+    const CLASSES: [&str; 7] = ["09", "22", "23", "27", "44", "54", "P0"];
+    error.sqlstate().is_some_and(|state| CLASSES.iter().any(|class| state.starts_with(class)))
 }
 
 /// The epochs whose net changes are delivered together. Each range follows the last.
@@ -196,6 +238,13 @@ impl SinkBatch {
         Ok(RecordBatch::try_from_iter_with_nullable(
             columns.map(|(name, array)| (name, array, true)),
         )?)
+    }
+
+    pub fn slice(&self, first: usize, count: usize) -> Self {
+        Self {
+            rows: self.rows.slice(first, count),
+            weights: self.weights[first..first + count].to_vec(),
+        }
     }
 
     /// The batches as one; `None` if there are none.

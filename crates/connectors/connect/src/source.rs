@@ -13,8 +13,9 @@
 //! After a crash the engine opens each split at its last stored offset, so a table gets each record
 //! exactly once. One actor reads all of a source's splits.
 //!
-//! An `Unavailable` error makes the engine try again from the last checkpoint. Any other fails the
-//! execution.
+//! After an `Unavailable` error the engine opens the splits again: for a minute, or under `--follow`
+//! without end. Any other error fails the execution, unless it follows and the source has worked
+//! before. So read credentials in [`Source::open`], where a changed one is found.
 
 use std::sync::Arc;
 
@@ -34,6 +35,12 @@ pub trait SourceConnector: Send + Sync {
 
     /// Reports what is wrong across keys. Each key has been checked by itself.
     fn check(&self, _report: &mut Report<'_>) {}
+
+    /// Names the server that its credential leads to, if that is up to the credential. A step keeps
+    /// its state through a change of `auth` only if this stays the same.
+    fn server(&self, _environment: &Environment) -> Result<Option<String>> {
+        Ok(None)
+    }
 
     /// Many reads may share what it returns, also at the same time.
     fn source(&self, environment: &Environment) -> Result<Arc<dyn Source>>;
@@ -57,6 +64,8 @@ pub struct SourceCapabilities {
     pub resumable: bool,
     /// It limits its own rate, so all the reads of a `for_each` must share one [`Source`].
     pub rate_limited: bool,
+    /// It retries by itself, so without `--follow` the engine takes each of its errors as final.
+    pub retries: bool,
     pub envelope: Envelope,
     pub replay: Replay,
     pub discovery: Discovery,
@@ -127,10 +136,27 @@ pub trait Source: Send + Sync {
         Ok(())
     }
 
+    /// Asks the server of an endless source how far behind it is. It is called every few seconds,
+    /// whether or not a read is open.
+    async fn backlog(&self) -> Result<Option<Backlog>> {
+        Ok(None)
+    }
+
     /// An endless source has been removed: free what the server keeps for it. It may be called again.
     async fn release(&self) -> Result<()> {
         Ok(())
     }
+}
+
+/// A source's place in its server's log. The numbers count bytes of that log.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Backlog {
+    /// `acknowledged`, as the server writes it.
+    pub position: String,
+    /// Where the part that the server keeps for this source starts.
+    pub retained_from: u64,
+    pub acknowledged: u64,
+    pub end: u64,
 }
 
 /// A part of a source that is read in order and has an offset of its own, such as a partition.

@@ -25,6 +25,8 @@ use crate::{
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
+/// Marks an answer that finds fault with what was sent.
+const DATA_EXCEPTION: &str = "22000";
 const MAX_REDIRECTS: usize = 10;
 const MAX_BODY_BYTES: usize = 32 << 20;
 
@@ -238,6 +240,8 @@ fn refusal(request: &Request, response: &Response) -> Error {
     match response.status.as_u16() {
         408 | 425 | 429 | 503 => Error::unavailable(message),
         500 | 502 | 504 | 506.. => unknown_outcome(request, Error::unavailable(message)),
+        401 => Error::denied(message),
+        400 | 409 | 413 | 422 => Error::failed(message).with_sqlstate(DATA_EXCEPTION),
         _ => Error::failed(message),
     }
 }

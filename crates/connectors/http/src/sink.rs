@@ -1,13 +1,17 @@
 //! The HTTP sink. It sends a range's changes as JSON lists, in order. A list's `Idempotency-Key` and
 //! its body are the same on every repeat, so a server that remembers keys applies it exactly once.
+//!
+//! To find the rows of a list that the server refuses, its halves are sent, each with a key of its own.
+
+use std::mem::take;
 
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use noetl_connect::{
-    Committable, Environment, EpochRange, Mode, Sink, SinkBatch, SinkBatches, SinkCapabilities,
-    SinkConnector, SinkSetup, Variables,
+    Committable, Environment, EpochRange, Mode, NoRefusals, Refusals, Sink, SinkBatch, SinkBatches,
+    SinkCapabilities, SinkConnector, SinkSetup, Variables, is_refusal,
 };
-use noetl_core::Result;
+use noetl_core::{Error, Result};
 use noetl_format::JsonRows;
 use noetl_options::Report;
 use noetl_types::row_text;
@@ -40,7 +44,7 @@ impl SinkConnector for HttpSink {
             environment: environment.clone(),
             client: Client::new(&self.request, environment),
             mode: setup.mode,
-            accepted: Default::default(),
+            sent: Sent::default(),
         }))
     }
 }
@@ -50,8 +54,16 @@ struct HttpTarget {
     environment: Environment,
     client: Client,
     mode: Mode,
-    /// The name of the last range, and how many of its lists were accepted.
-    accepted: (String, usize),
+    sent: Sent,
+}
+
+/// How far the last range has got, so that another attempt sends no row twice.
+#[derive(Default)]
+struct Sent {
+    range: String,
+    /// This many rows from its start have been accepted or refused.
+    rows: usize,
+    refused: Vec<(SinkBatch, Error)>,
 }
 
 impl HttpTarget {
@@ -64,31 +76,104 @@ impl HttpTarget {
         Ok(request)
     }
 
-    /// Sends the range's list of this number, unless an earlier attempt did.
+    fn list_size(&self) -> usize {
+        self.tool.batch_size.unwrap_or(DEFAULT_BATCH_SIZE) as usize
+    }
+
+    /// Every list but the last is full, so the lists do not depend on where batches end.
+    async fn send_range(
+        &mut self,
+        range: &EpochRange,
+        mut batches: SinkBatches,
+        refusals: &mut dyn Refusals,
+        splits: bool,
+    ) -> Result<Committable> {
+        if self.sent.range != range.name {
+            self.sent = Sent { range: range.name.clone(), ..Sent::default() };
+        }
+        for (row, error) in &self.sent.refused {
+            refusals.refuse(row, 0, error.clone())?;
+        }
+        let size = self.list_size();
+        let mut call = Call { request: self.request()?, range, refusals, splits };
+        let (mut slices, mut taken) = (Vec::new(), 0);
+        while let Some(batch) = batches.try_next().await? {
+            let mut first = 0;
+            while first < batch.weights.len() {
+                let count = (size - taken % size).min(batch.weights.len() - first);
+                slices.push(batch.slice(first, count));
+                (first, taken) = (first + count, taken + count);
+                if taken % size == 0 {
+                    self.send_list(&mut call, taken / size - 1, take(&mut slices)).await?;
+                }
+            }
+        }
+        self.send_list(&mut call, taken / size, slices).await?;
+        Ok(Committable::default())
+    }
+
+    /// Sends what earlier attempts have left of the range's list of this number.
     async fn send_list(
         &mut self,
-        request: &mut Request,
-        range: &EpochRange,
+        call: &mut Call<'_>,
         number: usize,
         slices: Vec<SinkBatch>,
     ) -> Result<()> {
-        let Some(list) = SinkBatch::concat(slices)?.filter(|_| number >= self.accepted.1) else {
-            return Ok(());
-        };
-        let (rows, count) = (list.labelled(self.mode, range.last())?, list.weights.len());
-        request.set_json(JsonRows::new(&rows)?.list(0..count).into());
-        request.set_header("Idempotency-Key", &format!("{}-{number}", range.name))?;
-        self.client.send(request).await.map_err(|error| {
+        let Some(list) = SinkBatch::concat(slices)? else { return Ok(()) };
+        let (start, length) = (number * self.list_size(), list.weights.len());
+        let mut parts = vec![(0, length)];
+        while let Some((first, count)) = parts.pop() {
+            let halves = [(first + count / 2, count - count / 2), (first, count / 2)];
+            if start + first + count <= self.sent.rows {
+                continue;
+            } else if start + first < self.sent.rows {
+                parts.extend(halves);
+                continue;
+            }
+            let key = match count == length {
+                true => format!("{}-{number}", call.range.name),
+                false => format!("{}-{number}-{first}-{count}", call.range.name),
+            };
+            let part = list.slice(first, count);
+            match self.post(call, &key, &part).await {
+                Ok(()) => {}
+                Err(error) if !call.splits || !is_refusal(&error) => return Err(error),
+                Err(_) if count > 1 => {
+                    parts.extend(halves);
+                    continue;
+                }
+                Err(error) => {
+                    call.refusals.refuse(&part, 0, error.clone())?;
+                    self.sent.refused.push((part, error));
+                }
+            }
+            self.sent.rows = start + first + count;
+        }
+        Ok(())
+    }
+
+    async fn post(&self, call: &mut Call<'_>, key: &str, list: &SinkBatch) -> Result<()> {
+        let (rows, count) = (list.labelled(self.mode, call.range.last())?, list.weights.len());
+        call.request.set_json(JsonRows::new(&rows)?.list(0..count).into());
+        call.request.set_header("Idempotency-Key", key)?;
+        self.client.send(&call.request).await.map(drop).map_err(|error| {
             let row = row_text(list.rows.columns(), 0);
             match count {
                 _ if error.is_transient() => error,
                 1 => error.context(format!("row {row}")),
                 count => error.context(format!("{count} rows from {row} on")),
             }
-        })?;
-        self.accepted.1 = number + 1;
-        Ok(())
+        })
     }
+}
+
+/// One attempt at a range.
+struct Call<'a> {
+    request: Request,
+    range: &'a EpochRange,
+    refusals: &'a mut dyn Refusals,
+    /// Whether a refused list is sent again in halves.
+    splits: bool,
 }
 
 #[async_trait]
@@ -97,27 +182,16 @@ impl Sink for HttpTarget {
         self.request().map(drop)
     }
 
-    /// Every list but the last is full, so the lists do not depend on where batches end.
-    async fn write(&mut self, range: &EpochRange, mut batches: SinkBatches) -> Result<Committable> {
-        if self.accepted.0 != range.name {
-            self.accepted = (range.name.clone(), 0);
-        }
-        let size = self.tool.batch_size.unwrap_or(DEFAULT_BATCH_SIZE) as usize;
-        let (mut request, mut slices, mut taken) = (self.request()?, Vec::new(), 0);
-        while let Some(SinkBatch { rows, weights }) = batches.try_next().await? {
-            let mut first = 0;
-            while first < weights.len() {
-                let count = (size - taken % size).min(weights.len() - first);
-                let weights = weights[first..first + count].to_vec();
-                slices.push(SinkBatch { rows: rows.slice(first, count), weights });
-                (first, taken) = (first + count, taken + count);
-                if taken % size == 0 {
-                    let full = std::mem::take(&mut slices);
-                    self.send_list(&mut request, range, taken / size - 1, full).await?;
-                }
-            }
-        }
-        self.send_list(&mut request, range, taken / size, slices).await?;
-        Ok(Committable::default())
+    async fn write(&mut self, range: &EpochRange, batches: SinkBatches) -> Result<Committable> {
+        self.send_range(range, batches, &mut NoRefusals, false).await
+    }
+
+    async fn write_accepted(
+        &mut self,
+        range: &EpochRange,
+        batches: SinkBatches,
+        refusals: &mut dyn Refusals,
+    ) -> Result<Committable> {
+        self.send_range(range, batches, refusals, true).await
     }
 }

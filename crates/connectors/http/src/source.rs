@@ -44,6 +44,7 @@ impl SourceConnector for HttpSource {
         SourceCapabilities {
             resumable: true,
             rate_limited: self.request.rate.is_some(),
+            retries: true,
             replay: Replay::Recorded,
             discovery: Discovery::CostlySample,
             ..Default::default()
@@ -84,7 +85,7 @@ impl Source for Api {
     async fn discover(&self, variables: &Variables) -> Result<Discovered> {
         let mut read = Read { sampling: true, ..self.read(variables, None)? };
         let mut chunks = Vec::new();
-        while let Some(chunk) = read.next().await? {
+        while let Some(chunk) = read.next().await.map_err(client::permanent)? {
             chunks.push(chunk);
             if read.pager.progress.pages >= SAMPLED_PAGES
                 || read.pager.progress.rows >= SAMPLED_ROWS
@@ -145,7 +146,7 @@ impl Read {
         if let Some(response) = Sampled::take(key).filter(|_| !self.sampling) {
             return Ok(response);
         }
-        let response = self.client.send(request).await.map_err(client::permanent)?;
+        let response = self.client.send(request).await?;
         if self.sampling {
             Sampled::keep(key, &response);
         }

@@ -61,5 +61,6 @@ fn db_storage(
     let target = Target::parse(&Credential::Text(url)).context("NOETL_POSTGRES_URL")?;
     [playbook, step].into_iter().try_for_each(names::check_length)?;
     let table = TableName { schema: Some(playbook.to_owned()), name: step.to_owned() };
+    let target = Box::new(move || Ok(target.clone()));
     Ok(Box::new(TableSink::new(target, table, setup, None, true)))
 }

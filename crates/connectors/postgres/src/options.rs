@@ -67,6 +67,10 @@ impl SourceConnector for PostgresSource {
         }
     }
 
+    fn server(&self, environment: &Environment) -> Result<Option<String>> {
+        Target::of(&self.server.auth, environment).map(|target| Some(target.database()))
+    }
+
     fn source(&self, environment: &Environment) -> Result<Arc<dyn Source>> {
         let auth = &self.server.auth;
         match (self.cdc, &self.table, &self.query) {
@@ -112,11 +116,16 @@ impl SinkConnector for PostgresSink {
         &["auth", "table"]
     }
 
+    fn server(&self, environment: &Environment) -> Result<Option<String>> {
+        Target::of(&self.server.auth, environment).map(|target| Some(target.database()))
+    }
+
     fn sink(&self, setup: SinkSetup, environment: &Environment) -> Result<Box<dyn Sink>> {
         let scope = environment.workload_scope();
         let table = TableName::parse(&scope.text(&self.table)?)?;
         let pop = self.pop.as_ref().map(|pop| scope.sql(pop)).transpose()?;
-        let target = Target::of(&self.server.auth, environment)?;
+        let (auth, environment) = (self.server.auth.clone(), environment.clone());
+        let target = Box::new(move || Target::of(&auth, &environment));
         Ok(Box::new(TableSink::new(target, table, setup, pop, false)))
     }
 }

@@ -158,12 +158,13 @@ fn read_cells<'a>(data: &mut Reader<'a>, cells: &mut Vec<Cell<'a>>) -> Result<()
     Ok(())
 }
 
-fn row_text(cells: &[Cell]) -> String {
+/// With each value cut to `most_bytes`.
+fn row_text(cells: &[Cell], most_bytes: usize) -> String {
     let text = |cell: &Cell| match cell {
         Cell::Null => "NULL".to_owned(),
         Cell::Unchanged => "…".to_owned(),
         Cell::Text(text) => {
-            String::from_utf8_lossy(&text[..text.len().min(QUOTED_BYTES)]).into_owned()
+            String::from_utf8_lossy(&text[..text.len().min(most_bytes)]).into_owned()
         }
     };
     format!("({})", crate::names::list(cells.iter().map(text)))
@@ -197,13 +198,13 @@ impl Decoder for RowDecoder {
                 if let Err(error) = text.and_then(|text| builder.push_text(text)) {
                     builder.push_null();
                     if mem::take(kept) {
-                        let (name, shown) = (&self.wanted[column].0, row_text(&cells));
+                        let (name, whole) = (&self.wanted[column].0, row_text(&cells, usize::MAX));
                         let which = match self.captured {
-                            true => shown.clone(),
+                            true => row_text(&cells, QUOTED_BYTES),
                             false => (chunk.position + row as i64 + 1).to_string(),
                         };
                         rejected
-                            .push((error.context(format!("row {which}, column `{name}`")), shown));
+                            .push((error.context(format!("row {which}, column `{name}`")), whole));
                     }
                 }
             }

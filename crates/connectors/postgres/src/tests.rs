@@ -20,7 +20,13 @@ fn appender(postgres: &Postgres) -> TableSink {
     };
     let target = Target::parse(&Credential::Text(Secret::new(postgres.url()))).unwrap();
     let pop = Some("INSERT INTO pops VALUES (:id)".to_owned());
-    TableSink::new(target, TableName::parse("log").unwrap(), setup, pop, false)
+    TableSink::new(
+        Box::new(move || Ok(target.clone())),
+        TableName::parse("log").unwrap(),
+        setup,
+        pop,
+        false,
+    )
 }
 
 /// Writes and pops one row, whose id is the epoch.

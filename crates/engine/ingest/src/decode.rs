@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use arrow::{
-    array::{Array, ArrayRef, Int64Array, UInt32Array, make_comparator},
+    array::{Array, ArrayRef, AsArray, Int64Array, UInt32Array, make_comparator},
     compute::{SortOptions, concat, take},
 };
 use async_trait::async_trait;
 use noetl_codec::Rows;
-use noetl_connect::{DecodeOptions, Decoded, Decoder, Host, ToolSpec};
+use noetl_connect::{DecodeOptions, Decoded, Decoder, ToolSpec};
 use noetl_core::{Context, Error, Result};
 use noetl_proto::{Barrier, Column, decode::Control};
 use noetl_state::WriteBatch;
@@ -16,7 +16,11 @@ use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Outp
 use noetl_types::{Type, cast, row_text};
 use prost::Message;
 
-use crate::chunks::{self, FIRST_TRY, PARENT};
+use crate::{
+    Ingest,
+    chunks::{self, FIRST_TRY, PARENT},
+    rejects::Rejects,
+};
 
 /// Kept under the actor's first vnode. Whoever owns that vnode later takes it over.
 #[derive(Clone, Copy, PartialEq, Message)]
@@ -42,13 +46,14 @@ pub(crate) struct Decode {
     source_node: u64,
     control: Control,
     inherited: Vec<Inherited>,
+    rejects: Rejects,
     seen: Seen,
     saved: Option<Seen>,
 }
 
 impl Decode {
     pub(crate) fn new(
-        host: &Host,
+        ingest: &Ingest,
         context: &OperatorContext,
         spec: &noetl_proto::Decode,
     ) -> Result<Self> {
@@ -63,27 +68,29 @@ impl Decode {
         }
         let optional = inherited.iter().map(|column| wanted[column.output].name.clone()).collect();
         let options = DecodeOptions { inferred: spec.inferred, optional };
-        let tool = host.connectors.sources.tool(&ToolSpec::parse(&spec.source_json)?)?;
+        let tool = ingest.host.connectors.sources.tool(&ToolSpec::parse(&spec.source_json)?)?;
         Ok(Self {
             context: context.clone(),
             decoder: tool.decoder(&wanted, options)?,
             source_node: spec.source_node,
             control: spec.control(),
             inherited,
+            rejects: Rejects::new(ingest, context, spec, &*tool)?,
             seen: Seen::default(),
             saved: None,
         })
     }
 
     /// The rows of one chunk, with their control columns.
-    fn rows_of(&mut self, input: &Change, chunk: usize) -> Result<Change> {
+    async fn rows_of(&mut self, input: &Change, chunk: usize) -> Result<Change> {
         let weight = input.weight(chunk);
-        let Decoded { mut columns, rows, positions, rejected } =
-            self.decoder.decode(&chunks::from_arrays(&input.columns, chunk))?;
-        // A chunk that is retracted had its bad rows reported when it came.
-        for (error, row) in rejected.into_iter().filter(|_| weight > 0) {
-            self.reject(error, &row)?;
-        }
+        let parent = input.columns.get(PARENT).and_then(|column| column.as_binary_opt::<i32>());
+        let parent = parent.map_or(&[][..], |parents| parents.value(chunk));
+        let records = chunks::from_arrays(&input.columns, chunk);
+        let mut decoded = self.decoder.decode(&records)?;
+        self.seen.faulty |= weight > 0 && !decoded.rejected.is_empty();
+        self.rejects.take(&records, &mut decoded, weight, parent).await?;
+        let Decoded { mut columns, rows, positions, .. } = decoded;
         self.seen.any_rows |= rows > 0;
 
         let repeated = |column: usize| {
@@ -118,20 +125,12 @@ impl Decode {
         }
         let mut keep = vec![true; rows];
         for (row, error) in clashes {
-            if std::mem::take(&mut keep[row]) && weight > 0 {
-                self.reject(error, &row_text(&change.columns, row))?;
+            if std::mem::take(&mut keep[row]) {
+                self.rejects.reject(error, &row_text(&change.columns, row), weight, parent)?;
+                self.seen.faulty |= weight > 0;
             }
         }
         change.filter(&keep.into())
-    }
-
-    fn reject(&mut self, error: Error, row: &str) -> Result<()> {
-        if !self.context.node.continue_on_error {
-            return Err(error);
-        }
-        self.context.signals.row_error(&self.context.node, &error, row);
-        self.seen.faulty = true;
-        Ok(())
     }
 
     async fn load(&mut self) -> Result<Seen> {
@@ -187,7 +186,7 @@ impl Operator for Decode {
         let mut parts = Vec::new();
         let mut rows = 0;
         for chunk in 0..change.rows {
-            let part = self.rows_of(&change, chunk)?;
+            let part = self.rows_of(&change, chunk).await?;
             rows += part.rows;
             parts.push(part);
             if rows >= BATCH_ROWS || chunk + 1 == change.rows {
@@ -223,6 +222,7 @@ impl Operator for Decode {
             self.context.table(0).write(barrier.epoch, batch);
             self.saved = Some(self.seen);
         }
+        self.rejects.barrier(barrier, frontier.complete);
         frontier.any_rows = self.seen.any_rows;
         frontier.faulty = self.seen.faulty;
         Ok(())

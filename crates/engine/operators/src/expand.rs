@@ -59,7 +59,7 @@ impl Operator for Hop {
             }
             if time.checked_sub(margin).is_none() || time.checked_add(margin).is_none() {
                 let error = Error::failed("timestamp out of range").with_sqlstate("22008");
-                self.on_error.row_failed(error, &change.columns, row)?;
+                self.on_error.row_failed(error, &change, row)?;
                 continue;
             }
             let mut start = time - time.rem_euclid(slide);

@@ -163,13 +163,18 @@ impl Actor {
         for link in 0..self.links.len() {
             chain::pass_barrier(&mut self.links[link..], barrier, &mut report).await?;
         }
-        for signalled in self.links.iter().filter_map(|link| link.signals.take_pending()) {
-            merge(&mut report, BarrierReport { complete: true, ..signalled });
+        for Link { signals, .. } in &mut self.links {
+            signals.set_aside.save(barrier).await?;
+            if let Some(signalled) = signals.take_pending() {
+                merge(&mut report, BarrierReport { complete: true, ..signalled });
+            }
         }
         let times = self.links.iter().zip(self.timer.end_epoch());
-        report.busy_micros = (times.filter(|(_, time)| *time >= REPORTED_TIME))
-            .map(|(link, time)| (link.node.id, time.as_micros() as u64))
-            .collect();
+        for (link, time) in times {
+            let spent = (link.node.id, time.as_micros() as u64);
+            report.cpu_micros.extend((spent.1 > 0).then_some(spent));
+            report.busy_micros.extend((time >= REPORTED_TIME).then_some(spent));
+        }
 
         self.count_memory();
         if self.memory.should_evict() {

@@ -135,6 +135,7 @@ pub(crate) async fn pass_barrier(
         Purpose::Tap => {}
         Purpose::Candidate { .. } => report.preparing |= !frontier.complete,
     }
+    report.unfinished_nodes.extend((!frontier.complete).then_some(node.id));
     report.blocked_micros.extend((blocked_micros > 0).then_some((node.id, blocked_micros)));
     let rows = std::mem::take(&mut outputs.rows);
     report.rows.extend((rows > 0).then_some((node.id, rows)));

@@ -14,6 +14,7 @@ mod handover_tests;
 mod memory;
 mod operator;
 mod report;
+pub mod set_aside;
 mod signals;
 mod timer;
 mod wire;

@@ -9,6 +9,9 @@ pub(crate) fn merge(into: &mut BarrierReport, other: BarrierReport) {
     into.preparing |= other.preparing;
     into.busy_nodes.extend(other.busy_nodes);
     into.errors.extend(other.errors);
+    into.unfinished_nodes.extend(other.unfinished_nodes);
+    into.abandoned_nodes.extend(other.abandoned_nodes);
+    combine(&mut into.cpu_micros, other.cpu_micros, u64::saturating_add);
     combine(&mut into.rows, other.rows, u64::saturating_add);
     combine(&mut into.log_bytes, other.log_bytes, u64::saturating_add);
     combine(&mut into.blocked_micros, other.blocked_micros, u64::max);

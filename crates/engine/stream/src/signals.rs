@@ -7,6 +7,8 @@ use noetl_proto::{BarrierReport, Node, RowError};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::Notify;
 
+use crate::set_aside::Unsaved;
+
 /// Errors past this many, for one operator in one epoch, are counted but not described.
 const ERRORS_PER_EPOCH: usize = 1000;
 const ERROR_TEXT_CHARS: usize = 500;
@@ -15,6 +17,7 @@ const ERROR_TEXT_CHARS: usize = 500;
 #[derive(Clone, Default)]
 pub struct Signals {
     inner: Arc<Mutex<Inner>>,
+    pub set_aside: Unsaved,
 }
 
 #[derive(Default)]

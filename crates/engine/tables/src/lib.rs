@@ -5,6 +5,7 @@ mod difference;
 mod layout;
 mod materialize;
 mod reader;
+mod refusal;
 mod scan;
 mod stage;
 mod table;

@@ -20,8 +20,11 @@ use arrow::{
 use async_trait::async_trait;
 use noetl_core::{Error, Result};
 use noetl_proto::{Barrier, Node, node::Op};
-use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output, Signals};
-use noetl_types::row_text;
+use noetl_stream::{
+    Change, Frontier, Operator, OperatorContext, Output, Signals, set_aside::SetAside,
+};
+
+use crate::refusal::Refused;
 
 /// The watermarks of one pipeline, by the node that enforces each.
 #[derive(Default)]
@@ -41,6 +44,7 @@ impl Watermarks {
                     let watermark = Watermark {
                         node: Arc::new(node.clone()),
                         signals: Signals::default(),
+                        set_aside: None,
                         column: spec.column as usize,
                         delay_micros: spec.delay_micros,
                         current: committed.get(&node.id).copied().unwrap_or(i64::MIN),
@@ -67,7 +71,8 @@ impl Watermarks {
 
     pub(crate) fn enforced_by(&self, context: &OperatorContext) -> Option<Watermark> {
         let watermark = self.0.get(&context.node.id)?.clone();
-        Some(Watermark { signals: context.signals.clone(), ..watermark })
+        let set_aside = Some(SetAside::new(context));
+        Some(Watermark { signals: context.signals.clone(), set_aside, ..watermark })
     }
 }
 
@@ -76,6 +81,8 @@ impl Watermarks {
 pub(crate) struct Watermark {
     node: Arc<Node>,
     signals: Signals,
+    /// Of the node that enforces it; absent until an actor of that node has taken its copy.
+    set_aside: Option<SetAside>,
     column: usize,
     delay_micros: i64,
     /// Rows with an earlier time are late.
@@ -127,22 +134,20 @@ impl Watermark {
         Ok((change, refused))
     }
 
-    /// Fails, or under `on_error: continue` records the error.
+    /// Fails, or under `on_error: continue` sets the row aside.
     pub(crate) fn refuse(&self, change: &Change, row: usize) -> Result<()> {
-        let columns = change.columns.iter().zip(&self.node.columns);
-        let visible: Vec<_> = columns.filter(|(_, c)| !c.hidden).map(|(a, _)| a.clone()).collect();
-        let (name, text) = (&self.node.columns[self.column].name, row_text(&visible, row));
+        let refused = Refused::row(&self.node.columns, change, row);
+        let (name, text) = (&self.node.columns[self.column].name, &refused.text);
         let effect =
             if change.weight(row) < 0 { ", so it cannot be changed or deleted" } else { "" };
         let error = Error::failed(format!(
             "`{name}` is behind the watermark in row {text}{effect}; raise `watermark.delay`, or \
              set late changes aside with `on_error: continue`"
         ));
-        if !self.node.continue_on_error {
-            return Err(error);
+        match &self.set_aside {
+            Some(set_aside) => refused.fail_or_set_aside(&self.node, set_aside, error),
+            None => Err(error),
         }
-        self.signals.row_error(&self.node, &error, &text);
-        Ok(())
     }
 
     /// Moves the watermark, once everything of the barrier's epoch has been emitted.

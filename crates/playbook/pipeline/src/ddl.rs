@@ -1,8 +1,8 @@
 //! Plans what SQL creates. Its views, and the tables that it writes, are one pipeline, `public`,
 //! which follows other pipelines' relations through taps.
 
-use noetl_catalog::{Edit, Name, PUBLIC};
-use noetl_core::Result;
+use noetl_catalog::{Edit, Name, PUBLIC, describe};
+use noetl_core::{Context, Error, Result};
 use noetl_plan::{Builder, Upstream, Upstreams};
 use noetl_proto::{CatalogObject, Step, StepKind, Stream};
 
@@ -22,40 +22,113 @@ pub fn plan_table(block: u64, table: WrittenTable) -> Step {
 
 /// The step of a materialized view.
 pub fn plan_view(edit: &Edit<'_>, name: &str, query: &str, search_path: &[String]) -> Result<Step> {
-    let block = edit.block();
-    let mut builder = crate::builder(block);
-    builder.set_step(name, true);
-    let mut upstreams = ViewInputs { edit, search_path, view: Step::default() };
-    let result = noetl_plan::plan_view(query, &mut upstreams, &mut builder)?;
-    let (stream, relation) = builder.materialize(&result, None);
-    crate::check_size(&mut builder, block)?;
-    Ok(Step {
-        name: name.to_owned(),
-        kind: StepKind::View.into(),
-        query: query.to_owned(),
-        nodes: builder.take_nodes(),
-        relation: Some(relation),
-        rows_out_nodes: vec![stream.node],
-        stream: Some(stream),
-        ..upstreams.view
-    })
+    let names = Names::SearchPath(search_path);
+    let inputs = ViewInputs { edit, names, replaced: &[], view: Step::default() };
+    inputs.plan(name, query, &mut crate::builder(edit.block()))
+}
+
+/// The new version of a view, and then of each view in `public` that reads it.
+pub fn plan_replacement(
+    edit: &Edit<'_>,
+    view: &CatalogObject,
+    query: &str,
+    search_path: &[String],
+) -> Result<Vec<Step>> {
+    let (catalog, mut builder) = (edit.catalog(), crate::builder(edit.block()));
+    let affected = catalog.with_dependents([view.id]);
+    for (schema, relation) in noetl_plan::relations_in(query)? {
+        let input = catalog
+            .resolve(Name { schema: schema.as_deref(), relation: &relation }, search_path)?;
+        if let Some(input) = input.filter(|input| affected.contains(&input.id)) {
+            let message = format!(
+                "\"{}\" cannot read the {}: that would be a cycle",
+                view.name,
+                describe(input)
+            );
+            return Err(Error::invalid(message).with_sqlstate("42P17"));
+        }
+    }
+    let names = Names::SearchPath(search_path);
+    let inputs = ViewInputs { edit, names, replaced: &[], view: Step::default() };
+    let mut steps = vec![inputs.plan(&view.name, query, &mut builder)?];
+    for step in &edit.pipeline_of(view)?.steps {
+        let reads_new =
+            step.upstream.iter().any(|input| steps.iter().any(|new| new.name == *input));
+        let Some(reader) = catalog.in_schema(PUBLIC, &step.name).filter(|_| reads_new) else {
+            continue;
+        };
+        let names = Names::AsBefore(reader);
+        let inputs = ViewInputs { edit, names, replaced: &steps, view: Step::default() };
+        let planned = inputs.plan(&step.name, &step.query, &mut builder);
+        steps.push(planned.with_context(|| format!("the {} reads it", describe(reader)))?);
+    }
+    Ok(steps)
+}
+
+/// What the names in a query mean.
+enum Names<'a> {
+    SearchPath(&'a [String]),
+    /// The objects that they meant when this view was made.
+    AsBefore(&'a CatalogObject),
 }
 
 struct ViewInputs<'a, 'b> {
     edit: &'a Edit<'b>,
-    search_path: &'a [String],
+    names: Names<'a>,
+    /// The new versions of steps in `public`, which start from nothing too.
+    replaced: &'a [Step],
     /// Gathers the view's upstream names and input nodes.
     view: Step,
 }
 
-impl ViewInputs<'_, '_> {
-    fn find(&self, schema: Option<&str>, relation: &str) -> Result<(&CatalogObject, &Step)> {
-        let object = self.edit.catalog().relation(Name { schema, relation }, self.search_path)?;
+impl<'a> ViewInputs<'a, '_> {
+    fn plan(mut self, name: &str, query: &str, builder: &mut Builder) -> Result<Step> {
+        builder.set_step(name, true);
+        let result = noetl_plan::plan_view(query, &mut self, builder)?;
+        let (stream, relation) = builder.materialize(&result, None);
+        crate::check_size(builder, self.edit.block())?;
+        Ok(Step {
+            name: name.to_owned(),
+            kind: StepKind::View.into(),
+            query: query.to_owned(),
+            nodes: builder.take_nodes(),
+            relation: Some(relation),
+            rows_out_nodes: vec![stream.node],
+            stream: Some(stream),
+            ..self.view
+        })
+    }
+
+    fn resolve_name(&self, name: Name<'_>) -> Result<&'a CatalogObject> {
+        let catalog = self.edit.catalog();
+        let reader = match self.names {
+            Names::SearchPath(search_path) => return catalog.relation(name, search_path),
+            Names::AsBefore(reader) => reader,
+        };
+        let inputs = reader.depends_on.iter().filter_map(|id| catalog.get(*id));
+        let mut meant = inputs.filter(|input| {
+            input.name == name.relation && name.schema.is_none_or(|schema| schema == input.schema)
+        });
+        match (meant.next(), meant.next()) {
+            (Some(only), None) => Ok(only),
+            (None, _) => catalog.relation(name, &[]),
+            _ => Err(Error::invalid(format!(
+                "it reads several relations named \"{name}\"; replace it with each one's schema written out"
+            ))),
+        }
+    }
+
+    fn new_version(&self, object: &CatalogObject) -> Option<&'a Step> {
+        self.replaced.iter().find(|step| object.schema == PUBLIC && step.name == object.name)
+    }
+
+    fn find(&self, schema: Option<&str>, relation: &str) -> Result<(&'a CatalogObject, &'a Step)> {
+        let object = self.resolve_name(Name { schema, relation })?;
         if self.edit.pipeline_of(object)?.name != PUBLIC {
             // Another pipeline's relation is filled only while its driver runs.
             noetl_catalog::check_readable(object)?;
         }
-        Ok((object, self.edit.step_of(object)?))
+        Ok((object, self.new_version(object).map_or_else(|| self.edit.step_of(object), Ok)?))
     }
 }
 
@@ -78,6 +151,9 @@ impl Upstreams for ViewInputs<'_, '_> {
         let (object, step) = self.find(schema, name)?;
         let pipeline = self.edit.pipeline_of(object)?;
         let (stream, upstream) = match pipeline.name == PUBLIC {
+            true if self.new_version(object).is_some() => {
+                (stored(step)?.1.clone(), name.to_owned())
+            }
             true => (backfill(builder, step)?, name.to_owned()),
             false => (tap::follow(builder, pipeline, step)?, format!("{}.{name}", object.schema)),
         };

@@ -12,8 +12,8 @@ pub mod tap;
 
 use noetl_catalog::BLOCK_BITS;
 pub use playbook::{
-    Compiled, Inputs, Run, Surroundings, compile, db_mirror_name, describe_sinks, needs_discovery,
-    refuse_loss, sink_mode, sticky_columns,
+    Compiled, Inputs, Run, Surroundings, carry_over_credentials, compile, db_mirror_name,
+    describe_sinks, needs_discovery, refuse_loss, sink_mode, sticky_columns,
 };
 
 fn builder(block: u64) -> noetl_plan::Builder {

@@ -49,6 +49,7 @@ pub fn of_connector(name: &str, object: &ConnectorObject, registry: &Registry) -
     let lines = pairs.iter().map(|(key, _)| (first_part(key).to_owned(), 0)).collect();
     let step = |name: &str, kind| Step {
         name: name.to_owned(),
+        desc: None,
         on_error,
         kind,
         line: 0,

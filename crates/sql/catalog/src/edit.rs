@@ -92,7 +92,7 @@ impl<'a> Edit<'a> {
     }
 
     /// Stores a playbook's pipeline in place of its last version. It is refused if that would take
-    /// a relation from under a view that was made over SQL.
+    /// a relation from under a reader in another pipeline.
     pub fn put_playbook(&mut self, pipeline: Pipeline) -> Result<()> {
         self.withdraw(pipeline.id, None);
         let last = self.pipelines.iter().find(|last| last.id == pipeline.id);
@@ -102,17 +102,23 @@ impl<'a> Edit<'a> {
                 pipeline.name
             )));
         }
-        for tap in last.into_iter().flat_map(|last| &last.steps) {
-            if let Some(view) = self.reader_of(tap).filter(|_| pipeline.step(&tap.name).is_none()) {
-                return Err(Error::failed(format!(
-                    "step `{}` would be removed, or lose a column, its key or `append_only`, but the \
-                     {} relies on it; drop that view first",
-                    tap.upstream.join(", "),
-                    describe(view)
-                )));
-            }
-        }
+        last.into_iter().try_for_each(|last| self.check_taps_stay(last, &pipeline))?;
         self.put_pipeline(pipeline, DEFAULT_OWNER)
+    }
+
+    /// Refuses a new version that lacks a tap which another pipeline reads.
+    pub(crate) fn check_taps_stay(&self, last: &Pipeline, next: &Pipeline) -> Result<()> {
+        let mut lost = last.steps.iter().filter(|tap| next.step(&tap.name).is_none());
+        let Some((tap, reader)) = lost.find_map(|tap| Some((tap, self.reader_of(tap)?))) else {
+            return Ok(());
+        };
+        let message = format!(
+            "`{}` would be removed, or lose a column, its key or `append_only`, but the {} relies on \
+             it; drop that first",
+            tap.upstream.join(", "),
+            describe(reader)
+        );
+        Err(Error::failed(message).with_sqlstate("2BP01"))
     }
 
     /// Adds a table or view to `public`, and returns its id.

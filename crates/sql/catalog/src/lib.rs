@@ -86,7 +86,7 @@ impl Catalog {
     }
 
     /// These objects, and all that read them, directly or through others.
-    fn with_dependents(&self, ids: impl IntoIterator<Item = u64>) -> BTreeSet<u64> {
+    pub fn with_dependents(&self, ids: impl IntoIterator<Item = u64>) -> BTreeSet<u64> {
         let mut found: BTreeSet<u64> = ids.into_iter().collect();
         loop {
             let before = found.len();

@@ -14,6 +14,10 @@ use crate::{
 };
 
 impl Edit<'_> {
+    pub fn pipelines(&self) -> &[Pipeline] {
+        &self.pipelines
+    }
+
     /// A pipeline, as the edit has left it so far.
     pub fn pipeline(&self, id: u64) -> Result<&Pipeline> {
         let found = self.pipelines.iter().find(|pipeline| pipeline.id == id);
@@ -67,6 +71,7 @@ impl Edit<'_> {
         if next.is_playbook {
             self.put_playbook(next)?;
         } else {
+            self.check_taps_stay(&live, &next)?;
             self.catalog.lower(&next, &self.pipelines, DEFAULT_OWNER);
             self.pipelines[index] = next;
             self.changed.insert(id);

@@ -25,17 +25,20 @@ use crate::{
 const MAX_COLUMNS: usize = 1600;
 const NO_TIMEOUT: Duration = Duration::from_secs(u32::MAX as u64);
 
+fn name_in_public(name: &ObjectName) -> Result<String> {
+    let Name { schema, relation } = Name::of(name)?;
+    let Some(schema) = schema.filter(|schema| schema != PUBLIC) else { return Ok(relation) };
+    let message = format!("cannot create in schema \"{schema}\": SQL creates only in {PUBLIC}");
+    Err(Error::invalid(message).with_sqlstate("3F000"))
+}
+
 /// The name for a new relation, or `None` if it exists and the statement allows that.
 fn new_name(
     session: &mut Session,
     name: &ObjectName,
     if_not_exists: bool,
 ) -> Result<Option<String>> {
-    let Name { schema, relation } = Name::of(name)?;
-    if let Some(schema) = schema.filter(|schema| schema != PUBLIC) {
-        let message = format!("cannot create in schema \"{schema}\": SQL creates only in {PUBLIC}");
-        return Err(Error::invalid(message).with_sqlstate("3F000"));
-    }
+    let relation = name_in_public(name)?;
     if session.server.engine.committed().catalog.in_schema(PUBLIC, &relation).is_none() {
         return Ok(Some(relation));
     }
@@ -193,22 +196,33 @@ pub(crate) async fn create_view(
     if !view.materialized {
         return Err(unsupported("a view that is not MATERIALIZED"));
     }
-    if view.or_replace || view.temporary || view.options != CreateTableOptions::None {
-        return Err(unsupported("OR REPLACE, TEMPORARY or WITH on a view"));
+    if view.temporary || view.options != CreateTableOptions::None {
+        return Err(unsupported("TEMPORARY or WITH on a view"));
     }
-    let Some(name) = new_name(session, &view.name, view.if_not_exists)? else {
-        until_existing_is_filled(session, &view.name).await?;
-        return Ok(Outcome::Done("CREATE MATERIALIZED VIEW".into()));
-    };
+    if view.or_replace && view.if_not_exists {
+        return Err(
+            Error::invalid("OR REPLACE cannot go with IF NOT EXISTS").with_sqlstate("42601")
+        );
+    }
+    let name = name_in_public(&view.name)?;
     let columns: Vec<_> = view.columns.iter().map(|c| quoted(&folded(&c.name))).collect();
     let query = match columns.join(", ") {
         list if list.is_empty() => query.to_owned(),
         list => format!("SELECT * FROM ({query}) AS {} ({list})", quoted(&name)),
     };
-    let (engine, variables) = (&session.server.engine, &session.variables);
-    let view = NewView { name: &name, query: &query, search_path: &variables.search_path };
-    let id = engine.create_view(view, &variables.user).await?;
-    fill_or_drop(session, id).await?;
+    let (engine, search_path) =
+        (session.server.engine.clone(), session.variables.search_path.clone());
+    let new = NewView { name: &name, query: &query, search_path: &search_path };
+    if view.or_replace && engine.committed().catalog.in_schema(PUBLIC, &name).is_some() {
+        until_existing_is_filled(session, &view.name).await?;
+        let notices = own_limit(session).run(engine.replace_view(new)).await?;
+        session.notices.extend(notices);
+    } else if new_name(session, &view.name, view.if_not_exists)?.is_some() {
+        let id = engine.create_view(new, &session.variables.user).await?;
+        fill_or_drop(session, id).await?;
+    } else {
+        until_existing_is_filled(session, &view.name).await?;
+    }
     Ok(Outcome::Done("CREATE MATERIALIZED VIEW".into()))
 }
 

@@ -12,7 +12,7 @@ use noetl_catalog::Catalog;
 use noetl_client::Client;
 use noetl_core::{Epoch, Result};
 use noetl_net::Security;
-use noetl_proto::{Column, ConnectorObject, Pipeline, Progress, WorkerInfo};
+use noetl_proto::{Column, ConnectorObject, Pipeline, Progress, SetAsideRow, WorkerInfo};
 use noetl_state::Snapshot;
 
 /// One version of everything that is committed. A query reads exactly one.
@@ -59,6 +59,16 @@ pub struct NewView<'a> {
     pub search_path: &'a [String],
 }
 
+/// The rows that one step has set aside.
+#[derive(Default)]
+pub struct SetAsideRows {
+    pub pipeline: String,
+    pub step: String,
+    /// Of all of them, listed or not.
+    pub count: u64,
+    pub rows: Vec<SetAsideRow>,
+}
+
 /// The worker, as SQL sees it. Each change to the catalog returns once `committed` shows it.
 #[async_trait]
 pub trait Engine: Send + Sync {
@@ -70,6 +80,9 @@ pub trait Engine: Send + Sync {
     fn client(&self) -> &Client;
 
     fn security(&self) -> &Security;
+
+    /// Every step that has rows set aside, with at most `most_rows` of them.
+    async fn set_aside(&self, view: &Committed, most_rows: usize) -> Result<Vec<SetAsideRows>>;
 
     /// Waits until the pipeline is deployed.
     async fn owner(&self, pipeline: u64) -> Result<Owner>;
@@ -95,6 +108,9 @@ pub trait Engine: Send + Sync {
 
     /// Returns the view's id as soon as it is in the catalog, where it is `creating`.
     async fn create_view(&self, view: NewView<'_>, owner: &str) -> Result<u64>;
+
+    /// Fills a view's new version beside the live one, and switches to it. Returns notices.
+    async fn replace_view(&self, view: NewView<'_>) -> Result<Vec<String>>;
 
     /// Checks a new source or target by connecting to it, and plans the object's pipeline. It
     /// changes nothing in the catalog. Notices for the user come with the plan.

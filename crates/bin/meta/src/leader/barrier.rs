@@ -127,12 +127,16 @@ fn add(total: &mut BarrierReport, report: BarrierReport) -> Result<(), Fault> {
     total.preparing |= report.preparing;
     total.busy_nodes.extend(report.busy_nodes);
     total.errors.extend(report.errors);
+    total.unfinished_nodes.extend(report.unfinished_nodes);
+    total.abandoned_nodes.extend(report.abandoned_nodes);
     total.followed.extend(report.followed);
     total.cache_hits += report.cache_hits;
     total.cache_misses += report.cache_misses;
-    for (sums, amounts) in
-        [(&mut total.rows, report.rows), (&mut total.log_bytes, report.log_bytes)]
-    {
+    for (sums, amounts) in [
+        (&mut total.rows, report.rows),
+        (&mut total.log_bytes, report.log_bytes),
+        (&mut total.cpu_micros, report.cpu_micros),
+    ] {
         for (node, amount) in amounts {
             *sums.entry(node).or_default() += amount;
         }

@@ -9,7 +9,7 @@ use noetl_proto::PipelineStatus;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::coordinator::Pacer;
+use super::{coordinator::Pacer, figures::Figures};
 
 const KEPT_LATENCIES: usize = 300;
 
@@ -22,6 +22,7 @@ pub(crate) struct CoordinatorHandle {
     stats: Mutex<Stats>,
     /// The coordinator of a pipeline that follows this one reports what its backfills cost here.
     pub(super) pacer: Mutex<Pacer>,
+    pub(super) figures: Mutex<Figures>,
 }
 
 #[derive(Default)]

@@ -10,7 +10,7 @@ use std::{
 use futures::future::join_all;
 use noetl_core::{Error, Result};
 use noetl_net::{Channel, MAX_MESSAGE_BYTES, Security};
-use noetl_proto::{HeartbeatRequest, RunId, WorkerInfo, worker_client::WorkerClient};
+use noetl_proto::{HeartbeatRequest, RunId, StepHealth, WorkerInfo, worker_client::WorkerClient};
 use parking_lot::Mutex;
 use tokio::{
     sync::watch,
@@ -69,6 +69,13 @@ impl Liveness {
 
     pub(crate) fn heartbeat(&self, worker: u64) -> Option<HeartbeatRequest> {
         self.workers.lock().get(&worker)?.heartbeat.clone()
+    }
+
+    /// What the workers last said of a source or sink. If several run it, the worst counts.
+    pub(super) fn health(&self, node: u64) -> Option<StepHealth> {
+        let workers = self.workers.lock();
+        let reports = workers.values().filter_map(|w| w.heartbeat.as_ref()?.health.get(&node));
+        reports.max_by_key(|health| (health.state, health.last_error_micros)).cloned()
     }
 
     pub(super) fn has_heard(&self, workers: &[WorkerInfo]) -> bool {
@@ -185,7 +192,7 @@ impl Leader {
         let mut shown = 0;
         loop {
             sleep(TICK).await;
-            metrics::show_cluster(&self.state(), &mut shown);
+            metrics::show_cluster(&self, &mut shown);
             let lost = self.liveness.tick(&self.state());
             for worker in lost {
                 tracing::warn!(worker = worker.name, "a worker has gone silent; its work moves on");

@@ -4,12 +4,14 @@
 mod barrier;
 mod compaction;
 mod coordinator;
+mod figures;
 mod flush;
 mod handle;
 mod liveness;
 mod placement;
 mod retry;
 mod scheduler;
+mod steps;
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
@@ -94,6 +96,7 @@ impl Leader {
         if !leader.node.standby {
             leader.spawn(leader.clone().run_schedules());
         }
+        leader.spawn(leader.clone().watch_steps());
         mirror::start(&leader);
         Ok(leader)
     }

@@ -89,7 +89,7 @@ impl Cluster for Service {
                 id: *id,
                 name: record.definition.name.clone(),
                 progress: Some(record.progress.clone()),
-                throttled: state.hold_reason(record).unwrap_or_default(),
+                throttled: leader.hold_reason(&state, record).unwrap_or_default(),
                 ..PipelineStatus::default()
             }));
         }

@@ -4,6 +4,7 @@ mod catalog;
 mod cluster;
 mod compaction;
 mod executions;
+mod monitor;
 mod objects;
 mod peers;
 mod playbook;
@@ -19,8 +20,8 @@ use noetl_net::{LEADER_METADATA, MAX_MESSAGE_BYTES, REQUEST_METADATA};
 use noetl_proto::{
     catalog_server::CatalogServer, cluster_server::ClusterServer,
     compaction_server::CompactionServer, executions_server::ExecutionsServer,
-    objects_server::ObjectsServer, raft_server::RaftServer, registry_server::RegistryServer,
-    schedules_server::SchedulesServer, views_server::ViewsServer,
+    monitor_server::MonitorServer, objects_server::ObjectsServer, raft_server::RaftServer,
+    registry_server::RegistryServer, schedules_server::SchedulesServer, views_server::ViewsServer,
 };
 use tonic::{Request, Response, Status, metadata::MetadataValue, service::Routes};
 
@@ -43,6 +44,7 @@ pub(crate) fn routes(node: &Arc<Node>) -> Routes {
         .add_service(ClusterServer::new(service()))
         .add_service(CompactionServer::new(service()).max_decoding_message_size(limit))
         .add_service(ExecutionsServer::new(service()).max_decoding_message_size(limit))
+        .add_service(MonitorServer::new(service()))
         .add_service(ObjectsServer::new(service()).max_decoding_message_size(limit))
         .add_service(RaftServer::new(service()).max_decoding_message_size(limit))
         .add_service(RegistryServer::new(service()).max_decoding_message_size(limit))

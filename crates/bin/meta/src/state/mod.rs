@@ -83,7 +83,11 @@ impl State {
             Op::RunSchedule(run) => self.run_schedule(run, now, outcome),
             Op::RemoveSchedule(playbook) => _ = self.schedules.remove(&playbook),
             Op::SetStatus(change) => self.set_status(change.execution, change.status(), now)?,
-            Op::Drive(request) => self.drive(request, now)?,
+            Op::Drive(mut request) => {
+                let errors = std::mem::take(&mut request.errors);
+                self.drive(request, now)?;
+                self.add_sink_errors(&errors, now);
+            }
             Op::Register(worker) => outcome.id = self.register(worker),
             Op::BeginLeave(worker) => self.begin_leave(worker),
             Op::RemoveWorker(worker) => self.remove_worker(worker),

@@ -1,12 +1,15 @@
 //! Committing an epoch, and how far each change log has been written and read.
 
 use noetl_core::{Error, MB, Result};
-use noetl_proto::{Execution, ExecutionStatus, LogProgress, RowError, StepKind};
+use noetl_proto::{Execution, ExecutionStatus, LogProgress, ReadProgress, RowError, StepKind};
 
 use super::{Commit, PipelineRecord, STATE_VERSION, State};
 
 /// Sources pause while a log's reader is further behind than this.
 const BACKLOG_LIMIT_BYTES: u64 = 256 * MB;
+/// A sink that is failing cannot catch up, so pausing for it would only hold up the other steps. Its
+/// log is in the object store, and may grow to this.
+const FAILING_BACKLOG_LIMIT_BYTES: u64 = 64 * 1024 * MB;
 /// Older epochs of a backlog are counted together.
 const BACKLOG_EPOCHS: usize = 64;
 
@@ -47,7 +50,27 @@ impl PipelineRecord {
     }
 }
 
+impl Commit {
+    fn read_progress(&self) -> Option<ReadProgress> {
+        (!self.reads.is_empty()).then(|| ReadProgress {
+            reads: self.reads.clone(),
+            unfinished_nodes: self.report.unfinished_nodes.clone(),
+            abandoned_nodes: self.report.abandoned_nodes.clone(),
+        })
+    }
+}
+
 impl State {
+    /// Adds the rows that a sink has set aside to the history.
+    pub(super) fn add_sink_errors(&mut self, errors: &[RowError], now: i64) {
+        for error in errors {
+            let pipeline = self.pipeline_named(&error.pipeline).map(|record| record.definition.id);
+            let execution = pipeline.and_then(|id| self.execution_of(id));
+            let execution = execution.map_or(0, |record| record.execution.id);
+            self.history.add_error(RowError { execution, at_micros: now, ..error.clone() });
+        }
+    }
+
     pub(crate) fn log(&self, node: u64) -> Option<&LogProgress> {
         self.pipelines.values().find_map(|record| record.progress.logs.get(&node))
     }
@@ -58,6 +81,7 @@ impl State {
 
     pub(super) fn commit(&mut self, commit: Commit, now: i64) -> Result<()> {
         let settled_epoch = self.settled_epoch_after(&commit);
+        let read_progress = commit.read_progress();
         let Commit { pipeline: id, generation, epoch, time_micros, report, .. } = commit;
         let execution = self.execution_of(id).map(|record| record.execution.id);
         let record = self
@@ -72,6 +96,7 @@ impl State {
         progress.epoch = epoch;
         progress.pipeline_revision = record.deployed_revision;
         progress.settled_epoch = settled_epoch;
+        progress.read_progress = read_progress;
         progress.busy_nodes = report.busy_nodes;
         progress.tree.get_or_insert_default().runs.splice(0..0, report.runs);
         for (node, rows) in report.rows {
@@ -145,6 +170,7 @@ impl State {
             || report.rows.values().any(|rows| *rows > 0)
             || report.preparing != *preparing
             || report.busy_nodes != progress.busy_nodes
+            || !commit.reads.is_empty() && commit.read_progress() != progress.read_progress
             || report.watermarks.iter().any(|(node, at)| progress.watermarks.get(node) < Some(at))
             || report.followed.iter().any(reads_on)
             || self.settled_epoch_after(commit) != progress.settled_epoch
@@ -158,8 +184,12 @@ impl State {
         logs.any(|log| log.read_epoch < log.written_epoch)
     }
 
-    /// Why the pipeline's sources must stand still, if they must.
-    pub(crate) fn hold_reason(&self, record: &PipelineRecord) -> Option<String> {
+    /// Why the pipeline's sources must stand still, if they must. `is_failing` is asked about logs.
+    pub(crate) fn hold_reason(
+        &self,
+        record: &PipelineRecord,
+        is_failing: impl Fn(u64) -> bool,
+    ) -> Option<String> {
         let id = record.definition.id;
         let execution = self.execution_of(id).or(self.preparer_of(id)).map(|e| &e.execution);
         if let Some(paused) = execution.filter(|e| e.status() == ExecutionStatus::Paused) {
@@ -167,6 +197,9 @@ impl State {
         }
         let logs = record.progress.logs.iter();
         logs.filter(|(_, log)| log.backlog_bytes > BACKLOG_LIMIT_BYTES)
+            .filter(|(node, log)| {
+                log.backlog_bytes > FAILING_BACKLOG_LIMIT_BYTES || !is_failing(**node)
+            })
             .find_map(|(node, log)| {
                 let reader = self.active_reader(record, *node)?;
                 Some(format!("{reader} is {} MB behind", log.backlog_bytes / MB))

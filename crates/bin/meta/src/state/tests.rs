@@ -79,7 +79,7 @@ impl Subject {
     }
 
     fn hold_reason(&self) -> Option<String> {
-        self.state.hold_reason(&self.state.pipelines[&PIPELINE])
+        self.state.hold_reason(&self.state.pipelines[&PIPELINE], |_| false)
     }
 }
 
@@ -186,6 +186,7 @@ fn a_sink_that_is_far_behind_holds_the_sources_until_it_catches_up() {
         subject.commit(BarrierReport { log_bytes: [(LOG, MB)].into(), ..Default::default() });
     }
     assert_eq!(subject.hold_reason().unwrap(), "sink `out` is 300 MB behind");
+    assert_eq!(subject.state.hold_reason(&subject.state.pipelines[&PIPELINE], |_| true), None);
     let delivered = vec![Delivery { node: LOG, epoch: 290, rows: 7 }];
     for _ in 0..2 {
         subject.drive(DriveRequest { delivered: delivered.clone(), ..Default::default() });

@@ -4,11 +4,14 @@
 //! So each is first noted in meta's registry, and the note goes once it has been freed. After a crash
 //! or a failure, `noetl drop` or the playbook's next run finds the note and tries again.
 
-use std::{collections::{BTreeSet, HashSet}, time::Duration};
+use std::{
+    collections::{BTreeSet, HashSet},
+    time::Duration,
+};
 
 use futures::{StreamExt, stream};
 use noetl_core::{Error, Result};
-use noetl_proto::{ApplyRequest, LookupRequest, Pipeline, Record, TransactRequest};
+use noetl_proto::{ApplyRequest, Pipeline, Record, TransactRequest};
 
 use super::{dropped_sinks, dropped_sources};
 use crate::state::WorkerState;
@@ -62,8 +65,8 @@ pub(super) async fn remember(
 /// Frees all that is noted for a playbook and is in no plan. One failure stops no other. With
 /// `force`, the note of what cannot be freed goes too.
 pub(super) async fn release(role: &WorkerState, playbook: &str, force: bool) -> Result<Cleanup> {
-    let mut notes = lookup(role, format!("{SOURCES}{playbook}/")).await?;
-    notes.extend(lookup(role, format!("{SINKS}{playbook}/")).await?);
+    let mut notes = role.records(&format!("{SOURCES}{playbook}/")).await?;
+    notes.extend(role.records(&format!("{SINKS}{playbook}/")).await?);
     if notes.is_empty() {
         return Ok(Cleanup::default());
     }
@@ -92,10 +95,13 @@ pub(super) async fn release(role: &WorkerState, playbook: &str, force: bool) -> 
 }
 
 /// The names that start with `prefix`, of the pipelines that have something left to free.
-pub(super) async fn pipelines_with_notes(role: &WorkerState, prefix: &str) -> Result<BTreeSet<String>> {
+pub(super) async fn pipelines_with_notes(
+    role: &WorkerState,
+    prefix: &str,
+) -> Result<BTreeSet<String>> {
     let mut names = BTreeSet::new();
     for kind in [SOURCES, SINKS] {
-        let notes = lookup(role, format!("{kind}{prefix}")).await?;
+        let notes = role.records(&format!("{kind}{prefix}")).await?;
         let keys = notes.iter().filter_map(|note| note.key.strip_prefix(kind)?.rsplit_once('/'));
         names.extend(keys.map(|(name, _)| name.to_owned()));
     }
@@ -116,17 +122,4 @@ async fn release_one(role: &WorkerState, note: &Record) -> Result<()> {
 
 pub(super) fn unreadable(key: &str) -> Error {
     Error::corrupt(format!("meta's record `{key}` is from a newer NoETL"))
-}
-
-async fn lookup(role: &WorkerState, prefix: String) -> Result<Vec<Record>> {
-    let mut records: Vec<Record> = Vec::new();
-    loop {
-        let after = records.last().map(|last| last.key.clone()).unwrap_or_default();
-        let page =
-            role.client.lookup(LookupRequest { key: prefix.clone(), prefix: true, after }).await?;
-        records.extend(page.records);
-        if !page.more {
-            return Ok(records);
-        }
-    }
 }

@@ -8,11 +8,11 @@ use noetl_connect::{Delivery, Environment, Mode, SinkSetup, ToolSpec};
 use noetl_core::{Context, Error, Result};
 use noetl_pipeline::{db_mirror_name, sink_mode};
 use noetl_playbook::{Playbook, StepKind};
-use noetl_proto::{Column, ExecutionRequest, ListExecutionsRequest, Pipeline};
+use noetl_proto::{Column, Pipeline};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::cleanup::unreadable;
+use super::{cleanup::unreadable, last_request};
 use crate::{check, state::WorkerState};
 
 /// All that is needed to open the sink.
@@ -74,13 +74,9 @@ async fn definition(role: &WorkerState, pipeline: &Pipeline) -> Result<Option<(P
         let playbook = noetl_playbook::of_connector(&pipeline.name, object, connectors)?;
         return Ok(Some((playbook, object.base_dir.clone())));
     }
-    let newest_first = role.client.list(ListExecutionsRequest {}).await?.executions;
-    let Some(last) = newest_first.iter().find(|execution| execution.pipeline == pipeline.id) else {
-        return Ok(None);
-    };
-    let request = role.client.get(ExecutionRequest { id: last.id }).await?.request;
-    let Some(request) = request else { return Ok(None) };
-    let (playbook, _) = check::load(&request.playbook, &request.file_name, &request.set, connectors)?;
+    let Some(request) = last_request(role, pipeline.id).await? else { return Ok(None) };
+    let (playbook, _) =
+        check::load(&request.playbook, &request.file_name, &request.set, connectors)?;
     Ok(Some((playbook, request.base_dir)))
 }
 

@@ -6,6 +6,7 @@ mod dropped_sinks;
 mod dropped_sources;
 mod leftovers;
 pub(crate) mod preparation;
+mod replace_view;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -15,12 +16,17 @@ use std::{
 
 use noetl_catalog::{Edit, connector_pipeline, delta};
 use noetl_core::{Error, ErrorKind, Result};
-use noetl_proto::{CANDIDATE_SUFFIX, DriverLease, Execution, Node, Pipeline, ReserveBlockRequest};
+use noetl_proto::{
+    CANDIDATE_SUFFIX, DriverLease, Execution, ExecutionRequest, ListExecutionsRequest, Node,
+    Pipeline, ReserveBlockRequest, SubmitRequest,
+};
 use noetl_serve::Committed;
 use noetl_state::PipelineState;
 use noetl_stream::{OperatorContext, Signals};
 
-pub(crate) use self::{drop_playbook::drop_playbook, leftovers::release_leftovers};
+pub(crate) use self::{
+    drop_playbook::drop_playbook, leftovers::release_leftovers, replace_view::replace_view,
+};
 use crate::state::WorkerState;
 
 const ATTEMPTS: u32 = 20;
@@ -29,6 +35,18 @@ const RETRY_PAUSE: Duration = Duration::from_millis(5);
 /// A block of ids for the nodes of one change.
 pub(crate) async fn reserve_block(role: &WorkerState) -> Result<u64> {
     Ok(role.client.reserve_block(ReserveBlockRequest {}).await?.block)
+}
+
+/// What the last execution that stored a pipeline's plan was submitted with.
+pub(crate) async fn last_request(
+    role: &WorkerState,
+    pipeline: u64,
+) -> Result<Option<SubmitRequest>> {
+    let newest_first = role.client.list(ListExecutionsRequest {}).await?.executions;
+    let Some(last) = newest_first.iter().find(|execution| execution.pipeline == pipeline) else {
+        return Ok(None);
+    };
+    Ok(role.client.get(ExecutionRequest { id: last.id }).await?.request)
 }
 
 /// Makes a change for a statement or a subscriber, and returns once this worker's view shows it.
@@ -124,7 +142,9 @@ fn check_operators(view: &Committed, pipeline: &Pipeline) -> Result<()> {
             signals: Signals::default(),
         };
         noetl_operators::build(&context).map_err(|error| match pipeline.is_playbook {
-            true => error.context(format!("step `{}`", node.step.trim_end_matches(CANDIDATE_SUFFIX))),
+            true => {
+                error.context(format!("step `{}`", node.step.trim_end_matches(CANDIDATE_SUFFIX)))
+            }
             false => error,
         })?;
     }

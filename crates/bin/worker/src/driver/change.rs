@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use backon::BackoffBuilder;
 use noetl_core::{ErrorKind, Result};
 use noetl_pipeline::{
-    Compiled, describe_sinks,
+    Compiled, carry_over_credentials, describe_sinks,
     prepare::{Planner, Version},
     refuse_loss,
 };
@@ -19,9 +19,12 @@ use super::{
     Driver, SHORT_OUTAGE, back_off, discover::Columns, plan::occupied, sink::SinkRunner,
     step_failure,
 };
-use crate::catalog::{
-    self,
-    preparation::{Pending, free_sources},
+use crate::{
+    catalog::{
+        self,
+        preparation::{Pending, free_sources},
+    },
+    check,
 };
 
 /// What a driver remembers of the preparation that it has stored.
@@ -79,12 +82,35 @@ impl Driver {
     pub(super) fn previous_plan(&self, view: &Committed) -> Option<Pipeline> {
         let live = self.live_pipeline(view).filter(|_| !self.starts_fresh() || self.request.replay);
         let mut previous = live?.clone();
-        self.mark_refreshed(&mut previous);
+        self.update_stored(&mut previous);
         Some(previous)
     }
 
+    pub(super) async fn find_last_playbook(&mut self) -> Result<()> {
+        let role = &self.link.role;
+        let Some(live) = self.pipeline(&*role.latest().await?).map(|live| live.id) else {
+            return Ok(());
+        };
+        let request = catalog::last_request(role, live).await?;
+        let loaded = request
+            .map(|run| check::load(&run.playbook, &run.file_name, &run.set, &role.host.connectors));
+        self.last_playbook = loaded.transpose()?.map(|(playbook, _)| playbook);
+        Ok(())
+    }
+
+    /// Makes a copy of the live plan ready to be compared with this version.
+    pub(super) fn update_stored(&self, stored: &mut Pipeline) {
+        if let Some(last) = &self.last_playbook {
+            carry_over_credentials(&self.playbook, last, stored, |playbook, step| {
+                super::environment(&self.link.role.host, playbook, &self.run, step)
+            });
+        }
+        describe_sinks(&self.playbook, stored);
+        self.mark_refreshed(stored);
+    }
+
     /// Makes a table to be refreshed count as edited, and so too a source whose columns it has.
-    pub(super) fn mark_refreshed(&self, previous: &mut Pipeline) {
+    fn mark_refreshed(&self, previous: &mut Pipeline) {
         let Some(table) = self.refreshed_table() else { return };
         let upstream = table.upstream().first().and_then(|name| self.playbook.step(name));
         let capture = upstream.filter(|step| step.source().is_some_and(|own| own.has_changes()));
@@ -182,7 +208,7 @@ impl Driver {
             return Ok(None);
         }
         let (mut live, id) = (live.clone(), catalog::reserve_block(&role).await?);
-        describe_sinks(&self.playbook, &mut live);
+        self.update_stored(&mut live);
         let mut planner = Planner::new(&live, progress, Preparation::default(), id);
         let read = planner.add_steps(Version { steps, rebuilt: rebuilt.clone() })?;
         planner.add_taps()?;

@@ -9,14 +9,14 @@ use std::{
     time::Duration,
 };
 
-use noetl_catalog::connector_pipeline;
+use noetl_catalog::{connector_pipeline, describe};
 use noetl_connect::Host;
 use noetl_core::{Error, Result, now_micros};
 use noetl_pipeline::{Inputs, Run, Surroundings, compile, needs_discovery};
 use noetl_playbook::{Diagnostics, Playbook, Step};
 use noetl_proto::{
-    ConnectorObject, DriveRequest, Execution, ObjectState, PLAN_FORMAT_VERSION, Pipeline,
-    SubmitRequest,
+    ConnectorObject, DriveRequest, Execution, ListStepsRequest, ObjectState, PLAN_FORMAT_VERSION,
+    Pipeline, StepHealth, StepState, SubmitRequest,
 };
 use noetl_serve::Committed;
 
@@ -30,6 +30,9 @@ use crate::{catalog, state::WorkerState};
 /// The wait after a failure is as long as the failures have lasted, within these bounds.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const HEALTH_CHECKS: Duration = Duration::from_millis(250);
+/// With their pauses, these take over ten seconds.
+const FAILURES_AT_START: u32 = 8;
 
 fn load(host: &Host, pipeline: u64, object: &ConnectorObject) -> Result<(Playbook, Run)> {
     let name = connector_pipeline(&object.name);
@@ -114,6 +117,35 @@ async fn check_source(
     Ok(HashMap::from_iter(found.map(|found| (step.name.clone(), found))))
 }
 
+/// Resolves if an object's source or sink fails for good, or for too long, which its driver would
+/// go on retrying. The statement that makes the object fails instead.
+pub(crate) async fn first_failure(role: &WorkerState, id: u64) -> Error {
+    let view = role.committed();
+    let object = view.catalog.get(id);
+    let pipeline = object.and_then(|own| view.pipelines.iter().find(|p| p.id == own.pipeline));
+    let Some((object, pipeline)) = object.zip(pipeline.filter(|own| own.connector.is_some()))
+    else {
+        drop(view);
+        return std::future::pending().await;
+    };
+    let (described, pipeline) = (describe(object), pipeline.name.clone());
+    drop(view);
+    loop {
+        tokio::time::sleep(HEALTH_CHECKS).await;
+        let steps = role.client.list_steps(ListStepsRequest {}).await.unwrap_or_default().steps;
+        let own = steps.into_iter().filter(|step| step.pipeline == pipeline);
+        let has_failed = |health: &StepHealth| {
+            health.state() == StepState::Failed || health.failures > FAILURES_AT_START
+        };
+        if let Some(health) = own.filter_map(|step| step.health).find(has_failed) {
+            return Error::failed(format!(
+                "the {described} could not start: {}",
+                health.last_error
+            ));
+        }
+    }
+}
+
 /// Runs until there is nothing left to do, which is only so for a source that is read once.
 pub(super) async fn drive(link: &Link, execution: &Execution) -> Result<()> {
     if let Some(first_failure) = execution.ended_micros {
@@ -127,9 +159,10 @@ pub(super) async fn drive(link: &Link, execution: &Execution) -> Result<()> {
         return Ok(());
     };
     let (playbook, run) = load(&link.role.host, execution.pipeline, object)?;
-    let mut objects = view.catalog.objects();
-    let is_live =
-        objects.any(|o| o.pipeline == execution.pipeline && o.state() == ObjectState::Live);
+    let is_live = view
+        .catalog
+        .objects()
+        .any(|o| o.pipeline == execution.pipeline && o.state() == ObjectState::Live);
     let is_reading = view.progress.get(&execution.pipeline).is_some_and(|p| !p.reads.is_empty());
     drop(view);
     let mut driver = Driver {
@@ -139,6 +172,7 @@ pub(super) async fn drive(link: &Link, execution: &Execution) -> Result<()> {
         diagnostics: Diagnostics::without_lines(&playbook.name),
         state: DriverState { planned: true, ..DriverState::decode(&execution.driver_state)? },
         playbook,
+        last_playbook: None,
         run,
     };
     if is_live && !driver.has_endless_input() {

@@ -6,13 +6,13 @@ use futures::TryStreamExt;
 use noetl_connect::row_to_json;
 use noetl_core::{Error, Result};
 use noetl_pipeline::{
-    Compiled, describe_sinks,
+    Compiled,
     prepare::{Planner, Version},
 };
 use noetl_playbook::{Playbook, Step};
 use noetl_proto::{
-    DiffRequest, DiffResponse, DriverLease, Execution, ExecutionRequest, ListExecutionsRequest,
-    Pipeline, Preparation, Relation, RowsDiff, StepDiff, StepKind,
+    DiffRequest, DiffResponse, DriverLease, Execution, ListExecutionsRequest, Pipeline,
+    Preparation, Relation, RowsDiff, StepDiff, StepKind,
 };
 use noetl_serve::Committed;
 use noetl_tables::RelationReader;
@@ -20,7 +20,6 @@ use noetl_tables::RelationReader;
 use super::{Driver, Link};
 use crate::{
     catalog::{self, preparation::Pending},
-    check,
     state::{WorkerState, snapshot_of},
 };
 
@@ -35,13 +34,13 @@ pub(crate) async fn diff(role: &Arc<WorkerState>, request: DiffRequest) -> Resul
         driver.validate()?;
     }
     let view = role.latest().await?;
+    driver.find_last_playbook().await?;
     let columns = driver.ask_sources(&view).await?;
     let compiled =
         driver.compile_change(&view, &columns, catalog::reserve_block(role).await?).await?;
     let live = driver.pipeline(&view).cloned();
-    let last = driver.last_version(live.as_ref()).await?;
     let mut response = DiffResponse {
-        steps: actions(&driver.playbook, &compiled, live.as_ref(), last.as_ref()),
+        steps: actions(&driver.playbook, &compiled, live.as_ref(), driver.last_playbook.as_ref()),
         notices: compiled.notices.clone(),
     };
     match live {
@@ -100,18 +99,6 @@ fn actions(
 }
 
 impl Driver {
-    async fn last_version(&self, live: Option<&Pipeline>) -> Result<Option<Playbook>> {
-        let (role, Some(live)) = (&self.link.role, live) else { return Ok(None) };
-        let executions = role.client.list(ListExecutionsRequest {}).await?.executions;
-        let Some(last) = executions.iter().find(|execution| execution.pipeline == live.id) else {
-            return Ok(None);
-        };
-        let request = role.client.get(ExecutionRequest { id: last.id }).await?.request;
-        let loaded = request
-            .map(|run| check::load(&run.playbook, &run.file_name, &run.set, &role.host.connectors));
-        Ok(loaded.transpose()?.map(|(playbook, _)| playbook))
-    }
-
     /// Makes the checks that a run would, and with `rows`, fills the new relations and compares them.
     async fn try_change(
         &self,
@@ -124,7 +111,7 @@ impl Driver {
         let role = &self.link.role;
         let id = catalog::reserve_block(role).await?;
         let progress = view.progress.get(&live.id).cloned().unwrap_or_default();
-        describe_sinks(&self.playbook, &mut live);
+        self.update_stored(&mut live);
         let mut planner = Planner::new(&live, &progress, Preparation::default(), id);
         planner.add_steps(Version { steps: compiled.steps, rebuilt: compiled.rebuilt.clone() })?;
         planner.add_taps()?;

@@ -13,6 +13,7 @@ mod ordered;
 mod passes;
 mod plain;
 mod plan;
+mod polls;
 mod sink;
 
 use std::{
@@ -102,6 +103,8 @@ struct Driver {
     name: String,
     request: SubmitRequest,
     playbook: Playbook,
+    /// The one that made the live plan. It is looked up only for planning.
+    last_playbook: Option<Playbook>,
     diagnostics: Diagnostics,
     run: Run,
     state: DriverState,
@@ -127,6 +130,7 @@ impl Driver {
             link,
             request,
             playbook,
+            last_playbook: None,
             diagnostics,
         })
     }

@@ -1,16 +1,18 @@
 //! The middle of an execution. A *pass* starts some reads, and ends when the pipeline has settled
-//! and every sink has delivered that epoch. Drains and polls then start the next one.
+//! and every sink has delivered that epoch. A drain then starts the next one.
+//!
+//! An execution that follows and has no drain needs no passes: its sources go at their own pace.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 use noetl_core::{Epoch, Error, Result};
 use noetl_playbook::Step;
 use noetl_proto::{DriveRequest, FlushRequest};
 use noetl_serve::Committed;
-use tokio::{sync::watch, task::JoinSet, time::Instant};
+use tokio::{sync::watch, task::JoinSet};
 use tracing::Instrument;
 
-use super::{Driver, sink::SinkRunner};
+use super::{Driver, polls::Polls, sink::SinkRunner};
 
 /// The sinks of one execution.
 struct Sinks {
@@ -25,16 +27,16 @@ impl Driver {
     pub(super) async fn run_passes(&mut self) -> Result<()> {
         let Sinks { mut tasks, mut through, mut popping } = self.start_sinks()?;
         let is_endless = self.run.follow && self.has_endless_input();
-        if is_endless
-            && !self.playbook.steps.iter().filter_map(Step::source).any(|source| source.drain)
-        {
-            // Polls go on while a target is down, until its log is full.
-            through.clear();
-        }
+        let drains = self.playbook.steps.iter().filter_map(Step::source).any(|source| source.drain);
         let passes = async {
-            let mut polls = HashMap::new();
+            let mut polls = Polls::of(self);
+            if is_endless && !drains {
+                loop {
+                    self.save(self.next_poll(&mut polls, &mut popping).await?).await?;
+                }
+            }
             loop {
-                let settled = self.finish_pass(&mut through, &mut popping).await?;
+                let settled = self.finish_pass(&mut through, &mut popping, &mut polls).await?;
                 let mut request = self.end_drain_pass(settled, &mut popping).await?;
                 if request.start_reads.is_empty() {
                     if !is_endless {
@@ -83,6 +85,7 @@ impl Driver {
         &self,
         through: &mut [watch::Receiver<Epoch>],
         popping: &mut [SinkRunner],
+        polls: &mut Polls,
     ) -> Result<Epoch> {
         let mut views = self.link.role.view.subscribe();
         let settled = loop {
@@ -96,7 +99,11 @@ impl Driver {
             if settled != 0 {
                 break settled;
             }
-            _ = views.changed().await;
+            polls.observe(self).await?;
+            tokio::select! {
+                request = polls.next(self, true) => self.save(request?).await?,
+                _ = views.changed() => {}
+            }
         };
         for sink in through {
             if sink.wait_for(|epoch| *epoch >= settled).await.is_err() {
@@ -130,31 +137,23 @@ impl Driver {
         })
     }
 
-    /// Waits until a polled source is due, which may be never. `polls` has when each one is.
+    /// Waits until a source is due, which may be never.
     async fn next_poll(
         &self,
-        polls: &mut HashMap<String, Instant>,
+        polls: &mut Polls,
         popping: &mut [SinkRunner],
     ) -> Result<DriveRequest> {
-        for step in &self.playbook.steps {
-            if let Some(interval) = step.source().and_then(|source| source.poll) {
-                polls.entry(step.name.clone()).or_insert_with(|| Instant::now() + interval);
-            }
-        }
-        let next = polls.values().min().copied();
         let mut views = self.link.role.view.subscribe();
         loop {
             for sink in &mut *popping {
                 sink.deliver_through(sink.committed_epoch(&self.link.role.committed())).await?;
             }
+            polls.observe(self).await?;
             tokio::select! {
-                () = tokio::time::sleep_until(next.unwrap_or_else(Instant::now)), if next.is_some() => break,
+                request = polls.next(self, false) => return request,
                 _ = views.changed() => {}
             }
         }
-        let now = Instant::now();
-        let due: Vec<String> = polls.extract_if(|_, at| *at <= now).map(|(name, _)| name).collect();
-        Ok(DriveRequest { start_reads: self.reads_for(&due)?, ..DriveRequest::default() })
     }
 
     /// The nodes that read again with these sources: their own, and each `for_each` under a drain.

@@ -31,6 +31,7 @@ impl Driver {
         {
             return Err(Error::failed("`storage: db` needs NOETL_POSTGRES_URL").in_step(&step.name));
         }
+        self.find_last_playbook().await?;
         let Some(mut columns) = self.change_live_plan().await? else { return Ok(()) };
         let mut from_nothing = self.starts_fresh() || self.request.replay;
         loop {
@@ -142,7 +143,7 @@ impl Driver {
             ));
         }
         let mut previous = stored.filter(|_| !from_nothing).cloned();
-        previous.iter_mut().for_each(|previous| self.mark_refreshed(previous));
+        previous.iter_mut().for_each(|previous| self.update_stored(previous));
         if let Some(previous) = &mut previous {
             previous.steps.retain(|step| !self.state.sampled.contains(&step.name));
         }

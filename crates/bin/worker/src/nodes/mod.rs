@@ -47,6 +47,8 @@ impl Factory {
                 role.results.clone(),
                 snapshots,
                 (place as u32, workers.len() as u32),
+                role.monitor.clone(),
+                view.pipelines.clone(),
             ),
             upstream: Arc::new(follow::UpstreamView::new(Arc::downgrade(role))),
             writers: Mutex::default(),

@@ -9,10 +9,11 @@ use noetl_connect::{
     Environment, Mode, Sink, SinkCapabilities, SinkConnector, SinkSetup, Source,
     SourceCapabilities, SourceConnector,
 };
-use noetl_core::{CloudTier, Result};
+use noetl_core::{CloudTier, Credential, Result};
 use noetl_format::{Format, Reading};
 use noetl_options::{Options, Report};
 use object_store::ObjectStore;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use self::{
@@ -38,6 +39,15 @@ struct Location {
     prefix: String,
 }
 
+impl Location {
+    /// The one that its credential names, if any.
+    fn endpoint(&self, environment: &Environment) -> Result<Option<String>> {
+        let credential = self.auth.as_ref().map(|auth| environment.credential(auth)).transpose()?;
+        let endpoint = credential.and_then(|own| own.field(&["endpoint", "endpoint_url"]));
+        Ok(endpoint.map(|url| url.expose().to_owned()))
+    }
+}
+
 /// With no `format`, the objects are listed and not read.
 #[derive(Options, Serialize, Deserialize)]
 pub(crate) struct BucketSource {
@@ -49,7 +59,8 @@ pub(crate) struct BucketSource {
 
 impl SourceConnector for InCloud<BucketSource> {
     fn capabilities(&self) -> SourceCapabilities {
-        SourceCapabilities { resumable: self.1.reading.format.is_some(), ..Default::default() }
+        let resumable = self.1.reading.format.is_some();
+        SourceCapabilities { resumable, retries: true, ..Default::default() }
     }
 
     fn check(&self, report: &mut Report<'_>) {
@@ -57,6 +68,10 @@ impl SourceConnector for InCloud<BucketSource> {
             let message = "with no `format`, objects are listed and not read";
             report.error("tool", message, "add `format`, such as `csv`");
         }
+    }
+
+    fn server(&self, environment: &Environment) -> Result<Option<String>> {
+        self.1.location.endpoint(environment)
     }
 
     fn source(&self, environment: &Environment) -> Result<Arc<dyn Source>> {
@@ -89,6 +104,10 @@ impl SinkConnector for InCloud<BucketSink> {
         &["auth", "bucket", "prefix", "format"]
     }
 
+    fn server(&self, environment: &Environment) -> Result<Option<String>> {
+        self.1.location.endpoint(environment)
+    }
+
     fn sink(&self, setup: SinkSetup, environment: &Environment) -> Result<Box<dyn Sink>> {
         Ok(Box::new(BucketTarget::new(self.0, &self.1, &setup, environment)?))
     }
@@ -101,19 +120,34 @@ struct Bucket {
     url: String,
 }
 
-impl Bucket {
-    fn open(
-        cloud: CloudTier,
-        name: &str,
-        auth: Option<&str>,
-        environment: &Environment,
-    ) -> Result<Self> {
-        let credential = auth.map(|auth| environment.credential(auth)).transpose()?;
-        let (settings, credential) = (&environment.settings, credential.as_ref());
-        let (scheme, store) = match cloud {
-            CloudTier::S3 => ("s3", noetl_objects::s3(settings, name, credential)?),
-            CloudTier::Gcs => ("gs", noetl_objects::gcs(settings, name, credential)?),
+/// Opens buckets with the credential as it is now. The last one keeps its connections for as long
+/// as that stays the same.
+struct Buckets {
+    cloud: CloudTier,
+    auth: Option<String>,
+    environment: Environment,
+    last: Mutex<Option<(String, Option<Credential>, Bucket)>>,
+}
+
+impl Buckets {
+    fn new(cloud: CloudTier, location: &Location, environment: &Environment) -> Self {
+        let (auth, environment) = (location.auth.clone(), environment.clone());
+        Self { cloud, auth, environment, last: Mutex::default() }
+    }
+
+    fn open(&self, name: &str) -> Result<Bucket> {
+        let credential = self.auth.as_ref().map(|auth| self.environment.credential(auth));
+        let (settings, credential) = (&self.environment.settings, credential.transpose()?);
+        let mut last = self.last.lock();
+        if let Some((.., bucket)) = last.as_ref().filter(|l| l.0 == name && l.1 == credential) {
+            return Ok(bucket.clone());
+        }
+        let (scheme, store) = match self.cloud {
+            CloudTier::S3 => ("s3", noetl_objects::s3(settings, name, credential.as_ref())?),
+            CloudTier::Gcs => ("gs", noetl_objects::gcs(settings, name, credential.as_ref())?),
         };
-        Ok(Self { store, url: format!("{scheme}://{name}") })
+        let bucket = Bucket { store, url: format!("{scheme}://{name}") };
+        *last = Some((name.to_owned(), credential, bucket.clone()));
+        Ok(bucket)
     }
 }

@@ -12,10 +12,13 @@ use noetl_format::Format;
 use object_store::{PutMode, buffered::BufWriter, path::Path};
 use tokio::io::AsyncWriteExt;
 
-use super::{Bucket, BucketSink};
+use super::{Bucket, BucketSink, Buckets};
 use crate::encoding::Encoding;
 
 pub(super) struct BucketTarget {
+    buckets: Buckets,
+    bucket_name: String,
+    /// As it was opened for the last write.
     bucket: Bucket,
     prefix: String,
     encoding: Encoding,
@@ -36,13 +39,12 @@ impl BucketTarget {
         let scope = environment.workload_scope();
         let prefix = scope.text(&tool.location.prefix)?.trim_matches('/').to_owned();
         let encoding = Encoding::of(&prefix, tool.format);
+        let buckets = Buckets::new(cloud, &tool.location, environment);
+        let bucket_name = scope.text(&tool.location.bucket)?;
         Ok(Self {
-            bucket: Bucket::open(
-                cloud,
-                &scope.text(&tool.location.bucket)?,
-                tool.location.auth.as_deref(),
-                environment,
-            )?,
+            bucket: buckets.open(&bucket_name)?,
+            buckets,
+            bucket_name,
             encoding: encoding.unwrap_or(Encoding {
                 format: Format::Ndjson,
                 zipped: false,
@@ -83,6 +85,7 @@ impl Sink for BucketTarget {
     }
 
     async fn write(&mut self, range: &EpochRange, batches: SinkBatches) -> Result<Committable> {
+        self.bucket = self.buckets.open(&self.bucket_name)?;
         let mut parts = self.encoding.parts(self.mode, &self.schema, range, batches)?;
         if self.mode == Mode::Upsert {
             let path = self.current_object()?;

@@ -13,11 +13,10 @@ use noetl_core::{CloudTier, Error, ErrorKind, Result};
 use noetl_format::{Input, json::Document};
 use noetl_proto::Column;
 use object_store::{GetOptions, ObjectMeta, path::Path};
-use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
-use super::{Bucket, Location};
+use super::{Bucket, Buckets, Location};
 use crate::inputs::{Listing, MAX_INPUTS, Versioned};
 
 /// Objects are fetched in parts, so that a slow consumer keeps no request open.
@@ -25,46 +24,28 @@ const PART_BYTES: u64 = 8 << 20;
 const NAMES_PER_CHUNK: usize = 5000;
 
 pub(super) struct Objects {
-    cloud: CloudTier,
     location: Location,
     environment: Environment,
-    /// The bucket of the last read, with its connections.
-    last: Mutex<Option<(String, Bucket)>>,
+    buckets: Buckets,
 }
 
-/// The store's client has used up its retries, so trying again at once would not help.
-fn permanent(error: impl Into<Error>) -> Error {
+fn read_error(error: impl Into<Error>) -> Error {
     let error = error.into();
     match error.kind() {
         ErrorKind::Conflict => Error::failed("the object was replaced while it was being read"),
-        ErrorKind::Unavailable => error.with_kind(ErrorKind::Failed),
         _ => error,
     }
 }
 
 impl Objects {
     pub(super) fn new(cloud: CloudTier, location: &Location, environment: &Environment) -> Self {
-        Self {
-            cloud,
-            location: location.clone(),
-            environment: environment.clone(),
-            last: Mutex::default(),
-        }
-    }
-
-    fn bucket(&self, name: String) -> Result<Bucket> {
-        let mut last = self.last.lock();
-        if let Some((_, bucket)) = last.as_ref().filter(|(known, _)| *known == name) {
-            return Ok(bucket.clone());
-        }
-        let bucket =
-            Bucket::open(self.cloud, &name, self.location.auth.as_deref(), &self.environment)?;
-        Ok(last.insert((name, bucket)).1.clone())
+        let buckets = Buckets::new(cloud, location, environment);
+        Self { location: location.clone(), environment: environment.clone(), buckets }
     }
 
     async fn find(&self, variables: &Variables) -> Result<(Bucket, Vec<ObjectMeta>)> {
         let scope = self.environment.scope(variables);
-        let bucket = self.bucket(scope.text(&self.location.bucket)?)?;
+        let bucket = self.buckets.open(&scope.text(&self.location.bucket)?)?;
         let prefix = scope.text(&self.location.prefix)?;
         let prefix = prefix.trim_start_matches('/');
         let place = format!("{}/{prefix}", bucket.url);
@@ -75,7 +56,7 @@ impl Objects {
         let listed =
             listed.try_filter(|object| future::ready(object.location.as_ref().starts_with(prefix)));
         let listed = listed.take(MAX_INPUTS + 1).try_collect::<Vec<_>>().await;
-        let mut objects = listed.map_err(|error| permanent(error).context(&place))?;
+        let mut objects = listed.map_err(|error| read_error(error).context(&place))?;
         if objects.len() > MAX_INPUTS {
             return Err(Error::exhausted(format!("{place} has over {MAX_INPUTS} objects")));
         }
@@ -133,9 +114,9 @@ impl Input for Object {
         let options = GetOptions::new().with_range(range).with_if_match(self.meta.e_tag.clone());
         let get =
             async { self.bucket.store.get_opts(&self.meta.location, options).await?.bytes().await };
-        let bytes = self.runtime.block_on(get).map_err(permanent)?;
+        let bytes = self.runtime.block_on(get).map_err(read_error)?;
         if bytes.len() != length {
-            return Err(permanent(Error::conflict("its size has changed")));
+            return Err(read_error(Error::conflict("its size has changed")));
         }
         Ok(bytes)
     }

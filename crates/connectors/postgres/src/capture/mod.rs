@@ -11,7 +11,7 @@ mod stream;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::StreamExt;
-use noetl_connect::{Discovered, Environment, Pieces, Source, Split, Variables};
+use noetl_connect::{Backlog, Discovered, Environment, Pieces, Source, Split, Variables};
 use noetl_core::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
@@ -87,12 +87,15 @@ impl Source for Capture {
 
     async fn open(&self, _: &Variables, _: &Split, offset: Option<Bytes>) -> Result<Pieces> {
         let resume = offset.as_deref().map(Resume::decode).transpose()?;
-        let mut connection = self.target()?.connect_for_replication().await?;
+        let target = self.target()?;
+        let mut connection = target.connect_for_replication().await?;
         let table = Table::describe(&mut connection, self.table_name()?).await?;
         let (sender, pieces) = mpsc::channel(1);
         let follower = stream::Follower {
             connection,
             slot: Slot::of(&self.environment),
+            // While it decodes a large transaction, a server answers only every 30 s.
+            read_timeout: 2 * target.silence_limit(),
             durable_lsn: self.durable_lsn.subscribe(),
             sender,
         };
@@ -107,6 +110,10 @@ impl Source for Capture {
         let lsn = Resume::decode(&offset)?.lsn.unwrap_or(0);
         self.durable_lsn.send_modify(|durable| *durable = lsn.max(*durable));
         Ok(())
+    }
+
+    async fn backlog(&self) -> Result<Option<Backlog>> {
+        Slot::of(&self.environment).backlog(&mut self.target()?.connect().await?).await
     }
 
     async fn release(&self) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use noetl_connect::Environment;
+use noetl_connect::{Backlog, Environment};
 use noetl_core::{Error, Result};
 
 use crate::{
@@ -202,6 +202,23 @@ impl Slot {
              the table again",
             self.name, table.name
         )))
+    }
+
+    /// `None` if there is no slot, or it keeps no WAL.
+    pub(super) async fn backlog(&self, connection: &mut Connection) -> Result<Option<Backlog>> {
+        let sql = format!(
+            "SELECT restart_lsn, confirmed_flush_lsn, pg_current_wal_flush_lsn() {} \
+             AND restart_lsn IS NOT NULL AND confirmed_flush_lsn IS NOT NULL",
+            self.row()
+        );
+        let slot = connection.run(&sql).await?;
+        let Some(position) = slot.value(1) else { return Ok(None) };
+        Ok(Some(Backlog {
+            position: position.to_owned(),
+            retained_from: parse_lsn(slot.value(0))?,
+            acknowledged: parse_lsn(slot.value(1))?,
+            end: parse_lsn(slot.value(2))?,
+        }))
     }
 
     pub(super) async fn start(&self, connection: &mut Connection, lsn: u64) -> Result<()> {

@@ -25,7 +25,6 @@ use crate::{
 /// How often the server is asked for its position, while catching up and after.
 const EAGER_STATUS: Duration = Duration::from_millis(50);
 const IDLE_STATUS: Duration = Duration::from_secs(1);
-const READ_TIMEOUT: Duration = Duration::from_secs(120);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A long snapshot is not a runaway query, and it must not leave out rows that the stream will bring.
@@ -35,6 +34,8 @@ const SESSION: &str = "SET statement_timeout = 0; SET idle_in_transaction_sessio
 pub(super) struct Follower {
     pub(super) connection: Connection,
     pub(super) slot: Slot,
+    /// The server is asked for its position every second, so this much silence means that it is gone.
+    pub(super) read_timeout: Duration,
     pub(super) durable_lsn: watch::Receiver<u64>,
     pub(super) sender: mpsc::Sender<Result<Piece>>,
 }
@@ -67,18 +68,18 @@ impl Follower {
             }
             Some(_) => {
                 tracing::warn!(step, table = %table.name, "a snapshot was cut short, and begins again");
-                self.snapshot(table).await?
+                self.snapshot(table, true).await?
             }
             None => {
                 tracing::info!(step, table = %table.name, "a snapshot begins");
-                self.snapshot(table).await?
+                self.snapshot(table, false).await?
             }
         };
         self.slot.start(&mut self.connection, resume.lsn.unwrap_or(0)).await?;
         Ok(Assembler::new(resume, goal_lsn))
     }
 
-    async fn snapshot(&mut self, table: &Table) -> Result<Resume> {
+    async fn snapshot(&mut self, table: &Table, is_repeat: bool) -> Result<Resume> {
         let began = Instant::now();
         let lsn = self.slot.create(&mut self.connection, table).await?;
         let key = if table.whole_rows && table.key.is_empty() {
@@ -90,7 +91,9 @@ impl Follower {
         let mut resume =
             Resume { version: RESUME_VERSION, lsn: None, table_oid: table.oid, fields, key };
         let mut cutter = Cutter::default();
-        cutter.push(Operation::Truncate, &[]);
+        if is_repeat {
+            cutter.push(Operation::Truncate, &[]);
+        }
         self.connection.send_query(&format!("{}; COMMIT", table.select()))?;
         while resume.lsn.is_none() {
             resume.lsn = (!fill(&mut self.connection, &mut cutter).await?).then_some(lsn);
@@ -127,7 +130,7 @@ impl Follower {
                 }
                 Ok(()) = self.durable_lsn.changed() => self.report(false).await?,
                 () = sleep_until(status_due) => {
-                    if !waiting && last_message.elapsed() > READ_TIMEOUT {
+                    if !waiting && last_message.elapsed() > self.read_timeout {
                         return Err(Error::unavailable("the replication stream has gone silent"));
                     }
                     self.report(!waiting).await?;

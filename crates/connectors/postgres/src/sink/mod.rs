@@ -6,33 +6,37 @@ mod destination;
 mod load;
 mod migrate;
 mod pop;
+mod refusals;
 mod release;
 
 use arrow::array::RecordBatch;
 use async_trait::async_trait;
 use futures::TryStreamExt;
-use noetl_connect::{Committable, Delivery, EpochRange, Sink, SinkBatch, SinkBatches, SinkSetup};
-use noetl_core::{Context, Epoch, Error, Result};
-use noetl_types::row_text;
+use noetl_connect::{
+    Committable, Delivery, EpochRange, Refusals, Sink, SinkBatch, SinkBatches, SinkSetup,
+};
+use noetl_core::{Context, Epoch, Result};
 
 use self::{
     destination::{Destination, PROGRESS_VERSION},
     load::Load,
+    refusals::{apply_accepted, name_refused_row},
 };
 use crate::{
     names::{TableName, literal},
     wire::{Connection, Target},
 };
 
-/// The SQLSTATE classes that one row can cause: data, constraints, triggers, check options, limits.
-const ROW_FAULTS: [&str; 7] = ["09", "22", "23", "27", "44", "54", "P0"];
 const UNIQUE_VIOLATION: &str = "23505";
 
 /// A writer that hangs in a transaction must not keep its successor from the marker for ever.
 const SESSION: &str = "SET TimeZone = 'UTC'; SET idle_in_transaction_session_timeout = '2min'";
 
+/// Asked for each connection, so that a changed credential is used.
+type FindTarget = Box<dyn Fn() -> Result<Target> + Send + Sync>;
+
 pub(crate) struct TableSink {
-    target: Target,
+    target: FindTarget,
     table: TableName,
     setup: SinkSetup,
     pop: Option<String>,
@@ -57,7 +61,7 @@ struct Transaction {
 
 impl TableSink {
     pub(crate) fn new(
-        target: Target,
+        target: FindTarget,
         table: TableName,
         setup: SinkSetup,
         pop: Option<String>,
@@ -87,8 +91,19 @@ impl TableSink {
     }
 
     async fn connect(&self) -> Result<Connection> {
-        let mut connection = self.target.connect().await?;
+        let mut connection = (self.target)()?.connect().await?;
         connection.run(SESSION).await.map(|_| connection)
+    }
+
+    /// The transaction for a range, and whether that is new to the target.
+    async fn begin_range(&mut self, range: &EpochRange) -> Result<(Connection, Destination, bool)> {
+        self.transaction = None;
+        if let Some((connection, destination)) = self.migrated.take() {
+            return Ok((connection, destination, true));
+        }
+        let (mut connection, destination) = self.session().await?;
+        let is_new = self.begin(&mut connection, &destination.progress, range.last()).await?;
+        Ok((connection, destination, is_new))
     }
 
     /// Begins the transaction, and says whether the epoch is new to the target.
@@ -140,40 +155,6 @@ impl TableSink {
     }
 }
 
-fn is_row_fault(error: &Error) -> bool {
-    error.sqlstate().is_some_and(|state| ROW_FAULTS.iter().any(|class| state.starts_with(class)))
-}
-
-/// Names the row behind a refusal, by applying halves of the batch in a transaction that is never
-/// committed.
-async fn name_refused_row(connection: &mut Connection, load: &Load<'_>, error: Error) -> Error {
-    let search = async {
-        connection.recover("ROLLBACK; BEGIN; SET CONSTRAINTS ALL IMMEDIATE").await?;
-        let all = load.rows();
-        let mut suspects = all.as_slice();
-        while !suspects.is_empty() {
-            let (half, rest) = suspects.split_at(suspects.len().div_ceil(2));
-            connection.run("SAVEPOINT half").await?;
-            suspects = match (load.apply(connection, half, false).await, half) {
-                (Ok(_), _) => rest,
-                (Err(error), _) if !is_row_fault(&error) => return Err(error),
-                (Err(error), [row]) => return Ok(Some((*row, error))),
-                (Err(_), _) => connection.recover("ROLLBACK TO half").await.map(|()| half)?,
-            };
-        }
-        Ok(None)
-    };
-    let found = if is_row_fault(&error) { search.await.ok().flatten() } else { None };
-    match found {
-        Some((row, error)) => {
-            let what = if load.batch.weights[row] < 0 { "to delete the row" } else { "the row" };
-            let row = row_text(load.batch.rows.columns(), row);
-            error.context(format!("table {} refused {what} {row}", load.to.table))
-        }
-        None => error.context(format!("table {}", load.to.table)),
-    }
-}
-
 #[async_trait]
 impl Sink for TableSink {
     async fn release(&mut self) -> Result<()> {
@@ -204,16 +185,8 @@ impl Sink for TableSink {
     }
 
     async fn write(&mut self, range: &EpochRange, mut batches: SinkBatches) -> Result<Committable> {
-        self.transaction = None;
-        let migrated = self.migrated.take();
-        let (was_migrated, mut is_new) = (migrated.is_some(), true);
-        let (mut connection, destination) = match migrated {
-            Some(session) => session,
-            None => self.session().await?,
-        };
-        if !was_migrated {
-            is_new = self.begin(&mut connection, &destination.progress, range.last()).await?;
-        }
+        let was_migrated = self.migrated.is_some();
+        let (mut connection, destination, mut is_new) = self.begin_range(range).await?;
         let mut last_batch = None;
         while is_new && let Some(batch) = batches.try_next().await? {
             let load = Load::new(&destination, &batch, range.last())?;
@@ -227,6 +200,30 @@ impl Sink for TableSink {
             connection.run("ROLLBACK").await?;
             self.session = Some((connection, destination));
         }
+        Ok(Committable::default())
+    }
+
+    async fn write_accepted(
+        &mut self,
+        range: &EpochRange,
+        mut batches: SinkBatches,
+        refusals: &mut dyn Refusals,
+    ) -> Result<Committable> {
+        let (mut connection, destination, is_new) = self.begin_range(range).await?;
+        if !is_new {
+            refusals.delivered_before();
+            connection.run("ROLLBACK").await?;
+            self.session = Some((connection, destination));
+            return Ok(Committable::default());
+        }
+        // A deferred constraint would refuse the whole commit.
+        connection.run("SET CONSTRAINTS ALL IMMEDIATE").await?;
+        while let Some(batch) = batches.try_next().await? {
+            let load = Load::new(&destination, &batch, range.last())?;
+            self.expects_new_keys =
+                apply_accepted(&mut connection, &load, self.expects_new_keys, refusals).await?;
+        }
+        self.transaction = Some(Transaction { connection, destination, last_batch: None });
         Ok(Committable::default())
     }
 

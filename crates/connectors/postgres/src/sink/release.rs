@@ -12,7 +12,7 @@ impl TableSink {
     pub(super) async fn delete_progress(&self) -> Result<()> {
         let (progress, sink) = (progress_table(&self.table), literal(&self.setup.incarnation));
         let delete = async {
-            let mut connection = self.target.connect().await?;
+            let mut connection = self.connect().await?;
             if exists(&mut connection, &progress).await? {
                 let row = format!("sink = {sink} AND version = {PROGRESS_VERSION}");
                 connection.run(&format!("DELETE FROM {progress} WHERE {row}")).await?;

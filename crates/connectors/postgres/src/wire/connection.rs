@@ -5,7 +5,10 @@ use noetl_core::{Error, Result};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::body::{Field, Reader, malformed, server_error, write_field};
+use super::{
+    body::{Field, Reader, malformed, server_error, write_field},
+    watchdog::Watchdog,
+};
 
 const READ_BYTES: usize = 128 << 10;
 /// The server's own limit.
@@ -45,21 +48,39 @@ fn lost(cause: impl std::fmt::Display) -> Error {
     Error::unavailable(format!("the connection to PostgreSQL was lost: {cause}"))
 }
 
+/// Waits for the server, but not on a dead connection.
+async fn watched<T>(
+    watchdog: Option<&Watchdog>,
+    wait: impl Future<Output = std::io::Result<T>>,
+) -> Result<T> {
+    let Some(watchdog) = watchdog else { return wait.await.map_err(lost) };
+    tokio::select! {
+        biased;
+        outcome = wait => outcome.map_err(lost),
+        error = watchdog.until_dead() => Err(error),
+    }
+}
+
 pub(crate) struct Connection {
     stream: Box<dyn Stream>,
     input: BytesMut,
     /// Sent before the next wait for a message.
     pub(crate) output: BytesMut,
+    /// Absent while signing in, which has a time limit of its own.
+    pub(super) watchdog: Option<Box<Watchdog>>,
 }
 
 impl Connection {
     pub(super) fn new(stream: Box<dyn Stream>) -> Self {
-        Self { stream, input: BytesMut::new(), output: BytesMut::new() }
+        Self { stream, input: BytesMut::new(), output: BytesMut::new(), watchdog: None }
     }
 
     pub(crate) async fn flush(&mut self) -> Result<()> {
-        self.stream.write_all_buf(&mut self.output).await.map_err(lost)?;
-        self.stream.flush().await.map_err(lost)
+        let write = async {
+            self.stream.write_all_buf(&mut self.output).await?;
+            self.stream.flush().await
+        };
+        watched(self.watchdog.as_deref(), write).await
     }
 
     /// The next message, if it has arrived already. The server's errors come as errors.
@@ -92,7 +113,8 @@ impl Connection {
             if self.input.capacity() - self.input.len() < READ_BYTES / 8 {
                 self.input.reserve(READ_BYTES);
             }
-            if self.stream.read_buf(&mut self.input).await.map_err(lost)? == 0 {
+            let read = self.stream.read_buf(&mut self.input);
+            if watched(self.watchdog.as_deref(), read).await? == 0 {
                 return Err(lost("the server closed it"));
             }
         }
@@ -183,6 +205,7 @@ impl Drop for Connection {
     fn drop(&mut self) {
         use futures::FutureExt;
         if self.output.is_empty() {
+            self.watchdog = None;
             frontend::terminate(&mut self.output);
             _ = self.flush().now_or_never();
         }

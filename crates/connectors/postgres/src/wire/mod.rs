@@ -6,6 +6,7 @@ mod connection;
 mod startup;
 mod target;
 mod tls;
+mod watchdog;
 
 pub(crate) use body::{Field, Reader, write_field};
 pub(crate) use connection::Connection;

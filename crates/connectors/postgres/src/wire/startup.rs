@@ -13,14 +13,29 @@ use postgres_protocol::{
 };
 use tokio::net::{self, TcpSocket, UnixStream};
 
-use super::{Connection, Reader, Target, connection::Stream, tls};
+use super::{Connection, Reader, Target, connection::Stream, tls, watchdog::Watchdog};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+/// For NoETL's own database, which is opened without the settings.
+const DEFAULT_SILENCE_LIMIT: Duration = Duration::from_secs(30);
 
 /// Makes values print as `noetl-types` reads them, whatever the server's defaults. These are sent as
 /// statements because poolers refuse start-up parameters that they do not know.
 const SESSION: &str = "SET DateStyle = ISO; SET IntervalStyle = postgres; SET extra_float_digits = 3; \
-    SET standard_conforming_strings = on; SET client_min_messages = error";
+    SET standard_conforming_strings = on; SET client_min_messages = error; SELECT pg_backend_pid()";
+
+/// Returns the id of the process that the server says will serve the session.
+async fn until_ready(connection: &mut Connection) -> Result<Option<i32>> {
+    let mut process = None;
+    loop {
+        let message = connection.receive().await?;
+        match message.tag {
+            b'K' => process = Some(Reader(&message.body).i32()?),
+            b'Z' => return Ok(process),
+            _ => {}
+        }
+    }
+}
 
 impl Target {
     pub(crate) async fn connect(&self) -> Result<Connection> {
@@ -30,6 +45,12 @@ impl Target {
     /// Such a connection also takes plain SQL, as simple queries.
     pub(crate) async fn connect_for_replication(&self) -> Result<Connection> {
         self.start(Some("database")).await
+    }
+
+    /// How long the server may be silent before the connection is in doubt.
+    pub(crate) fn silence_limit(&self) -> Duration {
+        let seconds = self.guarded_by.as_ref().map(|settings| settings.connection_timeout_s.into());
+        seconds.map_or(DEFAULT_SILENCE_LIMIT, Duration::from_secs)
     }
 
     async fn start(&self, replication: Option<&str>) -> Result<Connection> {
@@ -46,13 +67,15 @@ impl Target {
             let parameters = parameters.into_iter().filter_map(|(key, value)| Some((key, value?)));
             frontend::startup_message(parameters, &mut connection.output)?;
             self.authenticate(&mut connection).await?;
-            connection.finish().await?;
-            connection.run(SESSION).await?;
+            let announced = until_ready(&mut connection).await?;
+            let actual = connection.run(SESSION).await?.value(0).and_then(|id| id.parse().ok());
+            let process = announced.filter(|_| announced == actual);
+            connection.watchdog = Some(Box::new(Watchdog { target: self.clone(), process }));
             Ok(connection)
         };
-        let late =
-            |_| Err(Error::unavailable(format!("no answer in {} s", CONNECT_TIMEOUT.as_secs())));
-        let started = tokio::time::timeout(CONNECT_TIMEOUT, start).await.unwrap_or_else(late);
+        let limit = CONNECT_TIMEOUT.min(self.silence_limit());
+        let late = |_| Err(Error::unavailable(format!("no answer in {} s", limit.as_secs())));
+        let started = tokio::time::timeout(limit, start).await.unwrap_or_else(late);
         started.with_context(|| format!("cannot connect to {}", self.place()))
     }
 

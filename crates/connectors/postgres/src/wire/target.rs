@@ -96,6 +96,11 @@ impl Target {
         self.get("user").unwrap_or("postgres")
     }
 
+    /// The same for two targets only if they are one database.
+    pub(crate) fn database(&self) -> String {
+        format!("{}/{}", self.place(), self.get("dbname").unwrap_or(self.user()))
+    }
+
     /// For messages.
     pub(super) fn place(&self) -> String {
         format!("PostgreSQL at {}:{}", self.host(), self.port)

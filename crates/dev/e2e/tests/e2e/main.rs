@@ -12,6 +12,7 @@ mod deployment;
 mod edits;
 mod examples;
 mod fencing;
+mod following;
 mod large_rows;
 mod layout;
 mod lost_services;

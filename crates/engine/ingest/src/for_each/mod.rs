@@ -4,6 +4,7 @@
 //! stored, in the epoch in which its read ends; a crash loses only reads that no checkpoint has.
 //! Which parents are due follows from their stored state, so the queue itself is never saved.
 
+mod failure;
 mod fetch;
 mod parent;
 mod store;
@@ -22,11 +23,11 @@ use noetl_connect::{Chunk, Replay, Variables, row_to_json};
 use noetl_core::{Error, Result, Vnode};
 use noetl_proto::Barrier;
 use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output};
-use noetl_types::{row_text, types};
+use noetl_types::types;
 use tokio::task::JoinSet;
 
 pub use self::store::{FailedParents, failed_parents};
-use self::{fetch::Fetcher, parent::Counted, store::Store};
+use self::{failure::Failures, fetch::Fetcher, parent::Counted, store::Store};
 use crate::{
     Ingest, SourceConfig, chunks,
     cursor::Cursor,
@@ -40,7 +41,8 @@ struct Fetched {
     key: Bytes,
     row: Bytes,
     read: u64,
-    chunks: Result<Vec<Chunk>>,
+    /// `None` if it failed, and is to be tried again.
+    chunks: Option<Result<Vec<Chunk>>>,
 }
 
 pub(crate) struct ForEach {
@@ -51,6 +53,7 @@ pub(crate) struct ForEach {
     key_codec: KeyCodec,
     row_codec: RowCodec,
     fetcher: Fetcher,
+    failures: Failures,
     concurrency: usize,
     cursor: Option<Cursor>,
     recorder: Option<Recorder>,
@@ -95,6 +98,7 @@ impl ForEach {
             key_codec: KeyCodec::new(&key_types),
             row_codec: RowCodec::new(&row_types),
             fetcher,
+            failures: Failures::new(ingest, context, config.follow, tool.capabilities()),
             concurrency: config.step.concurrency as usize,
             cursor: Cursor::of(&config, &*tool)?,
             recorder: records.then(|| Recorder::new(ingest, context, config.execution)),
@@ -143,9 +147,10 @@ impl ForEach {
                 row: Some(row_to_json(&self.context.inputs[0], &arrays, 0)?),
                 cursor: cursor.transpose()?,
             };
-            let (fetcher, read) = (self.fetcher.clone(), self.read);
+            let (fetcher, failures, read) =
+                (self.fetcher.clone(), self.failures.clone(), self.read);
             self.tasks.spawn(async move {
-                let chunks = fetcher.fetch(&key, &variables).await;
+                let chunks = failures.judge(fetcher.fetch(&key, &variables).await).await;
                 Fetched { key, row, read, chunks }
             });
         }
@@ -157,10 +162,9 @@ impl ForEach {
         self.waiting.remove(&key);
         self.store.load([&key[..]].into_iter()).await?;
         let parent = self.store.parent(&key);
-        let Some(current) =
-            parent.current().filter(|now| now.row == row && read == self.read).cloned()
-        else {
-            // The parent changed, or another read began, meanwhile.
+        let current = parent.current().filter(|now| now.row == row && read == self.read).cloned();
+        let Some((current, chunks)) = current.zip(chunks) else {
+            // It is to be tried again, the parent changed, or another read began.
             self.enqueue(&key);
             return Ok(());
         };
@@ -171,7 +175,7 @@ impl ForEach {
             Ok(chunks) => chunks,
             Err(error) => return self.fail(&key, &row, is_retry, error),
         };
-        self.store.clear_failed(&key);
+        self.clear_failed(&key).await?;
         if let Some(recorder) = &mut self.recorder {
             recorder.record(recording_key(&recorder.recordings, &key), &chunks);
         }
@@ -199,20 +203,6 @@ impl ForEach {
         Ok(())
     }
 
-    /// Under `on_error: continue` the parent keeps the rows of its last good read.
-    fn fail(&mut self, key: &[u8], row: &[u8], is_retry: bool, error: Error) -> Result<()> {
-        let arrays = self.row_codec.decode(&mut [row])?;
-        let visible =
-            arrays.into_iter().zip(&self.context.inputs[0]).filter(|(_, column)| !column.hidden);
-        let text = row_text(&visible.map(|(array, _)| array).collect::<Vec<_>>(), 0);
-        if error.is_transient() || !self.context.node.continue_on_error {
-            return Err(error.context(format!("for row {text}")));
-        }
-        self.context.signals.row_error(&self.context.node, &error, &text);
-        self.store.set_failed(key, self.read, is_retry, row);
-        Ok(())
-    }
-
     fn change_of(&self, key: &[u8], parent: &Counted, chunks: &[Chunk]) -> Result<Change> {
         let mut columns = chunks::to_arrays(chunks);
         let keys = BinaryArray::from_iter_values(vec![&key[VNODE_BYTES..]; chunks.len()]);
@@ -223,7 +213,7 @@ impl ForEach {
 
     async fn retract_deleted(&mut self, out: &mut dyn Output) -> Result<()> {
         for key in self.store.deleted() {
-            self.store.clear_failed(&key);
+            self.clear_failed(&key).await?;
             if let Some(emitted) = self.store.parent(&key).emitted.take() {
                 if let Some(recorder) = &mut self.recorder {
                     recorder.remove(&recording_key(&recorder.recordings, &key));

@@ -10,7 +10,7 @@ use noetl_connect::Chunk;
 use noetl_core::{Epoch, Result, Vnode, table_id};
 use noetl_proto::{Column, Node};
 use noetl_state::{Snapshot, StateTable, WriteBatch};
-use noetl_stream::OperatorContext;
+use noetl_stream::{OperatorContext, set_aside};
 use noetl_types::types;
 use prost::Message;
 
@@ -95,9 +95,7 @@ impl Store {
     }
 
     pub(super) fn clear_failed(&mut self, key: &[u8]) {
-        if self.may_have_failed() {
-            self.dirty_failed.delete(key);
-        }
+        self.dirty_failed.delete(key);
     }
 
     pub(super) fn save(&mut self, epoch: Epoch) {
@@ -162,7 +160,8 @@ pub struct FailedParents {
 
 pub async fn failed_parents(snapshot: &Snapshot, node: &Node, read: u64) -> Result<FailedParents> {
     let (mut rows, mut retries) = (Rows::default(), Vec::new());
-    let mut cursor = snapshot.table(table_id(node.id, FAILED_SLOT)).scan(&[], None);
+    let mut cursor =
+        snapshot.table(table_id(node.id, FAILED_SLOT)).scan(&[], Some(&set_aside::PREFIX));
     while let Some(entries) = cursor.next(SCAN_ENTRIES).await? {
         for value in entries.values.iter() {
             if let Some([is_retry, row @ ..]) = value.strip_prefix(&read.to_be_bytes()) {

@@ -5,41 +5,37 @@
 //! recording first, and emitted from there.
 
 mod checkpoint;
+mod fetch;
 mod replay;
+mod retry;
 mod takeover;
 
 use std::{
     sync::Arc,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use arrow::array::Int64Array;
 use async_trait::async_trait;
-use futures::StreamExt;
-use noetl_connect::{Chunk, Piece, Replay, Source, SourceCapabilities, Split, Variables};
+use noetl_connect::{Chunk, Envelope, Piece, Replay, Source, SourceCapabilities, Split, Variables};
 use noetl_core::{Epoch, Error, Result};
 use noetl_proto::{Barrier, Node};
 use noetl_state::WriteBatch;
 use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output};
 use prost::Message;
-use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
-use self::checkpoint::{CHECKPOINT_KEY, CHECKPOINT_SLOT, Checkpoint};
+use self::{
+    checkpoint::{CHECKPOINT_KEY, CHECKPOINT_SLOT, Checkpoint},
+    fetch::Fetch,
+};
 use crate::{
-    Ingest, SourceConfig, chunks,
+    Health, Ingest, SourceConfig, chunks,
     cursor::Cursor,
     recording::Recorder,
     splits::{self, Offsets, SplitPiece},
 };
-
-const READ_AHEAD_PIECES: usize = 2;
-
-/// The source, read ahead on a task of its own so that it never delays a barrier.
-struct Fetch {
-    pieces: mpsc::Receiver<Result<Option<SplitPiece>>>,
-    _task: AbortOnDropHandle<()>,
-}
 
 pub(crate) struct Read {
     context: OperatorContext,
@@ -60,6 +56,12 @@ pub(crate) struct Read {
     in_transaction: bool,
     /// When it last went on from one execution into another.
     joined: Option<std::time::Instant>,
+    health: Health,
+    /// How long the next fetch waits before it starts.
+    pause: Duration,
+    /// The read cannot be finished, so it waits for the next poll.
+    abandoned: bool,
+    _backlog: Option<AbortOnDropHandle<()>>,
 }
 
 impl Read {
@@ -77,7 +79,13 @@ impl Read {
         let capabilities = tool.capabilities();
         let records = spec.replay.is_none()
             && (capabilities.replay == Replay::Recorded || !capabilities.resumable);
+        let (health, interval) = (ingest.health(context), ingest.host.settings.barrier_interval());
+        let watch = || fetch::watch_backlog(source.clone(), health.clone(), interval);
         Ok(Self {
+            _backlog: capabilities.endless.then(watch),
+            health,
+            pause: Duration::ZERO,
+            abandoned: false,
             context: context.clone(),
             recorder: records.then(|| Recorder::new(ingest, context, config.execution)),
             cursor: Cursor::of(&config, &*tool)?,
@@ -112,7 +120,8 @@ impl Read {
 
     /// Under `--follow`, an endless source is read on after it has caught up.
     fn wants_pieces(&self) -> bool {
-        !self.checkpoint.fetched || (self.config.follow && self.capabilities.endless)
+        let follows = self.config.follow && self.capabilities.endless;
+        !self.abandoned && (!self.checkpoint.fetched || follows)
     }
 
     async fn begin(&mut self, read: u64, epoch: Epoch) -> Result<()> {
@@ -137,6 +146,7 @@ impl Read {
             return Ok(());
         }
         (self.fetch, self.next) = (None, None);
+        (self.abandoned, self.pause) = (false, Duration::ZERO);
         match &self.recorder {
             Some(recorder) if !same_execution => recorder.forget_earlier(&[0], epoch).await,
             Some(_) if !accumulates(&self.config) || !last.fetched => {
@@ -161,26 +171,25 @@ impl Read {
             self.checkpoint.recorded = 0;
             self.checkpoint.highest = self.checkpoint.cursor.clone();
         }
+        self.start_fetch()
+    }
+
+    /// Reads on from the pieces that it has taken.
+    fn start_fetch(&mut self) -> Result<()> {
         let cursor =
             self.cursor.as_ref().map(|cursor| cursor.value(self.checkpoint.cursor.as_deref()));
         let variables = Variables { row: None, cursor: cursor.transpose()? };
         let (source, offsets) = (self.source.clone(), self.checkpoint.offsets());
+        let resumes_changes =
+            self.capabilities.envelope == Envelope::Changes && !offsets.is_empty();
         let mut fetched = match self.capabilities.endless {
             true => splits::read_side_by_side(source, variables, offsets),
             false => splits::read_in_turn(source, variables, offsets),
         };
-        let (sender, pieces) = mpsc::channel(READ_AHEAD_PIECES);
-        let task = tokio::spawn(async move {
-            let read = async {
-                while let Some(piece) = fetched.next().await {
-                    // The receiver goes only together with this task.
-                    let _ = sender.send(Ok(Some(piece?))).await;
-                }
-                Ok(None)
-            };
-            let _ = sender.send(read.await).await;
-        });
-        self.fetch = Some(Fetch { pieces, _task: AbortOnDropHandle::new(task) });
+        if resumes_changes {
+            fetched = fetch::as_one_transaction(fetched);
+        }
+        self.fetch = Some(Fetch::start(fetched, std::mem::take(&mut self.pause)));
         Ok(())
     }
 
@@ -288,6 +297,11 @@ impl Operator for Read {
         }
         self.save(barrier.epoch);
         frontier.complete = read.is_some() && self.is_complete();
+        self.health.set_reading(read.is_some() && !frontier.complete);
+        if self.abandoned && read.is_some() {
+            let node = self.context.node.id;
+            self.context.signals.report(|report| report.abandoned_nodes.push(node));
+        }
         Ok(())
     }
 
@@ -304,9 +318,7 @@ impl Operator for Read {
             let Some(fetch) = self.fetch.as_mut().filter(|_| wants_pieces) else {
                 return Poll::Pending;
             };
-            let next = ready!(fetch.pieces.poll_recv(context));
-            self.next =
-                Some(next.unwrap_or_else(|| Err(Error::internal("the source's reader stopped"))));
+            self.next = Some(ready!(fetch.poll_next(context)));
         }
         Poll::Ready(())
     }
@@ -314,7 +326,14 @@ impl Operator for Read {
     async fn produce(&mut self, out: &mut dyn Output) -> Result<()> {
         let was_complete = self.is_complete();
         let chunk = match self.next.take() {
-            Some(piece) => self.accept(piece?)?,
+            Some(Err(error)) => return self.retry(error),
+            Some(Ok(piece)) => {
+                // A spool that is cut short starts again, so only its end is progress.
+                if piece.is_none() || !self.spools() {
+                    self.health.succeeded();
+                }
+                self.accept(piece)?
+            }
             None => self.unspool().await?,
         };
         if let Some(chunk) = chunk {

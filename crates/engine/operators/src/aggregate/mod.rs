@@ -119,7 +119,7 @@ impl Aggregate {
         let results = self.calls.finish(&live, &mut failures)?;
         let mut inserted = self.groups.columns(&live)?;
         for (row, error) in failures {
-            self.on_error.row_failed(error, &inserted, row)?;
+            self.on_error.result_failed(error, &inserted, row)?;
         }
 
         let encoder = self.result_codec.encoder(&results)?;

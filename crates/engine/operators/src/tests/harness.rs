@@ -157,7 +157,7 @@ impl Harness {
             self.operators[index].barrier(&self.barrier, &mut frontier, &mut changes).await?;
             self.feed(index + 1, 0, changes).await?;
         }
-        Ok(())
+        self.signals.set_aside.save(&self.barrier).await
     }
 
     /// Moves what is buffered to the object store, and returns whether there was anything.

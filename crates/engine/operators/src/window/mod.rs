@@ -162,7 +162,7 @@ impl Window {
             (old_row, new_row) = (old_row + before, new_row + after);
         }
         for (row, error) in failures.into_iter().filter(|(row, _)| inserted[*row]) {
-            self.on_error.row_failed(error, &columns, row)?;
+            self.on_error.result_failed(error, &columns, row)?;
         }
 
         if !self.extent.resumes() {

@@ -18,7 +18,9 @@ use noetl_codec::{Encoder, Rows};
 use noetl_core::{Error, Result};
 use noetl_proto::{Barrier, Node};
 use noetl_state::StateTable;
-use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output, Signals};
+use noetl_stream::{
+    Change, Frontier, Operator, OperatorContext, Output, Signals, set_aside::SetAside,
+};
 
 use self::{
     feed::{Action, Control, keep_unchanged},
@@ -27,6 +29,7 @@ use self::{
 };
 use crate::{
     layout::{RelationCodec, RowOrigin},
+    refusal::Refused,
     scan::ResumableScan,
     watermark::Watermark,
 };
@@ -41,6 +44,7 @@ pub(crate) struct Table {
     node: Arc<Node>,
     plan: noetl_proto::Table,
     signals: Signals,
+    set_aside: SetAside,
     codec: RelationCodec,
     stored: StateTable,
     hot: HotRows,
@@ -81,6 +85,7 @@ impl Table {
             node: context.node.clone(),
             plan: plan.clone(),
             signals: context.signals.clone(),
+            set_aside: SetAside::new(context),
             hot: HotRows::new(stored.is_empty()),
             pending: PendingChanges::default(),
             watermark,
@@ -101,28 +106,20 @@ impl Table {
         Control::new(self.plan.feed(), self.read, columns)
     }
 
-    /// Fails, or under `on_error: continue` records the error.
-    fn refuse(&self, error: Error, row: &str) -> Result<()> {
-        if !self.node.continue_on_error {
-            return Err(error);
-        }
-        self.signals.row_error(&self.node, &error, row);
-        Ok(())
+    fn refuse(&self, error: Error, refused: Refused) -> Result<()> {
+        refused.fail_or_set_aside(&self.node, &self.set_aside, error)
     }
 
     fn without_null_keys(&self, mut change: Change) -> Result<Change> {
         for &column in &self.codec.key {
             let nulls = change.columns[column].nulls().filter(|nulls| nulls.null_count() > 0);
             let Some(valid) = nulls.map(|nulls| nulls.inner().clone()) else { continue };
-            let declared =
-                change.columns.iter().zip(&self.codec.columns).filter(|(_, c)| !c.hidden);
-            let visible: Vec<_> = declared.map(|(array, _)| array.clone()).collect();
             for row in (!&valid).set_indices() {
-                let (name, text) =
-                    (&self.codec.columns[column].name, noetl_types::row_text(&visible, row));
+                let refused = Refused::row(&self.codec.columns, &change, row);
+                let (name, text) = (&self.codec.columns[column].name, &refused.text);
                 let error =
                     Error::failed(format!("primary key column `{name}` is NULL in row {text}"));
-                self.refuse(error.with_sqlstate(NOT_NULL_VIOLATION), &text)?;
+                self.refuse(error.with_sqlstate(NOT_NULL_VIOLATION), refused)?;
             }
             change = change.filter(&BooleanArray::new(valid, None))?;
         }
@@ -179,7 +176,7 @@ impl Table {
                 }
                 Action::Upsert { origin, unchanged } => {
                     if !(is_late && self.refuse_if_overwriting(lookup, change, &encoder, row)?) {
-                        self.replace(lookup, origin, unchanged, &encoder, row)?;
+                        self.replace(lookup, origin, unchanged, change, &encoder, row)?;
                     }
                 }
                 Action::Delete { moves } => {
@@ -219,6 +216,7 @@ impl Table {
         lookup: KeyLookup<'_>,
         origin: RowOrigin,
         unchanged: Option<&[u8]>,
+        change: &Change,
         encoder: &Encoder<'_>,
         row: usize,
     ) -> Result<()> {
@@ -233,13 +231,14 @@ impl Table {
             let Some(base) = moved.as_ref().or(old_origin.map(|_| &self.old_row)) else {
                 let key = self.codec.key_text(lookup.key)?;
                 let cause = "keeps some of its values, but the table has no such row";
-                return self.refuse(Error::failed(format!("an update of {key} {cause}")), &key);
+                let error = Error::failed(format!("an update of {key} {cause}"));
+                return self.refuse(error, Refused::row(&self.codec.columns, change, row));
             };
             self.new_row = keep_unchanged(&self.codec, unchanged, base, &self.new_row)?;
         }
         let mut differs = old_origin.is_none() || self.old_row != self.new_row;
         if differs && old_origin.is_some() && self.plan.append_only {
-            self.refuse_change(lookup.key, "changed")?;
+            self.refuse_change(lookup.key, Some(Refused::row(&self.codec.columns, change, row)))?;
             self.new_row.clone_from(&self.old_row);
             differs = false;
         }
@@ -264,7 +263,7 @@ impl Table {
             return Ok(false);
         }
         if self.plan.append_only {
-            return self.refuse_change(lookup.key, "deleted").map(|()| false);
+            return self.refuse_change(lookup.key, None).map(|()| false);
         }
         let version = self.hot.delete(lookup.probe, lookup.key);
         if !self.pending.replace_version(lookup.probe.version, version) {
@@ -273,10 +272,13 @@ impl Table {
         Ok(true)
     }
 
-    fn refuse_change(&self, key: &[u8], how: &str) -> Result<()> {
+    /// With no `new_row`, the change is a delete.
+    fn refuse_change(&self, key: &[u8], new_row: Option<Refused>) -> Result<()> {
         let key = self.codec.key_text(key)?;
+        let how = if new_row.is_some() { "changed" } else { "deleted" };
         let message = format!("the table is `append_only`, but the row {key} would be {how}");
-        self.refuse(Error::failed(message), &key)
+        let whole = new_row.map_or_else(|| key.clone(), |row| row.whole);
+        self.refuse(Error::failed(message), Refused { text: key, whole })
     }
 
     async fn emit_pending(&mut self, out: &mut dyn Output) -> Result<()> {
@@ -335,6 +337,7 @@ impl Operator for Table {
         if let Some(read) = barrier.reads.get(&self.plan.source_node) {
             self.read = *read;
             if self.plan.mirror {
+                self.set_aside.follow_read(self.read, frontier.complete);
                 self.mirror(barrier, frontier, out).await?;
             }
         }

@@ -2,7 +2,7 @@
 
 use noetl_connect::{SourceOptions, ToolSpec};
 use noetl_options::Options;
-use noetl_playbook::{Mode, Playbook, SourceStep, Step, StepKind, template::Scope};
+use noetl_playbook::{Mode, OnError, Playbook, SourceStep, Step, StepKind, template::Scope};
 use noetl_proto::Pipeline;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_128;
@@ -12,19 +12,38 @@ use super::{
     source::has_one_reader,
 };
 
-/// A retune option that still counts as an edit. Another credential may lead to another server,
-/// and nothing checks that a source's offsets or a sink's rows are there.
-const CREDENTIAL_KEY: &str = "auth";
+/// The one retune option that fingerprints cover; `credentials` says why.
+pub(super) const CREDENTIAL_KEY: &str = "auth";
 
 pub(super) fn is_edited(playbook: &Playbook, step: &Step, previous: Option<&Pipeline>) -> bool {
     let Some(before) = previous.and_then(|pipeline| pipeline.step(&step.name)) else { return true };
-    // Version 0.1.0 hashed every option.
-    before.fingerprint != fingerprint(playbook, step)
-        && before.fingerprint != hash(playbook, step, json!(step.kind))
+    // Version 0.1.0 hashed every option, and `on_error` as it was then.
+    let known = [lasting_options(step), json!(step.kind)];
+    let matches = |options: &Value| {
+        let rules = [OnError::Fail, OnError::Continue];
+        rules.into_iter().any(|rule| before.fingerprint == hash(playbook, step, options, rule))
+    };
+    !known.iter().any(matches)
 }
 
-/// It leaves out the retune options of a source and of a tool, which each execution applies afresh.
+/// It leaves out `on_error` and the other retune options, which each execution applies afresh.
 pub(super) fn fingerprint(playbook: &Playbook, step: &Step) -> String {
+    hash(playbook, step, &lasting_options(step), OnError::Fail)
+}
+
+/// Gives every node its step's `on_error`, those that were kept from the last plan too.
+pub(super) fn apply_on_error(playbook: &Playbook, planned: &mut [noetl_proto::Step]) {
+    let goes_on = |name: &str| playbook.step(name).map(|step| step.on_error == OnError::Continue);
+    for step in planned {
+        let Some(own) = goes_on(&step.name) else { continue };
+        for node in &mut step.nodes {
+            // A table's parser is named for its source, and either may ask to get past a bad row.
+            node.continue_on_error = own || goes_on(&node.step) == Some(true);
+        }
+    }
+}
+
+fn lasting_options(step: &Step) -> Value {
     let mut options = json!(step.kind);
     match &step.kind {
         StepKind::Source(source) => {
@@ -38,7 +57,7 @@ pub(super) fn fingerprint(playbook: &Playbook, step: &Step) -> String {
         StepKind::Sink(sink) => remove(&mut options["tool"], sink.tool.retune_keys()),
         StepKind::Table(_) | StepKind::View(_) => {}
     }
-    hash(playbook, step, options)
+    options
 }
 
 /// Whether a stored tool reads what this source does.
@@ -58,15 +77,14 @@ fn remove(options: &mut Value, retune_keys: &[&str]) {
     }
 }
 
-/// Covers the step's options, and what its neighbours decide about its plan. `on_error` is there
-/// because stored nodes have it built in.
-fn hash(playbook: &Playbook, step: &Step, options: Value) -> String {
+/// Covers the step's options, and what its neighbours decide about its plan.
+fn hash(playbook: &Playbook, step: &Step, options: &Value, on_error: OnError) -> String {
     let shape = match &step.kind {
         StepKind::View(_) => stores_rows(playbook, step),
         StepKind::Table(_) => is_touched(playbook, step),
         _ => false,
     };
-    let mut covered = json!([options, step.on_error, shape]);
+    let mut covered = json!([options, on_error, shape]);
     if let Some(target) = chosen_target(playbook, step) {
         covered = json!([covered, target]);
     }

@@ -1,6 +1,7 @@
 //! A playbook's pipeline, planned against the one that its last execution left.
 
 mod columns;
+mod credentials;
 mod external;
 mod fingerprint;
 mod rebuild;
@@ -22,6 +23,7 @@ use noetl_proto::{Pipeline, Step, StepKind, node::Op};
 
 pub use self::{
     columns::{needs_discovery, sticky_columns},
+    credentials::carry_over_credentials,
     external::Surroundings,
     rebuild::refuse_loss,
     sink::{db_mirror_name, describe_sinks, sink_mode},
@@ -83,6 +85,7 @@ pub fn compile(inputs: &Inputs<'_>, diagnostics: &mut Diagnostics) -> Result<Com
         planner.compiled.steps.extend(taps);
         refuse_loss(inputs.previous, inputs.occupied, &planner.compiled.steps)?;
     }
+    fingerprint::apply_on_error(inputs.playbook, &mut planner.compiled.steps);
     count_source_rows(&mut planner.compiled.steps);
     planner.compiled.notices.extend(inputs.playbook.unused_source_warnings());
     sink::describe_all(inputs.playbook, &mut planner.compiled.steps, |_| true);

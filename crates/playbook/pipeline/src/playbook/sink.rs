@@ -55,7 +55,7 @@ pub(super) fn describe_all(
 }
 
 /// A hash, since a URL may hold a secret.
-fn target_of(sink: &SinkStep, workload: &Value) -> String {
+pub(super) fn target_of(sink: &SinkStep, workload: &Value) -> String {
     let (ToolSpec { kind, options }, keys) = (sink.tool.spec(), sink.tool.target_keys());
     let named = options.iter().filter(|(key, value)| {
         !value.is_null() && (keys.is_empty() || keys.contains(&key.as_str()))

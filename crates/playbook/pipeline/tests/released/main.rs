@@ -87,7 +87,7 @@ fn retuning_keeps_a_step_unless_its_plan_or_its_credential_changes() {
         ("timeout: 1s", "timeout: 2s", &[]),
         ("poll: 10s", "desc: once", &["file_full"]),
         ("rate: 10/s", "rate:", &["http_full"]),
-        ("on_error: continue", "on_error: fail", &["file_full"]),
+        ("on_error: continue", "on_error: fail", &[]),
         ("s3, auth: none", "s3, auth: other", &["to_s3"]),
     ] {
         assert!(PLAYBOOK.contains(old));

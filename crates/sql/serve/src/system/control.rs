@@ -7,13 +7,13 @@ use noetl_core::Result;
 use noetl_proto::{CatalogObject, HistoryRequest, ListExecutionsRequest, ListSchedulesRequest};
 use serde_json::{Value, json};
 
-use super::{NULL, Row, build, row};
+use super::{NULL, Row, build, row, steps};
 use crate::{Committed, query::Scope, sql::Name};
 
 pub(super) const SCHEMA: &str = "noetl";
 
 /// Each table with its columns. One with no type is text.
-pub(super) const TABLES: [(&str, &str); 8] = [
+pub(super) const TABLES: &[(&str, &str)] = &[
     ("schedules", "playbook, cron, timezone, next_run_at timestamptz, last_execution_id bigint"),
     (
         "execution",
@@ -43,6 +43,10 @@ pub(super) const TABLES: [(&str, &str); 8] = [
         "object_id bigint, schema_name, name, kind, owner, state, error, depends_on bigint[], \
          columns jsonb",
     ),
+    ("steps", steps::STEPS),
+    ("sources", steps::SOURCES),
+    ("sinks", steps::SINKS),
+    ("set_aside", steps::SET_ASIDE),
 ];
 
 pub(super) fn claims(name: &Name) -> bool {
@@ -68,6 +72,7 @@ pub(super) async fn table(scope: &Scope<'_>, name: &str) -> Result<Arc<dyn Table
                 ])
             })
             .collect(),
+        "steps" | "sources" | "sinks" | "set_aside" => steps::rows(scope, name).await?,
         "execution" => {
             client.list(ListExecutionsRequest {}).await?.executions.iter().map(execution).collect()
         }
@@ -172,11 +177,11 @@ fn actors(committed: &Committed) -> Vec<Row> {
     rows
 }
 
-fn time(micros: Option<i64>) -> String {
+pub(super) fn time(micros: Option<i64>) -> String {
     let time = micros.and_then(chrono::DateTime::from_timestamp_micros);
     time.map_or_else(|| NULL.to_owned(), |time| time.to_rfc3339())
 }
 
-fn unless_empty(text: &str) -> &str {
+pub(super) fn unless_empty(text: &str) -> &str {
     if text.is_empty() { NULL } else { text }
 }

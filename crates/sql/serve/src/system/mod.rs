@@ -6,6 +6,7 @@ mod information_schema;
 mod pg_catalog;
 mod planner;
 mod respell;
+mod steps;
 
 use std::{fmt::Display, sync::Arc};
 

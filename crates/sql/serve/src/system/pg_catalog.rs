@@ -87,7 +87,7 @@ pub(super) fn classes(catalog: &Relations) -> Result<Vec<Class>> {
             classes.push(Class::new(object, stored, namespace(&object.schema))?);
         }
     }
-    for (oid, (name, columns)) in (16_000..).step_by(2).zip(control::TABLES) {
+    for (oid, (name, columns)) in (16_000..).step_by(2).zip(control::TABLES.iter().copied()) {
         let fields = build(columns, [])?.schema();
         let attribute = |field: &Arc<arrow::datatypes::Field>| {
             let sql_type = Type::from_arrow(field.data_type())?;

@@ -241,6 +241,7 @@ impl Coordinator {
         };
         self.pace_backfills(spec, &report);
         report.busy_micros.clear();
+        self.handle.figures.lock().take_from(&mut report, &spec.definition);
 
         let lasted = last.map_or(injected, |last| last.injected).elapsed().as_micros().max(1);
         let share = |(node, micros)| (node, (micros as f32 / lasted as f32).min(1.0));
@@ -324,7 +325,7 @@ impl Coordinator {
             time_micros: now_micros(),
             reads: record.progress.reads.clone(),
             watermarks: record.progress.watermarks.clone(),
-            paused: state.hold_reason(record).is_some(),
+            paused: self.leader.hold_reason(&state, record).is_some(),
             last: !spec.holds(&state),
             traceparent: traceparent(),
             backfill_rows: self.handle.pacer.lock().grant(
@@ -349,7 +350,7 @@ impl Coordinator {
         let replica = &self.leader.node.replica;
         let changed = replica.until(|state| {
             let record = state.pipelines.get(&self.id)?;
-            let paused = state.hold_reason(record).is_some();
+            let paused = self.leader.hold_reason(state, record).is_some();
             let has_work = !last.busy_nodes.is_empty()
                 && self.handle.pacer.lock().any_can_work(state, &spec.definition, &last.busy_nodes);
             (has_work

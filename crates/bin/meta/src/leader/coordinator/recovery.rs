@@ -37,8 +37,11 @@ impl Coordinator {
             step => format!("step `{step}`: {}", failure.message),
         };
         metrics::FAILURES.get_or_create(&metrics::of_pipeline(pipeline)).inc();
-        let decision = self.failures.decide(failure, Instant::now());
         let candidate = spec.definition.candidate_nodes().find(|node| node.step == failure.step);
+        let follows = (self.leader.state().execution_of(self.id))
+            .is_some_and(|record| record.execution.request.as_ref().is_some_and(|r| r.follow));
+        let decision =
+            self.failures.decide(failure, follows && candidate.is_none(), Instant::now());
         let separable = separable(&spec.definition, &fault).and_then(|step| step.nodes.first());
         if let Some(node) = candidate.filter(|_| decision.fatal.is_some()).or(separable) {
             tracing::warn!(pipeline, "going on without a step that failed: {cause}");

@@ -10,7 +10,7 @@ use std::sync::{
 
 use arrow::array::RecordBatch;
 use futures::{StreamExt, TryStreamExt};
-use noetl_connect::{Mode, SinkBatches, SinkSetup};
+use noetl_connect::{Mode, Sink, SinkBatches, SinkSetup};
 use noetl_core::{Epoch, Error, Result};
 use noetl_proto::{Delivery, DriveRequest, Switch};
 use noetl_serve::Committed;
@@ -33,7 +33,7 @@ impl SinkRunner {
             self.record(end, rows).await?;
             self.may_merge = true;
         }
-        Ok(())
+        self.retry_set_aside().await
     }
 
     /// Delivers a pass's last epoch with its `pop`, and leaves recording that to the caller.
@@ -142,7 +142,7 @@ impl SinkRunner {
         self.report_rows_left(&range).await?;
         let work = Work::Changes(&range, pop);
         if switch_follows {
-            match self.try_once(&work).await {
+            match Box::pin(self.try_once(&work)).await {
                 Err(error) if error.is_transient() => {}
                 outcome => return Ok(outcome.ok()),
             }
@@ -168,15 +168,17 @@ impl SinkRunner {
         let (epochs, count) = (self.range_through(range.last), Arc::new(AtomicU64::new(0)));
         self.reopen(&range.rows.setup)?;
         if let Some(removed) = &range.removed {
-            let batches = counted(removed.batches(), &count);
+            let refused = self.sink.refused_as(&removed.setup).await?;
+            let rows = || Ok::<_, Error>(counted(refused.adjust(removed.batches())?, &count));
+            let batches = rows()?;
             if self.sink.migrate(&epochs, &removed.setup, batches).await? {
                 self.prepared = true;
             } else {
                 // Meta leaves the number before a switch's epoch unused.
                 let own = self.range_through(range.last - 1);
-                let mut old = (self.open)(removed.setup.clone())?;
+                let mut old = self.sink.open_as(&removed.setup)?;
                 old.prepare().await?;
-                let written = old.write(&own, counted(removed.batches(), &count)).await?;
+                let written = old.write(&own, rows()?).await?;
                 old.commit(&own, vec![written], None).await?;
             }
         }
@@ -188,9 +190,8 @@ impl SinkRunner {
 
     /// Rows from before a switch are written as they were then.
     fn reopen(&mut self, setup: &SinkSetup) -> Result<()> {
-        if self.opened_with != *setup {
-            self.sink = (self.open)(setup.clone())?;
-            (self.opened_with, self.prepared) = (setup.clone(), false);
+        if self.sink.setup() != setup {
+            (self.sink, self.prepared) = (self.sink.reopened_as(setup)?, false);
         }
         Ok(())
     }

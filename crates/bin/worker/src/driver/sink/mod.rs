@@ -6,18 +6,16 @@ mod open;
 mod range;
 mod retry;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
 };
 
 use arrow::array::RecordBatch;
 use futures::{StreamExt, TryStreamExt, future};
 use noetl_connect::{EpochRange, Sink, SinkBatch, SinkSetup};
 use noetl_core::{Epoch, Result};
+use noetl_ingest::Health;
 use noetl_proto::{self as proto, DriveRequest, LogProgress, Relation, SinkFeed};
 use noetl_serve::Committed;
 use noetl_tables::RelationReader;
@@ -25,10 +23,8 @@ use tokio::sync::watch;
 
 pub(super) use self::open::check_target;
 use self::range::Range;
-use super::Link;
-use crate::state::snapshot_of;
-
-type OpenSink = Box<dyn Fn(SinkSetup) -> Result<Box<dyn Sink>> + Send + Sync>;
+use super::{Link, polls::has_all_rows};
+use crate::{set_aside::SettingAside, state::snapshot_of};
 
 pub(super) struct SinkRunner {
     link: Link,
@@ -36,19 +32,20 @@ pub(super) struct SinkRunner {
     name: String,
     feed: SinkFeed,
     setup: SinkSetup,
-    open: OpenSink,
-    sink: Box<dyn Sink>,
-    opened_with: SinkSetup,
+    sink: SettingAside,
     /// Whether the target is known to have nothing past `delivered`.
     may_merge: bool,
     pops: bool,
-    retry_limit: Duration,
+    follows: bool,
+    health: Health,
     prepared: bool,
     delivered: Epoch,
 }
 
 enum Work<'a> {
     Prepare,
+    /// The rows that were set aside, once more.
+    Retry,
     /// With the source rows to pop.
     Changes(&'a Range, Option<&'a RecordBatch>),
     /// All the rows as of an epoch or later, for a sink that rewrites its target.
@@ -80,6 +77,7 @@ impl SinkRunner {
     pub(super) async fn run(mut self, through: watch::Sender<Epoch>) -> Result<()> {
         let mut views = self.link.role.view.subscribe();
         self.attempt(Work::Prepare).await?;
+        let mut has_rewritten = false;
         loop {
             let view = views.borrow_and_update().clone();
             let (epoch, written) = (self.committed_epoch(&view), self.log(&view).written_epoch);
@@ -87,16 +85,18 @@ impl SinkRunner {
                 .progress
                 .get(&self.pipeline)
                 .is_some_and(|progress| progress.settled_epoch != 0);
+            // Under `--follow`, a source that this sink does not read may be down for long.
+            let is_whole =
+                is_settled || self.follows && has_all_rows(&view, self.pipeline, self.feed.node);
             drop(view);
             match self.feed.snapshot.clone() {
                 None => self.deliver_through(epoch).await?,
                 // A rewrite costs the whole relation, so it waits for the reads to end. Each
                 // execution makes one, in case the target was moved or removed.
-                Some(relation)
-                    if is_settled && (written > self.delivered || *through.borrow() == 0) =>
-                {
+                Some(relation) if is_whole && (written > self.delivered || !has_rewritten) => {
                     let rows = self.attempt(Work::Rewrite(epoch, &relation)).await?;
                     self.record(epoch, rows).await?;
+                    has_rewritten = true;
                 }
                 Some(_) => {}
             }
@@ -118,6 +118,7 @@ impl SinkRunner {
         match *work {
             Work::Prepare if self.has_unread_switch() => Ok(0),
             Work::Prepare => self.prepare().await.map(|()| 0),
+            Work::Retry => self.sink.retry(self.delivered).await.map(|()| 0),
             Work::Changes(range, pop) => self.send(range, pop).await,
             Work::Rewrite(epoch, relation) => {
                 self.prepare().await?;

@@ -1,19 +1,18 @@
 //! Makes a runner for each sink of a planned pipeline.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use noetl_connect::{Delivery, Environment, Host, Mode, SinkSetup};
 use noetl_core::{Error, Result};
 use noetl_pipeline::{db_mirror_name, sink_mode};
-use noetl_playbook::StepKind;
+use noetl_playbook::{OnError, StepKind};
 use noetl_proto::{Column, SinkFeed, Step};
 
-use super::{OpenSink, SinkRunner};
-use crate::driver::{Driver, step_failure, with_retries};
-
-/// How long a target may be down before the execution fails. The log is kept for the next one.
-const RETRY_LIMIT: Duration = Duration::from_secs(30);
-const FOLLOW_RETRY_LIMIT: Duration = Duration::from_secs(24 * 3600);
+use super::SinkRunner;
+use crate::{
+    driver::{Driver, step_failure, with_retries},
+    set_aside::{OpenSink, SettingAside, SinkPlace},
+};
 
 impl SinkRunner {
     pub(in crate::driver) fn all_of(driver: &Driver) -> Result<Vec<Self>> {
@@ -57,26 +56,30 @@ impl SinkRunner {
         let setup = setup_of(host, step, &feed);
         let (open, pops): (OpenSink, _) = if let StepKind::Sink(spec) = &step.kind {
             let tool = spec.tool.clone();
-            (Box::new(move |setup| tool.sink(setup, &environment)), spec.tool.capabilities().pops)
+            (Arc::new(move |setup| tool.sink(setup, &environment)), spec.tool.capabilities().pops)
         } else {
             let open = host.connectors.db_storage;
             let open = open.ok_or_else(|| Error::failed("no connector provides `storage: db`"))?;
             let (settings, playbook, step) =
                 (host.settings.clone(), driver.name.clone(), step.name.clone());
-            (Box::new(move |setup| open(&settings, &playbook, &step, setup)), false)
+            (Arc::new(move |setup| open(&settings, &playbook, &step, setup)), false)
         };
+        let role = &driver.link.role;
+        let goes_on = step.on_error == OnError::Continue && matches!(step.kind, StepKind::Sink(_));
+        let (name, node) = (step.name.clone(), feed.node);
+        let place = SinkPlace { pipeline: driver.name.clone(), step: name.clone(), node, goes_on };
+        let health = role.monitor.step(node, noetl_proto::StepKind::Sink, &driver.name, &name);
         Ok(Self {
             link: driver.link.clone(),
             pipeline,
-            name: step.name.clone(),
+            name,
+            health,
+            sink: SettingAside::new(role.clone(), place, setup.clone(), open)?,
             feed,
-            sink: open(setup.clone())?,
-            open,
-            opened_with: setup.clone(),
             may_merge: false,
             setup,
             pops,
-            retry_limit: if driver.run.follow { FOLLOW_RETRY_LIMIT } else { RETRY_LIMIT },
+            follows: driver.run.follow,
             prepared: false,
             delivered: 0,
         })

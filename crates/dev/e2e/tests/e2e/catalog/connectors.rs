@@ -42,7 +42,7 @@ fn replace(noetl: &Noetl, name: &str, contents: &str) {
 }
 
 fn error_of(name: &str) -> String {
-    format!("SELECT error IS NOT NULL FROM noetl.objects WHERE name = '{name}'")
+    format!("SELECT count(last_error) > 0 FROM noetl.steps WHERE pipeline = 'public.{name}'")
 }
 
 #[test]
@@ -136,6 +136,7 @@ fn a_source_or_sink_that_fails_later_stops_nothing_else_and_recovers() {
     until_rows(&mut sql, "SELECT * FROM total", "5");
     wait_until("the mended sink", || postgres.psql("SELECT count(*) FROM strict") == "2");
     until_rows(&mut sql, "SELECT count(error) FROM noetl.objects", "0");
+    until_rows(&mut sql, "SELECT DISTINCT state FROM noetl.steps", "running");
 }
 
 #[test]

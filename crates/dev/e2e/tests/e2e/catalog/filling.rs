@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use noetl_testkit::{Noetl, metric, wait_until};
+use noetl_testkit::{Noetl, wait_until};
 
 use super::{SHOP, shop, state_of, until_state};
 use crate::serving::Sql;

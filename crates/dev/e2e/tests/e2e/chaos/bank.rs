@@ -144,8 +144,14 @@ impl Bank {
     /// Begins an edit that rebuilds a table, the views and the sink, and changes none of their rows.
     pub(super) fn start_edit(cluster: &Cluster) -> Process {
         let text = cluster.noetl.read("bank.yaml");
-        let swaps = [("GROUP BY", "group by"), ("allow_empty: true", "allow_empty: false"), ("  mode: append", "  primary_key: [id]\n  mode:  append")];
-        let swap = |text: String, (a, b)| if text.contains(a) { text.replace(a, b) } else { text.replace(b, a) };
+        let swaps = [
+            ("GROUP BY", "group by"),
+            ("allow_empty: true", "allow_empty: false"),
+            ("  mode: append", "  primary_key: [id]\n  mode:  append"),
+        ];
+        let swap = |text: String, (a, b)| {
+            if text.contains(a) { text.replace(a, b) } else { text.replace(b, a) }
+        };
         cluster.noetl.write("bank.yaml", swaps.into_iter().fold(text, swap));
         cluster.noetl.start("noetl", DEPLOY)
     }

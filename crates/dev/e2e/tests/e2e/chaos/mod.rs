@@ -101,7 +101,9 @@ impl Campaign {
         let delay = Trouble::Slow(Duration::from_millis(self.random.random_range(50..500)));
         let backfill = matches!(fault, ScaleDuringBackfill).then(|| self.bank.start_backfill());
         let edit = matches!(fault, KillDuringEdit(_)).then(|| Bank::start_edit(&self.cluster));
-        sleep(Duration::from_millis(self.random.random_range(0..if edit.is_some() { 1000 } else { 100 })));
+        sleep(Duration::from_millis(
+            self.random.random_range(0..if edit.is_some() { 1000 } else { 100 }),
+        ));
         for node in nodes {
             match fault {
                 Kill(_) | KillDuringEdit(_) => self.cluster.stop(node, SIGKILL),

@@ -12,7 +12,7 @@ use std::{
 use noetl_testkit::{Noetl, Process, free_port, http_status, in_repository};
 
 #[derive(Clone, Debug)]
-pub(super) struct Call {
+pub(crate) struct Call {
     /// With its query.
     pub path: String,
     pub idempotency_key: String,
@@ -29,6 +29,8 @@ pub(crate) struct Api {
 struct State {
     answers: HashMap<String, (u16, String)>,
     calls: Vec<Call>,
+    /// A request whose body has this gets 422.
+    refused: Option<String>,
 }
 
 impl Api {
@@ -52,12 +54,16 @@ impl Api {
         self.state.lock().unwrap().answers.insert(path.to_owned(), (status, body.to_owned()));
     }
 
-    pub(super) fn calls(&self) -> Vec<Call> {
+    pub(crate) fn refuse(&self, part: Option<&str>) {
+        self.state.lock().unwrap().refused = part.map(str::to_owned);
+    }
+
+    pub(crate) fn calls(&self) -> Vec<Call> {
         self.state.lock().unwrap().calls.clone()
     }
 
     /// The paths asked for since this was last called, sorted.
-    pub(super) fn take_paths(&self) -> String {
+    pub(crate) fn take_paths(&self) -> String {
         let mut paths: Vec<_> =
             self.state.lock().unwrap().calls.drain(..).map(|c| c.path).collect();
         paths.sort();
@@ -74,9 +80,12 @@ fn serve(mut connection: &TcpStream, state: &Mutex<State>) -> Option<()> {
     reader.read_exact(&mut body).ok()?;
     let path = head.first()?.split(' ').nth(1)?.to_owned();
     let mut state = state.lock().unwrap();
-    let (status, answer) = state.answers.get(&path).cloned().unwrap_or((404, "unknown".into()));
+    let body = String::from_utf8(body).ok()?;
+    let refusal = state.refused.as_ref().filter(|part| body.contains(*part));
+    let answer = refusal.map(|_| (422, "no".into())).or(state.answers.get(&path).cloned());
+    let (status, answer) = answer.unwrap_or((404, "unknown".into()));
     let idempotency_key = header("idempotency-key: ").to_owned();
-    state.calls.push(Call { path, idempotency_key, body: String::from_utf8(body).ok()? });
+    state.calls.push(Call { path, idempotency_key, body });
     let headers = format!("connection: close\r\ncontent-length: {}", answer.len());
     connection.write_all(format!("HTTP/1.1 {status} \r\n{headers}\r\n\r\n{answer}").as_bytes()).ok()
 }

@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeSet, fs, process::Command};
 
-use noetl_testkit::{Noetl, Process, binary, in_repository, wait_until};
+use noetl_testkit::{Noetl, Process, binary, in_repository, program, wait_until};
 
-use super::{chart::PLAYBOOK, http_get, private_network};
+use super::{chart::PLAYBOOK, http_get, output, private_network};
 
 const HTTP_PORTS: [u16; 6] = [5691, 5693, 5695, 8081, 8082, 8083];
 
@@ -23,6 +23,13 @@ impl Drop for Cluster {
 }
 
 #[test]
+fn the_alerts_fire_for_a_failed_a_stalled_and_a_lagging_pipeline() {
+    let mut promtool = Command::new(program("promtool"));
+    promtool.args(["test", "rules"]).arg(in_repository("deploy/alerts.test.yaml"));
+    assert!(output(promtool).contains("SUCCESS"));
+}
+
+#[test]
 fn the_local_cluster_has_every_metric_that_the_dashboard_and_alerts_name() {
     let (mut noetl, host) = (Noetl::new(), format!("{}.1", private_network()));
     let mut command = Command::new(in_repository("ci/cluster"));
@@ -30,6 +37,7 @@ fn the_local_cluster_has_every_metric_that_the_dashboard_and_alerts_name() {
         .current_dir(noetl.dir())
         .env_clear()
         .env("PATH", "/usr/bin:/bin")
+        .env("NOETL_FILE_ROOT", noetl.dir())
         .env("HOME", noetl.dir());
     command.env("NOETL_BIN", binary("noetl").parent().unwrap()).env("NOETL_CLUSTER_HOST", &host);
     let mut cluster = Cluster(Process::start(command, &noetl.dir().join("log")));
@@ -38,7 +46,10 @@ fn the_local_cluster_has_every_metric_that_the_dashboard_and_alerts_name() {
         HTTP_PORTS.iter().all(|port| get(*port, "/readyz").is_some())
     });
 
-    noetl.set("NOETL_SERVER", format!("{host}:5690")).write("demo.yaml", PLAYBOOK);
+    noetl.set("NOETL_SERVER", format!("{host}:5690")).write("in.csv", "id\n1\n");
+    let source = "- {step: file, kind: source, tool: {kind: file, path: in.csv}}
+- {step: copy, kind: table, upstream: file}";
+    noetl.write("demo.yaml", [PLAYBOOK, source].concat());
     noetl.cli(&["run", "demo.yaml"]);
     noetl.cli(&["sql", "INSERT INTO demo.events VALUES (1)"]);
     for file in ["deploy/grafana-dashboard.json", "deploy/alerts.yaml"] {

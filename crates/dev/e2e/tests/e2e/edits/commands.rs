@@ -70,3 +70,30 @@ fn refresh_reads_one_table_again_and_passes_on_the_difference() {
     );
     assert_has(&shop.noetl.fails(2, &["refresh", "p.v"]), "no table `v`");
 }
+
+#[test]
+fn another_credential_is_a_retune_only_for_the_same_database() {
+    let mut shop = Shop::new(PLAYBOOK);
+    shop.postgres.psql("CREATE ROLE other SUPERUSER LOGIN");
+    shop.postgres.psql("CREATE DATABASE elsewhere");
+    let url = |path| format!("postgres://other@127.0.0.1:{}/{path}", shop.postgres.port());
+    let (same, moved) = (url("postgres"), url("elsewhere"));
+    shop.noetl.set("NOETL_CREDENTIAL_SAME", same).set("NOETL_CREDENTIAL_MOVED", moved);
+    shop.run(&[]);
+    shop.take_log();
+
+    shop.edit("table: log", "table: log, auth: same");
+    shop.edit("kind: mv", "kind: mv, on_error: continue");
+    assert_eq!(actions(&shop), "keep keep retune keep retune");
+    shop.write_rows(2..=6);
+    shop.run(&[]);
+    assert_eq!(shop.take_log(), "delete|1|10");
+    shop.edit("auth: same", "auth: postgres");
+    shop.edit("<= 5", "<= 4");
+    shop.run(&[]);
+    assert_eq!(shop.take_log(), "delete|5|50");
+
+    shop.edit("auth: postgres", "auth: moved");
+    assert_eq!(actions(&shop), "keep keep keep keep rebuild");
+    assert_has(&shop.run(&[]), "`changes` starts again from all its rows");
+}

@@ -3,7 +3,7 @@
 use noetl_testkit::{Server, wait_until};
 
 use super::{DEPLOY, PLAYBOOK, Shop, assert_has};
-use crate::serving::Sql;
+use crate::{connectors::api::Api, serving::Sql};
 
 /// The shop, with `t` captured from PostgreSQL and deployed.
 fn deployed() -> (Shop, Server) {
@@ -114,4 +114,20 @@ fn a_sink_that_is_behind_merges_epochs() {
     assert_eq!(shop.target("TABLE writes"), "11 15");
     let history = "SELECT n FROM log WHERE id = 1 AND _op = 'insert' ORDER BY _epoch";
     wait_until("the history", || shop.target(history) == "10 11 12 13 14 15");
+}
+
+#[test]
+fn a_new_source_that_stays_down_fails_the_edit_and_not_the_live_version() {
+    let (shop, _server) = deployed();
+    let api = Api::start(&[]);
+    api.answer("/", 503, "away");
+    let tool = format!("{{kind: http, url: '{}/', retry: {{attempts: 1}}}}", api.url);
+    let added = format!(
+        "- {{step: api, kind: source, poll: 1s, schema: {{n: int}}, tool: {tool}}}
+- {{step: fetched, kind: table, upstream: api}}"
+    );
+    shop.noetl.write("p.yaml", shop.noetl.read("p.yaml") + &added);
+    assert_has(&shop.noetl.fails(1, DEPLOY), "503");
+    shop.target("DELETE FROM t WHERE id > 1");
+    until_kept(&shop, "1|10");
 }

@@ -4,6 +4,7 @@
 mod commands;
 mod following;
 mod generated;
+mod replace;
 mod targets;
 
 use noetl_testkit::{Noetl, Postgres};

@@ -104,7 +104,7 @@ fn a_table_of_the_users_own_is_never_altered_and_the_refusal_has_the_statement()
     assert_eq!(shop.kept(), "1|10 2|20 3|30 4|40 5|50");
 
     let statement = error.split_once("first run: ").unwrap().1.lines().next().unwrap();
-    shop.postgres.psql(&statement.split(", ADD UNIQUE").next().unwrap().to_owned());
+    shop.postgres.psql(statement.split(", ADD UNIQUE").next().unwrap());
     shop.run(&[]);
     assert_eq!(shop.target("SELECT g, n, id FROM kept ORDER BY 1"), "0|120| 1|90|");
 }
@@ -195,4 +195,22 @@ fn a_table_follows_its_files_new_columns_while_its_sibling_keeps_its_rows() {
     shop.run(&[]);
     assert_eq!(shop.kept(), "1|10 2|22");
     assert_eq!(shop.noetl.sql("SELECT count(*) FROM seen"), ["8"]);
+}
+
+#[test]
+fn rows_set_aside_stay_through_a_rename_and_are_not_retracted_by_new_columns() {
+    let shop = Shop::new(&PLAYBOOK.replace("mode: append", "mode: append, on_error: continue"));
+    shop.run(&[]);
+    shop.postgres.psql("TRUNCATE log; ALTER TABLE log ADD CHECK (n <> 60 AND n <> 10)");
+    shop.edit("id <= 5", "id > 1");
+    shop.run(&[]);
+    shop.edit("step: changes", "step: history");
+    assert_has(&shop.run(&[]), "`history` has 2 rows set aside");
+
+    shop.postgres.psql("ALTER TABLE log DROP CONSTRAINT log_n_check");
+    shop.edit("id, n FROM t WHERE id > 1", "id, n, g FROM t WHERE id > 5");
+    shop.run(&[]);
+    let deletes = "delete|1|10 delete|2|20 delete|3|30 delete|4|40 delete|5|50";
+    assert_eq!(shop.take_log(), format!("{deletes} insert|6|60"));
+    assert_eq!(shop.noetl.sql("SELECT count(*) FROM noetl.set_aside"), ["0"]);
 }

@@ -1,5 +1,7 @@
 //! Meta's Prometheus metrics. Those about the cluster come from the leader alone.
 
+pub(crate) mod steps;
+
 use std::sync::LazyLock;
 
 use noetl_core::metrics::{
@@ -8,7 +10,7 @@ use noetl_core::metrics::{
 use openraft::{BasicNode, RaftMetrics};
 use tokio::sync::watch;
 
-use crate::state::State;
+use crate::leader::Leader;
 
 type ByLabels<M> = LazyLock<Family<Labels, M>>;
 
@@ -79,7 +81,8 @@ pub(crate) fn clear_cluster() {
 }
 
 /// Sets the gauges. `shown` is the catalog revision that their labels come from.
-pub(crate) fn show_cluster(state: &State, shown: &mut u64) {
+pub(crate) fn show_cluster(leader: &Leader, shown: &mut u64) {
+    let state = leader.state();
     if std::mem::replace(shown, state.catalog_revision) != state.catalog_revision {
         clear_cluster();
     }
@@ -88,7 +91,7 @@ pub(crate) fn show_cluster(state: &State, shown: &mut u64) {
         let labels = of_pipeline(&record.definition.name);
         let runs = record.progress.tree.iter().flat_map(|tree| &tree.runs);
         DEPLOYED.get_or_create(&labels).set(record.generation().is_some().into());
-        THROTTLED.get_or_create(&labels).set(state.hold_reason(record).is_some().into());
+        THROTTLED.get_or_create(&labels).set(leader.hold_reason(&state, record).is_some().into());
         STATE_RUNS.get_or_create(&labels).set(runs.clone().count() as i64);
         STATE_BYTES.get_or_create(&labels).set(runs.map(|run| run.bytes as i64).sum());
         FAILURES.get_or_create(&labels).inc_by(0);

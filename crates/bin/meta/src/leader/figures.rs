@@ -1,0 +1,71 @@
+//! What the leader measures of one pipeline. None of it is stored.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    time::{Duration, Instant},
+};
+
+use noetl_core::Lag;
+use noetl_proto::{BarrierReport, Pipeline, Progress, node::Op};
+
+pub(super) struct Figures {
+    /// By step.
+    pub cpu_micros: BTreeMap<String, u64>,
+    /// When a barrier last passed, or the pipeline last had no reason to run.
+    last_checkpoint: Instant,
+    /// By log.
+    lags: BTreeMap<u64, Lag>,
+}
+
+impl Default for Figures {
+    fn default() -> Self {
+        Self { cpu_micros: BTreeMap::new(), last_checkpoint: Instant::now(), lags: BTreeMap::new() }
+    }
+}
+
+impl Figures {
+    /// Takes out of a barrier's report what need not go into the Raft log.
+    pub(super) fn take_from(&mut self, report: &mut BarrierReport, pipeline: &Pipeline) {
+        self.last_checkpoint = Instant::now();
+        let spent = std::mem::take(&mut report.cpu_micros);
+        let unfinished: HashSet<_> = report.unfinished_nodes.drain(..).collect();
+        let mut totals = BTreeMap::new();
+        for node in pipeline.nodes() {
+            if !totals.contains_key(&node.step) {
+                totals.extend(self.cpu_micros.remove_entry(&node.step));
+            }
+            if let Some(micros) = spent.get(&node.id) {
+                *totals.entry(node.step.clone()).or_default() += micros;
+            }
+            let is_watched = matches!(
+                node.op,
+                Some(Op::Read(_) | Op::ForEach(_) | Op::Table(_) | Op::Discard(_))
+            );
+            if is_watched && unfinished.contains(&node.id) {
+                report.unfinished_nodes.push(node.id);
+            }
+        }
+        self.cpu_micros = totals;
+        report.abandoned_nodes.sort_unstable();
+    }
+
+    pub(super) fn observe(&mut self, progress: &Progress, should_run: bool) {
+        let now = Instant::now();
+        if !should_run {
+            self.last_checkpoint = now;
+        }
+        self.lags.retain(|node, _| progress.logs.contains_key(node));
+        for (node, log) in &progress.logs {
+            self.lags.entry(*node).or_default().observe(log.written_epoch, log.read_epoch, now);
+        }
+    }
+
+    pub(super) fn checkpoint_age(&self) -> Duration {
+        self.last_checkpoint.elapsed()
+    }
+
+    /// For how long the oldest unread change of a log has waited.
+    pub(super) fn lag(&self, log: u64) -> Duration {
+        self.lags.get(&log).and_then(Lag::behind_since).map_or(Duration::ZERO, |at| at.elapsed())
+    }
+}
