@@ -27,6 +27,9 @@ pub const MB: u64 = 1024 * KB;
 
 const TABLES_PER_NODE: u64 = 4;
 
+/// The table in which a stored relation's node keeps the log of its changes.
+pub const RELATION_LOG_SLOT: u8 = 2;
+
 /// One of the four state tables that a plan node owns.
 pub fn table_id(node: u64, slot: u8) -> TableId {
     assert!(u64::from(slot) < TABLES_PER_NODE, "a node has four state tables");

@@ -89,6 +89,12 @@ impl Execution {
     }
 }
 
+impl Node {
+    pub fn stores_relation(&self) -> bool {
+        matches!(self.op, Some(node::Op::Table(_) | node::Op::Materialize(_)))
+    }
+}
+
 impl Column {
     pub fn new(name: impl Into<String>, type_name: impl ToString) -> Self {
         Self { name: name.into(), r#type: type_name.to_string(), hidden: false }

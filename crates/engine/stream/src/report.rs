@@ -10,6 +10,7 @@ pub(crate) fn merge(into: &mut BarrierReport, other: BarrierReport) {
     into.busy_nodes.extend(other.busy_nodes);
     into.errors.extend(other.errors);
     into.unfinished_nodes.extend(other.unfinished_nodes);
+    into.referred_relations.extend(other.referred_relations);
     into.abandoned_nodes.extend(other.abandoned_nodes);
     combine(&mut into.cpu_micros, other.cpu_micros, u64::saturating_add);
     combine(&mut into.rows, other.rows, u64::saturating_add);

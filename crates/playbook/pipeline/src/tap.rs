@@ -2,7 +2,7 @@
 
 use noetl_core::Result;
 use noetl_plan::Builder;
-use noetl_proto::{Follow, Pipeline, Step, StepKind, Stream, TimeBound, node::Op};
+use noetl_proto::{Column, Follow, Pipeline, Step, StepKind, Stream, TimeBound, node::Op};
 
 use crate::relation::stored;
 
@@ -42,4 +42,13 @@ pub(crate) fn follow(builder: &mut Builder, pipeline: &Pipeline, step: &Step) ->
 fn reserve_ids(builder: &mut Builder) -> u64 {
     builder.fresh_id();
     builder.fresh_id()
+}
+
+/// The visible columns, and the key if it has only those: all that a sink's target can tell.
+pub fn shown_shape(stream: &Stream) -> (Vec<&Column>, Option<Vec<&Column>>) {
+    let key = stream.key.as_ref().and_then(|key| {
+        let column = |at: &u32| stream.columns.get(*at as usize).filter(|column| !column.hidden);
+        key.columns.iter().map(column).collect()
+    });
+    (stream.columns.iter().filter(|column| !column.hidden).collect(), key)
 }

@@ -41,16 +41,16 @@ impl Catalog {
     fn lower_connector(&mut self, pipeline: &Pipeline, pipelines: &[Pipeline], owner: &str) {
         let Some(connector) = &pipeline.connector else { return };
         let Some(step) = pipeline.step(&connector.name) else { return };
-        if self.in_schema(PUBLIC, &connector.name).is_some() {
-            return;
-        }
+        let is_new = self.in_schema(PUBLIC, &connector.name).is_none();
         let mut object = self.existing_or_new(PUBLIC, &connector.name, owner);
         object.set_kind(match connector.kind() {
             StepKind::Source => ObjectKind::Source,
             StepKind::Sink => ObjectKind::Sink,
             _ => ObjectKind::Table,
         });
-        object.set_state(ObjectState::Creating);
+        if is_new {
+            object.set_state(ObjectState::Creating);
+        }
         set_columns(&mut object, columns_of(step));
         let inputs = pipeline.steps.iter().flat_map(|own| self.inputs_of(pipeline, own, pipelines));
         object.depends_on = inputs.collect();

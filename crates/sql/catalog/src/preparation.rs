@@ -39,7 +39,7 @@ impl Edit<'_> {
                 "the change needs the name \"{name}\", which is taken"
             )));
         }
-        let schema = pipeline.name.clone();
+        let schema = pipeline.schema().to_owned();
         for candidate in &preparation.candidates {
             self.add_missing_taps(&schema, candidate)?;
         }

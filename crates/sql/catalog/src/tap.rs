@@ -66,3 +66,9 @@ pub fn follows(step: &Step) -> impl Iterator<Item = &Follow> {
 pub fn feeds(tap: &Step, follow: &Follow) -> bool {
     tap.sink.as_ref().is_some_and(|feed| feed.node == follow.log_node)
 }
+
+/// Whether a tap logs nothing more, since its relation has changed shape. The sink that reads it
+/// keeps the old rows until it has been planned again.
+pub fn is_frozen(tap: &Step) -> bool {
+    tap.nodes.iter().all(|node| node.inputs.is_empty())
+}

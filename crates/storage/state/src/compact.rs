@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use noetl_core::{Epoch, Result, table_id, table_node};
+use noetl_core::{Epoch, RELATION_LOG_SLOT, Result, table_id, table_node};
 use noetl_proto::{Merge, Run, Tree};
 
 use crate::{StateStore, lookup, run::RunBuilder};
@@ -31,6 +31,9 @@ impl StateStore {
 
             let node = table_node(table);
             let trimmed = merge.trimmed_logs.get(&node).filter(|_| table == table_id(node, 0));
+            let is_relation_log = table == table_id(node, RELATION_LOG_SLOT);
+            let trimmed =
+                trimmed.or(merge.trimmed_relation_logs.get(&node).filter(|_| is_relation_log));
             let from = trimmed.map_or(Vec::new(), |epoch| log_key_after(*epoch));
             let mut cursor = inputs.table(table).scan(&from, None);
             let mut more = true;

@@ -5,9 +5,9 @@
 //! merged when there are too many. Among the trees that are due, the one whose reads cost most goes
 //! first.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
-use noetl_core::{KB, MB, table_id, table_node};
+use noetl_core::{KB, MB, RELATION_LOG_SLOT, table_id, table_node};
 use noetl_proto::{
     CompactPool, CompactionTask, HeartbeatRequest, Merge, Pipeline, PoolStats, Progress, Run,
     RunTable, Tree, WorkerInfo, compaction_task::Work,
@@ -87,8 +87,9 @@ fn merge(
     // As their state tables name them, which differs for an id that is too large; see `table_id`.
     let live_nodes = pipeline.nodes().map(|node| node.id).chain(unread_rows(pipeline, progress));
     let live_nodes: HashSet<u64> = live_nodes.map(|node| table_node(table_id(node, 0))).collect();
+    let read = read_relation_logs(pipeline, progress);
     let layers: Vec<_> =
-        runs.chunk_by(same_layer).map(|l| layer(l, &live_nodes, progress)).collect();
+        runs.chunk_by(same_layer).map(|l| layer(l, &live_nodes, &read, progress)).collect();
     let start = loading_layers(&layers, progress);
     let end = layers.iter().position(|layer| is_leased(situation, layer)).unwrap_or(layers.len());
     let free = layers.get(start..end).filter(|free| !free.is_empty())?;
@@ -108,6 +109,7 @@ fn merge(
         bottom,
         live_nodes,
         trimmed_logs: progress.logs.iter().map(|(node, log)| (*node, log.read_epoch)).collect(),
+        trimmed_relation_logs: read,
     };
     let reason = format!("{}: {reason}", pipeline.name);
     let urgency = layers.len() as f64 * (1.0 + reads.probes + PROBES_PER_MISS * reads.misses);
@@ -118,14 +120,36 @@ fn merge(
 fn unread_rows(pipeline: &Pipeline, progress: &Progress) -> impl Iterator<Item = u64> {
     let unread = pipeline.switches().filter(|(log, switch)| !progress.has_read(*log, switch));
     let relations = unread.flat_map(|(_, switch)| switch.difference.iter().chain(&switch.removed));
-    relations.map(|relation| relation.node)
+    let referred = progress.log_references.iter().map(|reference| reference.relation);
+    relations.map(|relation| relation.node).chain(referred)
 }
 
-fn layer<'a>(runs: &'a [Run], live_nodes: &HashSet<u64>, progress: &Progress) -> Layer<'a> {
+/// By relation: the epoch through which no reader needs its log any longer.
+fn read_relation_logs(pipeline: &Pipeline, progress: &Progress) -> BTreeMap<u64, u64> {
+    let as_stored = |node| table_node(table_id(node, 0));
+    let relations = pipeline.nodes().filter(|node| node.stores_relation());
+    let mut read: BTreeMap<_, _> =
+        relations.map(|node| (as_stored(node.id), progress.epoch)).collect();
+    for reference in &progress.log_references {
+        let cursor = progress.logs.get(&reference.log).map_or(0, |log| log.read_epoch);
+        let slowest = read.entry(as_stored(reference.relation)).or_insert(cursor);
+        *slowest = cursor.min(*slowest);
+    }
+    read
+}
+
+fn layer<'a>(
+    runs: &'a [Run],
+    live_nodes: &HashSet<u64>,
+    read_relation_logs: &BTreeMap<u64, u64>,
+    progress: &Progress,
+) -> Layer<'a> {
     let dead = |stored: &&RunTable| {
         let node = table_node(stored.table);
         let log = progress.logs.get(&node).filter(|_| stored.table == table_id(node, 0));
+        let is_relation_log = stored.table == table_id(node, RELATION_LOG_SLOT);
         !live_nodes.contains(&node)
+            || is_relation_log && read_relation_logs.get(&node) >= Some(&runs[0].max_epoch)
             || log.is_some_and(|log| log.read_epoch >= runs[0].max_epoch.min(log.written_epoch))
     };
     let tables = runs.iter().flat_map(|run| &run.tables);

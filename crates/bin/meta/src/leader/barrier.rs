@@ -128,6 +128,7 @@ fn add(total: &mut BarrierReport, report: BarrierReport) -> Result<(), Fault> {
     total.busy_nodes.extend(report.busy_nodes);
     total.errors.extend(report.errors);
     total.unfinished_nodes.extend(report.unfinished_nodes);
+    total.referred_relations.extend(report.referred_relations);
     total.abandoned_nodes.extend(report.abandoned_nodes);
     total.followed.extend(report.followed);
     total.cache_hits += report.cache_hits;

@@ -32,6 +32,7 @@ impl PipelineRecord {
         let progress = &mut self.progress;
         progress.reads.retain(|node, _| nodes.contains(node));
         progress.logs.retain(|node, _| nodes.contains(node));
+        progress.log_references.retain(|own| nodes.contains(&own.log));
         progress.rows.retain(|node, _| nodes.contains(node));
         progress.watermarks.retain(|node, _| nodes.contains(node));
         progress.busy_nodes.retain(|node| nodes.contains(node));

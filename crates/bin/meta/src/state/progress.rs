@@ -1,7 +1,9 @@
 //! Committing an epoch, and how far each change log has been written and read.
 
 use noetl_core::{Error, MB, Result};
-use noetl_proto::{Execution, ExecutionStatus, LogProgress, ReadProgress, RowError, StepKind};
+use noetl_proto::{
+    Execution, ExecutionStatus, LogProgress, LogReference, ReadProgress, RowError, StepKind,
+};
 
 use super::{Commit, PipelineRecord, STATE_VERSION, State};
 
@@ -42,6 +44,7 @@ impl PipelineRecord {
             return false;
         };
         log.read_epoch = epoch;
+        self.progress.log_references.retain(|own| own.log != node || own.epoch > epoch);
         if let Some(backlog) = self.backlogs.get_mut(&node) {
             backlog.bytes.retain(|written, _| *written > epoch);
             log.backlog_bytes = backlog.bytes.values().sum();
@@ -106,6 +109,11 @@ impl State {
             let watermark = progress.watermarks.entry(node).or_insert(reached);
             *watermark = reached.max(*watermark);
         }
+        let referred = &report.referred_relations;
+        progress.log_references.retain(|own| referred.get(&own.log) != Some(&own.relation));
+        let references =
+            referred.iter().map(|(&log, &relation)| LogReference { log, relation, epoch });
+        progress.log_references.extend(references);
         record.preparing = report.preparing;
         record.commit_switches(epoch);
         for (node, bytes) in report.log_bytes {

@@ -66,7 +66,7 @@ impl Pending {
         let ((live, stored), block) = (self.find(view)?, reserve_block(role).await?);
         let progress = view.progress.get(&live.id).cloned().unwrap_or_default();
         let mut planner = Planner::new(live, &progress, stored.clone(), block);
-        planner.add_taps()?;
+        planner.add_taps(&view.pipelines)?;
         let wanted = planner.preparation;
         let change = |edit: &mut Edit<'_>| match edit.pipeline(live.id)?.revision == live.revision {
             false => Ok(false),
@@ -74,6 +74,11 @@ impl Pending {
             true => edit.prepare(live.id, wanted.clone()).map(|()| false),
         };
         Ok(store(role, block, self.driver, change).await?.0)
+    }
+
+    pub(crate) async fn switch_once_filled(self, role: &WorkerState) -> Result<()> {
+        while !self.try_switch(role, &*self.until_filled(role).await?).await? {}
+        Ok(())
     }
 
     /// Withdraws it, if it is still there, and frees what servers keep for its sources.

@@ -12,7 +12,7 @@ use noetl_proto::{ObjectKind, Preparation};
 use noetl_serve::NewView;
 
 use super::{preparation::Pending, reserve_block};
-use crate::state::WorkerState;
+use crate::{driver::reshape::check_sql_sinks, state::WorkerState};
 
 /// Returns notices for the user.
 pub(crate) async fn replace_view(role: &Arc<WorkerState>, new: NewView<'_>) -> Result<Vec<String>> {
@@ -32,14 +32,17 @@ pub(crate) async fn replace_view(role: &Arc<WorkerState>, new: NewView<'_>) -> R
             Planner::new(edit.pipeline(public)?, &progress, Preparation::default(), id);
         let rebuilt = steps.iter().map(|step| step.name.clone()).collect();
         planner.add_steps(Version { steps, rebuilt })?;
-        planner.add_taps()?;
+        planner.add_taps(edit.pipelines())?;
         Ok((planner.preparation, planner.notices))
     };
     let pending = Pending { pipeline: public, id, driver: None };
     let replace = async {
+        let view = role.latest().await?;
+        let (preparation, _) = plan(&mut Edit::new(&view.catalog, &view.pipelines, id))?;
+        check_sql_sinks(role, &view, public, preparation).await?;
+        drop(view);
         let notices = pending.begin(role, plan).await?;
-        while !pending.try_switch(role, &*pending.until_filled(role).await?).await? {}
-        Ok(notices)
+        pending.switch_once_filled(role).await.map(|()| notices)
     };
     pending.scope(role, replace).await
 }

@@ -121,7 +121,7 @@ impl Deployment {
     fn start(
         role: &Arc<WorkerState>,
         view: &Committed,
-        pipeline: Pipeline,
+        mut pipeline: Pipeline,
         placement: &Placement,
         worker: u64,
         previous: Option<Predecessor>,
@@ -138,6 +138,7 @@ impl Deployment {
             }
             None => (PipelineState::new(snapshot, generation, uncached), Handover::default()),
         };
+        pipeline.steps.push(factory.relation_logs.writers());
         let options = DataflowOptions {
             pipeline: &pipeline,
             placement,
@@ -152,6 +153,8 @@ impl Deployment {
             build_operator: &|context| factory.build(context),
         };
         let (dataflow, edges) = Dataflow::start(&options, operators)?;
+        // The next plan comes as a delta from the stored one.
+        pipeline.steps.pop();
 
         let mut tasks = JoinSet::new();
         for (edge, messages) in edges.outgoing {

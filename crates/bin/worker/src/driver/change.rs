@@ -16,8 +16,8 @@ use noetl_serve::Committed;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Driver, SHORT_OUTAGE, back_off, discover::Columns, plan::occupied, sink::SinkRunner,
-    step_failure,
+    Driver, SHORT_OUTAGE, back_off, discover::Columns, plan::occupied, reshape::check_sql_sinks,
+    sink::SinkRunner, step_failure,
 };
 use crate::{
     catalog::{
@@ -211,10 +211,11 @@ impl Driver {
         self.update_stored(&mut live);
         let mut planner = Planner::new(&live, progress, Preparation::default(), id);
         let read = planner.add_steps(Version { steps, rebuilt: rebuilt.clone() })?;
-        planner.add_taps()?;
+        planner.add_taps(&view.pipelines)?;
         notices.append(&mut planner.notices);
         let preparation = planner.preparation;
         self.check_targets(&live, &preparation, &rebuilt).await?;
+        check_sql_sinks(&role, &view, live.id, preparation.clone()).await?;
 
         let prepared = Prepared { pipeline: live.id, id, read, is_whole: undiscovered.is_empty() };
         let pending = self.pending(&prepared);

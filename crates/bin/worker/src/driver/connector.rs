@@ -1,7 +1,7 @@
 //! Sources, sinks and tables with a connector that were made over SQL.
 //!
 //! Each is a small playbook with a pipeline of its own, so that its trouble stops nothing else. Its
-//! statement plans it, once. From then on meta keeps it leased to a worker, whose driver runs its
+//! statement plans it. From then on meta keeps it leased to a worker, whose driver runs its
 //! passes as under `--follow`.
 
 use std::{
@@ -12,7 +12,7 @@ use std::{
 use noetl_catalog::{connector_pipeline, describe};
 use noetl_connect::Host;
 use noetl_core::{Error, Result, now_micros};
-use noetl_pipeline::{Inputs, Run, Surroundings, compile, needs_discovery};
+use noetl_pipeline::{Compiled, Inputs, Run, Surroundings, needs_discovery};
 use noetl_playbook::{Diagnostics, Playbook, Step};
 use noetl_proto::{
     ConnectorObject, DriveRequest, Execution, ListStepsRequest, ObjectState, PLAN_FORMAT_VERSION,
@@ -23,6 +23,7 @@ use noetl_serve::Committed;
 use super::{
     Driver, DriverState, Link,
     discover::{self, Columns},
+    reshape::is_outdated,
     sink, with_retries,
 };
 use crate::{catalog, state::WorkerState};
@@ -41,6 +42,28 @@ fn load(host: &Host, pipeline: u64, object: &ConnectorObject) -> Result<(Playboo
     Ok((noetl_playbook::of_connector(&name, object, &host.connectors)?, run))
 }
 
+pub(super) fn compile(
+    playbook: &Playbook,
+    run: &Run,
+    discovered: &Columns,
+    surroundings: Surroundings<'_>,
+    block: u64,
+) -> Result<Compiled> {
+    let inputs = Inputs {
+        playbook,
+        run,
+        discovered,
+        previous: None,
+        occupied: &HashSet::new(),
+        replay_of: None,
+        surroundings: Some(surroundings),
+        block,
+    };
+    let mut diagnostics = Diagnostics::without_lines("CREATE");
+    let compiled = noetl_pipeline::compile(&inputs, &mut diagnostics)?;
+    diagnostics.into_result().map(|()| compiled)
+}
+
 /// Checks the source or the target, and returns the pipeline with the notices for the user.
 pub(crate) async fn plan(
     role: &WorkerState,
@@ -56,19 +79,8 @@ pub(crate) async fn plan(
     if let Some(step) = playbook.steps.iter().find(|step| step.source().is_some()) {
         discovered = check_source(&role.host, &view, &playbook, &run, step).await?;
     }
-    let inputs = Inputs {
-        playbook: &playbook,
-        run: &run,
-        discovered: &discovered,
-        previous: None,
-        occupied: &HashSet::new(),
-        replay_of: None,
-        surroundings: Some(Surroundings { catalog: &view.catalog, pipelines: &view.pipelines }),
-        block,
-    };
-    let mut diagnostics = Diagnostics::without_lines("CREATE");
-    let compiled = compile(&inputs, &mut diagnostics)?;
-    diagnostics.into_result()?;
+    let surroundings = Surroundings { catalog: &view.catalog, pipelines: &view.pipelines };
+    let compiled = compile(&playbook, &run, &discovered, surroundings, block)?;
     if !compiled.undiscovered.is_empty() {
         return Err(Error::failed(format!(
             "the source of \"{}\" has no rows to infer columns from; list the columns, with any \
@@ -153,34 +165,51 @@ pub(super) async fn drive(link: &Link, execution: &Execution) -> Result<()> {
         tokio::time::sleep(Duration::from_micros(lasted).clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
             .await;
     }
-    let view = link.role.latest().await?;
-    let pipeline = view.pipelines.iter().find(|pipeline| pipeline.id == execution.pipeline);
-    let Some(object) = pipeline.and_then(|pipeline| pipeline.connector.as_ref()) else {
-        return Ok(());
-    };
-    let (playbook, run) = load(&link.role.host, execution.pipeline, object)?;
-    let is_live = view
-        .catalog
-        .objects()
-        .any(|o| o.pipeline == execution.pipeline && o.state() == ObjectState::Live);
-    let is_reading = view.progress.get(&execution.pipeline).is_some_and(|p| !p.reads.is_empty());
-    drop(view);
-    let mut driver = Driver {
-        link: link.clone(),
+    loop {
+        let view = link.role.latest().await?;
+        let find =
+            |view: &Committed| view.pipelines.iter().position(|own| own.id == execution.pipeline);
+        let is_due = |view: &Committed| {
+            find(view).is_some_and(|at| is_outdated(&view.pipelines[at], &view.pipelines))
+        };
+        let Some(at) = find(&view) else { return Ok(()) };
+        let mut driver = driver(link.clone(), &view.pipelines[at], &execution.driver_state)?;
+        if is_due(&view) {
+            Box::pin(driver.reshape(view)).await?;
+            continue;
+        }
+        let is_live = (view.catalog.objects())
+            .any(|own| own.pipeline == execution.pipeline && own.state() == ObjectState::Live);
+        let is_reading =
+            view.progress.get(&execution.pipeline).is_some_and(|p| !p.reads.is_empty());
+        drop(view);
+        if is_live && !driver.has_endless_input() {
+            return Ok(());
+        }
+        if !is_reading {
+            let start_reads = driver.read_nodes(|_| true)?;
+            driver.save(DriveRequest { start_reads, ..DriveRequest::default() }).await?;
+        }
+        tokio::select! {
+            ended = Box::pin(driver.run_passes()) => return ended,
+            _ = link.role.until(is_due) => {}
+        }
+    }
+}
+
+/// `state` is what its last driver has saved.
+pub(super) fn driver(link: Link, pipeline: &Pipeline, state: &[u8]) -> Result<Driver> {
+    let object = pipeline.connector.as_ref();
+    let object = object.ok_or_else(|| Error::internal("the pipeline has no connector"))?;
+    let (playbook, run) = load(&link.role.host, pipeline.id, object)?;
+    Ok(Driver {
+        link,
         name: playbook.name.clone(),
         request: SubmitRequest { follow: true, ..SubmitRequest::default() },
         diagnostics: Diagnostics::without_lines(&playbook.name),
-        state: DriverState { planned: true, ..DriverState::decode(&execution.driver_state)? },
+        state: DriverState { planned: true, ..DriverState::decode(state)? },
         playbook,
         last_playbook: None,
         run,
-    };
-    if is_live && !driver.has_endless_input() {
-        return Ok(());
-    }
-    if !is_reading {
-        let start_reads = driver.read_nodes(|_| true)?;
-        driver.save(DriveRequest { start_reads, ..DriveRequest::default() }).await?;
-    }
-    driver.run_passes().await
+    })
 }

@@ -17,7 +17,7 @@ use noetl_proto::{
 use noetl_serve::Committed;
 use noetl_tables::RelationReader;
 
-use super::{Driver, Link};
+use super::{Driver, Link, reshape::check_sql_sinks};
 use crate::{
     catalog::{self, preparation::Pending},
     state::{WorkerState, snapshot_of},
@@ -114,12 +114,10 @@ impl Driver {
         self.update_stored(&mut live);
         let mut planner = Planner::new(&live, &progress, Preparation::default(), id);
         planner.add_steps(Version { steps: compiled.steps, rebuilt: compiled.rebuilt.clone() })?;
-        planner.add_taps()?;
+        planner.add_taps(&view.pipelines)?;
         response.notices.append(&mut planner.notices);
         self.check_targets(&live, &planner.preparation, &compiled.rebuilt).await?;
-        let mut edit = noetl_catalog::Edit::new(&view.catalog, &view.pipelines, id);
-        edit.withdraw(live.id, None);
-        edit.prepare(live.id, planner.preparation.clone())?;
+        check_sql_sinks(role, &view, live.id, planner.preparation.clone()).await?;
         if !rows {
             return Ok(());
         }

@@ -14,6 +14,7 @@ mod passes;
 mod plain;
 mod plan;
 mod polls;
+pub(crate) mod reshape;
 mod sink;
 
 use std::{
@@ -141,10 +142,10 @@ impl Driver {
         if !self.state.planned {
             self.validate()?;
             self.run_plain_steps(self.playbook.before.len()).await?;
-            self.plan_and_start().await?;
+            Box::pin(self.plan_and_start()).await?;
         }
         if !self.state.pipeline_done {
-            self.run_passes().await?;
+            Box::pin(self.run_passes()).await?;
         }
         self.run_plain_steps(self.playbook.before.len() + self.playbook.after.len()).await?;
         self.end_scopes().await?;

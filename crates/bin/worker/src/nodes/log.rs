@@ -1,25 +1,67 @@
-//! The ends of a pipeline: a change log for one reader, or nothing.
+//! The ends of a pipeline: a change log, or nothing.
 
 use async_trait::async_trait;
-use noetl_core::{MB, Result};
-use noetl_proto::Barrier;
-use noetl_state::WriteBatch;
+use noetl_core::{MB, RELATION_LOG_SLOT, Result, table_id};
+use noetl_proto::{Barrier, Node};
+use noetl_state::{StateTable, WriteBatch};
 use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output};
+use prost::Message;
 
-use crate::changelog;
+use super::relation_logs::RelationLogs;
+use crate::changelog::{self, Reference};
 
 /// A reader takes an epoch whole, so past this an actor asks for the barrier that ends it.
 const EPOCH_BYTES: usize = 32 * MB as usize;
 
+/// Writes a relation's log, or one reader's.
 pub(super) struct Log {
     context: OperatorContext,
+    table: StateTable,
+    is_readers: bool,
+    /// The relation's log that has the same changes, once any backfill has ended.
+    reference: Option<Reference>,
+    /// Whether this epoch's changes are kept here.
+    keeps_changes: bool,
     changes: Vec<Change>,
     bytes: usize,
 }
 
 impl Log {
-    pub(super) fn new(context: &OperatorContext) -> Self {
-        Self { context: context.clone(), changes: Vec::new(), bytes: 0 }
+    pub(super) fn new(context: &OperatorContext, logs: &RelationLogs) -> Self {
+        let (relation, reader) = (logs.written_by(context.node.id), logs.reader(context.node.id));
+        Self {
+            context: context.clone(),
+            table: match relation {
+                Some(relation) => context.state.table(table_id(relation, RELATION_LOG_SLOT)),
+                None => context.table(changelog::SLOT),
+            },
+            is_readers: relation.is_none(),
+            reference: reader.map(|reader| reader.reference.clone()),
+            keeps_changes: reader.is_none_or(|reader| reader.backfills),
+            changes: Vec::new(),
+            bytes: 0,
+        }
+    }
+
+    fn save(&mut self, barrier: &Barrier) -> Result<()> {
+        let (actor, mut batch) = (self.context.vnodes[0], WriteBatch::default());
+        for (sequence, change) in (0..).zip(self.changes.drain(..)) {
+            batch.put(&changelog::key(barrier.epoch, actor, sequence), &change.encode()?);
+        }
+        if let Some(reference) = self.reference.as_ref().filter(|_| !self.keeps_changes) {
+            let key = changelog::key(barrier.epoch, actor, changelog::REFERENCE_SEQUENCE);
+            batch.put(&key, &reference.encode_to_vec());
+            let (log, relation) = (self.context.node.id, reference.relation);
+            self.context
+                .signals
+                .report(|report| _ = report.referred_relations.insert(log, relation));
+        }
+        self.table.write(barrier.epoch, batch);
+        let bytes = std::mem::take(&mut self.bytes);
+        if self.is_readers {
+            report_growth(&self.context, bytes);
+        }
+        Ok(())
     }
 }
 
@@ -27,7 +69,7 @@ impl Log {
 impl Operator for Log {
     async fn change(&mut self, _input: usize, change: Change, _out: &mut dyn Output) -> Result<()> {
         self.bytes += change.memory_bytes().max(1);
-        self.changes.push(change);
+        self.changes.extend(self.keeps_changes.then_some(change));
         if self.bytes > EPOCH_BYTES {
             self.context.signals.request_barrier();
         }
@@ -37,24 +79,23 @@ impl Operator for Log {
     async fn barrier(
         &mut self,
         barrier: &Barrier,
-        _frontier: &mut Frontier,
+        frontier: &mut Frontier,
         _out: &mut dyn Output,
     ) -> Result<()> {
-        if self.changes.is_empty() {
-            return Ok(());
+        if self.bytes > 0 {
+            self.save(barrier)?;
         }
-        let actor = self.context.vnodes[0];
-        let mut batch = WriteBatch::default();
-        for (sequence, change) in self.changes.drain(..).enumerate() {
-            batch.put(&changelog::key(barrier.epoch, actor, sequence as u32), &change.encode()?);
-        }
-        self.context.table(changelog::SLOT).write(barrier.epoch, batch);
-        report_growth(&self.context, std::mem::take(&mut self.bytes));
+        self.keeps_changes &= self.reference.is_none() || frontier.backfilling;
         Ok(())
     }
 
     fn memory_bytes(&self) -> usize {
-        self.bytes
+        if self.keeps_changes { self.bytes } else { 0 }
+    }
+
+    /// What it refers to depends on the nodes above it.
+    fn takes_over(&mut self, _: &Node, _: &Node) -> bool {
+        false
     }
 }
 

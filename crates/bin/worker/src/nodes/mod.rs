@@ -2,6 +2,7 @@
 
 mod follow;
 mod log;
+mod relation_logs;
 mod writes;
 
 use std::sync::{Arc, Weak};
@@ -21,6 +22,7 @@ pub(crate) struct Factory {
     ingest: Ingest,
     upstream: Arc<follow::UpstreamView>,
     watermarks: Watermarks,
+    pub(crate) relation_logs: relation_logs::RelationLogs,
     writers: Mutex<Writers>,
 }
 
@@ -42,6 +44,7 @@ impl Factory {
         let watermarks = view.progress.get(&pipeline.id).map(|now| now.watermarks.clone());
         Self {
             watermarks: Watermarks::new(pipeline.nodes(), &watermarks.unwrap_or_default()),
+            relation_logs: relation_logs::RelationLogs::of(pipeline),
             ingest: Ingest::new(
                 role.host.clone(),
                 role.results.clone(),
@@ -65,7 +68,7 @@ impl Factory {
 
     pub(crate) fn build(&self, context: &OperatorContext) -> Result<Box<dyn Operator>> {
         Ok(match &context.node.op {
-            Some(Op::Log(_)) => Box::new(log::Log::new(context)),
+            Some(Op::Log(_)) => Box::new(log::Log::new(context, &self.relation_logs)),
             Some(Op::Discard(_)) => Box::new(log::Discard::new(context)),
             Some(Op::Follow(spec)) => {
                 Box::new(follow::Follow::new(context, *spec, self.upstream.clone()))

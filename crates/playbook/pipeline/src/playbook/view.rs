@@ -2,13 +2,15 @@
 
 use std::collections::HashSet;
 
+use noetl_catalog::PUBLIC;
 use noetl_core::{Error, Result};
 use noetl_plan::{Builder, Staging, Upstream, Upstreams};
 use noetl_playbook::{self as yaml, Playbook, SourceStep, ViewStep, external_name, nearest};
-use noetl_proto::{Step, Stream, Table, decode::Control};
+use noetl_proto::{Step, StepKind, Stream, Table, decode::Control};
 
 use super::{
     Planner,
+    external::External,
     rebuild::{direct_sources, is_refreshed, reads_once, stores_rows},
     source::add_watermark,
 };
@@ -119,8 +121,8 @@ impl Planner<'_> {
         }
     }
 
-    /// As `changes_of`, but a sink keeps a copy of what it reads from another pipeline. When it is
-    /// edited, the rows that its target must lose are computed from that.
+    /// As `changes_of`, but a sink keeps a copy of what it reads from another pipeline. When either
+    /// is edited, the rows that its target must lose are computed from that.
     pub(super) fn changes_for(
         &self,
         reader: &yaml::Step,
@@ -130,8 +132,13 @@ impl Planner<'_> {
         let changes = self.changes_of(step, builder)?;
         let has_log = matches!(&reader.kind, yaml::StepKind::Sink(sink)
             if !sink.rewrites() && !sink.tool.capabilities().discards);
-        let keeps_copy =
-            has_log && self.external.contains_key(&step.name) && !self.inputs.playbook.is_from_sql;
+        // Neither a sink nor a table that SQL made is ever edited.
+        let is_fixed = |external: &External<'_>| {
+            self.inputs.playbook.is_from_sql
+                && external.pipeline.schema() == PUBLIC
+                && step.kind() == StepKind::Table
+        };
+        let keeps_copy = has_log && self.external.get(&step.name).is_some_and(|own| !is_fixed(own));
         Ok(if keeps_copy { builder.materialize(&changes, None).0 } else { changes })
     }
 }

@@ -2,15 +2,19 @@
 
 use std::collections::HashSet;
 
+use noetl_catalog::tap::{feeds, follows, is_frozen};
 use noetl_core::{Error, Result};
 use noetl_plan::{Builder, route};
 use noetl_proto::{
-    Column, Difference, Expr, Indices, Input, Layout, Literal, Log, Node, Project, Relation,
-    SinkFeed, Step, StepKind, Stream, Switch, expr::Kind, node::Op,
+    Column, Difference, Expr, Indices, Input, Layout, Literal, Log, Node, Pipeline, Project,
+    Relation, SinkFeed, Step, StepKind, Stream, Switch, expr::Kind, node::Op,
 };
 
 use super::{Planner, recompute};
-use crate::{db_mirror_name, tap};
+use crate::{
+    db_mirror_name,
+    tap::{self, shown_shape},
+};
 
 /// The Log node of a sink or a tap, which is its last.
 fn log_of(step: &Step) -> Option<&Node> {
@@ -81,9 +85,11 @@ impl<'a> Planner<'a> {
     }
 
     /// Adds a candidate for each tap on a rebuilt relation that has none yet. A tap whose reader
-    /// could not take the new rows is left out, and so ends at the switch.
-    pub fn add_taps(&mut self) -> Result<()> {
-        for tap in self.live.steps.iter().filter(|step| step.kind() == StepKind::Tap) {
+    /// could not take the new rows is left out, and so ends at the switch. If that reader is a sink
+    /// made over SQL, which `pipelines` tell, the tap is frozen instead.
+    pub fn add_taps(&mut self, pipelines: &[Pipeline]) -> Result<()> {
+        let taps = self.live.steps.iter().filter(|step| step.kind() == StepKind::Tap);
+        for tap in taps.filter(|tap| !is_frozen(tap)) {
             let planned = |name: &String| self.preparation.steps.iter().find(|s| s.name == *name);
             let Some(name) = tap.upstream.first() else { continue };
             let (Some(new), Some(old)) = (planned(name), self.live.step(name)) else { continue };
@@ -93,8 +99,14 @@ impl<'a> Planner<'a> {
                 && let (Some(relation), Some(new), Some(old)) =
                     (node(new), &new.stream, &old.stream)
             {
-                self.add_tap(tap, old, &Stream { node: relation, ..new.clone() });
+                let (new, is_sinks) =
+                    (Stream { node: relation, ..new.clone() }, feeds_sql_sink(tap, pipelines));
+                let is_same = shown_shape(old) == shown_shape(&new);
+                let goes_on = (is_same || !is_sinks) && self.add_tap(tap, old, &new).is_some();
                 self.builder.take_nodes();
+                if is_sinks && !goes_on {
+                    self.preparation.steps.push(frozen(tap));
+                }
             }
         }
         crate::check_size(&mut self.builder, self.block)
@@ -174,6 +186,18 @@ impl<'a> Planner<'a> {
                 is_above && step.irreplaceable && step.nodes.iter().any(|n| !kept.contains(&n.id))
             })
     }
+}
+
+fn feeds_sql_sink(tap: &Step, pipelines: &[Pipeline]) -> bool {
+    let connectors = pipelines.iter().filter(|pipeline| pipeline.connector.is_some());
+    let sinks = connectors.flat_map(|own| &own.steps).filter(|step| step.kind() == StepKind::Sink);
+    sinks.flat_map(follows).any(|follow| feeds(tap, follow))
+}
+
+/// The tap with only its log, which its reader can still finish.
+fn frozen(tap: &Step) -> Step {
+    let log = log_of(tap).map(|log| Node { inputs: Vec::new(), single: true, ..log.clone() });
+    Step { nodes: log.into_iter().collect(), ..tap.clone() }
 }
 
 /// Whether no two rows of a stream are equal in these of `columns`.

@@ -10,7 +10,6 @@ use noetl_proto::{Backfill, Input, Node, Pipeline, Stream, node::Op};
 pub(super) fn rows_of(live: &Pipeline, node: u64, builder: &mut Builder) -> Option<Stream> {
     let nodes: HashMap<u64, &Node> = live.nodes().map(|node| (node.id, node)).collect();
     let Node { columns, single, .. } = *nodes.get(&node)?;
-    let is_stored = |node: &Node| matches!(node.op, Some(Op::Table(_) | Op::Materialize(_)));
 
     let (mut needed, mut pending) = (HashMap::new(), vec![node]);
     while let Some(id) = pending.pop() {
@@ -18,7 +17,7 @@ pub(super) fn rows_of(live: &Pipeline, node: u64, builder: &mut Builder) -> Opti
         if matches!(node.op, Some(Op::Decode(_) | Op::Follow(_))) {
             return None;
         }
-        if needed.insert(id, 0).is_none() && !is_stored(node) {
+        if needed.insert(id, 0).is_none() && !node.stores_relation() {
             pending.extend(node.inputs.iter().map(|input| input.node));
         }
     }

@@ -84,7 +84,7 @@ fn another_credential_is_a_retune_only_for_the_same_database() {
 
     shop.edit("table: log", "table: log, auth: same");
     shop.edit("kind: mv", "kind: mv, on_error: continue");
-    assert_eq!(actions(&shop), "keep keep retune keep retune");
+    assert_eq!(actions(&shop), "file:keep t:keep v:retune current:keep changes:retune");
     shop.write_rows(2..=6);
     shop.run(&[]);
     assert_eq!(shop.take_log(), "delete|1|10");
@@ -94,6 +94,6 @@ fn another_credential_is_a_retune_only_for_the_same_database() {
     assert_eq!(shop.take_log(), "delete|5|50");
 
     shop.edit("auth: postgres", "auth: moved");
-    assert_eq!(actions(&shop), "keep keep keep keep rebuild");
+    assert_eq!(actions(&shop), "file:keep t:keep v:keep current:keep changes:rebuild");
     assert_has(&shop.run(&[]), "`changes` starts again from all its rows");
 }

@@ -75,3 +75,26 @@ fn a_replacement_that_cannot_work_changes_nothing() {
     wait_until("the cancelled change to be withdrawn", || sql.try_run(&again).is_ok());
     assert_eq!((sql.run("SELECT n FROM total"), shop.take_log()), ("3".into(), String::new()));
 }
+
+#[test]
+fn new_columns_and_keys_reach_the_targets_that_noetl_made() {
+    let (shop, mut server, mut sql) = started();
+    sql.run("CREATE SINK file FROM small WITH (connector = 'file', path = 'small.csv')");
+    sql.run(&format!("{REPLACE} small AS SELECT id, n, g FROM t WHERE id <= 2"));
+    until_target(&shop, "SELECT * FROM kept ORDER BY 1", "1|10|1 2|20|0");
+    until_target(&shop, "SELECT count(*), count(DISTINCT _epoch) FROM log", "5|1");
+
+    sql.run(&format!("{REPLACE} small AS SELECT g, sum(n) AS n FROM t GROUP BY g"));
+    shop.noetl.restart(&mut server);
+    until_target(&shop, "SELECT g, n::int FROM kept ORDER BY 1", "0|120 1|90");
+    shop.write_rows([1, 3]);
+    shop.run(&[]);
+    until_target(&shop, "SELECT g, n::int FROM kept", "1|40");
+    wait_until("the file", || shop.noetl.read("small.csv").starts_with("g,n\n1,40"));
+
+    let mut sql = Sql::connect(&server.url());
+    shop.postgres.psql("COMMENT ON TABLE kept IS NULL");
+    let wider = "small AS SELECT g, sum(n) AS n, count(*) AS rows FROM t GROUP BY g";
+    sql.script(&format!("{REPLACE} {wider} !> 22000 ALTER TABLE"));
+    assert_eq!(sql.run("SELECT count(*) FROM noetl.sinks WHERE last_error IS NOT NULL"), "0");
+}
