@@ -143,13 +143,13 @@ fn pipeline(status: &PipelineStatus, live: bool) -> Value {
 
 /// An object that cannot be read or is not being kept current, with the reason.
 fn unless_live(object: &CatalogObject) -> Option<Value> {
-    (object.state() != ObjectState::Live || !object.last_error.is_empty()).then(|| {
+    let last_error = Some(&object.last_error).filter(|error| !error.is_empty());
+    (object.state() != ObjectState::Live || last_error.is_some()).then(|| {
         json!({
-                    "name": format!("{}.{}", object.schema, object.name),
-                    "state": noetl_catalog::state_word(object.state()),
-                    "error": (object.failure.as_ref().map(|failure| &failure.message))
-        .or(Some(&object.last_error).filter(|error| !error.is_empty())),
-                })
+            "name": format!("{}.{}", object.schema, object.name),
+            "state": noetl_catalog::state_word(object.state()),
+            "error": object.failure.as_ref().map(|failure| &failure.message).or(last_error),
+        })
     })
 }
 

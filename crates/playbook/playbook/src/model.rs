@@ -24,7 +24,7 @@ pub struct Playbook {
     /// The first place, as `file:line`, that said `store: object`. It has been read as `disk`, and
     /// the caller gives the result store's warning.
     pub retired_store: Option<String>,
-    /// It stands for one statement of SQL, and so is never edited.
+    /// It stands for one statement of SQL.
     pub is_from_sql: bool,
     /// The workload values that templates need, with their lines.
     pub(crate) needs: Vec<(usize, String)>,

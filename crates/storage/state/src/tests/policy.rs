@@ -2,14 +2,15 @@
 
 use noetl_core::{KB, MB};
 use noetl_proto::{
-    CompactionTask, HeartbeatRequest, LogProgress, Merge, Node, Pipeline, Placement, PoolStats,
-    Progress, ReadStats, Run, RunTable, Step, Tree, WorkerInfo, compaction_task::Work,
+    CompactionTask, HeartbeatRequest, LogProgress, LogReference, Merge, Node, Pipeline, Placement, PoolStats,
+    Progress, ReadStats, Run, RunTable, Step, Tree, WorkerInfo, compaction_task::Work, node::Op,
 };
 
 use crate::policy::{Situation, choose, stall};
 
 const GENERATION: u64 = 1;
 const TABLE: u64 = 4;
+const RELATION_LOG: u64 = 6;
 const LOG: u64 = 8;
 const DROPPED: u64 = 12;
 
@@ -132,6 +133,31 @@ fn dropped_tables_read_logs_and_deleted_rows_are_garbage() {
     assert_eq!(deleted.reason(), None);
     deleted.runs()[0].tables[0].tombstones = 600_000;
     assert!(merge_of(choose(&deleted.situation()).unwrap()).bottom);
+}
+
+#[test]
+fn a_relations_log_is_kept_for_its_slowest_reader_even_if_the_relation_is_gone() {
+    for is_in_plan in [true, false] {
+        let mut simulation = Simulation::new(u64::MAX);
+        let nodes = &mut simulation.pipeline.steps[0].nodes;
+        nodes[0].op = Some(Op::Materialize(Default::default()));
+        nodes.retain(|node| is_in_plan || node.id != 1);
+        (0..2).for_each(|_| simulation.commit(RELATION_LOG, 100 * MB));
+        for (log, read_epoch) in [(2, 1), (3, 0)] {
+            let progress = &mut simulation.progress;
+            progress.logs.insert(log, LogProgress { read_epoch, ..LogProgress::default() });
+            progress.log_references.push(LogReference { log, relation: 1, epoch: 2 });
+        }
+        let merge = |simulation: &Simulation| merge_of(choose(&simulation.situation()).unwrap());
+        assert_eq!(merge(&simulation).trimmed_relation_logs[&1], 0);
+        simulation.progress.log_references.pop();
+        assert_eq!(merge(&simulation).trimmed_relation_logs[&1], 1);
+        assert!(merge(&simulation).live_nodes.contains(&1));
+        simulation.progress.log_references.pop();
+        let last = merge(&simulation);
+        assert_eq!(last.trimmed_relation_logs.get(&1), is_in_plan.then_some(&2));
+        assert_eq!(last.live_nodes.contains(&1), is_in_plan);
+    }
 }
 
 #[test]

@@ -84,15 +84,16 @@ async fn filters_spare_the_blocks_of_absent_keys() {
 #[tokio::test]
 async fn a_merge_drops_dead_tables_read_logs_and_bottom_tombstones() {
     let mut pipeline = TestPipeline::new(None, &[]);
-    [4, 8, 9, 12].into_iter().for_each(|table| pipeline.put(table, &pairs(1..10, 8)));
+    [4, 6, 8, 9, 12].into_iter().for_each(|table| pipeline.put(table, &pairs(1..10, 8)));
     pipeline.commit().await;
     let mut deletes = WriteBatch::default();
     pairs(1..8, 0).iter().for_each(|pair| deletes.delete(&pair.0));
     pipeline.state.table(4).write(pipeline.epoch, deletes);
     pipeline.commit().await;
-    pipeline.merge(0..2, Merge { trimmed_logs: [(2, 6)].into(), ..keeping(&[1, 2]) }).await;
+    let (trimmed_logs, trimmed_relation_logs) = ([(2, 6)].into(), [(1, 4)].into());
+    pipeline.merge(0..2, Merge { trimmed_logs, trimmed_relation_logs, ..keeping(&[1, 2]) }).await;
     let left: Vec<_> = pipeline.runs[0].tables.iter().map(|t| (t.table, t.entries)).collect();
-    assert_eq!(left, [(4, 2), (8, 3), (9, 9)]);
+    assert_eq!(left, [(4, 2), (6, 5), (8, 3), (9, 9)]);
     assert_eq!(scan(&pipeline.cold(None), 8).await.unwrap(), pairs(7..10, 8));
     pipeline.merge(0..1, keeping(&[])).await;
     assert!(pipeline.runs.is_empty());
