@@ -129,7 +129,7 @@ fn what_a_view_reads_goes_only_with_that_view() {
     assert!(refused.message().contains("used by the materialized view \"totals\""), "{refused}");
     let rebuilt = playbook(1, "shop", vec![table("orders", 20, &["id"])]);
     let refused = stored.edit(|edit| edit.put_playbook(rebuilt)).unwrap_err();
-    assert!(refused.message().contains("step `orders` would be rebuilt"), "{refused}");
+    assert!(refused.message().contains("view \"totals\" relies on it"), "{refused}");
 
     stored.edit(|edit| edit.drop(&[schema], true)).unwrap();
     assert_eq!(stored.catalog.objects().map(|o| o.name.as_str()).collect::<Vec<_>>(), [PUBLIC]);

@@ -28,7 +28,11 @@ struct Context<'a> {
 impl Context<'_> {
     /// Why the pipeline has stopped, if it has.
     fn failure(&self) -> Option<&Failure> {
-        let failed = self.execution.as_ref().filter(|e| e.status() == ExecutionStatus::Failed);
+        // A connector's record outlasts a failure, and has it until the connector recovers.
+        let failed = self.execution.as_ref().filter(|execution| {
+            execution.status() == ExecutionStatus::Failed
+                || Execution::is_for_connector(execution.id)
+        });
         failed.and_then(|e| e.failure.as_ref()).or(self.record.progress.failure.as_ref())
     }
 }

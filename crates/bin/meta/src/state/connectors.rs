@@ -60,6 +60,7 @@ impl State {
         // The next driver waits longer, the longer ago the first failure was.
         execution.ended_micros.get_or_insert(now);
         execution.driver_worker = 0;
+        execution.failure = Some(failure);
         self.executions.insert(id, record);
         self.grant_drivers();
     }
@@ -104,7 +105,8 @@ impl State {
 
     fn note_recovery(&mut self, pipeline: u64) {
         let record = self.executions.get_mut(&Execution::id_for_connector(pipeline));
-        if record.is_some_and(|record| record.execution.ended_micros.take().is_some()) {
+        if let Some(record) = record.filter(|record| record.execution.ended_micros.is_some()) {
+            (record.execution.ended_micros, record.execution.failure) = (None, None);
             self.set_last_error(pipeline, "");
         }
     }

@@ -173,12 +173,12 @@ async fn a_rate_limit_is_waited_out_and_every_row_arrives_once() {
 }
 
 #[tokio::test]
-async fn used_up_retries_are_a_lasting_error() {
+async fn used_up_retries_leave_an_error_that_may_pass() {
     let server = Server::start([]).await;
     let tool = server.tool("timeout: 50ms, retry: {attempts: 2, delay: 1ms}");
     let error = Site::new().source(&tool).ids().await;
     assert!(
-        error.starts_with("Failed") && error.ends_with("2 attempts: timed out after 50ms"),
+        error.starts_with("Unavailable") && error.ends_with("2 attempts: timed out after 50ms"),
         "{error}"
     );
 }

@@ -196,7 +196,7 @@ async fn a_failing_result_is_named_or_recorded() {
             if !continue_on_error {
                 let error = outcome.unwrap_err();
                 assert_eq!(error.sqlstate(), Some(sqlstate));
-                assert!(error.to_string().starts_with("step `view`: row (eu): "), "{error}");
+                assert!(error.to_string().starts_with("row (eu): "), "{error}");
                 continue;
             }
             assert_eq!(harness.shown(), "eu,NULL");

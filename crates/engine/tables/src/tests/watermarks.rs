@@ -28,7 +28,7 @@ async fn harness(stores: Op, continue_on_error: bool) -> Harness {
     let spec = Watermark { column: 1, delay_micros: DELAY_DAYS * 86_400_000_000 };
     let (inputs, columns) = (vec![Input::local(1)], timed(false).columns);
     let watermark = Node { inputs, columns, continue_on_error, ..node(2, Op::Watermark(spec)) };
-    Harness::new(vec![node(1, stores), watermark]).await
+    Harness::new(vec![Node { continue_on_error, ..node(1, stores) }, watermark]).await
 }
 
 fn text(key: i64, day: i64) -> String {

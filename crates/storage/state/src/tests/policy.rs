@@ -2,8 +2,9 @@
 
 use noetl_core::{KB, MB};
 use noetl_proto::{
-    CompactionTask, HeartbeatRequest, LogProgress, LogReference, Merge, Node, Pipeline, Placement, PoolStats,
-    Progress, ReadStats, Run, RunTable, Step, Tree, WorkerInfo, compaction_task::Work, node::Op,
+    CompactionTask, HeartbeatRequest, LogProgress, LogReference, Merge, Node, Pipeline, Placement,
+    PoolStats, Progress, ReadStats, Run, RunTable, Step, Tree, WorkerInfo, compaction_task::Work,
+    node::Op,
 };
 
 use crate::policy::{Situation, choose, stall};

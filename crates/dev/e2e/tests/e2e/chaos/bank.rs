@@ -239,7 +239,10 @@ impl Bank {
         let mut delivered = Vec::new();
         wait_until("the sink to catch up", || {
             let executions = cluster.status("execution");
-            assert!(executions.iter().all(|one| one["status"] == "running"), "{executions:?}");
+            let mut statuses = executions.iter().map(|one| &one["status"]);
+            // Each edit cancels the execution before it.
+            let goes_on = statuses.next().is_some_and(|newest| newest == "running");
+            assert!(goes_on && statuses.all(|older| older == "cancelled"), "{executions:?}");
             let rows = postgres.try_psql("SELECT id FROM ledger ORDER BY id").unwrap_or_default();
             delivered = ids(rows.lines().map(str::to_owned).collect());
             delivered.len() >= stored.len()

@@ -32,11 +32,14 @@ enum Action {
     Ddl,
     Outage,
     CrashInEdit,
+    Replace,
+    CrashInReplace,
 }
 
 use Action::*;
 
-const ACTIONS: [Action; 8] = [Edit, CrashInEdit, Outage, BadEdit, EditTable, Ddl, Refresh, Fresh];
+const ACTIONS: [Action; 10] =
+    [Edit, CrashInEdit, Replace, Outage, BadEdit, EditTable, Ddl, CrashInReplace, Refresh, Fresh];
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Version {
@@ -58,6 +61,11 @@ impl Version {
         format!(
             "SELECT {group}, sum(n) AS total{count} FROM orders WHERE class < {classes} GROUP BY {group}"
         )
+    }
+
+    /// The same view over SQL, where it reads the playbook's table.
+    fn statement(self) -> String {
+        format!("CREATE OR REPLACE MATERIALIZED VIEW w AS {}", self.query())
     }
 
     fn playbook(self) -> String {
@@ -131,8 +139,8 @@ impl World {
             let [a, b] =
                 [(); 2].map(|()| random.random_range(0..ORDERS_IN_CLASS) * CLASSES + class);
             self.shop.psql(&format!(
-                "UPDATE orders SET n = n - 7, band = (band + 1) % 3 WHERE id = {a}; \
-                 UPDATE orders SET n = n + 7 WHERE id = {b}"
+                "BEGIN; UPDATE orders SET n = n - 7, band = (band + 1) % 3 WHERE id = {a}; \
+                 UPDATE orders SET n = n + 7 WHERE id = {b}; COMMIT"
             ));
             thread::sleep(Duration::from_millis(40));
         }
@@ -157,7 +165,8 @@ impl World {
             let total = query(url, "FLUSH; SELECT sum(total) FROM p.v");
             check("the view", total, before | self.current.load(SeqCst));
             check("the SQL view", query(url, "SELECT total FROM grand"), self.ever.load(SeqCst));
-            for sql in ["SELECT sum(total) FROM kept", NET_OF_LOG] {
+            for sql in ["SELECT sum(total) FROM kept", "SELECT sum(total) FROM copied", NET_OF_LOG]
+            {
                 check(sql, self.warehouse.try_psql(sql).ok(), self.ever.load(SeqCst));
             }
             thread::sleep(Duration::from_millis(50));
@@ -180,17 +189,23 @@ struct Test<'a> {
     site: Site,
     random: StdRng,
     live: Version,
+    /// Of the SQL view.
+    replaced: Version,
 }
 
 impl Test<'_> {
-    /// Another version, which readers may see from now on.
-    fn next_version(&mut self) -> Version {
+    fn any_version(&mut self) -> Version {
         let random = &mut self.random;
         let (classes, group) =
             (random.random_range(1..=CLASSES), random.random_range(0..GROUPS.len()));
-        let next = Version { classes, group, counts: random.random(), ..self.live };
         self.world.ever.fetch_or(1 << classes, SeqCst);
-        self.world.current.fetch_or(1 << classes, SeqCst);
+        Version { classes, group, counts: random.random(), ..self.live }
+    }
+
+    /// Another version of the playbook, which readers may see from now on.
+    fn next_version(&mut self) -> Version {
+        let next = self.any_version();
+        self.world.current.fetch_or(1 << next.classes, SeqCst);
         self.site.noetl().write("p.yaml", next.playbook());
         next
     }
@@ -240,6 +255,19 @@ impl Test<'_> {
                 drop(deploying);
                 self.deploy(next);
             }
+            Replace => {
+                self.replaced = self.any_version();
+                self.site.noetl().sql(&self.replaced.statement());
+            }
+            CrashInReplace => {
+                self.replaced = self.any_version();
+                let statement = self.replaced.statement();
+                let replacing = self.site.noetl().start("noetl", &["sql", &statement]);
+                thread::sleep(Duration::from_millis(self.random.random_range(50..800)));
+                self.site.crash(&mut self.random);
+                drop(replacing);
+                wait_until(&statement, || query(&self.site.url(), &statement).is_some());
+            }
         }
     }
 
@@ -256,6 +284,11 @@ impl Test<'_> {
         for target in ["kept", &net] {
             wait_until(target, || warehouse.try_psql(&sorted(target)).as_ref() == Ok(&wanted));
         }
+        let sorted =
+            |from: &str| format!("SELECT {} FROM {from} ORDER BY 1, 2", self.replaced.columns());
+        let wanted = shop.psql(&sorted(&format!("({}) q", self.replaced.query())));
+        wait_until("the SQL view", || query(&url, &sorted("w")).as_ref() == Some(&wanted));
+        wait_until("its sink", || warehouse.try_psql(&sorted("copied")).as_ref() == Ok(&wanted));
         wait_until("one slot", || shop.psql("SELECT count(*) FROM pg_replication_slots") == "1");
     }
 }
@@ -276,11 +309,26 @@ fn run(start: fn(Noetl) -> Site) {
         .set("NOETL_CREDENTIAL_SHOP", world.shop.url())
         .set("NOETL_CREDENTIAL_POSTGRES", world.warehouse.url());
     noetl.set("NOETL_BARRIER_INTERVAL_MS", 100);
-    let mut test =
-        Test { world: &world, site: start(noetl), random: StdRng::seed_from_u64(seed), live };
+    let mut test = Test {
+        world: &world,
+        site: start(noetl),
+        random: StdRng::seed_from_u64(seed),
+        live,
+        replaced: live,
+    };
     test.deploy(live);
+    let copied = || (CLASSES * CLASS_TOTAL).to_string();
+    for target in ["SELECT sum(total) FROM kept", NET_OF_LOG] {
+        wait_until("the first copy", || world.warehouse.try_psql(target) == Ok(copied()));
+    }
+    for statement in [
+        &live.statement(),
+        "CREATE MATERIALIZED VIEW grand AS SELECT sum(total) AS total FROM w",
+        "CREATE SINK copy FROM w WITH (connector = 'postgres', table = 'copied', delivery = 'exactly_once')",
+    ] {
+        test.site.noetl().sql(statement);
+    }
     test.assert_clean();
-    test.site.noetl().sql("CREATE MATERIALIZED VIEW grand AS SELECT sum(n) AS total FROM p.orders");
 
     let url = test.site.url();
     thread::scope(|scope| {
