@@ -59,7 +59,7 @@ impl Operator for Hop {
             }
             if time.checked_sub(margin).is_none() || time.checked_add(margin).is_none() {
                 let error = Error::failed("timestamp out of range").with_sqlstate("22008");
-                self.on_error.row_failed(error, &change, row)?;
+                self.on_error.rows_failed(vec![(row, error)], &change, out.origin())?;
                 continue;
             }
             let mut start = time - time.rem_euclid(slide);

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use arrow::array::ArrayRef;
 use noetl_core::{Error, Result};
 use noetl_expr::Evaluator;
-use noetl_proto::{Expr, Node};
+use noetl_proto::{Column, Expr, Node};
 use noetl_stream::{
-    Change, OperatorContext, Signals,
+    Change, Derivation, OperatorContext, Origin, Signals,
     set_aside::{BadRow, SetAside, row_json},
 };
 use noetl_types::row_text;
@@ -21,7 +21,7 @@ pub(crate) struct OnError {
     signals: Signals,
     set_aside: SetAside,
     /// Of all its inputs, in order.
-    input_names: Arc<[String]>,
+    input_columns: Arc<[Column]>,
 }
 
 impl OnError {
@@ -30,7 +30,7 @@ impl OnError {
             node: context.node.clone(),
             signals: context.signals.clone(),
             set_aside: SetAside::new(context),
-            input_names: context.inputs.iter().flatten().map(|c| c.name.clone()).collect(),
+            input_columns: context.inputs.concat().into(),
         }
     }
 
@@ -49,25 +49,42 @@ impl OnError {
         Err(self.naming_row(error, columns, &text))
     }
 
-    /// Sets an input row aside, or takes it back if this is its retraction.
-    pub(crate) fn row_failed(&self, error: Error, change: &Change, row: usize) -> Result<()> {
+    /// Sets input rows aside, or takes them back where these are their retractions. They are kept as
+    /// they were at their origin, with the columns that the plan has dropped since.
+    pub(crate) fn rows_failed(
+        &self,
+        failures: Vec<(usize, Error)>,
+        change: &Change,
+        origin: Option<&Origin<'_>>,
+    ) -> Result<()> {
+        let (mut rows, errors): (Vec<_>, Vec<_>) = failures.into_iter().unzip();
+        let own = Derivation { input: change, columns: &self.input_columns, kept: None };
+        let Derivation { input, columns, .. } =
+            origin.map_or(own, |origin| origin.trace(&mut rows));
         // A join keeps only the columns that it needs, so its names may not line up.
-        let numbers: Vec<_> = (1..=change.columns.len()).map(|n| format!("column{n}")).collect();
-        let has_names = self.input_names.len() == numbers.len();
-        let names = if has_names { &self.input_names[..] } else { &numbers };
-        let whole = row_json(names.iter().map(String::as_str).zip(&change.columns), row);
-        let (id, copies) = (whole.as_bytes(), change.weight(row));
-        if copies < 0 {
-            self.set_aside.retract(id, -copies);
-            return Ok(());
-        }
-        let text = &row_text(&change.columns, row);
-        let error = match self.node.continue_on_error {
-            true => error,
-            false => self.naming_row(error, &change.columns, text),
+        let (names, arrays): (Vec<_>, Vec<_>) = match columns.len() == input.columns.len() {
+            true => (columns.iter().zip(&input.columns))
+                .filter(|(column, _)| !column.hidden)
+                .map(|(column, array)| (column.name.clone(), array.clone()))
+                .unzip(),
+            false => (1..).map(|n| format!("column{n}")).zip(input.columns.clone()).unzip(),
         };
-        let bad = BadRow { id, key: String::new(), whole: whole.clone(), text, copies };
-        self.set_aside.add(bad, error)
+        for (row, error) in rows.into_iter().zip(errors) {
+            let whole = row_json(names.iter().map(String::as_str).zip(&arrays), row);
+            let (id, copies) = (whole.as_bytes(), input.weight(row));
+            if copies < 0 {
+                self.set_aside.retract(id, -copies);
+                continue;
+            }
+            let text = &row_text(&arrays, row);
+            let error = match self.node.continue_on_error {
+                true => error,
+                false => self.naming_row(error, &arrays, text),
+            };
+            let bad = BadRow { id, key: String::new(), whole: whole.clone(), text, copies };
+            self.set_aside.add(bad, error)?;
+        }
+        Ok(())
     }
 
     fn naming_row(&self, error: Error, columns: &[ArrayRef], text: &str) -> Error {
@@ -88,16 +105,18 @@ impl Expression {
 
     /// A row that fails is NULL. Under `on_error: fail` that never commits, since the barrier fails
     /// unless the row has been retracted.
-    pub(crate) fn evaluate(&self, change: &Change) -> Result<ArrayRef> {
+    pub(crate) fn evaluate(
+        &self,
+        change: &Change,
+        origin: Option<&Origin<'_>>,
+    ) -> Result<ArrayRef> {
         if let Ok(values) = self.evaluator.evaluate(&change.columns, change.rows) {
             return Ok(values);
         }
         let mut failures = Vec::new();
         let mut collect = |row, error| failures.push((row, error));
         let values = self.evaluator.evaluate_lenient(&change.columns, change.rows, &mut collect);
-        for (row, error) in failures {
-            self.on_error.row_failed(error, change, row)?;
-        }
+        self.on_error.rows_failed(failures, change, origin)?;
         Ok(values)
     }
 }

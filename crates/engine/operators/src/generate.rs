@@ -44,7 +44,8 @@ impl Operator for Values {
         }
         let nothing = Change::inserts(Vec::new(), 1);
         for rows in rows.chunks(BATCH_ROWS) {
-            let rows = rows.iter().map(|row| row.apply(&nothing)).collect::<Result<Vec<_>>>()?;
+            let rows =
+                rows.iter().map(|row| row.apply(&nothing, None)).collect::<Result<Vec<_>>>()?;
             let column = |index: usize| {
                 let values: Vec<_> = rows.iter().map(|row| row.columns[index].as_ref()).collect();
                 Ok(arrow::compute::concat(&values)?)

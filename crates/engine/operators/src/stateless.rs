@@ -3,49 +3,58 @@
 use arrow::{array::AsArray, datatypes::Int64Type};
 use async_trait::async_trait;
 use noetl_core::{Error, Result};
-use noetl_stream::{Change, Operator, OperatorContext, Output};
+use noetl_proto::Column;
+use noetl_stream::{Change, Derivation, Operator, OperatorContext, Origin, Output};
 
 use crate::expression::Expression;
 
-pub(crate) struct Project(Vec<Expression>);
+pub(crate) struct Project {
+    exprs: Vec<Expression>,
+    input_columns: Vec<Column>,
+}
 
 impl Project {
     pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Project) -> Result<Self> {
         let exprs = plan.exprs.iter().map(|expr| Expression::new(context, expr));
-        Ok(Self(exprs.collect::<Result<_>>()?))
+        Ok(Self { exprs: exprs.collect::<Result<_>>()?, input_columns: context.inputs.concat() })
     }
 
-    pub(crate) fn apply(&self, change: &Change) -> Result<Change> {
-        let columns = self.0.iter().map(|expr| expr.evaluate(change)).collect::<Result<_>>()?;
-        Ok(change.with_columns(columns))
+    pub(crate) fn apply(&self, change: &Change, origin: Option<&Origin<'_>>) -> Result<Change> {
+        let columns = self.exprs.iter().map(|expr| expr.evaluate(change, origin));
+        Ok(change.with_columns(columns.collect::<Result<_>>()?))
     }
 }
 
 #[async_trait]
 impl Operator for Project {
     async fn change(&mut self, _: usize, change: Change, out: &mut dyn Output) -> Result<()> {
-        let projected = self.apply(&change)?;
-        drop(change);
-        out.emit(projected).await
+        let projected = self.apply(&change, out.origin())?;
+        let from = Derivation { input: &change, columns: &self.input_columns, kept: None };
+        out.emit_derived(projected, from).await
     }
 }
 
-pub(crate) struct Filter(Expression);
+pub(crate) struct Filter {
+    predicate: Expression,
+    input_columns: Vec<Column>,
+}
 
 impl Filter {
     pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Filter) -> Result<Self> {
         let predicate = plan.predicate.as_ref();
         let predicate = predicate.ok_or_else(|| Error::internal("a filter has no predicate"))?;
-        Ok(Self(Expression::new(context, predicate)?))
+        let predicate = Expression::new(context, predicate)?;
+        Ok(Self { predicate, input_columns: context.inputs.concat() })
     }
 }
 
 #[async_trait]
 impl Operator for Filter {
     async fn change(&mut self, _: usize, change: Change, out: &mut dyn Output) -> Result<()> {
-        let kept = change.filter(self.0.evaluate(&change)?.as_boolean())?;
-        drop(change);
-        out.emit(kept).await
+        let kept = self.predicate.evaluate(&change, out.origin())?;
+        let kept = kept.as_boolean();
+        let from = Derivation { input: &change, columns: &self.input_columns, kept: Some(kept) };
+        out.emit_derived(change.filter(kept)?, from).await
     }
 }
 

@@ -89,7 +89,7 @@ impl Actor {
                 Work::Received(_, None) => return Err(closed()),
                 Work::Received(channel, Some(Message::Change(change))) => {
                     let InputChannel { link, input, .. } = self.channels[channel];
-                    chain::push(&mut self.links[link..], input, change).await?;
+                    chain::push(&mut self.links[link..], input, change, None).await?;
                 }
                 Work::Received(channel, Some(Message::Barrier(barrier, frontier))) => {
                     let link = &mut self.links[self.channels[channel].link];

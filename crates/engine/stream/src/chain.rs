@@ -7,7 +7,8 @@ use noetl_core::Result;
 use noetl_proto::{Barrier, BarrierReport, Node};
 
 use crate::{
-    Change, Frontier, Message, Operator, Output, Signals, exchange::Exchange, timer::Timer,
+    Change, Derivation, Frontier, Message, Operator, Origin, Output, Signals, exchange::Exchange,
+    timer::Timer,
 };
 
 /// One operator, and where its output goes.
@@ -52,6 +53,7 @@ impl Outputs {
 struct Emitter<'a> {
     outputs: &'a mut Outputs,
     later: &'a mut [Link],
+    origin: Option<&'a Origin<'a>>,
 }
 
 impl Emitter<'_> {
@@ -63,11 +65,8 @@ impl Emitter<'_> {
     fn end_timing(&self, caller: Option<usize>) {
         self.outputs.timer.switch_to(caller);
     }
-}
 
-#[async_trait]
-impl Output for Emitter<'_> {
-    async fn emit(&mut self, change: Change) -> Result<()> {
+    async fn send(&mut self, change: Change, origin: Option<&Origin<'_>>) -> Result<()> {
         self.outputs.timer.check().await?;
         if change.rows == 0 {
             return Ok(());
@@ -77,20 +76,42 @@ impl Output for Emitter<'_> {
             exchange.send(&change).await?;
         }
         for (distance, input) in &self.outputs.fused {
-            push(&mut self.later[distance - 1..], *input, change.clone()).await?;
+            push(&mut self.later[distance - 1..], *input, change.clone(), origin).await?;
         }
         Ok(())
+    }
+}
+
+#[async_trait]
+impl Output for Emitter<'_> {
+    async fn emit(&mut self, change: Change) -> Result<()> {
+        self.send(change, None).await
+    }
+
+    async fn emit_derived(&mut self, change: Change, from: Derivation<'_>) -> Result<()> {
+        self.send(change, Some(&Origin { last: from, earlier: self.origin })).await
+    }
+
+    fn origin(&self) -> Option<&Origin<'_>> {
+        self.origin
     }
 }
 
 /// The first link's operator and node, with an output that leads to the rest.
 fn first(links: &mut [Link]) -> (&mut dyn Operator, &Node, Emitter<'_>) {
     let (link, later) = links.split_first_mut().expect("an edge leads to a link");
-    (link.operator.as_mut(), &link.node, Emitter { outputs: &mut link.outputs, later })
+    let out = Emitter { outputs: &mut link.outputs, later, origin: None };
+    (link.operator.as_mut(), &link.node, out)
 }
 
-pub(crate) async fn push(links: &mut [Link], input: usize, change: Change) -> Result<()> {
-    let (operator, node, mut out) = first(links);
+pub(crate) async fn push(
+    links: &mut [Link],
+    input: usize,
+    change: Change,
+    origin: Option<&Origin<'_>>,
+) -> Result<()> {
+    let (operator, node, out) = first(links);
+    let mut out = Emitter { origin, ..out };
     let caller = out.start_timing();
     let changed = operator.change(input, change, &mut out).await;
     out.end_timing(caller);
@@ -120,7 +141,7 @@ pub(crate) async fn pass_barrier(
     out.end_timing(caller);
     passed.map_err(|error| error.in_step(&node.step))?;
 
-    let Emitter { outputs, later } = out;
+    let Emitter { outputs, later, .. } = out;
     for (distance, _) in &outputs.fused {
         let reader = &mut later[distance - 1];
         reader.frontier = reader.frontier.merge(frontier);

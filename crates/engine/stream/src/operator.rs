@@ -17,7 +17,7 @@ use noetl_core::{Error, Result, Vnode, table_id};
 use noetl_proto::{Barrier, Column, Node};
 use noetl_state::{PipelineState, StateTable};
 
-use crate::{Change, Signals};
+use crate::{Change, Derivation, Origin, Signals};
 
 #[async_trait]
 pub trait Operator: Send {
@@ -75,6 +75,16 @@ pub trait Operator: Send {
 #[async_trait]
 pub trait Output: Send {
     async fn emit(&mut self, change: Change) -> Result<()>;
+
+    /// The same, for rows that each stand for one row of the operator's input.
+    async fn emit_derived(&mut self, change: Change, _from: Derivation<'_>) -> Result<()> {
+        self.emit(change).await
+    }
+
+    /// Of the change that the operator is handling, if that was emitted as derived.
+    fn origin(&self) -> Option<&Origin<'_>> {
+        None
+    }
 }
 
 #[async_trait]

@@ -142,8 +142,11 @@ impl JoinLayout {
                 Change::weighted(columns, weights.collect::<Result<_>>()?)
             }
         };
-        let passed =
-            self.condition.as_ref().map(|condition| condition.evaluate(&pairs)).transpose()?;
+        let passed = self
+            .condition
+            .as_ref()
+            .map(|condition| condition.evaluate(&pairs, None))
+            .transpose()?;
         let passed = passed.map(|passed| match passed.nulls() {
             Some(valid) => passed.as_boolean().values() & valid.inner(),
             None => passed.as_boolean().values().clone(),

@@ -74,6 +74,35 @@ fn a_poison_row_is_kept_whole_until_it_is_mended_and_on_error_keeps_the_state() 
 }
 
 #[test]
+fn a_views_bad_row_has_its_key_and_the_columns_that_the_query_leaves_out() {
+    let steps = "
+- {step: file, kind: source, tool: {kind: file, path: t.csv}}
+- {step: t, kind: table, upstream: file, primary_key: [id]}
+- {step: v, kind: mv, upstream: t, on_error: fail, query: 'SELECT sum(n::int) AS n FROM t WHERE paid'}
+";
+    let noetl = folder(steps, None);
+    let others: String =
+        (10..200).map(|id| format!("{id},c,y,{}\n", ["false", ""][id % 2])).collect();
+    let write =
+        |rows: &str| noetl.write("t.csv", format!("id,note,n,paid\n{others}1,a,1,true\n{rows}"));
+    write("2,b,x,true\n");
+    assert_has(&noetl.fails(1, &["run", "p.yaml"]), "row (2, b, x, t): ");
+
+    noetl.write("p.yaml", steps.replace("on_error: fail", "on_error: continue"));
+    for note in ["b", "edited"] {
+        write(&format!("2,{note},x,true\n"));
+        noetl.cli(&["run", "p.yaml"]);
+        let listed = noetl.cli(&["errors", "p.yaml", "--format", "json"]);
+        let listed: serde_json::Value = serde_json::from_str(&listed).unwrap();
+        assert_eq!(listed["key"], r#"{"id":2}"#);
+        assert_eq!(listed["row"], format!(r#"{{"id":2,"note":"{note}","n":"x","paid":true}}"#));
+    }
+    write("2,b,2,true\n");
+    noetl.cli(&["run", "p.yaml"]);
+    assert_eq!(rows(&noetl, "SELECT n, (SELECT count(*) FROM noetl.set_aside) FROM p.v"), "3,0");
+}
+
+#[test]
 fn each_read_of_a_file_replaces_the_rows_that_the_last_one_set_aside() {
     let steps = "
 - {step: file, kind: source, tool: {kind: file, path: in.csv}}
