@@ -90,6 +90,12 @@ impl Execution {
 }
 
 impl Node {
+    /// Whether it is a table with no key, to which each read adds all its rows.
+    pub fn keeps_every_read(&self) -> bool {
+        matches!(self.op, Some(node::Op::Table(_)))
+            && self.columns.iter().any(|column| column.hidden && column.name == "_read")
+    }
+
     pub fn stores_relation(&self) -> bool {
         matches!(self.op, Some(node::Op::Table(_) | node::Op::Materialize(_)))
     }

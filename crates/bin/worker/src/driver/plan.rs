@@ -70,7 +70,7 @@ impl Driver {
             self.read_nodes(|step| step.source().is_some_and(|s| s.incremental.is_none()))?;
         let keeps_repeats = |node: &&Node| {
             matches!(&node.op, Some(Op::Table(table)) if repeating.contains(&table.source_node))
-                && node.columns.iter().any(|column| column.hidden && column.name == "_read")
+                && node.keeps_every_read()
         };
         for step in &pipeline.steps {
             for node in step.nodes.iter().filter(keeps_repeats) {

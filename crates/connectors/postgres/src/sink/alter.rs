@@ -2,7 +2,7 @@
 //! other, the change is refused with the statement that would allow it.
 
 use noetl_connect::{Mode, SinkSetup};
-use noetl_core::{Error, Result};
+use noetl_core::{Context, Error, Result};
 use noetl_proto::Column;
 use noetl_types::Type;
 
@@ -66,7 +66,8 @@ impl Alteration {
         let new_key = self.new_key.filter(|_| whole);
         let clauses = list(self.needed.into_iter().chain(self.optional).chain(new_key));
         if self.is_ours && !clauses.is_empty() {
-            connection.run(&format!("ALTER TABLE {table} {clauses}")).await?;
+            let statement = format!("ALTER TABLE {table} {clauses}");
+            connection.run(&statement).await.with_context(|| format!("it needs {statement}"))?;
         }
         Ok(())
     }

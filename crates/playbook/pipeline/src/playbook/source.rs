@@ -194,10 +194,16 @@ fn reading(node: u64, single: bool) -> Step {
     Step { stream: Some(Stream { node, single, ..Stream::default() }), ..Step::default() }
 }
 
-/// A kept source with this execution's settings, and without the last one's `pop` log.
+/// A kept source with this execution's settings. The last one's `pop` log goes, and so does any copy
+/// that it read for an edit.
 fn reconfigured(kept: &Step, json: String) -> Step {
     let mut step = Step { sink: None, ..kept.clone() };
-    step.nodes.retain(|node| !matches!(node.op, Some(Op::Decode(_) | Op::Log(_))));
+    let own = kept.stream.as_ref().map(|stream| stream.node);
+    step.nodes.retain(|node| match node.op {
+        Some(Op::Decode(_) | Op::Log(_)) => false,
+        Some(Op::Read(_)) => Some(node.id) == own,
+        _ => true,
+    });
     if let Some(Node {
         op: Some(Op::Read(Read { source_json, .. }) | Op::ForEach(ForEach { source_json, .. })),
         ..

@@ -51,18 +51,18 @@ impl<'a> Planner<'a> {
     pub fn add_steps(&mut self, version: Version) -> Result<Vec<u64>> {
         let Version { mut steps, mut rebuilt } = version;
         steps.retain(|step| step.kind() != StepKind::Tap);
-        let copies = sources::copy(&mut steps, &mut rebuilt, &mut self.builder);
+        let copies = sources::Copies::make(&mut steps, &mut rebuilt, &mut self.builder);
         let mut read = Vec::new();
         for step in &steps {
             let mut step = step.clone();
             if rebuilt.contains(&step.name) {
                 let mut nodes = self.stand_in_for_log(&mut step, &steps)?;
-                if step.irreplaceable && step.kind() != StepKind::Source {
-                    copies.attach_to_originals(&mut nodes);
-                }
+                copies.attach(&step, &mut nodes);
                 let source = step.stream.as_ref().filter(|_| step.kind() == StepKind::Source);
-                read.extend(source.map(|own| own.node).filter(|node| !copies.is_shared(*node)));
+                read.extend(source.map(|own| own.node));
                 self.add_candidate(&step, nodes);
+            } else if let Some(copy) = copies.of(&step) {
+                self.add_candidate(&step, vec![copy]);
             }
             self.preparation.steps.push(step);
         }

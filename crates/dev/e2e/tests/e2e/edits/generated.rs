@@ -5,7 +5,6 @@
 //! two. `EDIT_STEPS` and `EDIT_SEED` choose another sequence than the short one.
 
 use std::{
-    env,
     sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst},
     thread,
     time::Duration,
@@ -15,7 +14,7 @@ use libc::SIGKILL;
 use noetl_testkit::{COMPACTOR, Cluster, Noetl, Postgres, Server, WORKERS, wait_until};
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
 
-use super::DEPLOY;
+use super::{DEPLOY, setting};
 
 const CLASSES: u32 = 10;
 const ORDERS_IN_CLASS: u32 = 200;
@@ -294,8 +293,7 @@ impl Test<'_> {
 }
 
 fn run(start: fn(Noetl) -> Site) {
-    let number = |name, default| env::var(name).map_or(default, |text| text.parse().unwrap());
-    let (steps, seed) = (number("EDIT_STEPS", ACTIONS.len() as u64), number("EDIT_SEED", 1));
+    let (steps, seed) = (setting("EDIT_STEPS", ACTIONS.len() as u64), setting("EDIT_SEED", 1));
     let live = Version { classes: CLASSES, ..Version::default() };
     let [current, ever] = [(); 2].map(|()| AtomicU32::new(1 << CLASSES));
     let [shop, warehouse] = [(); 2].map(|()| Postgres::start());

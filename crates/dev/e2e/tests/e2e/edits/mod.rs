@@ -5,6 +5,7 @@ mod commands;
 mod following;
 mod generated;
 mod replace;
+mod shapes;
 mod targets;
 
 use noetl_testkit::{Noetl, Postgres};
@@ -73,6 +74,11 @@ impl Shop {
             "WITH d AS (DELETE FROM log RETURNING *) SELECT _op, id, n FROM d ORDER BY 1, 2",
         )
     }
+}
+
+/// A number from the environment, for a longer generated run.
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
 }
 
 #[track_caller]

@@ -1,0 +1,160 @@
+//! Seeded edits to how a playbook's steps are connected, each followed by one run and compared with a
+//! model. `EDIT_STEPS` and `EDIT_SEED` choose another sequence than the short one.
+
+use std::collections::BTreeMap;
+
+use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+
+use super::{Shop, setting};
+
+/// Each has the same rows of `id` and `n`, which it gets in its own way.
+const INPUTS: [&str; 7] = ["file", "query", "each", "keyed", "keyless", "selected", "captured"];
+const VIEWS: usize = 3;
+
+type Rows = BTreeMap<i64, i64>;
+
+#[derive(Clone, Copy, Debug, Default)]
+struct View {
+    /// One of `INPUTS`, or past those an earlier view.
+    input: usize,
+    below: i64,
+    groups: Option<i64>,
+    is_stored: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Playbook {
+    views: [View; VIEWS],
+    /// Each edits one source or table, and changes none of its rows.
+    options: [bool; 6],
+}
+
+impl View {
+    fn any(position: usize, random: &mut StdRng) -> Self {
+        Self {
+            input: random.random_range(0..INPUTS.len() + position),
+            below: random.random_range(1..30),
+            groups: *[None, Some(2), Some(5)].choose(random).unwrap(),
+            is_stored: random.random_bool(0.7),
+        }
+    }
+
+    fn steps(self, position: usize) -> String {
+        let View { input, below, groups, is_stored } = self;
+        let input = INPUTS
+            .get(input)
+            .map_or_else(|| format!("v{}", input - INPUTS.len()), |name| name.to_string());
+        let query = match groups {
+            Some(groups) => format!(
+                "SELECT id % {groups} AS id, sum(n)::bigint AS n FROM {input} WHERE id < {below} GROUP BY 1"
+            ),
+            None => format!("SELECT id, n FROM {input} WHERE id < {below}"),
+        };
+        let (v, tool) = (format!("v{position}"), "tool: {kind: postgres, table:");
+        format!(
+            "- {{step: {v}, kind: mv, upstream: {input}, materialize: {is_stored}, query: '{query}'}}
+- {{step: {v}_rows, kind: sink, upstream: {v}, primary_key: [id], {tool} {v}_rows}}}}
+- {{step: {v}_log, kind: sink, upstream: {v}, mode: append, {tool} {v}_log}}}}
+"
+        )
+    }
+}
+
+impl Playbook {
+    fn text(&self) -> String {
+        let [a, b, c, d, e, f] = self.options;
+        let (poll, order) = (["", "poll: 1h, "][a as usize], ["id", "n"][b as usize]);
+        let views = self.views.iter().enumerate().map(|(position, view)| view.steps(position));
+        format!(
+            "- {{step: file, kind: source, {poll}tool: {{kind: file, path: t.csv}}}}
+- {{step: query, kind: source, tool: {{kind: postgres, query: 'SELECT id, n FROM source ORDER BY {order}'}}}}
+- {{step: changes, kind: source, tool: {{kind: postgres, table: source, cdc: true}}}}
+- {{step: keyed, kind: table, upstream: file, primary_key: [id], allow_empty: {c}}}
+- {{step: keyless, kind: table, upstream: file, allow_empty: {d}}}
+- {{step: selected, kind: table, upstream: query, primary_key: [id], allow_empty: {e}}}
+- {{step: captured, kind: table, upstream: changes, allow_empty: {f}}}
+- {{step: each, kind: source, for_each: selected, tool: {{kind: postgres, query: 'SELECT 1 AS one'}}}}
+{}",
+            views.collect::<String>()
+        )
+    }
+
+    fn results(&self, source: &Rows) -> Vec<Rows> {
+        let mut results: Vec<Rows> = Vec::new();
+        for View { input, below, groups, .. } in self.views {
+            let input = input.checked_sub(INPUTS.len()).map_or(source, |view| &results[view]);
+            let mut rows = Rows::new();
+            for (id, n) in input.range(..below) {
+                *rows.entry(groups.map_or(*id, |groups| id % groups)).or_default() += n;
+            }
+            results.push(rows);
+        }
+        results
+    }
+}
+
+fn fill_sources(shop: &Shop, random: &mut StdRng) -> Rows {
+    let rows: Rows =
+        (0..20).map(|_| (random.random_range(0..30), random.random_range(1..4))).collect();
+    let lines: Vec<_> = rows.iter().map(|(id, n)| format!("{id},{n}")).collect();
+    shop.noetl.write("t.csv", format!("id,n\n{}\n", lines.join("\n")));
+    let values = lines.join("), (");
+    shop.postgres
+        .psql(&format!("BEGIN; DELETE FROM source; INSERT INTO source VALUES ({values}); COMMIT"));
+    rows
+}
+
+#[test]
+fn targets_equal_a_model_after_each_run_and_an_edit_reaches_them_in_one_epoch() {
+    let (steps, seed) = (setting("EDIT_STEPS", 16), setting("EDIT_SEED", 1));
+    let (shop, mut random) = (Shop::new(""), StdRng::seed_from_u64(seed));
+    shop.postgres.psql("CREATE TABLE source (id bigint PRIMARY KEY, n bigint)");
+    let mut source = fill_sources(&shop, &mut random);
+    // A view and two tables share the file from the start.
+    let mut playbook = Playbook {
+        views: [View { below: 9, is_stored: true, ..View::default() }; VIEWS],
+        ..Playbook::default()
+    };
+    for step in 0..steps {
+        let has_new_rows = random.random_bool(0.3);
+        if has_new_rows {
+            source = fill_sources(&shop, &mut random);
+        }
+        shop.noetl.write("p.yaml", playbook.text());
+        let flags: &[&str] = if random.random_bool(0.1) { &["--fresh"] } else { &[] };
+        eprintln!("seed {seed}, step {step}: {flags:?}, new rows: {has_new_rows}, {playbook:?}");
+        shop.run(flags);
+
+        for (position, rows) in playbook.results(&source).iter().enumerate() {
+            let wanted = Vec::from_iter(rows.iter().map(|(id, n)| format!("{id}|{n}|1"))).join(" ");
+            let (kept, log) = (format!("v{position}_rows"), format!("v{position}_log"));
+            assert_eq!(
+                shop.target(&format!("SELECT id, n, 1 FROM {kept} ORDER BY 1")),
+                wanted,
+                "{kept}"
+            );
+            let copies = "sum(CASE _op WHEN 'insert' THEN 1 ELSE -1 END)";
+            let net = format!(
+                "SELECT id, n, {copies} FROM {log} GROUP BY 1, 2 HAVING {copies} <> 0 ORDER BY 1"
+            );
+            assert_eq!(shop.target(&net), wanted, "{log}");
+            let epochs = shop.target(&format!(
+                "WITH new AS (UPDATE {log} SET _epoch = 0 FROM (SELECT DISTINCT _epoch AS epoch FROM {log}) e \
+                 WHERE _epoch = epoch AND epoch > 0 RETURNING epoch) SELECT count(DISTINCT epoch) <= 1 FROM new"
+            ));
+            assert!(
+                step == 0 || has_new_rows || epochs == "t",
+                "{log} has rows between two versions"
+            );
+        }
+
+        for _ in 0..random.random_range(1..3) {
+            let position = random.random_range(0..VIEWS);
+            match random.random_range(0..3) {
+                0 => playbook.options[random.random_range(0..playbook.options.len())] ^= true,
+                1 => playbook.views[position].below = random.random_range(1..30),
+                _ => playbook.views[position] = View::any(position, &mut random),
+            }
+        }
+    }
+}
