@@ -116,6 +116,7 @@ fn execution(execution: &Execution, live: bool) -> Value {
         "started": humantime::format_rfc3339_seconds(started).to_string(),
         "seconds": (progress::seconds(execution) * 100.0).round() / 100.0,
         "error": execution.failure.as_ref().and_then(|failure| failure.message.lines().next()),
+        "step": execution.failure.as_ref().map(|failure| &failure.step).filter(|step| !step.is_empty()),
     })
 }
 

@@ -120,6 +120,12 @@ pub trait Sink: Send {
         Ok(false)
     }
 
+    /// For a sink that `rewrites`: copies its target to a place named for `label`, where the target's
+    /// readers will not meet it, unless that place is taken. Returns it, if there is a copy.
+    async fn keep_copy(&mut self, _label: &str) -> Result<Option<String>> {
+        Ok(None)
+    }
+
     /// As a writer: sends or stages the batches. If one is an error, it must return that error.
     async fn write(&mut self, range: &EpochRange, batches: SinkBatches) -> Result<Committable>;
 

@@ -76,6 +76,11 @@ impl Noetl {
         path
     }
 
+    /// Writes a file at once, so that a poll never sees half of it.
+    pub fn replace(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::rename(self.write("next", contents), self.dir().join(name)).unwrap();
+    }
+
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.dir().join(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
     }

@@ -38,6 +38,13 @@ pub(super) struct Prepared {
     is_whole: bool,
 }
 
+fn history_notice(step: &noetl_proto::Step) -> Option<String> {
+    let (name, feed) = (&step.name, step.sink.as_ref()?);
+    let keeps =
+        feed.replaces_history || feed.switches.last().is_some_and(|last| last.keeps_lost_rows);
+    keeps.then(|| format!("sink `{name}` will leave the rows that no source returns again"))
+}
+
 impl Driver {
     /// Returns the sources' columns if a plan is still to be stored in the ordinary way: there is no
     /// live one, nothing in it is rebuilt, or the new one needs a sample.
@@ -214,6 +221,11 @@ impl Driver {
         planner.add_taps(&view.pipelines)?;
         notices.append(&mut planner.notices);
         let preparation = planner.preparation;
+        if self.run.follow {
+            // The command may return at the switch, before a sink can say how much it left.
+            let sinks = preparation.steps.iter().filter(|step| rebuilt.contains(&step.name));
+            notices.extend(sinks.filter_map(history_notice));
+        }
         self.check_targets(&live, &preparation, &rebuilt).await?;
         check_sql_sinks(&role, &view, live.id, preparation.clone()).await?;
 

@@ -269,6 +269,10 @@ impl Sink for SettingAside {
         self.sink.migrate(range, previous, removed).await
     }
 
+    async fn keep_copy(&mut self, label: &str) -> Result<Option<String>> {
+        self.sink.keep_copy(label).await
+    }
+
     async fn write(&mut self, range: &EpochRange, batches: SinkBatches) -> Result<Committable> {
         let written = self.write_range(range, batches).await;
         self.note_outcome(range, written)

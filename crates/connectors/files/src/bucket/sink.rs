@@ -9,7 +9,7 @@ use noetl_connect::{
 };
 use noetl_core::{CloudTier, Context, Error, ErrorKind, Result};
 use noetl_format::Format;
-use object_store::{PutMode, buffered::BufWriter, path::Path};
+use object_store::{ObjectStoreExt, PutMode, buffered::BufWriter, path::Path};
 use tokio::io::AsyncWriteExt;
 
 use super::{Bucket, BucketSink, Buckets};
@@ -82,6 +82,23 @@ impl BucketTarget {
 impl Sink for BucketTarget {
     async fn prepare(&mut self) -> Result<()> {
         self.under_prefix("data").map(drop)
+    }
+
+    async fn keep_copy(&mut self, label: &str) -> Result<Option<String>> {
+        self.bucket = self.buckets.open(&self.bucket_name)?;
+        let (store, current) = (&self.bucket.store, self.current_object()?);
+        let (outside, inside) =
+            current.as_ref().split_at(self.prefix.rfind('/').map_or(0, |at| at + 1));
+        let copy = self.path(&format!("{outside}_{label}/{inside}"))?;
+        let kept = match store.head(&copy).await {
+            Err(object_store::Error::NotFound { .. }) => store.copy(&current, &copy).await,
+            found => found.map(drop),
+        };
+        match kept {
+            Ok(()) => Ok(Some(self.url_of(&copy))),
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(Error::from(error).context(self.url_of(&copy))),
+        }
     }
 
     async fn write(&mut self, range: &EpochRange, batches: SinkBatches) -> Result<Committable> {

@@ -182,6 +182,20 @@ impl Sink for FileTarget {
         self.blocking(|target| append::check_header(target, rows)).await
     }
 
+    async fn keep_copy(&mut self, label: &str) -> Result<Option<String>> {
+        let copy = self.folder().join(format!("{}.{label}", self.file_name()));
+        self.blocking(move |target| {
+            if target.path.exists() && !copy.exists() {
+                let mut draft = target.draft()?;
+                std::io::copy(&mut File::open(&target.path)?, &mut draft)?;
+                draft.as_file().sync_all()?;
+                target.publish(draft.path(), &copy)?;
+            }
+            Ok(copy.exists().then(|| copy.display().to_string()))
+        })
+        .await
+    }
+
     /// The committable is the path of a synced draft, if there is one.
     async fn write(&mut self, range: &EpochRange, batches: SinkBatches) -> Result<Committable> {
         if self.appends_in_place() {

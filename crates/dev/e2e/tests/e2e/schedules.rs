@@ -46,7 +46,7 @@ fn runs_never_overlap_and_those_missed_in_a_restart_become_one() {
     noetl.cli(&["run", "p.yaml", "--detach", "--set", "factor=10", "--server", &server.address]);
     let total = |sql: &mut Sql| sql.try_run("SELECT n FROM p.total").unwrap_or_default();
     wait_until("the first run", || total(&mut sql) == "10");
-    std::fs::rename(noetl.write("next.csv", "id\n1\n2\n"), noetl.dir().join("rows.csv")).unwrap();
+    noetl.replace("rows.csv", "id\n1\n2\n");
     wait_until("a scheduled run", || total(&mut sql) == "30");
 
     // With no worker, a run stays unfinished. A command on the data directory starts none.

@@ -10,7 +10,7 @@ use noetl_proto::{
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::{Planner, fingerprint::is_edited};
+use super::{Planner, fingerprint::is_edited, rebuild::direct_sources};
 use crate::relation::{positions, stored, visible};
 
 pub fn sink_mode(sink: &SinkStep, feed: &SinkFeed) -> Mode {
@@ -102,6 +102,10 @@ impl Planner<'_> {
             return Ok(planned);
         }
 
+        // An edit computes what the target has from stored rows, and a `for_each` stores none.
+        let sources = direct_sources(self.inputs.playbook, step);
+        let keeps_copy = sources.iter().any(|(_, source)| source.for_each.is_some());
+        let input = if keeps_copy { builder.materialize(&input, None).0 } else { input };
         let mut rows = builder.project(&input, &visible(&input.columns));
         if !sink.primary_key.is_empty() {
             let key = positions(&rows.columns, &sink.primary_key)?;

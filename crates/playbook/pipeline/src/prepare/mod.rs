@@ -56,6 +56,7 @@ impl<'a> Planner<'a> {
         for step in &steps {
             let mut step = step.clone();
             if rebuilt.contains(&step.name) {
+                self.note_replaced_history(&mut step, &steps);
                 let mut nodes = self.stand_in_for_log(&mut step, &steps)?;
                 copies.attach(&step, &mut nodes);
                 let source = step.stream.as_ref().filter(|_| step.kind() == StepKind::Source);

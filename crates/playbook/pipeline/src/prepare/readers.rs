@@ -84,6 +84,18 @@ impl<'a> Planner<'a> {
         Ok(nodes)
     }
 
+    /// Marks a rebuilt sink that would rewrite a target which has history.
+    pub(super) fn note_replaced_history(&self, step: &mut Step, all: &[Step]) {
+        let Some(feed) = step.sink.as_mut().filter(|feed| feed.snapshot.is_some()) else { return };
+        feed.replaces_history = self.live.steps.iter().any(|live| {
+            let same_target = |old: &&SinkFeed| old.snapshot.is_some() && old.target == feed.target;
+            let Some(old) = live.sink.as_ref().filter(same_target) else { return false };
+            let has_written =
+                self.progress.logs.get(&old.node).is_some_and(|log| log.read_epoch > 0);
+            self.loses_history(live, all) || old.replaces_history && !has_written
+        });
+    }
+
     /// Adds a candidate for each tap on a rebuilt relation that has none yet. A tap whose reader
     /// could not take the new rows is left out, and so ends at the switch. If that reader is a sink
     /// made over SQL, which `pipelines` tell, the tap is frozen instead.

@@ -153,12 +153,12 @@ impl SinkRunner {
     async fn report_rows_left(&mut self, range: &Range) -> Result<()> {
         let left = range.rows_left().await?;
         if left > 0 {
-            let notices = vec![format!(
+            self.notify(format!(
                 "sink `{}` left {left} rows in its target that NoETL no longer has, since no \
                  source returns them again",
                 self.name
-            )];
-            self.link.send(DriveRequest { notices, ..DriveRequest::default() }).await?;
+            ))
+            .await?;
         }
         Ok(())
     }

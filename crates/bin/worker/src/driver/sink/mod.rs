@@ -122,6 +122,7 @@ impl SinkRunner {
             Work::Changes(range, pop) => self.send(range, pop).await,
             Work::Rewrite(epoch, relation) => {
                 self.prepare().await?;
+                self.keep_history().await?;
                 self.rewrite(epoch, relation).await
             }
         }
@@ -137,6 +138,29 @@ impl SinkRunner {
 
     fn range_through(&self, last: Epoch) -> EpochRange {
         EpochRange::new(&self.setup.incarnation, last.min(self.delivered + 1)..=last)
+    }
+
+    /// Tells whoever runs the execution, and the log.
+    async fn notify(&mut self, notice: String) -> Result<()> {
+        tracing::warn!("{notice}");
+        self.link
+            .send(DriveRequest { notices: vec![notice], ..DriveRequest::default() })
+            .await
+            .map(drop)
+    }
+
+    async fn keep_history(&mut self) -> Result<()> {
+        if !self.feed.replaces_history || self.delivered > 0 {
+            return Ok(());
+        }
+        let Some(copy) = self.sink.keep_copy(&format!("before-{}", self.feed.node)).await? else {
+            return Ok(());
+        };
+        self.notify(format!(
+            "sink `{}` left its old rows in {copy}, since no source returns them again",
+            self.name
+        ))
+        .await
     }
 
     async fn rewrite(&mut self, epoch: Epoch, relation: &Relation) -> Result<u64> {

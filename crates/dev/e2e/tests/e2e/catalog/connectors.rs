@@ -36,11 +36,6 @@ fn until_delivered(postgres: &Postgres) {
     });
 }
 
-/// So that a poll never sees half of it.
-fn replace(noetl: &Noetl, name: &str, contents: &str) {
-    fs::rename(noetl.write("next", contents), noetl.dir().join(name)).unwrap();
-}
-
 fn error_of(name: &str) -> String {
     format!("SELECT count(last_error) > 0 FROM noetl.steps WHERE pipeline = 'public.{name}'")
 }
@@ -125,14 +120,14 @@ fn a_source_or_sink_that_fails_later_stops_nothing_else_and_recovers() {
         DROP SINK again !> 42704 does not exist
         ",
     );
-    replace(&noetl, "in.csv", "id\n2\nthree\n");
+    noetl.replace("in.csv", "id\n2\nthree\n");
     until_rows(&mut sql, &error_of("strict"), "t");
     until_rows(&mut sql, &error_of("polled"), "t");
     sql.script("INSERT INTO t VALUES (11) \n SELECT * FROM total => 1");
     wait_until("the sound sink", || postgres.psql("SELECT count(*) FROM lax") == "2");
 
     postgres.psql("ALTER TABLE strict DROP CONSTRAINT small");
-    replace(&noetl, "in.csv", "id\n2\n3\n");
+    noetl.replace("in.csv", "id\n2\n3\n");
     until_rows(&mut sql, "SELECT * FROM total", "5");
     wait_until("the mended sink", || postgres.psql("SELECT count(*) FROM strict") == "2");
     until_rows(&mut sql, "SELECT count(error) FROM noetl.objects", "0");
@@ -169,9 +164,9 @@ fn a_table_takes_the_options_of_a_playbooks_source_and_table() {
     assert_eq!(noetl.read("total.csv"), "n\n3\n");
     api.answer("/new?after=2", 200, r#"[{"id": 3}]"#);
     until_rows(&mut sql, "SELECT string_agg(name, '' ORDER BY id) FROM items", "abc");
-    replace(&noetl, "in.csv", "id,v\n2,2\n");
+    noetl.replace("in.csv", "id,v\n2,2\n");
     until_rows(&mut sql, "SELECT id FROM kept ORDER BY 1", "1; 2");
-    replace(&noetl, "orders.csv", "id,n\n1,7\n");
+    noetl.replace("orders.csv", "id,n\n1,7\n");
     noetl.cli(&["run", "shop.yaml", "--server", &server.address]);
     wait_until("the file", || noetl.read("total.csv") == "n\n7\n");
 }
@@ -193,10 +188,10 @@ fn a_watermark_refuses_late_rows_and_lets_a_view_free_its_windows() {
     // Each second row is a minute behind the first, and so just in time.
     for (id, minute) in (2..).zip([2, 1, 4, 3, 6, 5]) {
         csv += &format!("{id},2030-01-01 00:0{minute}:00\n");
-        replace(&noetl, "in.csv", &csv);
+        noetl.replace("in.csv", &csv);
         until_rows(&mut sql, "SELECT sum(count) FROM minutes", &id.to_string());
     }
-    replace(&noetl, "in.csv", &(csv + "8,2030-01-01 00:04:00\n9,2030-01-01 00:05:30\n"));
+    noetl.replace("in.csv", &(csv + "8,2030-01-01 00:04:00\n9,2030-01-01 00:05:30\n"));
     until_rows(
         &mut sql,
         "SELECT string_agg(count::text, '' ORDER BY window_start) FROM minutes",

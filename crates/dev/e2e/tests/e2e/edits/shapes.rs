@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use noetl_testkit::wait_until;
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 use super::{Shop, setting};
@@ -63,7 +64,7 @@ impl View {
 impl Playbook {
     fn text(&self) -> String {
         let [a, b, c, d, e, f] = self.options;
-        let (poll, order) = (["", "poll: 1h, "][a as usize], ["id", "n"][b as usize]);
+        let (poll, order) = (["", "poll: 200ms, "][a as usize], ["id", "n"][b as usize]);
         let views = self.views.iter().enumerate().map(|(position, view)| view.steps(position));
         format!(
             "- {{step: file, kind: source, {poll}tool: {{kind: file, path: t.csv}}}}
@@ -97,54 +98,77 @@ fn fill_sources(shop: &Shop, random: &mut StdRng) -> Rows {
     let rows: Rows =
         (0..20).map(|_| (random.random_range(0..30), random.random_range(1..4))).collect();
     let lines: Vec<_> = rows.iter().map(|(id, n)| format!("{id},{n}")).collect();
-    shop.noetl.write("t.csv", format!("id,n\n{}\n", lines.join("\n")));
+    shop.noetl.replace("t.csv", format!("id,n\n{}\n", lines.join("\n")));
     let values = lines.join("), (");
     shop.postgres
         .psql(&format!("BEGIN; DELETE FROM source; INSERT INTO source VALUES ({values}); COMMIT"));
     rows
 }
 
-#[test]
-fn targets_equal_a_model_after_each_run_and_an_edit_reaches_them_in_one_epoch() {
-    let (steps, seed) = (setting("EDIT_STEPS", 16), setting("EDIT_SEED", 1));
-    let (shop, mut random) = (Shop::new(""), StdRng::seed_from_u64(seed));
+/// Asserts that a view's targets have these rows, or will once a following execution has caught up.
+fn check_targets(shop: &Shop, view: usize, rows: &Rows, follows: bool) {
+    let wanted = Vec::from_iter(rows.iter().map(|(id, n)| format!("{id}|{n}|1"))).join(" ");
+    let copies = "sum(CASE _op WHEN 'insert' THEN 1 ELSE -1 END)";
+    for query in [
+        format!("SELECT id, n, 1 FROM v{view}_rows ORDER BY 1"),
+        format!(
+            "SELECT id, n, {copies} FROM v{view}_log GROUP BY 1, 2 HAVING {copies} <> 0 ORDER BY 1"
+        ),
+    ] {
+        if follows {
+            wait_until(&format!("{query} to give {wanted}"), || shop.target(&query) == wanted);
+        }
+        assert_eq!(shop.target(&query), wanted, "{query}");
+    }
+}
+
+/// The epochs that have reached a view's log since this was last called.
+fn new_epochs(shop: &Shop, view: usize) -> u32 {
+    let epochs = shop.target(&format!(
+        "SELECT count(DISTINCT _epoch) FROM v{view}_log WHERE _epoch > 0; UPDATE v{view}_log SET _epoch = 0"
+    ));
+    epochs.parse().unwrap()
+}
+
+fn run(follows: bool) {
+    let (steps, seed) = (setting("EDIT_STEPS", 12), setting("EDIT_SEED", 1));
+    let (mut shop, mut random) = (Shop::new(""), StdRng::seed_from_u64(seed));
+    let server = follows.then(|| shop.noetl.serve());
+    server.iter().for_each(|server| _ = shop.noetl.set("NOETL_SERVER", &server.address));
     shop.postgres.psql("CREATE TABLE source (id bigint PRIMARY KEY, n bigint)");
     let mut source = fill_sources(&shop, &mut random);
-    // A view and two tables share the file from the start.
-    let mut playbook = Playbook {
-        views: [View { below: 9, is_stored: true, ..View::default() }; VIEWS],
-        ..Playbook::default()
-    };
+    // From the start, views and tables share the file, and a view has nothing stored above it.
+    let on_file = View { below: 9, is_stored: true, ..View::default() };
+    let views = [on_file, View { input: 2, is_stored: false, ..on_file }, on_file];
+    let mut playbook = Playbook { views, ..Playbook::default() };
     for step in 0..steps {
         let has_new_rows = random.random_bool(0.3);
         if has_new_rows {
             source = fill_sources(&shop, &mut random);
         }
-        shop.noetl.write("p.yaml", playbook.text());
-        let flags: &[&str] = if random.random_bool(0.1) { &["--fresh"] } else { &[] };
+        // The same text would not start another execution, and so no read.
+        shop.noetl.write("p.yaml", format!("{}# {step}\n", playbook.text()));
+        let mut flags = if follows { vec!["--follow", "--detach"] } else { Vec::new() };
+        flags.extend(random.random_bool(0.1).then_some("--fresh"));
         eprintln!("seed {seed}, step {step}: {flags:?}, new rows: {has_new_rows}, {playbook:?}");
-        shop.run(flags);
+        shop.run(&flags);
 
-        for (position, rows) in playbook.results(&source).iter().enumerate() {
-            let wanted = Vec::from_iter(rows.iter().map(|(id, n)| format!("{id}|{n}|1"))).join(" ");
-            let (kept, log) = (format!("v{position}_rows"), format!("v{position}_log"));
-            assert_eq!(
-                shop.target(&format!("SELECT id, n, 1 FROM {kept} ORDER BY 1")),
-                wanted,
-                "{kept}"
-            );
-            let copies = "sum(CASE _op WHEN 'insert' THEN 1 ELSE -1 END)";
-            let net = format!(
-                "SELECT id, n, {copies} FROM {log} GROUP BY 1, 2 HAVING {copies} <> 0 ORDER BY 1"
-            );
-            assert_eq!(shop.target(&net), wanted, "{log}");
-            let epochs = shop.target(&format!(
-                "WITH new AS (UPDATE {log} SET _epoch = 0 FROM (SELECT DISTINCT _epoch AS epoch FROM {log}) e \
-                 WHERE _epoch = epoch AND epoch > 0 RETURNING epoch) SELECT count(DISTINCT epoch) <= 1 FROM new"
-            ));
+        if follows {
+            let wanted = Vec::from_iter(source.iter().map(|(id, n)| format!("{id},{n}")));
+            wait_until("the plan", || {
+                shop.noetl.try_cli(&["sql", "SELECT 1 FROM p.keyed"]).code == 0
+            });
+            for table in &INPUTS[3..] {
+                let query = format!("SELECT id, n FROM p.{table} ORDER BY 1");
+                wait_until(&query, || shop.noetl.sql(&query) == wanted);
+            }
+        }
+        for (view, rows) in playbook.results(&source).iter().enumerate() {
+            check_targets(&shop, view, rows, follows);
+            let epochs = new_epochs(&shop, view);
             assert!(
-                step == 0 || has_new_rows || epochs == "t",
-                "{log} has rows between two versions"
+                step == 0 || has_new_rows || epochs <= 1,
+                "v{view} had rows between two versions"
             );
         }
 
@@ -157,4 +181,14 @@ fn targets_equal_a_model_after_each_run_and_an_edit_reaches_them_in_one_epoch() 
             }
         }
     }
+}
+
+#[test]
+fn targets_equal_a_model_after_each_run_and_an_edit_reaches_them_in_one_epoch() {
+    run(false);
+}
+
+#[test]
+fn the_same_holds_while_the_sources_are_followed() {
+    run(true);
 }

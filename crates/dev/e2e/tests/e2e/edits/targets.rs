@@ -1,6 +1,6 @@
 //! What an edit does to sinks' targets.
 
-use noetl_testkit::Noetl;
+use noetl_testkit::{BUCKET, Minio, Noetl};
 
 use super::{PLAYBOOK, RUN, Shop, assert_has};
 
@@ -55,6 +55,41 @@ fn a_fresh_run_leaves_history_in_the_targets_and_says_so() {
     assert_eq!(shop.kept(), "1|10 2|21 3|30 4|40 5|50");
     assert_eq!(shop.take_log(), "delete|2|20 insert|2|21");
     assert_eq!(shop.noetl.sql("SELECT count(*) FROM v"), ["2"]);
+}
+
+#[test]
+fn a_fresh_run_keeps_a_copy_of_a_file_or_an_object_that_has_history() {
+    let minio = Minio::start();
+    let mut shop = Shop::new(&format!(
+        "
+- {{step: file, kind: source, tool: {{kind: file, path: t.csv}}}}
+- {{step: t, kind: table, upstream: file, load: upsert, primary_key: [id]}}
+- {{step: to_file, kind: sink, upstream: t, tool: {{kind: file, path: out.csv}}}}
+- {{step: to_bucket, kind: sink, upstream: t, mode: upsert, tool: {{kind: s3, auth: s3, bucket: {BUCKET}, prefix: out.csv}}}}
+"
+    ));
+    shop.noetl.set("NOETL_CREDENTIAL_S3", minio.credential());
+    shop.run(&[]);
+    let history = shop.noetl.read("out.csv");
+    shop.write_rows([7]);
+    let said = shop.run(&["--fresh"]);
+    let copy_of = |sink: &str| {
+        let (_, rest) = said.split_once(&format!("`{sink}` left its old rows in ")).unwrap();
+        rest.split_once(',').unwrap().0.trim_start_matches(&format!("s3://{BUCKET}/"))
+    };
+    assert!(!shop.run(&[]).contains("left"));
+    assert_eq!(shop.noetl.read(copy_of("to_file")), history);
+    assert_eq!(shop.noetl.read("out.csv"), "id,n,g\n7,70,1\n");
+
+    let source = format!(
+        "{{kind: s3, auth: s3, bucket: {BUCKET}, prefix: {}, format: csv}}",
+        copy_of("to_bucket")
+    );
+    shop.noetl.write("q.yaml", format!(
+        "- {{step: old, kind: source, tool: {source}}}\n- {{step: copy, kind: table, upstream: old}}"
+    ));
+    shop.noetl.cli(&["run", "q.yaml"]);
+    assert_eq!(shop.noetl.sql("SELECT count(*) FROM q.copy"), ["6"]);
 }
 
 #[test]
