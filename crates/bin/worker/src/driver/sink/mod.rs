@@ -142,7 +142,7 @@ impl SinkRunner {
 
     /// Tells whoever runs the execution, and the log.
     async fn notify(&mut self, notice: String) -> Result<()> {
-        tracing::warn!("{notice}");
+        tracing::info!("{notice}");
         self.link
             .send(DriveRequest { notices: vec![notice], ..DriveRequest::default() })
             .await
