@@ -85,7 +85,7 @@ pub(crate) struct Encoder {
 
 impl Encoder {
     /// The next part of the file.
-    fn write(&mut self, rows: &RecordBatch) -> Result<Vec<u8>> {
+    pub(crate) fn write(&mut self, rows: &RecordBatch) -> Result<Vec<u8>> {
         let part = self.writer.write(rows)?;
         let Some(zip) = &mut self.zip else { return Ok(part) };
         zip.write_all(&part)?;
@@ -98,12 +98,5 @@ impl Encoder {
         let Some(mut zip) = self.zip else { return Ok(part) };
         zip.write_all(&part)?;
         Ok(zip.finish()?)
-    }
-
-    /// The rest of the file, when these are its last rows.
-    pub(crate) fn finish_with(mut self, rows: &RecordBatch) -> Result<Vec<u8>> {
-        let mut bytes = self.write(rows)?;
-        bytes.extend(self.finish()?);
-        Ok(bytes)
     }
 }

@@ -3,17 +3,23 @@
 use arrow::{array::RecordBatch, datatypes::SchemaRef};
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures::TryStreamExt;
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
 use noetl_connect::{
     Committable, Delivery, Environment, EpochRange, Mode, Sink, SinkBatches, SinkSetup,
 };
-use noetl_core::{CloudTier, Context, Error, ErrorKind, Result};
+use noetl_core::{CloudTier, Context, Error, ErrorKind, MB, Result};
 use noetl_format::Format;
 use object_store::{ObjectStoreExt, PutMode, buffered::BufWriter, path::Path};
 use tokio::io::AsyncWriteExt;
 
 use super::{Bucket, BucketSink, Buckets};
 use crate::encoding::Encoding;
+
+/// A larger object is uploaded in parts.
+const ONE_REQUEST_BYTES: usize = 16 * MB as usize;
 
 pub(super) struct BucketTarget {
     buckets: Buckets,
@@ -25,8 +31,8 @@ pub(super) struct BucketTarget {
     mode: Mode,
     delivery: Delivery,
     schema: SchemaRef,
-    /// In upsert mode, the upload that `write` began and `commit` completes.
-    upload: Option<BufWriter>,
+    /// The upload that `write` began and `commit` completes.
+    upload: Option<(Path, BufWriter)>,
 }
 
 impl BucketTarget {
@@ -73,6 +79,27 @@ impl BucketTarget {
         if names_a_file { self.path(&self.prefix) } else { self.under_prefix("data") }
     }
 
+    /// Uploads an object, which shows only at `commit`.
+    async fn stage(
+        &mut self,
+        path: Path,
+        mut parts: BoxStream<'_, Result<Vec<u8>>>,
+    ) -> Result<Committable> {
+        let mut upload = BufWriter::new(self.bucket.store.clone(), path.clone());
+        let sent = async {
+            while let Some(part) = parts.try_next().await? {
+                upload.put(part.into()).await?;
+            }
+            Ok::<_, Error>(())
+        };
+        if let Err(error) = sent.await {
+            _ = upload.abort().await;
+            return Err(error.context(self.url_of(&path)));
+        }
+        self.upload = Some((path, upload));
+        Ok(Committable::default())
+    }
+
     fn url_of(&self, path: &Path) -> String {
         format!("{}/{path}", self.bucket.url)
     }
@@ -105,32 +132,30 @@ impl Sink for BucketTarget {
         self.bucket = self.buckets.open(&self.bucket_name)?;
         let mut parts = self.encoding.parts(self.mode, &self.schema, range, batches)?;
         if self.mode == Mode::Upsert {
-            let path = self.current_object()?;
-            let mut upload = BufWriter::new(self.bucket.store.clone(), path.clone());
-            let sent = async {
-                while let Some(part) = parts.try_next().await? {
-                    upload.put(part.into()).await?;
-                }
-                Ok::<_, Error>(())
-            };
-            if let Err(error) = sent.await {
-                _ = upload.abort().await;
-                return Err(error.context(self.url_of(&path)));
-            }
-            self.upload = Some(upload);
+            return self.stage(self.current_object()?, parts).await;
+        }
+        let (path, mut first, mut bytes) = (self.under_prefix(&range.name)?, Vec::new(), 0);
+        while bytes <= ONE_REQUEST_BYTES
+            && let Some(part) = parts.try_next().await?
+        {
+            bytes += part.len();
+            first.push(part);
+        }
+        if first.is_empty() {
             return Ok(Committable::default());
         }
         // Only an upload in one request can be made on the condition that the object is new.
-        let parts: Vec<Bytes> = parts.map_ok(Bytes::from).try_collect().await?;
-        if parts.is_empty() {
-            return Ok(Committable::default());
+        if bytes > ONE_REQUEST_BYTES {
+            return match self.bucket.store.head(&path).await {
+                Ok(_) if self.delivery == Delivery::ExactlyOnce => Ok(Committable::default()),
+                _ => self.stage(path, stream::iter(first).map(Ok).chain(parts).boxed()).await,
+            };
         }
-        let path = self.under_prefix(&range.name)?;
         let mode = match self.delivery {
             Delivery::AtLeastOnce => PutMode::Overwrite,
             Delivery::ExactlyOnce => PutMode::Create,
         };
-        let payload = parts.into_iter().filter(|part| !part.is_empty()).collect();
+        let payload = first.into_iter().filter(|part| !part.is_empty()).map(Bytes::from).collect();
         match self.bucket.store.put_opts(&path, payload, mode.into()).await {
             // A range of this name has these same rows.
             Ok(_) | Err(object_store::Error::AlreadyExists { .. }) => Ok(Committable::default()),
@@ -144,8 +169,8 @@ impl Sink for BucketTarget {
         _: Vec<Committable>,
         _: Option<&RecordBatch>,
     ) -> Result<()> {
-        let Some(mut upload) = self.upload.take() else { return Ok(()) };
-        let url = self.url_of(&self.current_object()?);
+        let Some((path, mut upload)) = self.upload.take() else { return Ok(()) };
+        let url = self.url_of(&path);
         let cause = |error: std::io::Error| match error.downcast::<object_store::Error>() {
             Ok(error) => Error::from(error),
             Err(error) => Error::new(ErrorKind::Unavailable, error),
@@ -154,7 +179,7 @@ impl Sink for BucketTarget {
     }
 
     async fn abort(&mut self, _: Vec<Committable>) -> Result<()> {
-        let Some(mut upload) = self.upload.take() else { return Ok(()) };
+        let Some((_, mut upload)) = self.upload.take() else { return Ok(()) };
         Ok(upload.abort().await?)
     }
 }

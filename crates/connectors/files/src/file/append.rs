@@ -6,11 +6,14 @@
 
 use std::{
     fs::{self, File, OpenOptions},
-    io::{self, BufRead, BufReader, Read},
+    io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write},
     os::unix::fs::FileExt,
 };
 
-use arrow::array::RecordBatch;
+use arrow::{
+    array::RecordBatch,
+    datatypes::{Schema, SchemaRef},
+};
 use flate2::read::MultiGzDecoder;
 use noetl_connect::{Mode, SinkBatch, resume};
 use noetl_core::{Context, Epoch, Error, Result};
@@ -19,8 +22,9 @@ use noetl_types::row_text;
 use serde::{Deserialize, Serialize};
 
 use super::FileTarget;
-use crate::encoding::Encoding;
+use crate::encoding::{Encoder, Encoding};
 
+const NOTE: &str = "noetl-progress";
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -31,50 +35,134 @@ struct Intent {
     end: u64,
 }
 
-pub(super) fn append(target: &FileTarget, epoch: Epoch, batch: &SinkBatch) -> Result<()> {
-    let file = OpenOptions::new()
-        .read(true)
-        .write(true)
-        .create(true)
-        .truncate(false)
-        .open(&target.path)?;
-    file.lock()?;
-    let note = target.companion("noetl-progress");
-    let last: Option<Intent> = match fs::read(&note) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-        read => Some(resume::decode(&read?).context(note.display())?),
-    };
-    let mut length = file.metadata()?.len();
-    if let Some(last) = last {
-        let order = (last.incarnation == target.incarnation).then(|| epoch.cmp(&last.epoch));
-        let repeat = order.is_some_and(|order| order.is_eq());
-        if order.is_some_and(|order| order.is_lt()) || repeat && length > last.end {
-            return Ok(());
-        }
-        // A later batch of the same sink shows that the last one was whole.
-        let torn = order.is_none() && length < last.end && is_torn(&file, length)?;
-        if (repeat || torn) && length >= last.start {
-            length = last.start;
-        }
-    }
-    let (start, bytes) = continuation(target, &file, length, epoch, batch)?;
-    let end = start + bytes.len() as u64;
-    let intent = Intent { incarnation: target.incarnation.clone(), epoch, start, end };
-    target.put(&note, &resume::encode(&intent)?)?;
-    file.write_all_at(&bytes, start)?;
-    file.set_len(end)?;
-    Ok(file.sync_all()?)
+/// The target, locked, and how much of it stays ahead of a batch.
+struct Place {
+    file: File,
+    length: u64,
+    /// The file has this batch or a later one, and more after it.
+    is_done: bool,
 }
 
-/// Refuses a CSV file that has other columns than these rows.
-pub(super) fn check_header(target: &FileTarget, rows: RecordBatch) -> Result<()> {
-    let has_header = target.path.metadata().is_ok_and(|file| file.len() > 0);
-    if target.encoding.format == Format::Csv && has_header {
-        let batch = SinkBatch { rows, weights: Vec::new() };
-        let labelled = batch.labelled(Mode::Append, 0)?;
-        fit_header(&File::open(&target.path)?, target.encoding, labelled, &batch)?;
+impl Place {
+    fn of(target: &FileTarget, epoch: Epoch) -> Result<Self> {
+        let mut options = OpenOptions::new();
+        let file =
+            options.read(true).write(true).create(true).truncate(false).open(&target.path)?;
+        file.lock()?;
+        let note = target.companion(NOTE);
+        let last: Option<Intent> = match fs::read(&note) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            read => Some(resume::decode(&read?).context(note.display())?),
+        };
+        let (mut length, mut is_done) = (file.metadata()?.len(), false);
+        if let Some(last) = last {
+            let order = (last.incarnation == target.incarnation).then(|| epoch.cmp(&last.epoch));
+            let repeat = order.is_some_and(|order| order.is_eq());
+            is_done = order.is_some_and(|order| order.is_lt()) || repeat && length > last.end;
+            // A later batch of the same sink shows that the last one was whole.
+            let torn = order.is_none() && length < last.end && is_torn(&file, length)?;
+            if (repeat || torn) && length >= last.start {
+                length = last.start;
+            }
+        }
+        Ok(Self { file, length, is_done })
+    }
+
+    /// Where a batch starts, and any byte that joins it to what is there.
+    fn joint(&self, encoding: Encoding) -> Result<(u64, Option<u8>)> {
+        let Self { file, length, .. } = self;
+        if *length == 0 || encoding.format != Format::Json {
+            return Ok((*length, (!encoding.zipped && is_torn(file, *length)?).then_some(b'\n')));
+        }
+        let tail = tail(file, *length, 4096)?;
+        let items = tail.trim_ascii_end();
+        let items = items.strip_suffix(b"]").unwrap_or(items).trim_ascii_end();
+        let mut first = [0];
+        file.read_exact_at(&mut first, 0)?;
+        let joint = match (first, items.last()) {
+            ([b'['], Some(b'[')) => b' ',
+            ([b'['], Some(b'}')) => b',',
+            _ => return Err(Error::failed("it exists, and is not a JSON list of objects")),
+        };
+        Ok((length - (tail.len() - items.len()) as u64, Some(joint)))
+    }
+}
+
+/// A batch, encoded into a temporary file, since its note needs its length beforehand.
+pub(super) struct Spool {
+    bytes: File,
+    encoder: Encoder,
+    epoch: Epoch,
+    starts_file: bool,
+    /// Whether the rows get `_op` and `_epoch`.
+    is_labelled: bool,
+}
+
+impl Spool {
+    pub(super) fn new(target: &FileTarget, epoch: Epoch) -> Result<Self> {
+        let (place, encoding) = (Place::of(target, epoch)?, target.encoding);
+        let starts_file = place.length == 0;
+        let is_labelled = starts_file || has_labels(target, &place.file)?;
+        let schema = if is_labelled { labelled_schema(target)? } else { target.schema.clone() };
+        let encoder = match starts_file || encoding.format == Format::Json {
+            true => encoding.start(&schema)?,
+            false => encoding.continuing(&schema)?,
+        };
+        let bytes = tempfile::tempfile_in(target.folder())?;
+        Ok(Self { bytes, encoder, epoch, starts_file, is_labelled })
+    }
+
+    pub(super) fn add(&mut self, batch: &SinkBatch) -> Result<()> {
+        let rows = match batch.weights.iter().position(|weight| *weight < 0) {
+            _ if self.is_labelled => batch.labelled(Mode::Append, self.epoch)?,
+            None => batch.rows.clone(),
+            Some(row) => {
+                return Err(Error::failed(format!(
+                    "it has no `_op` column, so it cannot take the retraction of {}",
+                    row_text(batch.rows.columns(), row)
+                )));
+            }
+        };
+        Ok(self.bytes.write_all(&self.encoder.write(&rows)?)?)
+    }
+
+    pub(super) fn append_to(self, target: &FileTarget) -> Result<()> {
+        let Self { mut bytes, encoder, epoch, starts_file, .. } = self;
+        bytes.write_all(&encoder.finish()?)?;
+        let mut place = Place::of(target, epoch)?;
+        if place.is_done {
+            return Ok(());
+        }
+        if starts_file != (place.length == 0) {
+            return Err(Error::unavailable("another writer has changed it"));
+        }
+        let (start, joint) = place.joint(target.encoding)?;
+        // In JSON, the joint takes the place of the batch's own opening bracket.
+        let skipped = u64::from(joint.is_some() && target.encoding.format == Format::Json);
+        let end = start + u64::from(joint.is_some()) + bytes.stream_position()? - skipped;
+        let intent = Intent { incarnation: target.incarnation.clone(), epoch, start, end };
+        target.put(&target.companion(NOTE), &resume::encode(&intent)?)?;
+
+        bytes.seek(SeekFrom::Start(skipped))?;
+        place.file.seek(SeekFrom::Start(start))?;
+        place.file.write_all(joint.as_slice())?;
+        io::copy(&mut bytes, &mut place.file)?;
+        place.file.set_len(end)?;
+        Ok(place.file.sync_all()?)
+    }
+}
+
+/// Refuses a CSV file that has other columns than the sink.
+pub(super) fn check_header(target: &FileTarget) -> Result<()> {
+    if target.path.metadata().is_ok_and(|file| file.len() > 0) {
+        has_labels(target, &File::open(&target.path)?)?;
     }
     Ok(())
+}
+
+fn labelled_schema(target: &FileTarget) -> Result<SchemaRef> {
+    let rows = RecordBatch::new_empty(target.schema.clone());
+    Ok(SinkBatch { rows, weights: Vec::new() }.labelled(Mode::Append, 0)?.schema())
 }
 
 /// Whether the file stops in the middle of a line.
@@ -88,50 +176,12 @@ fn tail(file: &File, length: u64, most: u64) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// What to write and where, so that the batch follows the file's first `length` bytes.
-fn continuation(
-    target: &FileTarget,
-    file: &File,
-    length: u64,
-    epoch: Epoch,
-    batch: &SinkBatch,
-) -> Result<(u64, Vec<u8>)> {
+/// Whether a file that is not empty takes `_op` and `_epoch`. Only a CSV header can lack them.
+fn has_labels(target: &FileTarget, file: &File) -> Result<bool> {
     let encoding = target.encoding;
-    let mut rows = batch.labelled(Mode::Append, epoch)?;
-    if length == 0 {
-        return Ok((0, encoding.start(&rows.schema())?.finish_with(&rows)?));
+    if encoding.format != Format::Csv {
+        return Ok(true);
     }
-    if encoding.format == Format::Json {
-        let tail = tail(file, length, 4096)?;
-        let items = tail.trim_ascii_end();
-        let items = items.strip_suffix(b"]").unwrap_or(items).trim_ascii_end();
-        let mut bytes = encoding.start(&rows.schema())?.finish_with(&rows)?;
-        let mut first = [0];
-        file.read_exact_at(&mut first, 0)?;
-        bytes[0] = match (first, items.last()) {
-            ([b'['], Some(b'[')) => b' ',
-            ([b'['], Some(b'}')) => b',',
-            _ => return Err(Error::failed("it exists, and is not a JSON list of objects")),
-        };
-        return Ok((length - (tail.len() - items.len()) as u64, bytes));
-    }
-    if encoding.format == Format::Csv {
-        rows = fit_header(file, encoding, rows, batch)?;
-    }
-    let mut bytes = encoding.continuing(&rows.schema())?.finish_with(&rows)?;
-    if !encoding.zipped && is_torn(file, length)? {
-        bytes.insert(0, b'\n');
-    }
-    Ok((length, bytes))
-}
-
-/// The rows with `_op` and `_epoch` or without, as the file's header has them.
-fn fit_header(
-    file: &File,
-    encoding: Encoding,
-    labelled: RecordBatch,
-    batch: &SinkBatch,
-) -> Result<RecordBatch> {
     let reader: Box<dyn Read> =
         if encoding.zipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
     let mut reader = BufReader::new(reader.take(MAX_HEADER_BYTES));
@@ -140,23 +190,14 @@ fn fit_header(
     while reader.read_until(b'\n', &mut found)? > 0
         && found.iter().filter(|byte| **byte == b'"').count() % 2 == 1
     {}
-    let header =
-        |rows: &RecordBatch| Encoding { zipped: false, ..encoding }.start(&rows.schema())?.finish();
-    let wanted = header(&labelled)?;
-    if found.trim_ascii_end() == wanted.trim_ascii_end() {
-        return Ok(labelled);
-    }
-    if found.trim_ascii_end() != header(&batch.rows)?.trim_ascii_end() {
-        let wanted = String::from_utf8_lossy(wanted.trim_ascii_end());
+    let header = |schema: &Schema| Encoding { zipped: false, ..encoding }.start(schema)?.finish();
+    let wanted = header(&*labelled_schema(target)?)?;
+    let (found, wanted) = (found.trim_ascii_end(), wanted.trim_ascii_end());
+    if found != wanted && found != header(&target.schema)?.trim_ascii_end() {
+        let wanted = String::from_utf8_lossy(wanted);
         return Err(Error::failed(format!(
             "it exists, and its header is not `{wanted}`; give the sink another `path`"
         )));
     }
-    match batch.weights.iter().position(|weight| *weight < 0) {
-        Some(row) => Err(Error::failed(format!(
-            "it has no `_op` column, so it cannot take the retraction of {}",
-            row_text(batch.rows.columns(), row)
-        ))),
-        None => Ok(batch.rows.clone()),
-    }
+    Ok(found == wanted)
 }

@@ -19,15 +19,17 @@ use arrow::{array::RecordBatch, datatypes::SchemaRef};
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use noetl_connect::{
-    Committable, Environment, EpochRange, Mode, Sink, SinkBatch, SinkBatches, SinkSetup, guard,
-    resume,
+    Committable, Environment, EpochRange, Mode, Sink, SinkBatches, SinkSetup, guard, resume,
 };
-use noetl_core::{Context, Error, Result};
+use noetl_core::{Context, Epoch, Error, Result};
 use noetl_format::Format;
 use tempfile::NamedTempFile;
 use tokio::task::spawn_blocking;
 
-use super::{FileSink, append};
+use super::{
+    FileSink,
+    append::{self, Spool},
+};
 use crate::encoding::Encoding;
 
 const MARKER: &str = "noetl-written";
@@ -38,7 +40,7 @@ pub(super) struct FileTarget {
     pub(super) encoding: Encoding,
     pub(super) incarnation: String,
     mode: Mode,
-    schema: SchemaRef,
+    pub(super) schema: SchemaRef,
 }
 
 impl FileTarget {
@@ -60,7 +62,7 @@ impl FileTarget {
         Ok(Self { path, encoding, incarnation: setup.incarnation, mode: setup.mode, schema })
     }
 
-    fn folder(&self) -> &Path {
+    pub(super) fn folder(&self) -> &Path {
         self.path.parent().unwrap_or(Path::new("/"))
     }
 
@@ -155,6 +157,19 @@ impl FileTarget {
         self.folder().join(format!("{stem}-{}{extension}", range.name.replace('/', "-")))
     }
 
+    async fn append(&self, epoch: Epoch, mut batches: SinkBatches) -> Result<()> {
+        let mut spool = None;
+        while let Some(batch) = batches.try_next().await? {
+            let add = move |target: &Self| {
+                let mut spool = spool.map_or_else(|| Spool::new(target, epoch), Ok)?;
+                spool.add(&batch).map(|()| Some(spool))
+            };
+            spool = self.blocking(add).await?;
+        }
+        let Some(spool) = spool else { return Ok(()) };
+        self.blocking(|target| spool.append_to(target)).await
+    }
+
     async fn blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
@@ -178,8 +193,7 @@ impl Sink for FileTarget {
         if self.mode == Mode::Upsert {
             return self.blocking(Self::check_owned).await.map(drop);
         }
-        let rows = RecordBatch::new_empty(self.schema.clone());
-        self.blocking(|target| append::check_header(target, rows)).await
+        self.blocking(append::check_header).await
     }
 
     async fn keep_copy(&mut self, label: &str) -> Result<Option<String>> {
@@ -199,12 +213,7 @@ impl Sink for FileTarget {
     /// The committable is the path of a synced draft, if there is one.
     async fn write(&mut self, range: &EpochRange, batches: SinkBatches) -> Result<Committable> {
         if self.appends_in_place() {
-            // The note that makes an append exactly once needs its length beforehand.
-            if let Some(batch) = SinkBatch::concat(batches.try_collect().await?)? {
-                let epoch = range.last();
-                self.blocking(move |target| append::append(target, epoch, &batch)).await?;
-            }
-            return Ok(Committable::default());
+            return self.append(range.last(), batches).await.map(|()| Committable::default());
         }
         let mut parts = self.encoding.parts(self.mode, &self.schema, range, batches)?;
         let mut draft = None;

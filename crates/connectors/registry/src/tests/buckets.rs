@@ -33,6 +33,27 @@ async fn s3_gives_back_what_the_sinks_wrote() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_large_batch_is_uploaded_in_parts_and_only_once() {
+    let (minio, site) = (Minio::start(), Site::new());
+    site.put("cloud", &minio.credential());
+    let tool = format!("kind: s3, auth: cloud, bucket: {BUCKET}, prefix: log/, format: ndjson");
+    let mut sink = site.sink(&tool, Mode::Append, "a").await.unwrap();
+    let wide = |ids: std::ops::Range<i64>| {
+        let batch = |id| {
+            let columns: [(_, ArrayRef); 2] = [
+                ("id", Arc::new(Int64Array::from(vec![id]))),
+                ("name", Arc::new(StringArray::from(vec!["x".repeat(6 << 20)]))),
+            ];
+            Ok(SinkBatch { rows: RecordBatch::try_from_iter(columns).unwrap(), weights: vec![1] })
+        };
+        futures::stream::iter(ids.map(batch)).boxed()
+    };
+    deliver(&mut sink, 1, wide(1..5)).await.unwrap();
+    deliver(&mut sink, 1, wide(5..9)).await.unwrap();
+    assert_eq!(site.source(&tool).ids().await, "(1)(2)(3)(4)");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn gcs_gives_back_what_the_sinks_wrote() {
     let gcs = Gcs::start();
     round_trip("gcs", &json!({"token": "test", "endpoint": gcs.endpoint()}).to_string()).await;
