@@ -1,12 +1,13 @@
-//! Seeded edits to how a playbook's steps are connected, each followed by one run and compared with a
-//! model. `EDIT_STEPS` and `EDIT_SEED` choose another sequence than the short one.
+//! Seeded edits to how a playbook's steps are connected, and crashes during them. After each run, the
+//! targets are compared with a model.
+//! `EDIT_STEPS` and `EDIT_SEED` choose another sequence than the short one.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, thread::sleep, time::Duration};
 
 use noetl_testkit::wait_until;
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
-use super::{Shop, setting};
+use super::{RUN, Shop, setting};
 
 /// Each has the same rows of `id` and `n`, which it gets in its own way.
 const INPUTS: [&str; 7] = ["file", "query", "each", "keyed", "keyless", "selected", "captured"];
@@ -55,7 +56,7 @@ impl View {
         format!(
             "- {{step: {v}, kind: mv, upstream: {input}, materialize: {is_stored}, query: '{query}'}}
 - {{step: {v}_rows, kind: sink, upstream: {v}, primary_key: [id], {tool} {v}_rows}}}}
-- {{step: {v}_log, kind: sink, upstream: {v}, mode: append, {tool} {v}_log}}}}
+- {{step: {v}_log, kind: sink, upstream: {v}, mode: append, delivery: exactly_once, {tool} {v}_log}}}}
 "
         )
     }
@@ -78,6 +79,19 @@ impl Playbook {
 {}",
             views.collect::<String>()
         )
+    }
+
+    fn edited(&self, random: &mut StdRng) -> Self {
+        let mut edited = self.clone();
+        for _ in 0..random.random_range(1..3) {
+            let position = random.random_range(0..VIEWS);
+            match random.random_range(0..3) {
+                0 => edited.options[random.random_range(0..self.options.len())] ^= true,
+                1 => edited.views[position].below = random.random_range(1..30),
+                _ => edited.views[position] = View::any(position, random),
+            }
+        }
+        edited
     }
 
     fn results(&self, source: &Rows) -> Vec<Rows> {
@@ -143,6 +157,7 @@ fn run(follows: bool) {
     let mut playbook = Playbook { views, ..Playbook::default() };
     for step in 0..steps {
         let has_new_rows = random.random_bool(0.3);
+        let mut most_epochs = 1;
         if has_new_rows {
             source = fill_sources(&shop, &mut random);
         }
@@ -151,6 +166,17 @@ fn run(follows: bool) {
         let mut flags = if follows { vec!["--follow", "--detach"] } else { Vec::new() };
         flags.extend(random.random_bool(0.1).then_some("--fresh"));
         eprintln!("seed {seed}, step {step}: {flags:?}, new rows: {has_new_rows}, {playbook:?}");
+        if !follows && step > 0 && random.random_bool(0.4) {
+            // This run is killed. The next one resumes it, or else replaces it.
+            let other = random.random_bool(0.5).then(|| playbook.edited(&mut random).text());
+            let text = shop.noetl.read("p.yaml");
+            shop.noetl.write("p.yaml", other.as_ref().unwrap_or(&text));
+            let killed = shop.noetl.start("noetl", &[RUN, &flags].concat());
+            sleep(Duration::from_millis(random.random_range(100..900)));
+            drop(killed);
+            shop.noetl.write("p.yaml", text);
+            most_epochs += u32::from(other.is_some());
+        }
         shop.run(&flags);
 
         if follows {
@@ -167,19 +193,11 @@ fn run(follows: bool) {
             check_targets(&shop, view, rows, follows);
             let epochs = new_epochs(&shop, view);
             assert!(
-                step == 0 || has_new_rows || epochs <= 1,
+                step == 0 || has_new_rows || epochs <= most_epochs,
                 "v{view} had rows between two versions"
             );
         }
-
-        for _ in 0..random.random_range(1..3) {
-            let position = random.random_range(0..VIEWS);
-            match random.random_range(0..3) {
-                0 => playbook.options[random.random_range(0..playbook.options.len())] ^= true,
-                1 => playbook.views[position].below = random.random_range(1..30),
-                _ => playbook.views[position] = View::any(position, &mut random),
-            }
-        }
+        playbook = playbook.edited(&mut random);
     }
 }
 
