@@ -1,7 +1,7 @@
 //! What the leader measures of one pipeline. None of it is stored.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     time::{Duration, Instant},
 };
 
@@ -10,7 +10,9 @@ use noetl_proto::{BarrierReport, Pipeline, Progress, node::Op};
 
 pub(super) struct Figures {
     /// By step.
-    pub cpu_micros: BTreeMap<String, u64>,
+    pub cpu_micros: HashMap<String, u64>,
+    /// Of the plan whose steps those are.
+    revision: u64,
     /// When a barrier last passed, or the pipeline last had no reason to run.
     last_checkpoint: Instant,
     /// By log.
@@ -19,7 +21,12 @@ pub(super) struct Figures {
 
 impl Default for Figures {
     fn default() -> Self {
-        Self { cpu_micros: BTreeMap::new(), last_checkpoint: Instant::now(), lags: BTreeMap::new() }
+        Self {
+            cpu_micros: HashMap::new(),
+            revision: 0,
+            last_checkpoint: Instant::now(),
+            lags: BTreeMap::new(),
+        }
     }
 }
 
@@ -29,14 +36,19 @@ impl Figures {
         self.last_checkpoint = Instant::now();
         let spent = std::mem::take(&mut report.cpu_micros);
         let unfinished: HashSet<_> = report.unfinished_nodes.drain(..).collect();
-        let mut totals = BTreeMap::new();
-        for node in pipeline.nodes() {
-            if !totals.contains_key(&node.step) {
-                totals.extend(self.cpu_micros.remove_entry(&node.step));
+        if std::mem::replace(&mut self.revision, pipeline.revision) != pipeline.revision {
+            let steps: HashSet<_> = pipeline.nodes().map(|node| &node.step).collect();
+            self.cpu_micros.retain(|step, _| steps.contains(step));
+        }
+        for nodes in pipeline.steps.iter().chain(pipeline.candidates()).map(|step| &step.nodes) {
+            for same_step in nodes.chunk_by(|a, b| a.step == b.step) {
+                let micros: u64 = same_step.iter().filter_map(|node| spent.get(&node.id)).sum();
+                if micros > 0 {
+                    *self.cpu_micros.entry(same_step[0].step.clone()).or_default() += micros;
+                }
             }
-            if let Some(micros) = spent.get(&node.id) {
-                *totals.entry(node.step.clone()).or_default() += micros;
-            }
+        }
+        for node in pipeline.nodes().filter(|_| !unfinished.is_empty()) {
             let is_watched = matches!(
                 node.op,
                 Some(Op::Read(_) | Op::ForEach(_) | Op::Table(_) | Op::Discard(_))
@@ -45,7 +57,6 @@ impl Figures {
                 report.unfinished_nodes.push(node.id);
             }
         }
-        self.cpu_micros = totals;
         report.abandoned_nodes.sort_unstable();
     }
 

@@ -170,15 +170,18 @@ fn trim<'a>(text: &'a str, set: &str, start: bool, end: bool) -> &'a str {
 /// `str::split`, which is slow to set up, only for a separator of several bytes.
 fn parts<'a>(text: &'a str, separator: &str) -> impl Iterator<Item = &'a str> {
     let mut rest = Some(text);
-    std::iter::from_fn(move || {
-        let text = rest?;
-        let end = match separator.as_bytes() {
-            [byte] => memchr::memchr(*byte, text.as_bytes()),
-            _ => text.find(separator),
-        };
-        rest = end.map(|end| &text[end + separator.len()..]);
-        Some(&text[..end.unwrap_or(text.len())])
-    })
+    std::iter::from_fn(
+        #[inline(always)]
+        move || {
+            let text = rest?;
+            let end = match separator.as_bytes() {
+                [byte] => memchr::memchr(*byte, text.as_bytes()),
+                _ => text.find(separator),
+            };
+            rest = end.map(|end| &text[end + separator.len()..]);
+            Some(&text[..end.unwrap_or(text.len())])
+        },
+    )
 }
 
 fn split_part<'a>((text, separator, field): (&'a str, &str, i32)) -> Result<&'a str> {
