@@ -1,4 +1,4 @@
-//! What one more view costs as a pipeline grows. The 300th should cost at most twice the 30th.
+//! What one more view costs as a pipeline grows.
 
 use std::time::Instant;
 
