@@ -1,7 +1,5 @@
 //! Sources, sinks and tables with a connector, made over SQL.
 
-use std::fs;
-
 use noetl_testkit::{Noetl, Postgres, wait_until};
 
 use super::{shop, until_rows};
