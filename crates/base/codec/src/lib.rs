@@ -17,7 +17,7 @@ use noetl_types::Type;
 
 pub use encode::Encoder;
 pub use rows::Rows;
-pub use vnode::vnodes;
+pub use vnode::{hashes, vnodes};
 
 /// Every stored key starts with its vnode, big-endian.
 pub const VNODE_BYTES: usize = size_of::<Vnode>();

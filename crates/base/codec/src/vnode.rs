@@ -11,13 +11,8 @@ use crate::column::{ColumnView, ValueBuffers, canonical_bits, interval_nanos, sp
 
 const NULL_WORD: u64 = 0x6E75_6C6C_6E75_6C6C;
 
-/// Replaces `out` with each row's vnode. With no columns, every row is in vnode 0.
-pub fn vnodes(
-    columns: &[ArrayRef],
-    rows: usize,
-    vnode_count: u16,
-    out: &mut Vec<Vnode>,
-) -> Result<()> {
+/// A 64-bit hash of each row, which is equal for rows that SQL calls equal.
+pub fn hashes(columns: &[ArrayRef], rows: usize) -> Result<Vec<u64>> {
     let mut hashes = vec![0; rows];
     for array in columns {
         let column = ColumnView::new(array)?;
@@ -27,6 +22,17 @@ pub fn vnodes(
             hashes.iter_mut().enumerate().for_each(|(row, h)| *h = mix(*h, word(&column, row)));
         }
     }
+    Ok(hashes)
+}
+
+/// Replaces `out` with each row's vnode. With no columns, every row is in vnode 0.
+pub fn vnodes(
+    columns: &[ArrayRef],
+    rows: usize,
+    vnode_count: u16,
+    out: &mut Vec<Vnode>,
+) -> Result<()> {
+    let hashes = hashes(columns, rows)?;
     let count = u32::from(vnode_count.max(1));
     let high = hashes.iter().map(|hash| (hash >> 32) as u32);
     out.clear();

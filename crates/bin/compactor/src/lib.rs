@@ -28,6 +28,8 @@ use tokio_util::sync::CancellationToken;
 const CONCURRENT_TASKS: usize = 2;
 /// For the indexes and the small runs of the merges in progress.
 const CACHE_BYTES: u64 = 8 * MB;
+/// A merge uses one more core for each of these in the memory limit, since each builds its own runs.
+const LIMIT_PER_CORE: u64 = 512 * MB;
 
 pub struct CompactorOptions {
     pub settings: Settings,
@@ -47,6 +49,8 @@ struct CompactorState {
     objects: Arc<dyn ObjectStore>,
     fence: Fence,
     state: StateStore,
+    /// The most that one merge uses.
+    cores: usize,
     stop: CancellationToken,
     /// The cluster that the object store is known to belong to.
     cluster: Mutex<Option<String>>,
@@ -72,6 +76,7 @@ impl Compactor {
                 CACHE_BYTES.min(limit_bytes / 128),
                 limit_bytes,
             ),
+            cores: u64::from(settings.parallelism()).min(limit_bytes / LIMIT_PER_CORE + 1) as usize,
             objects,
             stop: CancellationToken::new(),
             cluster: Mutex::default(),

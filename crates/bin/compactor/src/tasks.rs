@@ -15,6 +15,7 @@ use noetl_proto::{
     Run, compaction_task::Work, worker_client::WorkerClient,
 };
 use noetl_state::policy;
+use noetl_tables::row_decoder;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
@@ -120,7 +121,9 @@ async fn perform(role: &CompactorState, task: &CompactionTask) -> Result<Vec<Run
             {
                 sleep(FIRST_MERGE_DELAY).await;
             }
-            role.state.merge(task.lease, merge).await
+            let layouts = merge.layouts.iter();
+            let decoders = layouts.map(|(table, layout)| Ok((*table, row_decoder(layout)?)));
+            role.state.merge(task.lease, merge, &decoders.collect::<Result<_>>()?, role.cores).await
         }
         Some(Work::CompactPool(pool)) => {
             let mut worker =

@@ -12,7 +12,11 @@ use arrow::array::ArrayRef;
 use noetl_codec::{Encoder, KeyCodec, RowCodec, Rows, VNODE_BYTES, integer, vnodes};
 use noetl_core::{Error, Result, Vnode};
 use noetl_proto::{Column, Layout};
+use noetl_state::{Entries, prefix_end};
 use noetl_stream::{BATCH_ROWS, Change, OperatorContext};
+use noetl_types::Type;
+
+use crate::KeyRanges;
 
 /// Keeps a batch of wide rows far below the 2 GB that one Arrow column of text can hold.
 const BATCH_BYTES: usize = 8 << 20;
@@ -116,11 +120,40 @@ impl RelationCodec {
 
     /// As [`Self::keys`], from the key columns alone, and without what a multiset adds.
     pub(crate) fn key_prefixes(&self, key: &[ArrayRef], rows: usize, out: &mut Rows) -> Result<()> {
-        let in_key = |column: &usize| key.get(self.key.iter().position(|c| c == column)?).cloned();
-        let hashed: Vec<_> = self.distribution.iter().filter_map(in_key).collect();
+        let hashed = self.hashed_columns(key).ok_or_else(|| Error::internal("a key is cut short"))?;
         let mut of_rows = Vec::new();
         vnodes(&hashed, rows, self.vnode_count, &mut of_rows)?;
         self.key_codec.encode_with_vnodes(key, &of_rows, out)
+    }
+
+    /// The first key of each range, and the key that it ends below.
+    pub(crate) fn bounds(&self, ranges: &KeyRanges) -> Result<Vec<(Vec<u8>, Option<Vec<u8>>)>> {
+        let KeyRanges { prefixes, least, greatest } = ranges;
+        let encode = |columns: &[ArrayRef], rows| {
+            let types = columns.iter().map(|column| Type::from_arrow(column.data_type()));
+            let mut encoded = Rows::default();
+            KeyCodec::new(&types.collect::<Result<Vec<_>>>()?).encode(columns, rows, &mut encoded)?;
+            Ok::<_, Error>(encoded)
+        };
+        let (least, greatest) = (encode(least.as_slice(), 1)?, encode(greatest.as_slice(), 1)?);
+        let mut own_vnodes = Vec::new();
+        if let Some(hashed) = self.hashed_columns(prefixes) {
+            vnodes(&hashed, ranges.count(), self.vnode_count, &mut own_vnodes)?;
+        }
+        let mut bounds = Vec::new();
+        for (row, prefix) in encode(prefixes, ranges.count())?.iter().enumerate() {
+            for vnode in own_vnodes.get(row).map_or(0..self.vnode_count, |own| *own..own + 1) {
+                let key = |next: &Rows| [&vnode.to_be_bytes(), prefix, next.get(0)].concat();
+                bounds.push((key(&least), prefix_end(&key(&greatest))));
+            }
+        }
+        Ok(bounds)
+    }
+
+    /// The columns that decide a row's vnode, if these leading columns of its key include them all.
+    pub(crate) fn hashed_columns(&self, leading: &[ArrayRef]) -> Option<Vec<ArrayRef>> {
+        let in_key = |column| leading.get(self.key.iter().position(|c| c == column)?).cloned();
+        self.distribution.iter().map(in_key).collect()
     }
 
     pub(crate) fn rest_columns(&self, columns: &[ArrayRef]) -> Vec<ArrayRef> {
@@ -157,6 +190,12 @@ impl RelationCodec {
         let picked = projection.iter().map(|column| columns.get(*column).cloned().flatten());
         let picked = picked.collect::<Option<_>>().ok_or_else(|| Error::internal("no such column"));
         Ok(Change::weighted(picked?, weights))
+    }
+
+    /// Decodes some columns of entries, each weighted by its count.
+    pub(crate) fn project_entries(&self, entries: &Entries, projection: &[usize]) -> Result<Change> {
+        let rows = StoredRows::of(self, entries.keys.iter().zip(entries.values.iter()))?;
+        self.project(rows, projection)
     }
 
     pub(crate) fn decode(&self, rows: StoredRows<'_>) -> Result<Change> {

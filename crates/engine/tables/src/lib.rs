@@ -2,6 +2,7 @@
 
 mod backfill;
 mod difference;
+mod key_range;
 mod layout;
 mod materialize;
 mod reader;
@@ -18,7 +19,8 @@ use noetl_core::Result;
 use noetl_proto::node::Op;
 use noetl_stream::{Operator, OperatorContext};
 
-pub use reader::RelationReader;
+pub use key_range::KeyRanges;
+pub use reader::{RelationReader, row_decoder};
 pub use watermark::Watermarks;
 
 use crate::{

@@ -1,63 +1,138 @@
 //! Reads a relation's committed rows.
 
-use std::sync::Arc;
+use std::{ops::RangeInclusive, sync::Arc};
 
 use arrow::{
-    array::{ArrayRef, RecordBatch, UInt32Array},
+    array::{ArrayRef, AsArray, Int64Array, RecordBatch, UInt32Array},
     compute::concat_batches,
-    datatypes::SchemaRef,
+    datatypes::{DataType, Int64Type, SchemaRef},
 };
-use futures::stream::BoxStream;
+use futures::{Stream, TryStreamExt, stream::BoxStream};
 use noetl_codec::Rows;
-use noetl_core::{Result, table_id};
-use noetl_proto::Relation;
-use noetl_state::{Snapshot, StateTable};
+use noetl_core::{Result, TableId, table_id};
+use noetl_proto::{Layout, Relation};
+use noetl_state::{ColumnRequest, ColumnScan, RowDecoder, Scanned, Snapshot, StateTable};
 use noetl_stream::{BATCH_ROWS, Change};
 
-use crate::layout::{RelationCodec, StoredRows};
+use crate::{
+    KeyRanges,
+    layout::{RelationCodec, StoredRows},
+};
+
+/// Gives the columns that a merge copies: the layout's, and after those a multiset's counts.
+pub fn row_decoder(layout: &Layout) -> Result<RowDecoder> {
+    // Decoding hashes nothing, so any number of vnodes will do.
+    let codec = RelationCodec::new(Some(layout), 1)?;
+    let all: Vec<_> = (0..codec.columns.len()).collect();
+    Ok(Arc::new(move |entries| {
+        let change = codec.project_entries(entries, &all)?;
+        let counts = codec.multiset.then(|| -> ArrayRef {
+            Arc::new(Int64Array::from_iter_values((0..change.rows).map(|row| change.weight(row))))
+        });
+        Ok(change.columns.into_iter().chain(counts).collect())
+    }))
+}
 
 #[derive(Clone)]
 pub struct RelationReader {
+    snapshot: Snapshot,
+    id: TableId,
     table: StateTable,
     codec: Arc<RelationCodec>,
     /// Every column of the layout, hidden ones too.
     schema: SchemaRef,
-    stored_bytes: u64,
 }
 
 impl RelationReader {
     pub fn new(snapshot: Snapshot, relation: &Relation, vnode_count: u16) -> Result<Self> {
         let codec = RelationCodec::new(relation.layout.as_ref(), vnode_count)?;
-        let table = table_id(relation.node, 0);
+        let id = table_id(relation.node, 0);
         Ok(Self {
-            table: snapshot.table(table),
+            table: snapshot.table(id),
             schema: noetl_types::schema(&codec.columns)?,
             codec: Arc::new(codec),
-            stored_bytes: snapshot.stored_bytes(table),
+            snapshot,
+            id,
         })
     }
 
-    /// What the relation takes in the object store.
+    /// What the relation's rows take in the object store.
     pub fn estimated_bytes(&self) -> u64 {
-        self.stored_bytes
+        self.snapshot.stored_bytes(self.id)
     }
 
-    /// One of `parts` shares of the rows, by vnode and then by key.
-    pub fn scan(
+    pub fn estimated_rows(&self) -> u64 {
+        self.snapshot.estimated_rows(self.id)
+    }
+
+    /// About how many different values each column has. Those that are not known are 0 or missing.
+    pub async fn distinct_counts(&self) -> Result<Vec<u64>> {
+        ColumnScan::new(&self.snapshot, self.id).distinct_counts().await
+    }
+
+    /// Every row, by vnode and then by key.
+    pub fn scan(&self, projection: &[usize]) -> BoxStream<'static, Result<RecordBatch>> {
+        let cursor = self.table.scan(&[], None);
+        let entries = futures::stream::try_unfold(cursor, |mut cursor| async {
+            Ok(cursor.next(BATCH_ROWS).await?.map(|entries| (Scanned::Rows(entries), cursor)))
+        });
+        self.batches(entries, projection)
+    }
+
+    /// One of `parts` shares of the rows, in no order. Rows outside `ranges` may be left out; see
+    /// [`ColumnRequest::ranges`].
+    pub fn share(
         &self,
         projection: &[usize],
-        part: usize,
-        parts: usize,
+        ranges: Vec<(usize, RangeInclusive<i64>)>,
+        (part, parts): (usize, usize),
     ) -> BoxStream<'static, Result<RecordBatch>> {
         let vnodes = usize::from(self.codec.used_vnodes());
-        let bound = |part: usize| ((vnodes * part).div_ceil(parts.max(1)) as u16).to_be_bytes();
-        let mut cursor = self.table.scan(&bound(part), Some(&bound(part + 1)));
-        let (this, projection) = (self.clone(), projection.to_vec());
+        let bound = |part: usize| ((vnodes * part).div_ceil(parts) as u16).to_be_bytes().to_vec();
+        let typed = |column: &usize| Some((*column, self.schema.fields().get(*column)?.data_type().clone()));
+        let counts = self.codec.multiset.then_some((self.codec.columns.len(), DataType::Int64));
+        let columns = projection.iter().filter_map(typed).chain(counts).collect();
+        let (request, keys) = (ColumnRequest { columns, ranges }, bound(part)..bound(part + 1));
+        let scan = ColumnScan::new(&self.snapshot, self.id);
+        self.batches(scan.share(request, (part, parts), keys), projection)
+    }
+
+    /// About how many rows have keys in these ranges, or `None` if a scan would find them sooner.
+    pub async fn estimate_ranges(&self, ranges: &KeyRanges) -> Result<Option<u64>> {
+        ranges.estimate(&self.codec, &self.table, self.estimated_rows()).await
+    }
+
+    /// The rows with keys in these ranges.
+    pub fn ranges(
+        &self,
+        ranges: &KeyRanges,
+        projection: &[usize],
+    ) -> BoxStream<'static, Result<RecordBatch>> {
+        let entries = ranges.entries(&self.codec, self.table.clone());
+        self.batches(entries.map_ok(Scanned::Rows), projection)
+    }
+
+    fn batches(
+        &self,
+        scanned: impl Stream<Item = Result<Scanned>> + Send + 'static,
+        projection: &[usize],
+    ) -> BoxStream<'static, Result<RecordBatch>> {
+        let (codec, schema) = (self.codec.clone(), self.schema.project(projection));
+        let projection = projection.to_vec();
         Box::pin(async_stream::try_stream! {
-            let schema = Arc::new(this.schema.project(&projection)?);
-            while let Some(entries) = cursor.next(BATCH_ROWS).await? {
-                let rows = StoredRows::of(&this.codec, entries.keys.iter().zip(entries.values.iter()))?;
-                for copies in RepeatedRows::new(this.codec.project(rows, &projection)?) {
+            let schema = Arc::new(schema?);
+            for await scanned in scanned {
+                let change = match scanned? {
+                    Scanned::Rows(entries) => codec.project_entries(&entries, &projection)?,
+                    Scanned::Columns(mut columns, rows) => match columns.pop_if(|_| codec.multiset) {
+                        Some(counts) => {
+                            let counts = counts.as_primitive::<Int64Type>().values();
+                            Change::weighted(columns, counts.to_vec())
+                        }
+                        None => Change::inserts(columns, rows),
+                    },
+                };
+                for copies in RepeatedRows::new(change) {
                     yield copies?.to_batch(&schema)?;
                 }
             }

@@ -127,7 +127,7 @@ pub(crate) struct ServerState {
 
 impl ServerState {
     /// DataFusion, with no tables yet.
-    pub(crate) fn planner(&self) -> SessionState {
+    pub(crate) fn planner(&self) -> &SessionState {
         let build = || {
             let mut state = noetl_expr::session_state(self.runtime.clone()).build();
             for function in noetl_plan::functions() {
@@ -137,7 +137,7 @@ impl ServerState {
             query::configure(&mut state, self.parallelism);
             state
         };
-        self.planner.get_or_init(build).clone()
+        self.planner.get_or_init(build)
     }
 
     /// The same, for queries of `pg_catalog`.

@@ -6,6 +6,7 @@
 //! Only committed runs survive a crash. The [`policy`] picks runs for the compactor to merge.
 
 mod batch;
+mod column_scan;
 mod compact;
 mod cursor;
 mod lookup;
@@ -19,9 +20,10 @@ mod table;
 mod tests;
 
 pub use batch::{Address, EntryLog, WriteBatch, prefetch};
+pub use column_scan::{ColumnRequest, ColumnScan, Scanned};
 pub use cursor::{Cursor, Entries};
 pub use pipeline::PipelineState;
-pub use run::{RUN_FOLDER, parse_run_path, run_path};
+pub use run::{RUN_FOLDER, RowDecoder, as_integers, parse_run_path, run_path};
 pub use store::{Snapshot, StateStore};
 pub use table::{StateTable, prefix_end};
 

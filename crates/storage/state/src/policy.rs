@@ -2,14 +2,15 @@
 //!
 //! A *layer* is the neighbouring runs that one epoch or one merge wrote. A lookup probes each layer
 //! once. A tree is merged whole when too much of it may be garbage, and its newest layers are
-//! merged when there are too many. Among the trees that are due, the one whose reads cost most goes
+//! merged when there are too many. A tree that is *at rest*, with no large write of late, is also
+//! merged whole when many of its relations' rows cannot yet be read by column. Among the trees that are due, the one whose reads cost most goes
 //! first.
 
 use std::collections::{BTreeMap, HashSet};
 
 use noetl_core::{KB, MB, RELATION_LOG_SLOT, table_id, table_node};
 use noetl_proto::{
-    CompactPool, CompactionTask, HeartbeatRequest, Merge, Pipeline, PoolStats, Progress, Run,
+    CompactPool, CompactionTask, HeartbeatRequest, Layout, Merge, Pipeline, PoolStats, Progress, Run,
     RunTable, Tree, WorkerInfo, compaction_task::Work,
 };
 
@@ -30,6 +31,10 @@ const STALL_LAYERS: usize = 128;
 const SLOW_PROBES_PER_LOOKUP: f64 = 4.0;
 /// A request to the object store costs about as much as this many probes.
 const PROBES_PER_MISS: f64 = 100.0;
+/// Fewer bytes of rows than this are scanned quickly enough as they are.
+const MIN_UNCOPIED_BYTES: u64 = 2 * MB;
+/// A merge to copy rows by column rewrites at most this many times their size.
+const MAX_REWRITE_PER_UNCOPIED: u64 = 16;
 const POOL_LEVEL_0_FILES: u64 = 8;
 const POOL_MIN_WASTE_BYTES: u64 = 32 * MB;
 
@@ -41,6 +46,14 @@ pub struct Situation<'a> {
     /// heartbeats.
     pub leased: Vec<&'a CompactionTask>,
     pub workers: Vec<(&'a WorkerInfo, &'a HeartbeatRequest)>,
+    /// The pipelines whose [`last_large_write`] has stayed the same for a while.
+    pub at_rest: HashSet<u64>,
+}
+
+/// The epoch of the newest large run that is not merged yet.
+pub fn last_large_write(tree: &Tree) -> Option<u64> {
+    let is_large = |run: &&Run| run.level == 0 && run.bytes > TINY_LAYER_BYTES;
+    tree.runs.iter().find(is_large).map(|run| run.max_epoch)
 }
 
 /// The most pressing task, with no lease yet.
@@ -95,13 +108,18 @@ fn merge(
     let free = layers.get(start..end).filter(|free| !free.is_empty())?;
     let reads = ReadCost::of(situation, pipeline.id);
 
+    let mut layouts = if is_loading(progress) { BTreeMap::new() } else { layouts(pipeline) };
+    let may_copy = free.len() == layers.len() && situation.at_rest.contains(&pipeline.id);
+
     let (count, reason) = garbage(free, end == layers.len())
+        .or_else(|| uncopied(free, &layouts).filter(|_| may_copy))
         .map(|reason| (free.len(), reason))
         .or_else(|| too_many_layers(free, &reads))?;
     let chosen = &free[..count];
     let bottom = start + count == layers.len();
     let mut live_nodes: Vec<_> = live_nodes.into_iter().collect();
     live_nodes.sort_unstable();
+    layouts.retain(|_, _| bottom);
     let merge = Merge {
         pipeline: pipeline.id,
         inputs: chosen.iter().flat_map(|layer| layer.runs).cloned().collect(),
@@ -110,10 +128,30 @@ fn merge(
         live_nodes,
         trimmed_logs: progress.logs.iter().map(|(node, log)| (*node, log.read_epoch)).collect(),
         trimmed_relation_logs: read,
+        layouts: layouts.into_iter().map(|(table, layout)| (table, layout.clone())).collect(),
     };
     let reason = format!("{}: {reason}", pipeline.name);
     let urgency = layers.len() as f64 * (1.0 + reads.probes + PROBES_PER_MISS * reads.misses);
     Some((urgency, CompactionTask { lease: 0, reason, work: Some(Work::Merge(merge)) }))
+}
+
+/// The layouts of the relations that queries can read, by state table.
+fn layouts(pipeline: &Pipeline) -> BTreeMap<u64, &Layout> {
+    let relations = pipeline.steps.iter().filter_map(|step| step.relation.as_ref());
+    relations.filter_map(|r| Some((table_id(r.node, 0), r.layout.as_ref()?))).collect()
+}
+
+/// The reason to merge all these layers, if many rows of these tables have no copy by column.
+fn uncopied(layers: &[Layer<'_>], tables: &BTreeMap<u64, &Layout>) -> Option<String> {
+    let stored = layers.iter().flat_map(|layer| layer.runs).flat_map(|run| &run.tables);
+    let by_row = stored.filter(|stored| !stored.by_column && tables.contains_key(&stored.table));
+    let (bytes, live) = (by_row.map(|stored| stored.bytes).sum::<u64>(), live_bytes(layers));
+    (bytes >= MIN_UNCOPIED_BYTES.max(live / MAX_REWRITE_PER_UNCOPIED))
+        .then(|| format!("bytes_without_columns {bytes} beside live_bytes {live}"))
+}
+
+fn is_loading(progress: &Progress) -> bool {
+    !progress.reads.is_empty() && progress.settled_epoch == 0
 }
 
 /// The nodes that have left the plan, but whose rows a log's reader has yet to take.
@@ -160,8 +198,8 @@ fn layer<'a>(
 
 /// How many of the newest layers to leave alone, because a short load is still writing them.
 fn loading_layers(layers: &[Layer<'_>], progress: &Progress) -> usize {
-    let loading = !progress.reads.is_empty() && progress.settled_epoch == 0;
-    let Some(placement) = progress.placement.as_ref().filter(|_| loading) else { return 0 };
+    let placement = progress.placement.as_ref().filter(|_| is_loading(progress));
+    let Some(placement) = placement else { return 0 };
     let fresh = |layer: &&Layer<'_>| layer.runs[0].lease == placement.generation;
     Some(layers.iter().take_while(fresh).count()).filter(|n| *n < LOADING_LAYERS).unwrap_or(0)
 }

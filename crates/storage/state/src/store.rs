@@ -11,7 +11,7 @@ use std::{
 
 use noetl_cache::DiskCache;
 use noetl_core::{MB, Result, TableId};
-use noetl_proto::{ReadStats, Run, Tree};
+use noetl_proto::{ReadStats, Run, RunTable, Tree};
 use object_store::ObjectStore;
 use parking_lot::Mutex;
 use quick_cache::{DefaultHashBuilder, OptionsBuilder, Weighter, sync::Cache};
@@ -164,10 +164,27 @@ impl Snapshot {
         StateTable::committed(table, self.clone())
     }
 
-    /// The bytes that a table takes in the object store, with rows that were since replaced.
+    /// The bytes that a table's rows take in the object store, with those that were since replaced.
     pub fn stored_bytes(&self, table: TableId) -> u64 {
+        self.parts_of(table).map(|stored| stored.bytes).sum()
+    }
+
+    /// About how many rows a table has. One that was replaced counts twice until it is merged.
+    pub fn estimated_rows(&self, table: TableId) -> u64 {
+        let entries: u64 = self.parts_of(table).map(|stored| stored.entries).sum();
+        entries.saturating_sub(self.parts_of(table).map(|stored| 2 * stored.tombstones).sum())
+    }
+
+    fn parts_of(&self, table: TableId) -> impl Iterator<Item = &RunTable> {
         let tables = self.0.runs.iter().flat_map(|run| &run.tables);
-        tables.filter(|stored| stored.table == table).map(|stored| stored.bytes).sum()
+        tables.filter(move |stored| stored.table == table)
+    }
+
+    /// A snapshot of some of this one's runs.
+    pub(crate) fn with_runs(&self, runs: Vec<Run>) -> Self {
+        let SnapshotInner { store, counters, .. } = &*self.0;
+        let (store, counters) = (store.clone(), counters.clone());
+        Self(Arc::new(SnapshotInner { store, runs, counters, _pin: self.0.clone() }))
     }
 
     /// Frees the caches' copies of the runs that a later snapshot no longer has.

@@ -1,7 +1,7 @@
 //! Compaction leases. They live in the leader's memory, so none outlasts its tenure.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, HashSet, VecDeque},
     sync::Arc,
     time::Duration,
 };
@@ -16,7 +16,7 @@ use noetl_state::policy::{self, Situation};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::Leader;
-use crate::state::{Forget, Op, Swap, run_id};
+use crate::state::{Forget, Op, State, Swap, run_id};
 
 const LEASE_DURATION: Duration = Duration::from_secs(15);
 /// How long a request for a task waits for one.
@@ -26,6 +26,8 @@ const POOL_COOLDOWN: Duration = Duration::from_secs(60);
 const FAILURE_COOLDOWN: Duration = Duration::from_secs(1);
 /// How long a merge waits for workers to load its outputs into their caches.
 const REFILL_TIMEOUT: Duration = Duration::from_secs(10);
+/// A pipeline is at rest once it has had no large write for this long.
+const REST: Duration = Duration::from_secs(2);
 const KEPT_RECORDS: usize = 50;
 const KEPT_COMPACTORS: usize = 100;
 
@@ -38,6 +40,8 @@ pub(super) struct Leases {
     /// By name, the time until which `status` lists each compactor.
     compactors: BTreeMap<String, Instant>,
     records: VecDeque<CompactionRecord>,
+    /// By pipeline: the epoch of its last large write, and when that was first seen.
+    large_writes: BTreeMap<u64, (u64, Instant)>,
 }
 
 impl Leases {
@@ -47,6 +51,19 @@ impl Leases {
         self.cooling_down.retain(|(_, until)| *until > now);
         self.compactors.retain(|_, until| *until > now);
         self
+    }
+
+    fn at_rest(&mut self, state: &State) -> HashSet<u64> {
+        self.large_writes.retain(|pipeline, _| state.pipelines.contains_key(pipeline));
+        for (pipeline, record) in &state.pipelines {
+            let epoch = record.progress.tree.as_ref().and_then(policy::last_large_write);
+            let seen = self.large_writes.entry(*pipeline).or_insert((0, Instant::now()));
+            if let Some(epoch) = epoch.filter(|epoch| *epoch > seen.0) {
+                *seen = (epoch, Instant::now());
+            }
+        }
+        let rested = self.large_writes.iter().filter(|(_, (_, seen))| seen.elapsed() >= REST);
+        rested.map(|(pipeline, _)| *pipeline).collect()
     }
 
     fn held(&mut self, lease: u64) -> Result<(&CompactionTask, &mut Instant)> {
@@ -104,11 +121,13 @@ impl Leader {
         let steady = state.pipelines.values().filter(|record| {
             record.generation().is_none() || record.deployed_revision == record.definition.revision
         });
+        let at_rest = leases.at_rest(&state);
         let running = leases.running.values().map(|(task, _)| task);
         policy::choose(&Situation {
             pipelines: steady.map(|record| (&record.definition, &record.progress)).collect(),
             leased: running.chain(leases.cooling_down.iter().map(|(task, _)| task)).collect(),
             workers: heartbeats.iter().map(|(worker, heartbeat)| (*worker, heartbeat)).collect(),
+            at_rest,
         })
     }
 

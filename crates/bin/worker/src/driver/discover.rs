@@ -141,7 +141,7 @@ pub(super) async fn sample_rows(view: &Committed, playbook: &str, name: &str) ->
     let columns =
         &relation.layout.as_ref().map(|layout| layout.columns.clone()).unwrap_or_default();
     let reader = RelationReader::new(snapshot_of(view, pipeline)?, relation, view.vnode_count)?;
-    let mut batches = reader.scan(&(0..columns.len()).collect::<Vec<_>>(), 0, 1);
+    let mut batches = reader.scan(&(0..columns.len()).collect::<Vec<_>>());
     let mut rows = Vec::new();
     while let Some(batch) = batches.try_next().await?.filter(|_| rows.len() < SAMPLE_PARENTS) {
         for row in 0..batch.num_rows().min(SAMPLE_PARENTS - rows.len()) {

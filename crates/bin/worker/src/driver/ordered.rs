@@ -19,11 +19,11 @@ pub(super) fn rows(
     let shown: Vec<usize> =
         (0..layout.columns.len()).filter(|column| !layout.columns[*column].hidden).collect();
     if reader.estimated_bytes() > SORTED_BYTES || layout.key.is_empty() {
-        return reader.scan(&shown, 0, 1);
+        return reader.scan(&shown);
     }
     let sorted = async move {
         let all: Vec<usize> = (0..layout.columns.len()).collect();
-        let batches: Vec<RecordBatch> = reader.scan(&all, 0, 1).try_collect().await?;
+        let batches: Vec<RecordBatch> = reader.scan(&all).try_collect().await?;
         let Some(first) = batches.first() else { return Ok(None) };
         let batch = concat_batches(&first.schema(), &batches)?;
         let by = |column: &u32| SortColumn {

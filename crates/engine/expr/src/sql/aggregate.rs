@@ -24,6 +24,7 @@ use noetl_types::{MAX_DECIMAL_PRECISION, Type};
 
 use super::{
     error::external,
+    exact_sums::ExactSums,
     key_bytes::keys,
     total::{Statistic, StatisticCall, Total, encode_all},
 };
@@ -113,6 +114,10 @@ impl AggregateUDFImpl for StatisticFunction {
     }
 
     fn state_fields(&self, args: StateFieldsArgs) -> DfResult<Vec<FieldRef>> {
+        let measure = self.measure(args.input_fields[0].data_type())?;
+        if !args.is_distinct && ExactSums::new(&measure).is_some() {
+            return Ok(ExactSums::state_fields(args.name));
+        }
         let ty = match args.is_distinct {
             true => DataType::new_list(args.input_fields[0].data_type().clone(), true),
             false => DataType::Binary,
@@ -129,7 +134,10 @@ impl AggregateUDFImpl for StatisticFunction {
         let measure = self.measure(&input)?;
         Ok(match args.is_distinct {
             true => Box::new(DistinctValues { measure, input, values: HashMap::new(), bytes: 0 }),
-            false => Box::new(Frame::new(measure, false)),
+            false => match ExactSums::new(&measure) {
+                Some(sums) => sums.of_one_group(),
+                None => Box::new(Frame::new(measure, false)),
+            },
         })
     }
 
@@ -148,10 +156,11 @@ impl AggregateUDFImpl for StatisticFunction {
         &self,
         args: AccumulatorArgs,
     ) -> DfResult<Box<dyn GroupsAccumulator>> {
-        Ok(Box::new(Groups {
-            measure: self.measure(args.expr_fields[0].data_type())?,
-            totals: Vec::new(),
-        }))
+        let measure = self.measure(args.expr_fields[0].data_type())?;
+        Ok(match ExactSums::new(&measure) {
+            Some(sums) => Box::new(sums),
+            None => Box::new(Groups { measure, totals: Vec::new() }),
+        })
     }
 }
 

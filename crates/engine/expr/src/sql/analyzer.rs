@@ -9,11 +9,13 @@ use datafusion::{
         config::ConfigOptions,
         tree_node::{Transformed, TreeNode, TreeNodeRecursion},
     },
+    execution::SessionState,
     logical_expr::{
         Expr, Join, Limit, LogicalPlan, Projection, Subquery, Union, expr::Placeholder,
         expr_rewriter::NamePreserver, utils::merge_schema,
     },
     optimizer::AnalyzerRule,
+    sql::sqlparser::ast,
 };
 use noetl_core::Result;
 use noetl_types::Type;
@@ -21,6 +23,7 @@ use noetl_types::Type;
 use super::{
     bind::{Binder, Operand},
     error::{error, external},
+    syntax::respell,
 };
 use crate::{
     coerce::{self, Argument},
@@ -42,6 +45,15 @@ impl AnalyzerRule for PostgresTypes {
 
 fn analyze(plan: LogicalPlan) -> DfResult<LogicalPlan> {
     Ok(plan.transform_up_with_subqueries(|node| analyze_node(node).map(Transformed::yes))?.data)
+}
+
+/// Types one expression over the columns of a row as a query would, with no plan around it.
+pub fn bind_expression(state: &SessionState, mut expr: ast::Expr, row: &DFSchema) -> Result<Expr> {
+    respell(&mut expr)?;
+    let expr = ast::ExprWithAlias { expr, alias: None };
+    let bind = |expr| Binder(row).bind(expr).map(Transformed::yes).map_err(external);
+    let planned = state.create_logical_expr_from_sql_expr(expr, row);
+    Ok(planned.and_then(|expr| expr.transform_up(bind)).map_err(error)?.data)
 }
 
 /// The type that each parameter is used as, by its number from 1. One that nothing types is text.

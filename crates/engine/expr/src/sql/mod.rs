@@ -9,6 +9,7 @@ mod aggregate;
 mod analyzer;
 mod bind;
 mod error;
+mod exact_sums;
 mod frames;
 mod guard;
 mod key_bytes;
@@ -25,7 +26,7 @@ mod total;
 mod udf;
 
 pub use aggregate::aggregate_type;
-pub use analyzer::parameter_types;
+pub use analyzer::{bind_expression, parameter_types};
 pub use error::error;
 pub(crate) use error::external;
 pub use lower::lower;

@@ -16,7 +16,11 @@ const MAX_DEPTH: usize = 200;
 
 /// Call this after naming the output columns, since their default names come from the syntax.
 pub fn rewrite_statement(statement: &mut Statement) -> Result<()> {
-    match VisitMut::visit(statement, &mut Rewriter::default()) {
+    respell(statement)
+}
+
+pub(super) fn respell(tree: &mut impl VisitMut) -> Result<()> {
+    match tree.visit(&mut Rewriter::default()) {
         ControlFlow::Continue(()) => Ok(()),
         ControlFlow::Break(error) => Err(error),
     }

@@ -34,6 +34,10 @@ fn big(value: i256) -> BigInt {
 }
 
 impl Total {
+    pub(super) fn of(exact: i256, count: i64) -> Self {
+        Self { exact, count, ..Self::default() }
+    }
+
     pub(super) fn merge(&mut self, other: &Self) -> Result<()> {
         if self.count > 0 && other.count > 0 {
             let (a, b) = (self.count as f64, other.count as f64);

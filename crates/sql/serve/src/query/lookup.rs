@@ -1,15 +1,15 @@
-//! `SELECT columns FROM relation WHERE key = constant`, answered without planning. Whatever is not
+//! `SELECT columns FROM relation WHERE a few keys`, answered without planning. Whatever is not
 //! plainly of that shape is left to DataFusion, errors included.
 
-use arrow::array::ArrayRef;
+use arrow::compute::{SortColumn, SortOptions, lexsort_to_indices, take_arrays};
 use datafusion::sql::sqlparser::ast::{
-    BinaryOperator, Expr, GroupByExpr, LimitClause, Query, Select, SelectItem, SetExpr,
+    Expr, GroupByExpr, LimitClause, OrderBy, OrderByExpr, OrderByKind, Query, Select, SelectItem, SetExpr,
     TableFactor, WildcardAdditionalOptions,
 };
 use noetl_core::Result;
-use noetl_types::{ColumnBuilder, Type};
+use noetl_types::Type;
 
-use super::{Output, Rows, Scope};
+use super::{Batch, ByKey, Output, RowScope, Rows, Scope};
 use crate::{
     catalog::Stored,
     sql::{Name, Parameter, constant, folded},
@@ -21,27 +21,46 @@ pub(crate) async fn lookup(
     query: &Query,
     parameters: &[Parameter],
 ) -> Result<Option<Rows>> {
-    let Some(Lookup { stored, key, projection, columns }) = Lookup::of(scope, query, parameters)
-    else {
-        return Ok(None);
+    let Some(lookup) = Lookup::of(scope, query, parameters) else { return Ok(None) };
+    let Lookup { stored, rows, projection, order, limit, columns } = lookup;
+    let Some(reader) = stored.reader(&scope.committed)? else {
+        return Ok(Some(Rows::ready(columns, Vec::new())));
     };
-    let batches = match stored.reader(&scope.committed)? {
-        Some(reader) => vec![scope.limit.run(reader.get(&key, &projection)).await?.into()],
-        None => Vec::new(),
+    let found = if rows.has_condition() {
+        let all: Vec<_> = (0..stored.columns.len()).collect();
+        let whole = rows.keep(scope.limit.run(reader.get(&rows.keys, &all)).await?.into())?;
+        sorted(whole, &order)?.pick(&projection)
+    } else {
+        scope.limit.run(reader.get(&rows.keys, &projection)).await?.into()
     };
-    Ok(Some(Rows::ready(columns, batches)))
+    let found = if found.rows > limit { found.slice(0, limit) } else { found };
+    Ok(Some(Rows::ready(columns, vec![found])))
+}
+
+fn sorted(rows: Batch, order: &[(usize, SortOptions)]) -> Result<Batch> {
+    if order.is_empty() {
+        return Ok(rows);
+    }
+    let key = |&(column, options): &(usize, SortOptions)| SortColumn {
+        values: rows.columns[column].clone(),
+        options: Some(options),
+    };
+    let positions = lexsort_to_indices(&order.iter().map(key).collect::<Vec<_>>(), None)?;
+    Ok(Batch { columns: take_arrays(&rows.columns, &positions, None)?, ..rows })
 }
 
 pub(super) struct Lookup<'a> {
     pub stored: &'a Stored,
-    key: Vec<ArrayRef>,
+    rows: ByKey,
     projection: Vec<usize>,
+    order: Vec<(usize, SortOptions)>,
+    limit: usize,
     columns: Vec<Output>,
 }
 
 impl<'a> Lookup<'a> {
     pub(super) fn of(scope: &'a Scope, query: &Query, parameters: &[Parameter]) -> Option<Self> {
-        let select = plain_select(query, parameters)?;
+        let select = plain_select(query)?;
         let [from] = &select.from[..] else { return None };
         let TableFactor::Table {
             name,
@@ -61,30 +80,51 @@ impl<'a> Lookup<'a> {
             return None;
         }
         let qualifier = alias.as_ref().map_or(name.relation, |alias| folded(&alias.name));
-        let columns = Columns { stored, qualifier };
+        let row = RowScope::new(scope, stored, &qualifier, parameters);
 
-        let mut key = vec![None; stored.primary_key()?.len()];
-        columns.read_key(select.selection.as_ref()?, parameters, &mut key)?;
-        let (projection, outputs) = columns.outputs(&select.projection)?;
-        let key = key.into_iter().collect::<Option<_>>()?;
-        Some(Self { stored, key, projection, columns: outputs })
+        let (projection, columns) = outputs(stored, &row, &select.projection)?;
+        let sort_key = |key: &OrderByExpr| {
+            let column = row.column(&key.expr)?;
+            // A bare name means an output first.
+            let is_other = |(output, shown): (&Output, &usize)| {
+                output.name == stored.columns[column].name && *shown != column
+            };
+            let ty = &stored.types[column];
+            let sorts_natively = !ty.is_float() && !matches!(ty, Type::Interval | Type::Jsonb | Type::Array(_));
+            let descending = key.options.asc == Some(false);
+            let nulls_first = key.options.nulls_first.unwrap_or(descending);
+            (sorts_natively && key.with_fill.is_none() && !columns.iter().zip(&projection).any(is_other))
+                .then_some((column, SortOptions { descending, nulls_first }))
+        };
+        let order = match &query.order_by {
+            None => Vec::new(),
+            Some(OrderBy { kind: OrderByKind::Expressions(keys), interpolate: None }) => {
+                keys.iter().map(sort_key).collect::<Option<_>>()?
+            }
+            Some(_) => return None,
+        };
+        let limit = match &query.limit_clause {
+            None => usize::MAX,
+            Some(LimitClause::LimitOffset { limit: Some(limit), offset: None, limit_by })
+                if limit_by.is_empty() =>
+            {
+                row_count(limit, parameters)?
+            }
+            Some(_) => return None,
+        };
+        let rows = row.by_key(select.selection.as_ref()?)?;
+        Some(Self { stored, rows, projection, order, limit, columns })
     }
 }
 
-/// The query's one `SELECT`, if no clause but `WHERE` can change what one row gives.
-fn plain_select<'q>(query: &'q Query, parameters: &[Parameter]) -> Option<&'q Select> {
+fn row_count(expr: &Expr, parameters: &[Parameter]) -> Option<usize> {
+    constant(expr, &Type::Int8, parameters)??.parse::<i64>().ok()?.try_into().ok()
+}
+
+/// The query's one `SELECT`, if each row that passes its `WHERE` gives one.
+fn plain_select(query: &Query) -> Option<&Select> {
     let SetExpr::Select(select) = &*query.body else { return None };
-    let keeps_a_row = match &query.limit_clause {
-        None => true,
-        Some(LimitClause::LimitOffset { limit: Some(limit), offset: None, limit_by }) => {
-            let limit = constant(limit, &Type::Int8, parameters)??;
-            limit_by.is_empty() && limit.parse::<i64>().is_ok_and(|limit| limit > 0)
-        }
-        Some(_) => false,
-    };
-    let plain = keeps_a_row
-        && query.with.is_none()
-        && query.order_by.is_none()
+    let plain = query.with.is_none()
         && query.fetch.is_none()
         && query.locks.is_empty()
         && select.distinct.is_none()
@@ -98,72 +138,28 @@ fn plain_select<'q>(query: &'q Query, parameters: &[Parameter]) -> Option<&'q Se
     plain.then_some(select)
 }
 
-struct Columns<'a> {
-    stored: &'a Stored,
-    qualifier: String,
-}
-
-impl Columns<'_> {
-    fn find(&self, expr: &Expr) -> Option<usize> {
-        let name = match expr {
-            Expr::Identifier(name) => name,
-            Expr::CompoundIdentifier(parts) => match &parts[..] {
-                [qualifier, name] if folded(qualifier) == self.qualifier => name,
-                _ => return None,
-            },
+/// The stored column behind each item of a list that has only columns, and what it is shown as.
+pub(crate) fn outputs(
+    stored: &Stored,
+    row: &RowScope,
+    items: &[SelectItem],
+) -> Option<(Vec<usize>, Vec<Output>)> {
+    let mut picked = Vec::with_capacity(stored.visible.len());
+    for item in items {
+        match item {
+            SelectItem::UnnamedExpr(expr) => picked.push((row.column(expr)?, None)),
+            SelectItem::ExprWithAlias { expr, alias } => {
+                picked.push((row.column(expr)?, Some(folded(alias))));
+            }
+            SelectItem::Wildcard(options) if *options == WildcardAdditionalOptions::default() => {
+                picked.extend(stored.visible.iter().map(|&column| (column, None)));
+            }
             _ => return None,
-        };
-        self.stored.find_column(&folded(name))
-    }
-
-    /// Fills `key` from a condition that sets each of its columns once, and says nothing else.
-    fn read_key(
-        &self,
-        condition: &Expr,
-        parameters: &[Parameter],
-        key: &mut [Option<ArrayRef>],
-    ) -> Option<()> {
-        match condition {
-            Expr::Nested(inner) => self.read_key(inner, parameters, key),
-            Expr::BinaryOp { left, op: BinaryOperator::And, right } => {
-                self.read_key(left, parameters, key)?;
-                self.read_key(right, parameters, key)
-            }
-            Expr::BinaryOp { left, op: BinaryOperator::Eq, right } => {
-                let (column, value) = (self.find(left).map(|column| (column, right)))
-                    .or_else(|| self.find(right).map(|column| (column, left)))?;
-                let position = self.stored.key.iter().position(|&k| k == column)?;
-                // Reading a constant as one of these could round it onto another key.
-                let sql_type = Some(&self.stored.types[column])
-                    .filter(|t| !t.is_decimal() && !t.is_float() && t.element().is_none())?;
-                let mut builder = ColumnBuilder::new(sql_type, 1);
-                builder.push_text(&constant(value, sql_type, parameters)??).ok()?;
-                key[position].replace(builder.finish()).is_none().then_some(())
-            }
-            _ => None,
         }
     }
-
-    fn outputs(&self, items: &[SelectItem]) -> Option<(Vec<usize>, Vec<Output>)> {
-        let mut picked = Vec::with_capacity(self.stored.visible.len());
-        for item in items {
-            match item {
-                SelectItem::UnnamedExpr(expr) => picked.push((self.find(expr)?, None)),
-                SelectItem::ExprWithAlias { expr, alias } => {
-                    picked.push((self.find(expr)?, Some(folded(alias))));
-                }
-                SelectItem::Wildcard(options)
-                    if *options == WildcardAdditionalOptions::default() =>
-                {
-                    picked.extend(self.stored.visible.iter().map(|&column| (column, None)));
-                }
-                _ => return None,
-            }
-        }
-        let output = |(column, alias): (usize, Option<String>)| {
-            let name = alias.unwrap_or_else(|| self.stored.columns[column].name.clone());
-            (column, Output { name, sql_type: self.stored.types[column].clone() })
-        };
-        Some(picked.into_iter().map(output).unzip())
-    }
+    let output = |(column, alias): (usize, Option<String>)| {
+        let name = alias.unwrap_or_else(|| stored.columns[column].name.clone());
+        (column, Output { name, sql_type: stored.types[column].clone() })
+    };
+    Some(picked.into_iter().map(output).unzip())
 }

@@ -3,6 +3,9 @@
 //! Only queries reach DataFusion, and it is given only the tables that they name. It has no file
 //! format, table factory or temporary directory, so SQL can reach no file.
 
+mod access;
+mod by_key;
+mod estimates;
 mod execution;
 mod lookup;
 mod parameters;
@@ -28,7 +31,8 @@ use datafusion::{
 };
 use execution::{Execution, offload};
 use futures::TryStreamExt;
-pub(crate) use lookup::lookup;
+pub(crate) use by_key::{ByKey, RowScope};
+pub(crate) use lookup::{lookup, outputs};
 use noetl_core::{Error, ErrorKind, Result, table_id};
 use noetl_tables::RelationReader;
 use noetl_types::Type;
@@ -227,7 +231,7 @@ impl<'a> Scope<'a> {
             system::planner(self)?
         } else {
             noetl_plan::rewrite_statement(&mut statement)?;
-            self.server.planner()
+            self.server.planner().clone()
         };
         let statement = PlannerStatement::Statement(Box::new(statement));
         let tables = MemoryCatalogProviderList::new();

@@ -1,7 +1,7 @@
 //! A stored relation as a DataFusion table. It reads only the columns that a query uses, and only
-//! the rows whose keys a filter lists.
+//! the rows that its filters leave in question.
 
-use std::{collections::HashSet, fmt, sync::Arc};
+use std::{fmt, ops::RangeInclusive, sync::Arc};
 
 use arrow::{
     array::{ArrayRef, RecordBatch, RecordBatchOptions},
@@ -10,10 +10,10 @@ use arrow::{
 use async_trait::async_trait;
 use datafusion::{
     catalog::{Session, TableProvider},
-    common::{Constraint, Constraints, DataFusionError, ScalarValue},
+    common::{Constraint, Constraints, DataFusionError},
     datasource::TableType,
     execution::{SendableRecordBatchStream, TaskContext},
-    logical_expr::{BinaryExpr, Expr, Operator, TableProviderFilterPushDown},
+    logical_expr::{Expr, TableProviderFilterPushDown},
     physical_plan::{
         ExecutionPlan,
         stream::RecordBatchStreamAdapter,
@@ -25,13 +25,11 @@ use futures::{
     stream::{self, BoxStream},
 };
 use noetl_core::{Error, MB, Result};
-use noetl_tables::RelationReader;
+use noetl_tables::{KeyRanges, RelationReader};
 
-use super::Batch;
+use super::{Batch, access::Access, estimates::Estimated};
 use crate::{catalog::Stored, write::Uncommitted};
 
-/// With more keys than this, a scan is as good.
-const MAX_KEYS: usize = 100_000;
 /// A scan gets one more thread for each of these.
 const BYTES_PER_PART: u64 = 4 * MB;
 
@@ -71,18 +69,19 @@ impl StoredTable {
         Ok(Self { stored, reader, uncommitted, shown, schema, constraints })
     }
 
-    /// These stored columns of one part of the rows, or of the rows with these keys. Uncommitted
-    /// rows all come with part 0, whatever their keys.
+    /// These stored columns of one part of the rows. Uncommitted rows all come with the first
+    /// part, whatever their keys.
     pub(crate) fn read(&self, columns: &[usize], part: Part) -> BoxStream<'static, Result<Batch>> {
         let width = columns.len();
         let mut wanted = columns.to_vec();
         if self.uncommitted.is_some() {
             wanted.extend(&self.stored.key);
         }
-        let first = matches!(part, Part::Keys(_) | Part::Share { index: 0, .. });
+        let first = !matches!(part, Part::Share { index: 1.., .. });
         let stored = match (self.reader.clone(), part) {
             (None, _) => stream::empty().boxed(),
-            (Some(reader), Part::Share { index, of }) => reader.scan(&wanted, index, of),
+            (Some(reader), Part::Share { index, of, ranges }) => reader.share(&wanted, ranges, (index, of)),
+            (Some(reader), Part::Ranges(ranges)) => reader.ranges(&ranges, &wanted),
             (Some(reader), Part::Keys(keys)) => {
                 stream::once(async move { reader.get(&keys, &wanted).await }).boxed()
             }
@@ -94,54 +93,22 @@ impl StoredTable {
         older.chain(stream::iter(newer).map(Ok)).boxed()
     }
 
-    /// Every key that can pass the filters, if they allow only a few.
-    fn keys(&self, filters: &[Expr]) -> Option<Vec<ArrayRef>> {
-        let mut lists = Vec::new();
-        for &column in self.stored.primary_key()? {
-            let field = self.stored.arrow.field(column);
-            let values = filters.iter().find_map(|filter| {
-                let mut values = HashSet::new();
-                allowed_values(filter, field.name(), &mut values)?;
-                values.iter().all(|value| value.data_type() == *field.data_type()).then_some(values)
-            })?;
-            lists.push(Vec::from_iter(values));
+    /// The parts that hold the rows which can pass the filters, and about how many rows they have.
+    async fn parts(&self, filters: &[Expr], cores: usize) -> Result<(Vec<Part>, u64)> {
+        let access = Access { stored: &self.stored, filters };
+        if let Some(keys) = access.keys() {
+            let rows = keys[0].len() as u64;
+            return Ok((vec![Part::Keys(keys)], rows));
         }
-        let count = lists.iter().try_fold(1, |count: usize, list| count.checked_mul(list.len()));
-        let count = count.filter(|count| (1..=MAX_KEYS).contains(count))?;
-        let mut stride = 1;
-        let combinations = lists.iter().map(|list| {
-            let values = (0..count).map(|row| list[row / stride % list.len()].clone());
-            let column = ScalarValue::iter_to_array(values).ok();
-            stride *= list.len();
-            column
-        });
-        combinations.collect()
-    }
-}
-
-/// Collects the values of a filter that says only that `name` is one of them.
-fn allowed_values(filter: &Expr, name: &str, values: &mut HashSet<ScalarValue>) -> Option<()> {
-    let is_column = |expr: &Expr| matches!(expr, Expr::Column(column) if column.name == name);
-    // Floats are left out: two of them can be one key.
-    let mut add = |expr: &Expr| {
-        let value = expr.as_literal().filter(|value| !value.data_type().is_floating())?;
-        values.insert(value.clone());
-        Some(())
-    };
-    match filter {
-        Expr::BinaryExpr(BinaryExpr { left, op, right }) => match op {
-            Operator::Eq if is_column(left) => add(right),
-            Operator::Eq if is_column(right) => add(left),
-            Operator::Or => {
-                allowed_values(left, name, values)?;
-                allowed_values(right, name, values)
-            }
-            _ => None,
-        },
-        Expr::InList(list) if !list.negated && is_column(&list.expr) => {
-            list.list.iter().try_for_each(add)
+        if let Some((reader, ranges)) = self.reader.as_ref().zip(access.key_ranges())
+            && let Some(rows) = reader.estimate_ranges(&ranges).await?
+        {
+            return Ok((vec![Part::Ranges(ranges)], rows));
         }
-        _ => None,
+        let bytes = self.reader.as_ref().map_or(0, RelationReader::estimated_bytes);
+        let (of, ranges) = (cores.min((bytes / BYTES_PER_PART + 1) as usize), access.column_ranges());
+        let shares = (0..of).map(|index| Part::Share { index, of, ranges: ranges.clone() });
+        Ok((shares.collect(), self.reader.as_ref().map_or(0, RelationReader::estimated_rows)))
     }
 }
 
@@ -173,32 +140,37 @@ impl TableProvider for StoredTable {
         filters: &[Expr],
         limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>, DataFusionError> {
-        let columns = match projection {
+        let columns: Vec<_> = match projection {
             Some(projection) => projection.iter().map(|&i| self.shown[i]).collect(),
             None => self.shown.clone(),
         };
         let schema = Arc::new(self.stored.arrow.project(&columns)?);
-        let parts = match self.keys(filters) {
-            Some(keys) => vec![Part::Keys(keys)],
-            None => {
-                let bytes = self.reader.as_ref().map_or(0, RelationReader::estimated_bytes);
-                let of = (bytes / BYTES_PER_PART + 1) as usize;
-                let of = of.min(state.config().target_partitions());
-                (0..of).map(|index| Part::Share { index, of }).collect()
-            }
+        let cores = state.config().target_partitions();
+        let (parts, rows) = self.parts(filters, cores).await.map_err(external)?;
+        let label = format!("{} on {self:?}", match parts[0] {
+            Part::Share { .. } => "Scan",
+            Part::Ranges(_) => "Key range",
+            Part::Keys(_) => "Key lookup",
+        });
+        let distinct = match &self.reader {
+            Some(reader) => reader.distinct_counts().await.map_err(external)?,
+            None => Vec::new(),
         };
+        let distinct = columns.iter().map(|column| distinct.get(*column).copied().unwrap_or(0));
         let partition = |part| -> Arc<dyn PartitionStream> {
             let (table, columns, schema) = (self.clone(), columns.clone(), schema.clone());
             Arc::new(Partition { table, columns, schema, part })
         };
         let partitions = parts.into_iter().map(partition).collect();
-        Ok(Arc::new(StreamingTableExec::try_new(schema, partitions, None, [], false, limit)?))
+        let scan = StreamingTableExec::try_new(schema, partitions, None, [], false, limit)?;
+        Ok(Arc::new(Estimated::new(scan, label, rows, distinct)))
     }
 }
 
 #[derive(Clone, Debug)]
 pub(crate) enum Part {
-    Share { index: usize, of: usize },
+    Share { index: usize, of: usize, ranges: Vec<(usize, RangeInclusive<i64>)> },
+    Ranges(KeyRanges),
     Keys(Vec<ArrayRef>),
 }
 

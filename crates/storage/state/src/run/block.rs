@@ -56,9 +56,13 @@ impl Block {
         self.spans.partition_point(|span| self.key(*span) < key)
     }
 
-    pub(crate) fn find(&self, key: &[u8]) -> Option<Entry<'_>> {
+    pub(crate) fn position(&self, key: &[u8]) -> Option<usize> {
         let index = self.seek(key);
-        (index < self.len()).then(|| self.entry(index)).filter(|entry| entry.0 == key)
+        self.spans.get(index).is_some_and(|span| self.key(*span) == key).then_some(index)
+    }
+
+    pub(crate) fn find(&self, key: &[u8]) -> Option<Entry<'_>> {
+        self.position(key).map(|index| self.entry(index))
     }
 
     #[inline]

@@ -9,9 +9,11 @@ use noetl_proto::{Run, RunTable};
 use prost::Message;
 
 use super::{
-    BuiltRun, MAGIC, VERSION, block, filter,
+    BuiltRun, MAGIC, ROWS_VERSION, RowDecoder, VERSION, block,
+    columns::ColumnCopier,
+    filter,
     frame::{self, Compressor},
-    index::{BOUND_BYTES, BlockHandle, Directory, RunIndex, Section},
+    index::{BOUND_BYTES, BlockHandle, Directory, RunIndex, Section, TableSketches},
 };
 use crate::Entry;
 
@@ -27,6 +29,8 @@ pub(crate) struct RunBuilder {
     frames: Vec<(Pool, u64, Bytes)>,
     table: RunTable,
     uncached: bool,
+    copier: Option<ColumnCopier>,
+    row_ends: Vec<u32>,
     section: Vec<u8>,
     handles: Vec<BlockHandle>,
     hashes: Vec<u64>,
@@ -50,6 +54,8 @@ impl RunBuilder {
             frames: Vec::new(),
             table: RunTable::default(),
             uncached: false,
+            copier: None,
+            row_ends: Vec::new(),
             section: Vec::new(),
             handles: Vec::new(),
             hashes: Vec::new(),
@@ -65,7 +71,13 @@ impl RunBuilder {
         self.end_table();
         self.table.table = table;
         self.uncached = uncached;
+        self.copier = None;
         self.compressor.reset();
+    }
+
+    /// Copies the rows of the table that was just started by column too. It must get no tombstone.
+    pub(crate) fn copy_columns(&mut self, decoder: RowDecoder) {
+        self.copier = Some(ColumnCopier::new(decoder));
     }
 
     #[inline]
@@ -74,6 +86,9 @@ impl RunBuilder {
             self.block_start = self.separator(key);
         }
         block::put_entry((key, value), &mut self.section);
+        if let Some(copier) = &mut self.copier {
+            copier.add(key, value.unwrap_or_default());
+        }
         self.hashes.push(filter::key_hash(key));
         self.table.tombstones += u64::from(value.is_none());
         let key_end = self.section.len() - value.map_or(0, <[u8]>::len);
@@ -129,6 +144,7 @@ impl RunBuilder {
         self.section[self.last_key.clone()].clone_into(&mut self.previous_key);
         self.compressor.close(&mut self.section, start);
         self.block_offset = self.section.len();
+        self.row_ends.push(self.hashes.len() as u32);
         self.handles.push(BlockHandle {
             start: take(&mut self.block_start),
             offset: self.run.bytes + start as u64,
@@ -141,21 +157,28 @@ impl RunBuilder {
         let Some(first) = self.handles.first() else { return };
         let start = first.start.clone();
         let filter = filter::build(&self.hashes).into();
-        let directory = Directory { blocks: take(&mut self.handles), filter };
-        let blocks_bytes = take(&mut self.block_offset);
+        let rows_bytes = take(&mut self.block_offset);
+        // Rows that cannot be decoded are kept as they are, and whoever reads them is told.
+        let chunks = self.copier.as_mut().and_then(|copier| {
+            copier.end_section(&mut self.compressor, &mut self.section, self.run.bytes).ok()
+        });
+        let row_ends = Some(take(&mut self.row_ends)).filter(|_| chunks.is_some());
+        let directory = Directory {
+            blocks: take(&mut self.handles),
+            filter,
+            chunks: chunks.unwrap_or_default(),
+            row_ends: row_ends.unwrap_or_default(),
+        };
+        let data_bytes = self.section.len();
         frame::put_raw(&directory.encode_to_vec(), &mut self.section);
         self.section.shrink_to_fit();
 
         let (piece, offset) = (Bytes::from(take(&mut self.section)), self.run.bytes);
-        let directory_offset = offset + blocks_bytes as u64;
-        self.frames.push((Pool::Meta, directory_offset, piece.slice(blocks_bytes..)));
-        for handle in directory.blocks.iter().filter(|_| !self.uncached) {
-            let at = (handle.offset - offset) as usize;
-            self.frames.push((
-                Pool::Data,
-                handle.offset,
-                piece.slice(at..at + handle.bytes as usize),
-            ));
+        let directory_offset = offset + data_bytes as u64;
+        self.frames.push((Pool::Meta, directory_offset, piece.slice(data_bytes..)));
+        for extent in directory.data_extents().filter(|_| !self.uncached) {
+            let frame = (extent.start - offset) as usize..(extent.end - offset) as usize;
+            self.frames.push((Pool::Data, extent.start, piece.slice(frame)));
         }
         let last = &self.previous_key[..self.previous_key.len().min(BOUND_BYTES)];
         self.index.sections.push(Section {
@@ -163,11 +186,12 @@ impl RunBuilder {
             start,
             last: Bytes::copy_from_slice(last),
             directory_offset,
-            directory_bytes: (piece.len() - blocks_bytes) as u64,
+            directory_bytes: (piece.len() - data_bytes) as u64,
             uncached: self.uncached,
         });
         self.table.entries += self.hashes.len() as u64;
-        self.table.bytes += piece.len() as u64;
+        self.table.bytes += (piece.len() - (data_bytes - rows_bytes)) as u64;
+        self.table.column_bytes += (data_bytes - rows_bytes) as u64;
         self.run.bytes += piece.len() as u64;
         self.hashes.clear();
         self.pieces.push(piece);
@@ -177,6 +201,11 @@ impl RunBuilder {
         self.end_section();
         self.previous_key.clear();
         if self.table.entries > 0 {
+            if let Some(copier) = &mut self.copier {
+                let (table, columns) = (self.table.table, take(&mut copier.sketches));
+                self.index.sketches.push(TableSketches { table, columns });
+                self.table.by_column = true;
+            }
             self.run.tables.push(self.table);
         }
         self.table = RunTable { table: self.table.table, ..RunTable::default() };
@@ -187,9 +216,10 @@ impl RunBuilder {
         if self.pieces.is_empty() {
             return;
         }
+        let version = if self.index.sketches.is_empty() { ROWS_VERSION } else { VERSION };
         let mut tail = Vec::new();
         frame::put_raw(&take(&mut self.index).encode_to_vec(), &mut tail);
-        tail.extend(VERSION.to_le_bytes().into_iter().chain(MAGIC));
+        tail.extend(version.to_le_bytes().into_iter().chain(MAGIC));
         let (tail, index_offset) = (Bytes::from(tail), take(&mut self.run.bytes));
         let run = Run {
             // Random, since a counter would not be unique: workers share a lease, and a disk cache

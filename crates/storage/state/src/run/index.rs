@@ -6,7 +6,7 @@ use bytes::Bytes;
 use noetl_core::{Error, Result, TableId};
 use prost::Message;
 
-use super::{MAGIC, VERSION, filter, frame};
+use super::{MAGIC, ROWS_VERSION, Sketch, VERSION, filter, frame};
 
 /// The keys that bound a section are cut to this length, so that large keys leave the index small.
 pub(super) const BOUND_BYTES: usize = 64;
@@ -16,6 +16,17 @@ pub(crate) struct RunIndex {
     /// By table, then by key.
     #[prost(message, repeated, tag = "1")]
     pub(crate) sections: Vec<Section>,
+    /// For the tables that are copied by column.
+    #[prost(message, repeated, tag = "2")]
+    pub(crate) sketches: Vec<TableSketches>,
+}
+
+#[derive(Message)]
+pub(crate) struct TableSketches {
+    #[prost(uint64, tag = "1")]
+    pub(crate) table: TableId,
+    #[prost(message, repeated, tag = "2")]
+    pub(crate) columns: Vec<Sketch>,
 }
 
 #[derive(Message)]
@@ -45,6 +56,26 @@ pub(crate) struct Directory {
     pub(crate) blocks: Vec<BlockHandle>,
     #[prost(bytes = "bytes", tag = "2")]
     pub(crate) filter: Bytes,
+    /// By column. Empty unless the table is copied by column, and then there is no tombstone.
+    #[prost(message, repeated, tag = "3")]
+    pub(crate) chunks: Vec<ChunkHandle>,
+    /// If there are chunks: how many rows the section has up to the end of each block.
+    #[prost(uint32, repeated, tag = "4")]
+    pub(crate) row_ends: Vec<u32>,
+}
+
+#[derive(Message)]
+pub(crate) struct ChunkHandle {
+    #[prost(uint64, tag = "1")]
+    pub(crate) offset: u64,
+    /// 0 for a column that was not copied.
+    #[prost(uint64, tag = "2")]
+    pub(crate) bytes: u64,
+    /// The range of its values other than NULL, where they are stored as integers.
+    #[prost(sint64, optional, tag = "3")]
+    pub(crate) least: Option<i64>,
+    #[prost(sint64, optional, tag = "4")]
+    pub(crate) greatest: Option<i64>,
 }
 
 #[derive(Message)]
@@ -66,9 +97,9 @@ impl RunIndex {
             .and_then(|rest| rest.split_last_chunk())
             .ok_or_else(|| Error::corrupt("it does not end as a run does"))?;
         match u32::from_le_bytes(*version) {
-            VERSION => Self::decode(frame::open(frame)?).map_err(Error::corrupt),
+            ROWS_VERSION..=VERSION => Self::decode(frame::open(frame)?).map_err(Error::corrupt),
             other => Err(Error::corrupt(format!(
-                "it has format version {other}, and this NoETL reads version {VERSION}"
+                "it has format version {other}, and this NoETL reads up to version {VERSION}"
             ))),
         }
     }
@@ -116,6 +147,12 @@ impl Directory {
         filter::may_contain(&self.filter, key_hash)
     }
 
+    /// Where the blocks and the chunks are, in ascending order.
+    pub(super) fn data_extents(&self) -> impl Iterator<Item = Range<u64>> {
+        let chunks = self.chunks.iter().filter_map(ChunkHandle::extent);
+        self.blocks.iter().map(BlockHandle::extent).chain(chunks)
+    }
+
     /// The one block that may have a key.
     pub(crate) fn block_of(&self, key: &[u8]) -> usize {
         self.blocks.partition_point(|block| &block.start[..] <= key).saturating_sub(1)
@@ -131,5 +168,12 @@ impl Directory {
 impl BlockHandle {
     pub(super) fn extent(&self) -> Range<u64> {
         self.offset..self.offset + self.bytes
+    }
+}
+
+impl ChunkHandle {
+    /// `None` for a column that was not copied.
+    pub(crate) fn extent(&self) -> Option<Range<u64>> {
+        (self.bytes > 0).then_some(self.offset..self.offset + self.bytes)
     }
 }

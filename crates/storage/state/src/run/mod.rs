@@ -1,19 +1,22 @@
-//! The run format, version 1.
+//! The run format.
 //!
 //! ```text
 //! run     = section* frame(RunIndex) version:u32 "NRUN"
-//! section = frame(block)+ frame(Directory)
+//! section = frame(block)+ frame(chunk)* frame(Directory)
 //! frame   = payload raw_length:u32 codec:u8 crc32:u32
 //! ```
 //! A section holds a range of one table's keys. A reader needs the small index, and then only the
-//! directories and blocks of the keys that it wants.
+//! directories and blocks of the keys that it wants. Chunks hold the same rows again, by column.
 
 mod block;
 mod builder;
+mod chunk;
+mod columns;
 mod filter;
 mod frame;
 mod index;
 mod reader;
+mod sketch;
 mod upload;
 
 use noetl_proto::{Run, RunId};
@@ -21,8 +24,11 @@ use object_store::path::Path;
 
 pub(crate) use block::Block;
 pub(crate) use builder::RunBuilder;
+pub use chunk::as_integers;
+pub use columns::RowDecoder;
+pub(crate) use sketch::Sketch;
 pub(crate) use filter::key_hash;
-pub(crate) use index::{Directory, RunIndex};
+pub(crate) use index::{Directory, RunIndex, Section};
 #[cfg(test)]
 pub(crate) use reader::disk_key;
 pub(crate) use reader::{CachedPart, PartId, RunReader, disk_prefix};
@@ -31,7 +37,9 @@ pub(crate) use upload::BuiltRun;
 /// Where runs are kept in the object store.
 pub const RUN_FOLDER: &str = "state";
 
-const VERSION: u32 = 1;
+/// A run with no chunks is written as version 1, which earlier releases read too.
+const ROWS_VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const MAGIC: [u8; 4] = *b"NRUN";
 
 pub fn run_path(lease: u64, sequence: u64) -> Path {

@@ -14,7 +14,7 @@ use noetl_core::{Error, ErrorKind, Result};
 use noetl_proto::Run;
 use prost::Message;
 
-use super::{Block, Directory, RunIndex, frame, index::Section, path_of};
+use super::{Block, Directory, RunIndex, Section, chunk::Chunk, frame, path_of};
 use crate::store::{ReadCounters, StoreInner};
 
 /// A run of at most this size is fetched in one request.
@@ -33,6 +33,7 @@ pub(crate) enum CachedPart {
     Index(Arc<RunIndex>),
     Directory(Arc<Directory>),
     Block(Arc<Block>),
+    Chunk(Chunk),
     Whole(Bytes),
 }
 
@@ -40,8 +41,9 @@ impl CachedPart {
     pub(crate) fn memory_bytes(&self) -> usize {
         match self {
             Self::Index(index) => index.encoded_len() + size_of_val(&index.sections[..]),
-            Self::Directory(d) => d.encoded_len() + size_of_val(&d.blocks[..]),
+            Self::Directory(d) => { d.encoded_len() + size_of_val(&d.blocks[..]) + size_of_val(&d.chunks[..]) }
             Self::Block(block) => block.memory_bytes(),
+            Self::Chunk(chunk) => chunk.memory_bytes,
             Self::Whole(bytes) => bytes.len(),
         }
     }
@@ -108,6 +110,22 @@ impl RunReader<'_> {
         self.parts(&extents, kind).await?.into_iter().map(block).collect()
     }
 
+    pub(crate) async fn chunks(
+        self,
+        section: &Section,
+        extents: &[Range<u64>],
+        keep_in_memory: bool,
+    ) -> Result<Vec<Chunk>> {
+        let parse = |bytes: &[u8]| Ok(CachedPart::Chunk(Chunk::parse(frame::open(bytes)?)?));
+        let kind =
+            PartKind { parse, pool: (!section.uncached).then_some(Pool::Data), keep_in_memory };
+        let chunk = |part| match part {
+            CachedPart::Chunk(chunk) => Ok(chunk),
+            _ => Err(self.overlapping_parts()),
+        };
+        self.parts(extents, kind).await?.into_iter().map(chunk).collect()
+    }
+
     /// Loads the run into those pools of the disk cache that are set to refill its level.
     pub(crate) async fn refill(self, disk: &DiskCache) -> Result<()> {
         let [meta, data] = [Pool::Meta, Pool::Data].map(|pool| disk.refills(pool, self.run.level));
@@ -127,7 +145,7 @@ impl RunReader<'_> {
             let directory = Directory::parse(&load(section.directory()).await?);
             let directory = directory.map_err(|error| self.in_run(error))?;
             if data && !section.uncached {
-                let extents: Vec<_> = directory.blocks.iter().map(|block| block.extent()).collect();
+                let extents: Vec<_> = directory.data_extents().collect();
                 for (extent, bytes) in extents.iter().zip(self.fetch(&extents).await?) {
                     disk.insert(Pool::Data, &disk_key(self.run, extent.start), bytes).await;
                 }
