@@ -100,7 +100,7 @@ impl Worker {
             tasks: JoinSet::new(),
             _actors: actors,
         };
-        worker.serve(grpc, http, postgres)?;
+        worker.serve(&info.name, grpc, http, postgres)?;
         worker.spawn(memory::trim_near_limit(role.host.settings.memory_limit_bytes()));
         worker.spawn(objects.maintain_claim());
         worker.spawn(membership::follow_view(role.clone()));
@@ -116,6 +116,7 @@ impl Worker {
 
     fn serve(
         &mut self,
+        name: &str,
         grpc: TcpListener,
         http: Option<TcpListener>,
         postgres: Option<TcpListener>,
@@ -123,7 +124,9 @@ impl Worker {
         let role = self.role.clone();
         let security = role.client.security().clone();
         let service = Service(role.clone());
-        let sql = Server::new(Arc::new(service.clone()), role.clone(), &role.host.settings)?;
+        let Host { settings, cluster_id, .. } = &role.host;
+        let spill_folder = cache_folder(settings, name, cluster_id).join("queries");
+        let sql = Server::new(Arc::new(service.clone()), role.clone(), settings, &spill_folder)?;
         let routes = Routes::new(
             WorkerServer::new(service.clone()).max_decoding_message_size(MAX_BATCH_BYTES),
         )

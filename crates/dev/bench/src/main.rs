@@ -9,9 +9,12 @@ mod measure;
 mod memory;
 mod nexmark;
 mod pft;
+mod pgbench;
 mod postgres;
 mod store;
+mod tpch;
 mod update;
+mod writes;
 
 use clap::Parser;
 
@@ -27,7 +30,11 @@ enum Benchmark {
     Recovery(cluster::Recovery),
     Barriers(cluster::Barriers),
     Ddl(ddl::Options),
-    Lookup(lookup::Options),
+    /// Reads of one key and of a range of ten, over the Postgres protocol, against PostgreSQL
+    Lookup(pgbench::Options),
+    /// One-row inserts and updates from 16 clients, against PostgreSQL
+    Writes(pgbench::Options),
+    Tpch(tpch::Options),
     Nexmark(nexmark::Options),
     Update(update::Options),
     Pft(pft::Options),
@@ -45,6 +52,8 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Churn(options) => churn::run(options),
         Benchmark::Ddl(options) => ddl::run(&options),
         Benchmark::Lookup(options) => lookup::run(&options),
+        Benchmark::Writes(options) => writes::run(&options),
+        Benchmark::Tpch(options) => tpch::run(&options),
         Benchmark::Nexmark(options) => nexmark::run(&options),
         Benchmark::Update(options) => update::run(&options),
         Benchmark::Pft(options) => pft::run(&options),

@@ -43,6 +43,11 @@ pub(crate) fn measure(mut command: Command) -> Result<Measured> {
     })
 }
 
+pub(crate) fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
 fn text(mut file: File) -> Result<String> {
     let mut text = String::new();
     file.rewind()?;

@@ -11,6 +11,7 @@ mod network;
 mod noetl;
 mod postgres;
 mod process;
+pub mod tpch;
 
 pub use cluster::{COMPACTOR, Cluster, METAS, WORKERS};
 pub use gcs::Gcs;

@@ -25,11 +25,11 @@ const SETTINGS: &[&str] = &[
     "max_replication_slots=64",
     "max_wal_senders=64",
     "max_connections=200",
-    "fsync=off",
-    "full_page_writes=off",
     "timezone=UTC",
     "jit=off",
 ];
+
+const UNSYNCED: &[&str] = &["fsync=off", "full_page_writes=off"];
 
 pub struct Postgres {
     process: Mutex<Option<Process>>,
@@ -37,6 +37,7 @@ pub struct Postgres {
     dir: TempDir,
     /// The folder of the server's programs.
     programs: PathBuf,
+    is_durable: bool,
 }
 
 impl Postgres {
@@ -46,6 +47,14 @@ impl Postgres {
         let mut initdb = server.command("initdb");
         initdb.args(["-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync"]);
         run(initdb);
+        server.restart();
+        server
+    }
+
+    /// A new cluster that waits for the disk at each commit, as one in production does.
+    pub fn start_durable() -> Self {
+        let mut server = Self::start();
+        server.is_durable = true;
         server.restart();
         server
     }
@@ -68,7 +77,7 @@ impl Postgres {
         if user_id() == 0 {
             chown(dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
         }
-        Self { process: Mutex::new(None), port: free_port(), dir, programs: default_programs() }
+        Self { process: Mutex::new(None), port: free_port(), dir, programs: default_programs(), is_durable: false }
     }
 
     pub fn port(&self) -> u16 {
@@ -127,7 +136,8 @@ impl Postgres {
         self.stop();
         let mut command = self.command("postgres");
         command.args(["-p", &self.port.to_string()]);
-        command.args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));
+        let unsynced = UNSYNCED.iter().filter(|_| !self.is_durable);
+        command.args(SETTINGS.iter().chain(unsynced).flat_map(|setting| ["-c", setting]));
         let mut process = Process::start(command, &self.dir.path().join("log"));
         let status_file = self.data_dir().join("postmaster.pid");
         let id = process.id().to_string();

@@ -13,7 +13,7 @@ use noetl_state::StateTable;
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output, Signals};
 
 use crate::{
-    layout::{RelationCodec, StoredRows},
+    layout::RelationCodec,
     scan::{ResumableScan, SliceBudget},
 };
 
@@ -23,6 +23,7 @@ pub(crate) struct Backfill {
     node: Arc<Node>,
     signals: Signals,
     codec: RelationCodec,
+    projection: Vec<u32>,
     relation: StateTable,
     scan: ResumableScan,
 }
@@ -30,7 +31,9 @@ pub(crate) struct Backfill {
 impl Backfill {
     pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Backfill) -> Result<Self> {
         let codec = RelationCodec::new(plan.layout.as_ref(), context.vnode_count)?;
+        let all = || (0..codec.columns.len() as u32).collect();
         Ok(Self {
+            projection: plan.projection.as_ref().map_or_else(all, |some| some.columns.clone()),
             node: context.node.clone(),
             signals: context.signals.clone(),
             relation: context.state.table(table_id(plan.relation_node, 0)),
@@ -41,18 +44,32 @@ impl Backfill {
 
     async fn emit_slice(&mut self, rows: usize, out: &mut dyn Output) -> Result<()> {
         let mut budget = SliceBudget::new(SLICE_TIME, rows);
+        let projection: Vec<_> = self.projection.iter().map(|column| *column as usize).collect();
+        let (copied, most_rows) = (self.codec.copied_columns(&projection)?, rows.min(BATCH_ROWS));
+        // Kept while rows come from it, since it reads ahead.
+        let mut cursor = None;
         while let Some(vnode) = self.scan.next_vnode() {
-            let mut cursor = self.scan.cursor(vnode, &self.relation);
-            while let Some(entries) = cursor.next(rows.min(BATCH_ROWS)).await? {
-                let rows =
-                    StoredRows::of(&self.codec, entries.keys.iter().zip(entries.values.iter()))?;
-                out.emit(self.codec.decode(rows)?).await?;
-                if !budget.spend(entries.keys.len()) {
-                    self.scan.advance_past(entries.keys.get(entries.keys.len() - 1));
-                    return Ok(());
-                }
+            let rest = self.scan.rest(vnode);
+            let by_column = self.relation.first_columns(&rest.start[..]..&rest.end[..], &copied, most_rows);
+            let (change, last_key) = if let Some(slice) = by_column.await? {
+                cursor = None;
+                (self.codec.change_of(slice.columns, slice.rows), slice.last_key)
+            } else {
+                let open = cursor.get_or_insert_with(|| self.scan.cursor(vnode, &self.relation));
+                let Some(entries) = open.next(most_rows).await? else {
+                    cursor = None;
+                    self.scan.finish_vnode(vnode);
+                    continue;
+                };
+                let last_key = entries.keys.get(entries.keys.len() - 1).to_vec();
+                (self.codec.project_entries(&entries, &projection)?, last_key)
+            };
+            let rows = change.rows;
+            out.emit(change).await?;
+            self.scan.advance_past(&last_key);
+            if !budget.spend(rows) {
+                break;
             }
-            self.scan.finish_vnode(vnode);
         }
         Ok(())
     }
@@ -62,12 +79,13 @@ impl Backfill {
 impl Operator for Backfill {
     async fn change(&mut self, _: usize, change: Change, out: &mut dyn Output) -> Result<()> {
         self.scan.load(0).await?;
+        let projected = change.with_columns(change.pick(&self.projection));
         if self.scan.is_done() {
-            return out.emit(change).await;
+            return out.emit(projected).await;
         }
         let mut keys = Rows::default();
         self.codec.keys(&change.columns, change.rows, &mut keys)?;
-        out.emit(change.filter(&self.scan.reached(&keys))?).await
+        out.emit(projected.filter(&self.scan.reached(&keys))?).await
     }
 
     async fn barrier(

@@ -8,7 +8,7 @@
 //! A key cannot tell `-0` from `0`, or one month from 30 days. Key columns of such types are
 //! written again, exactly: in the value, or at the end of a multiset's key.
 
-use arrow::array::ArrayRef;
+use arrow::{array::{ArrayRef, AsArray}, datatypes::{DataType, Int64Type}};
 use noetl_codec::{Encoder, KeyCodec, RowCodec, Rows, VNODE_BYTES, integer, vnodes};
 use noetl_core::{Error, Result, Vnode};
 use noetl_proto::{Column, Layout};
@@ -196,6 +196,23 @@ impl RelationCodec {
     pub(crate) fn project_entries(&self, entries: &Entries, projection: &[usize]) -> Result<Change> {
         let rows = StoredRows::of(self, entries.keys.iter().zip(entries.values.iter()))?;
         self.project(rows, projection)
+    }
+
+    /// What to read of a run's copy by column, for [`Self::change_of`].
+    pub(crate) fn copied_columns(&self, projection: &[usize]) -> Result<Vec<(usize, DataType)>> {
+        let typed = |at: &usize| {
+            let column = self.columns.get(*at).ok_or_else(|| Error::internal("no such column"))?;
+            Ok((*at, column.r#type.parse::<Type>()?.arrow()))
+        };
+        let counts = self.multiset.then_some(Ok((self.columns.len(), DataType::Int64)));
+        projection.iter().map(typed).chain(counts).collect()
+    }
+
+    pub(crate) fn change_of(&self, mut copied: Vec<ArrayRef>, rows: usize) -> Change {
+        match copied.pop_if(|_| self.multiset) {
+            Some(counts) => Change::weighted(copied, counts.as_primitive::<Int64Type>().values().to_vec()),
+            None => Change::inserts(copied, rows),
+        }
     }
 
     pub(crate) fn decode(&self, rows: StoredRows<'_>) -> Result<Change> {

@@ -3,9 +3,9 @@
 use std::{ops::RangeInclusive, sync::Arc};
 
 use arrow::{
-    array::{ArrayRef, AsArray, Int64Array, RecordBatch, UInt32Array},
+    array::{ArrayRef, Int64Array, RecordBatch, UInt32Array},
     compute::concat_batches,
-    datatypes::{DataType, Int64Type, SchemaRef},
+    datatypes::SchemaRef,
 };
 use futures::{Stream, TryStreamExt, stream::BoxStream};
 use noetl_codec::Rows;
@@ -89,9 +89,10 @@ impl RelationReader {
     ) -> BoxStream<'static, Result<RecordBatch>> {
         let vnodes = usize::from(self.codec.used_vnodes());
         let bound = |part: usize| ((vnodes * part).div_ceil(parts) as u16).to_be_bytes().to_vec();
-        let typed = |column: &usize| Some((*column, self.schema.fields().get(*column)?.data_type().clone()));
-        let counts = self.codec.multiset.then_some((self.codec.columns.len(), DataType::Int64));
-        let columns = projection.iter().filter_map(typed).chain(counts).collect();
+        let columns = match self.codec.copied_columns(projection) {
+            Ok(columns) => columns,
+            Err(error) => return Box::pin(futures::stream::iter([Err(error)])),
+        };
         let (request, keys) = (ColumnRequest { columns, ranges }, bound(part)..bound(part + 1));
         let scan = ColumnScan::new(&self.snapshot, self.id);
         self.batches(scan.share(request, (part, parts), keys), projection)
@@ -124,13 +125,7 @@ impl RelationReader {
             for await scanned in scanned {
                 let change = match scanned? {
                     Scanned::Rows(entries) => codec.project_entries(&entries, &projection)?,
-                    Scanned::Columns(mut columns, rows) => match columns.pop_if(|_| codec.multiset) {
-                        Some(counts) => {
-                            let counts = counts.as_primitive::<Int64Type>().values();
-                            Change::weighted(columns, counts.to_vec())
-                        }
-                        None => Change::inserts(columns, rows),
-                    },
+                    Scanned::Columns(columns, rows) => codec.change_of(columns, rows),
                 };
                 for copies in RepeatedRows::new(change) {
                     yield copies?.to_batch(&schema)?;

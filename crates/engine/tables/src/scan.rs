@@ -6,6 +6,7 @@
 
 use std::{
     collections::BTreeMap,
+    ops::Range,
     time::{Duration, Instant},
 };
 
@@ -97,6 +98,11 @@ impl ResumableScan {
     /// Reads what is left of an unfinished vnode.
     pub(crate) fn cursor(&self, vnode: Vnode, rows: &StateTable) -> Cursor {
         rows.scan(&self.next_keys[&vnode], prefix_end(&vnode.to_be_bytes()).as_deref())
+    }
+
+    /// The keys that are left of an unfinished vnode.
+    pub(crate) fn rest(&self, vnode: Vnode) -> Range<Vec<u8>> {
+        self.next_keys[&vnode].clone()..(vnode + 1).to_be_bytes().to_vec()
     }
 
     /// Marks every key of a vnode up to this one as scanned.

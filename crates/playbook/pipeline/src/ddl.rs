@@ -8,7 +8,7 @@ use noetl_proto::{CatalogObject, Step, StepKind, Stream};
 
 pub use crate::relation::WrittenTable;
 use crate::{
-    relation::{backfill, narrow, primary_key, stored, written_table},
+    relation::{backfill_columns, narrow, primary_key, stored, written_table},
     tap,
 };
 
@@ -150,15 +150,20 @@ impl Upstreams for ViewInputs<'_, '_> {
     ) -> Result<Stream> {
         let (object, step) = self.find(schema, name)?;
         let pipeline = self.edit.pipeline_of(object)?;
+        let mut wanted = wanted.to_vec();
         let (stream, upstream) = match pipeline.name == PUBLIC {
             true if self.new_version(object).is_some() => {
                 (stored(step)?.1.clone(), name.to_owned())
             }
-            true => (backfill(builder, step)?, name.to_owned()),
+            true => {
+                let stream = backfill_columns(builder, step, &wanted)?;
+                wanted = (0..wanted.len() as u32).collect();
+                (stream, name.to_owned())
+            }
             false => (tap::follow(builder, pipeline, step)?, format!("{}.{name}", object.schema)),
         };
         self.view.upstream.push(upstream);
         self.view.rows_in_nodes.push(stream.node);
-        Ok(narrow(builder, &stream, wanted))
+        Ok(narrow(builder, &stream, &wanted))
     }
 }

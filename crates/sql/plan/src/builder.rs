@@ -94,9 +94,16 @@ impl Builder {
 
     /// Picks columns by position.
     pub fn project(&mut self, stream: &Stream, columns: &[u32]) -> Stream {
-        let picked: Vec<_> = columns.iter().map(|&i| stream.columns[i as usize].clone()).collect();
-        let exprs = columns.iter().zip(&picked).map(|(&i, c)| scalar::column(i, &c.r#type));
-        self.compute_named(stream, exprs.collect(), picked)
+        let (exprs, picked) = picks(stream, columns);
+        self.compute_named(stream, exprs, picked)
+    }
+
+    /// Adds a node that passes on some columns of a stream's rows, and has its other traits.
+    pub fn add_narrowing(&mut self, op: Op, stream: &Stream, columns: &[u32]) -> Stream {
+        let (exprs, picked) = picks(stream, columns);
+        let output = self.projected(stream, &exprs, picked);
+        let input = Input::local(stream.node);
+        Stream { node: self.add(op, vec![input], output.columns.clone(), output.single), ..output }
     }
 
     /// Picks `columns` by name, and casts them to their types.
@@ -228,6 +235,11 @@ impl Builder {
         let relation = Relation { node: output.node, layout, ..Relation::default() };
         (output, relation)
     }
+}
+
+fn picks(stream: &Stream, columns: &[u32]) -> (Vec<Expr>, Vec<Column>) {
+    let picked = columns.iter().map(|&i| (i, stream.columns[i as usize].clone()));
+    picked.map(|(i, column)| (scalar::column(i, &column.r#type), column)).unzip()
 }
 
 pub(crate) fn indices(columns: &[u32]) -> Indices {

@@ -1,6 +1,7 @@
 //! What all sessions on a worker share, and the threads that they run on.
 
 use std::{
+    path::Path,
     sync::{Arc, LazyLock, OnceLock},
     time::Duration,
 };
@@ -8,9 +9,8 @@ use std::{
 use axum::{Router, extract::DefaultBodyLimit, routing::post};
 use datafusion::execution::{
     FunctionRegistry, SessionState,
-    disk_manager::{DiskManagerBuilder, DiskManagerMode},
-    memory_pool::{GreedyMemoryPool, MemoryConsumer, MemoryReservation},
-    runtime_env::{RuntimeEnv, RuntimeEnvBuilder},
+    memory_pool::{MemoryConsumer, MemoryReservation},
+    runtime_env::RuntimeEnv,
 };
 use noetl_core::{MB, Result, Settings};
 use noetl_net::MAX_MESSAGE_BYTES;
@@ -57,15 +57,10 @@ impl Server {
         engine: Arc<dyn Engine>,
         reads: Arc<dyn Reads>,
         settings: &Settings,
+        spill_folder: &Path,
     ) -> Result<Self> {
         let memory_bytes = (settings.memory_limit_bytes() / MEMORY_SHARE) as usize;
-        let runtime = RuntimeEnvBuilder::new()
-            .with_memory_pool(Arc::new(GreedyMemoryPool::new(memory_bytes)))
-            .with_disk_manager_builder(
-                DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled),
-            )
-            .build_arc()
-            .map_err(noetl_expr::error)?;
+        let runtime = query::runtime_env(memory_bytes, spill_folder)?;
         Ok(Self(Arc::new(ServerState {
             engine,
             reads,

@@ -1,4 +1,4 @@
-//! Unordered scans of a committed table, which read its oldest layer by column where they can.
+//! Scans of a table, which read its oldest layer by column where they can.
 //!
 //! That layer is the *base*. Each of its sections is read by itself, less the rows that a newer
 //! layer replaces or deletes. The newer layers are read by row.
@@ -17,7 +17,7 @@ use futures::{Stream, StreamExt, stream};
 use noetl_core::{Error, Result, TableId};
 
 use crate::{
-    Entries, Snapshot, lookup, prefix_end,
+    Cursor, Entries, Snapshot, StateTable, lookup, prefix_end, table::TableView,
     run::{Directory, RunIndex, Section, Sketch, key_hash},
 };
 
@@ -133,25 +133,38 @@ impl ColumnScan {
             return Ok(None);
         }
         let newer_keys = self.newer_keys(section, &directory).await?;
-        let extent = |(column, _): &(usize, DataType)| directory.chunks.get(*column)?.extent();
-        let extents: Option<Vec<_>> = request.columns.iter().map(extent).collect();
-        let (Some(extents), Some(&rows)) = (extents, directory.row_ends.last()) else {
+        let rows = directory.rows_before(directory.blocks.len());
+        let Some(columns) = self.read_columns(run, section, &directory, &request.columns, 0..rows).await? else {
             return self.read_rows(run, section, &directory, &newer_keys).await.map(Some);
         };
-        let chunks = reader.chunks(section, &extents, self.keep_in_memory).await?;
-        let columns = chunks.iter().zip(&request.columns).map(|(chunk, (column, of))| {
-            let values = chunk.values(directory.chunks[*column].least.unwrap_or(0), of)?;
-            let damaged = || Error::corrupt("a stored column has the wrong number of rows");
-            Some(values).filter(|values| values.len() == rows as usize).ok_or_else(damaged)
-        });
-        let columns = columns.collect::<Result<Vec<_>>>()?;
         if newer_keys.is_empty() {
-            return Ok(Some(Scanned::Columns(columns, rows as usize)));
+            return Ok(Some(Scanned::Columns(columns, rows)));
         }
         let current = self.current_rows(run, section, &directory, &newer_keys).await?;
         let filter = FilterBuilder::new(&current).optimize().build();
         let columns = columns.iter().map(|column| filter.filter(column));
         Ok(Some(Scanned::Columns(columns.collect::<Result<_, _>>()?, filter.count())))
+    }
+
+    /// `None` if any of the columns has no copy.
+    async fn read_columns(
+        &self,
+        run: usize,
+        section: &Section,
+        directory: &Directory,
+        columns: &[(usize, DataType)],
+        rows: Range<usize>,
+    ) -> Result<Option<Vec<ArrayRef>>> {
+        let extent = |(column, _): &(usize, DataType)| directory.chunks.get(*column)?.extent();
+        let extents: Option<Vec<_>> = columns.iter().map(extent).collect();
+        let Some(extents) = extents.filter(|_| !directory.row_ends.is_empty()) else { return Ok(None) };
+        let chunks = self.snapshot.reader(run).chunks(section, &extents, self.keep_in_memory).await?;
+        let values = chunks.iter().zip(columns).map(|(chunk, (column, of))| {
+            let chunk = chunk.slice(rows.clone());
+            let chunk = chunk.ok_or_else(|| Error::corrupt("a stored column has too few rows"))?;
+            chunk.values(directory.chunks[*column].least.unwrap_or(0), of)
+        });
+        values.collect::<Result<_>>().map(Some)
     }
 
     /// In order, the keys that a newer layer has written or deleted, and that pass the section's
@@ -176,8 +189,7 @@ impl ColumnScan {
         directory: &Directory,
         keys: &[Vec<u8>],
     ) -> Result<BooleanArray> {
-        let rows_before = |block: usize| directory.row_ends[..block].last().map_or(0, |end| *end);
-        let rows = rows_before(directory.blocks.len()) as usize;
+        let rows = directory.rows_before(directory.blocks.len());
         let mut current = BooleanBufferBuilder::new(rows);
         current.append_n(rows, true);
         let mut numbers: Vec<_> = keys.iter().map(|key| directory.block_of(key)).collect();
@@ -187,7 +199,7 @@ impl ColumnScan {
         let by_block = keys.chunk_by(|a, b| directory.block_of(a) == directory.block_of(b));
         for ((number, block), keys) in numbers.iter().zip(blocks).zip(by_block) {
             for row in keys.iter().filter_map(|key| block.position(key)) {
-                current.set_bit(rows_before(*number) as usize + row, false);
+                current.set_bit(directory.rows_before(*number) + row, false);
             }
         }
         Ok(current.finish().into())
@@ -213,5 +225,57 @@ impl ColumnScan {
             }
         }
         Ok(Scanned::Rows(entries))
+    }
+}
+
+/// Some columns of neighbouring rows.
+pub struct ColumnSlice {
+    pub columns: Vec<ArrayRef>,
+    pub rows: usize,
+    pub last_key: Vec<u8>,
+}
+
+impl StateTable {
+    /// The first rows in a range of keys, at most `most_rows` and at least one. It is `None` unless
+    /// they lie in the base, have these columns copied, and have not changed since.
+    pub async fn first_columns(
+        &self,
+        keys: Range<&[u8]>,
+        columns: &[(usize, DataType)],
+        most_rows: usize,
+    ) -> Result<Option<ColumnSlice>> {
+        let view = self.view();
+        let scan = ColumnScan::new(&view.snapshot, view.table);
+        if scan.base.is_empty() {
+            return Ok(None);
+        }
+        let first = Cursor::new(view.clone(), keys.start, Some(keys.end)).next(1).await?;
+        let Some(first) = first.as_ref().map(|entries| entries.keys.get(0)) else { return Ok(None) };
+        let after = |key: &[u8]| [key, &[0]].concat();
+        for (&run, index) in scan.base.iter().zip(lookup::indexes(&scan.snapshot, &scan.base).await?) {
+            for section in &index.sections[index.overlapping(scan.table, first, Some(&after(first)))] {
+                let reader = scan.snapshot.reader(run);
+                let directory = reader.directory(section).await?;
+                let block = async |number| {
+                    let mut blocks = reader.blocks(section, &directory, &[number], false).await?;
+                    Ok::<_, Error>((directory.rows_before(number), blocks.swap_remove(0)))
+                };
+                let (before, at_start) = block(directory.block_of(first)).await?;
+                let start = at_start.position(first).filter(|_| !directory.row_ends.is_empty());
+                let Some(start) = start.map(|row| before + row) else { continue };
+                let (before, at_end) = block(directory.block_of(keys.end)).await?;
+                let end = (before + at_end.seek(keys.end)).min(start + most_rows.max(1));
+                let (before, last) = block(directory.row_ends.partition_point(|rows| (*rows as usize) < end)).await?;
+                let last_key = last.entry(end - 1 - before).0.to_vec();
+
+                let newer = TableView { snapshot: scan.newer.clone(), ..view };
+                if Cursor::new(newer, first, Some(&after(&last_key))).visit(|_| false).await? {
+                    return Ok(None);
+                }
+                let columns = scan.read_columns(run, section, &directory, columns, start..end).await?;
+                return Ok(columns.map(|columns| ColumnSlice { columns, rows: end - start, last_key }));
+            }
+        }
+        Ok(None)
     }
 }

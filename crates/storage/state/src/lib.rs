@@ -20,7 +20,7 @@ mod table;
 mod tests;
 
 pub use batch::{Address, EntryLog, WriteBatch, prefetch};
-pub use column_scan::{ColumnRequest, ColumnScan, Scanned};
+pub use column_scan::{ColumnRequest, ColumnScan, ColumnSlice, Scanned};
 pub use cursor::{Cursor, Entries};
 pub use pipeline::PipelineState;
 pub use run::{RUN_FOLDER, RowDecoder, as_integers, parse_run_path, run_path};

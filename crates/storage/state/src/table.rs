@@ -23,6 +23,7 @@ enum Backing {
 }
 
 /// A table as of one moment.
+#[derive(Clone)]
 pub(crate) struct TableView {
     pub(crate) table: TableId,
     /// Newest first, and all newer than the snapshot.
@@ -76,7 +77,7 @@ impl StateTable {
         self.scan(prefix, prefix_end(prefix).as_deref())
     }
 
-    fn view(&self) -> TableView {
+    pub(crate) fn view(&self) -> TableView {
         match &self.backing {
             Backing::Live(state) => state.view(self.id),
             Backing::Committed(snapshot) => {

@@ -87,7 +87,7 @@ impl Leader {
         let PipelineRecord { definition, progress, .. } = context.record;
         let mut stored: HashMap<u64, u64> = HashMap::new();
         for table in progress.tree.iter().flat_map(|tree| &tree.runs).flat_map(|run| &run.tables) {
-            *stored.entry(table_node(table.table)).or_default() += table.bytes;
+            *stored.entry(table_node(table.table)).or_default() += table.bytes + table.column_bytes;
         }
         let rows = |nodes: &[u64]| nodes.iter().filter_map(|node| progress.rows.get(node)).sum();
         let describe = |step: &Step| {

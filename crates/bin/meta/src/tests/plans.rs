@@ -49,7 +49,7 @@ pub(crate) fn run(lease: u64, sequence: u64) -> Run {
         table: noetl_core::table_id(READ, 0),
         bytes: 100,
         entries: 1,
-        tombstones: 0,
+        ..RunTable::default()
     }];
     Run { lease, sequence, max_epoch: sequence, bytes: 100, tables, ..Default::default() }
 }

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use arrow::array::RecordBatch;
+use arrow::{array::RecordBatch, compute::concat_batches};
 use async_trait::async_trait;
 use futures::{FutureExt, future::BoxFuture};
 use noetl_core::{Epoch, Error, ErrorKind, Result};
@@ -18,6 +18,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use crate::{deployment::Epochs, state::WorkerState};
 
 const QUEUED_STATEMENTS: usize = 64;
+const SMALL_BATCH_BYTES: usize = 64 << 10;
 /// After this, a writer is told that the outcome is unknown.
 const COMMIT_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -47,9 +48,9 @@ pub(crate) async fn write(
     };
     let (taken, answer) = oneshot::channel();
     writer.send(Statement { rows, taken }).await.map_err(|_| redeployed())?;
-    let epoch = answer.await.map_err(|_| redeployed())?;
     let role = role.clone();
     let outcome = async move {
+        let epoch = answer.await.map_err(|_| redeployed())?;
         if let Some(epoch) = committed_epoch(epoch, epochs).await? {
             return Ok(epoch);
         }
@@ -141,15 +142,22 @@ impl Operator for Writes {
     }
 
     async fn produce(&mut self, out: &mut dyn Output) -> Result<()> {
+        let mut batches = Vec::new();
         for Statement { rows, taken } in std::mem::take(&mut self.next) {
             let (writer, epoch) = oneshot::channel();
-            // A writer that has gone cannot know that its rows were taken, so they are not.
-            if taken.send(epoch).is_ok() {
-                self.in_this_epoch.push(writer);
-                for batch in rows {
-                    out.emit(Change::from_batch(batch)).await?;
-                }
-            }
+            // Later statements may rest on its rows, so they are taken even if nobody waits.
+            _ = taken.send(epoch);
+            self.in_this_epoch.push(writer);
+            batches.extend(rows);
+        }
+        // Each batch has a cost of its own in every operator, so small ones are joined.
+        let is_small = |batch: &RecordBatch| batch.get_array_memory_size() <= SMALL_BATCH_BYTES;
+        for group in batches.chunk_by(|a, b| is_small(a) && is_small(b)) {
+            let batch = match group {
+                [one] => one.clone(),
+                _ => concat_batches(group[0].schema_ref(), group)?,
+            };
+            out.emit(Change::from_batch(batch)).await?;
         }
         self.signals.request_barrier();
         Ok(())

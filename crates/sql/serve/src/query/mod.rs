@@ -1,13 +1,14 @@
 //! Ad-hoc queries, run by DataFusion over one committed version.
 //!
 //! Only queries reach DataFusion, and it is given only the tables that they name. It has no file
-//! format, table factory or temporary directory, so SQL can reach no file.
+//! format or table factory, so SQL can reach no file.
 
 mod access;
 mod by_key;
 mod estimates;
 mod execution;
 mod lookup;
+mod memory;
 mod parameters;
 mod provider;
 mod rows;
@@ -36,6 +37,7 @@ pub(crate) use lookup::{lookup, outputs};
 use noetl_core::{Error, ErrorKind, Result, table_id};
 use noetl_tables::RelationReader;
 use noetl_types::Type;
+pub(crate) use memory::runtime_env;
 pub(crate) use parameters::{Evident, suggest};
 pub(crate) use provider::{Part, StoredTable};
 pub(crate) use rows::{Batch, Limit, Output, Rows};
@@ -62,7 +64,7 @@ pub(crate) fn configure(state: &mut SessionState, parallelism: usize) {
     options.catalog.information_schema = false;
     options.sql_parser.enable_subquery_sort_elimination = false;
     options.execution.target_partitions = parallelism;
-    // There is nowhere to spill to.
+    // The pool keeps room for merging, so that each small sort need not.
     options.execution.sort_spill_reservation_bytes = 0;
 }
 
@@ -310,7 +312,7 @@ pub(crate) fn plan_rows(plan: &str) -> Rows {
 pub(crate) fn error(error: DataFusionError) -> Error {
     if let DataFusionError::ResourcesExhausted(_) = error.find_root() {
         let message = "out of memory: statements together may hold a quarter of \
-                       NOETL_MEMORY_LIMIT_MB; narrow this one, or make it a materialized view";
+                       NOETL_MEMORY_LIMIT_MB, and spill ten times that limit to disk; narrow this one, or make it a materialized view";
         return Error::new(ErrorKind::Exhausted, message).with_sqlstate("53200");
     }
     noetl_expr::error(error)

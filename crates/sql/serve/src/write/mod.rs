@@ -3,8 +3,10 @@
 //! A statement is worked out whole and checked, on the worker that owns the table's pipeline, and
 //! then handed over in one piece. Until then it can fail or be cancelled without a trace.
 
+mod by_key;
 mod forward;
 mod insert;
+mod locks;
 mod overlay;
 mod target;
 mod update;
@@ -21,13 +23,15 @@ use futures::FutureExt;
 use noetl_core::{Error, ErrorKind, Result};
 use noetl_types::Type;
 pub(crate) use overlay::{Overlays, Uncommitted};
+use by_key::WriteByKey;
+use overlay::Keys;
 use target::Target;
 
 use crate::{
     Owner,
     catalog::Stored,
     copy::Copied,
-    query::{Batch, Output, Rows, Scope},
+    query::{self, Batch, Output, Rows, Scope},
     server,
     session::{Outcome, Session},
     sql::{Name, Parameter, folded, unsupported},
@@ -36,6 +40,9 @@ use crate::{
 /// How often a statement starts again because its pipeline was deployed anew under it.
 const MAX_ATTEMPTS: u32 = 50;
 const RETRY_PAUSE: std::time::Duration = std::time::Duration::from_millis(10);
+
+/// An INSERT of more rows locks the table instead of its keys.
+const MAX_LOCKED_KEYS: usize = 1024;
 
 const UPSERT: i16 = 0;
 const DELETE: i16 = 1;
@@ -118,7 +125,7 @@ impl<'a> Write<'a> {
     }
 
     fn tag(self, changes: &Changes) -> String {
-        let count: usize = self.affected(changes).iter().map(|batch| batch.rows).sum();
+        let count = row_count(self.affected(changes));
         match self {
             Self::Insert(_) => format!("INSERT 0 {count}"),
             Self::Update(_) => format!("UPDATE {count}"),
@@ -129,16 +136,18 @@ impl<'a> Write<'a> {
     }
 
     async fn changes(self, target: &mut Target<'_>) -> Result<Changes> {
-        let changes = match self {
-            Self::Insert(insert) => insert::insert(target, insert).await?,
-            Self::Copy(copied) => insert::copy(target, copied).await?,
-            Self::Update(statement) => update::update(target, statement).await?,
-            Self::Delete(statement) => update::delete(target, Some(statement)).await?,
-            Self::Truncate(_) => update::delete(target, None).await?,
-        };
-        changes.written.iter().try_for_each(|batch| check_not_null(&target.stored, batch))?;
-        Ok(changes)
+        match self {
+            Self::Insert(insert) => insert::insert(target, insert).await,
+            Self::Copy(copied) => insert::copy(target, copied).await,
+            Self::Update(statement) => update::update(target, statement).await,
+            Self::Delete(statement) => update::delete(target, Some(statement)).await,
+            Self::Truncate(_) => update::delete(target, None).await,
+        }
     }
+}
+
+fn row_count(batches: &[Batch]) -> usize {
+    batches.iter().map(|batch| batch.rows).sum()
 }
 
 fn plain_table(from: &[TableWithJoins]) -> Result<(Name, Option<&ast::Ident>)> {
@@ -204,42 +213,78 @@ async fn run_here(
     write: Write<'_>,
     parameters: &[Parameter],
 ) -> Result<Outcome> {
-    let overlay = session.server.overlays.of(node);
-    let turn = session.limit().run(async { Ok(overlay.turn.lock().await) }).await?;
-    let (pending, last_commit) = overlay.pending(generation)?;
-    let mut target = Target::new(session.scope()?, write, parameters)?;
+    let new_target = || {
+        let target = Target::new(session.scope()?, write, parameters)?;
+        let is_same = target.stored.relation.node == node;
+        is_same.then_some(target).ok_or_else(|| Error::conflict("the table has been replaced"))
+    };
+    let mut target = new_target()?;
     let stored = target.stored.clone();
-    if stored.relation.node != node {
-        return Err(Error::conflict("the table has been replaced"));
-    }
-    if !pending.is_empty() && write.reads_its_table(&stored) {
-        target.scope.uncommitted = Some((node, Arc::new(Uncommitted::new(&stored, &pending)?)));
-    }
-    let changes = Arc::new(write.changes(&mut target).await?);
-    let outcome = match write.returning() {
-        Some(items) => {
-            let query = target.returning(items, write.affected(&changes))?;
-            let (columns, batches) = target.collect(query).await?;
-            Outcome::Rows(Rows::ready(columns, batches).tagged(write.tag(&changes)))
+    // Anything but columns after RETURNING may be a subquery, which reads other keys.
+    let returned = write.returning().map(|items| query::outputs(&stored, &target.row_scope(), items));
+    let by_key = WriteByKey::of(&target, write).filter(|_| !matches!(returned, Some(None)));
+    let blind = match write.reads_its_table(&stored) {
+        true => None,
+        false => Some(write.changes(&mut target).await?),
+    };
+    let keys = match (&by_key, &blind) {
+        (Some(by_key), _) => Some(by_key.keys(&target)?),
+        (_, Some(Changes { written, .. })) if row_count(written) <= MAX_LOCKED_KEYS => {
+            Some(Keys::new(&stored).set(written)?)
         }
+        _ => None,
+    };
+
+    let overlay = session.server.overlays.of(node);
+    let locks = session.limit().run(async { Ok(overlay.locks.lock(keys.as_ref()).await) }).await?;
+    let (pending, last_commit) = overlay.pending(generation, keys.as_ref())?;
+    let changes = Arc::new(match blind {
+        Some(changes) => changes,
+        None => {
+            // The committed version is taken after the overlay, so that no write is missed.
+            target = new_target()?;
+            if !pending.is_empty() {
+                let uncommitted = Uncommitted::new(&stored, &pending)?;
+                target.scope.uncommitted = Some((node, Arc::new(uncommitted)));
+            }
+            match by_key.as_ref().zip(keys.as_ref()) {
+                Some((by_key, keys)) => by_key.changes(&target, keys).await?,
+                None => write.changes(&mut target).await?,
+            }
+        }
+    });
+    changes.written.iter().try_for_each(|batch| check_not_null(&stored, batch))?;
+    let affected = write.affected(&changes);
+    let returned = match write.returning().zip(returned) {
+        Some((_, Some((picked, columns)))) => {
+            Some((columns, affected.iter().map(|batch| batch.pick(&picked)).collect()))
+        }
+        Some((items, None)) => {
+            let query = target.returning(items, affected)?;
+            Some(target.collect(query).await?)
+        }
+        None => None,
+    };
+    let outcome = match returned {
+        Some((columns, rows)) => Outcome::Rows(Rows::ready(columns, rows).tagged(write.tag(&changes))),
         None => Outcome::Done(write.tag(&changes)),
     };
 
     let rows = feed(&stored, &changes)?;
     let memory = target.into_memory();
     if rows.is_empty() {
-        drop(turn);
+        drop(locks);
         // That no row matched is true only if the writes that it saw do commit.
         if let Some(commit) = last_commit {
             commit.await.map_err(|error| error.with_kind(ErrorKind::Conflict))?;
         }
         return Ok(outcome);
     }
-    let engine = &session.server.engine;
+    let (engine, handover) = (&session.server.engine, overlay.handover.lock().await);
     let epoch = engine.write(stored.pipeline, generation, writes_node(&stored)?, rows).await?;
     let commit = epoch.map(|epoch| epoch.map(drop)).boxed().shared();
-    overlay.push(changes.clone(), commit.clone());
-    drop(turn);
+    overlay.push(generation, changes.clone(), keys, commit.clone());
+    drop((handover, locks));
     let committed = server::spawn(async move {
         let _memory = memory;
         commit.await.inspect(|()| overlay.committed(&changes))

@@ -1,6 +1,6 @@
 //! Each table's writes that the pipeline has taken and not yet committed.
 //!
-//! A statement holds its table's lock only until the pipeline has its rows, not until they commit.
+//! A statement holds its locks only until the pipeline has its rows, not until they commit.
 //! So the next statement reads the committed rows with these laid over them. It reads the overlay
 //! first and the committed version second, and a write leaves the overlay only once it is
 //! committed, so it misses none.
@@ -16,7 +16,7 @@ use noetl_codec::{KeyCodec, Rows};
 use noetl_core::{Error, Result};
 use parking_lot::Mutex;
 
-use super::Changes;
+use super::{Changes, locks::Locks};
 use crate::{catalog::Stored, query::Batch};
 
 /// Ends when a statement is committed.
@@ -38,7 +38,9 @@ impl Overlays {
 
 #[derive(Default)]
 pub(super) struct Overlay {
-    pub turn: tokio::sync::Mutex<()>,
+    pub locks: Locks,
+    /// Held while a statement goes to the pipeline and is pushed here, so both have one order.
+    pub handover: tokio::sync::Mutex<()>,
     pending: Mutex<Pending>,
 }
 
@@ -46,12 +48,20 @@ pub(super) struct Overlay {
 struct Pending {
     generation: u64,
     /// Oldest first.
-    statements: VecDeque<(Arc<Changes>, Commit)>,
+    statements: VecDeque<Statement>,
+}
+
+struct Statement {
+    changes: Arc<Changes>,
+    /// `None` if it locked the whole table.
+    keys: Option<KeySet>,
+    commit: Commit,
 }
 
 impl Overlay {
-    /// The uncommitted statements of a generation, and the commit of the last.
-    pub(super) fn pending(&self, generation: u64) -> Result<(Vec<Arc<Changes>>, Option<Commit>)> {
+    /// The uncommitted statements of a generation that may have written these keys, or any if none
+    /// are given, and the commit of the last.
+    pub(super) fn pending(&self, generation: u64, keys: Option<&KeySet>) -> Result<(Vec<Arc<Changes>>, Option<Commit>)> {
         let mut pending = self.pending.lock();
         if generation < pending.generation {
             return Err(Error::conflict("the pipeline has been deployed again"));
@@ -59,18 +69,25 @@ impl Overlay {
         if generation > pending.generation {
             *pending = Pending { generation, statements: VecDeque::new() };
         }
-        let changes = pending.statements.iter().map(|statement| statement.0.clone()).collect();
-        Ok((changes, pending.statements.back().map(|statement| statement.1.clone())))
+        let mut statements = pending.statements.iter().filter(|statement| {
+            statement.keys.as_ref().zip(keys).is_none_or(|(its, keys)| !its.is_disjoint(keys))
+        });
+        let changes = statements.clone().map(|statement| statement.changes.clone()).collect();
+        Ok((changes, statements.next_back().map(|statement| statement.commit.clone())))
     }
 
-    pub(super) fn push(&self, changes: Arc<Changes>, commit: Commit) {
-        self.pending.lock().statements.push_back((changes, commit));
+    pub(super) fn push(&self, generation: u64, changes: Arc<Changes>, keys: Option<KeySet>, commit: Commit) {
+        let mut pending = self.pending.lock();
+        // A writer of other keys may have begun the next generation, in which this one is unknown.
+        if pending.generation == generation {
+            pending.statements.push_back(Statement { changes, keys, commit });
+        }
     }
 
     /// Forgets a committed statement, and the earlier ones, whose rows would otherwise hide its own.
     pub(super) fn committed(&self, changes: &Arc<Changes>) {
         let statements = &mut self.pending.lock().statements;
-        if let Some(last) = statements.iter().position(|kept| Arc::ptr_eq(&kept.0, changes)) {
+        if let Some(last) = statements.iter().position(|kept| Arc::ptr_eq(&kept.changes, changes)) {
             statements.drain(..=last);
         }
     }
@@ -95,7 +112,7 @@ impl Keys {
         self.encode(&rows.pick(&self.columns))
     }
 
-    fn encode(&self, key_columns: &Batch) -> Result<Rows> {
+    pub(super) fn encode(&self, key_columns: &Batch) -> Result<Rows> {
         let mut keys = Rows::default();
         self.codec.encode(&key_columns.columns, key_columns.rows, &mut keys)?;
         Ok(keys)
@@ -166,19 +183,19 @@ mod tests {
 
     fn push(overlay: &Overlay) -> Arc<Changes> {
         let changes = Arc::<Changes>::default();
-        overlay.push(changes.clone(), futures::future::pending().boxed().shared());
+        overlay.push(1, changes.clone(), None, futures::future::pending().boxed().shared());
         changes
     }
 
     #[test]
     fn a_commit_takes_earlier_writes_with_it_and_a_new_generation_takes_all() {
         let overlay = Overlay::default();
-        overlay.pending(1).unwrap();
+        overlay.pending(1, None).unwrap();
         let [first, second, third] = [(); 3].map(|()| push(&overlay));
         overlay.committed(&second);
         overlay.committed(&first);
-        assert!(matches!(&overlay.pending(1).unwrap().0[..], [left] if Arc::ptr_eq(left, &third)));
-        assert!(overlay.pending(2).unwrap().0.is_empty());
-        assert!(overlay.pending(1).is_err());
+        assert!(matches!(&overlay.pending(1, None).unwrap().0[..], [left] if Arc::ptr_eq(left, &third)));
+        assert!(overlay.pending(2, None).unwrap().0.is_empty());
+        assert!(overlay.pending(1, None).is_err());
     }
 }

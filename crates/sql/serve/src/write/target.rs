@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::{array::RecordBatch, datatypes::SchemaRef};
+use arrow::{array::{ArrayRef, RecordBatch}, datatypes::SchemaRef};
 use datafusion::{
     catalog::TableProvider,
     datasource::MemTable,
@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     catalog::Stored,
-    query::{self, Batch, Output, Part, Scope},
+    query::{self, Batch, Output, Part, RowScope, Scope},
     sql::{self, Parameter, quoted},
 };
 
@@ -45,6 +45,15 @@ impl<'a> Target<'a> {
     /// What its rows take up, to be held until they are committed.
     pub(super) fn into_memory(self) -> MemoryReservation {
         self.memory
+    }
+
+    /// Counts rows against the memory of statements.
+    pub(super) fn hold(&self, rows: &Batch) -> Result<()> {
+        self.memory.try_grow(rows.bytes()).map_err(query::error)
+    }
+
+    pub(super) fn row_scope(&self) -> RowScope<'_> {
+        RowScope::new(&self.scope, &self.stored, &self.alias, self.parameters)
     }
 
     pub(super) fn provide(&mut self, name: &'static str, table: Arc<dyn TableProvider>) {
@@ -82,7 +91,7 @@ impl<'a> Target<'a> {
         let mut rows = self.scope.query(query, self.parameters).await?;
         let mut batches = Vec::new();
         while let Some(batch) = rows.next(usize::MAX).await? {
-            self.memory.try_grow(batch.bytes()).map_err(query::error)?;
+            self.hold(&batch)?;
             batches.push(batch);
         }
         Ok((rows.columns, batches))
@@ -98,14 +107,18 @@ impl<'a> Target<'a> {
 
     /// The table's rows that have the keys of these, and perhaps others.
     pub(super) async fn existing(&self, rows: &[Batch]) -> Result<Vec<Batch>> {
-        let columns = self.all_columns();
-        let table = self.scope.table(&self.stored, columns.clone())?;
         let mut found = Vec::new();
         for batch in rows {
-            let read = table.read(&columns, Part::Keys(batch.pick(&self.stored.key).columns));
-            found.extend(self.scope.limit.run(read.try_collect::<Vec<_>>()).await?);
+            found.extend(self.with_keys(batch.pick(&self.stored.key).columns).await?);
         }
         Ok(found)
+    }
+
+    /// The table's rows that have these keys, and perhaps others.
+    pub(super) async fn with_keys(&self, keys: Vec<ArrayRef>) -> Result<Vec<Batch>> {
+        let columns = self.all_columns();
+        let read = self.scope.table(&self.stored, columns.clone())?.read(&columns, Part::Keys(keys));
+        self.scope.limit.run(read.try_collect()).await
     }
 
     /// Fails if two of the rows share a key, or one has a key that is `taken`.
@@ -136,9 +149,9 @@ impl<'a> Target<'a> {
     /// Casts values to a column's type.
     pub(super) fn assign(
         &self,
-        values: &arrow::array::ArrayRef,
+        values: &ArrayRef,
         column: usize,
-    ) -> Result<arrow::array::ArrayRef> {
+    ) -> Result<ArrayRef> {
         noetl_types::cast(values, &self.stored.types[column]).with_context(|| self.place(column))
     }
 

@@ -18,13 +18,13 @@ use crate::{
 };
 
 /// The columns that a statement sets, with their new values.
-struct Assignments {
-    columns: Vec<usize>,
-    values: Vec<Expr>,
+pub(super) struct Assignments {
+    pub columns: Vec<usize>,
+    pub values: Vec<Expr>,
 }
 
 impl Assignments {
-    fn new(target: &Target, assignments: &[Assignment]) -> Result<Self> {
+    pub(super) fn new(target: &Target, assignments: &[Assignment]) -> Result<Self> {
         let (mut names, mut values) = (Vec::new(), Vec::new());
         for assignment in assignments {
             match (&assignment.target, &assignment.value) {

@@ -3,7 +3,7 @@
 //! Numbers, dates and times are stored as their distance from the least, in as few bytes as hold
 //! it. Text with few different values is stored as a dictionary.
 
-use std::{ops::RangeInclusive, sync::Arc};
+use std::{ops::{Range, RangeInclusive}, sync::Arc};
 
 use arrow::{
     array::{Array, ArrayRef, ArrowPrimitiveType, AsArray, Int64Array, RecordBatch},
@@ -73,6 +73,12 @@ impl Chunk {
         let memory_bytes = payload.len();
         let stored = ipc::decode(payload)?.columns().first().cloned().ok_or_else(mismatch)?;
         Ok(Self { stored, memory_bytes })
+    }
+
+    /// `None` if it has fewer rows.
+    pub(crate) fn slice(&self, rows: Range<usize>) -> Option<Self> {
+        let stored = (rows.end <= self.stored.len()).then(|| self.stored.slice(rows.start, rows.len()))?;
+        Some(Self { stored, ..*self })
     }
 
     /// The column. `least` is the start of the range that [`encode`] gave.

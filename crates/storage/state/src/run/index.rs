@@ -153,6 +153,11 @@ impl Directory {
         self.blocks.iter().map(BlockHandle::extent).chain(chunks)
     }
 
+    /// How many rows precede a block, in a section that has chunks.
+    pub(crate) fn rows_before(&self, block: usize) -> usize {
+        block.checked_sub(1).and_then(|last| self.row_ends.get(last)).map_or(0, |end| *end as usize)
+    }
+
     /// The one block that may have a key.
     pub(crate) fn block_of(&self, key: &[u8]) -> usize {
         self.blocks.partition_point(|block| &block.start[..] <= key).saturating_sub(1)

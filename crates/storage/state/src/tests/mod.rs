@@ -1,17 +1,18 @@
 //! What the suites share: a pipeline's state with a stand-in for meta's commits.
 
+mod columns;
 mod model;
 mod policy;
 mod runs;
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::{HashMap, HashSet}, sync::Arc};
 
 use noetl_cache::DiskCache;
 use noetl_core::{Epoch, MB, Result, TableId};
 use noetl_proto::{Merge, Run, Tree};
 use object_store::memory::InMemory;
 
-use crate::{Cursor, PipelineState, Snapshot, StateStore, WriteBatch};
+use crate::{Cursor, PipelineState, RowDecoder, Snapshot, StateStore, WriteBatch};
 
 type Pairs = Vec<(Vec<u8>, Vec<u8>)>;
 
@@ -21,6 +22,7 @@ struct TestPipeline {
     state: PipelineState,
     runs: Vec<Run>,
     epoch: Epoch,
+    decoders: HashMap<TableId, RowDecoder>,
 }
 
 impl TestPipeline {
@@ -29,7 +31,7 @@ impl TestPipeline {
         let store = StateStore::new(objects.clone(), disk, MB);
         let empty = store.snapshot(1, Tree::default(), Arc::new(()));
         let state = PipelineState::new(empty, 1, HashSet::from_iter(uncached.iter().copied()));
-        Self { objects, store, state, runs: Vec::new(), epoch: 1 }
+        Self { objects, store, state, runs: Vec::new(), epoch: 1, decoders: HashMap::new() }
     }
 
     fn snapshot_in(&self, store: &StateStore) -> Snapshot {
@@ -58,7 +60,7 @@ impl TestPipeline {
         let merge =
             Merge { inputs, bottom: slice.end == self.runs.len(), target_level: 1, ..merge };
         let compactor = StateStore::new(self.objects.clone(), None, MB);
-        self.runs.splice(slice, compactor.merge(2, &merge).await.unwrap());
+        self.runs.splice(slice, compactor.merge(2, &merge, &self.decoders, 2).await.unwrap());
         self.state.advance(self.snapshot_in(&self.store), self.epoch - 1);
     }
 }

@@ -65,7 +65,7 @@ impl Simulation {
 }
 
 fn run(epoch: u64, table: u64, bytes: u64) -> Run {
-    let tables = vec![RunTable { table, bytes, entries: bytes / 100, tombstones: 0 }];
+    let tables = vec![RunTable { table, bytes, entries: bytes / 100, ..RunTable::default() }];
     Run { lease: GENERATION, sequence: epoch, max_epoch: epoch, bytes, tables, ..Run::default() }
 }
 

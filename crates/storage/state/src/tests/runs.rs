@@ -126,12 +126,13 @@ async fn an_unknown_version_is_refused_by_readers_and_merges() {
     let mut bytes = pipeline.objects.get(&path).await.unwrap().bytes().await.unwrap().to_vec();
     let version = bytes.len() - 8;
     assert_eq!(&bytes[version..], b"\x01\0\0\0NRUN");
-    bytes[version] = 2;
+    bytes[version] = 3;
     pipeline.objects.put(&path, bytes.into()).await.unwrap();
     let merge = Merge { inputs: pipeline.runs.clone(), ..keeping(&[1]) };
-    let merged = StateStore::new(pipeline.objects.clone(), None, MB).merge(9, &merge).await;
+    let compactor = StateStore::new(pipeline.objects.clone(), None, MB);
+    let merged = compactor.merge(9, &merge, &Default::default(), 1).await;
     for error in [scan(&pipeline.cold(None), 4).await.unwrap_err(), merged.unwrap_err()] {
-        assert!(error.message().contains("format version 2"), "{error}");
+        assert!(error.message().contains("format version 3"), "{error}");
     }
 }
 

@@ -1,5 +1,6 @@
 //! Views made over SQL, compared with what PostgreSQL computes from scratch.
 
+mod access;
 mod client;
 mod differential;
 mod generate;

@@ -1,6 +1,6 @@
 //! NoETL and PostgreSQL side by side, taking the same writes.
 
-use noetl_testkit::{Noetl, Postgres, Server};
+use noetl_testkit::{Noetl, Postgres, Server, metric, wait_until};
 
 use super::client::{Client, Row};
 
@@ -17,8 +17,11 @@ pub(super) struct Pair {
 
 impl Pair {
     pub(super) fn start() -> Self {
-        let (server, home) = (Postgres::start(), Noetl::new());
-        let served = home.serve();
+        Self::in_home(Noetl::new())
+    }
+
+    pub(super) fn in_home(home: Noetl) -> Self {
+        let (server, served) = (Postgres::start(), home.serve());
         Self {
             engine: Client::connect(&served.url()),
             postgres: Client::connect(&server.url()),
@@ -34,6 +37,20 @@ impl Pair {
     pub(super) fn crash(&mut self) {
         self.home.restart(&mut self.served);
         self.engine = Client::connect(&self.served.url());
+    }
+
+    /// Waits until the compactor has copied the rows by column, which it does to a table at rest.
+    pub(super) fn until_copied_by_column(&self) {
+        let folder = self.home.dir().join(".noetl/objects/state");
+        wait_until("a run with columns", || {
+            let runs = std::fs::read_dir(&folder).unwrap().flatten();
+            runs.filter_map(|run| std::fs::read(run.path()).ok()).any(|run| run.ends_with(b"\x02\0\0\0NRUN"))
+        });
+        wait_until("its merge", || metric(self.served.http_port, "noetl_compactor_merges_total") > 0);
+    }
+
+    pub(super) fn url(&self) -> String {
+        self.served.url()
     }
 
     pub(super) fn both(&mut self, sql: &str) {

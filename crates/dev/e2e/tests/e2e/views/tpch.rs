@@ -1,16 +1,6 @@
-//! The 22 TPC-H queries as views. The data and the query texts come from the `tpchgen` crate.
+//! The 22 TPC-H queries as views.
 
-use std::fmt::Display;
-
-use tpchgen::{
-    distribution::Distributions,
-    generators::{
-        CustomerGenerator, LineItemGenerator, NationGenerator, OrderGenerator, PartGenerator,
-        PartSuppGenerator, RegionGenerator, SupplierGenerator,
-    },
-    q_and_a::queries,
-    text::TextPool,
-};
+use noetl_testkit::tpch;
 
 use super::pair::Pair;
 
@@ -43,54 +33,15 @@ const PARAMETERS: [&[&str]; 22] = [
 ];
 
 fn query(number: usize) -> String {
-    let mut text = queries::query(number as i32).unwrap().replace("day (3)", "day");
-    for (position, value) in PARAMETERS[number - 1].iter().enumerate().rev() {
-        text = text.replace(&format!(":{}", position + 1), value);
-    }
-    // Q15 creates a view, queries it and drops it.
-    match text.replace(":s", "").split(';').collect::<Vec<_>>()[..] {
-        [view, query, _, _] => {
-            let definition = view.replace("create view", "with").replacen(" as", " as (", 1);
-            format!("{definition}) {query}")
-        }
-        ref statements => statements[0].to_owned(),
-    }
-}
-
-fn lines(rows: impl Iterator<Item = impl Display>) -> Vec<String> {
-    rows.map(|row| format!("{}\n", row.to_string().trim_end_matches('|'))).collect()
-}
-
-fn tables() -> [(&'static str, Vec<String>); 8] {
-    let words = Distributions::static_default();
-    let text = &TextPool::new(1 << 20, words);
-    macro_rules! rows {
-        ($generator:ident $(, $scale:expr)?) => {
-            lines($generator::new_with_distributions_and_text_pool($($scale, 1, 1,)? words, text).iter())
-        };
-    }
-    // At a small scale the generator repeats some pairs of part and supplier.
-    let mut supplies = lines(PartSuppGenerator::new_with_text_pool(SCALE, 1, 1, text).iter());
-    let mut pairs = std::collections::HashSet::new();
-    supplies.retain(|line| pairs.insert(line.split('|').take(2).collect::<Vec<_>>().join("|")));
-    [
-        ("region", rows!(RegionGenerator)),
-        ("nation", rows!(NationGenerator)),
-        ("supplier", rows!(SupplierGenerator, SCALE)),
-        ("part", rows!(PartGenerator, SCALE)),
-        ("partsupp", supplies),
-        ("customer", rows!(CustomerGenerator, SCALE)),
-        ("orders", rows!(OrderGenerator, SCALE)),
-        ("lineitem", rows!(LineItemGenerator, SCALE)),
-    ]
+    tpch::query(number, PARAMETERS[number - 1])
 }
 
 #[test]
 fn all_22_queries_agree_with_postgres_after_inserts_and_deletes() {
     let mut pair = Pair::start();
-    include_str!("tpch.sql").trim().split_inclusive(';').for_each(|table| pair.both(table.trim()));
+    tpch::schema().for_each(|table| pair.both(table));
     pair.postgres.run("CREATE INDEX ON lineitem (l_partkey); CREATE INDEX ON orders (o_custkey)");
-    let tables = tables();
+    let tables = tpch::tables(SCALE).map(|(table, lines)| (table, Vec::from_iter(lines)));
     let load_half = |pair: &mut Pair, half| {
         for (table, lines) in &tables {
             pair.copy(table, &lines.iter().skip(half).step_by(2).cloned().collect::<String>());

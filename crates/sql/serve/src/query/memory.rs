@@ -1,0 +1,79 @@
+//! The memory that all statements share, and the disk that sorts and groups spill to.
+
+use std::{fmt, fs, io, path::Path, sync::Arc};
+
+use datafusion::{
+    common::{Result as DfResult, resources_err},
+    execution::{
+        disk_manager::{DiskManagerBuilder, DiskManagerMode},
+        memory_pool::{GreedyMemoryPool, MemoryLimit, MemoryPool, MemoryReservation},
+        runtime_env::{RuntimeEnv, RuntimeEnvBuilder},
+    },
+};
+use noetl_core::{Context, Result};
+
+/// Spilled rows may take this many times the statements' memory.
+const DISK_PER_MEMORY: u64 = 40;
+/// Files that are merged at once. Each holds a batch in memory.
+const MERGE_FAN_IN: usize = 16;
+
+/// Whatever is in `spill_folder` was left by a crash, and is removed.
+pub(crate) fn runtime_env(memory_bytes: usize, spill_folder: &Path) -> Result<Arc<RuntimeEnv>> {
+    let emptied = match fs::remove_dir_all(spill_folder) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => fs::create_dir_all(spill_folder),
+    };
+    emptied.context(spill_folder.display())?;
+    let disk = DiskManagerBuilder::default()
+        .with_mode(DiskManagerMode::Directories(vec![spill_folder.to_owned()]))
+        .with_max_temp_directory_size(memory_bytes as u64 * DISK_PER_MEMORY)
+        .with_max_spill_merge_fan_in(MERGE_FAN_IN);
+    let pool = Pool { all: GreedyMemoryPool::new(memory_bytes), bytes: memory_bytes };
+    let builder = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(pool));
+    builder.with_disk_manager_builder(disk).build_arc().map_err(noetl_expr::error)
+}
+
+/// Makes a large operator spill once half the memory is taken, which leaves the rest for what cannot.
+///
+/// DataFusion's fair pool would refuse a small sort its first batch when many queries are open.
+#[derive(Debug)]
+struct Pool {
+    all: GreedyMemoryPool,
+    bytes: usize,
+}
+
+impl fmt::Display for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.all.fmt(f)
+    }
+}
+
+impl MemoryPool for Pool {
+    fn name(&self) -> &str {
+        "statements"
+    }
+
+    fn grow(&self, reservation: &MemoryReservation, more: usize) {
+        self.all.grow(reservation, more);
+    }
+
+    fn shrink(&self, reservation: &MemoryReservation, less: usize) {
+        self.all.shrink(reservation, less);
+    }
+
+    fn try_grow(&self, reservation: &MemoryReservation, more: usize) -> DfResult<()> {
+        let is_large = reservation.size() > self.bytes / 8;
+        if reservation.consumer().can_spill() && is_large && self.reserved() + more > self.bytes / 2 {
+            return resources_err!("half of the statements' memory is taken");
+        }
+        self.all.try_grow(reservation, more)
+    }
+
+    fn reserved(&self) -> usize {
+        self.all.reserved()
+    }
+
+    fn memory_limit(&self) -> MemoryLimit {
+        self.all.memory_limit()
+    }
+}
