@@ -7,7 +7,10 @@ use crate::pgbench::{Options, Servers};
 pub(crate) fn run(options: &Options) -> Result<()> {
     let (servers, rows) = (Servers::start(options)?, options.rows);
     println!("{rows} rows, one connection, mean time of a query");
-    println!("{:<8} {:<10} {:>10} {:>14} {:>6}", "keys", "protocol", "NoETL µs", "PostgreSQL µs", "ratio");
+    println!(
+        "{:<8} {:<10} {:>10} {:>14} {:>6}",
+        "keys", "protocol", "NoETL µs", "PostgreSQL µs", "ratio"
+    );
     for (keys, condition) in [("one", "id = :id"), ("ten", "id BETWEEN :id AND :id + 9")] {
         let script = format!(
             "\\set id random(1, {rows})\nSELECT name, balance FROM accounts WHERE {condition};"

@@ -65,7 +65,10 @@ pub(crate) async fn run(options: &Options) -> Result<()> {
     let mut sql = PgConnection::connect(&server.url()).await?;
     let process = server.processes[0].id();
 
-    println!("{:<5} {:>9} {:>9} {:>6} {:>9} {:>6}", "query", "DuckDB s", "ad hoc s", "ratio", "view s", "ratio");
+    println!(
+        "{:<5} {:>9} {:>9} {:>6} {:>9} {:>6}",
+        "query", "DuckDB s", "ad hoc s", "ratio", "view s", "ratio"
+    );
     let (mut ad_hoc_ratios, mut view_ratios) = (Vec::new(), Vec::new());
     for number in (1..=22).filter(|n| options.queries.is_empty() || options.queries.contains(n)) {
         let query = tpch::query(number.into(), PARAMETERS[usize::from(number) - 1]);
@@ -84,7 +87,8 @@ pub(crate) async fn run(options: &Options) -> Result<()> {
         ad_hoc_ratios.push(ad_hoc / theirs);
         print!("q{number:<4} {theirs:>9.3} {ad_hoc:>9.3} {:>6.1}", ad_hoc / theirs);
         if !options.ad_hoc_only {
-            let view = checked(&format!("CREATE MATERIALIZED VIEW v AS {query}; SELECT * FROM v")).await?;
+            let view =
+                checked(&format!("CREATE MATERIALIZED VIEW v AS {query}; SELECT * FROM v")).await?;
             timed(&mut sql, "DROP MATERIALIZED VIEW v").await?;
             view_ratios.push(view / theirs);
             print!(" {view:>9.3} {:>6.1}", view / theirs);
@@ -93,7 +97,8 @@ pub(crate) async fn run(options: &Options) -> Result<()> {
     }
     for (what, ratios) in [("ad hoc", ad_hoc_ratios), ("as views", view_ratios)] {
         if !ratios.is_empty() {
-            let logarithm = ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64;
+            let logarithm =
+                ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64;
             println!("geometric mean, {what}: {:.1} times DuckDB's", logarithm.exp());
         }
     }
@@ -140,7 +145,10 @@ fn until_idle(process: u32) -> Result<()> {
 
 /// The median time after a run that warms its cache, and the result.
 fn in_duckdb(dir: &Path, query: &str) -> Result<(f64, Vec<String>)> {
-    std::fs::write(dir.join("timed.sql"), format!(".timer on\n{}", format!("{query};\n").repeat(RUNS + 1)))?;
+    std::fs::write(
+        dir.join("timed.sql"),
+        format!(".timer on\n{}", format!("{query};\n").repeat(RUNS + 1)),
+    )?;
     let report = duckdb(dir, &[".read timed.sql"])?;
     let times = report.lines().filter_map(|line| line.strip_prefix("Run Time (s): real ")).skip(1);
     let times = times.map(|line| line.split(' ').next().unwrap_or_default().parse());

@@ -11,10 +11,14 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let update = format!(
         "\\set id random(1, {rows})\nUPDATE accounts SET balance = balance + 1 WHERE id = :id;"
     );
-    let insert = "\\set n random(1, 9000000000000000000)\nINSERT INTO events VALUES (:n, 'opened', 1);";
+    let insert =
+        "\\set n random(1, 9000000000000000000)\nINSERT INTO events VALUES (:n, 'opened', 1);";
     servers.both("CREATE TABLE events (id bigint PRIMARY KEY, kind text, amount bigint)")?;
     println!("{rows} rows, {CLIENTS} connections, statements a second");
-    println!("{:<8} {:<10} {:>8} {:>11} {:>6}", "write", "protocol", "NoETL", "PostgreSQL", "share");
+    println!(
+        "{:<8} {:<10} {:>8} {:>11} {:>6}",
+        "write", "protocol", "NoETL", "PostgreSQL", "share"
+    );
     for (write, script) in [("INSERT", insert), ("UPDATE", &update)] {
         for protocol in ["simple", "prepared"] {
             let [ours, theirs] = servers.rates(script, protocol, CLIENTS)?;

@@ -77,7 +77,13 @@ impl Postgres {
         if user_id() == 0 {
             chown(dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
         }
-        Self { process: Mutex::new(None), port: free_port(), dir, programs: default_programs(), is_durable: false }
+        Self {
+            process: Mutex::new(None),
+            port: free_port(),
+            dir,
+            programs: default_programs(),
+            is_durable: false,
+        }
     }
 
     pub fn port(&self) -> u16 {

@@ -14,4 +14,7 @@ mod tests;
 
 pub use evaluator::Evaluator;
 pub use functions::JSONB_SORT_KEY;
-pub use sql::{aggregate_type, bind_expression, error, lower, parameter_types, rewrite_statement, session_state};
+pub use sql::{
+    aggregate_type, bind_expression, error, lower, parameter_types, rewrite_statement,
+    session_state,
+};

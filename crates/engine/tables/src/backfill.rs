@@ -50,7 +50,8 @@ impl Backfill {
         let mut cursor = None;
         while let Some(vnode) = self.scan.next_vnode() {
             let rest = self.scan.rest(vnode);
-            let by_column = self.relation.first_columns(&rest.start[..]..&rest.end[..], &copied, most_rows);
+            let by_column =
+                self.relation.first_columns(&rest.start[..]..&rest.end[..], &copied, most_rows);
             let (change, last_key) = if let Some(slice) = by_column.await? {
                 cursor = None;
                 (self.codec.change_of(slice.columns, slice.rows), slice.last_key)

@@ -8,7 +8,10 @@
 //! A key cannot tell `-0` from `0`, or one month from 30 days. Key columns of such types are
 //! written again, exactly: in the value, or at the end of a multiset's key.
 
-use arrow::{array::{ArrayRef, AsArray}, datatypes::{DataType, Int64Type}};
+use arrow::{
+    array::{ArrayRef, AsArray},
+    datatypes::{DataType, Int64Type},
+};
 use noetl_codec::{Encoder, KeyCodec, RowCodec, Rows, VNODE_BYTES, integer, vnodes};
 use noetl_core::{Error, Result, Vnode};
 use noetl_proto::{Column, Layout};
@@ -17,6 +20,9 @@ use noetl_stream::{BATCH_ROWS, Change, OperatorContext};
 use noetl_types::Type;
 
 use crate::KeyRanges;
+
+/// The first key of a range, and the key that it ends below.
+pub(crate) type Bounds = (Vec<u8>, Option<Vec<u8>>);
 
 /// Keeps a batch of wide rows far below the 2 GB that one Arrow column of text can hold.
 const BATCH_BYTES: usize = 8 << 20;
@@ -120,19 +126,23 @@ impl RelationCodec {
 
     /// As [`Self::keys`], from the key columns alone, and without what a multiset adds.
     pub(crate) fn key_prefixes(&self, key: &[ArrayRef], rows: usize, out: &mut Rows) -> Result<()> {
-        let hashed = self.hashed_columns(key).ok_or_else(|| Error::internal("a key is cut short"))?;
+        let hashed =
+            self.hashed_columns(key).ok_or_else(|| Error::internal("a key is cut short"))?;
         let mut of_rows = Vec::new();
         vnodes(&hashed, rows, self.vnode_count, &mut of_rows)?;
         self.key_codec.encode_with_vnodes(key, &of_rows, out)
     }
 
-    /// The first key of each range, and the key that it ends below.
-    pub(crate) fn bounds(&self, ranges: &KeyRanges) -> Result<Vec<(Vec<u8>, Option<Vec<u8>>)>> {
+    pub(crate) fn bounds(&self, ranges: &KeyRanges) -> Result<Vec<Bounds>> {
         let KeyRanges { prefixes, least, greatest } = ranges;
         let encode = |columns: &[ArrayRef], rows| {
             let types = columns.iter().map(|column| Type::from_arrow(column.data_type()));
             let mut encoded = Rows::default();
-            KeyCodec::new(&types.collect::<Result<Vec<_>>>()?).encode(columns, rows, &mut encoded)?;
+            KeyCodec::new(&types.collect::<Result<Vec<_>>>()?).encode(
+                columns,
+                rows,
+                &mut encoded,
+            )?;
             Ok::<_, Error>(encoded)
         };
         let (least, greatest) = (encode(least.as_slice(), 1)?, encode(greatest.as_slice(), 1)?);
@@ -193,7 +203,11 @@ impl RelationCodec {
     }
 
     /// Decodes some columns of entries, each weighted by its count.
-    pub(crate) fn project_entries(&self, entries: &Entries, projection: &[usize]) -> Result<Change> {
+    pub(crate) fn project_entries(
+        &self,
+        entries: &Entries,
+        projection: &[usize],
+    ) -> Result<Change> {
         let rows = StoredRows::of(self, entries.keys.iter().zip(entries.values.iter()))?;
         self.project(rows, projection)
     }
@@ -210,7 +224,9 @@ impl RelationCodec {
 
     pub(crate) fn change_of(&self, mut copied: Vec<ArrayRef>, rows: usize) -> Change {
         match copied.pop_if(|_| self.multiset) {
-            Some(counts) => Change::weighted(copied, counts.as_primitive::<Int64Type>().values().to_vec()),
+            Some(counts) => {
+                Change::weighted(copied, counts.as_primitive::<Int64Type>().values().to_vec())
+            }
             None => Change::inserts(copied, rows),
         }
     }

@@ -6,9 +6,9 @@ pub(crate) use noetl_catalog::tap::{backfill_node, stored};
 use noetl_core::{Error, Result};
 use noetl_plan::{Builder, route};
 use noetl_playbook::nearest;
-use noetl_proto::{Backfill, Indices, 
-    Column, Indices, Layout, Node, Relation, Step, StepKind, Stream, Table, Writes, node::Op,
-    table::Feed,
+use noetl_proto::{
+    Backfill, Column, Indices, Layout, Node, Relation, Step, StepKind, Stream, Table, Writes,
+    node::Op, table::Feed,
 };
 use noetl_types::Type;
 
@@ -61,10 +61,15 @@ pub(crate) fn backfill(builder: &mut Builder, step: &Step) -> Result<Stream> {
 
 /// A backfill that decodes only the wanted columns, which come first, and the key, which says what
 /// row an error is about.
-pub(crate) fn backfill_columns(builder: &mut Builder, step: &Step, wanted: &[u32]) -> Result<Stream> {
+pub(crate) fn backfill_columns(
+    builder: &mut Builder,
+    step: &Step,
+    wanted: &[u32],
+) -> Result<Stream> {
     let (relation, stream) = stored(step)?;
     let key = stream.key.iter().flat_map(|key| &key.columns);
-    let columns: Vec<u32> = wanted.iter().chain(key.filter(|c| !wanted.contains(c))).copied().collect();
+    let columns: Vec<u32> =
+        wanted.iter().chain(key.filter(|c| !wanted.contains(c))).copied().collect();
     let op = Op::Backfill(Backfill {
         layout: relation.layout.clone(),
         relation_node: relation.node,

@@ -17,8 +17,9 @@ use futures::{Stream, StreamExt, stream};
 use noetl_core::{Error, Result, TableId};
 
 use crate::{
-    Cursor, Entries, Snapshot, StateTable, lookup, prefix_end, table::TableView,
+    Cursor, Entries, Snapshot, StateTable, lookup, prefix_end,
     run::{Directory, RunIndex, Section, Sketch, key_hash},
+    table::TableView,
 };
 
 /// Sections are fetched this many at a time, to hide the object store's latency.
@@ -127,14 +128,18 @@ impl ColumnScan {
         let directory = reader.directory(section).await?;
         let is_outside = |(column, wanted): &(usize, RangeInclusive<i64>)| {
             let held = directory.chunks.get(*column).and_then(|c| c.least.zip(c.greatest));
-            held.is_some_and(|(least, greatest)| greatest < *wanted.start() || least > *wanted.end())
+            held.is_some_and(|(least, greatest)| {
+                greatest < *wanted.start() || least > *wanted.end()
+            })
         };
         if request.ranges.iter().any(is_outside) {
             return Ok(None);
         }
         let newer_keys = self.newer_keys(section, &directory).await?;
         let rows = directory.rows_before(directory.blocks.len());
-        let Some(columns) = self.read_columns(run, section, &directory, &request.columns, 0..rows).await? else {
+        let Some(columns) =
+            self.read_columns(run, section, &directory, &request.columns, 0..rows).await?
+        else {
             return self.read_rows(run, section, &directory, &newer_keys).await.map(Some);
         };
         if newer_keys.is_empty() {
@@ -157,8 +162,11 @@ impl ColumnScan {
     ) -> Result<Option<Vec<ArrayRef>>> {
         let extent = |(column, _): &(usize, DataType)| directory.chunks.get(*column)?.extent();
         let extents: Option<Vec<_>> = columns.iter().map(extent).collect();
-        let Some(extents) = extents.filter(|_| !directory.row_ends.is_empty()) else { return Ok(None) };
-        let chunks = self.snapshot.reader(run).chunks(section, &extents, self.keep_in_memory).await?;
+        let Some(extents) = extents.filter(|_| !directory.row_ends.is_empty()) else {
+            return Ok(None);
+        };
+        let chunks =
+            self.snapshot.reader(run).chunks(section, &extents, self.keep_in_memory).await?;
         let values = chunks.iter().zip(columns).map(|(chunk, (column, of))| {
             let chunk = chunk.slice(rows.clone());
             let chunk = chunk.ok_or_else(|| Error::corrupt("a stored column has too few rows"))?;
@@ -250,10 +258,16 @@ impl StateTable {
             return Ok(None);
         }
         let first = Cursor::new(view.clone(), keys.start, Some(keys.end)).next(1).await?;
-        let Some(first) = first.as_ref().map(|entries| entries.keys.get(0)) else { return Ok(None) };
+        let Some(first) = first.as_ref().map(|entries| entries.keys.get(0)) else {
+            return Ok(None);
+        };
         let after = |key: &[u8]| [key, &[0]].concat();
-        for (&run, index) in scan.base.iter().zip(lookup::indexes(&scan.snapshot, &scan.base).await?) {
-            for section in &index.sections[index.overlapping(scan.table, first, Some(&after(first)))] {
+        for (&run, index) in
+            scan.base.iter().zip(lookup::indexes(&scan.snapshot, &scan.base).await?)
+        {
+            for section in
+                &index.sections[index.overlapping(scan.table, first, Some(&after(first)))]
+            {
                 let reader = scan.snapshot.reader(run);
                 let directory = reader.directory(section).await?;
                 let block = async |number| {
@@ -265,15 +279,22 @@ impl StateTable {
                 let Some(start) = start.map(|row| before + row) else { continue };
                 let (before, at_end) = block(directory.block_of(keys.end)).await?;
                 let end = (before + at_end.seek(keys.end)).min(start + most_rows.max(1));
-                let (before, last) = block(directory.row_ends.partition_point(|rows| (*rows as usize) < end)).await?;
+                let (before, last) =
+                    block(directory.row_ends.partition_point(|rows| (*rows as usize) < end))
+                        .await?;
                 let last_key = last.entry(end - 1 - before).0.to_vec();
 
                 let newer = TableView { snapshot: scan.newer.clone(), ..view };
                 if Cursor::new(newer, first, Some(&after(&last_key))).visit(|_| false).await? {
                     return Ok(None);
                 }
-                let columns = scan.read_columns(run, section, &directory, columns, start..end).await?;
-                return Ok(columns.map(|columns| ColumnSlice { columns, rows: end - start, last_key }));
+                let columns =
+                    scan.read_columns(run, section, &directory, columns, start..end).await?;
+                return Ok(columns.map(|columns| ColumnSlice {
+                    columns,
+                    rows: end - start,
+                    last_key,
+                }));
             }
         }
         Ok(None)

@@ -10,8 +10,8 @@ use std::collections::{BTreeMap, HashSet};
 
 use noetl_core::{KB, MB, RELATION_LOG_SLOT, table_id, table_node};
 use noetl_proto::{
-    CompactPool, CompactionTask, HeartbeatRequest, Layout, Merge, Pipeline, PoolStats, Progress, Run,
-    RunTable, Tree, WorkerInfo, compaction_task::Work,
+    CompactPool, CompactionTask, HeartbeatRequest, Layout, Merge, Pipeline, PoolStats, Progress,
+    Run, RunTable, Tree, WorkerInfo, compaction_task::Work,
 };
 
 const LAST_LEVEL: u32 = 6;

@@ -45,7 +45,12 @@ impl ExactSums {
         parts.map(|(part, ty)| Arc::new(Field::new(format!("{name}[{part}]"), ty, true))).into()
     }
 
-    fn add(&mut self, values: &ArrayRef, filter: Option<&BooleanArray>, groups: impl Fn(usize) -> usize) {
+    fn add(
+        &mut self,
+        values: &ArrayRef,
+        filter: Option<&BooleanArray>,
+        groups: impl Fn(usize) -> usize,
+    ) {
         match values.data_type() {
             DataType::Int16 => self.add_typed::<Int16Type>(values, filter, groups),
             DataType::Int32 => self.add_typed::<Int32Type>(values, filter, groups),

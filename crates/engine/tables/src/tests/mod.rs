@@ -190,7 +190,8 @@ impl Harness {
         let (reader, mut changes) = (self.reader(node, layout), Vec::new());
         let all: Vec<_> = (0..layout.columns.len()).collect();
         for part in 0..3 {
-            let batches: Vec<_> = reader.share(&all, vec![], (part, 3)).try_collect().await.unwrap();
+            let batches: Vec<_> =
+                reader.share(&all, vec![], (part, 3)).try_collect().await.unwrap();
             changes.extend(batches.into_iter().map(Change::from_batch));
         }
         bag(listed(&changes))

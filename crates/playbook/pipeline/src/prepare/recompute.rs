@@ -28,7 +28,11 @@ pub(super) fn rows_of(live: &Pipeline, node: u64, builder: &mut Builder) -> Opti
         }
         let copied = |input: &Input| Input { node: copies[&input.node], ..input.clone() };
         let backfill = |layout: &Option<_>| {
-            let op = Op::Backfill(Backfill { layout: layout.clone(), relation_node: original.id, projection: None });
+            let op = Op::Backfill(Backfill {
+                layout: layout.clone(),
+                relation_node: original.id,
+                projection: None,
+            });
             (op, vec![Input::local(original.id)])
         };
         let (op, inputs) = match original.op.as_ref()? {
@@ -36,8 +40,14 @@ pub(super) fn rows_of(live: &Pipeline, node: u64, builder: &mut Builder) -> Opti
             Op::Materialize(stored) => backfill(&stored.layout),
             Op::Backfill(Backfill { projection: Some(picked), .. }) => {
                 let columns = picked.columns.iter().zip(&original.columns);
-                let exprs = columns.map(|(at, column)| Expr { r#type: column.r#type.clone(), kind: Some(Kind::Column(*at)) });
-                (Op::Project(Project { exprs: exprs.collect() }), original.inputs.iter().map(copied).collect())
+                let exprs = columns.map(|(at, column)| Expr {
+                    r#type: column.r#type.clone(),
+                    kind: Some(Kind::Column(*at)),
+                });
+                (
+                    Op::Project(Project { exprs: exprs.collect() }),
+                    original.inputs.iter().map(copied).collect(),
+                )
             }
             // These pass on just what the relation above them stores.
             Op::Backfill(_) | Op::Watermark(_) => {

@@ -124,7 +124,8 @@ fn constant(expr: &Expr) -> Option<ScalarValue> {
     if let Some(literal) = expr.as_literal() {
         return Some(literal.clone());
     }
-    let lowered = noetl_expr::lower(Some(expr).filter(|e| !e.any_column_refs())?, &DFSchema::empty());
+    let lowered =
+        noetl_expr::lower(Some(expr).filter(|e| !e.any_column_refs())?, &DFSchema::empty());
     let value = Evaluator::new(&lowered.ok()?).ok()?.evaluate(&[], 1).ok()?;
     ScalarValue::try_from_array(&value, 0).ok()
 }

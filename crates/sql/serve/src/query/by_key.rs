@@ -5,7 +5,10 @@
 
 use std::{cell::OnceCell, ops::ControlFlow};
 
-use arrow::{array::{ArrayRef, AsArray}, compute::filter};
+use arrow::{
+    array::{ArrayRef, AsArray},
+    compute::filter,
+};
 use datafusion::{
     common::{DFSchema, TableReference},
     logical_expr,
@@ -44,7 +47,10 @@ impl ByKey {
         let Some(condition) = &self.condition else { return Ok(rows) };
         let meets = condition.evaluate(&rows.columns, rows.rows)?;
         let columns = rows.columns.iter().map(|column| filter(column, meets.as_boolean()));
-        Ok(Batch { columns: columns.collect::<Result<_, _>>()?, rows: meets.as_boolean().true_count() })
+        Ok(Batch {
+            columns: columns.collect::<Result<_, _>>()?,
+            rows: meets.as_boolean().true_count(),
+        })
     }
 }
 
@@ -130,7 +136,11 @@ impl<'a> RowScope<'a> {
         let check = visit_expressions(expr, |part| {
             parts += 1;
             let is_plain = is_operator_or_constant(part) || self.column(part).is_some();
-            if is_plain && parts <= MAX_EXPRESSION_PARTS { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            if is_plain && parts <= MAX_EXPRESSION_PARTS {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            }
         });
         let mut expr = check.is_continue().then(|| expr.clone())?;
         let parameters = |index| Parameter::at(self.parameters, index);

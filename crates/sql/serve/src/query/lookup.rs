@@ -3,8 +3,8 @@
 
 use arrow::compute::{SortColumn, SortOptions, lexsort_to_indices, take_arrays};
 use datafusion::sql::sqlparser::ast::{
-    Expr, GroupByExpr, LimitClause, OrderBy, OrderByExpr, OrderByKind, Query, Select, SelectItem, SetExpr,
-    TableFactor, WildcardAdditionalOptions,
+    Expr, GroupByExpr, LimitClause, OrderBy, OrderByExpr, OrderByKind, Query, Select, SelectItem,
+    SetExpr, TableFactor, WildcardAdditionalOptions,
 };
 use noetl_core::Result;
 use noetl_types::Type;
@@ -90,11 +90,14 @@ impl<'a> Lookup<'a> {
                 output.name == stored.columns[column].name && *shown != column
             };
             let ty = &stored.types[column];
-            let sorts_natively = !ty.is_float() && !matches!(ty, Type::Interval | Type::Jsonb | Type::Array(_));
+            let sorts_natively =
+                !ty.is_float() && !matches!(ty, Type::Interval | Type::Jsonb | Type::Array(_));
             let descending = key.options.asc == Some(false);
             let nulls_first = key.options.nulls_first.unwrap_or(descending);
-            (sorts_natively && key.with_fill.is_none() && !columns.iter().zip(&projection).any(is_other))
-                .then_some((column, SortOptions { descending, nulls_first }))
+            (sorts_natively
+                && key.with_fill.is_none()
+                && !columns.iter().zip(&projection).any(is_other))
+            .then_some((column, SortOptions { descending, nulls_first }))
         };
         let order = match &query.order_by {
             None => Vec::new(),

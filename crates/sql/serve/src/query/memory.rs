@@ -63,7 +63,8 @@ impl MemoryPool for Pool {
 
     fn try_grow(&self, reservation: &MemoryReservation, more: usize) -> DfResult<()> {
         let is_large = reservation.size() > self.bytes / 8;
-        if reservation.consumer().can_spill() && is_large && self.reserved() + more > self.bytes / 2 {
+        if reservation.consumer().can_spill() && is_large && self.reserved() + more > self.bytes / 2
+        {
             return resources_err!("half of the statements' memory is taken");
         }
         self.all.try_grow(reservation, more)

@@ -15,6 +15,7 @@ mod rows;
 
 use std::sync::Arc;
 
+pub(crate) use by_key::{ByKey, RowScope};
 use datafusion::{
     catalog::{
         CatalogProviderList, MemoryCatalogProvider, MemoryCatalogProviderList,
@@ -32,12 +33,11 @@ use datafusion::{
 };
 use execution::{Execution, offload};
 use futures::TryStreamExt;
-pub(crate) use by_key::{ByKey, RowScope};
 pub(crate) use lookup::{lookup, outputs};
+pub(crate) use memory::runtime_env;
 use noetl_core::{Error, ErrorKind, Result, table_id};
 use noetl_tables::RelationReader;
 use noetl_types::Type;
-pub(crate) use memory::runtime_env;
 pub(crate) use parameters::{Evident, suggest};
 pub(crate) use provider::{Part, StoredTable};
 pub(crate) use rows::{Batch, Limit, Output, Rows};

@@ -80,7 +80,9 @@ impl StoredTable {
         let first = !matches!(part, Part::Share { index: 1.., .. });
         let stored = match (self.reader.clone(), part) {
             (None, _) => stream::empty().boxed(),
-            (Some(reader), Part::Share { index, of, ranges }) => reader.share(&wanted, ranges, (index, of)),
+            (Some(reader), Part::Share { index, of, ranges }) => {
+                reader.share(&wanted, ranges, (index, of))
+            }
             (Some(reader), Part::Ranges(ranges)) => reader.ranges(&ranges, &wanted),
             (Some(reader), Part::Keys(keys)) => {
                 stream::once(async move { reader.get(&keys, &wanted).await }).boxed()
@@ -106,7 +108,8 @@ impl StoredTable {
             return Ok((vec![Part::Ranges(ranges)], rows));
         }
         let bytes = self.reader.as_ref().map_or(0, RelationReader::estimated_bytes);
-        let (of, ranges) = (cores.min((bytes / BYTES_PER_PART + 1) as usize), access.column_ranges());
+        let (of, ranges) =
+            (cores.min((bytes / BYTES_PER_PART + 1) as usize), access.column_ranges());
         let shares = (0..of).map(|index| Part::Share { index, of, ranges: ranges.clone() });
         Ok((shares.collect(), self.reader.as_ref().map_or(0, RelationReader::estimated_rows)))
     }
@@ -147,11 +150,14 @@ impl TableProvider for StoredTable {
         let schema = Arc::new(self.stored.arrow.project(&columns)?);
         let cores = state.config().target_partitions();
         let (parts, rows) = self.parts(filters, cores).await.map_err(external)?;
-        let label = format!("{} on {self:?}", match parts[0] {
-            Part::Share { .. } => "Scan",
-            Part::Ranges(_) => "Key range",
-            Part::Keys(_) => "Key lookup",
-        });
+        let label = format!(
+            "{} on {self:?}",
+            match parts[0] {
+                Part::Share { .. } => "Scan",
+                Part::Ranges(_) => "Key range",
+                Part::Keys(_) => "Key lookup",
+            }
+        );
         let distinct = match &self.reader {
             Some(reader) => reader.distinct_counts().await.map_err(external)?,
             None => Vec::new(),

@@ -91,7 +91,9 @@ impl WriteByKey {
             let mut new = old.clone();
             for (column, value) in assignments {
                 new.columns[*column] = match value {
-                    NewValue::Constant(one) => take(one, &UInt32Array::from_value(0, old.rows), None)?,
+                    NewValue::Constant(one) => {
+                        take(one, &UInt32Array::from_value(0, old.rows), None)?
+                    }
                     NewValue::Computed(evaluator) => {
                         target.assign(&evaluator.evaluate(&old.columns, old.rows)?, *column)?
                     }

@@ -17,14 +17,14 @@ use arrow::{
     array::{Array, ArrayRef, Int16Array, RecordBatch},
     datatypes::{DataType, Field, Schema},
 };
+use by_key::WriteByKey;
 use datafusion::sql::sqlparser::ast::{self, SelectItem, TableFactor, TableWithJoins};
 pub(crate) use forward::Peers;
 use futures::FutureExt;
 use noetl_core::{Error, ErrorKind, Result};
 use noetl_types::Type;
-pub(crate) use overlay::{Overlays, Uncommitted};
-use by_key::WriteByKey;
 use overlay::Keys;
+pub(crate) use overlay::{Overlays, Uncommitted};
 use target::Target;
 
 use crate::{
@@ -221,7 +221,8 @@ async fn run_here(
     let mut target = new_target()?;
     let stored = target.stored.clone();
     // Anything but columns after RETURNING may be a subquery, which reads other keys.
-    let returned = write.returning().map(|items| query::outputs(&stored, &target.row_scope(), items));
+    let returned =
+        write.returning().map(|items| query::outputs(&stored, &target.row_scope(), items));
     let by_key = WriteByKey::of(&target, write).filter(|_| !matches!(returned, Some(None)));
     let blind = match write.reads_its_table(&stored) {
         true => None,
@@ -266,7 +267,9 @@ async fn run_here(
         None => None,
     };
     let outcome = match returned {
-        Some((columns, rows)) => Outcome::Rows(Rows::ready(columns, rows).tagged(write.tag(&changes))),
+        Some((columns, rows)) => {
+            Outcome::Rows(Rows::ready(columns, rows).tagged(write.tag(&changes)))
+        }
         None => Outcome::Done(write.tag(&changes)),
     };
 

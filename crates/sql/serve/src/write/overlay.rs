@@ -61,7 +61,11 @@ struct Statement {
 impl Overlay {
     /// The uncommitted statements of a generation that may have written these keys, or any if none
     /// are given, and the commit of the last.
-    pub(super) fn pending(&self, generation: u64, keys: Option<&KeySet>) -> Result<(Vec<Arc<Changes>>, Option<Commit>)> {
+    pub(super) fn pending(
+        &self,
+        generation: u64,
+        keys: Option<&KeySet>,
+    ) -> Result<(Vec<Arc<Changes>>, Option<Commit>)> {
         let mut pending = self.pending.lock();
         if generation < pending.generation {
             return Err(Error::conflict("the pipeline has been deployed again"));
@@ -76,7 +80,13 @@ impl Overlay {
         Ok((changes, statements.next_back().map(|statement| statement.commit.clone())))
     }
 
-    pub(super) fn push(&self, generation: u64, changes: Arc<Changes>, keys: Option<KeySet>, commit: Commit) {
+    pub(super) fn push(
+        &self,
+        generation: u64,
+        changes: Arc<Changes>,
+        keys: Option<KeySet>,
+        commit: Commit,
+    ) {
         let mut pending = self.pending.lock();
         // A writer of other keys may have begun the next generation, in which this one is unknown.
         if pending.generation == generation {
@@ -194,7 +204,9 @@ mod tests {
         let [first, second, third] = [(); 3].map(|()| push(&overlay));
         overlay.committed(&second);
         overlay.committed(&first);
-        assert!(matches!(&overlay.pending(1, None).unwrap().0[..], [left] if Arc::ptr_eq(left, &third)));
+        assert!(
+            matches!(&overlay.pending(1, None).unwrap().0[..], [left] if Arc::ptr_eq(left, &third))
+        );
         assert!(overlay.pending(2, None).unwrap().0.is_empty());
         assert!(overlay.pending(1, None).is_err());
     }

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use arrow::{array::{ArrayRef, RecordBatch}, datatypes::SchemaRef};
+use arrow::{
+    array::{ArrayRef, RecordBatch},
+    datatypes::SchemaRef,
+};
 use datafusion::{
     catalog::TableProvider,
     datasource::MemTable,
@@ -117,7 +120,8 @@ impl<'a> Target<'a> {
     /// The table's rows that have these keys, and perhaps others.
     pub(super) async fn with_keys(&self, keys: Vec<ArrayRef>) -> Result<Vec<Batch>> {
         let columns = self.all_columns();
-        let read = self.scope.table(&self.stored, columns.clone())?.read(&columns, Part::Keys(keys));
+        let read =
+            self.scope.table(&self.stored, columns.clone())?.read(&columns, Part::Keys(keys));
         self.scope.limit.run(read.try_collect()).await
     }
 
@@ -147,11 +151,7 @@ impl<'a> Target<'a> {
     }
 
     /// Casts values to a column's type.
-    pub(super) fn assign(
-        &self,
-        values: &ArrayRef,
-        column: usize,
-    ) -> Result<ArrayRef> {
+    pub(super) fn assign(&self, values: &ArrayRef, column: usize) -> Result<ArrayRef> {
         noetl_types::cast(values, &self.stored.types[column]).with_context(|| self.place(column))
     }
 

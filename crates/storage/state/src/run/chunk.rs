@@ -3,7 +3,10 @@
 //! Numbers, dates and times are stored as their distance from the least, in as few bytes as hold
 //! it. Text with few different values is stored as a dictionary.
 
-use std::{ops::{Range, RangeInclusive}, sync::Arc};
+use std::{
+    ops::{Range, RangeInclusive},
+    sync::Arc,
+};
 
 use arrow::{
     array::{Array, ArrayRef, ArrowPrimitiveType, AsArray, Int64Array, RecordBatch},
@@ -77,7 +80,8 @@ impl Chunk {
 
     /// `None` if it has fewer rows.
     pub(crate) fn slice(&self, rows: Range<usize>) -> Option<Self> {
-        let stored = (rows.end <= self.stored.len()).then(|| self.stored.slice(rows.start, rows.len()))?;
+        let stored =
+            (rows.end <= self.stored.len()).then(|| self.stored.slice(rows.start, rows.len()))?;
         Some(Self { stored, ..*self })
     }
 

@@ -26,12 +26,12 @@ pub(crate) use block::Block;
 pub(crate) use builder::RunBuilder;
 pub use chunk::as_integers;
 pub use columns::RowDecoder;
-pub(crate) use sketch::Sketch;
 pub(crate) use filter::key_hash;
 pub(crate) use index::{Directory, RunIndex, Section};
 #[cfg(test)]
 pub(crate) use reader::disk_key;
 pub(crate) use reader::{CachedPart, PartId, RunReader, disk_prefix};
+pub(crate) use sketch::Sketch;
 pub(crate) use upload::BuiltRun;
 
 /// Where runs are kept in the object store.

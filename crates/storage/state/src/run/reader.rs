@@ -41,7 +41,9 @@ impl CachedPart {
     pub(crate) fn memory_bytes(&self) -> usize {
         match self {
             Self::Index(index) => index.encoded_len() + size_of_val(&index.sections[..]),
-            Self::Directory(d) => { d.encoded_len() + size_of_val(&d.blocks[..]) + size_of_val(&d.chunks[..]) }
+            Self::Directory(d) => {
+                d.encoded_len() + size_of_val(&d.blocks[..]) + size_of_val(&d.chunks[..])
+            }
             Self::Block(block) => block.memory_bytes(),
             Self::Chunk(chunk) => chunk.memory_bytes,
             Self::Whole(bytes) => bytes.len(),

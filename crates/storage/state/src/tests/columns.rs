@@ -75,7 +75,10 @@ fn write(pipeline: &TestPipeline, model: &mut Model, count: usize, random: &mut 
 }
 
 /// The rows in order, and how many came by column.
-async fn scan(snapshot: &Snapshot, request: &ColumnRequest) -> noetl_core::Result<(Vec<Row>, usize)> {
+async fn scan(
+    snapshot: &Snapshot,
+    request: &ColumnRequest,
+) -> noetl_core::Result<(Vec<Row>, usize)> {
     let (mut rows, mut by_column) = (Vec::new(), 0);
     for (part, vnodes) in [0..2, 2..VNODES].into_iter().enumerate() {
         let keys = vnodes.start.to_be_bytes().to_vec()..vnodes.end.to_be_bytes().to_vec();
@@ -100,21 +103,22 @@ async fn walk(pipeline: &TestPipeline, step: usize) -> (Vec<Row>, usize) {
     for vnode in 0..VNODES {
         let (mut from, below) = (vnode.to_be_bytes().to_vec(), (vnode + 1).to_be_bytes());
         loop {
-            let last = match table.first_columns(&from[..]..&below[..], &wanted(), step).await.unwrap() {
-                Some(slice) => {
-                    assert!((1..=step).contains(&slice.rows));
-                    by_column += slice.rows;
-                    rows.extend(rows_in(&slice.columns));
-                    slice.last_key
-                }
-                None => match table.scan(&from, Some(&below)).next(step).await.unwrap() {
-                    Some(entries) => {
-                        rows.extend(rows_of(&entries));
-                        entries.keys.iter().last().unwrap().to_vec()
+            let last =
+                match table.first_columns(&from[..]..&below[..], &wanted(), step).await.unwrap() {
+                    Some(slice) => {
+                        assert!((1..=step).contains(&slice.rows));
+                        by_column += slice.rows;
+                        rows.extend(rows_in(&slice.columns));
+                        slice.last_key
                     }
-                    None => break,
-                },
-            };
+                    None => match table.scan(&from, Some(&below)).next(step).await.unwrap() {
+                        Some(entries) => {
+                            rows.extend(rows_of(&entries));
+                            entries.keys.iter().last().unwrap().to_vec()
+                        }
+                        None => break,
+                    },
+                };
             from = [last, vec![0]].concat();
         }
     }
@@ -143,11 +147,14 @@ async fn reads_by_column_give_the_current_rows() {
             let ids = if random.random() { 0..=i64::MAX } else { least..=least + 500 };
             let request = ColumnRequest { columns: wanted(), ranges: vec![(0, ids.clone())] };
             let (rows, by_column) = scan(&pipeline.cold(None), &request).await.unwrap();
-            let within = |rows: Vec<Row>| Vec::from_iter(rows.into_iter().filter(|row| ids.contains(&row.0)));
+            let within = |rows: Vec<Row>| {
+                Vec::from_iter(rows.into_iter().filter(|row| ids.contains(&row.0)))
+            };
             assert!(within(rows) == within(expected), "seed {seed}, round {round}");
             scanned_by_column += by_column;
         }
-        let distinct = ColumnScan::new(&pipeline.cold(None), TABLE).distinct_counts().await.unwrap();
+        let distinct =
+            ColumnScan::new(&pipeline.cold(None), TABLE).distinct_counts().await.unwrap();
         assert!((0.7..1.3).contains(&(distinct[0] as f64 / model.len() as f64)), "{distinct:?}");
     }
     assert!(scanned_by_column > 100_000 && walked_by_column > 100_000);

@@ -5,7 +5,10 @@ mod model;
 mod policy;
 mod runs;
 
-use std::{collections::{HashMap, HashSet}, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use noetl_cache::DiskCache;
 use noetl_core::{Epoch, MB, Result, TableId};

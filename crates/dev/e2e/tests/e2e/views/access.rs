@@ -87,7 +87,11 @@ fn reads_and_writes_by_key_range_and_column_agree_with_postgres() {
         pair.compare("a write", &statement, &statement);
     }
     compare_reads(&mut pair, random, "after writes");
-    view(&mut pair, "after", "SELECT y, count(*) AS c, min(wide) AS w, max(s) AS s FROM t GROUP BY y");
+    view(
+        &mut pair,
+        "after",
+        "SELECT y, count(*) AS c, min(wide) AS w, max(s) AS s FROM t GROUP BY y",
+    );
     view(&mut pair, "no_column", "SELECT count(*) AS c FROM t");
     view(&mut pair, "copies", "SELECT v FROM names");
     view(&mut pair, "of_copies", "SELECT count(*) AS c FROM (SELECT v FROM names) copies");
@@ -96,8 +100,15 @@ fn reads_and_writes_by_key_range_and_column_agree_with_postgres() {
     compare_reads(&mut pair, random, "after a crash");
 
     let name = "name = 'c4ca4238a0b923820dcc509a6f75849b'";
-    for (change, code) in [("v = NULL", "23502"), ("v = v * 40000", "22003"), ("v = 1 / (v - 1)", "22012"), ("v = 'x'", "22P02"), ("w = 1", "42703")] {
-        let error = pair.engine.try_run(&format!("UPDATE names SET {change} WHERE {name}")).unwrap_err();
+    for (change, code) in [
+        ("v = NULL", "23502"),
+        ("v = v * 40000", "22003"),
+        ("v = 1 / (v - 1)", "22012"),
+        ("v = 'x'", "22P02"),
+        ("w = 1", "42703"),
+    ] {
+        let error =
+            pair.engine.try_run(&format!("UPDATE names SET {change} WHERE {name}")).unwrap_err();
         assert_eq!(error.as_database_error().unwrap().code().unwrap(), code, "{change}");
     }
     pair.assert_agreed();
@@ -115,7 +126,9 @@ fn writers_of_keys_and_of_the_whole_table_lose_nothing() {
             let (id, other) = (random.random_range(1..=6), random.random_range(1..=6));
             match random.random_range(0..8) {
                 0 => format!("UPDATE c SET n = n + 1 WHERE id % 2 = {id} % 2"),
-                1 => format!("INSERT INTO c VALUES ({id}, 0) ON CONFLICT (id) DO UPDATE SET n = c.n + 1"),
+                1 => format!(
+                    "INSERT INTO c VALUES ({id}, 0) ON CONFLICT (id) DO UPDATE SET n = c.n + 1"
+                ),
                 2 | 3 => format!("UPDATE c SET n = n + 1 WHERE id IN ({id}, {other})"),
                 _ => format!("UPDATE c SET n = n + 1 WHERE id = {id}"),
             }

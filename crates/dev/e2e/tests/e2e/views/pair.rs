@@ -44,9 +44,12 @@ impl Pair {
         let folder = self.home.dir().join(".noetl/objects/state");
         wait_until("a run with columns", || {
             let runs = std::fs::read_dir(&folder).unwrap().flatten();
-            runs.filter_map(|run| std::fs::read(run.path()).ok()).any(|run| run.ends_with(b"\x02\0\0\0NRUN"))
+            runs.filter_map(|run| std::fs::read(run.path()).ok())
+                .any(|run| run.ends_with(b"\x02\0\0\0NRUN"))
         });
-        wait_until("its merge", || metric(self.served.http_port, "noetl_compactor_merges_total") > 0);
+        wait_until("its merge", || {
+            metric(self.served.http_port, "noetl_compactor_merges_total") > 0
+        });
     }
 
     pub(super) fn url(&self) -> String {
