@@ -104,6 +104,19 @@ impl Engine for Service {
         .await
     }
 
+    async fn create_index(
+        &self,
+        name: &str,
+        table: u64,
+        columns: &[u32],
+        owner: &str,
+    ) -> Result<u64> {
+        catalog::edit(&self.0, |edit| {
+            edit.create(ddl::plan_index(edit, name, table, columns)?, owner)
+        })
+        .await
+    }
+
     async fn replace_view(&self, view: NewView<'_>) -> Result<Vec<String>> {
         catalog::replace_view(&self.0, view).await
     }
@@ -125,6 +138,9 @@ impl Engine for Service {
                 return Some(Ok(()));
             }
             let unfilled = |cause: &str| match object.kind() {
+                ObjectKind::Index => {
+                    Error::failed(format!("the index could not be filled: {cause}"))
+                }
                 ObjectKind::MaterializedView => {
                     Error::failed(format!("the view could not be filled: {cause}"))
                 }

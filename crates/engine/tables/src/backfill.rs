@@ -23,7 +23,6 @@ pub(crate) struct Backfill {
     node: Arc<Node>,
     signals: Signals,
     codec: RelationCodec,
-    projection: Vec<u32>,
     relation: StateTable,
     scan: ResumableScan,
 }
@@ -31,9 +30,7 @@ pub(crate) struct Backfill {
 impl Backfill {
     pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Backfill) -> Result<Self> {
         let codec = RelationCodec::new(plan.layout.as_ref(), context.vnode_count)?;
-        let all = || (0..codec.columns.len() as u32).collect();
         Ok(Self {
-            projection: plan.projection.as_ref().map_or_else(all, |some| some.columns.clone()),
             node: context.node.clone(),
             signals: context.signals.clone(),
             relation: context.state.table(table_id(plan.relation_node, 0)),
@@ -44,7 +41,8 @@ impl Backfill {
 
     async fn emit_slice(&mut self, rows: usize, out: &mut dyn Output) -> Result<()> {
         let mut budget = SliceBudget::new(SLICE_TIME, rows);
-        let projection: Vec<_> = self.projection.iter().map(|column| *column as usize).collect();
+        // Every column is read, so that a row which fails in a view can be set aside whole.
+        let projection: Vec<_> = (0..self.codec.columns.len()).collect();
         let (copied, most_rows) = (self.codec.copied_columns(&projection)?, rows.min(BATCH_ROWS));
         // Kept while rows come from it, since it reads ahead.
         let mut cursor = None;
@@ -80,13 +78,12 @@ impl Backfill {
 impl Operator for Backfill {
     async fn change(&mut self, _: usize, change: Change, out: &mut dyn Output) -> Result<()> {
         self.scan.load(0).await?;
-        let projected = change.with_columns(change.pick(&self.projection));
         if self.scan.is_done() {
-            return out.emit(projected).await;
+            return out.emit(change).await;
         }
         let mut keys = Rows::default();
         self.codec.keys(&change.columns, change.rows, &mut keys)?;
-        out.emit(projected.filter(&self.scan.reached(&keys))?).await
+        out.emit(change.filter(&self.scan.reached(&keys))?).await
     }
 
     async fn barrier(

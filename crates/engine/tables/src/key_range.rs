@@ -16,6 +16,8 @@ const ROWS_PER_SEEK: u64 = 200;
 const FEW_SEEKS: u64 = 4;
 /// Ranges that hold more than one row in this many are left to a scan, which reads by column.
 const WIDEST_SHARE: u64 = 16;
+/// The same for an index, each of whose entries costs a lookup.
+const WIDEST_INDEX_SHARE: u64 = 128;
 /// How many ranges are read to estimate the size of all.
 const SAMPLED_RANGES: usize = 3;
 const CONCURRENT_SEEKS: usize = 32;
@@ -31,6 +33,14 @@ pub struct KeyRanges {
     pub greatest: Option<ArrayRef>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum RangeUse {
+    /// What the ranges hold is wanted for itself.
+    Rows,
+    /// It is the keys of rows to look up.
+    Lookups,
+}
+
 impl KeyRanges {
     pub(crate) fn count(&self) -> usize {
         self.prefixes.first().map_or(1, |column| column.len())
@@ -42,6 +52,7 @@ impl KeyRanges {
         codec: &RelationCodec,
         table: &StateTable,
         rows: u64,
+        used_for: RangeUse,
     ) -> Result<Option<u64>> {
         let vnodes = codec.hashed_columns(&self.prefixes).map_or(codec.used_vnodes(), |_| 1);
         let seeks = self.count() as u64 * u64::from(vnodes);
@@ -49,15 +60,17 @@ impl KeyRanges {
             return Ok(None);
         }
         let bounds = codec.bounds(self)?;
-        // One vnode's range is read at once whatever its size, so it is sampled only briefly.
-        let most = (rows / WIDEST_SHARE / seeks).clamp(1, BATCH_ROWS as u64) as usize;
+        let share = if used_for == RangeUse::Rows { WIDEST_SHARE } else { WIDEST_INDEX_SHARE };
+        let most = (rows / share / seeks).clamp(2, BATCH_ROWS as u64) as usize;
         let sample: Vec<_> = bounds.iter().step_by(bounds.len().div_ceil(SAMPLED_RANGES)).collect();
         let mut found = 0;
         for (from, below) in &sample {
             let entries = table.scan(from, below.as_deref()).next(most).await?;
             found += entries.map_or(0, |entries| entries.keys.len());
         }
-        let is_narrow = found < most * sample.len() || seeks <= FEW_SEEKS && vnodes == 1;
+        // A few vnodes are a small share of the rows, however many those are.
+        let is_few_vnodes = used_for == RangeUse::Rows && seeks <= FEW_SEEKS && vnodes == 1;
+        let is_narrow = found < most * sample.len() || is_few_vnodes;
         Ok(is_narrow.then(|| (found as u64 * seeks / sample.len() as u64).max(1)))
     }
 

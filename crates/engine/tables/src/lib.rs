@@ -19,7 +19,7 @@ use noetl_core::Result;
 use noetl_proto::node::Op;
 use noetl_stream::{Operator, OperatorContext};
 
-pub use key_range::KeyRanges;
+pub use key_range::{KeyRanges, RangeUse};
 pub use reader::{RelationReader, row_decoder};
 pub use watermark::Watermarks;
 

@@ -15,7 +15,7 @@ use noetl_state::{ColumnRequest, ColumnScan, RowDecoder, Scanned, Snapshot, Stat
 use noetl_stream::{BATCH_ROWS, Change};
 
 use crate::{
-    KeyRanges,
+    KeyRanges, RangeUse,
     layout::{RelationCodec, StoredRows},
 };
 
@@ -99,8 +99,12 @@ impl RelationReader {
     }
 
     /// About how many rows have keys in these ranges, or `None` if a scan would find them sooner.
-    pub async fn estimate_ranges(&self, ranges: &KeyRanges) -> Result<Option<u64>> {
-        ranges.estimate(&self.codec, &self.table, self.estimated_rows()).await
+    pub async fn estimate_ranges(
+        &self,
+        ranges: &KeyRanges,
+        used_for: RangeUse,
+    ) -> Result<Option<u64>> {
+        ranges.estimate(&self.codec, &self.table, self.estimated_rows(), used_for).await
     }
 
     /// The rows with keys in these ranges.

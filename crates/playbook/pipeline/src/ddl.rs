@@ -4,11 +4,11 @@
 use noetl_catalog::{Edit, Name, PUBLIC, describe};
 use noetl_core::{Context, Error, Result};
 use noetl_plan::{Builder, Upstream, Upstreams};
-use noetl_proto::{CatalogObject, Step, StepKind, Stream};
+use noetl_proto::{CatalogObject, Indices, Relation, Step, StepKind, Stream};
 
 pub use crate::relation::WrittenTable;
 use crate::{
-    relation::{backfill_columns, narrow, primary_key, stored, written_table},
+    relation::{backfill, narrow, primary_key, stored, written_table},
     tap,
 };
 
@@ -25,6 +25,33 @@ pub fn plan_view(edit: &Edit<'_>, name: &str, query: &str, search_path: &[String
     let names = Names::SearchPath(search_path);
     let inputs = ViewInputs { edit, names, replaced: &[], view: Step::default() };
     inputs.plan(name, query, &mut crate::builder(edit.block()))
+}
+
+/// The step of an index on a table in `public`: a view of these columns and the table's key, stored
+/// in that order. All rows with one value in the first column share a vnode.
+pub fn plan_index(edit: &Edit<'_>, name: &str, table: u64, columns: &[u32]) -> Result<Step> {
+    let table =
+        edit.catalog().get(table).ok_or_else(|| Error::not_found("the table has been dropped"))?;
+    let (step, mut builder) = (edit.step_of(table)?, crate::builder(edit.block()));
+    builder.set_step(name, false);
+    let rows = backfill(&mut builder, step)?;
+    let key = stored(step)?.0.layout.iter().flat_map(|layout| &layout.key);
+    let picked: Vec<_> =
+        columns.iter().chain(key.filter(|k| !columns.contains(k))).copied().collect();
+    let key = Some(Indices { columns: (0..picked.len() as u32).collect() });
+    let entries = Stream { key, ..builder.project(&rows, &picked) };
+    let (stream, relation) = builder.materialize_by(&entries, vec![0], None);
+    Ok(Step {
+        name: name.to_owned(),
+        kind: StepKind::View.into(),
+        upstream: vec![table.name.clone()],
+        nodes: builder.take_nodes(),
+        relation: Some(Relation { indexed_columns: columns.len() as u32, ..relation }),
+        rows_in_nodes: vec![rows.node],
+        rows_out_nodes: vec![stream.node],
+        stream: Some(stream),
+        ..Step::default()
+    })
 }
 
 /// The new version of a view, and then of each view in `public` that reads it.
@@ -150,20 +177,15 @@ impl Upstreams for ViewInputs<'_, '_> {
     ) -> Result<Stream> {
         let (object, step) = self.find(schema, name)?;
         let pipeline = self.edit.pipeline_of(object)?;
-        let mut wanted = wanted.to_vec();
         let (stream, upstream) = match pipeline.name == PUBLIC {
             true if self.new_version(object).is_some() => {
                 (stored(step)?.1.clone(), name.to_owned())
             }
-            true => {
-                let stream = backfill_columns(builder, step, &wanted)?;
-                wanted = (0..wanted.len() as u32).collect();
-                (stream, name.to_owned())
-            }
+            true => (backfill(builder, step)?, name.to_owned()),
             false => (tap::follow(builder, pipeline, step)?, format!("{}.{name}", object.schema)),
         };
         self.view.upstream.push(upstream);
         self.view.rows_in_nodes.push(stream.node);
-        Ok(narrow(builder, &stream, &wanted))
+        Ok(narrow(builder, &stream, wanted))
     }
 }

@@ -7,8 +7,8 @@ use noetl_core::{Error, Result};
 use noetl_plan::{Builder, route};
 use noetl_playbook::nearest;
 use noetl_proto::{
-    Backfill, Column, Indices, Layout, Node, Relation, Step, StepKind, Stream, Table, Writes,
-    node::Op, table::Feed,
+    Column, Indices, Layout, Node, Relation, Step, StepKind, Stream, Table, Writes, node::Op,
+    table::Feed,
 };
 use noetl_types::Type;
 
@@ -57,25 +57,6 @@ pub(crate) fn backfill(builder: &mut Builder, step: &Step) -> Result<Stream> {
     let node = builder.add(op.expect("a backfill has an operator"), inputs, columns, single);
     // The time bounds stay: the Backfill stops its readers from freeing state until it has ended.
     Ok(Stream { node, ..stream.clone() })
-}
-
-/// A backfill that decodes only the wanted columns, which come first, and the key, which says what
-/// row an error is about.
-pub(crate) fn backfill_columns(
-    builder: &mut Builder,
-    step: &Step,
-    wanted: &[u32],
-) -> Result<Stream> {
-    let (relation, stream) = stored(step)?;
-    let key = stream.key.iter().flat_map(|key| &key.columns);
-    let columns: Vec<u32> =
-        wanted.iter().chain(key.filter(|c| !wanted.contains(c))).copied().collect();
-    let op = Op::Backfill(Backfill {
-        layout: relation.layout.clone(),
-        relation_node: relation.node,
-        projection: Some(Indices { columns: columns.clone() }),
-    });
-    Ok(builder.add_narrowing(op, &Stream { node: relation.node, ..stream.clone() }, &columns))
 }
 
 /// Puts the wanted columns first, and keeps the rest of the stream's key behind them, hidden.

@@ -176,6 +176,7 @@ impl<'a> Edit<'a> {
                 doomed.extend(members.map(|member| member.id));
             } else if schema == PUBLIC {
                 doomed.insert(object.id);
+                doomed.extend(self.catalog.indexes_of(object.id).map(|index| index.id));
             } else {
                 return Err(Error::invalid(format!(
                     "{schema}.{name} is a step of the playbook `{schema}`: take it out of the \

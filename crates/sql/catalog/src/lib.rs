@@ -1,4 +1,4 @@
-//! The catalog of *objects*: schemas, sources, tables, views and sinks. It does no I/O.
+//! The catalog of *objects*: schemas, sources, tables, indexes, views and sinks. It does no I/O.
 //!
 //! An object has an id, columns with ids, an owner, the ids of what it reads, and a state. The plan
 //! that keeps it current is a step of a pipeline, which is stored beside it.
@@ -101,6 +101,10 @@ impl Catalog {
         }
     }
 
+    pub fn indexes_of(&self, table: u64) -> impl Iterator<Item = &CatalogObject> {
+        self.objects().filter(move |o| o.kind() == ObjectKind::Index && o.depends_on == [table])
+    }
+
     fn named(&self, name: &str) -> impl Iterator<Item = &CatalogObject> {
         self.by_name.get(name).into_iter().flatten().map(|id| &self.objects[id])
     }
@@ -135,6 +139,7 @@ pub fn kind_word(kind: ObjectKind) -> &'static str {
         ObjectKind::View => "view",
         ObjectKind::MaterializedView => "materialized view",
         ObjectKind::Sink => "sink",
+        ObjectKind::Index => "index",
     }
 }
 

@@ -119,6 +119,7 @@ fn kind_of(step: &Step) -> Option<ObjectKind> {
     Some(match step.kind() {
         StepKind::Source => ObjectKind::Source,
         StepKind::Table => ObjectKind::Table,
+        StepKind::View if indexed_columns(step) > 0 => ObjectKind::Index,
         StepKind::View if step.relation.is_some() => ObjectKind::MaterializedView,
         StepKind::View => ObjectKind::View,
         StepKind::Sink => ObjectKind::Sink,
@@ -126,12 +127,20 @@ fn kind_of(step: &Step) -> Option<ObjectKind> {
     })
 }
 
+fn indexed_columns(step: &Step) -> usize {
+    step.relation.as_ref().map_or(0, |relation| relation.indexed_columns as usize)
+}
+
 fn columns_of(step: &Step) -> &[Column] {
     let stored = step.relation.as_ref().and_then(|relation| relation.layout.as_ref());
-    (stored.map(|layout| &layout.columns))
+    let all = (stored.map(|layout| &layout.columns))
         .or(step.stream.as_ref().map(|stream| &stream.columns))
         .or(step.sink.as_ref().map(|feed| &feed.columns))
-        .map_or(&[], Vec::as_slice)
+        .map_or(&[][..], Vec::as_slice);
+    match indexed_columns(step) {
+        0 => all,
+        count => all.get(..count).unwrap_or(all),
+    }
 }
 
 fn set_columns(object: &mut CatalogObject, columns: &[Column]) {

@@ -67,7 +67,10 @@ impl Catalog {
                 object.kind() != ObjectKind::Schema
                     && name.schema.is_none_or(|schema| schema == object.schema)
             };
-            let message = if self.named(name.relation).any(is_meant) {
+            let other = self.named(name.relation).find(|object| is_meant(object));
+            let message = if other.is_some_and(|other| other.kind() == ObjectKind::Index) {
+                format!("\"{name}\" is an index: query its table")
+            } else if other.is_some() {
                 format!(
                     "step \"{name}\" stores no rows: only tables and stored views can be queried"
                 )

@@ -24,7 +24,6 @@ pub fn backfill_node(id: u64, label: &str, relation: &Relation, stream: &Stream)
         op: Some(Op::Backfill(Backfill {
             layout: relation.layout.clone(),
             relation_node: relation.node,
-            projection: None,
         })),
     }
 }

@@ -94,16 +94,9 @@ impl Builder {
 
     /// Picks columns by position.
     pub fn project(&mut self, stream: &Stream, columns: &[u32]) -> Stream {
-        let (exprs, picked) = picks(stream, columns);
-        self.compute_named(stream, exprs, picked)
-    }
-
-    /// Adds a node that passes on some columns of a stream's rows, and has its other traits.
-    pub fn add_narrowing(&mut self, op: Op, stream: &Stream, columns: &[u32]) -> Stream {
-        let (exprs, picked) = picks(stream, columns);
-        let output = self.projected(stream, &exprs, picked);
-        let input = Input::local(stream.node);
-        Stream { node: self.add(op, vec![input], output.columns.clone(), output.single), ..output }
+        let picked: Vec<_> = columns.iter().map(|&i| stream.columns[i as usize].clone()).collect();
+        let exprs = columns.iter().zip(&picked).map(|(&i, c)| scalar::column(i, &c.r#type));
+        self.compute_named(stream, exprs.collect(), picked)
     }
 
     /// Picks `columns` by name, and casts them to their types.
@@ -202,16 +195,23 @@ impl Builder {
 
     /// Stores the stream, by its key if it has one and as a multiset if not.
     pub fn materialize(&mut self, stream: &Stream, staged: Option<Staging>) -> (Stream, Relation) {
-        let columns = stream.columns.clone();
-        let key = match &stream.key {
-            Some(key) => key.columns.clone(),
-            None => (0..columns.len() as u32).collect(),
-        };
+        let key = stored_key(stream);
         let distribution = match hashed_by(stream) {
             _ if stream.single => Vec::new(),
             Some(hashed) if hashed.iter().all(|column| key.contains(column)) => hashed.to_vec(),
-            _ => key.clone(),
+            _ => key,
         };
+        self.materialize_by(stream, distribution, staged)
+    }
+
+    /// The same, with rows spread over the vnodes by these columns of the key.
+    pub fn materialize_by(
+        &mut self,
+        stream: &Stream,
+        distribution: Vec<u32>,
+        staged: Option<Staging>,
+    ) -> (Stream, Relation) {
+        let (columns, key) = (stream.columns.clone(), stored_key(stream));
         let mut input = route(stream, &distribution);
         let mut output =
             Stream { key: stream.key.clone(), ..placed(columns.clone(), &distribution) };
@@ -237,9 +237,9 @@ impl Builder {
     }
 }
 
-fn picks(stream: &Stream, columns: &[u32]) -> (Vec<Expr>, Vec<Column>) {
-    let picked = columns.iter().map(|&i| (i, stream.columns[i as usize].clone()));
-    picked.map(|(i, column)| (scalar::column(i, &column.r#type), column)).unzip()
+fn stored_key(stream: &Stream) -> Vec<u32> {
+    let all = || (0..stream.columns.len() as u32).collect();
+    stream.key.as_ref().map_or_else(all, |key| key.columns.clone())
 }
 
 pub(crate) fn indices(columns: &[u32]) -> Indices {

@@ -5,15 +5,16 @@ use std::{collections::BTreeMap, sync::Arc};
 use arrow::datatypes::SchemaRef;
 use noetl_catalog::Catalog;
 use noetl_core::{Error, Result};
-use noetl_proto::{Column, Pipeline, Relation, Step, StepKind, node::Op};
+use noetl_proto::{Column, ObjectState, Pipeline, Relation, Step, StepKind, node::Op};
 use noetl_tables::RelationReader;
 use noetl_types::Type;
 
 use crate::{Committed, sql::Name};
 
-/// A table, or a view that stores its rows.
+/// A table, an index, or a view that stores its rows.
 #[derive(Debug)]
 pub(crate) struct Stored {
+    pub id: u64,
     pub pipeline: u64,
     pub schema: String,
     pub name: String,
@@ -31,7 +32,7 @@ pub(crate) struct Stored {
 }
 
 impl Stored {
-    fn new(pipeline: &Pipeline, step: &Step, relation: &Relation) -> Result<Self> {
+    fn new(id: u64, pipeline: &Pipeline, step: &Step, relation: &Relation) -> Result<Self> {
         let layout = relation.layout.clone().unwrap_or_default();
         let columns = layout.columns;
         let append_only = step.nodes.iter().any(|node| {
@@ -39,6 +40,7 @@ impl Stored {
         });
         let key = layout.key.iter().filter(|_| !layout.multiset).map(|&k| k as usize).collect();
         Ok(Self {
+            id,
             pipeline: pipeline.id,
             schema: pipeline.schema().to_owned(),
             name: step.name.clone(),
@@ -118,7 +120,10 @@ impl Relations {
             for step in &pipeline.steps {
                 let object = committed.catalog.in_schema(pipeline.schema(), &step.name);
                 if let Some((object, relation)) = object.zip(step.relation.as_ref()) {
-                    stored.insert(object.id, Arc::new(Stored::new(pipeline, step, relation)?));
+                    stored.insert(
+                        object.id,
+                        Arc::new(Stored::new(object.id, pipeline, step, relation)?),
+                    );
                 }
             }
         }
@@ -127,6 +132,13 @@ impl Relations {
 
     pub(crate) fn stored(&self, id: u64) -> Option<&Arc<Stored>> {
         self.stored.get(&id)
+    }
+
+    /// The indexes of a table that hold all its rows.
+    pub(crate) fn indexes_of(&self, table: &Stored) -> impl Iterator<Item = &Arc<Stored>> {
+        let live =
+            self.objects.indexes_of(table.id).filter(|index| index.state() == ObjectState::Live);
+        live.filter_map(|index| self.stored(index.id))
     }
 
     /// The relation that a name means, unless it is still being filled or has failed.

@@ -170,7 +170,7 @@ fn step(
             StepKind::Sink | StepKind::Tap => "sink",
         },
         "upstream": step.upstream,
-        "stored": step.relation.is_some() && matches!(step.kind(), StepKind::Table | StepKind::View),
+        "stored": step.relation.as_ref().is_some_and(|rows| rows.indexed_columns == 0) && matches!(step.kind(), StepKind::Table | StepKind::View),
         "rows_in": counted.map_or_else(|| emitted(&step.rows_in_nodes), |counted| counted.rows_in),
         "rows_out": counted.map_or_else(|| emitted(&step.rows_out_nodes), |counted| counted.rows_out),
         "back_pressure": pressures.copied().fold(0.0, f32::max),

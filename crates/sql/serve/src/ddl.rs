@@ -1,6 +1,7 @@
 //! CREATE and DROP. This checks the statement, and the engine changes the pipeline.
 
 mod connector;
+mod index;
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -13,7 +14,7 @@ use noetl_core::{Context, Error, Result};
 use noetl_proto::{Column, ObjectKind};
 use noetl_types::Type;
 
-pub(crate) use self::connector::create_connector;
+pub(crate) use self::{connector::create_connector, index::create_index};
 use crate::{
     NewTable, NewView,
     query::Limit,
@@ -257,6 +258,7 @@ pub(crate) fn explain_view(session: &Session, query: &str) -> Result<String> {
 pub(crate) fn dropped_kind(what: ObjectType) -> Result<ObjectKind> {
     match what {
         ObjectType::Schema => Ok(ObjectKind::Schema),
+        ObjectType::Index => Ok(ObjectKind::Index),
         ObjectType::Table => Ok(ObjectKind::Table),
         ObjectType::MaterializedView => Ok(ObjectKind::MaterializedView),
         _ => Err(unsupported(format!("DROP {what}"))),
@@ -282,7 +284,7 @@ pub(crate) async fn drop(
         } else {
             let name = Name::of(name)?;
             let any = catalog.in_schema(name.schema.as_deref().unwrap_or(PUBLIC), &name.relation);
-            if matches!(kind, ObjectKind::Source | ObjectKind::Sink) {
+            if matches!(kind, ObjectKind::Source | ObjectKind::Sink | ObjectKind::Index) {
                 (any, format!("{} \"{name}\"", noetl_catalog::kind_word(kind)), "42704")
             } else {
                 let found = catalog.resolve((&name).into(), &session.variables.search_path)?;

@@ -109,6 +109,15 @@ pub trait Engine: Send + Sync {
     /// Returns the view's id as soon as it is in the catalog, where it is `creating`.
     async fn create_view(&self, view: NewView<'_>, owner: &str) -> Result<u64>;
 
+    /// Like `create_view`. The table is given by its id, and the columns by their place in it.
+    async fn create_index(
+        &self,
+        name: &str,
+        table: u64,
+        columns: &[u32],
+        owner: &str,
+    ) -> Result<u64>;
+
     /// Fills a view's new version beside the live one, and switches to it. Returns notices.
     async fn replace_view(&self, view: NewView<'_>) -> Result<Vec<String>>;
 

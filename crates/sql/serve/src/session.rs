@@ -149,6 +149,7 @@ impl Session {
                     let format = CopyFormat::new(target, options, legacy_options)?;
                     return self.copy(statement, source, *to, format).await;
                 }
+                ast::Statement::CreateIndex(index) => ddl::create_index(self, index).await?,
                 ast::Statement::Drop { object_type, if_exists, names, cascade, .. } => {
                     ddl::drop(self, ddl::dropped_kind(*object_type)?, names, *if_exists, *cascade)
                         .await?

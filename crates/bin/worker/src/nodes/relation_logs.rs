@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use noetl_proto::{Backfill, Input, Log, Node, Pipeline, Step, expr::Kind, node::Op};
+use noetl_proto::{Input, Log, Node, Pipeline, Step, expr::Kind, node::Op};
 
 use crate::changelog::Reference;
 
@@ -70,7 +70,7 @@ fn trace<'a>(log: &'a Node, nodes: &HashMap<u64, &'a Node>) -> Option<(&'a Node,
     let mut columns: Vec<u32> = (0..node.columns.len() as u32).collect();
     while !node.stores_relation() {
         match node.op.as_ref()? {
-            Op::Backfill(Backfill { projection: None, .. }) => backfills = true,
+            Op::Backfill(_) => backfills = true,
             Op::Project(project) => {
                 for column in &mut columns {
                     let Some(Kind::Column(input)) = project.exprs.get(*column as usize)?.kind

@@ -85,6 +85,15 @@ fn connect(op: BinaryOperator, left: Expr, right: Expr) -> Expr {
     Expr::BinaryOp { left: Box::new(left), op, right: Box::new(right) }
 }
 
+/// A balanced tree of `OR`, since the planner's time for a chain grows with its length squared.
+fn any_of(mut tests: Vec<Expr>) -> Expr {
+    if tests.len() <= 1 {
+        return tests.pop().unwrap_or_else(|| Expr::value(Value::Boolean(false)));
+    }
+    let later = tests.split_off(tests.len() / 2);
+    connect(BinaryOperator::Or, any_of(tests), any_of(later))
+}
+
 fn unsupported(what: impl std::fmt::Display) -> Error {
     Error::invalid(format!("{what} is not supported")).with_sqlstate("0A000")
 }
@@ -214,14 +223,8 @@ pub(super) fn rewrite(expr: Expr) -> Result<Expr> {
             quantified(&compare_op, false, *left, *right)
         }
         Expr::InList { expr, list, negated } if matches!(*expr, Expr::Tuple(_)) => {
-            let mut tests = list.into_iter().map(|row| operator("=", (*expr).clone(), row));
-            let none = Expr::value(Value::Boolean(false));
-            negate_if(
-                negated,
-                tests.try_fold(none, |any, test| {
-                    Ok::<_, Error>(connect(BinaryOperator::Or, any, test?))
-                })?,
-            )
+            let tests = list.into_iter().map(|row| operator("=", (*expr).clone(), row));
+            negate_if(negated, any_of(tests.collect::<Result<_>>()?))
         }
         Expr::Like { negated, any, expr, pattern, escape_char } => {
             like("like", negated, any, *expr, *pattern, escape_char)

@@ -106,10 +106,7 @@ async fn a_backfill_misses_nothing_and_repeats_nothing_under_writes_and_rescalin
         .unwrap();
     harness.settle().await;
     harness.emitted.clear();
-    harness.nodes.push(node(
-        2,
-        Op::Backfill(Backfill { layout: Some(layout), relation_node: 1, projection: None }),
-    ));
+    harness.nodes.push(node(2, Op::Backfill(Backfill { layout: Some(layout), relation_node: 1 })));
     harness.deploy(1).await;
     assert_eq!(harness.signals.take_report().busy_nodes, [2]);
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use noetl_plan::Builder;
-use noetl_proto::{Backfill, Expr, Input, Node, Pipeline, Project, Stream, expr::Kind, node::Op};
+use noetl_proto::{Backfill, Input, Node, Pipeline, Stream, node::Op};
 
 /// A stream of the node's rows, and then of its changes. `None` if they come from a source with
 /// nothing stored between. The builder must go on past errors, as the live nodes may have.
@@ -28,27 +28,12 @@ pub(super) fn rows_of(live: &Pipeline, node: u64, builder: &mut Builder) -> Opti
         }
         let copied = |input: &Input| Input { node: copies[&input.node], ..input.clone() };
         let backfill = |layout: &Option<_>| {
-            let op = Op::Backfill(Backfill {
-                layout: layout.clone(),
-                relation_node: original.id,
-                projection: None,
-            });
+            let op = Op::Backfill(Backfill { layout: layout.clone(), relation_node: original.id });
             (op, vec![Input::local(original.id)])
         };
         let (op, inputs) = match original.op.as_ref()? {
             Op::Table(table) => backfill(&table.layout),
             Op::Materialize(stored) => backfill(&stored.layout),
-            Op::Backfill(Backfill { projection: Some(picked), .. }) => {
-                let columns = picked.columns.iter().zip(&original.columns);
-                let exprs = columns.map(|(at, column)| Expr {
-                    r#type: column.r#type.clone(),
-                    kind: Some(Kind::Column(*at)),
-                });
-                (
-                    Op::Project(Project { exprs: exprs.collect() }),
-                    original.inputs.iter().map(copied).collect(),
-                )
-            }
             // These pass on just what the relation above them stores.
             Op::Backfill(_) | Op::Watermark(_) => {
                 let above = copied(original.inputs.first()?).node;

@@ -142,6 +142,11 @@ fn combinations(lists: &[Vec<ScalarValue>]) -> Option<Vec<ArrayRef>> {
     columns.collect()
 }
 
+/// DataFusion does not compare values of the other types as their keys sort.
+pub(crate) fn is_searchable(ty: &Type) -> bool {
+    !ty.is_float() && !matches!(ty, Type::Interval | Type::Array(_))
+}
+
 pub(super) struct Access<'a> {
     pub stored: &'a Stored,
     pub filters: &'a [Expr],
@@ -149,9 +154,8 @@ pub(super) struct Access<'a> {
 
 impl Access<'_> {
     fn allowed(&self, column: usize) -> Allowed {
-        // DataFusion does not compare these as their keys sort.
         let ty = &self.stored.types[column];
-        if ty.is_float() || matches!(ty, Type::Interval | Type::Array(_)) {
+        if !is_searchable(ty) {
             return Allowed::default();
         }
         let field = self.stored.arrow.field(column);
@@ -191,7 +195,12 @@ impl Access<'_> {
 
     pub(super) fn key_ranges(&self) -> Option<KeyRanges> {
         let lists = self.leading_values();
-        let next = self.allowed(*self.stored.key.get(lists.len())?);
+        let next = self
+            .stored
+            .key
+            .get(lists.len())
+            .map(|column| self.allowed(*column))
+            .unwrap_or_default();
         let [least, greatest] = [next.least, next.greatest].map(|bound| bound?.to_array().ok());
         let narrows = !lists.is_empty() || least.is_some() || greatest.is_some();
         narrows.then(|| Some(KeyRanges { prefixes: combinations(&lists)?, least, greatest }))?

@@ -15,6 +15,7 @@ mod rows;
 
 use std::sync::Arc;
 
+pub(crate) use access::is_searchable;
 pub(crate) use by_key::{ByKey, RowScope};
 use datafusion::{
     catalog::{
@@ -163,10 +164,26 @@ impl<'a> Scope<'a> {
     pub(crate) fn table(&self, stored: &Arc<Stored>, shown: Vec<usize>) -> Result<StoredTable> {
         let uncommitted = self.uncommitted.as_ref().filter(|own| own.0 == stored.relation.node);
         let uncommitted = uncommitted.map(|own| own.1.clone());
+        StoredTable::new(stored.clone(), self.reader(stored)?, uncommitted, shown)
+    }
+
+    /// The same, for a planned statement, which may read it through its indexes.
+    pub(crate) fn indexed_table(
+        &self,
+        stored: &Arc<Stored>,
+        shown: Vec<usize>,
+    ) -> Result<StoredTable> {
+        let mut table = self.table(stored, shown)?;
+        for index in self.catalog.indexes_of(stored) {
+            table.indexes.extend(self.reader(index)?.map(|reader| (index.clone(), reader)));
+        }
+        Ok(table)
+    }
+
+    fn reader(&self, stored: &Stored) -> Result<Option<RelationReader>> {
         let (node, vnode_count) = (stored.relation.node, self.committed.vnode_count);
         let snapshot = self.server.reads.pin(&self.committed, stored.pipeline, table_id(node, 0));
-        let reader = snapshot.map(|kept| RelationReader::new(kept, &stored.relation, vnode_count));
-        StoredTable::new(stored.clone(), reader.transpose()?, uncommitted, shown)
+        snapshot.map(|kept| RelationReader::new(kept, &stored.relation, vnode_count)).transpose()
     }
 
     pub(crate) async fn query(&self, query: Box<Query>, parameters: &[Parameter]) -> Result<Rows> {
@@ -262,7 +279,7 @@ impl<'a> Scope<'a> {
             return Ok(Some(table));
         }
         match self.relation(&name) {
-            Ok(stored) => Ok(Some(Arc::new(self.table(&stored, stored.visible.clone())?))),
+            Ok(stored) => Ok(Some(Arc::new(self.indexed_table(&stored, stored.visible.clone())?))),
             Err(_) if state.table_functions().contains_key(&name.relation) => Ok(None),
             Err(error) => Err(error),
         }

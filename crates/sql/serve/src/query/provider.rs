@@ -25,7 +25,7 @@ use futures::{
     stream::{self, BoxStream},
 };
 use noetl_core::{Error, MB, Result};
-use noetl_tables::{KeyRanges, RelationReader};
+use noetl_tables::{KeyRanges, RangeUse, RelationReader};
 
 use super::{Batch, access::Access, estimates::Estimated};
 use crate::{catalog::Stored, write::Uncommitted};
@@ -38,6 +38,7 @@ pub(crate) struct StoredTable {
     stored: Arc<Stored>,
     /// `None` until its pipeline has committed something.
     reader: Option<RelationReader>,
+    pub(super) indexes: Vec<(Arc<Stored>, RelationReader)>,
     /// Earlier writes that a statement which writes the table must see.
     uncommitted: Option<Arc<Uncommitted>>,
     /// The stored columns that it shows.
@@ -66,7 +67,7 @@ impl StoredTable {
             key.and_then(|key| key.iter().map(|k| shown.iter().position(|s| s == k)).collect());
         let constraints =
             key.map(|key| Constraints::new_unverified(vec![Constraint::PrimaryKey(key)]));
-        Ok(Self { stored, reader, uncommitted, shown, schema, constraints })
+        Ok(Self { stored, reader, indexes: Vec::new(), uncommitted, shown, schema, constraints })
     }
 
     /// These stored columns of one part of the rows. Uncommitted rows all come with the first
@@ -84,6 +85,18 @@ impl StoredTable {
                 reader.share(&wanted, ranges, (index, of))
             }
             (Some(reader), Part::Ranges(ranges)) => reader.ranges(&ranges, &wanted),
+            (Some(reader), Part::Index(number, ranges)) => {
+                let (index, entries) = &self.indexes[number];
+                let place = |key: &usize| {
+                    index.columns.iter().position(|c| *c == self.stored.columns[*key])
+                };
+                let key: Vec<_> = self.stored.key.iter().filter_map(place).collect();
+                let rows = move |keys: RecordBatch| {
+                    let (reader, wanted) = (reader.clone(), wanted.clone());
+                    async move { reader.get(keys.columns(), &wanted).await }
+                };
+                entries.ranges(&ranges, &key).and_then(rows).boxed()
+            }
             (Some(reader), Part::Keys(keys)) => {
                 stream::once(async move { reader.get(&keys, &wanted).await }).boxed()
             }
@@ -103,9 +116,20 @@ impl StoredTable {
             return Ok((vec![Part::Keys(keys)], rows));
         }
         if let Some((reader, ranges)) = self.reader.as_ref().zip(access.key_ranges())
-            && let Some(rows) = reader.estimate_ranges(&ranges).await?
+            && let Some(rows) = reader.estimate_ranges(&ranges, RangeUse::Rows).await?
         {
             return Ok((vec![Part::Ranges(ranges)], rows));
+        }
+        let mut through_indexes = Vec::new();
+        for (number, (index, reader)) in self.indexes.iter().enumerate() {
+            if let Some(ranges) = (Access { stored: index, filters }).key_ranges()
+                && let Some(rows) = reader.estimate_ranges(&ranges, RangeUse::Lookups).await?
+            {
+                through_indexes.push((vec![Part::Index(number, ranges)], rows));
+            }
+        }
+        if let Some(narrowest) = through_indexes.into_iter().min_by_key(|(_, rows)| *rows) {
+            return Ok(narrowest);
         }
         let bytes = self.reader.as_ref().map_or(0, RelationReader::estimated_bytes);
         let (of, ranges) =
@@ -150,14 +174,12 @@ impl TableProvider for StoredTable {
         let schema = Arc::new(self.stored.arrow.project(&columns)?);
         let cores = state.config().target_partitions();
         let (parts, rows) = self.parts(filters, cores).await.map_err(external)?;
-        let label = format!(
-            "{} on {self:?}",
-            match parts[0] {
-                Part::Share { .. } => "Scan",
-                Part::Ranges(_) => "Key range",
-                Part::Keys(_) => "Key lookup",
-            }
-        );
+        let label = match parts[0] {
+            Part::Share { .. } => format!("Scan on {self:?}"),
+            Part::Ranges(_) => format!("Key range on {self:?}"),
+            Part::Keys(_) => format!("Key lookup on {self:?}"),
+            Part::Index(number, _) => format!("Index {} on {self:?}", self.indexes[number].0.name),
+        };
         let distinct = match &self.reader {
             Some(reader) => reader.distinct_counts().await.map_err(external)?,
             None => Vec::new(),
@@ -175,8 +197,14 @@ impl TableProvider for StoredTable {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Part {
-    Share { index: usize, of: usize, ranges: Vec<(usize, RangeInclusive<i64>)> },
+    Share {
+        index: usize,
+        of: usize,
+        ranges: Vec<(usize, RangeInclusive<i64>)>,
+    },
     Ranges(KeyRanges),
+    /// Ranges of one of the table's indexes.
+    Index(usize, KeyRanges),
     Keys(Vec<ArrayRef>),
 }
 

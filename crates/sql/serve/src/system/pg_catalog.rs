@@ -13,7 +13,7 @@ use noetl_core::Result;
 use noetl_proto::{CatalogObject, ObjectColumn, ObjectKind, ObjectState};
 use noetl_types::Type;
 
-use super::{NULL, Row, build, control, row};
+use super::{NULL, Row, build, control, planner::quote_ident, row};
 use crate::{
     catalog::{Relations, Stored},
     postgres::type_size,
@@ -56,6 +56,17 @@ pub(super) struct Class {
     /// Positions in `columns`.
     pub key: Vec<usize>,
     pub query: Option<String>,
+    /// The primary key's first.
+    pub indexes: Vec<Index>,
+}
+
+pub(super) struct Index {
+    pub oid: i32,
+    pub name: String,
+    /// Positions in the relation's columns.
+    pub columns: Vec<usize>,
+    pub is_primary: bool,
+    pub is_valid: bool,
 }
 
 pub(super) struct Attribute {
@@ -84,7 +95,8 @@ pub(super) fn classes(catalog: &Relations) -> Result<Vec<Class>> {
     for object in catalog.objects.objects() {
         if noetl_catalog::is_relation(object) {
             let stored = catalog.stored(object.id).map(Arc::as_ref);
-            classes.push(Class::new(object, stored, namespace(&object.schema))?);
+            let class = Class::new(object, stored, namespace(&object.schema))?;
+            classes.push(class.with_indexes(catalog.objects.indexes_of(object.id)));
         }
     }
     for (oid, (name, columns)) in (16_000..).step_by(2).zip(control::TABLES.iter().copied()) {
@@ -103,6 +115,7 @@ pub(super) fn classes(catalog: &Relations) -> Result<Vec<Class>> {
             columns: fields.fields().iter().map(attribute).collect::<Result<_>>()?,
             key: Vec::new(),
             query: None,
+            indexes: Vec::new(),
         });
     }
     Ok(classes)
@@ -133,7 +146,26 @@ impl Class {
             columns: object.columns.iter().enumerate().map(attribute).collect::<Result<_>>()?,
             key: key.unwrap_or_default(),
             query: is_view.then(|| object.query.clone()),
+            indexes: Vec::new(),
         })
+    }
+
+    fn with_indexes<'a>(self, others: impl Iterator<Item = &'a CatalogObject>) -> Self {
+        let (name, columns) = (self.key_name(), self.key.clone());
+        let primary =
+            Index { oid: self.key_oid(), name, columns, is_primary: true, is_valid: true };
+        let place = |wanted: &ObjectColumn| self.columns.iter().position(|c| c.name == wanted.name);
+        let others = others.map(|index| Index {
+            oid: oid(index),
+            name: index.name.clone(),
+            columns: index.columns.iter().filter_map(place).collect(),
+            is_primary: false,
+            is_valid: index.state() == ObjectState::Live,
+        });
+        Self {
+            indexes: self.has_key().then_some(primary).into_iter().chain(others).collect(),
+            ..self
+        }
     }
 
     pub(super) fn has_key(&self) -> bool {
@@ -149,23 +181,26 @@ impl Class {
         format!("{}_pkey", self.name)
     }
 
-    pub(super) fn key_columns(&self) -> String {
-        let names = self.key.iter().map(|&k| super::planner::quote_ident(&self.columns[k].name));
+    pub(super) fn column_list(&self, positions: &[usize]) -> String {
+        let names = positions.iter().map(|&at| quote_ident(&self.columns[at].name));
         names.collect::<Vec<_>>().join(", ")
     }
 
-    pub(super) fn index_definition(&self) -> String {
-        let (name, columns) = (self.key_name(), self.key_columns());
-        format!(
-            "CREATE UNIQUE INDEX {name} ON {}.{} USING btree ({columns})",
-            self.schema, self.name
-        )
+    pub(super) fn index_definition(&self, index: &Index) -> String {
+        let unique = if index.is_primary { "UNIQUE " } else { "" };
+        let [name, schema, table] = [&index.name, &self.schema, &self.name].map(|n| quote_ident(n));
+        let columns = self.column_list(&index.columns);
+        format!("CREATE {unique}INDEX {name} ON {schema}.{table} USING btree ({columns})")
     }
+}
 
-    fn key_numbers(&self) -> String {
-        let numbers: Vec<_> = self.key.iter().map(|k| (k + 1).to_string()).collect();
-        format!("{{{}}}", numbers.join(","))
-    }
+fn column_numbers(positions: &[usize]) -> String {
+    let numbers: Vec<_> = positions.iter().map(|at| (at + 1).to_string()).collect();
+    format!("{{{}}}", numbers.join(","))
+}
+
+pub(super) fn indexes(classes: &[Class]) -> impl Iterator<Item = (&Class, &Index)> {
+    classes.iter().flat_map(|class| class.indexes.iter().map(move |index| (class, index)))
 }
 
 pub(super) fn table(scope: &Scope, name: &Name) -> Result<Option<Arc<dyn TableProvider>>> {
@@ -221,12 +256,12 @@ fn pg_catalog(scope: &Scope, classes: &[Class], name: &str) -> Option<(&'static 
                         &c.namespace,
                         &c.kind,
                         &c.columns.len(),
-                        &c.has_key(),
+                        &!c.indexes.is_empty(),
                         &c.is_populated,
                     ])
                 })
-                .chain(keyed().map(|c| {
-                    row(&[&c.key_oid(), &c.key_name(), &c.namespace, &'i', &c.key.len(), &false])
+                .chain(indexes(classes).map(|(c, i)| {
+                    row(&[&i.oid, &i.name, &c.namespace, &'i', &i.columns.len(), &false])
                 }))
                 .collect(),
         ),
@@ -260,12 +295,13 @@ fn pg_catalog(scope: &Scope, classes: &[Class], name: &str) -> Option<(&'static 
         ),
         "pg_index" => (
             "indexrelid int, indrelid int, indnatts smallint, indnkeyatts smallint, \
-             indkey smallint[], indisunique bool = t, indisprimary bool = t, \
+             indkey smallint[], indisunique bool, indisprimary bool, indisvalid bool, \
              indnullsnotdistinct bool = f, indisexclusion bool = f, indimmediate bool = t, \
-             indisclustered bool = f, indisvalid bool = t, indisready bool = t, indislive bool = t, \
+             indisclustered bool = f, indisready bool = t, indislive bool = t, \
              indisreplident bool = f, indoption smallint[], indexprs, indpred",
-            (keyed().map(|c| {
-                row(&[&c.key_oid(), &c.oid, &c.key.len(), &c.key.len(), &c.key_numbers()])
+            (indexes(classes).map(|(c, Index { oid, columns, is_primary, is_valid, .. })| {
+                let (count, numbers) = (columns.len(), column_numbers(columns));
+                row(&[oid, &c.oid, &count, &count, &numbers, is_primary, is_primary, is_valid])
             }))
             .collect(),
         ),
@@ -277,14 +313,16 @@ fn pg_catalog(scope: &Scope, classes: &[Class], name: &str) -> Option<(&'static 
             keyed()
                 .map(|c| {
                     let oid = c.key_oid();
-                    row(&[&oid, &oid, &c.key_name(), &c.namespace, &c.oid, &c.key_numbers()])
+                    row(&[&oid, &oid, &c.key_name(), &c.namespace, &c.oid, &column_numbers(&c.key)])
                 })
                 .collect(),
         ),
         "pg_tables" => (
             "schemaname, tablename, tableowner, hasindexes bool, tablespace, hasrules bool = f, \
              hastriggers bool = f, rowsecurity bool = f",
-            of_kind('r').map(|c| row(&[&c.schema, &c.name, user, &c.has_key()])).collect(),
+            of_kind('r')
+                .map(|c| row(&[&c.schema, &c.name, user, &!c.indexes.is_empty()]))
+                .collect(),
         ),
         "pg_matviews" => (
             "schemaname, matviewname, matviewowner, definition, ispopulated bool, tablespace, \
@@ -302,8 +340,8 @@ fn pg_catalog(scope: &Scope, classes: &[Class], name: &str) -> Option<(&'static 
         ),
         "pg_indexes" => (
             "schemaname, tablename, indexname, indexdef, tablespace",
-            keyed()
-                .map(|c| row(&[&c.schema, &c.name, &c.key_name(), &c.index_definition()]))
+            indexes(classes)
+                .map(|(c, i)| row(&[&c.schema, &c.name, &i.name, &c.index_definition(i)]))
                 .collect(),
         ),
         "pg_database" => (

@@ -82,9 +82,13 @@ fn functions(scope: &Scope, classes: &[Class]) -> Vec<Answers> {
         let bare = Name { schema: None, relation: class.name.clone() };
         let found = scope.catalog.objects.resolve((&bare).into(), &scope.variables.search_path);
         if found.ok().flatten().is_some_and(|object| object.schema == class.schema) {
-            visible.extend([class.oid.to_string(), class.key_oid().to_string()]);
+            let oids = class.indexes.iter().map(|index| index.oid).chain([class.oid]);
+            visible.extend(oids.map(|oid| oid.to_string()));
         }
     }
+    let definitions: HashMap<_, _> = super::pg_catalog::indexes(classes)
+        .map(|(c, i)| (i.oid.to_string(), c.index_definition(i)))
+        .collect();
     let user = scope.variables.user.clone();
     vec![
         Answers::new("pg_table_is_visible", DataType::Boolean, move |oid| {
@@ -94,9 +98,9 @@ fn functions(scope: &Scope, classes: &[Class]) -> Vec<Answers> {
             Some(name.parse::<Type>().ok()?.oid().to_string())
         }),
         by_oid("pg_get_viewdef", DataType::Utf8, &|c| Some((c.oid, c.query.clone()?))),
-        by_oid("pg_get_indexdef", DataType::Utf8, &|c| Some((c.key_oid(), c.index_definition()))),
+        Answers::new("pg_get_indexdef", DataType::Utf8, move |oid| definitions.get(oid).cloned()),
         by_oid("pg_get_constraintdef", DataType::Utf8, &|c| {
-            Some((c.key_oid(), format!("PRIMARY KEY ({})", c.key_columns())))
+            Some((c.key_oid(), format!("PRIMARY KEY ({})", c.column_list(&c.key))))
         }),
         Answers::new("pg_get_expr", DataType::Utf8, |text| Some(text.to_owned())),
         Answers::new("pg_get_userbyid", DataType::Utf8, move |_| Some(user.clone())),

@@ -66,7 +66,7 @@ impl<'a> Target<'a> {
 
     /// Provides the table itself, hidden columns too.
     pub(super) fn provide_stored(&mut self) -> Result<()> {
-        let table = self.scope.table(&self.stored, self.all_columns())?;
+        let table = self.scope.indexed_table(&self.stored, self.all_columns())?;
         self.provide(TARGET, Arc::new(table));
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Each way to reach a table's rows gives PostgreSQL's result: by key, by range, and by column.
+//! Each way to reach a table's rows gives PostgreSQL's result: by key, range, index and column.
 
 use noetl_testkit::Noetl;
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
@@ -40,6 +40,9 @@ fn condition(random: &mut StdRng) -> String {
         format!("a = {a} AND b = NULL"),
         format!("d = date '2020-01-01' + {day}"),
         format!("d >= timestamp '2020-01-01 12:00' + interval '{day} days' AND b = {b}"),
+        format!("d = date '2020-01-01' + {day} AND n {op} 0"),
+        format!("s = 'k{}' AND b BETWEEN {b} AND {b} + 1", day % 23),
+        format!("n IN ({a}.5 / 2, {b}.01, {b}.1, {b}, 1.01)"),
         format!("n {op} {c}.005 / 4 AND b = {b}"),
         format!("n BETWEEN 109.5 AND 110.11 OR a = {a} AND y"),
         "at < '2021-01-01 02:00+01' OR wide > 39990 * 1e21".to_owned(),
@@ -70,6 +73,7 @@ fn reads_and_writes_by_key_range_and_column_agree_with_postgres() {
     pair.both(TABLES);
     pair.until_copied_by_column();
     compare_reads(&mut pair, random, "by column");
+    pair.both("CREATE INDEX ON t (d, n); CREATE INDEX ON t (n); CREATE INDEX ON t (s, b)");
     let view = |pair: &mut Pair, name, query| pair.create_view(name, query, query);
     view(&mut pair, "before", "SELECT s, d, sum(n) AS n FROM t WHERE b < 5 GROUP BY s, d");
 
@@ -111,6 +115,50 @@ fn reads_and_writes_by_key_range_and_column_agree_with_postgres() {
             pair.engine.try_run(&format!("UPDATE names SET {change} WHERE {name}")).unwrap_err();
         assert_eq!(error.as_database_error().unwrap().code().unwrap(), code, "{change}");
     }
+    pair.assert_agreed();
+}
+
+#[test]
+fn an_index_is_used_while_it_is_narrow_and_goes_with_its_table() {
+    let mut pair = Pair::start();
+    pair.both(
+        "CREATE TABLE log (who text, n int, f float8);
+         INSERT INTO log SELECT 'user ' || i % 500, i % 2 FROM generate_series(1, 2000) s (i);
+         CREATE INDEX ON log (who); CREATE INDEX ON log (who); CREATE INDEX \"By n\" ON log (n, who);
+         CREATE INDEX IF NOT EXISTS log_who_idx ON log (n); DROP INDEX log_who_idx1;
+         UPDATE log SET who = 'moved' WHERE who = 'user 7'; DELETE FROM log WHERE who = 'user 8'",
+    );
+    pair.crash();
+    let listed = "SELECT indexname, indexdef FROM pg_indexes WHERE tablename = 'log'";
+    pair.compare("the catalog", listed, listed);
+    for (condition, access) in [
+        ("who = 'moved'", "Index log_who_idx"),
+        ("who IN ('user 7', 'user 8', 'user 9')", "Index log_who_idx"),
+        ("n = 1", "Scan"),
+    ] {
+        let query = format!("SELECT * FROM log WHERE {condition}");
+        pair.compare(access, &query, &query);
+        let plan = format!("{:?}", pair.engine.run(&format!("EXPLAIN ANALYZE {query}")));
+        assert!(plan.contains(&format!("{access} on public.log")), "{plan}");
+    }
+    for (statement, cause) in [
+        ("CREATE UNIQUE INDEX ON log (n)", "UNIQUE"),
+        ("CREATE INDEX ON log (lower(who))", "such as lower(who)"),
+        ("CREATE INDEX ON log (n DESC)", "such as n DESC"),
+        ("CREATE INDEX ON log (n) WHERE n > 0", "WHERE"),
+        ("CREATE INDEX ON log USING gin (n)", "btree"),
+        ("CREATE INDEX ON log (f)", "double precision"),
+        ("CREATE INDEX ON log (nope)", "does not exist"),
+        ("CREATE INDEX log ON log (n)", "already exists"),
+        ("CREATE MATERIALIZED VIEW v AS SELECT 1 AS n; CREATE INDEX ON v (n)", "only a table"),
+        ("SELECT * FROM log_who_idx", "is an index"),
+        ("DROP TABLE log_who_idx", "use DROP INDEX"),
+    ] {
+        let error = pair.engine.try_run(statement).unwrap_err().to_string();
+        assert!(error.contains(cause), "{statement}: {error}");
+    }
+    pair.both("DROP TABLE log");
+    assert!(pair.engine.run("SELECT name FROM noetl.objects WHERE kind = 'index'").is_empty());
     pair.assert_agreed();
 }
 
@@ -168,6 +216,34 @@ fn sorts_and_groups_larger_than_memory_spill_and_a_join_holds_its_smaller_side()
         "SELECT s FROM one JOIN big ON big.id % 100000 = one.id",
     ] {
         pair.compare("in 16 MB", query, query);
+    }
+    pair.assert_agreed();
+}
+
+#[test]
+fn long_chains_and_lists_are_planned() {
+    let mut pair = Pair::start();
+    pair.both("CREATE TABLE c0 (id int PRIMARY KEY, v int); INSERT INTO c0 SELECT i, i % 50 FROM generate_series(1, 3000) s (i)");
+    let steps = |kind: &str| {
+        let step = |k| {
+            format!(
+                "c{k} AS {kind} (SELECT id, CASE WHEN v > {k} THEN v - 1 ELSE v END AS v FROM c{})",
+                k - 1
+            )
+        };
+        format!(
+            "WITH {} SELECT * FROM c20 WHERE v > 20",
+            Vec::from_iter((1..=20).map(step)).join(", ")
+        )
+    };
+    // PostgreSQL would write each step's `CASE` three times into the next.
+    pair.compare("a chain", &steps(""), &steps("MATERIALIZED"));
+    pair.create_view("chain", &steps(""), &steps("MATERIALIZED"));
+    pair.compare_views("a chain");
+    let pairs = Vec::from_iter((0..1000).map(|n| format!("({}, {})", n * 3, n % 50))).join(", ");
+    for test in ["IN", "NOT IN"] {
+        let query = format!("SELECT * FROM c0 WHERE (id, v) {test} ({pairs}, (1, NULL))");
+        pair.compare(test, &query, &query);
     }
     pair.assert_agreed();
 }
