@@ -13,6 +13,7 @@ use datafusion::{
             resolve_grouping_function::ResolveGroupingFunction, type_coercion::TypeCoercion,
         },
     },
+    physical_optimizer::optimizer::PhysicalOptimizer,
     prelude::SessionConfig,
     sql::sqlparser::ast::DataType,
 };
@@ -44,6 +45,9 @@ pub fn session_state(runtime: Arc<RuntimeEnv>) -> SessionStateBuilder {
         *rule = push_down.clone();
     }
     optimizer.push(Arc::new(NullOffsets));
+    // No scan of ours takes a physical filter, and on its way there one can grow exponentially.
+    let mut physical = PhysicalOptimizer::new().rules;
+    physical.retain(|rule| !rule.name().starts_with("FilterPushdown"));
     // Of two functions with one name, the later is kept.
     let scalars =
         [&foreign::FUNCTIONS[..], &udf::FUNCTIONS, &nondeterministic::functions()].concat();
@@ -63,6 +67,7 @@ pub fn session_state(runtime: Arc<RuntimeEnv>) -> SessionStateBuilder {
             Arc::new(TypeCoercion::new()),
         ])
         .with_optimizer_rules(optimizer)
+        .with_physical_optimizer_rules(physical)
         .with_query_planner(Arc::new(PostgresPlanner))
 }
 

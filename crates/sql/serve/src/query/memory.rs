@@ -14,11 +14,21 @@ use noetl_core::{Context, Result};
 
 /// Spilled rows may take this many times the statements' memory.
 const DISK_PER_MEMORY: u64 = 40;
-/// Files that are merged at once. Each holds a batch in memory.
-const MERGE_FAN_IN: usize = 16;
+/// A sort merges one more file at once for each of these in its core's share of the memory. It would
+/// otherwise take all there is, and leave none to the other cores.
+const BYTES_PER_MERGED_FILE: usize = 16 << 20;
+/// Operators put one row in a batch for each of these in the memory.
+const BYTES_PER_BATCH_ROW: usize = 16 << 10;
+
+pub(super) fn batch_rows(runtime: &RuntimeEnv) -> usize {
+    match runtime.memory_pool.memory_limit() {
+        MemoryLimit::Finite(bytes) => (bytes / BYTES_PER_BATCH_ROW).clamp(1024, 8192),
+        _ => 8192,
+    }
+}
 
 /// Whatever is in `spill_folder` was left by a crash, and is removed.
-pub(crate) fn runtime_env(memory_bytes: usize, spill_folder: &Path) -> Result<Arc<RuntimeEnv>> {
+pub(crate) fn runtime_env(memory_bytes: usize, cores: usize, spill_folder: &Path) -> Result<Arc<RuntimeEnv>> {
     let emptied = match fs::remove_dir_all(spill_folder) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
         _ => fs::create_dir_all(spill_folder),
@@ -27,7 +37,7 @@ pub(crate) fn runtime_env(memory_bytes: usize, spill_folder: &Path) -> Result<Ar
     let disk = DiskManagerBuilder::default()
         .with_mode(DiskManagerMode::Directories(vec![spill_folder.to_owned()]))
         .with_max_temp_directory_size(memory_bytes as u64 * DISK_PER_MEMORY)
-        .with_max_spill_merge_fan_in(MERGE_FAN_IN);
+        .with_max_spill_merge_fan_in((memory_bytes / cores / BYTES_PER_MERGED_FILE).clamp(2, 32));
     let pool = Pool { all: GreedyMemoryPool::new(memory_bytes), bytes: memory_bytes };
     let builder = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(pool));
     builder.with_disk_manager_builder(disk).build_arc().map_err(noetl_expr::error)
