@@ -60,7 +60,8 @@ impl Server {
         spill_folder: &Path,
     ) -> Result<Self> {
         let memory_bytes = (settings.memory_limit_bytes() / MEMORY_SHARE) as usize;
-        let runtime = query::runtime_env(memory_bytes, settings.parallelism() as usize, spill_folder)?;
+        let runtime =
+            query::runtime_env(memory_bytes, settings.parallelism() as usize, spill_folder)?;
         Ok(Self(Arc::new(ServerState {
             engine,
             reads,

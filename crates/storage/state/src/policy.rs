@@ -3,15 +3,15 @@
 //! A *layer* is the neighbouring runs that one epoch or one merge wrote. A lookup probes each layer
 //! once. A tree is merged whole when too much of it may be garbage, and its newest layers are
 //! merged when there are too many. A tree that is *at rest*, with no large write of late, is also
-//! merged whole when many of its relations' rows cannot yet be read by column. Among the trees that are due, the one whose reads cost most goes
-//! first.
+//! merged whole when many of its relations' rows cannot yet be read by column. Among the trees that
+//! are due, the one whose reads cost most goes first.
 
 use std::collections::{BTreeMap, HashSet};
 
 use noetl_core::{KB, MB, RELATION_LOG_SLOT, table_id, table_node};
 use noetl_proto::{
     CompactPool, CompactionTask, HeartbeatRequest, Layout, Merge, Pipeline, PoolStats, Progress,
-    Run, RunTable, Tree, WorkerInfo, compaction_task::Work,
+    Run, RunTable, Tree, WorkerInfo, compaction_task::Work, node::Op,
 };
 
 const LAST_LEVEL: u32 = 6;
@@ -24,7 +24,7 @@ const TINY_LAYER_BYTES: u64 = 64 * KB;
 const FAN_IN: usize = 8;
 /// With this many layers, the newest are merged whatever their sizes.
 const MAX_LAYERS: usize = 24;
-/// While sources are being read, this many new layers may build up before any of them is merged.
+/// While sources are read or views filled, this many new layers may build up before any of them is merged.
 const LOADING_LAYERS: usize = 16;
 /// With this many layers, writes wait for the compactor.
 const STALL_LAYERS: usize = 128;
@@ -103,7 +103,8 @@ fn merge(
     let read = read_relation_logs(pipeline, progress);
     let layers: Vec<_> =
         runs.chunk_by(same_layer).map(|l| layer(l, &live_nodes, &read, progress)).collect();
-    let start = loading_layers(&layers, progress);
+    let is_filling = is_loading(progress) || is_backfilling(pipeline, progress);
+    let start = if is_filling { loading_layers(&layers, progress) } else { 0 };
     let end = layers.iter().position(|layer| is_leased(situation, layer)).unwrap_or(layers.len());
     let free = layers.get(start..end).filter(|free| !free.is_empty())?;
     let reads = ReadCost::of(situation, pipeline.id);
@@ -154,6 +155,11 @@ fn is_loading(progress: &Progress) -> bool {
     !progress.reads.is_empty() && progress.settled_epoch == 0
 }
 
+fn is_backfilling(pipeline: &Pipeline, progress: &Progress) -> bool {
+    let mut busy = pipeline.nodes().filter(|node| progress.busy_nodes.contains(&node.id));
+    busy.any(|node| matches!(node.op, Some(Op::Backfill(_))))
+}
+
 /// The nodes that have left the plan, but whose rows a log's reader has yet to take.
 fn unread_rows(pipeline: &Pipeline, progress: &Progress) -> impl Iterator<Item = u64> {
     let unread = pipeline.switches().filter(|(log, switch)| !progress.has_read(*log, switch));
@@ -198,8 +204,7 @@ fn layer<'a>(
 
 /// How many of the newest layers to leave alone, because a short load is still writing them.
 fn loading_layers(layers: &[Layer<'_>], progress: &Progress) -> usize {
-    let placement = progress.placement.as_ref().filter(|_| is_loading(progress));
-    let Some(placement) = placement else { return 0 };
+    let Some(placement) = &progress.placement else { return 0 };
     let fresh = |layer: &&Layer<'_>| layer.runs[0].lease == placement.generation;
     Some(layers.iter().take_while(fresh).count()).filter(|n| *n < LOADING_LAYERS).unwrap_or(0)
 }

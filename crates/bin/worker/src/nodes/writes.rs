@@ -13,12 +13,17 @@ use futures::{FutureExt, future::BoxFuture};
 use noetl_core::{Epoch, Error, ErrorKind, Result};
 use noetl_proto::{Barrier, Node, Pipeline};
 use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output, Signals};
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    time::{Instant, timeout_at},
+};
 
 use crate::{deployment::Epochs, state::WorkerState};
 
 const QUEUED_STATEMENTS: usize = 64;
 const SMALL_BATCH_BYTES: usize = 64 << 10;
+/// The longest that a barrier waits for writers that are expected back. See [`Writes::gather`].
+const GATHER_TIME: Duration = Duration::from_millis(2);
 /// After this, a writer is told that the outcome is unknown.
 const COMMIT_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -27,8 +32,9 @@ pub(crate) type Writers = HashMap<u64, mpsc::Sender<Statement>>;
 
 pub(crate) struct Statement {
     rows: Vec<RecordBatch>,
-    /// Answered when the rows enter the pipeline, with the way to learn their epoch.
-    taken: oneshot::Sender<oneshot::Receiver<Epoch>>,
+    /// Answered when the rows enter the pipeline, with the way to learn their epoch, and a copy
+    /// of [`Writes::unanswered`].
+    taken: oneshot::Sender<(oneshot::Receiver<Epoch>, Arc<()>)>,
 }
 
 /// See `Engine::write`.
@@ -50,7 +56,7 @@ pub(crate) async fn write(
     writer.send(Statement { rows, taken }).await.map_err(|_| redeployed())?;
     let role = role.clone();
     let outcome = async move {
-        let epoch = answer.await.map_err(|_| redeployed())?;
+        let (epoch, _unanswered) = answer.await.map_err(|_| redeployed())?;
         if let Some(epoch) = committed_epoch(epoch, epochs).await? {
             return Ok(epoch);
         }
@@ -101,6 +107,11 @@ pub(super) struct Writes {
     queue: mpsc::Receiver<Statement>,
     next: Vec<Statement>,
     in_this_epoch: Vec<oneshot::Sender<Epoch>>,
+    /// Each statement holds a copy until its writer has been answered, so the copies count those.
+    unanswered: Arc<()>,
+    /// The most that were unanswered at once in this epoch, and in the last.
+    concurrency: usize,
+    last_concurrency: usize,
 }
 
 impl Writes {
@@ -112,7 +123,46 @@ impl Writes {
             queue,
             next: Vec::new(),
             in_this_epoch: Vec::new(),
+            unanswered: Arc::default(),
+            concurrency: 0,
+            last_concurrency: 0,
         }
+    }
+
+    /// Waits a moment for the writers that the last commit answered, which are likely to write again.
+    /// They would otherwise just miss this commit, and each would carry only half of the writers.
+    async fn gather(&mut self, out: &mut dyn Output) -> Result<()> {
+        let deadline = Instant::now() + GATHER_TIME;
+        let expected = self.concurrency.max(self.last_concurrency);
+        while expected > 1 && self.in_this_epoch.len() < expected {
+            let more = self.queue.recv_many(&mut self.next, QUEUED_STATEMENTS);
+            let Ok(1..) = timeout_at(deadline, more).await else { break };
+            self.take_next(out).await?;
+        }
+        self.last_concurrency = std::mem::take(&mut self.concurrency);
+        Ok(())
+    }
+
+    async fn take_next(&mut self, out: &mut dyn Output) -> Result<()> {
+        let mut batches = Vec::new();
+        for Statement { rows, taken } in std::mem::take(&mut self.next) {
+            let (writer, epoch) = oneshot::channel();
+            // Later statements may rest on its rows, so they are taken even if nobody waits.
+            _ = taken.send((epoch, self.unanswered.clone()));
+            self.in_this_epoch.push(writer);
+            batches.extend(rows);
+        }
+        self.concurrency = self.concurrency.max(Arc::strong_count(&self.unanswered) - 1);
+        // Each batch has a cost of its own in every operator, so small ones are joined.
+        let is_small = |batch: &RecordBatch| batch.get_array_memory_size() <= SMALL_BATCH_BYTES;
+        for group in batches.chunk_by(|a, b| is_small(a) && is_small(b)) {
+            let batch = match group {
+                [one] => one.clone(),
+                _ => concat_batches(group[0].schema_ref(), group)?,
+            };
+            out.emit(Change::from_batch(batch)).await?;
+        }
+        Ok(())
     }
 }
 
@@ -122,8 +172,9 @@ impl Operator for Writes {
         &mut self,
         barrier: &Barrier,
         _frontier: &mut Frontier,
-        _out: &mut dyn Output,
+        out: &mut dyn Output,
     ) -> Result<()> {
+        self.gather(out).await?;
         for writer in self.in_this_epoch.drain(..) {
             _ = writer.send(barrier.epoch);
         }
@@ -142,23 +193,7 @@ impl Operator for Writes {
     }
 
     async fn produce(&mut self, out: &mut dyn Output) -> Result<()> {
-        let mut batches = Vec::new();
-        for Statement { rows, taken } in std::mem::take(&mut self.next) {
-            let (writer, epoch) = oneshot::channel();
-            // Later statements may rest on its rows, so they are taken even if nobody waits.
-            _ = taken.send(epoch);
-            self.in_this_epoch.push(writer);
-            batches.extend(rows);
-        }
-        // Each batch has a cost of its own in every operator, so small ones are joined.
-        let is_small = |batch: &RecordBatch| batch.get_array_memory_size() <= SMALL_BATCH_BYTES;
-        for group in batches.chunk_by(|a, b| is_small(a) && is_small(b)) {
-            let batch = match group {
-                [one] => one.clone(),
-                _ => concat_batches(group[0].schema_ref(), group)?,
-            };
-            out.emit(Change::from_batch(batch)).await?;
-        }
+        self.take_next(out).await?;
         self.signals.request_barrier();
         Ok(())
     }

@@ -28,7 +28,11 @@ pub(super) fn batch_rows(runtime: &RuntimeEnv) -> usize {
 }
 
 /// Whatever is in `spill_folder` was left by a crash, and is removed.
-pub(crate) fn runtime_env(memory_bytes: usize, cores: usize, spill_folder: &Path) -> Result<Arc<RuntimeEnv>> {
+pub(crate) fn runtime_env(
+    memory_bytes: usize,
+    cores: usize,
+    spill_folder: &Path,
+) -> Result<Arc<RuntimeEnv>> {
     let emptied = match fs::remove_dir_all(spill_folder) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
         _ => fs::create_dir_all(spill_folder),

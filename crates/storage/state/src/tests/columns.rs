@@ -157,7 +157,10 @@ async fn reads_by_column_give_the_current_rows() {
             ColumnScan::new(&pipeline.cold(None), TABLE).distinct_counts().await.unwrap();
         assert!((0.7..1.3).contains(&(distinct[0] as f64 / model.len() as f64)), "{distinct:?}");
     }
-    assert!(scanned_by_column.min(walked_by_column) > 10_000, "{scanned_by_column} {walked_by_column}");
+    assert!(
+        scanned_by_column.min(walked_by_column) > 10_000,
+        "{scanned_by_column} {walked_by_column}"
+    );
 }
 
 #[tokio::test]

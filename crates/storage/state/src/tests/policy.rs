@@ -2,9 +2,9 @@
 
 use noetl_core::{KB, MB};
 use noetl_proto::{
-    CompactionTask, HeartbeatRequest, LogProgress, LogReference, Merge, Node, Pipeline, Placement,
-    PoolStats, Progress, ReadStats, Run, RunTable, Step, Tree, WorkerInfo, compaction_task::Work,
-    node::Op,
+    Backfill, CompactionTask, HeartbeatRequest, Layout, LogProgress, LogReference, Merge, Node,
+    Pipeline, Placement, PoolStats, Progress, ReadStats, Relation, Run, RunTable, Step, Tree,
+    WorkerInfo, compaction_task::Work, node::Op,
 };
 
 use crate::policy::{Situation, choose, stall};
@@ -213,4 +213,27 @@ fn writes_stall_on_layers_and_not_on_the_runs_of_one() {
         |epoch: fn(u64) -> u64| Tree { runs: (0..128).map(|n| run(epoch(n), TABLE, KB)).collect() };
     assert_eq!(stall(&runs(|_| 1)), None);
     assert!(stall(&runs(|n| n)).unwrap().contains("compactor"));
+}
+
+#[test]
+fn a_backfill_is_left_alone_and_a_table_at_rest_is_copied_by_column() {
+    let mut simulation = Simulation::new(u64::MAX);
+    let step = &mut simulation.pipeline.steps[0];
+    step.relation =
+        Some(Relation { node: 1, layout: Some(Layout::default()), ..Relation::default() });
+    step.nodes[1].op = Some(Op::Backfill(Backfill::default()));
+    simulation.commit(TABLE, 100 * MB);
+    assert_eq!(simulation.reason(), None);
+    let at_rest = |simulation: &Simulation| {
+        choose(&Situation { at_rest: [7].into(), ..simulation.situation() })
+    };
+    assert!(merge_of(at_rest(&simulation).unwrap()).layouts.contains_key(&TABLE));
+    simulation.runs()[0].tables[0].by_column = true;
+    assert!(at_rest(&simulation).is_none());
+
+    simulation.progress.busy_nodes.push(2);
+    (0..10).for_each(|_| simulation.commit(LOG, 100 * MB));
+    assert_eq!(simulation.reason(), None);
+    simulation.progress.busy_nodes.clear();
+    assert!(simulation.reason().is_some());
 }
