@@ -1,6 +1,6 @@
 //! Orders a nest of inner joins so that each has a key, wherever the predicates allow it.
 //!
-//! A view is planned before its data exists, so there are no statistics. A join that cannot
+//! A view outlives the sizes of its inputs, so the order goes by their keys. A join that cannot
 //! multiply rows goes first, and otherwise the order is the written one.
 
 use noetl_proto::Expr;
@@ -35,6 +35,12 @@ impl Part {
         predicates.iter().filter(|predicate| is_within(predicate, &both)).cloned().collect()
     }
 
+    /// Whether each of its rows meets at most one of the other's, by a key.
+    fn looks_up(&self, other: &Self, predicates: &[Expr]) -> bool {
+        self.has_key_to(other, predicates)
+            && other.rel.is_unique_given(&Ids::new(), &self.shared(other, predicates))
+    }
+
     fn is_scalar(&self) -> bool {
         self.rel.is_unique_on(&Ids::new())
     }
@@ -46,6 +52,7 @@ pub(super) fn arrange(rel: Rel, mut predicates: Vec<Expr>) -> Rel {
     spread_constants(&mut predicates);
     let mut parts: Vec<_> = leaves.into_iter().map(|rel| filtered(rel, &mut predicates)).collect();
     attach_scalars(&mut parts, &mut predicates);
+    join_nested_lookups(&mut parts, &mut predicates);
 
     let mut whole = keyed_group(&mut parts, &mut predicates);
     while !parts.is_empty() {
@@ -116,16 +123,38 @@ fn attach_scalars(parts: &mut Vec<Part>, predicates: &mut Vec<Expr>) {
     parts.sort_by_cached_key(Part::is_scalar);
 }
 
+/// Where orders look up customers and those look up countries, the last two are joined first. The
+/// orders are then stored in one join rather than two.
+fn join_nested_lookups(parts: &mut Vec<Part>, predicates: &mut Vec<Expr>) {
+    loop {
+        let all = || 0..parts.len();
+        let is_nested = |&(middle, last): &(usize, usize)| {
+            let both = &parts[middle].ids | &parts[last].ids;
+            let mut on_last = predicates.iter().filter(|p| touches(p, &parts[last].ids));
+            let mut others = all().filter(|other| ![middle, last].contains(other));
+            middle != last
+                && on_last.all(|predicate| is_within(predicate, &both))
+                && parts[middle].looks_up(&parts[last], predicates)
+                // Of two that are one to one, the first gives the view its key, so it stays first.
+                && (middle < last || !parts[last].looks_up(&parts[middle], predicates))
+                && others.any(|first| parts[first].looks_up(&parts[middle], predicates))
+        };
+        let mut pairs = all().flat_map(|middle| all().map(move |last| (middle, last)));
+        let Some((middle, last)) = pairs.find(is_nested) else { return };
+        let inner = parts.remove(last);
+        let at = middle - usize::from(last < middle);
+        parts[at].join(inner, predicates);
+        // The pair takes the earlier of their places.
+        parts[last.min(at)..=at].rotate_right(1);
+    }
+}
+
 /// Takes the first part and all that keys connect it with.
 fn keyed_group(parts: &mut Vec<Part>, predicates: &mut Vec<Expr>) -> Part {
     let mut group = parts.remove(0);
     loop {
         let keyed = (0..parts.len()).filter(|&index| group.has_key_to(&parts[index], predicates));
-        let multiplies = |&index: &usize| {
-            let on = group.shared(&parts[index], predicates);
-            !parts[index].rel.is_unique_given(&Ids::new(), &on)
-        };
-        match keyed.min_by_key(multiplies) {
+        match keyed.min_by_key(|&index| !group.looks_up(&parts[index], predicates)) {
             Some(index) => group.join(parts.remove(index), predicates),
             None => return group,
         }

@@ -113,6 +113,13 @@ fn push_join(
             return push_join(left, kind, right, on, rest.collect()).map(known);
         }
     }
+    // With at most one match it equals an inner join, which can go before the others.
+    if kind == Kind::Semi
+        && matches!(left.op, Op::Join(Kind::Inner, _))
+        && meets_one_group(&left, &right, &on)
+    {
+        return push(left.join(Kind::Inner, right, on), predicates);
+    }
     let (mut for_left, mut for_right) = (Vec::new(), Vec::new());
     if kind != Kind::Full {
         let left_ids = left.outputs();
@@ -123,6 +130,17 @@ fn push_join(
         }
     }
     push(left, for_left).join(kind, push(right, for_right), on).filter(predicates)
+}
+
+/// Whether `right` is an aggregate, and `on` sets all its group columns equal to values of `left`.
+fn meets_one_group(left: &Rel, right: &Rel, on: &[Expr]) -> bool {
+    let (left_ids, right_ids, mut below) = (left.outputs(), right.outputs(), right);
+    while matches!(below.op, Op::Filter(_) | Op::Map(_)) {
+        below = &below.inputs[0];
+    }
+    matches!(&below.op, Op::Aggregate { group, .. } if !group.is_empty())
+        && on.iter().all(|term| predicate::join_key(term, &left_ids, &right_ids).is_some())
+        && below.is_unique_on(&predicate::pinned(on, &right_ids))
 }
 
 /// A lone ranking function whose result is bounded from above needs only the first rows.

@@ -39,6 +39,19 @@ fn comma_joins_get_keys_and_filters_reach_their_tables() {
 }
 
 #[test]
+fn a_chain_of_lookups_is_joined_from_its_far_end() {
+    let last_join =
+        |sql| plan(sql).1.lines().find(|line| line.contains("join")).unwrap().to_owned();
+    for sql in [
+        "SELECT page, name FROM views, sales, shops WHERE page = sales.id AND shop = shops.id",
+        "SELECT page, units FROM views, sales WHERE page = id
+         AND shop IN (SELECT shop FROM notes GROUP BY shop HAVING min(stars) > 3)",
+    ] {
+        assert!(last_join(sql).ends_with("Inner join on page = id"), "{}", plan(sql).1);
+    }
+}
+
+#[test]
 fn a_key_that_every_branch_of_an_or_has_is_the_join_key() {
     assert_plan(
         "SELECT units FROM sales a, shops s
