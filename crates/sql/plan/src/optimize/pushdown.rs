@@ -114,10 +114,7 @@ fn push_join(
         }
     }
     // With at most one match it equals an inner join, which can go before the others.
-    if kind == Kind::Semi
-        && matches!(left.op, Op::Join(Kind::Inner, _))
-        && meets_one_group(&left, &right, &on)
-    {
+    if kind == Kind::Semi && is_inner_join(&left) && meets_one_group(&left, &right, &on) {
         return push(left.join(Kind::Inner, right, on), predicates);
     }
     let (mut for_left, mut for_right) = (Vec::new(), Vec::new());
@@ -130,6 +127,13 @@ fn push_join(
         }
     }
     push(left, for_left).join(kind, push(right, for_right), on).filter(predicates)
+}
+
+fn is_inner_join(rel: &Rel) -> bool {
+    match rel.op {
+        Op::Filter(_) => is_inner_join(&rel.inputs[0]),
+        _ => matches!(rel.op, Op::Join(Kind::Inner, _)),
+    }
 }
 
 /// Whether `right` is an aggregate, and `on` sets all its group columns equal to values of `left`.

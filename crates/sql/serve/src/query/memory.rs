@@ -17,15 +17,6 @@ const DISK_PER_MEMORY: u64 = 40;
 /// A sort merges one more file at once for each of these in its core's share of the memory. It would
 /// otherwise take all there is, and leave none to the other cores.
 const BYTES_PER_MERGED_FILE: usize = 16 << 20;
-/// Operators put one row in a batch for each of these in the memory.
-const BYTES_PER_BATCH_ROW: usize = 16 << 10;
-
-pub(super) fn batch_rows(runtime: &RuntimeEnv) -> usize {
-    match runtime.memory_pool.memory_limit() {
-        MemoryLimit::Finite(bytes) => (bytes / BYTES_PER_BATCH_ROW).clamp(1024, 8192),
-        _ => 8192,
-    }
-}
 
 /// Whatever is in `spill_folder` was left by a crash, and is removed.
 pub(crate) fn runtime_env(

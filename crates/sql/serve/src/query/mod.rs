@@ -60,8 +60,6 @@ const BARE_NAMES: &str = "(search path)";
 const REPEAT_MARK: char = '\0';
 
 pub(crate) fn configure(state: &mut SessionState, parallelism: usize) {
-    let batch_rows = memory::batch_rows(state.runtime_env());
-    *state.config_mut() = state.config().clone().with_batch_size(batch_rows);
     let options = state.config_mut().options_mut();
     options.catalog.default_schema = BARE_NAMES.into();
     options.catalog.information_schema = false;

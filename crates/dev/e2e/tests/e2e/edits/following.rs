@@ -13,6 +13,8 @@ fn deployed() -> (Shop, Server) {
     let server = shop.noetl.serve();
     shop.noetl.set("NOETL_SERVER", &server.address).cli(DEPLOY);
     until_kept(&shop, "1|10 2|20 3|30 4|40 5|50");
+    let logged = || shop.postgres.try_psql("SELECT count(*) FROM log");
+    wait_until("the other sink", || logged().as_deref() == Ok("5"));
     (shop, server)
 }
 

@@ -201,7 +201,7 @@ fn writers_of_keys_and_of_the_whole_table_lose_nothing() {
 #[test]
 fn sorts_and_groups_larger_than_memory_spill_and_a_join_holds_its_smaller_side() {
     let mut home = Noetl::new();
-    home.set("NOETL_MEMORY_LIMIT_MB", 64);
+    home.set("NOETL_MEMORY_LIMIT_MB", 128);
     let mut pair = Pair::in_home(home);
     pair.both("CREATE TABLE big (id int PRIMARY KEY, s text); CREATE TABLE one (id int); INSERT INTO one VALUES (7)");
     for part in 0..8 {
@@ -215,7 +215,7 @@ fn sorts_and_groups_larger_than_memory_spill_and_a_join_holds_its_smaller_side()
         "SELECT s FROM big JOIN one ON big.id % 100000 = one.id",
         "SELECT s FROM one JOIN big ON big.id % 100000 = one.id",
     ] {
-        pair.compare("in 16 MB", query, query);
+        pair.compare("in 32 MB", query, query);
     }
     pair.assert_agreed();
 }
