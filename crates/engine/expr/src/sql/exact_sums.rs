@@ -50,13 +50,16 @@ impl ExactSums {
         values: &ArrayRef,
         filter: Option<&BooleanArray>,
         groups: impl Fn(usize) -> usize,
-    ) {
-        match values.data_type() {
-            DataType::Int16 => self.add_typed::<Int16Type>(values, filter, groups),
-            DataType::Int32 => self.add_typed::<Int32Type>(values, filter, groups),
-            DataType::Int64 => self.add_typed::<Int64Type>(values, filter, groups),
+    ) -> Result<()> {
+        // DataFusion's own functions, such as `row_number`, give Arrow types that are not ours.
+        let values = &noetl_types::cast(values, &self.call.input).map_err(external)?;
+        match self.call.input {
+            Type::Int2 => self.add_typed::<Int16Type>(values, filter, groups),
+            Type::Int4 => self.add_typed::<Int32Type>(values, filter, groups),
+            Type::Int8 => self.add_typed::<Int64Type>(values, filter, groups),
             _ => self.add_typed::<Decimal128Type>(values, filter, groups),
         }
+        Ok(())
     }
 
     fn add_typed<T: ArrowPrimitiveType<Native: Into<i128>>>(
@@ -120,8 +123,7 @@ impl GroupsAccumulator for ExactSums {
         group_count: usize,
     ) -> Result<()> {
         self.groups.resize(group_count, Default::default());
-        self.add(&values[0], filter, |row| groups[row]);
-        Ok(())
+        self.add(&values[0], filter, |row| groups[row])
     }
 
     fn merge_batch(&mut self, states: &[ArrayRef], groups: &[usize], count: usize) -> Result<()> {
@@ -137,7 +139,7 @@ impl GroupsAccumulator for ExactSums {
     ) -> Result<Vec<ArrayRef>> {
         let groups = vec![Default::default(); values[0].len()];
         let mut alone = Self { call: self.call.clone(), groups };
-        alone.add(&values[0], filter, |row| row);
+        alone.add(&values[0], filter, |row| row)?;
         Ok(Self::states(&alone.groups))
     }
 
@@ -157,8 +159,7 @@ impl GroupsAccumulator for ExactSums {
 
 impl Accumulator for ExactSums {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
-        self.add(&values[0], None, |_| 0);
-        Ok(())
+        self.add(&values[0], None, |_| 0)
     }
 
     fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {

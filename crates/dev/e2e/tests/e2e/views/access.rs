@@ -55,6 +55,9 @@ fn compare_reads(pair: &mut Pair, random: &mut StdRng, when: &str) {
         "SELECT s, count(*), count(n), sum(n), avg(b), min(at), max(wide), sum(f), bool_or(y) FROM t GROUP BY s".to_owned(),
         "SELECT count(*), sum(n) FILTER (WHERE y), sum(a), avg(n) FROM t".to_owned(),
         "SELECT sum(n), avg(a) FROM t WHERE n IS NULL AND b > 1000".to_owned(),
+        "SELECT y, sum(r), avg(r), sum(l), sum(NULL::int) FROM
+         (SELECT y, rank() OVER (ORDER BY b) AS r, length(s) AS l FROM t WHERE a = 7) u GROUP BY ROLLUP (y)".to_owned(),
+        "SELECT sum(r) FROM (SELECT row_number() OVER () AS r FROM t WHERE a = 7) u".to_owned(),
         "SELECT * FROM names WHERE name >= 'a00' AND name < 'a01'".to_owned(),
         "SELECT * FROM names WHERE name > 'ffe' OR name <= '001'".to_owned(),
         "SELECT count(*), sum(v) FROM names WHERE name BETWEEN '8' AND 'c'".to_owned(),
