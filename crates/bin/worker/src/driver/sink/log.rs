@@ -52,9 +52,17 @@ impl SinkRunner {
 
     /// Refuses a change to the pipeline if the target could not take it. The feed is the new one.
     pub(in crate::driver) async fn check(&mut self, has_log: bool) -> Result<()> {
-        let before = self.feed.switches.iter().find_map(|switch| switch.before.as_ref());
-        let previous = before.map_or(self.setup.clone(), |shape| earlier_setup(&self.setup, shape));
-        self.sink.check(Some(&previous).filter(|_| has_log)).await
+        let shapes = self.feed.switches.iter().filter_map(|switch| switch.before.as_ref());
+        let mut earlier = shapes.map(|shape| earlier_setup(&self.setup, shape));
+        let oldest = earlier.next().unwrap_or_else(|| self.setup.clone());
+        let checked = self.sink.check(Some(&oldest).filter(|_| has_log)).await;
+        // The target may have taken an earlier edit whose delivery is not recorded yet.
+        for shape in earlier.filter(|_| has_log && checked.is_err()) {
+            if self.sink.check(Some(&shape)).await.is_ok() {
+                return Ok(());
+            }
+        }
+        checked
     }
 
     /// Whether the target may still have an older shape than the sink's.
