@@ -68,6 +68,9 @@ async fn is_refused(files: &Files, name: &str) -> bool {
         return false;
     };
     assert_eq!(refusal.kind(), ErrorKind::Corrupt, "{refusal}");
+    // RocksDB does not say which table file has damaged properties, so only the folder is named.
+    let is_nameless = name.ends_with(".sst") && refusal.message().contains("properties unsorted");
+    let name = if is_nameless { "meta/raft is damaged" } else { name };
     assert!(refusal.message().contains(name), "{name}: {refusal}");
     assert!(refusal.message().contains("noetl-meta restore"), "{refusal}");
     assert!(read_files(dir.path()) == *files, "{name}: the refusal changed a file");
