@@ -86,20 +86,23 @@ fn check_entries(db: &DB) -> Result<Condition> {
     }
 }
 
-/// RocksDB names the file at fault only if it is a table or the manifest. For any other cause, this
-/// names the files that can have lost a write.
+/// RocksDB names the file at fault only if it is a table or the manifest, and blames the manifest for
+/// some damage to tables. For any other cause, this names the files that can have lost a write.
 fn damaged(path: &Path, cause: impl ToString) -> Error {
-    let cause = cause.to_string();
-    if [".sst", "MANIFEST", "CURRENT"].iter().any(|file| cause.contains(file)) {
-        return Error::corrupt(format!("{} is damaged: {cause}", path.display()));
-    }
+    let (cause, dir) = (cause.to_string(), path.display());
     let files = fs::read_dir(path).into_iter().flatten().flatten();
-    let mut suspects: Vec<_> = files
-        .map(|file| file.file_name().to_string_lossy().into_owned())
-        .filter(|name| name.ends_with(".log") || name.starts_with("MANIFEST"))
-        .collect();
+    let mut suspects: Vec<_> =
+        files.map(|file| file.file_name().to_string_lossy().into_owned()).collect();
     suspects.sort();
-    let dir = path.display();
+    if [".sst", "MANIFEST", "CURRENT"].iter().any(|file| cause.contains(file)) {
+        suspects.retain(|name| name.ends_with(".sst"));
+        if cause.contains("MANIFEST") && !cause.contains(".sst") && !suspects.is_empty() {
+            let tables = suspects.join(" or ");
+            return Error::corrupt(format!("{dir} is damaged: {cause} So may {tables}"));
+        }
+        return Error::corrupt(format!("{dir} is damaged: {cause}"));
+    }
+    suspects.retain(|name| name.ends_with(".log") || name.starts_with("MANIFEST"));
     Error::corrupt(if suspects.iter().any(|name| name.ends_with(".log")) {
         format!("{dir}/{} is damaged or cut short: {cause}", suspects.join(" or "))
     } else {

@@ -68,9 +68,6 @@ async fn is_refused(files: &Files, name: &str) -> bool {
         return false;
     };
     assert_eq!(refusal.kind(), ErrorKind::Corrupt, "{refusal}");
-    // RocksDB does not say which table file has damaged properties, so only the folder is named.
-    let is_nameless = name.ends_with(".sst") && refusal.message().contains("properties unsorted");
-    let name = if is_nameless { "meta/raft is damaged" } else { name };
     assert!(refusal.message().contains(name), "{name}: {refusal}");
     assert!(refusal.message().contains("noetl-meta restore"), "{refusal}");
     assert!(read_files(dir.path()) == *files, "{name}: the refusal changed a file");
@@ -87,8 +84,10 @@ async fn a_changed_cut_or_deleted_file_never_loses_a_record_in_silence() {
         let (name, length) = (path.file_name().unwrap().to_str().unwrap(), whole[&path].len());
         // Bytes 4 and 5 of a log are its first record's length.
         let offsets = (0..length).step_by(length / 12).chain([4, 5, length - 150, length - 1]);
+        // RocksDB blames the manifest if the name of a table's property is out of order.
+        let property = whole[&path].windows(8).position(|bytes| bytes == b"mparator");
         let mut refusals = 0;
-        for offset in offsets {
+        for offset in offsets.chain(property) {
             let (mut flipped, mut cut) = (whole.clone(), whole.clone());
             flipped.get_mut(&path).unwrap()[offset] ^= 0x40;
             cut.get_mut(&path).unwrap().truncate(offset);
