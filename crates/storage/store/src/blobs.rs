@@ -171,7 +171,9 @@ impl Blobs {
     /// upload it, else from the cloud tier.
     pub(crate) async fn read(self: &Arc<Self>, entry: &Entry) -> Result<ByteStream> {
         let Fingerprint { sha256, bytes } = entry.fingerprint();
-        if let Some(pinned) = self.read_pinned(&sha256).await {
+        if let Some(file) = self.backlog.file_of(&sha256)
+            && let Some(pinned) = self.read_pinned(&file, &sha256).await
+        {
             self.cache.spill().count_hit();
             return Ok(pinned);
         }
@@ -182,28 +184,49 @@ impl Blobs {
         Ok(once(self.cache.get_or_fetch(Pool::Data, &cache_key(&sha256, 0), fetch).await?))
     }
 
-    pub(crate) async fn read_pinned(&self, sha256: &str) -> Option<ByteStream> {
-        let path = self.cache.spill().path(&self.backlog.file_of(sha256)?);
-        let file = tokio::fs::File::open(path).await.ok()?;
+    /// Reads the file that the registry says this worker has yet to upload. Its put may still be
+    /// running, so the backlog need not have it.
+    pub(crate) async fn read_held(&self, sha256: &str) -> Result<Option<ByteStream>> {
+        let file = UploadBacklog::file_name(sha256, &self.mapped(sha256).await?.object);
+        Ok(self.read_pinned(&file, sha256).await)
+    }
+
+    async fn read_pinned(&self, file: &str, sha256: &str) -> Option<ByteStream> {
+        let file = tokio::fs::File::open(self.cache.spill().path(file)).await.ok()?;
         Some(verified(payload::read_file(file), sha256.to_owned()))
     }
 
+    async fn mapped(&self, sha256: &str) -> Result<Blob> {
+        let blob = self.records.blob(sha256).await?;
+        blob.map(|blob| blob.value).ok_or_else(|| Error::not_found("it has been deleted"))
+    }
+
+    /// A copy may be uploaded, or give way to another put's, while it is being opened.
     async fn read_remote(self: &Arc<Self>, entry: &Entry) -> Result<ByteStream> {
+        let (sha256, mut retries) = (entry.fingerprint().sha256, ConflictRetries::default());
+        let mut blob = self.mapped(&sha256).await?;
+        loop {
+            let failure = match self.read_copy(entry, &blob).await {
+                Ok(stream) => return Ok(stream),
+                Err(failure) => failure,
+            };
+            let tried = std::mem::replace(&mut blob, self.mapped(&sha256).await?);
+            if (tried.object, tried.holder) == (blob.object.clone(), blob.holder.clone()) {
+                return Err(failure);
+            }
+            retries.back_off().await?;
+        }
+    }
+
+    async fn read_copy(self: &Arc<Self>, entry: &Entry, blob: &Blob) -> Result<ByteStream> {
         let fingerprint = entry.fingerprint();
-        let mapped = || async {
-            let blob = self.records.blob(&fingerprint.sha256).await?;
-            blob.map(|blob| blob.value).ok_or_else(|| Error::not_found("it has been deleted"))
-        };
-        let mut blob = mapped().await?;
-        if let Some(holder) = blob.holder.clone() {
-            let failure = match grpc::read_held(&self.records, &holder, entry).await {
+        if let Some(holder) = &blob.holder {
+            let failure = match grpc::read_held(&self.records, holder, entry).await {
                 Ok(stream) => return Ok(verified(stream, fingerprint.sha256)),
                 Err(failure) => failure,
             };
-            // The holder may have uploaded it meanwhile, even if the record does not say so yet.
-            blob = mapped().await?;
-            if blob.holder.is_some() && self.objects.head(&object_path(&blob.object)).await.is_err()
-            {
+            // The holder may have uploaded it, even if the record does not say so yet.
+            if self.objects.head(&object_path(&blob.object)).await.is_err() {
                 let place = format!("it was not yet uploaded, and only worker `{holder}` had it");
                 return Err(failure.context(place));
             }

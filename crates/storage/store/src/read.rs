@@ -68,7 +68,7 @@ impl Tiers {
         let found = match entry.envelope.store {
             Tier::Memory => self.memory.get(&entry.envelope.uri).map(once),
             Tier::DuckDb => self.duckdb.get(&entry.envelope.uri).await?.map(once),
-            _ => self.blobs.read_pinned(&entry.fingerprint().sha256).await,
+            _ => self.blobs.read_held(&entry.fingerprint().sha256).await?,
         };
         found.ok_or_else(|| Error::not_found("its worker has restarted or lost its disk since"))
     }
