@@ -3,12 +3,14 @@
 mod credentials;
 mod error;
 mod lag;
+mod memory;
 pub mod metrics;
 mod settings;
 
 pub use credentials::{Credential, Credentials, Secret};
 pub use error::{Context, Error, ErrorKind, Result};
 pub use lag::Lag;
+pub use memory::{MemoryLimit, PoolMemory};
 pub use settings::{CloudTier, PoolSettings, RecoverMode, Settings};
 
 use std::time::{SystemTime, UNIX_EPOCH};

@@ -257,8 +257,8 @@ impl Settings {
         Duration::from_millis(self.barrier_interval_ms.into())
     }
 
-    pub fn memory_limit_bytes(&self) -> u64 {
-        self.memory_limit_mb.map_or_else(detect_memory_bytes, |mb| mb * MB)
+    pub fn memory_limit(&self) -> crate::MemoryLimit {
+        crate::MemoryLimit::new(self.memory_limit_mb.map_or_else(detect_memory_bytes, |mb| mb * MB))
     }
 
     pub fn parallelism(&self) -> u32 {

@@ -15,7 +15,7 @@ use std::{
 
 use axum::Router;
 use noetl_client::Client;
-use noetl_core::{Error, MB, Result, Settings};
+use noetl_core::{Error, Result, Settings};
 use noetl_net::{Security, serve_http};
 use noetl_objects::Fence;
 use noetl_state::StateStore;
@@ -26,10 +26,6 @@ use tokio_util::sync::CancellationToken;
 
 /// Two, so that small merges go on beside a long one.
 const CONCURRENT_TASKS: usize = 2;
-/// For the indexes and the small runs of the merges in progress.
-const CACHE_BYTES: u64 = 8 * MB;
-/// A merge uses one more core for each of these in the memory limit, since each builds its own runs.
-const LIMIT_PER_CORE: u64 = 512 * MB;
 
 pub struct CompactorOptions {
     pub settings: Settings,
@@ -63,20 +59,15 @@ impl Compactor {
     pub async fn start(options: CompactorOptions) -> Result<Self> {
         let CompactorOptions { settings, security, meta, http_listen } = options;
         let objects = noetl_objects::cloud(&settings)?;
-        let limit_bytes = settings.memory_limit_bytes();
+        let limit = settings.memory_limit();
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "compactor".to_owned());
         let client = Client::new(&meta, security.clone());
         let role = Arc::new(CompactorState {
             name: format!("{host}-{:04x}", rand::random::<u16>()),
             fence: Fence::new(objects.clone(), &client),
             client,
-            state: StateStore::within(
-                objects.clone(),
-                None,
-                CACHE_BYTES.min(limit_bytes / 128),
-                limit_bytes,
-            ),
-            cores: u64::from(settings.parallelism()).min(limit_bytes / LIMIT_PER_CORE + 1) as usize,
+            state: StateStore::within(objects.clone(), None, limit.merge_cache(), limit),
+            cores: u64::from(settings.parallelism()).min(limit.merge_cores()) as usize,
             objects,
             stop: CancellationToken::new(),
             cluster: Mutex::default(),

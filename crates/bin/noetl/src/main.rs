@@ -1,7 +1,7 @@
 //! `noetl`, the command line.
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: noetl_worker::Allocator = noetl_worker::Allocator;
 
 fn main() -> std::process::ExitCode {
     noetl::main()

@@ -1,6 +1,7 @@
 //! The worker. It follows meta's committed view, runs its share of each pipeline, drives the
 //! executions that meta gives it, and serves SQL and results. Its disk is only a cache.
 
+mod allocator;
 mod catalog;
 mod changelog;
 mod check;
@@ -17,5 +18,6 @@ mod subscribe;
 mod view;
 mod worker;
 
+pub use allocator::Allocator;
 pub use check::check;
 pub use worker::{Worker, WorkerOptions};

@@ -8,7 +8,7 @@ use noetl_net::Security;
 use noetl_worker::{Worker, WorkerOptions};
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: noetl_worker::Allocator = noetl_worker::Allocator;
 
 /// Runs pipelines, and serves SQL and results
 #[derive(Parser)]

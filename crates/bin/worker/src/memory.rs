@@ -1,5 +1,4 @@
-//! Keeps the process within its memory limit: divides the limit into budgets, and makes the
-//! allocators return free memory to the system as the limit gets near.
+//! Makes the allocators return free memory to the system as the memory limit gets near.
 
 use std::{
     ffi::{c_int, c_long},
@@ -7,11 +6,10 @@ use std::{
     time::Duration,
 };
 
-use mimalloc as _;
-use noetl_core::{KB, MB};
+use noetl_core::KB;
 
-/// Set aside for the program's code and threads, and the batches in flight.
-const FIXED_BYTES: u64 = 160 * MB;
+use crate::allocator::set_short_of_memory;
+
 const CHECK_WHEN_NEAR: Duration = Duration::from_millis(50);
 const CHECK_WHEN_FAR: Duration = Duration::from_millis(200);
 
@@ -24,21 +22,14 @@ unsafe extern "C" {
     safe fn mi_option_set(option: c_int, value: c_long);
 }
 
-/// The budget for operators' state and their uncommitted writes. What this and [`cache_bytes`]
-/// leave of the limit is for building runs, the disk cache, queries and fragmentation.
-pub(crate) fn operator_bytes(limit_bytes: u64) -> u64 {
-    (limit_bytes.saturating_sub(FIXED_BYTES) / 3).max(limit_bytes / 10)
-}
-
-/// The budget for the memory cache of runs' indexes, filters and blocks.
-pub(crate) fn cache_bytes(limit_bytes: u64) -> u64 {
-    (limit_bytes.saturating_sub(FIXED_BYTES) / 4).clamp(limit_bytes / 16, limit_bytes / 8)
-}
-
 pub(crate) async fn trim_near_limit(limit_bytes: u64) {
     let usual_delay = mi_option_get(PURGE_DELAY);
     while let Some(resident) = resident_bytes() {
         let over_half = resident > limit_bytes / 2;
+        // Trimming may bring a process that is still short of memory back under half.
+        if over_half || resident < limit_bytes / 4 {
+            set_short_of_memory(over_half);
+        }
         if over_half {
             disable_huge_pages();
         }
@@ -67,7 +58,21 @@ fn disable_huge_pages() {
     }
 }
 
+/// Most of the program's code is run only at the start, or only to plan. The kernel maps again what
+/// is needed, from its page cache.
+fn unmap_code() -> Option<()> {
+    let maps = fs::read_to_string("/proc/self/maps").ok()?;
+    for mapping in maps.lines().filter(|line| line.contains(" r-xp ") && line.contains(" /")) {
+        let (start, end) = mapping.split_once(' ')?.0.split_once('-')?;
+        let [start, end] = [start, end].map(|address| usize::from_str_radix(address, 16).ok());
+        // SAFETY: these pages are a file's and are never written, so they come back as they were.
+        unsafe { libc::madvise(start? as *mut _, end? - start?, libc::MADV_DONTNEED) };
+    }
+    Some(())
+}
+
 fn trim() {
+    unmap_code();
     mi_collect(true);
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: it releases only memory that is free. RocksDB allocates through the C library.

@@ -101,7 +101,7 @@ impl Worker {
             _actors: actors,
         };
         worker.serve(&info.name, grpc, http, postgres)?;
-        worker.spawn(memory::trim_near_limit(role.host.settings.memory_limit_bytes()));
+        worker.spawn(memory::trim_near_limit(role.host.settings.memory_limit().bytes()));
         worker.spawn(objects.maintain_claim());
         worker.spawn(membership::follow_view(role.clone()));
         let joined = membership::join(&role, &info).await?;
@@ -264,15 +264,10 @@ async fn open(
     })
     .await?;
 
-    let limit_bytes = settings.memory_limit_bytes();
+    let limit = settings.memory_limit();
     let parts = Parts {
-        state: StateStore::within(
-            objects,
-            Some(cache.clone()),
-            memory::cache_bytes(limit_bytes),
-            limit_bytes,
-        ),
-        memory: MemoryBudget::new(memory::operator_bytes(limit_bytes) as usize),
+        state: StateStore::within(objects, Some(cache.clone()), limit.run_cache(), limit),
+        memory: MemoryBudget::within(limit, cache.dir()),
         host: Host { settings, any_file, cluster_id, connectors },
         vnode_count: vnode_count as u16,
         client,

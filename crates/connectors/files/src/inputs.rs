@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::StreamExt;
 use noetl_connect::{Discovered, Piece, Pieces, Source, Split, Variables, resume};
-use noetl_core::{Error, Result};
+use noetl_core::{Error, MemoryLimit, Result};
 use noetl_format::{Chunker, Format, Input, Place, Reading};
 use serde::{Deserialize, Serialize};
 use tokio::{sync::mpsc, task::spawn_blocking};
@@ -39,6 +39,7 @@ pub(crate) trait Listing: Send + Sync {
 pub(crate) struct InputSource<L> {
     pub listing: L,
     pub reading: Reading,
+    pub limit: MemoryLimit,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -53,22 +54,28 @@ fn extend_history(history: u64, input: &Arc<dyn Versioned>) -> u64 {
     xxh3_64_with_seed(format!("{}\0{}", input.name(), input.version()).as_bytes(), history)
 }
 
-fn chunker(input: &Arc<dyn Versioned>, reading: &Reading, place: Place) -> Result<Chunker> {
+fn chunker(
+    input: &Arc<dyn Versioned>,
+    reading: &Reading,
+    place: Place,
+    limit: MemoryLimit,
+) -> Result<Chunker> {
     let format = reading.format.or_else(|| Format::of_name(input.name())).ok_or_else(|| {
         let name = input.name();
         Error::invalid(format!(
             "the name `{name}` does not tell its format; add `format`, such as `csv`"
         ))
     })?;
-    Chunker::open(input.clone(), format, reading, place)
+    Chunker::open(input.clone(), format, reading, place, limit)
 }
 
 #[async_trait]
 impl<L: Listing> Source for InputSource<L> {
     async fn discover(&self, variables: &Variables) -> Result<Discovered> {
         let (inputs, reading) = (self.listing.list(variables).await?, self.reading.clone());
+        let limit = self.limit;
         spawn_blocking(move || {
-            let first = |input| chunker(&input, &reading, Place::default())?.next_chunk();
+            let first = |input| chunker(&input, &reading, Place::default(), limit)?.next_chunk();
             let firsts = inputs.into_iter().filter_map(|input| first(input).transpose());
             noetl_format::infer(&firsts.take(SAMPLED_INPUTS).collect::<Result<Vec<_>>>()?)
                 .map(Into::into)
@@ -99,7 +106,13 @@ impl<L: Listing> Source for InputSource<L> {
         } else if let Some(first) = inputs.front() {
             progress.history = extend_history(0, first);
         }
-        let mut reader = Reader { inputs, reading: self.reading.clone(), chunker: None, progress };
+        let mut reader = Reader {
+            inputs,
+            reading: self.reading.clone(),
+            limit: self.limit,
+            chunker: None,
+            progress,
+        };
         // One thread reads on while chunks are in use, and ends when they are no longer wanted.
         let (sender, mut pieces) = mpsc::channel(READ_AHEAD_CHUNKS);
         let reading = spawn_blocking(move || {
@@ -122,6 +135,7 @@ struct Reader {
     /// The current input, and those after it.
     inputs: VecDeque<Arc<dyn Versioned>>,
     reading: Reading,
+    limit: MemoryLimit,
     chunker: Option<Chunker>,
     progress: Progress,
 }
@@ -132,7 +146,7 @@ impl Reader {
         while let Some(input) = self.inputs.front() {
             let current = match &mut self.chunker {
                 Some(current) => current,
-                none => none.insert(chunker(input, &self.reading, progress.place)?),
+                none => none.insert(chunker(input, &self.reading, progress.place, self.limit)?),
             };
             if let Some(chunk) = current.next_chunk()? {
                 progress.place = current.place();

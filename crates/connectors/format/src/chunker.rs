@@ -3,7 +3,7 @@
 use std::{io::Read, sync::Arc};
 
 use bytes::Bytes;
-use noetl_core::{Context, Error, Result};
+use noetl_core::{Context, Error, MemoryLimit, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -62,10 +62,16 @@ enum Reader {
 }
 
 impl Chunker {
-    pub fn open(input: Arc<dyn Input>, format: Format, how: &Reading, at: Place) -> Result<Self> {
+    pub fn open(
+        input: Arc<dyn Input>,
+        format: Format,
+        how: &Reading,
+        at: Place,
+        limit: MemoryLimit,
+    ) -> Result<Self> {
         let name = input.name().to_owned();
         let mut place = at;
-        let reader = Reader::open(input, format, how, &mut place).context(&name)?;
+        let reader = Reader::open(input, format, how, &mut place, limit).context(&name)?;
         Ok(Self { name, place, reader })
     }
 
@@ -113,9 +119,15 @@ impl Chunker {
 }
 
 impl Reader {
-    fn open(input: Arc<dyn Input>, format: Format, how: &Reading, at: &mut Place) -> Result<Self> {
+    fn open(
+        input: Arc<dyn Input>,
+        format: Format,
+        how: &Reading,
+        at: &mut Place,
+        limit: MemoryLimit,
+    ) -> Result<Self> {
         if format == Format::Parquet {
-            return Ok(Self::Parquet(Box::new(RowGroups::open(input)?)));
+            return Ok(Self::Parquet(Box::new(RowGroups::open(input, limit.decoded_chunk())?)));
         }
         let mut window = Window::open(input.clone(), how.encoding.as_deref())?;
         let mut go_on = |window: &mut Window, lines| {

@@ -37,9 +37,9 @@ use crate::{
     decode::{Wanted, without},
 };
 
-const MAX_GROUP_BYTES: u64 = 32 << 20;
-const MAX_GROUP_UNPACKED_BYTES: i64 = 128 << 20;
 const MAX_GROUP_ROWS: u64 = 1 << 20;
+/// What a row is taken to need at least, since a dictionary hides its size.
+const LEAST_ROW_BYTES: u64 = 128;
 const BATCH_ROWS: usize = 8192;
 
 /// Arrow types that a writer noted are ignored, since here an Arrow type stands for a SQL type.
@@ -66,13 +66,15 @@ pub(crate) struct RowGroups {
     /// The rest of a large row group.
     batches: Option<ParquetRecordBatchReader>,
     described: bool,
+    /// The most that is decoded at once.
+    max_bytes: u64,
 }
 
 impl RowGroups {
-    pub(crate) fn open(input: Arc<dyn Input>) -> Result<Self> {
+    pub(crate) fn open(input: Arc<dyn Input>, max_bytes: u64) -> Result<Self> {
         let load =
             || ArrowReaderMetadata::load(&Ranges(input.clone()), options()).map_err(unreadable);
-        Ok(Self { metadata: guarded(load)?, input, batches: None, described: false })
+        Ok(Self { metadata: guarded(load)?, input, batches: None, described: false, max_bytes })
     }
 
     pub(crate) fn next(&mut self, place: &mut Place) -> Result<Option<(Bytes, Layout)>> {
@@ -107,17 +109,19 @@ impl RowGroups {
         let offset = ranges().map(|range| range.0).min().unwrap_or(0);
         let length = ranges().map(|range| range.0 + range.1).max().unwrap_or(0) - offset;
         let rows = group.num_rows() as u64;
-        if length > MAX_GROUP_BYTES
-            || rows > MAX_GROUP_ROWS
-            || group.total_byte_size() > MAX_GROUP_UNPACKED_BYTES
-        {
-            if self.batches.is_some() && skipped > 0 {
+        let decoded = (group.total_byte_size() as u64).max(rows.saturating_mul(LEAST_ROW_BYTES));
+        // A read that resumes under another memory limit may find itself inside a small group.
+        if skipped > 0 || length > self.max_bytes / 4 || decoded > self.max_bytes {
+            // Taking it frees the last group's pages before the next one's are read.
+            if self.batches.take().is_some() && skipped > 0 {
                 return Err(Error::failed("a row group has fewer rows than its footer says"));
             }
             let input = Ranges(self.input.clone());
             let reader = ReaderBuilder::new_with_metadata(input, self.metadata.clone());
             let reader = reader.with_row_groups(vec![index]).with_offset(skipped as usize);
-            let mut batches = reader.with_batch_size(BATCH_ROWS).build().map_err(unreadable)?;
+            let batch_rows = (self.max_bytes / 4 / (decoded / rows)).clamp(1, BATCH_ROWS as u64);
+            let mut batches =
+                reader.with_batch_size(batch_rows as usize).build().map_err(unreadable)?;
             let batch =
                 batches.next().ok_or_else(|| Error::failed("a row group has no data"))??;
             self.batches = Some(batches);

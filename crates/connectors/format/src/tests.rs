@@ -33,7 +33,13 @@ impl Input for Memory {
 }
 
 fn chunks(file: &[u8], format: Format, how: &Reading, at: Place) -> Result<Vec<(Chunk, Place)>> {
-    let mut chunker = Chunker::open(Arc::new(Memory(file.to_vec().into())), format, how, at)?;
+    let mut chunker = Chunker::open(
+        Arc::new(Memory(file.to_vec().into())),
+        format,
+        how,
+        at,
+        noetl_core::MemoryLimit::AMPLE,
+    )?;
     let next = || chunker.next_chunk().transpose().map(|chunk| Ok((chunk?, chunker.place())));
     std::iter::from_fn(next).collect()
 }

@@ -4,9 +4,11 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use noetl_testkit::Noetl;
-use sqlx::{AssertSqlSafe, Connection, PgConnection};
 
-use crate::measure::cpu_seconds;
+use crate::{
+    measure::{self, cpu_seconds},
+    session::Session,
+};
 
 /// The cost of `CREATE MATERIALIZED VIEW`, and of a write, beside more and more views
 #[derive(clap::Args)]
@@ -22,23 +24,18 @@ pub(crate) struct Options {
     runs: u32,
 }
 
-struct Session {
-    connection: PgConnection,
-    server: u32,
-}
-
 /// Milliseconds: as the client waits, and of the server's CPU.
 type Cost = [f64; 2];
 
 impl Session {
-    async fn run(&mut self, sql: String) -> Result<Cost> {
-        let (cpu, started) = (cpu_seconds(self.server)?, Instant::now());
-        sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut self.connection).await?;
-        Ok([started.elapsed().as_secs_f64(), cpu_seconds(self.server)? - cpu].map(|s| s * 1e3))
+    async fn cost(&mut self, sql: &str) -> Result<Cost> {
+        let (cpu, started) = (cpu_seconds(self.process())?, Instant::now());
+        self.run(sql).await?;
+        Ok([started.elapsed().as_secs_f64(), cpu_seconds(self.process())? - cpu].map(|s| s * 1e3))
     }
 
     async fn create_view(&mut self, number: u32) -> Result<Cost> {
-        self.run(format!(
+        self.cost(&format!(
             "CREATE MATERIALIZED VIEW v{number} AS SELECT customer, count(*), sum(amount) \
              FROM orders WHERE amount <> {number} GROUP BY customer"
         ))
@@ -47,27 +44,20 @@ impl Session {
 }
 
 fn median(costs: &[Cost]) -> Cost {
-    [0, 1].map(|kind| {
-        let mut values: Vec<_> = costs.iter().map(|cost| cost[kind]).collect();
-        values.sort_by(f64::total_cmp);
-        values[values.len() / 2]
-    })
+    [0, 1].map(|kind| measure::median(costs.iter().map(|cost| cost[kind]).collect()))
 }
 
 #[tokio::main(flavor = "current_thread")]
 pub(crate) async fn run(options: &Options) -> Result<()> {
     ensure!(options.views.is_sorted_by(|a, b| a < b), "--views must rise");
-    let noetl = Noetl::new();
-    let server = noetl.serve();
-    let connection = PgConnection::connect(&server.url()).await?;
-    let mut session = Session { connection, server: server.processes[0].id() };
+    let mut session = Session::start(Noetl::new()).await?;
     let tables = format!(
         "CREATE TABLE orders (id int PRIMARY KEY, customer int, amount bigint);
          CREATE TABLE other (id int);
          INSERT INTO orders SELECT n, n % 10, n FROM generate_series(1, {}) AS numbers(n)",
         options.rows
     );
-    session.run(tables).await?;
+    session.run(&tables).await?;
 
     println!("making the nth view, with its ratio to the first row; a write that no view reads");
     println!("    n  view ms  ratio  view CPU ms  ratio  write ms  write CPU ms");
@@ -80,10 +70,10 @@ pub(crate) async fn run(options: &Options) -> Result<()> {
         let (mut views, mut writes) = (Vec::new(), Vec::new());
         for _ in 0..options.runs {
             views.push(session.create_view(nth).await?);
-            writes.push(session.run("INSERT INTO other VALUES (1)".into()).await?);
-            session.run(format!("DROP MATERIALIZED VIEW v{nth}")).await?;
+            writes.push(session.cost("INSERT INTO other VALUES (1)").await?);
+            session.run(&format!("DROP MATERIALIZED VIEW v{nth}")).await?;
             // A write waits for the new plan, so that the next view does not.
-            session.run("INSERT INTO other VALUES (1)".into()).await?;
+            session.run("INSERT INTO other VALUES (1)").await?;
         }
         let ([time, cpu], [write_time, write_cpu]) = (median(&views), median(&writes));
         let [first_time, first_cpu] = *first.get_or_insert([time, cpu]);

@@ -4,6 +4,8 @@ mod churn;
 mod cluster;
 mod ddl;
 mod groupby;
+mod growth;
+mod limit;
 mod lookup;
 mod measure;
 mod memory;
@@ -11,6 +13,7 @@ mod nexmark;
 mod pft;
 mod pgbench;
 mod postgres;
+mod session;
 mod store;
 mod tpch;
 mod update;
@@ -26,6 +29,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 enum Benchmark {
     Groupby(groupby::Options),
     Memory(memory::Options),
+    Limit(limit::Options),
+    Growth(growth::Options),
     Churn(churn::Options),
     Recovery(cluster::Recovery),
     Barriers(cluster::Barriers),
@@ -47,6 +52,8 @@ fn main() -> anyhow::Result<()> {
     match Benchmark::parse() {
         Benchmark::Groupby(options) => groupby::run(options),
         Benchmark::Memory(options) => memory::run(options),
+        Benchmark::Limit(options) => limit::run(&options),
+        Benchmark::Growth(options) => growth::run(&options),
         Benchmark::Recovery(options) => cluster::recovery(&options),
         Benchmark::Barriers(options) => cluster::barriers(&options),
         Benchmark::Churn(options) => churn::run(options),

@@ -57,8 +57,17 @@ fn text(mut file: File) -> Result<String> {
 
 /// A running process's resident memory, without its code, which the kernel loads and drops freely.
 pub(crate) fn resident_mb(process: u32) -> Result<f64> {
+    status_mb(process, "RssAnon:")
+}
+
+/// The most resident memory that a running process has had, with its code.
+pub(crate) fn peak_mb(process: u32) -> Result<f64> {
+    status_mb(process, "VmHWM:")
+}
+
+fn status_mb(process: u32, field: &str) -> Result<f64> {
     let status = fs::read_to_string(format!("/proc/{process}/status"))?;
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
+    let line = status.lines().find_map(|line| line.strip_prefix(field));
     let kb =
         line.and_then(|line| line.split_whitespace().next()).context("the process has ended")?;
     Ok(kb.parse::<f64>()? / 1024.0)

@@ -111,6 +111,7 @@ impl RunningOperator {
         let state =
             PipelineState::new(store.snapshot(0, tree.clone(), Arc::new(())), 1, HashSet::new());
         let context = OperatorContext {
+            memory: noetl_stream::MemoryBudget::default(),
             node: Arc::new(Node { op: Some(case.op.clone()), ..Node::default() }),
             inputs: vec![vec![Column::new("", "bigint"); 3]; 2],
             vnodes: (0..VNODES).collect(),

@@ -4,9 +4,8 @@ use arrow::{
     array::{Array, ArrayRef, AsArray},
     datatypes::DataType,
 };
+use noetl_state::BATCH_BYTES;
 use noetl_stream::BATCH_ROWS;
-
-pub(crate) const BATCH_BYTES: usize = 32 << 20;
 
 pub(crate) fn rows_per_batch(row_bytes: usize) -> usize {
     (BATCH_BYTES / row_bytes.max(1)).clamp(1, BATCH_ROWS)

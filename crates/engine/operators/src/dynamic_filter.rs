@@ -3,13 +3,16 @@
 //! Table 0 keeps each vnode's rows sorted by that column, with those that pass first. The value is
 //! encoded as a *limit*, and an entry passes if it sorts below it. When the value moves, only the
 //! entries between the old and the new limit are read. Table 1 keeps the limit under every vnode.
+//!
+//! A limit that follows the clock is stored only when a row comes, goes or crosses it, and then with
+//! its epoch. The one that was stored last, in any vnode, divides the rows as the true one does.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use arrow::{array::BooleanArray, compute::SortOptions};
 use async_trait::async_trait;
 use noetl_codec::{KeyCodec, RowCodec, Rows};
-use noetl_core::{Error, Result, Vnode};
+use noetl_core::{Epoch, Error, Result, Vnode};
 use noetl_proto::Barrier;
 use noetl_state::{StateTable, WriteBatch};
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
@@ -38,6 +41,10 @@ pub(crate) struct DynamicFilter {
     /// The entries below it pass. Absent until it is first needed.
     limit: Option<Vec<u8>>,
     limit_changes: BTreeMap<Vec<u8>, i64>,
+    follows_clock: bool,
+    /// A row has come, gone or crossed the limit since that was stored.
+    rows_changed: bool,
+    open_epoch: Epoch,
 }
 
 impl DynamicFilter {
@@ -73,25 +80,46 @@ impl DynamicFilter {
             limits: context.table(1),
             limit: None,
             limit_changes: BTreeMap::new(),
+            follows_clock: plan.follows_clock,
+            rows_changed: false,
+            open_epoch: context.state.open_epoch(),
         })
     }
 
     async fn load_limit(&mut self) -> Result<()> {
-        if let (None, Some(vnode)) = (&self.limit, self.vnodes.first()) {
-            self.limit =
-                Some(self.limits.get(&vnode.to_be_bytes()).await?.unwrap_or_default().to_vec());
+        if self.limit.is_some() {
+            return Ok(());
         }
+        let keys: Rows = self.vnodes.iter().map(|vnode| epoch_key(*vnode)).collect();
+        let epochs = self.limits.get_many(&keys).await?;
+        self.limit = Some(match epochs.into_iter().zip(self.vnodes.iter()).max() {
+            Some((_, vnode)) => {
+                self.limits.get(&vnode.to_be_bytes()).await?.unwrap_or_default().to_vec()
+            }
+            None => Vec::new(),
+        });
         Ok(())
+    }
+
+    fn store_limit(&self, limit: &[u8], epoch: Epoch) {
+        let mut writes = WriteBatch::default();
+        for vnode in self.vnodes.iter() {
+            writes.put(&vnode.to_be_bytes(), limit);
+            if self.follows_clock {
+                writes.put(&epoch_key(*vnode), &epoch.to_be_bytes());
+            }
+        }
+        self.limits.write(epoch, writes);
     }
 
     fn add_limit_changes(&mut self, change: &Change) -> Result<()> {
         let mut values = Rows::default();
         self.value_codec.encode(&change.columns[..1], change.rows, &mut values)?;
         for (row, value) in values.iter().enumerate() {
-            if change.columns[0].is_valid(row) {
-                let limit = [value, &[AFTER_VALUE + u8::from(self.inclusive)]].concat();
-                *self.limit_changes.entry(limit).or_default() += change.weight(row);
-            }
+            // No entry is below the empty limit, which stands for NULL.
+            let limit = (change.columns[0].is_valid(row))
+                .then(|| [value, &[AFTER_VALUE + u8::from(self.inclusive)]].concat());
+            *self.limit_changes.entry(limit.unwrap_or_default()).or_default() += change.weight(row);
         }
         Ok(())
     }
@@ -118,18 +146,19 @@ impl DynamicFilter {
         change.filter(&BooleanArray::from(passes))
     }
 
-    /// Emits the rows with entries from `from` up to `below`.
+    /// Emits the rows with entries from `from` up to `below`, and returns whether there were any.
     async fn emit_range(
         &self,
         [from, below]: [&[u8]; 2],
         sign: i64,
         out: &mut dyn Output,
-    ) -> Result<()> {
-        let mut crossed = OutputBuffer::default();
+    ) -> Result<bool> {
+        let (mut crossed, mut any) = (OutputBuffer::default(), false);
         for (group, vnode) in self.vnodes.iter().enumerate() {
             let bag = self.rows.get(group as u32);
             if bag.horizon().is_none() {
                 for (entry, count) in bag.range(bag.seek(from)..bag.seek(below)) {
+                    any = true;
                     crossed.push(entry, None, sign * count);
                     self.flush_at_least(&mut crossed, BATCH_ROWS, out).await?;
                 }
@@ -138,6 +167,7 @@ impl DynamicFilter {
             let [from, below] = [from, below].map(|limit| [&vnode.to_be_bytes(), limit].concat());
             let mut cursor = self.rows.table().scan(&from, Some(&below));
             while let Some(entries) = cursor.next(SCAN_ENTRIES).await? {
+                any = true;
                 for (key, count) in entries.keys.iter().zip(entries.values.iter()) {
                     crossed.push(
                         &key[noetl_codec::VNODE_BYTES..],
@@ -148,7 +178,7 @@ impl DynamicFilter {
                 self.flush_at_least(&mut crossed, BATCH_ROWS, out).await?;
             }
         }
-        self.flush_at_least(&mut crossed, 1, out).await
+        self.flush_at_least(&mut crossed, 1, out).await.map(|()| any)
     }
 
     async fn flush_at_least(
@@ -176,6 +206,7 @@ impl Operator for DynamicFilter {
             return self.add_limit_changes(&change);
         }
         self.load_limit().await?;
+        self.rows_changed = true;
         out.emit(self.filter_rows(&change)?).await
     }
 
@@ -190,16 +221,19 @@ impl Operator for DynamicFilter {
         let deltas = self.rows.take_deltas();
         self.rows.apply(&deltas, &self.groups, at.epoch).await?;
 
-        let mut limits = std::mem::take(&mut self.limit_changes);
-        *limits.entry(old.clone()).or_default() += 1;
-        let new = limits.into_iter().rfind(|(_, count)| *count > 0).unwrap_or_default().0;
+        let changes = std::mem::take(&mut self.limit_changes);
+        let stays = changes.get(&old).is_none_or(|weight| *weight >= 0);
+        let inserted = changes.into_iter().find(|(_, weight)| *weight > 0).map(|(limit, _)| limit);
+        let new = inserted.or_else(|| stays.then(|| old.clone())).unwrap_or_default();
         if new != old {
             let (range, sign) = if new > old { ([&old, &new], 1) } else { ([&new, &old], -1) };
-            self.emit_range(range.map(Vec::as_slice), sign, out).await?;
-            let mut writes = WriteBatch::default();
-            self.vnodes.iter().for_each(|vnode| writes.put(&vnode.to_be_bytes(), &new));
-            self.limits.write(at.epoch, writes);
+            self.rows_changed |= self.emit_range(range.map(Vec::as_slice), sign, out).await?;
         }
+        let rows_changed = std::mem::take(&mut self.rows_changed);
+        if if self.follows_clock { rows_changed } else { new != old } {
+            self.store_limit(&new, at.epoch);
+        }
+        self.open_epoch = at.epoch + 1;
         self.limit = Some(new);
         Ok(())
     }
@@ -212,4 +246,15 @@ impl Operator for DynamicFilter {
         self.rows.retain(&[]);
         self.rows.resize(self.groups.len(), false);
     }
+
+    async fn spill(&mut self, _: &mut dyn Output) -> Result<()> {
+        let deltas = self.rows.take_deltas();
+        self.rows.apply(&deltas, &self.groups, self.open_epoch).await?;
+        self.evict();
+        self.limits.spill(self.open_epoch).await
+    }
+}
+
+fn epoch_key(vnode: Vnode) -> Vec<u8> {
+    [&vnode.to_be_bytes()[..], &[0]].concat()
 }

@@ -1,23 +1,21 @@
-//! Operators with no input. Each stores what it has emitted, so that recovery repeats nothing.
+//! Operators with no input.
 
 use std::sync::Arc;
 
 use arrow::array::TimestampMicrosecondArray;
 use async_trait::async_trait;
 use noetl_core::Result;
-use noetl_proto::Barrier;
+use noetl_proto::{Barrier, Node};
 use noetl_state::{StateTable, WriteBatch};
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
 
-use crate::{
-    state::{ValueReader, put_int},
-    stateless::Project,
-};
+use crate::stateless::Project;
 
 const KEY: [u8; 2] = [0, 0];
 /// The clock may go back by less when meta changes its leader, which is not worth a warning.
 const NOTABLE_STEP_MICROS: i64 = 5_000_000;
 
+/// Stores that it has emitted its rows, so that recovery does not repeat them.
 pub(crate) struct Values {
     rows: Vec<Project>,
     table: StateTable,
@@ -61,15 +59,17 @@ impl Operator for Values {
 }
 
 /// Follows meta's clock in both directions, so that a view recovers once a wrong clock is corrected.
+///
+/// It stores nothing, and starts each generation with an insert. Only dynamic filters read it, and
+/// to them a new value replaces the last.
 pub(crate) struct Now {
     step: String,
     emitted: Option<i64>,
-    table: StateTable,
 }
 
 impl Now {
     pub(crate) fn new(context: &OperatorContext) -> Self {
-        Self { step: context.node.step.clone(), emitted: None, table: context.table(0) }
+        Self { step: context.node.step.clone(), emitted: None }
     }
 }
 
@@ -81,10 +81,6 @@ impl Operator for Now {
         _: &mut Frontier,
         out: &mut dyn Output,
     ) -> Result<()> {
-        if self.emitted.is_none() {
-            let stored = self.table.get(&KEY).await?;
-            self.emitted = stored.map(|value| ValueReader::new(&value).int()).transpose()?;
-        }
         let now = at.time_micros;
         if let Some(before) = self.emitted.filter(|before| before - now > NOTABLE_STEP_MICROS) {
             let (step, seconds) = (&self.step, (before - now) / 1_000_000);
@@ -96,10 +92,12 @@ impl Operator for Now {
             None => (vec![now], vec![1]),
         };
         self.emitted = Some(now);
-        let mut writes = WriteBatch::default();
-        writes.put_with(&KEY, |value| put_int(value, now));
-        self.table.write(at.epoch, writes);
         let times = TimestampMicrosecondArray::from(times).with_timezone("UTC");
         out.emit(Change::weighted(vec![Arc::new(times)], weights)).await
+    }
+
+    /// A filter that is built anew must be given the value.
+    fn takes_over(&mut self, _: &Node, _: &Node) -> bool {
+        false
     }
 }

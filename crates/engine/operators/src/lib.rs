@@ -7,6 +7,7 @@
 mod accumulator;
 mod aggregate;
 mod batching;
+mod deferred;
 mod dynamic_filter;
 mod expand;
 mod expression;
@@ -25,6 +26,8 @@ use noetl_proto::{aggregate::Phase, node::Op};
 use noetl_stream::{Operator, OperatorContext};
 use noetl_types::Type;
 
+use crate::deferred::Spilling;
+
 /// The operator for a relational node, or `None` for any other node.
 pub fn build(context: &OperatorContext) -> Result<Option<Box<dyn Operator>>> {
     let Some(op) = &context.node.op else { return Ok(None) };
@@ -41,10 +44,10 @@ pub fn build(context: &OperatorContext) -> Result<Option<Box<dyn Operator>>> {
         Op::Aggregate(plan) if plan.phase() == Phase::Partial => {
             Box::new(aggregate::Partial::new(context, plan)?)
         }
-        Op::Aggregate(plan) => Box::new(aggregate::Aggregate::new(context, plan)?),
+        Op::Aggregate(plan) => Spilling::boxed(context, aggregate::Aggregate::new(context, plan)?),
         Op::Join(plan) => Box::new(join::Join::new(context, plan)?),
         Op::TopN(plan) => top_n::build(context, plan)?,
-        Op::Window(plan) => Box::new(window::Window::new(context, plan)?),
+        Op::Window(plan) => Spilling::boxed(context, window::Window::new(context, plan)?),
         _ => return Ok(None),
     }))
 }

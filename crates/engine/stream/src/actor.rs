@@ -16,10 +16,9 @@ use noetl_state::PipelineState;
 use tokio::sync::mpsc::Receiver;
 
 use crate::{
-    Message,
+    MemoryBudget, Message,
     chain::{self, Link},
     exchange::closed,
-    memory::MemoryShare,
     report::merge,
     timer::{Timer, yield_thread},
 };
@@ -47,7 +46,7 @@ pub(crate) struct Actor {
     pub(crate) links: Vec<Link>,
     channels: Vec<InputChannel>,
     state: PipelineState,
-    memory: MemoryShare,
+    memory: MemoryBudget,
     pub(crate) timer: Timer,
     /// Where the next look for work starts, so that no channel starves.
     turn: usize,
@@ -66,7 +65,7 @@ impl Actor {
         links: Vec<Link>,
         channels: Vec<InputChannel>,
         state: PipelineState,
-        memory: MemoryShare,
+        memory: MemoryBudget,
         timer: Timer,
     ) -> Self {
         Self {
@@ -106,7 +105,6 @@ impl Actor {
                     chain::produce(&mut self.links[link..]).await?;
                 }
             }
-            self.count_memory();
             // One message can take milliseconds, and other actors share this thread.
             yield_thread().await;
         }
@@ -159,6 +157,7 @@ impl Actor {
     }
 
     async fn pass_barrier(&mut self, barrier: &Arc<Barrier>) -> Result<BarrierReport> {
+        self.state.close(barrier.epoch);
         let mut report = BarrierReport { complete: true, ..BarrierReport::default() };
         for link in 0..self.links.len() {
             chain::pass_barrier(&mut self.links[link..], barrier, &mut report).await?;
@@ -176,14 +175,11 @@ impl Actor {
             report.busy_micros.extend((time >= REPORTED_TIME).then_some(spent));
         }
 
-        self.count_memory();
         if self.memory.should_evict() {
-            for link in &mut self.links {
-                if self.memory.is_worth_evicting(link.operator.memory_bytes()) {
-                    link.operator.evict();
-                }
+            for link in self.links.iter_mut().filter(|link| link.memory.is_worth_evicting()) {
+                link.operator.evict();
+                link.count_memory();
             }
-            self.count_memory();
         }
         self.channels.iter_mut().for_each(|channel| channel.at_barrier = false);
         self.started = true;
@@ -198,9 +194,5 @@ impl Actor {
             Some(link) => error.in_step(&self.links[link].node.step),
             None => error,
         }
-    }
-
-    fn count_memory(&mut self) {
-        self.memory.set(self.links.iter().map(|link| link.operator.memory_bytes()).sum());
     }
 }

@@ -92,6 +92,7 @@ impl Assembler<'_> {
                 outputs: Outputs::new(exchanges, timer.clone(), position),
                 frontier: Frontier::COMPLETE,
                 purpose: self.purpose_of(node),
+                memory: self.options.memory.share(),
             });
         }
         if channels.is_empty() {
@@ -100,7 +101,7 @@ impl Assembler<'_> {
             channels.push(InputChannel::new(receiver, 0, 0));
         }
         let DataflowOptions { state, memory, .. } = self.options;
-        Ok(Actor::new(slot, links, channels, state.clone(), memory.share(), timer))
+        Ok(Actor::new(slot, links, channels, state.clone(), memory.clone(), timer))
     }
 
     fn operator(&mut self, node: &Arc<Node>, slot: usize) -> Result<(Box<dyn Operator>, Signals)> {
@@ -123,6 +124,7 @@ impl Assembler<'_> {
             vnode_count: self.options.vnode_count,
             state: self.options.state.clone(),
             signals: Signals::new(self.barrier_wanted.clone()),
+            memory: self.options.memory.clone(),
         };
         let operator =
             (self.options.build_operator)(&context).map_err(|e| e.in_step(&node.step))?;

@@ -8,7 +8,7 @@ use noetl_proto::{Barrier, BarrierReport, Node};
 
 use crate::{
     Change, Derivation, Frontier, Message, Operator, Origin, Output, Signals, exchange::Exchange,
-    timer::Timer,
+    memory::MemoryShare, timer::Timer,
 };
 
 /// One operator, and where its output goes.
@@ -20,6 +20,13 @@ pub(crate) struct Link {
     /// The merged frontiers of the inputs that have passed the current barrier.
     pub(crate) frontier: Frontier,
     pub(crate) purpose: Purpose,
+    pub(crate) memory: MemoryShare,
+}
+
+impl Link {
+    pub(crate) fn count_memory(&mut self) {
+        self.memory.set(self.operator.memory_bytes());
+    }
 }
 
 /// What a node is for, which decides who waits until it is complete.
@@ -115,7 +122,19 @@ pub(crate) async fn push(
     let caller = out.start_timing();
     let changed = operator.change(input, change, &mut out).await;
     out.end_timing(caller);
-    changed.map_err(|error| error.in_step(&node.step))
+    changed.map_err(|error| error.in_step(&node.step))?;
+    links[0].count_memory();
+    if links[0].memory.must_spill() { Box::pin(spill(links)).await } else { Ok(()) }
+}
+
+async fn spill(links: &mut [Link]) -> Result<()> {
+    let (operator, node, mut out) = first(links);
+    let caller = out.start_timing();
+    let spilled = operator.spill(&mut out).await;
+    out.end_timing(caller);
+    spilled.map_err(|error| error.in_step(&node.step))?;
+    links[0].count_memory();
+    Ok(())
 }
 
 pub(crate) async fn produce(links: &mut [Link]) -> Result<()> {
@@ -123,7 +142,9 @@ pub(crate) async fn produce(links: &mut [Link]) -> Result<()> {
     let caller = out.start_timing();
     let produced = operator.produce(&mut out).await;
     out.end_timing(caller);
-    produced.map_err(|error| error.in_step(&node.step))
+    produced.map_err(|error| error.in_step(&node.step))?;
+    links[0].count_memory();
+    Ok(())
 }
 
 /// Takes a barrier through the first link, whose inputs have all passed it.
@@ -160,5 +181,6 @@ pub(crate) async fn pass_barrier(
     report.blocked_micros.extend((blocked_micros > 0).then_some((node.id, blocked_micros)));
     let rows = std::mem::take(&mut outputs.rows);
     report.rows.extend((rows > 0).then_some((node.id, rows)));
+    links[0].count_memory();
     Ok(())
 }

@@ -41,7 +41,7 @@ async fn generation(nodes: &[Node], vnodes: [&[u32]; 2], operators: &Mutex<Hando
         worker: 0,
         vnode_count: 3,
         state: PipelineState::in_memory(),
-        memory: MemoryBudget::new(1 << 20),
+        memory: MemoryBudget::default(),
         view_time_limit: None,
         runtime: &tokio::runtime::Handle::current(),
         build_operator: &|context| Ok(Box::new(Counter { context: context.clone(), barriers: 0 })),

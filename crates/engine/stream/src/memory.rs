@@ -1,34 +1,73 @@
 //! The one memory budget that a worker's operators and their unsaved writes share.
 //!
 //! Past half of it, actors evict clean state at each barrier. Past all of it, sources slow to one
-//! chunk an epoch and ask for a barrier, which turns dirty state into clean state.
+//! chunk an epoch and ask for a barrier, which turns dirty state into clean state. An epoch that
+//! goes on growing, such as a large transaction, makes operators spill.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+use std::{
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
+use noetl_core::MemoryLimit;
+
 #[derive(Clone)]
-pub struct MemoryBudget {
-    limit_bytes: usize,
-    used_bytes: Arc<AtomicUsize>,
+pub struct MemoryBudget(Arc<Budget>);
+
+struct Budget {
+    limit: MemoryLimit,
+    bytes: usize,
+    used_bytes: AtomicUsize,
+    spill_folder: Box<Path>,
+}
+
+impl Default for MemoryBudget {
+    fn default() -> Self {
+        Self::within(MemoryLimit::AMPLE, &std::env::temp_dir())
+    }
 }
 
 impl MemoryBudget {
-    pub fn new(limit_bytes: usize) -> Self {
-        Self { limit_bytes, used_bytes: Arc::default() }
+    /// The operators' share of a process's limit.
+    pub fn within(limit: MemoryLimit, spill_folder: &Path) -> Self {
+        let (bytes, spill_folder) = (limit.operators() as usize, spill_folder.into());
+        Self(Arc::new(Budget { limit, bytes, used_bytes: AtomicUsize::new(0), spill_folder }))
     }
 
     pub fn used_bytes(&self) -> usize {
-        self.used_bytes.load(Relaxed)
+        self.0.used_bytes.load(Relaxed)
+    }
+
+    pub fn limit(&self) -> MemoryLimit {
+        self.0.limit
+    }
+
+    /// What one operator may load at once. It goes through anything larger in steps.
+    pub fn working_bytes(&self) -> usize {
+        self.0.bytes / 8
+    }
+
+    pub(crate) fn spill_folder(&self) -> &Path {
+        &self.0.spill_folder
     }
 
     pub(crate) fn share(&self) -> MemoryShare {
         MemoryShare { budget: self.clone(), bytes: 0 }
     }
+
+    pub(crate) fn should_evict(&self) -> bool {
+        self.used_bytes() > self.0.bytes / 2
+    }
+
+    pub(crate) fn is_spent(&self, buffered_bytes: usize) -> bool {
+        self.used_bytes() + buffered_bytes > self.0.bytes
+    }
 }
 
-/// One actor's part of the budget, given back when it is dropped.
+/// One operator's part of the budget, given back when it is dropped.
 pub(crate) struct MemoryShare {
     budget: MemoryBudget,
     bytes: usize,
@@ -36,23 +75,23 @@ pub(crate) struct MemoryShare {
 
 impl MemoryShare {
     pub(crate) fn set(&mut self, bytes: usize) {
-        // Wrapping makes one addition serve for growing and for shrinking.
-        self.budget.used_bytes.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
-        self.bytes = bytes;
-    }
-
-    pub(crate) fn should_evict(&self) -> bool {
-        self.budget.used_bytes() > self.budget.limit_bytes / 2
-    }
-
-    pub(crate) fn is_spent(&self, buffered_bytes: usize) -> bool {
-        self.budget.used_bytes() + buffered_bytes > self.budget.limit_bytes
+        if bytes != self.bytes {
+            // Wrapping makes one addition serve for growing and for shrinking.
+            self.budget.0.used_bytes.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
+            self.bytes = bytes;
+        }
     }
 
     /// Small state stays, as evicting it would free little and cost reads, until there is so much
     /// of it that it fills the budget.
-    pub(crate) fn is_worth_evicting(&self, operator_bytes: usize) -> bool {
-        operator_bytes > self.budget.limit_bytes / 1024 || self.is_spent(0)
+    pub(crate) fn is_worth_evicting(&self) -> bool {
+        self.bytes > self.budget.0.bytes / 1024 || self.budget.is_spent(0)
+    }
+
+    /// Large operators spill first, since each spill has a cost of its own.
+    pub(crate) fn must_spill(&self) -> bool {
+        let (used, budget) = (self.budget.used_bytes(), self.budget.0.bytes);
+        used > budget && self.bytes > budget / 16 || used > 2 * budget && self.bytes > budget / 256
     }
 }
 
@@ -67,11 +106,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn small_state_is_evicted_once_it_fills_the_budget() {
-        let mut share = MemoryBudget::new(1 << 20).share();
-        share.set(900_000);
-        assert!(share.is_worth_evicting(2000) && !share.is_worth_evicting(500));
-        share.set(3000 * 500);
-        assert!(share.is_worth_evicting(500));
+    fn small_state_gives_way_only_once_it_fills_the_budget() {
+        let budget = MemoryBudget::within(MemoryLimit::new(10 << 20), Path::new(""));
+        let (mut others, mut share) = (budget.share(), budget.share());
+        let mut verdicts = |others_bytes, own_bytes| {
+            others.set(others_bytes);
+            share.set(own_bytes);
+            (share.is_worth_evicting(), share.must_spill())
+        };
+        assert_eq!(verdicts(900_000, 500), (false, false));
+        assert_eq!(verdicts(900_000, 100_000), (true, false));
+        assert_eq!(verdicts(1_500_000, 500), (true, false));
+        assert_eq!(verdicts(1_500_000, 5000), (true, false));
+        assert_eq!(verdicts(1_500_000, 100_000), (true, true));
+        assert_eq!(verdicts(2_500_000, 5000), (true, true));
     }
 }

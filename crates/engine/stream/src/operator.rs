@@ -1,8 +1,8 @@
 //! The one shape that every operator has: changes and barriers go in, and changes come out.
 //!
 //! Sources stand still until their first barrier, but what an operator emits at that barrier
-//! reaches the next one ahead of it. An operator writes state only at a barrier, and what it has
-//! written by the end of that call is all that it will find after a crash.
+//! reaches the next one ahead of it. An operator writes state at a barrier or when it spills, and
+//! what it has written by the end of a barrier is all that it will find after a crash.
 //!
 //! When the plan changes, an operator whose node is unchanged goes on in the next generation. To it,
 //! the old generation's last barrier and the new one's first are two barriers like any others.
@@ -17,7 +17,7 @@ use noetl_core::{Error, Result, Vnode, table_id};
 use noetl_proto::{Barrier, Column, Node};
 use noetl_state::{PipelineState, StateTable};
 
-use crate::{Change, Derivation, Origin, Signals};
+use crate::{Change, Derivation, MemoryBudget, Origin, Signals};
 
 #[async_trait]
 pub trait Operator: Send {
@@ -49,6 +49,11 @@ pub trait Operator: Send {
 
     /// Frees the state that can be read back. Called only straight after a barrier.
     fn evict(&mut self) {}
+
+    /// Frees what memory it can between two changes. The epoch's net output must stay the same.
+    async fn spill(&mut self, _out: &mut dyn Output) -> Result<()> {
+        Ok(())
+    }
 
     /// For an operator that works of its own accord: ready when [`Self::produce`] has work.
     fn poll_ready(&mut self, _context: &mut Context<'_>) -> Poll<()> {
@@ -144,6 +149,7 @@ pub struct OperatorContext {
     pub vnode_count: u16,
     pub state: PipelineState,
     pub signals: Signals,
+    pub memory: MemoryBudget,
 }
 
 impl OperatorContext {

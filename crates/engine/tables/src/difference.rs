@@ -15,7 +15,7 @@ pub(crate) struct Difference {
 impl Difference {
     pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Difference) -> Result<Self> {
         let codec = RelationCodec::new(plan.layout.as_ref(), context.vnode_count)?;
-        let mut rows = RowWriter::new(codec, context.table(0));
+        let mut rows = RowWriter::new(codec, context);
         rows.signed = true;
         Ok(Self { rows, subtracts_first: plan.subtracts_first })
     }
@@ -37,6 +37,10 @@ impl Operator for Difference {
     }
 
     fn memory_bytes(&self) -> usize {
-        self.rows.memory_bytes()
+        self.rows.net.memory_bytes()
+    }
+
+    async fn spill(&mut self, _: &mut dyn Output) -> Result<()> {
+        self.rows.net.spill()
     }
 }

@@ -5,7 +5,7 @@
 use arrow::array::ArrayRef;
 use futures::Stream;
 use noetl_core::Result;
-use noetl_state::{Cursor, Entries, StateTable};
+use noetl_state::{BATCH_BYTES, Cursor, Entries, StateTable};
 use noetl_stream::BATCH_ROWS;
 
 use crate::layout::RelationCodec;
@@ -21,7 +21,6 @@ const WIDEST_INDEX_SHARE: u64 = 128;
 /// How many ranges are read to estimate the size of all.
 const SAMPLED_RANGES: usize = 3;
 const CONCURRENT_SEEKS: usize = 32;
-const BATCH_BYTES: usize = 8 << 20;
 
 /// Ranges of a relation's key.
 #[derive(Clone, Debug)]

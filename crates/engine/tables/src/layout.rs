@@ -24,9 +24,6 @@ use crate::KeyRanges;
 /// The first key of a range, and the key that it ends below.
 pub(crate) type Bounds = (Vec<u8>, Option<Vec<u8>>);
 
-/// Keeps a batch of wide rows far below the 2 GB that one Arrow column of text can hold.
-const BATCH_BYTES: usize = 8 << 20;
-
 /// The read that last returned a row, and where in it. Zero for rows that came another way.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct RowOrigin {
@@ -280,7 +277,7 @@ impl<'a> StoredRows<'a> {
 
     /// Whether there are enough rows for one batch.
     pub(crate) fn is_full(&self) -> bool {
-        self.len() >= BATCH_ROWS || self.bytes >= BATCH_BYTES
+        self.len() >= BATCH_ROWS || self.bytes >= noetl_state::BATCH_BYTES
     }
 }
 

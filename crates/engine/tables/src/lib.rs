@@ -39,7 +39,7 @@ pub fn build(
         Some(Op::Table(plan)) => Box::new(table::Table::new(context, plan, watermark)?),
         Some(Op::Materialize(plan)) => {
             let codec = RelationCodec::new(plan.layout.as_ref(), context.vnode_count)?;
-            let writer = RowWriter::new(codec, context.table(0));
+            let writer = RowWriter::new(codec, context);
             match watermark {
                 Some(watermark) => Box::new(WatermarkedMaterialize::new(writer, watermark)),
                 None => Box::new(Materialize(writer)),

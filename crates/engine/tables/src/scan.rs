@@ -13,7 +13,7 @@ use std::{
 use arrow::array::BooleanArray;
 use noetl_codec::{Rows, integer};
 use noetl_core::{Epoch, Result, Vnode};
-use noetl_state::{Cursor, StateTable, WriteBatch, prefix_end};
+use noetl_state::{Cursor, StateTable, WriteBatch};
 
 use crate::layout::{take_integer, vnode_of};
 
@@ -97,7 +97,8 @@ impl ResumableScan {
 
     /// Reads what is left of an unfinished vnode.
     pub(crate) fn cursor(&self, vnode: Vnode, rows: &StateTable) -> Cursor {
-        rows.scan(&self.next_keys[&vnode], prefix_end(&vnode.to_be_bytes()).as_deref())
+        let rest = self.rest(vnode);
+        rows.scan(&rest.start, Some(&rest.end))
     }
 
     /// The keys that are left of an unfinished vnode.

@@ -9,7 +9,7 @@ use std::{cmp::Ordering, sync::Arc, time::Duration};
 use arrow::compute::not;
 use async_trait::async_trait;
 use noetl_codec::Rows;
-use noetl_core::{Result, table_id};
+use noetl_core::{Epoch, Result, table_id};
 use noetl_proto::{Barrier, Node};
 use noetl_state::{Cursor, Entries, StateTable, WriteBatch};
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output, Signals};
@@ -44,18 +44,20 @@ impl Stage {
             signals: context.signals.clone(),
             started_empty: staged.is_empty() && target.is_empty(),
             scan: ResumableScan::new(context.table(1), codec.vnodes_of(context)),
-            staged: RowWriter::new(codec, staged),
+            staged: RowWriter::new(codec, context),
             target,
         })
     }
 
-    async fn emit_slice(&mut self, deletes: &mut WriteBatch, out: &mut dyn Output) -> Result<()> {
+    async fn emit_slice(&mut self, epoch: Epoch, out: &mut dyn Output) -> Result<()> {
         let mut budget = SliceBudget::new(SLICE_TIME, SLICE_ROWS);
         while let Some(vnode) = self.scan.next_vnode() {
             let mut old = BufferedCursor::new(self.scan.cursor(vnode, &self.target));
             let mut new = BufferedCursor::new(self.scan.cursor(vnode, &self.staged.table));
             while old.fill().await? | new.fill().await? {
-                let found = difference(&self.staged.codec, &mut old, &mut new, deletes)?;
+                let mut deletes = WriteBatch::default();
+                let found = difference(&self.staged.codec, &mut old, &mut new, &mut deletes)?;
+                self.staged.table.write_and_spill(epoch, deletes).await?;
                 out.emit(found.change).await?;
                 if !budget.spend(found.keys) {
                     self.scan.advance_past(&found.last_key);
@@ -97,9 +99,7 @@ impl Operator for Stage {
         }
         self.staged.write(barrier.epoch).await?;
         if frontier.complete || self.started_empty || self.scan.has_begun() {
-            let mut deletes = WriteBatch::default();
-            self.emit_slice(&mut deletes, out).await?;
-            self.staged.table.write(barrier.epoch, deletes);
+            self.emit_slice(barrier.epoch, out).await?;
             self.scan.save(barrier.epoch);
             if !self.scan.is_done() {
                 (frontier.complete, frontier.backfilling) = (false, true);
@@ -110,7 +110,11 @@ impl Operator for Stage {
     }
 
     fn memory_bytes(&self) -> usize {
-        self.staged.memory_bytes()
+        self.staged.net.memory_bytes()
+    }
+
+    async fn spill(&mut self, _: &mut dyn Output) -> Result<()> {
+        self.staged.net.spill()
     }
 }
 

@@ -10,13 +10,9 @@ use async_trait::async_trait;
 use noetl_codec::Rows;
 use noetl_core::Result;
 use noetl_proto::Barrier;
-use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, Output};
+use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, Output, WeightedRows};
 
-use crate::{
-    layout::StoredRows,
-    materialize::{NetWeights, RowWriter},
-    watermark::Watermark,
-};
+use crate::{layout::StoredRows, materialize::RowWriter, watermark::Watermark};
 
 pub(crate) struct WatermarkedMaterialize {
     writer: RowWriter,
@@ -43,7 +39,7 @@ impl WatermarkedMaterialize {
     }
 
     /// With no key, a row that was refused is late for ever, so its retraction is refused too.
-    async fn apply_rows(&mut self, input: &NetWeights, out: &mut dyn Output) -> Result<()> {
+    async fn apply_rows(&mut self, input: &WeightedRows, out: &mut dyn Output) -> Result<()> {
         let mut batch = Batch::default();
         for (number, (key, rest, weight)) in input.changed().enumerate() {
             batch.push(number, key, rest, weight);
@@ -54,7 +50,7 @@ impl WatermarkedMaterialize {
         self.store_and_emit(batch, out).await
     }
 
-    async fn apply_keys(&mut self, input: &NetWeights, out: &mut dyn Output) -> Result<()> {
+    async fn apply_keys(&mut self, input: &WeightedRows, out: &mut dyn Output) -> Result<()> {
         let mut new_rows = BTreeMap::new();
         for (key, rest, weight) in input.changed() {
             let new = new_rows.entry(key).or_insert(None);
@@ -107,17 +103,22 @@ impl Operator for WatermarkedMaterialize {
         frontier: &mut Frontier,
         out: &mut dyn Output,
     ) -> Result<()> {
-        let input = self.writer.take_unwritten();
-        match self.writer.codec.multiset {
-            true => self.apply_rows(&input, out).await?,
-            false => self.apply_keys(&input, out).await?,
+        for input in self.writer.net.take()? {
+            match self.writer.codec.multiset {
+                true => self.apply_rows(&input?, out).await?,
+                false => self.apply_keys(&input?, out).await?,
+            }
+            self.writer.write(barrier.epoch).await?;
         }
-        drop(input);
         self.watermark.advance(barrier, frontier);
-        self.writer.write(barrier.epoch).await
+        Ok(())
     }
 
     fn memory_bytes(&self) -> usize {
-        self.writer.memory_bytes()
+        self.writer.net.memory_bytes()
+    }
+
+    async fn spill(&mut self, _: &mut dyn Output) -> Result<()> {
+        self.writer.net.spill()
     }
 }

@@ -39,8 +39,8 @@ pub use crate::{
     explain::{explain, explain_steps},
     functions::functions,
     syntax::{
-        column_name, folded, last_part, name_columns, output_name, parse, parser, parser_error,
-        relations_in, rewrite_statement, tokenize,
+        check_depth, column_name, folded, last_part, name_columns, output_name, parse, parser,
+        parser_error, relations_in, rewrite_statement, tokenize,
     },
 };
 

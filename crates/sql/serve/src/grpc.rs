@@ -102,11 +102,12 @@ async fn execute(session: &mut Session, request: ExecuteRequest, reply: &Reply) 
         Ok(Parameter { sql_type, text: given.text })
     };
     let parameters = request.parameters.into_iter().map(parameter).collect::<Result<Vec<_>>>()?;
-    let statements = sql::parse(&request.sql)?;
+    let pool = session.server.runtime.memory_pool.clone();
+    let statements = sql::parse(&request.sql, &pool)?;
     session.forwarded = request.forwarded;
     session.server.catch_up().await;
-    for statement in &statements {
-        let mut outcome = session.execute(statement, &parameters).await?;
+    for statement in statements {
+        let mut outcome = session.execute(&statement?, &parameters).await?;
         if let Outcome::CopyIn(mut copy) = outcome {
             if request.copy_data.is_empty() {
                 return Err(sql::unsupported("COPY FROM STDIN without `copy_data`"));

@@ -8,6 +8,7 @@ use axum::{
     http::{StatusCode, header},
     response::{IntoResponse, Response},
 };
+use datafusion::execution::memory_pool::MemoryReservation;
 use noetl_core::{Error, ErrorKind, Result};
 use noetl_net::MAX_MESSAGE_BYTES;
 use noetl_types::Type;
@@ -20,6 +21,9 @@ use crate::{
     session::{Outcome, Session},
     sql::{self, Parameter},
 };
+
+/// An answer of this size is given even when memory is full.
+const UNCOUNTED_BYTES: usize = 256 << 10;
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -82,12 +86,13 @@ async fn run(session: &mut Session, body: &[u8], results: &mut Vec<Vec<u8>>) -> 
         sql => SqlRequest { sql: sql.to_owned(), ..SqlRequest::default() },
     };
     let parameters: Vec<_> = request.parameters.iter().map(parameter).collect();
-    let statements = sql::parse(&request.sql)?;
+    let pool = session.server.runtime.memory_pool.clone();
+    let statements = sql::parse(&request.sql, &pool)?;
     session.server.catch_up().await;
-    let mut room = MAX_MESSAGE_BYTES;
-    for statement in &statements {
-        let result = match session.execute(statement, &parameters).await? {
-            Outcome::Rows(rows) => rows_json(rows, &request, room).await?,
+    let (mut room, memory) = (MAX_MESSAGE_BYTES, session.server.reservation("answer"));
+    for statement in statements {
+        let result = match session.execute(&statement?, &parameters).await? {
+            Outcome::Rows(rows) => rows_json(rows, &request, room, &memory).await?,
             Outcome::Done(tag) => json!({"tag": tag}).to_string().into_bytes(),
             Outcome::CopyIn(_) | Outcome::CopyOut(..) => {
                 return Err(sql::unsupported("COPY over HTTP"));
@@ -112,7 +117,12 @@ fn parameter(value: &Value) -> Parameter {
     Parameter { sql_type, text: Some(text) }
 }
 
-async fn rows_json(mut rows: Rows, request: &SqlRequest, room: usize) -> Result<Vec<u8>> {
+async fn rows_json(
+    mut rows: Rows,
+    request: &SqlRequest,
+    room: usize,
+    memory: &MemoryReservation,
+) -> Result<Vec<u8>> {
     let columns =
         rows.columns.iter().map(|c| json!({"name": c.name, "type": c.sql_type.to_string()}));
     let mut out = format!("{{\"columns\":{},\"rows\":[", Value::from_iter(columns)).into_bytes();
@@ -120,7 +130,7 @@ async fn rows_json(mut rows: Rows, request: &SqlRequest, room: usize) -> Result<
     while sent < most
         && let Some(batch) = rows.next(most - sent).await?
     {
-        let writers = batch.writers()?;
+        let (writers, before) = (batch.writers()?, out.len());
         for row in 0..batch.rows {
             out.extend(if sent + row == 0 { "[" } else { ",[" }.bytes());
             for (position, writer) in writers.iter().enumerate() {
@@ -140,6 +150,10 @@ async fn rows_json(mut rows: Rows, request: &SqlRequest, room: usize) -> Result<
             }
         }
         sent += batch.rows;
+        if out.len() > UNCOUNTED_BYTES {
+            // It is copied once more, into the response.
+            memory.try_grow(2 * (out.len() - before)).map_err(crate::query::error)?;
+        }
     }
     let truncated = sent == most && rows.next(1).await?.is_some();
     out.extend(format!("],\"truncated\":{truncated},\"tag\":{}}}", json!(rows.tag(sent))).bytes());

@@ -26,9 +26,6 @@ use crate::{
     write::{Overlays, Peers},
 };
 
-/// Queries and statements' rows together get this fraction of the worker's memory.
-const MEMORY_SHARE: u64 = 4;
-
 /// How long a new session waits for meta before it makes do with what the worker has.
 const CATCH_UP: Duration = Duration::from_secs(2);
 
@@ -39,6 +36,8 @@ static SESSION_RUNTIME: LazyLock<Runtime> = LazyLock::new(|| runtime("noetl-sql"
 pub(crate) fn runtime(thread_name: &str) -> Runtime {
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     builder.thread_name(thread_name).thread_stack_size(256 * MB as usize).enable_all();
+    // Queries hand their threads over all the time, and each idle one keeps memory of its own.
+    builder.thread_keep_alive(Duration::from_millis(5));
     builder.build().expect("the process can start threads")
 }
 
@@ -59,7 +58,7 @@ impl Server {
         settings: &Settings,
         spill_folder: &Path,
     ) -> Result<Self> {
-        let memory_bytes = (settings.memory_limit_bytes() / MEMORY_SHARE) as usize;
+        let memory_bytes = settings.memory_limit().statements() as usize;
         let runtime =
             query::runtime_env(memory_bytes, settings.parallelism() as usize, spill_folder)?;
         Ok(Self(Arc::new(ServerState {

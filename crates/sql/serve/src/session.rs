@@ -154,8 +154,8 @@ impl Session {
                     ddl::drop(self, ddl::dropped_kind(*object_type)?, names, *if_exists, *cascade)
                         .await?
                 }
-                tree => {
-                    let write = write::Write::of(tree)?.ok_or_else(|| {
+                _ => {
+                    let write = write::Write::of(statement)?.ok_or_else(|| {
                         let words: Vec<_> = statement.text.split_whitespace().take(2).collect();
                         unsupported(format!("`{}`", words.join(" ")))
                     })?;
@@ -216,7 +216,7 @@ impl Session {
                         Some(scope.describe(query.clone(), &parameters).await?)
                     }
                     ast::Statement::Explain { .. } => Some(query::plan_rows("").columns),
-                    tree => match write::Write::of(tree)? {
+                    _ => match write::Write::of(statement)? {
                         Some(write) => write::describe(scope, write, &mut parameters).await?,
                         None => None,
                     },

@@ -6,7 +6,6 @@
 
 mod database;
 mod index;
-mod memory_budget;
 mod metrics;
 mod pool;
 mod spill;
@@ -26,7 +25,6 @@ use bytes::Bytes;
 use noetl_core::{Context, Error, Result, Settings};
 use noetl_proto::PoolStats;
 
-use memory_budget::MemoryBudget;
 use pool::PoolHandle;
 pub use spill::{Spill, SpillWriter};
 
@@ -87,7 +85,7 @@ impl DiskCache {
             }
             Err(TryLockError::Error(error)) => return Err(error).with_context(place),
         }
-        let memory = MemoryBudget::for_limit(settings.memory_limit_bytes());
+        let memory = settings.memory_limit().cache_pool();
         let meta = PoolHandle::open(Pool::Meta, &dir, settings.meta_pool(), memory)?;
         let data = PoolHandle::open(Pool::Data, &dir, settings.data_pool(), memory)?;
         let spill = Spill::open(dir.join("spill"), data.state()).with_context(place)?;

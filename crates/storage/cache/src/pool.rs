@@ -13,7 +13,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use noetl_core::{Context, PoolSettings, Result};
+use noetl_core::{Context, PoolMemory, PoolSettings, Result};
 use noetl_proto::PoolStats;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, OnceCell, Semaphore, oneshot, watch};
@@ -22,7 +22,6 @@ use crate::{
     Pool,
     database::PoolDatabase,
     index::{Key, PoolIndex, SegmentId, charge, keys_with_prefix},
-    memory_budget::MemoryBudget,
     metrics::PoolMetrics,
     throttle::Throttle,
     writer::{PoolWriter, WriterCommand},
@@ -42,7 +41,7 @@ impl PoolHandle {
         pool: Pool,
         cache_dir: &Path,
         settings: PoolSettings,
-        memory: MemoryBudget,
+        memory: PoolMemory,
     ) -> Result<Self> {
         let (commands, inbox) = mpsc::channel();
         let contents = PoolContents {
@@ -126,7 +125,7 @@ pub(crate) struct QueuedValue {
 pub(crate) struct PoolState {
     pub(crate) dir: PathBuf,
     pub(crate) settings: PoolSettings,
-    pub(crate) memory: MemoryBudget,
+    pub(crate) memory: PoolMemory,
     pub(crate) throttle: Throttle,
     pub(crate) contents: Mutex<PoolContents>,
     /// Created at the first write, and again after damage.

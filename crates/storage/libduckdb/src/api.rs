@@ -134,7 +134,7 @@ impl Connection {
     pub fn open(settings: &Settings, file: Option<&Path>, file_access: bool) -> Result<Self> {
         let api = api(settings)?;
         let file = file.map(|file| c_string(file.as_os_str().as_bytes())).transpose()?;
-        let memory = c_string(format!("{}MiB", (settings.memory_limit_bytes() / 4 / MB).max(512)))?;
+        let memory = c_string(format!("{}MiB", settings.memory_limit().duckdb() / MB))?;
         let mut options =
             vec![(c"autoinstall_known_extensions", c"false"), (c"max_memory", &memory)];
         if !file_access {

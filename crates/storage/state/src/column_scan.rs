@@ -14,7 +14,7 @@ use arrow::{
     datatypes::DataType,
 };
 use futures::{Stream, StreamExt, stream};
-use noetl_core::{Error, Result, TableId};
+use noetl_core::{Error, MB, Result, TableId};
 
 use crate::{
     Cursor, Entries, Snapshot, StateTable, lookup, prefix_end,
@@ -22,8 +22,6 @@ use crate::{
     table::TableView,
 };
 
-/// Sections are fetched this many at a time, to hide the object store's latency.
-const CONCURRENT_SECTIONS: usize = 3;
 const ENTRIES_PER_BATCH: usize = 8192;
 
 /// What a scan reads.
@@ -99,12 +97,14 @@ impl ColumnScan {
                 sections.extend(of_table.map(|section| (*run, index.clone(), section)));
             }
             let (this, request) = (&self, &request);
+            // A section is about a megabyte.
+            let sections_at_once = (self.snapshot.store().0.limit.read_ahead() / MB) as usize;
             let reads = stream::iter(sections.into_iter().skip(part).step_by(parts));
             let mut reads = reads
                 .map(async |(run, index, section): (usize, Arc<RunIndex>, usize)| {
                     this.read_section(run, &index.sections[section], request).await
                 })
-                .buffered(CONCURRENT_SECTIONS);
+                .buffered(sections_at_once);
             while let Some(scanned) = reads.next().await {
                 if let Some(scanned) = scanned? {
                     yield scanned;

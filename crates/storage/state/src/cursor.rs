@@ -12,18 +12,16 @@ use noetl_core::Result;
 
 use crate::{
     Entry, Snapshot, lookup,
-    run::{Block, Directory, RunIndex},
+    run::{BLOCK_BYTES, Block, Directory, RunIndex},
     segment::Segment,
     table::TableView,
 };
 
-/// Read-ahead doubles with each read, up to this many blocks among all the runs that are open.
-const READ_AHEAD_BLOCKS: usize = 256;
 const READ_AHEAD_BYTES_PER_RUN: u64 = 1 << 20;
 /// A read of more blocks than this is part of a long scan.
 const SHORT_READ_BLOCKS: usize = 2;
 /// [`Cursor::next`] stops at about this many bytes, however many entries were asked for.
-const ENTRIES_BYTES: usize = 8 << 20;
+pub const BATCH_BYTES: usize = 1 << 20;
 
 /// A batch of keys in ascending order, with the value of each at the same index.
 #[derive(Debug, Default)]
@@ -67,7 +65,7 @@ impl Cursor {
             entries.keys.push(key);
             entries.values.push(value);
             let bytes = entries.keys.bytes().len() + entries.values.bytes().len();
-            entries.keys.len() < max_entries && bytes < ENTRIES_BYTES
+            entries.keys.len() < max_entries && bytes < BATCH_BYTES
         })
         .await?;
         Ok((!entries.keys.is_empty()).then_some(entries))
@@ -243,7 +241,9 @@ impl Merger {
         let open = self.inputs.iter().filter(|input| !input.unread.is_empty()).count();
         let Some(mut input) = self.inputs.pop() else { return Ok(()) };
         let Some(run) = &mut input.run else { return Ok(()) };
-        run.read_ahead = run.read_ahead.min(READ_AHEAD_BLOCKS / (open + 1)).max(1);
+        // Read-ahead doubles with each read, up to a share of the cursor's for each open run.
+        let blocks = snapshot.store().0.limit.read_ahead() as usize / BLOCK_BYTES;
+        run.read_ahead = run.read_ahead.min(blocks / (open + 1)).max(1);
         if let Some(block) = run.next_block(snapshot, from, below).await? {
             input.unread = block.seek(from)..below.map_or(block.len(), |key| block.seek(key));
             input.page = LoadedPage::Block(block);

@@ -47,7 +47,7 @@ impl Segment {
         self.order.len()
     }
 
-    fn memory_bytes(&self) -> usize {
+    pub(crate) fn memory_bytes(&self) -> usize {
         self.log.memory_bytes() + self.order.len() * size_of::<Address>()
     }
 

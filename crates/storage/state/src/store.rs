@@ -10,7 +10,7 @@ use std::{
 };
 
 use noetl_cache::DiskCache;
-use noetl_core::{MB, Result, TableId};
+use noetl_core::{MemoryLimit, Result, TableId};
 use noetl_proto::{ReadStats, Run, RunTable, Tree};
 use object_store::ObjectStore;
 use parking_lot::Mutex;
@@ -25,8 +25,6 @@ const TYPICAL_PART_BYTES: u64 = 16 << 10;
 const PART_OVERHEAD_BYTES: u64 = 160;
 /// Few, so that each shard of a small cache still has room for a large index or block.
 const CACHE_SHARDS: usize = 4;
-const SMALLEST_RUN_BYTES: u64 = 2 * MB;
-const LARGEST_RUN_BYTES: u64 = 16 * MB;
 
 /// Reads and writes runs in the object store, through a memory cache and the disk cache. A process
 /// has one, for all its pipelines.
@@ -39,6 +37,7 @@ pub(crate) struct StoreInner {
     pub(crate) memory: Cache<PartId, CachedPart, ByMemory>,
     /// The target size of a run. A run ends with the section that takes it past this.
     pub(crate) run_bytes: u64,
+    pub(crate) limit: MemoryLimit,
     /// The memory taken by every pipeline's uncommitted writes.
     pub(crate) buffered_bytes: Arc<AtomicUsize>,
     /// Each pipeline's read counters, which last for as long as it has a snapshot.
@@ -66,16 +65,15 @@ pub(crate) struct ReadCounters {
 impl StateStore {
     /// Keeps up to `memory_bytes` of decoded indexes, filters and blocks, above the disk cache.
     pub fn new(objects: Arc<dyn ObjectStore>, cache: Option<DiskCache>, memory_bytes: u64) -> Self {
-        Self::within(objects, cache, memory_bytes, u64::MAX)
+        Self::within(objects, cache, memory_bytes, MemoryLimit::AMPLE)
     }
 
-    /// Like `new`, in a process of at most `limit_bytes`. A run is built in memory, so a small
-    /// process writes small ones.
+    /// Like `new`, with buffers and runs that suit a process of this size.
     pub fn within(
         objects: Arc<dyn ObjectStore>,
         cache: Option<DiskCache>,
         memory_bytes: u64,
-        limit_bytes: u64,
+        limit: MemoryLimit,
     ) -> Self {
         let options = OptionsBuilder::new()
             .estimated_items_capacity((memory_bytes / TYPICAL_PART_BYTES).max(64) as usize)
@@ -93,7 +91,8 @@ impl StateStore {
             objects,
             disk: cache,
             memory,
-            run_bytes: (limit_bytes / 64).clamp(SMALLEST_RUN_BYTES, LARGEST_RUN_BYTES),
+            run_bytes: limit.run(),
+            limit,
             buffered_bytes: Arc::default(),
             counters: Mutex::default(),
         }))
@@ -180,7 +179,12 @@ impl Snapshot {
         tables.filter(move |stored| stored.table == table)
     }
 
-    /// A snapshot of some of this one's runs.
+    /// This one under newer runs, which are given newest first.
+    pub(crate) fn under<'a>(&'a self, newer: impl Iterator<Item = &'a Run>) -> Self {
+        self.with_runs(newer.chain(&self.0.runs).cloned().collect())
+    }
+
+    /// A snapshot of other runs, which this one's pin keeps too.
     pub(crate) fn with_runs(&self, runs: Vec<Run>) -> Self {
         let SnapshotInner { store, counters, .. } = &*self.0;
         let (store, counters) = (store.clone(), counters.clone());

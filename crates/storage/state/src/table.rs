@@ -20,6 +20,7 @@ pub struct StateTable {
 enum Backing {
     Live(PipelineState),
     Committed(Snapshot),
+    Frozen(TableView),
 }
 
 /// A table as of one moment.
@@ -51,6 +52,23 @@ impl StateTable {
         }
     }
 
+    /// The same, for one of many batches in an epoch.
+    pub async fn write_and_spill(&self, epoch: Epoch, batch: WriteBatch) -> Result<()> {
+        self.write(epoch, batch);
+        self.spill(epoch).await
+    }
+
+    /// Calls [`PipelineState::spill`] on the pipeline that it is part of.
+    pub async fn spill(&self, epoch: Epoch) -> Result<()> {
+        let Backing::Live(state) = &self.backing else { return Ok(()) };
+        state.spill(epoch).await
+    }
+
+    /// A table that can only be read, and that stays as this one is now.
+    pub fn frozen(&self) -> Self {
+        Self { id: self.id, backing: Backing::Frozen(self.view()) }
+    }
+
     /// True only if nothing is stored in any vnode. It may be false for a table that has only
     /// tombstones.
     pub fn is_empty(&self) -> bool {
@@ -80,6 +98,7 @@ impl StateTable {
     pub(crate) fn view(&self) -> TableView {
         match &self.backing {
             Backing::Live(state) => state.view(self.id),
+            Backing::Frozen(view) => view.clone(),
             Backing::Committed(snapshot) => {
                 TableView { table: self.id, segments: Vec::new(), snapshot: snapshot.clone() }
             }

@@ -22,7 +22,7 @@ use noetl_proto::{
 };
 use noetl_serve::Committed;
 use noetl_state::PipelineState;
-use noetl_stream::{OperatorContext, Signals};
+use noetl_stream::{MemoryBudget, OperatorContext, Signals};
 
 pub(crate) use self::{
     drop_playbook::drop_playbook, leftovers::release_leftovers, replace_view::replace_view,
@@ -140,6 +140,7 @@ fn check_operators(view: &Committed, pipeline: &Pipeline) -> Result<()> {
             vnode_count: view.vnode_count,
             state: state.clone(),
             signals: Signals::default(),
+            memory: MemoryBudget::default(),
         };
         noetl_operators::build(&context).map_err(|error| match pipeline.is_playbook {
             true => {

@@ -136,7 +136,11 @@ impl Deployment {
                 state.pass_to(generation, uncached);
                 (state, operators)
             }
-            None => (PipelineState::new(snapshot, generation, uncached), Handover::default()),
+            None => {
+                let state = PipelineState::new(snapshot.clone(), generation, uncached);
+                state.advance(snapshot, view.progress.get(&pipeline.id).map_or(0, |now| now.epoch));
+                (state, Handover::default())
+            }
         };
         pipeline.steps.push(factory.relation_logs.writers());
         let options = DataflowOptions {

@@ -23,8 +23,9 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::netting;
 use crate::changelog::Changes;
 
-/// The most that is netted at once, unless one part is larger.
-pub(crate) const HELD_BYTES: usize = 64 * MB as usize;
+/// The most that is netted at once, unless one part is larger. It does not follow the memory limit,
+/// since a range that is repeated under another limit must keep its order.
+pub(crate) const HELD_BYTES: usize = 16 * MB as usize;
 const PARTS: usize = 256;
 
 #[derive(Clone)]

@@ -1,10 +1,12 @@
 //! The ends of a pipeline: a change log, or nothing.
 
+use std::ops::Range;
+
 use async_trait::async_trait;
 use noetl_core::{MB, RELATION_LOG_SLOT, Result, table_id};
 use noetl_proto::{Barrier, Node};
 use noetl_state::{StateTable, WriteBatch};
-use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output};
+use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output, SpillFile};
 use prost::Message;
 
 use super::relation_logs::RelationLogs;
@@ -22,7 +24,10 @@ pub(super) struct Log {
     reference: Option<Reference>,
     /// Whether this epoch's changes are kept here.
     keeps_changes: bool,
+    /// This epoch's first changes, encoded. Their keys need the epoch, which only the barrier tells.
+    spilled: Option<(SpillFile, Vec<Range<u64>>)>,
     changes: Vec<Change>,
+    held_bytes: usize,
     bytes: usize,
 }
 
@@ -38,14 +43,25 @@ impl Log {
             is_readers: relation.is_none(),
             reference: reader.map(|reader| reader.reference.clone()),
             keeps_changes: reader.is_none_or(|reader| reader.backfills),
+            spilled: None,
             changes: Vec::new(),
+            held_bytes: 0,
             bytes: 0,
         }
     }
 
-    fn save(&mut self, barrier: &Barrier) -> Result<()> {
-        let (actor, mut batch) = (self.context.vnodes[0], WriteBatch::default());
-        for (sequence, change) in (0..).zip(self.changes.drain(..)) {
+    async fn save(&mut self, barrier: &Barrier) -> Result<()> {
+        let (actor, mut sequences) = (self.context.vnodes[0], 0..);
+        if let Some((file, extents)) = self.spilled.take() {
+            for (extent, sequence) in extents.into_iter().zip(&mut sequences) {
+                let mut batch = WriteBatch::default();
+                batch.put(&changelog::key(barrier.epoch, actor, sequence), &file.read(extent)?);
+                self.table.write_and_spill(barrier.epoch, batch).await?;
+            }
+        }
+        let mut batch = WriteBatch::default();
+        self.held_bytes = 0;
+        for (change, sequence) in self.changes.drain(..).zip(sequences) {
             batch.put(&changelog::key(barrier.epoch, actor, sequence), &change.encode()?);
         }
         if let Some(reference) = self.reference.as_ref().filter(|_| !self.keeps_changes) {
@@ -68,8 +84,12 @@ impl Log {
 #[async_trait]
 impl Operator for Log {
     async fn change(&mut self, _input: usize, change: Change, _out: &mut dyn Output) -> Result<()> {
-        self.bytes += change.memory_bytes().max(1);
-        self.changes.extend(self.keeps_changes.then_some(change));
+        let bytes = change.memory_bytes().max(1);
+        self.bytes += bytes;
+        if self.keeps_changes {
+            self.held_bytes += bytes;
+            self.changes.push(change);
+        }
         if self.bytes > EPOCH_BYTES {
             self.context.signals.request_barrier();
         }
@@ -83,14 +103,26 @@ impl Operator for Log {
         _out: &mut dyn Output,
     ) -> Result<()> {
         if self.bytes > 0 {
-            self.save(barrier)?;
+            self.save(barrier).await?;
         }
         self.keeps_changes &= self.reference.is_none() || frontier.backfilling;
         Ok(())
     }
 
     fn memory_bytes(&self) -> usize {
-        if self.keeps_changes { self.bytes } else { 0 }
+        self.held_bytes
+    }
+
+    async fn spill(&mut self, _out: &mut dyn Output) -> Result<()> {
+        let (file, extents) = match &mut self.spilled {
+            Some(spilled) => spilled,
+            none => none.insert((SpillFile::new(&self.context.memory)?, Vec::new())),
+        };
+        for change in self.changes.drain(..) {
+            extents.push(file.append(&change.encode()?)?);
+        }
+        self.held_bytes = 0;
+        Ok(())
     }
 
     /// What it refers to depends on the nodes above it.

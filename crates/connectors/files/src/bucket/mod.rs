@@ -78,9 +78,11 @@ impl SourceConnector for InCloud<BucketSource> {
         let Self(cloud, BucketSource { location, reading }) = self;
         let objects = Objects::new(*cloud, location, environment);
         Ok(match reading.format {
-            Some(_) => {
-                Arc::new(InputSource { listing: Contents(objects), reading: reading.clone() })
-            }
+            Some(_) => Arc::new(InputSource {
+                listing: Contents(objects),
+                reading: reading.clone(),
+                limit: environment.settings.memory_limit(),
+            }),
             None => Arc::new(Names(objects)),
         })
     }

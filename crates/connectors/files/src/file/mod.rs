@@ -38,7 +38,11 @@ impl SourceConnector for FileSource {
 
     fn source(&self, environment: &Environment) -> Result<Arc<dyn Source>> {
         let listing = Files { path: self.path.clone(), environment: environment.clone().into() };
-        Ok(Arc::new(InputSource { listing, reading: self.reading.clone() }))
+        Ok(Arc::new(InputSource {
+            listing,
+            reading: self.reading.clone(),
+            limit: environment.settings.memory_limit(),
+        }))
     }
 }
 

@@ -2,8 +2,10 @@
 
 use std::fmt::Write;
 
-use noetl_testkit::Noetl;
+use noetl_testkit::{Noetl, wait_until};
 use rand::{Rng, SeedableRng, rngs::StdRng};
+
+use crate::serving::Sql;
 
 const VIEWS: [(&str, &str); 3] = [
     ("baskets", "SELECT basket, count(*) AS items, max(note) AS last FROM $items GROUP BY basket"),
@@ -44,5 +46,88 @@ fn views_stay_right_when_their_state_is_read_back_through_the_disk_cache() {
         let expected = noetl.sql(&format!("{} ORDER BY 1", query.replace('$', "p.")));
         assert!(expected.len() > 2000);
         assert!(noetl.sql(&format!("SELECT * FROM p.{name} ORDER BY 1")) == expected, "{name}");
+    }
+}
+
+/// Under this limit operators have about a megabyte, and statements four.
+const TIGHT_MB: u32 = 16;
+
+const FANNED_OUT: [(&str, &str); 6] = [
+    ("joined", "SELECT id, name FROM facts LEFT JOIN dims USING (k)"),
+    ("grouped", "SELECT id / 2 AS half, max(name), 10 / count(*) AS share FROM joined GROUP BY 1"),
+    (
+        "listed",
+        "SELECT id % 50 AS g, string_agg(left(name, 3), '' ORDER BY id) FROM joined GROUP BY 1",
+    ),
+    ("lagged", "SELECT id, lag(name) OVER (ORDER BY id), count(name) OVER () FROM joined"),
+    ("top", "SELECT id, name FROM joined ORDER BY name, id LIMIT 3"),
+    (
+        "unmatched",
+        "SELECT id FROM facts WHERE NOT EXISTS (SELECT 1 FROM dims WHERE dims.k = facts.k)",
+    ),
+];
+
+#[test]
+fn an_epoch_that_is_larger_than_memory_spills_and_shows_whole() {
+    let mut noetl = Noetl::new();
+    let mut server = noetl.set("NOETL_MEMORY_LIMIT_MB", TIGHT_MB).serve();
+    let mut sql = Sql::connect(&server.url());
+    sql.run("CREATE TABLE dims (k int PRIMARY KEY, name text); CREATE TABLE facts (id int PRIMARY KEY, k int)");
+    for (name, query) in FANNED_OUT {
+        sql.run(&format!("CREATE MATERIALIZED VIEW {name} AS {query}"));
+    }
+    sql.run(
+        "CREATE SINK log FROM grouped WITH (connector = 'file', path = 'log.csv', mode = 'append')",
+    );
+    let rows: Vec<_> = (0..3000).map(|id| format!("({id}, 1)")).collect();
+    sql.run(&format!("INSERT INTO facts VALUES {}", rows.join(", ")));
+    sql.run(
+        "INSERT INTO dims VALUES (1, repeat('a', 600)); UPDATE dims SET name = repeat('b', 600)",
+    );
+    // Each group was inserted once and replaced twice, with no result from between two barriers.
+    let lines = || noetl.read("log.csv").lines().count();
+    wait_until("the sink", || lines() > 5 * 1500);
+
+    noetl.set("NOETL_MEMORY_LIMIT_MB", 2048).restart(&mut server);
+    let mut sql = Sql::connect(&server.url());
+    for (name, query) in FANNED_OUT {
+        let [kept, fresh] = [name, &format!("({query}) q")]
+            .map(|from| sql.run(&format!("SELECT * FROM {from} ORDER BY 1")));
+        assert!(kept == fresh, "{name}");
+    }
+    assert_eq!(noetl.read("log.csv").lines().count(), 1 + 5 * 1500);
+}
+
+#[test]
+fn a_value_that_cannot_fit_fails_only_its_view() {
+    let mut noetl = Noetl::new();
+    let server = noetl.set("NOETL_MEMORY_LIMIT_MB", TIGHT_MB).serve();
+    Sql::connect(&server.url()).script(
+        "
+        CREATE TABLE t (id int PRIMARY KEY, note text)
+        INSERT INTO t SELECT n, repeat('x', 1000) FROM generate_series(1, 1500) s(n)
+        CREATE MATERIALIZED VIEW v AS SELECT string_agg(note, '') FROM t !> 54000 larger than 1 MB
+        INSERT INTO t VALUES (0, '')
+        ",
+    );
+}
+
+#[test]
+fn a_join_that_does_not_fit_spills_whether_or_not_that_was_foreseen() {
+    let mut noetl = Noetl::new();
+    let server = noetl.set("NOETL_MEMORY_LIMIT_MB", 128).serve();
+    let mut sql = Sql::connect(&server.url());
+    sql.run("CREATE TABLE t (id int PRIMARY KEY, k int)");
+    sql.run("INSERT INTO t SELECT n, nullif(n % 50000, 7) FROM generate_series(1, 100000) s(n)");
+    // The estimate takes a text for short, and that of `wide` is 400 bytes.
+    let wide = "WITH wide AS (SELECT id, k, lpad(id::text, 400) AS note FROM t)";
+    let many = "WITH wide AS (SELECT id, k, id::text AS note FROM t, generate_series(1, 4))";
+    for (with, join, rows) in [
+        (wide, "JOIN wide b ON b.k = a.k AND a.note < b.note", "49999|49999"),
+        (wide, "LEFT JOIN wide b ON b.k = a.k AND a.note < b.note", "100000|49999"),
+        (many, "JOIN wide b ON b.id = a.id AND a.note = b.note", "1600000|1600000"),
+    ] {
+        let query = format!("{with} SELECT count(*), count(b.id) FROM wide a {join}");
+        assert_eq!(sql.run(&query), rows, "{query}");
     }
 }

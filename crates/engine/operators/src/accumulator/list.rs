@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use arrow::{
-    array::{Array, ArrayRef, AsArray, BinaryBuilder, ListArray, StringArray, UInt32Array},
+    array::{
+        Array, ArrayRef, AsArray, BinaryArray, BinaryBuilder, ListArray, StringArray, UInt32Array,
+    },
     buffer::{NullBuffer, OffsetBuffer},
-    compute::{cast, take},
+    compute::{cast, concat, take},
     datatypes::{DataType, Field},
 };
 use noetl_core::{Error, Result};
@@ -33,29 +35,103 @@ fn strings<L: Iterator<Item = usize>>(
     separators: &ArrayRef,
     lists: impl Iterator<Item = L>,
 ) -> Result<ArrayRef> {
-    let [texts, separators] = [values, separators].map(|column| cast(column, &DataType::Binary));
-    let (texts, separators) = (texts?, separators?);
-    let (texts, separators) = (texts.as_binary::<i32>(), separators.as_binary::<i32>());
-    let (mut results, mut joined) = (BinaryBuilder::new(), Vec::new());
+    let (texts, separators) = (as_bytes(values)?, as_bytes(separators)?);
+    let mut results = BinaryBuilder::new();
     for rows in lists {
-        joined.clear();
-        let mut any = false;
-        for row in rows.filter(|row| texts.is_valid(*row)) {
-            if any && separators.is_valid(row) {
-                joined.extend_from_slice(separators.value(row));
+        let mut joined = None;
+        join(&texts, &separators, rows, &mut joined)?;
+        if results.values_slice().len() + joined.as_ref().map_or(0, Vec::len) > MAX_BATCH_BYTES {
+            return Err(too_long());
+        }
+        results.append_option(joined);
+    }
+    as_type(results.finish(), values.data_type())
+}
+
+fn as_bytes(column: &ArrayRef) -> Result<BinaryArray> {
+    Ok(cast(column, &DataType::Binary)?.as_binary().clone())
+}
+
+fn as_type(bytes: BinaryArray, of: &DataType) -> Result<ArrayRef> {
+    Ok(match of {
+        DataType::Binary => Arc::new(bytes),
+        _ => Arc::new(StringArray::try_from_binary(bytes)?),
+    })
+}
+
+/// Adds rows to a string, which is `None` until one of them has a text.
+fn join(
+    texts: &BinaryArray,
+    separators: &BinaryArray,
+    rows: impl Iterator<Item = usize>,
+    joined: &mut Option<Vec<u8>>,
+) -> Result<()> {
+    for row in rows.filter(|row| texts.is_valid(*row)) {
+        if let Some(joined) = joined.as_mut().filter(|_| separators.is_valid(row)) {
+            joined.extend_from_slice(separators.value(row));
+        }
+        let joined = joined.get_or_insert_default();
+        joined.extend_from_slice(texts.value(row));
+        if joined.len() > MAX_BATCH_BYTES {
+            return Err(too_long());
+        }
+    }
+    Ok(())
+}
+
+/// One result that is built from many batches.
+pub(crate) enum LongList {
+    String(Option<Vec<u8>>, DataType),
+    /// The elements in pieces, and their bytes.
+    Array(Vec<ArrayRef>, usize),
+}
+
+impl LongList {
+    /// `arguments` give the types, and have no rows.
+    pub(crate) fn new(arguments: &[ArrayRef]) -> Self {
+        match arguments {
+            [values, _] => Self::String(None, values.data_type().clone()),
+            _ => Self::Array(vec![arguments[0].clone()], 0),
+        }
+    }
+
+    pub(crate) fn extend(
+        &mut self,
+        arguments: &[ArrayRef],
+        rows: impl Iterator<Item = usize>,
+    ) -> Result<()> {
+        match self {
+            Self::String(joined, _) => {
+                join(&as_bytes(&arguments[0])?, &as_bytes(&arguments[1])?, rows, joined)?;
             }
-            joined.extend_from_slice(texts.value(row));
-            any = true;
-            if results.values_slice().len() + joined.len() > MAX_BATCH_BYTES {
-                return Err(too_long());
+            Self::Array(pieces, bytes) => {
+                let rows = UInt32Array::from_iter_values(rows.map(|row| row as u32));
+                let piece = take(&arguments[0], &rows, None)?;
+                *bytes += piece.get_buffer_memory_size();
+                pieces.push(piece);
             }
         }
-        results.append_option(any.then_some(&joined));
+        if self.bytes() > MAX_BATCH_BYTES { Err(too_long()) } else { Ok(()) }
     }
-    Ok(match values.data_type() {
-        DataType::Binary => Arc::new(results.finish()),
-        _ => Arc::new(StringArray::try_from_binary(results.finish())?),
-    })
+
+    pub(crate) fn bytes(&self) -> usize {
+        match self {
+            Self::String(joined, _) => joined.as_ref().map_or(0, Vec::len),
+            Self::Array(_, bytes) => *bytes,
+        }
+    }
+
+    /// An array of one row.
+    pub(crate) fn finish(self) -> Result<ArrayRef> {
+        match self {
+            Self::String(joined, of) => as_type(BinaryArray::from_iter([joined]), &of),
+            Self::Array(pieces, _) => {
+                let elements = concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
+                let lengths = vec![elements.len()];
+                list_array(elements, lengths)
+            }
+        }
+    }
 }
 
 fn arrays<L: Iterator<Item = usize>>(
@@ -73,9 +149,13 @@ fn arrays<L: Iterator<Item = usize>>(
             return Err(too_long());
         }
     }
-    let field = Arc::new(Field::new_list_field(values.data_type().clone(), true));
+    list_array(take(values, &UInt32Array::from(elements), None)?, lengths)
+}
+
+/// A list with no elements is NULL.
+fn list_array(elements: ArrayRef, lengths: Vec<usize>) -> Result<ArrayRef> {
+    let field = Arc::new(Field::new_list_field(elements.data_type().clone(), true));
     let valid: NullBuffer = lengths.iter().map(|length| *length > 0).collect();
-    let elements = take(values, &UInt32Array::from(elements), None)?;
     Ok(Arc::new(ListArray::try_new(
         field,
         OffsetBuffer::from_lengths(lengths),

@@ -19,7 +19,7 @@ use noetl_proto::AggregateCall;
 use noetl_types::Type;
 
 pub(crate) use extreme::{ExtremeCodec, decode_optional};
-pub(crate) use list::collect_lists;
+pub(crate) use list::{LongList, collect_lists};
 
 use crate::{
     ordinal::has_ordinals,

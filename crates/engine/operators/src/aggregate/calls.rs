@@ -4,7 +4,8 @@
 use arrow::array::ArrayRef;
 use noetl_core::{Epoch, Result};
 use noetl_proto::AggregateCall;
-use noetl_stream::{Change, OperatorContext};
+use noetl_state::BATCH_BYTES;
+use noetl_stream::{BATCH_ROWS, Change, OperatorContext};
 use noetl_types::Type;
 
 use super::{distinct::Distinct, ordered::Ordered};
@@ -71,12 +72,7 @@ impl Calls {
                 None => {
                     columns.extend(plan.order.iter().map(|key| key.column));
                     let types = pick(input, &columns);
-                    CallState::Ordered(Box::new(Ordered::new(
-                        context.table(1),
-                        index,
-                        plan,
-                        &types,
-                    )?))
+                    CallState::Ordered(Box::new(Ordered::new(context, index, plan, &types)?))
                 }
             };
             let distinct = plan.distinct && !extreme;
@@ -98,6 +94,32 @@ impl Calls {
     #[inline]
     pub(super) fn rows(&self, group: u32) -> i64 {
         self.rows[group as usize]
+    }
+
+    /// The calls whose results grow with their groups.
+    fn lists(&self) -> impl Iterator<Item = &Ordered> {
+        self.calls.iter().filter_map(|call| match &call.function {
+            CallState::Ordered(ordered) if ordered.is_list() => Some(&**ordered),
+            _ => None,
+        })
+    }
+
+    pub(super) fn has_lists(&self) -> bool {
+        self.lists().next().is_some()
+    }
+
+    /// Splits off as many of the first groups as have results that fit one batch.
+    pub(super) fn next_batch<'a>(&self, groups: &mut &'a [u32]) -> Option<&'a [u32]> {
+        let (mut count, mut bytes) = (groups.len().min(BATCH_ROWS), 0);
+        if self.has_lists() {
+            let fits = |group: &&u32| {
+                let had_room = bytes < BATCH_BYTES;
+                bytes += self.lists().map(|list| list.result_bytes(**group)).sum::<usize>();
+                had_room
+            };
+            count = groups[..count].iter().take_while(fits).count();
+        }
+        groups.split_off(..count).filter(|batch| !batch.is_empty())
     }
 
     pub(super) fn resize(&mut self, groups: usize) {

@@ -5,6 +5,7 @@
 
 mod calls;
 mod distinct;
+mod lists;
 mod ordered;
 mod partial;
 
@@ -14,12 +15,13 @@ use noetl_codec::{RowCodec, Rows};
 use noetl_core::{Epoch, Result};
 use noetl_proto::{Barrier, aggregate::Phase};
 use noetl_state::{StateTable, WriteBatch};
-use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
+use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output};
 
 pub(crate) use partial::Partial;
 
 use self::{calls::Calls, partial::RawRows};
 use crate::{
+    deferred::Deferred,
     expression::OnError,
     input_types, pick,
     state::{Dirty, Groups, ValueReader, retain},
@@ -40,6 +42,9 @@ pub(crate) struct Aggregate {
     result_codec: RowCodec,
     table: StateTable,
     on_error: OnError,
+    is_provisional: bool,
+    /// The columns of groups whose result failed at a provisional barrier, and may yet be mended.
+    doubtful: Vec<Change>,
     ids: Vec<u32>,
 }
 
@@ -73,6 +78,8 @@ impl Aggregate {
             result_codec: RowCodec::new(&results.collect::<Result<Vec<_>>>()?),
             table,
             on_error: OnError::new(context),
+            is_provisional: false,
+            doubtful: Vec::new(),
             ids: Vec::new(),
         })
     }
@@ -94,9 +101,10 @@ impl Aggregate {
         let first_touches = self.ids.iter().copied().filter(|group| self.dirty.mark(*group));
         let emitted: Vec<u32> =
             first_touches.filter(|group| self.emitted[*group as usize]).collect();
-        if !emitted.is_empty() {
+        let mut rest = &emitted[..];
+        while let Some(emitted) = self.calls.next_batch(&mut rest) {
             // Failures are ignored here: each was reported when its result was emitted, as NULL.
-            let results = self.calls.finish(&emitted, &mut Vec::new())?;
+            let results = self.calls.finish(emitted, &mut Vec::new())?;
             let encoder = self.result_codec.encoder(&results)?;
             (0..emitted.len())
                 .for_each(|row| self.previous.push_with(|out| encoder.write(row, out)));
@@ -110,7 +118,7 @@ impl Aggregate {
 
     /// The retractions and inserts for some dirty groups.
     fn differences<'a>(
-        &self,
+        &mut self,
         groups: &[u32],
         previous: &mut impl Iterator<Item = &'a [u8]>,
     ) -> Result<[Change; 2]> {
@@ -118,6 +126,10 @@ impl Aggregate {
         let mut failures = Vec::new();
         let results = self.calls.finish(&live, &mut failures)?;
         let mut inserted = self.groups.columns(&live)?;
+        if self.is_provisional && !failures.is_empty() {
+            let failed: Vec<_> = failures.drain(..).map(|(row, _)| live[row]).collect();
+            self.doubtful.push(Change::inserts(self.groups.columns(&failed)?, failed.len()));
+        }
         for (row, error) in failures {
             self.on_error.result_failed(error, &inserted, row)?;
         }
@@ -173,6 +185,19 @@ impl Aggregate {
     }
 }
 
+impl Deferred for Aggregate {
+    fn set_provisional(&mut self, provisional: bool) {
+        self.is_provisional = provisional;
+    }
+
+    fn large_groups(&self, change: &Change) -> Result<Option<Vec<u32>>> {
+        if self.group_columns.is_empty() || self.groups.is_complete() || !self.calls.has_lists() {
+            return Ok(None);
+        }
+        self.groups.number(&change.pick(&self.group_columns), change.rows).map(Some)
+    }
+}
+
 #[async_trait]
 impl Operator for Aggregate {
     async fn change(&mut self, _: usize, change: Change, _: &mut dyn Output) -> Result<()> {
@@ -199,16 +224,22 @@ impl Operator for Aggregate {
                 self.touch_groups()?;
             }
         }
+        while let Some(doubtful) = self.doubtful.pop_if(|_| !self.is_provisional) {
+            self.find_groups(&doubtful.columns, doubtful.rows).await?;
+            self.touch_groups()?;
+        }
         self.groups.advance(at, frontier);
         self.calls.apply_pending(&mut self.groups, at.epoch).await?;
 
         let (dirty, previous) = (self.dirty.take(), std::mem::take(&mut self.previous));
-        let mut previous = previous.iter();
-        for groups in dirty.chunks(BATCH_ROWS) {
-            for change in self.differences(groups, &mut previous)? {
+        let (mut old_results, mut rest) = (previous.iter(), &dirty[..]);
+        while let Some(groups) = self.calls.next_batch(&mut rest) {
+            for change in self.differences(groups, &mut old_results)? {
                 out.emit(change).await?;
             }
         }
+        drop(old_results);
+        drop(previous);
         self.store(&dirty, at.epoch);
         self.groups.sweep(&self.table, at.epoch).await?;
 

@@ -4,36 +4,27 @@
 //! The values are in a sorted multiset ([`Bags`]), and the group's own state is just the result. So
 //! `min` reads stored values only when its least one is deleted, and then only the next few.
 
-use arrow::array::{ArrayRef, UInt32Array};
-use noetl_codec::RowCodec;
+use arrow::array::ArrayRef;
 use noetl_core::{Epoch, Error, Result};
-use noetl_proto::{AggregateCall, SortKey};
-use noetl_state::StateTable;
-use noetl_stream::BATCH_ROWS;
+use noetl_proto::AggregateCall;
+use noetl_state::{BATCH_BYTES, StateTable};
+use noetl_stream::OperatorContext;
 use noetl_types::Type;
 use smallvec::SmallVec;
 
+use super::lists::{ListCall, SEVERAL};
 use crate::{
-    accumulator::{Accumulator, ExtremeCodec, Failures, Feed, collect_lists, decode_optional},
+    accumulator::{Accumulator, ExtremeCodec, Failures, Feed, decode_optional},
     state::{
-        Bags, DeltaSlice, Groups, SortedRows, ValueReader, put_bytes, retain, row_of, vec_bytes,
+        Bags, CONCURRENT_SCANS, DeltaSlice, Groups, ValueReader, put_bytes, retain, vec_bytes,
     },
 };
 
 const LOADED_EXTREMES: usize = if cfg!(test) { 2 } else { 64 };
-/// The result of `single_value` for several rows. No encoded value is a lone byte of 0.
-const SEVERAL: [u8; 1] = [0];
 
 enum OrderedKind {
     Extreme(ExtremeCodec),
     List(ListCall),
-}
-
-struct ListCall {
-    rows: SortedRows,
-    arguments: usize,
-    result_codec: RowCodec,
-    single: bool,
 }
 
 pub(super) struct Ordered {
@@ -42,12 +33,13 @@ pub(super) struct Ordered {
     /// Each group's encoded result. Empty for NULL.
     results: Vec<SmallVec<[u8; 16]>>,
     result_bytes: usize,
+    working_bytes: usize,
 }
 
 impl Ordered {
     /// `types` are those of the arguments, then of the columns that order them.
     pub(super) fn new(
-        table: StateTable,
+        context: &OperatorContext,
         tag: usize,
         call: &AggregateCall,
         types: &[Type],
@@ -56,24 +48,22 @@ impl Ordered {
             "min" | "max" => {
                 OrderedKind::Extreme(ExtremeCodec::new(&types[0], call.function == "max"))
             }
-            function => {
-                let arguments = call.arguments.len();
-                let keys = call.order.iter().zip(arguments as u32..);
-                let mut order: Vec<_> =
-                    keys.map(|(key, column)| SortKey { column, ..*key }).collect();
-                // Ties are broken by the value, which is also the order that PostgreSQL gives
-                // DISTINCT.
-                order.push(SortKey::default());
-                OrderedKind::List(ListCall {
-                    rows: SortedRows::new(types, &order),
-                    arguments,
-                    result_codec: RowCodec::new(&[call.result_type.parse()?]),
-                    single: function == "single_value",
-                })
+            _ => {
+                let max_bytes = context.memory.limit().aggregated_value() as usize;
+                OrderedKind::List(ListCall::new(call, types, max_bytes)?)
             }
         };
-        let bags = Bags::new(table, &(tag as u16).to_be_bytes());
-        Ok(Self { kind, bags, results: Vec::new(), result_bytes: 0 })
+        let bags = Bags::new(context.table(1), &(tag as u16).to_be_bytes());
+        let working_bytes = context.memory.working_bytes();
+        Ok(Self { kind, bags, results: Vec::new(), result_bytes: 0, working_bytes })
+    }
+
+    pub(super) fn result_bytes(&self, group: u32) -> usize {
+        self.results[group as usize].len()
+    }
+
+    pub(super) fn is_list(&self) -> bool {
+        matches!(&self.kind, OrderedKind::List(list) if !list.single)
     }
 
     pub(super) fn table(&self) -> &StateTable {
@@ -85,10 +75,7 @@ impl Ordered {
         self.bags.apply(&deltas, groups, epoch).await?;
         if matches!(self.kind, OrderedKind::List(_)) {
             let changed: Vec<u32> = deltas.by_group().map(|(group, _)| group).collect();
-            for changed in changed.chunks(BATCH_ROWS) {
-                self.rebuild_lists(groups, changed).await?;
-            }
-            return Ok(());
+            return self.rebuild_lists(groups, &changed).await;
         }
         let may_change = |(group, slice): &(u32, DeltaSlice<'_>)| {
             let least = &self.results[*group as usize][..];
@@ -97,48 +84,66 @@ impl Ordered {
         };
         let changed: Vec<u32> =
             deltas.by_group().filter(may_change).map(|(group, _)| group).collect();
-        let emptied: Vec<u32> =
-            changed.iter().copied().filter(|group| self.bags.get(*group).total() == 0).collect();
-        self.bags.load(groups, &emptied, LOADED_EXTREMES).await?;
-        for group in changed {
-            let least = self.bags.get(group).iter().next().map_or(&[][..], |(value, _)| value);
-            set(&mut self.results[group as usize], least, &mut self.result_bytes);
+        let keep_below = self.bags.memory_bytes() + self.working_bytes;
+        for changed in changed.chunks(CONCURRENT_SCANS) {
+            let emptied = self.cold(changed, 1);
+            self.bags.load(groups, &emptied, LOADED_EXTREMES).await?;
+            for &group in changed {
+                let least = self.bags.get(group).iter().next().map_or(&[][..], |(value, _)| value);
+                set(&mut self.results[group as usize], least, &mut self.result_bytes);
+            }
+            for group in emptied {
+                let least = &self.results[group as usize];
+                if self.bags.memory_bytes() > keep_below && !least.is_empty() {
+                    self.bags.unload(group, least);
+                }
+            }
         }
         Ok(())
     }
 
+    /// The groups that have fewer values in memory than `wanted`, and may have more in storage.
+    fn cold(&self, groups: &[u32], wanted: i64) -> Vec<u32> {
+        let is_cold = |group: &u32| {
+            self.bags.get(*group).horizon().is_some() && self.bags.get(*group).total() < wanted
+        };
+        groups.iter().copied().filter(is_cold).collect()
+    }
+
     async fn rebuild_lists(&mut self, groups: &Groups, changed: &[u32]) -> Result<()> {
         let OrderedKind::List(list) = &self.kind else { return Ok(()) };
-        self.bags.load(groups, changed, usize::MAX).await?;
-        let (mut rows, mut counts, mut lists) = (Vec::new(), Vec::new(), Vec::new());
-        for group in changed {
-            let start = rows.len();
-            for (entry, count) in
-                self.bags.get(*group).iter().take(if list.single { 1 } else { usize::MAX })
-            {
-                rows.push(row_of(entry));
-                counts.push(count as usize);
+        let keep_below = self.bags.memory_bytes() + self.working_bytes;
+        let (mut short, mut short_bytes, mut loaded) = (Vec::new(), 0, Vec::new());
+        let mut chunks = changed.chunks(CONCURRENT_SCANS).peekable();
+        while let Some(changed) = chunks.next() {
+            let cold = self.cold(changed, if list.single { 2 } else { i64::MAX });
+            match list.single {
+                true => self.bags.load(groups, &cold, 2).await?,
+                false => {
+                    let max_bytes = self.working_bytes / CONCURRENT_SCANS;
+                    self.bags.load_small(groups, &cold, max_bytes).await?;
+                }
             }
-            lists.push(start..rows.len());
-        }
-        let arguments = &list.rows.row_codec.decode(&mut rows)?[..list.arguments];
-        let results = [if list.single {
-            let firsts: UInt32Array =
-                lists.into_iter().map(|mut rows| Some(rows.next()? as u32)).collect();
-            arrow::compute::take(&arguments[0], &firsts, None)?
-        } else {
-            let copies = |row: usize| std::iter::repeat_n(row, counts[row]);
-            collect_lists(arguments, lists.into_iter().map(|rows| rows.flat_map(copies)))?
-        }];
-        let (encoder, mut encoded) = (list.result_codec.encoder(&results)?, Vec::new());
-        for (row, group) in changed.iter().enumerate() {
-            encoded.clear();
-            if list.single && self.bags.get(*group).total() > 1 {
-                encoded.extend(SEVERAL);
-            } else {
-                encoder.write(row, &mut encoded);
+            loaded.extend(cold);
+            let mut store = |group: u32, result: &[u8]| {
+                set(&mut self.results[group as usize], result, &mut self.result_bytes);
+            };
+            for &group in changed {
+                if let Some(bytes) = list.short_bytes(self.bags.get(group)) {
+                    short.push(group);
+                    short_bytes += bytes;
+                } else {
+                    store(group, &list.of_long(&self.bags, groups, group).await?);
+                }
             }
-            set(&mut self.results[*group as usize], &encoded, &mut self.result_bytes);
+            let is_over = self.bags.memory_bytes() > keep_below;
+            if is_over || short_bytes > BATCH_BYTES || chunks.peek().is_none() {
+                list.of_short(&self.bags, &std::mem::take(&mut short), store)?;
+                short_bytes = 0;
+            }
+            if is_over {
+                loaded.drain(..).for_each(|group| self.bags.unload(group, &[]));
+            }
         }
         Ok(())
     }
@@ -183,8 +188,8 @@ impl Accumulator for Ordered {
         set(&mut self.results[group as usize], result, &mut self.result_bytes);
         match self.kind {
             _ if result.is_empty() => {}
-            OrderedKind::Extreme(_) => self.bags.stored_from(group, result),
-            OrderedKind::List(_) => self.bags.stored_from(group, &[]),
+            OrderedKind::Extreme(_) => self.bags.unload(group, result),
+            OrderedKind::List(_) => self.bags.unload(group, &[]),
         }
         Ok(())
     }
@@ -214,6 +219,7 @@ impl Accumulator for Ordered {
     }
 
     fn memory_bytes(&self) -> usize {
-        self.bags.memory_bytes() + vec_bytes(&self.results) + self.result_bytes
+        // A result is copied to be stored, and a changed one to be retracted.
+        self.bags.memory_bytes() + vec_bytes(&self.results) + 2 * self.result_bytes
     }
 }

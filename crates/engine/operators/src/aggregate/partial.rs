@@ -176,4 +176,10 @@ impl Operator for Partial {
         self.groups.evict();
         self.calls.retain(&[]);
     }
+
+    async fn spill(&mut self, out: &mut dyn Output) -> Result<()> {
+        self.flush(out).await?;
+        self.evict();
+        Ok(())
+    }
 }

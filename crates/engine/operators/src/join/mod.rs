@@ -2,6 +2,8 @@
 //! keys. It never loads its own side's rows. A row's *degree* is how many rows of the other side it
 //! matches.
 //!
+//! If the other side's rows of those keys are too many to load, it goes through them in *pages*.
+//!
 //! Tables 0 and 1 hold the two sides, table 2 how many rows each side has of each key, and table 3
 //! the stored rows that will expire, by time.
 
@@ -22,6 +24,7 @@ use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Outp
 use self::{
     output::{JoinLayout, UnpairedRows},
     side::JoinSide,
+    storage::StoredRows,
 };
 use crate::{
     batching::{rows_per_batch, widest_row},
@@ -40,6 +43,10 @@ pub(crate) struct Join {
     sides: [JoinSide; 2],
     totals: StateTable,
     dirty_keys: Dirty,
+    working_bytes: usize,
+    /// The epoch of writes that come before the next barrier, and how many spills it has had.
+    open_epoch: Epoch,
+    spills: i64,
 }
 
 /// Pairs with equal keys: a row of the change, and at the same index an entry of the other side.
@@ -74,6 +81,9 @@ impl Join {
             layout,
             totals,
             dirty_keys: Dirty::default(),
+            working_bytes: context.memory.working_bytes(),
+            open_epoch: context.state.open_epoch(),
+            spills: 0,
         })
     }
 
@@ -105,14 +115,55 @@ impl Join {
         Ok(())
     }
 
-    /// Pairs each row with the other side's rows of its key, and emits the matches in batches.
+    /// Loads a side's rows of these keys, or the first page of them. Returns the other pages.
+    async fn first_page(&mut self, side: usize, keys: &[u32]) -> Result<Option<StoredRows>> {
+        if self.sides[side].load(&self.keys, keys, self.working_bytes).await? {
+            return Ok(None);
+        }
+        let stored = keys.iter().copied().filter(|key| self.sides[side].total(*key) != 0);
+        let mut pages = Some(StoredRows::of(stored.collect()));
+        self.next_page(side, &mut pages).await?;
+        Ok(pages)
+    }
+
+    /// Replaces a side's rows by the next page. False if there is none.
+    async fn next_page(&mut self, side: usize, pages: &mut Option<StoredRows>) -> Result<bool> {
+        let Some(rest) = pages else { return Ok(false) };
+        self.store_early().await?;
+        self.sides[side].evict_rows();
+        let has_more =
+            rest.read_page(&mut self.sides[side], &self.keys, self.working_bytes).await?;
+        // The last page too must go, since its keys are not wholly in memory.
+        Ok(has_more || !self.sides[side].rows.entries.is_empty())
+    }
+
+    /// Matches a change with the other side's rows of its keys.
     async fn probe_other_side(
         &mut self,
         probe: &mut ProbeBatch,
         out: &mut dyn Output,
     ) -> Result<()> {
         let other = 1 - probe.side;
-        self.sides[other].load(&self.keys, &probe.keys).await?;
+        let mut pages = self.first_page(other, &probe.keys).await?;
+        loop {
+            self.emit_pairs(probe, out).await?;
+            let mut touched = std::mem::take(&mut probe.touched);
+            touched.sort_by_key(|(entry, _)| *entry);
+            touched.dedup_by_key(|(entry, _)| *entry);
+            let flipped = touched.into_iter().filter_map(|(entry, was)| {
+                let matched = self.sides[other].degree(entry) != 0;
+                (matched != (was != 0)).then_some((entry, matched))
+            });
+            self.emit_flipped(other, flipped.collect(), out).await?;
+            if !self.next_page(other, &mut pages).await? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Pairs each row with the other side's loaded rows of its key, and emits the matches in batches.
+    async fn emit_pairs(&mut self, probe: &mut ProbeBatch, out: &mut dyn Output) -> Result<()> {
+        let other = 1 - probe.side;
         let batch_rows =
             rows_per_batch(widest_row(&probe.change.columns) + self.sides[other].widest);
         let mut pairs = CandidatePairs::default();
@@ -159,51 +210,79 @@ impl Join {
         unpaired.emit(&rows, BATCH_ROWS, out).await
     }
 
-    /// Emits the other side's rows that have gained their first match or lost their last.
-    async fn emit_flipped(&mut self, probe: &ProbeBatch, out: &mut dyn Output) -> Result<()> {
+    /// For a join with no condition, emits the other side's rows whose key has gained its first row
+    /// on this side, or lost its last.
+    async fn flip_keys(&mut self, probe: &ProbeBatch, out: &mut dyn Output) -> Result<()> {
         let other = 1 - probe.side;
-        let mut flipped = Vec::new();
-        if self.layout.has_condition() {
-            let mut touched = probe.touched.clone();
-            touched.sort_by_key(|(entry, _)| *entry);
-            touched.dedup_by_key(|(entry, _)| *entry);
-            let matched = touched
-                .into_iter()
-                .map(|(entry, was)| (entry, was != 0, self.sides[other].degree(entry) != 0));
-            flipped
-                .extend(matched.filter(|(_, was, is)| was != is).map(|(entry, _, is)| (entry, is)));
-        } else {
-            let keys = self.sides[probe.side].flipped_keys(&probe.keys, &probe.change);
-            self.sides[other].load(&self.keys, &keys).await?;
-            for key in keys {
-                let matched = self.sides[probe.side].total(key) != 0;
+        let keys = self.sides[probe.side].flipped_keys(&probe.keys, &probe.change);
+        let matched: Vec<_> =
+            keys.iter().map(|key| self.sides[probe.side].total(*key) != 0).collect();
+        let mut pages = self.first_page(other, &keys).await?;
+        loop {
+            let mut flipped = Vec::new();
+            for (&key, &matched) in keys.iter().zip(&matched) {
                 let mut next = self.sides[other].first(key);
                 while let Some(entry) = next {
                     flipped.push((entry, matched));
                     next = self.sides[other].next(entry);
                 }
             }
+            self.emit_flipped(other, flipped, out).await?;
+            if !self.next_page(other, &mut pages).await? {
+                return Ok(());
+            }
         }
-        let mut unpaired = UnpairedRows::new(&self.layout, other);
+    }
+
+    /// Emits a side's entries that have gained their first match or lost their last.
+    async fn emit_flipped(
+        &self,
+        side: usize,
+        flipped: Vec<(u32, bool)>,
+        out: &mut dyn Output,
+    ) -> Result<()> {
+        let (mut unpaired, side) = (UnpairedRows::new(&self.layout, side), &self.sides[side]);
         for (entry, matched) in flipped {
-            unpaired.push(entry, !matched, -self.sides[other].count(entry));
-            unpaired.push(entry, matched, self.sides[other].count(entry));
+            unpaired.push(entry, !matched, -side.count(entry));
+            unpaired.push(entry, matched, side.count(entry));
         }
-        let other = &self.sides[other];
-        unpaired
-            .emit(&|entries| Ok(other.rows(entries)?.columns), rows_per_batch(other.widest), out)
-            .await
+        let rows = |entries: &[u32]| Ok(side.rows(entries)?.columns);
+        unpaired.emit(&rows, rows_per_batch(side.widest), out).await
     }
 
     async fn expire(&mut self, side: usize, epoch: Epoch) -> Result<()> {
-        let before = self.keys.len() as u32;
-        let expired = self.sides[side].sweep(&mut self.keys, epoch).await?;
-        self.add_keys(before..self.keys.len() as u32).await?;
-        for (key, count, row) in expired {
-            self.sides[side].remove_expired(key, count, &row);
-            self.dirty_keys.mark(key);
+        let Some(mut sweep) = self.sides[side].sweep(epoch) else { return Ok(()) };
+        let keep_below = self.memory_bytes() + self.working_bytes;
+        while let Some(index) = sweep.next().await? {
+            let before = self.keys.len() as u32;
+            let expired = self.sides[side].delete_expired(&index, &mut self.keys, epoch)?;
+            self.add_keys(before..self.keys.len() as u32).await?;
+            for (key, count, row) in expired {
+                self.sides[side].remove_expired(key, count, &row);
+                self.dirty_keys.mark(key);
+            }
+            if self.memory_bytes() > keep_below {
+                self.store_totals(epoch);
+                self.evict_all();
+            }
         }
         Ok(())
+    }
+
+    /// Stores what is dirty, between barriers.
+    async fn store_early(&mut self) -> Result<()> {
+        self.spills += 1;
+        for side in &mut self.sides {
+            side.store(&self.keys, self.open_epoch, Some(self.spills)).await?;
+        }
+        self.store_totals(self.open_epoch);
+        self.totals.spill(self.open_epoch).await
+    }
+
+    fn evict_all(&mut self) {
+        self.keys.evict();
+        self.sides.iter_mut().for_each(|side| side.compact(&[]));
+        self.dirty_keys = Dirty::default();
     }
 
     fn store_totals(&mut self, epoch: Epoch) {
@@ -252,8 +331,8 @@ impl Operator for Join {
         if self.layout.is_outer(side) {
             self.emit_unpaired(&probe, out).await?;
         }
-        if self.layout.is_outer(other) {
-            self.emit_flipped(&probe, out).await?;
+        if self.layout.is_outer(other) && !self.layout.has_condition() {
+            self.flip_keys(&probe, out).await?;
         }
         Ok(())
     }
@@ -264,10 +343,14 @@ impl Operator for Join {
         frontier: &mut Frontier,
         _: &mut dyn Output,
     ) -> Result<()> {
+        for side in &mut self.sides {
+            side.expiry.iter_mut().for_each(|(expiry, _)| expiry.advance(at, frontier));
+            side.store(&self.keys, at.epoch, None).await?;
+        }
         for side in [LEFT, RIGHT] {
-            self.sides[side].store(&self.keys, at, frontier).await?;
             self.expire(side, at.epoch).await?;
         }
+        (self.open_epoch, self.spills) = (at.epoch + 1, 0);
         self.store_totals(at.epoch);
 
         let sides = &mut self.sides;
@@ -293,11 +376,13 @@ impl Operator for Join {
         let most = self.memory_bytes() / 3 * 2;
         match self.sides.iter_mut().find(|side| side.row_bytes() > most) {
             Some(side) => side.evict_rows(),
-            None => {
-                self.keys.evict();
-                self.sides.iter_mut().for_each(|side| side.compact(&[]));
-                self.dirty_keys = Dirty::default();
-            }
+            None => self.evict_all(),
         }
+    }
+
+    async fn spill(&mut self, _: &mut dyn Output) -> Result<()> {
+        self.store_early().await?;
+        self.evict();
+        Ok(())
     }
 }

@@ -1,23 +1,26 @@
 //! How one side of a join is stored.
 //!
 //! - A unique row is `key | row` → time, count, degree.
-//! - Appended rows are packed, as `key | epoch | part` → latest time, then each count and row.
+//! - Appended rows are packed, as `key | epoch | part` → latest time, then each count and row. The
+//!   key of a pack that was spilled ends with the number of that spill too.
 //! - The expiry index is `vnode | side | time | the rest of a row's key` → count, key length.
 
 use noetl_codec::{Rows, VNODE_BYTES};
 use noetl_core::{Epoch, Result};
-use noetl_proto::Barrier;
-use noetl_state::{Cursor, WriteBatch};
-use noetl_stream::Frontier;
+use noetl_state::{Cursor, Entries, WriteBatch};
 
 use super::side::JoinSide;
 use crate::state::{
-    CONCURRENT_SCANS, Groups, LOOK_AHEAD, SCAN_ENTRIES, ValueReader, put_bytes, put_int,
+    CONCURRENT_SCANS, Groups, LOOK_AHEAD, SCAN_ENTRIES, Sweep, ValueReader, put_bytes, put_int,
 };
 
 const PACK_BYTES: usize = if cfg!(test) { 16 } else { 32 << 10 };
 /// Packs are large, so a scan takes few at a time.
-const SCAN_PACKS: usize = 64;
+const SCAN_PACKS: usize = if cfg!(test) { 2 } else { 8 };
+const SCAN_ROWS: usize = if cfg!(test) { 2 } else { SCAN_ENTRIES };
+/// About what a row takes in memory, beyond its own bytes.
+const ENTRY_BYTES: usize = 48;
+const TIME_PREFIX_BYTES: usize = 9;
 /// How many keys' new rows are gathered, then packed. Few enough to stay in the processor's cache.
 const STORED_KEYS: usize = if cfg!(test) { 3 } else { 512 };
 
@@ -57,74 +60,68 @@ impl SideWrites {
     }
 }
 
-fn time_prefix(side: u8, time: i64) -> [u8; 9] {
-    let mut prefix = [side; 9];
+fn time_prefix(side: u8, time: i64) -> [u8; TIME_PREFIX_BYTES] {
+    let mut prefix = [side; TIME_PREFIX_BYTES];
     prefix[1..].copy_from_slice(&(time ^ i64::MIN).to_be_bytes());
     prefix
 }
 
 impl JoinSide {
-    /// Brings all the rows of these keys into memory.
-    pub(super) async fn load(&mut self, keys: &Groups, wanted: &[u32]) -> Result<()> {
+    /// Brings all the rows of these keys into memory. Gives up, and returns false, once that has
+    /// taken more than `max_bytes`; the side must then be stored and evicted.
+    pub(super) async fn load(
+        &mut self,
+        keys: &Groups,
+        wanted: &[u32],
+        max_bytes: usize,
+    ) -> Result<bool> {
         let mut cold = Vec::new();
         for &key in wanted {
             self.probes += usize::from(self.total(key) != 0);
-            if !std::mem::replace(&mut self.lists[key as usize].loaded, true) {
-                cold.push(key);
-            }
+            cold.extend(Some(key).filter(|key| !self.lists[*key as usize].loaded));
         }
-        let mut prefix = Vec::new();
-        for cold in cold.chunks(CONCURRENT_SCANS) {
-            let scan = |key: &u32| {
-                keys.storage_key(*key, &mut prefix);
-                (prefix.len(), self.table.scan_prefix(&prefix))
-            };
-            let (prefix_bytes, mut cursors): (Vec<_>, Vec<_>) = cold.iter().map(scan).unzip();
-            Cursor::start_all(&mut cursors).await?;
-            for ((key, prefix_bytes), cursor) in cold.iter().zip(prefix_bytes).zip(cursors) {
-                self.load_key(*key, prefix_bytes, cursor).await?;
+        let (mut reader, mut bytes_left) = (StoredRows::of(cold), max_bytes);
+        while let Some(key) = reader.next_key(self, keys).await? {
+            let appended = self.rows.are_appended();
+            let new_rows = if appended { self.detach_new_rows(key) } else { Vec::new() };
+            let is_whole = reader.read_key(self, &mut bytes_left).await?;
+            new_rows.into_iter().for_each(|entry| self.add(key, entry, 0));
+            if !is_whole {
+                return Ok(false);
             }
+            self.lists[key as usize].loaded = true;
         }
-        Ok(())
+        Ok(true)
     }
 
-    async fn load_key(&mut self, key: u32, prefix_bytes: usize, mut cursor: Cursor) -> Result<()> {
-        let appended = self.rows.are_appended();
-        let new_rows = if appended { self.detach_new_rows(key) } else { Vec::new() };
-        let step = if appended { SCAN_PACKS } else { SCAN_ENTRIES };
-        while let Some(entries) = cursor.next(step).await? {
-            for (stored_key, value) in entries.keys.iter().zip(entries.values.iter()) {
-                let mut value = ValueReader::new(value);
-                let time = value.int()?;
-                if !appended {
-                    let row = &stored_key[prefix_bytes..];
-                    self.restore(key, row, [value.int()?, value.int()?, time]);
-                }
-                while !value.is_empty() {
-                    let count = value.int()?;
-                    self.restore(key, value.bytes()?, [count, 0, time]);
-                }
-            }
+    /// Puts one stored entry's rows in memory, and returns about how many bytes they take there.
+    fn restore_entry(&mut self, key: u32, rest_of_key: &[u8], value: &[u8]) -> Result<usize> {
+        let (before, bytes) = (self.rows.entries.len(), rest_of_key.len() + value.len());
+        let mut value = ValueReader::new(value);
+        let time = value.int()?;
+        if !self.rows.are_appended() {
+            self.restore(key, rest_of_key, [value.int()?, value.int()?, time]);
         }
-        new_rows.into_iter().for_each(|entry| self.add(key, entry, 0));
-        Ok(())
+        while !value.is_empty() {
+            let count = value.int()?;
+            self.restore(key, value.bytes()?, [count, 0, time]);
+        }
+        Ok(bytes + (self.rows.entries.len() - before) * ENTRY_BYTES)
     }
 
+    /// `spill` is absent at a barrier.
     pub(super) async fn store(
         &mut self,
         keys: &Groups,
-        barrier: &Barrier,
-        frontier: &Frontier,
+        epoch: Epoch,
+        spill: Option<i64>,
     ) -> Result<()> {
-        if let Some((expiry, _)) = &mut self.expiry {
-            expiry.advance(barrier, frontier);
-        }
         let mut writes = SideWrites::default();
         if self.rows.are_appended() {
             let new_keys = self.keys_with_new_rows();
             for new_keys in new_keys.chunks(STORED_KEYS) {
                 let entries = self.take_new_entries(new_keys);
-                self.store_appended(keys, &entries, barrier.epoch, &mut writes);
+                self.store_appended(keys, &entries, (epoch, spill), &mut writes);
             }
         } else {
             let dirty = self.dirty.take().into_iter().map(|entry| (self.rows.key(entry), entry));
@@ -135,8 +132,8 @@ impl JoinSide {
                 self.store_unique(key, entry, &mut writes);
             }
         }
-        self.table.write(barrier.epoch, writes.rows);
-        self.time_index.write(barrier.epoch, writes.index);
+        self.table.write(epoch, writes.rows);
+        self.time_index.write(epoch, writes.index);
         Ok(())
     }
 
@@ -236,7 +233,7 @@ impl JoinSide {
         &self,
         keys: &Groups,
         entries: &[(u32, u32)],
-        epoch: Epoch,
+        (epoch, spill): (Epoch, Option<i64>),
         writes: &mut SideWrites,
     ) {
         let (mut pack, mut part, mut latest, mut total) = (Vec::new(), 0, i64::MIN, 0);
@@ -249,7 +246,10 @@ impl JoinSide {
             let key_goes_on = entries.get(step + 1).is_some_and(|(next, _)| *next == key);
             if pack.len() >= PACK_BYTES || !key_goes_on {
                 writes.start(keys, key);
-                [epoch as i64, part].into_iter().for_each(|n| put_int(&mut writes.key, n));
+                [epoch as i64, part]
+                    .into_iter()
+                    .chain(spill)
+                    .for_each(|n| put_int(&mut writes.key, n));
                 writes.rows.put_with(&writes.key, |out| {
                     put_int(out, latest);
                     out.append(&mut pack);
@@ -260,28 +260,98 @@ impl JoinSide {
         }
     }
 
-    /// Deletes the stored rows that expired at this barrier. For each stored entry it returns the
-    /// join key, the count and the rest of the storage key.
-    pub(super) async fn sweep(
+    /// Starts to delete the entries of the expiry index that this barrier closed.
+    pub(super) fn sweep(&self, epoch: Epoch) -> Option<Sweep> {
+        let (expiry, _) = self.expiry.as_ref()?;
+        let [from, below] = expiry.closing()?.map(|time| time_prefix(self.number, time));
+        Some(expiry.sweep(&self.time_index, [&from, &below], epoch))
+    }
+
+    /// Deletes the stored rows of entries of the expiry index. For each it returns the join key, the
+    /// count and the rest of the storage key.
+    pub(super) fn delete_expired(
         &self,
+        index: &Entries,
         keys: &mut Groups,
         epoch: Epoch,
     ) -> Result<Vec<(u32, i64, Vec<u8>)>> {
         let (mut expired, mut deletes) = (Vec::new(), WriteBatch::default());
-        let Some((expiry, _)) = &self.expiry else { return Ok(expired) };
-        let Some(closing) = expiry.closing() else { return Ok(expired) };
-        let [from, below] = closing.map(|time| time_prefix(self.number, time));
-        let delete = |index_key: &[u8], value: &[u8]| {
-            let key = [&index_key[..VNODE_BYTES], &index_key[VNODE_BYTES + from.len()..]].concat();
+        for (index_key, value) in index.keys.iter().zip(index.values.iter()) {
+            let (vnode, rest) = index_key.split_at(VNODE_BYTES);
+            let key = [vnode, &rest[TIME_PREFIX_BYTES..]].concat();
             let mut value = ValueReader::new(value);
             let count = value.int()?;
             let (join_key, rest) = key.split_at(value.int()? as usize);
             expired.push((keys.assign_stored(join_key), count, rest.to_vec()));
             deletes.delete(&key);
-            Ok(())
-        };
-        expiry.sweep(&self.time_index, [&from, &below], epoch, delete).await?;
+        }
         self.table.write(epoch, deletes);
         Ok(expired)
+    }
+}
+
+/// Reads the stored rows of some keys into a side, in steps.
+pub(super) struct StoredRows {
+    /// The keys whose scans have not started, and then those whose have, each with its prefix's
+    /// length. The last is the one being read.
+    waiting: Vec<u32>,
+    started: Vec<(u32, usize, Cursor)>,
+}
+
+impl StoredRows {
+    pub(super) fn of(mut keys: Vec<u32>) -> Self {
+        keys.sort_unstable();
+        keys.dedup();
+        Self { waiting: keys, started: Vec::new() }
+    }
+
+    /// The key that [`Self::read_key`] reads, or `None` when all have been read.
+    async fn next_key(&mut self, side: &JoinSide, keys: &Groups) -> Result<Option<u32>> {
+        if self.started.is_empty() && !self.waiting.is_empty() {
+            let next = self.waiting.split_off(self.waiting.len().saturating_sub(CONCURRENT_SCANS));
+            let mut prefix = Vec::new();
+            let scan = |key: &u32| {
+                keys.storage_key(*key, &mut prefix);
+                (prefix.len(), side.table.scan_prefix(&prefix))
+            };
+            let (lengths, mut cursors): (Vec<_>, Vec<_>) = next.iter().map(scan).unzip();
+            Cursor::start_all(&mut cursors).await?;
+            let started = next.into_iter().zip(lengths).zip(cursors);
+            self.started.extend(started.map(|((key, length), cursor)| (key, length, cursor)));
+        }
+        Ok(self.started.last().map(|(key, ..)| *key))
+    }
+
+    /// Returns whether it came to the end of the key before `bytes_left` ran out.
+    async fn read_key(&mut self, side: &mut JoinSide, bytes_left: &mut usize) -> Result<bool> {
+        let step = if side.rows.are_appended() { SCAN_PACKS } else { SCAN_ROWS };
+        while let Some((key, prefix_bytes, cursor)) =
+            self.started.last_mut().filter(|_| *bytes_left > 0)
+        {
+            let Some(entries) = cursor.next(step).await? else {
+                self.started.pop();
+                return Ok(true);
+            };
+            for (stored_key, value) in entries.keys.iter().zip(entries.values.iter()) {
+                let bytes = side.restore_entry(*key, &stored_key[*prefix_bytes..], value)?;
+                *bytes_left = bytes_left.saturating_sub(bytes);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Reads about `bytes` more into a side that has been evicted. Returns whether any may be left.
+    pub(super) async fn read_page(
+        &mut self,
+        side: &mut JoinSide,
+        keys: &Groups,
+        mut bytes: usize,
+    ) -> Result<bool> {
+        while self.next_key(side, keys).await?.is_some() {
+            if !self.read_key(side, &mut bytes).await? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 }

@@ -197,7 +197,7 @@ impl Bag {
     }
 
     /// Appends an entry loaded from storage, which is above all those in memory.
-    pub(super) fn push(&mut self, key: &[u8], count: i64) {
+    pub(crate) fn push(&mut self, key: &[u8], count: i64) {
         if self.pages.back().is_none_or(|page| page.entries.len() >= PAGE_ENTRIES) {
             self.pages.push_back(BagPage::default());
             self.memory_bytes += size_of::<BagPage>();

@@ -82,7 +82,7 @@ impl<'a> DeltaSlice<'a> {
         Self { end: later.end, ..self }
     }
 
-    pub(super) fn key_bytes(self) -> usize {
+    pub(crate) fn key_bytes(self) -> usize {
         self.iter().map(|(key, _)| key.len()).sum()
     }
 }
@@ -142,11 +142,6 @@ impl Bags {
     pub(crate) fn resize(&mut self, groups: usize, empty: bool) {
         self.bags
             .resize_with(groups, || if empty { Bag::default() } else { Bag::loaded_below(&[]) });
-    }
-
-    /// Says that a new group has stored entries, and none below `least`.
-    pub(crate) fn stored_from(&mut self, group: u32, least: &[u8]) {
-        self.bags[group as usize] = Bag::loaded_below(least);
     }
 
     #[inline]
@@ -239,6 +234,26 @@ impl Bags {
 
     /// Brings the next `wanted` stored entries of each bag into memory, or as many as there are.
     pub(crate) async fn load(&mut self, groups: &Groups, ids: &[u32], wanted: usize) -> Result<()> {
+        self.load_until(groups, ids, wanted, usize::MAX).await
+    }
+
+    /// Brings each bag into memory whole, unless it turns out to take more than `max_bytes`.
+    pub(crate) async fn load_small(
+        &mut self,
+        groups: &Groups,
+        ids: &[u32],
+        max_bytes: usize,
+    ) -> Result<()> {
+        self.load_until(groups, ids, usize::MAX, max_bytes).await
+    }
+
+    async fn load_until(
+        &mut self,
+        groups: &Groups,
+        ids: &[u32],
+        wanted: usize,
+        max_bytes: usize,
+    ) -> Result<()> {
         let mut prefix = Vec::new();
         for ids in ids.chunks(CONCURRENT_SCANS) {
             let scan = |&group: &u32| {
@@ -250,17 +265,16 @@ impl Bags {
             let (cold, mut cursors): (Vec<_>, Vec<_>) = ids.iter().filter_map(scan).unzip();
             Cursor::start_all(&mut cursors).await?;
             for ((group, prefix_bytes), cursor) in cold.into_iter().zip(cursors) {
-                self.load_bag(group, prefix_bytes, cursor, wanted).await?;
+                self.load_bag(group, prefix_bytes, cursor, wanted, max_bytes).await?;
             }
         }
         Ok(())
     }
 
-    /// Drops a bag from memory. All of its entries must be in storage.
-    pub(crate) fn unload(&mut self, group: u32) {
+    /// Drops a bag from memory. All of its entries must be in storage, and none below `least`.
+    pub(crate) fn unload(&mut self, group: u32, least: &[u8]) {
         self.bag_bytes -= self.get(group).memory_bytes();
-        self.bags[group as usize] = Bag::loaded_below(&[]);
-        self.bag_bytes += self.get(group).memory_bytes();
+        self.bags[group as usize] = Bag::loaded_below(least);
     }
 
     async fn load_bag(
@@ -269,6 +283,7 @@ impl Bags {
         prefix_bytes: usize,
         mut cursor: Cursor,
         mut wanted: usize,
+        max_bytes: usize,
     ) -> Result<()> {
         let bag = &mut self.bags[group as usize];
         self.bag_bytes -= bag.memory_bytes();
@@ -278,7 +293,7 @@ impl Bags {
                 bag.push(&key[prefix_bytes..], ValueReader::new(value).int()?);
             }
             wanted = wanted.saturating_sub(entries.keys.len());
-            if wanted == 0 {
+            if wanted == 0 || bag.memory_bytes() > max_bytes {
                 horizon = bag.last().map(|last| [last, &[0]].concat().into());
                 break;
             }
@@ -318,7 +333,8 @@ impl Bags {
         vec_bytes(&self.bags) + self.bag_bytes + pending
     }
 
-    fn prefix(&self, groups: &Groups, group: u32, out: &mut Vec<u8>) {
+    /// Replaces `out` by what a bag's keys start with.
+    pub(crate) fn prefix(&self, groups: &Groups, group: u32, out: &mut Vec<u8>) {
         groups.storage_key(group, out);
         out.extend_from_slice(&self.tag);
     }

@@ -4,10 +4,12 @@ use std::{ops::Range, sync::Arc};
 
 use noetl_core::{Epoch, Result, Vnode};
 use noetl_proto::{Barrier, TimeBound};
-use noetl_state::{StateTable, WriteBatch};
+use noetl_state::{BATCH_BYTES, Cursor, Entries, StateTable, WriteBatch};
 use noetl_stream::{Frontier, OperatorContext};
 
 use super::SCAN_ENTRIES;
+
+const SWEPT_AT_ONCE: usize = if cfg!(test) { 2 } else { 8 * SCAN_ENTRIES };
 
 pub(crate) struct Expiry {
     bound: TimeBound,
@@ -41,30 +43,48 @@ impl Expiry {
         (!self.closing.is_empty()).then_some([self.closing.start, self.closing.end])
     }
 
-    /// In each vnode, deletes the keys whose bytes after the vnode are in `from..below`.
-    pub(crate) async fn sweep(
-        &self,
-        table: &StateTable,
-        [from, below]: [&[u8]; 2],
-        epoch: Epoch,
-        mut deleted: impl FnMut(&[u8], &[u8]) -> Result<()> + Send,
-    ) -> Result<()> {
-        if table.is_empty() {
-            return Ok(());
-        }
-        let mut writes = WriteBatch::default();
-        for vnode in self.vnodes.iter() {
-            let [from, below] = [from, below].map(|rest| [&vnode.to_be_bytes(), rest].concat());
-            let mut cursor = table.scan(&from, Some(&below));
-            while let Some(entries) = cursor.next(SCAN_ENTRIES).await? {
-                for (key, value) in entries.keys.iter().zip(entries.values.iter()) {
-                    writes.delete(key);
-                    deleted(key, value)?;
+    /// Starts to delete, in each vnode, the keys whose bytes after the vnode are in `from..below`.
+    pub(crate) fn sweep(&self, table: &StateTable, range: [&[u8]; 2], epoch: Epoch) -> Sweep {
+        let vnodes = if table.is_empty() { Vec::new() } else { self.vnodes.to_vec() };
+        let (table, range) = (table.clone(), range.map(<[u8]>::to_vec));
+        Sweep { table, range, epoch, vnodes, cursor: None }
+    }
+}
+
+pub(crate) struct Sweep {
+    table: StateTable,
+    range: [Vec<u8>; 2],
+    epoch: Epoch,
+    /// Those that it has yet to start.
+    vnodes: Vec<Vnode>,
+    cursor: Option<Cursor>,
+}
+
+impl Sweep {
+    /// Deletes some more entries, and returns them.
+    pub(crate) async fn next(&mut self) -> Result<Option<Entries>> {
+        let (mut deleted, mut writes) = (Entries::default(), WriteBatch::default());
+        while deleted.keys.len() < SWEPT_AT_ONCE && deleted.values.bytes().len() < BATCH_BYTES {
+            let cursor = match &mut self.cursor {
+                Some(cursor) => cursor,
+                none => {
+                    let Some(vnode) = self.vnodes.pop().map(Vnode::to_be_bytes) else { break };
+                    let [from, below] = self.range.each_ref().map(|r| [&vnode, &r[..]].concat());
+                    none.insert(self.table.scan(&from, Some(&below)))
                 }
+            };
+            let Some(entries) = cursor.next(SCAN_ENTRIES).await? else {
+                self.cursor = None;
+                continue;
+            };
+            for (key, value) in entries.keys.iter().zip(entries.values.iter()) {
+                writes.delete(key);
+                deleted.keys.push(key);
+                deleted.values.push(value);
             }
         }
-        table.write(epoch, writes);
-        Ok(())
+        self.table.write_and_spill(self.epoch, writes).await?;
+        Ok(Some(deleted).filter(|deleted| !deleted.keys.is_empty()))
     }
 }
 

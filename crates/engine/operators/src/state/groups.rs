@@ -128,6 +128,14 @@ impl Groups {
         Ok(new)
     }
 
+    /// Numbers the rows' groups from 0, with no regard to those in memory.
+    pub(crate) fn number(&self, columns: &[ArrayRef], rows: usize) -> Result<Vec<u32>> {
+        let (mut keys, mut numbers) = (Rows::default(), Vec::new());
+        self.codec.encode(&pick(columns, &self.key_order), rows, &mut keys)?;
+        KeyTable::default().intern_all(&keys, None, &mut numbers);
+        Ok(numbers)
+    }
+
     /// Returns the id of the group with this storage key, adding the group to memory if it is not
     /// there.
     pub(crate) fn assign_stored(&mut self, storage_key: &[u8]) -> u32 {
@@ -196,11 +204,11 @@ impl Groups {
         let closing = from_ordinals(Int64Array::from(closing.to_vec()), time_type)?;
         let mut range = Rows::default();
         KeyCodec::new(std::slice::from_ref(time_type)).encode(&[closing], 2, &mut range)?;
-        let count = |_: &[u8], _: &[u8]| {
-            self.garbage += 1;
-            Ok(())
-        };
-        expiry.sweep(table, [range.get(0), range.get(1)], epoch, count).await
+        let mut sweep = expiry.sweep(table, [range.get(0), range.get(1)], epoch);
+        while let Some(deleted) = sweep.next().await? {
+            self.garbage += deleted.keys.len();
+        }
+        Ok(())
     }
 
     pub(crate) fn add_garbage(&mut self, groups: usize) {

@@ -13,7 +13,7 @@ mod value;
 pub(crate) use arena::{Arena, Span};
 pub(crate) use bag::{Bag, Position};
 pub(crate) use bags::{Bags, DeltaSlice, Deltas};
-pub(crate) use expiry::Expiry;
+pub(crate) use expiry::{Expiry, Sweep};
 pub(crate) use groups::Groups;
 pub(crate) use key_table::KeyTable;
 pub(crate) use output_buffer::OutputBuffer;

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int64Array};
 use noetl_codec::Rows;
 use noetl_core::Result;
+use noetl_state::BATCH_BYTES;
 use noetl_stream::{BATCH_ROWS, Change, Output};
-
-use crate::batching::BATCH_BYTES;
 
 type Decode<'a> = dyn Fn(&mut [&[u8]]) -> Result<Vec<ArrayRef>> + Sync + 'a;
 
@@ -35,6 +34,10 @@ impl OutputBuffer {
 
     pub(crate) async fn flush(&mut self, decode: &Decode<'_>, out: &mut dyn Output) -> Result<()> {
         let mut start = 0;
+        if self.len() == 0 {
+            // It goes nowhere, but lets the actor yield or be stopped.
+            return out.emit(Change::inserts(Vec::new(), 0)).await;
+        }
         while start < self.len() {
             let (mut rows, mut bytes) = (Vec::with_capacity(BATCH_ROWS.min(self.len())), 0);
             while start + rows.len() < self.len() && rows.len() < BATCH_ROWS && bytes < BATCH_BYTES

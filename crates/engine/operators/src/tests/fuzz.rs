@@ -51,6 +51,10 @@ impl Fuzz {
         };
         let expires = inputs[0].0.iter().any(|values| matches!(values, ValueDomain::Time));
         let undisturbed = seed.is_multiple_of(5);
+        let spills = !undisturbed && !seed.is_multiple_of(3);
+        if spills {
+            harness.limit_memory(self.one_of(&[8 << 10, 32 << 10, 128 << 10]));
+        }
         let mut tables = vec![Vec::new(); inputs.len()];
         check(harness, &tables);
         let lookups = harness.lookups();
@@ -63,6 +67,9 @@ impl Fuzz {
                 let changes = (0..self.one_of(&[1, 2, 6, 15]))
                     .map(|_| self.change(&mut tables[input], columns, now, deletions));
                 harness.push(input, &changes.collect::<Vec<_>>()).await;
+                if spills && self.random.random_bool(0.3) {
+                    harness.spill().await;
+                }
             }
             harness.set_watermark(now + 1);
             harness.barrier().await;

@@ -9,10 +9,12 @@ use arrow::{
     array::{ArrayRef, AsArray},
     datatypes::DataType,
 };
-use noetl_core::{MB, Result, table_id};
+use noetl_core::{MB, MemoryLimit, Result, table_id};
 use noetl_proto::{Barrier, Column, Node, TimeBound, Tree, node::Op};
 use noetl_state::{PipelineState, StateStore};
-use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Signals};
+use noetl_stream::{
+    BATCH_ROWS, Change, Frontier, MemoryBudget, Operator, OperatorContext, Signals,
+};
 use noetl_types::{ColumnBuilder, ColumnWriter, Type};
 use object_store::memory::InMemory;
 
@@ -58,6 +60,7 @@ impl Harness {
             vnode_count: 4,
             state: state.clone(),
             signals: signals.clone(),
+            memory: MemoryBudget::default(),
         });
         let mut harness = Self {
             contexts: contexts.collect(),
@@ -79,6 +82,21 @@ impl Harness {
     /// Rebuilds the operators, as after a crash. Call it only straight after a barrier.
     pub(super) fn restart(&mut self) {
         self.operators = self.contexts.iter().map(|c| crate::build(c).unwrap().unwrap()).collect();
+    }
+
+    /// Rebuilds the operators under a memory limit.
+    pub(super) fn limit_memory(&mut self, bytes: u64) {
+        let memory = MemoryBudget::within(MemoryLimit::new(bytes), &std::env::temp_dir());
+        self.contexts.iter_mut().for_each(|context| context.memory = memory.clone());
+        self.restart();
+    }
+
+    pub(super) async fn spill(&mut self) {
+        for index in 0..self.operators.len() {
+            let mut changes = Vec::new();
+            self.operators[index].spill(&mut changes).await.unwrap();
+            self.feed(index + 1, 0, changes).await.unwrap();
+        }
     }
 
     pub(super) fn evict(&mut self) {
@@ -152,6 +170,7 @@ impl Harness {
 
     async fn try_barrier(&mut self) -> Result<()> {
         self.barrier.epoch += 1;
+        self.state.close(self.barrier.epoch);
         for index in 0..self.operators.len() {
             let (mut changes, mut frontier) = (Vec::new(), self.frontier);
             self.operators[index].barrier(&self.barrier, &mut frontier, &mut changes).await?;

@@ -51,18 +51,39 @@ async fn values_are_emitted_once() {
 }
 
 #[tokio::test]
-async fn now_is_one_row_across_restarts() {
+async fn a_filter_on_the_clock_writes_only_when_a_row_crosses_it() {
+    let plan = DynamicFilter {
+        column: 0,
+        comparison: ">".into(),
+        distribution: vec![0],
+        follows_clock: true,
+    };
+    let mut harness = Harness::new(Op::DynamicFilter(plan), &[&["bigint"], &["bigint"]]).await;
+    harness.push(0, &[(row(&[10]), 1), (row(&[20]), 1)]).await;
+    // Each time comes after a restart, and so with no retraction. The clock also goes back.
+    let steps = [
+        (5, "10;20", true),
+        (7, "10;20", false),
+        (12, "20", true),
+        (19, "20", false),
+        (3, "10;20", true),
+    ];
+    for (time, shown, writes) in steps {
+        harness.push(1, &[(row(&[time]), 1)]).await;
+        harness.barrier().await;
+        assert_eq!((&harness.shown()[..], harness.commit().await), (shown, writes), "at {time}");
+        harness.restart();
+    }
+}
+
+#[tokio::test]
+async fn now_is_one_row_and_stores_nothing() {
     let mut harness = Harness::new(Op::Now(Now {}), &[]).await;
-    harness.barrier.time_micros = 5;
-    harness.barrier().await;
-    harness.barrier.time_micros = 9;
-    harness.restart();
-    harness.barrier().await;
-    assert_eq!(harness.shown(), "9");
-    harness.barrier.time_micros = 2;
-    harness.restart();
-    harness.barrier().await;
-    assert_eq!(harness.shown(), "2", "it follows a clock that is put back");
+    for time in [5, 9, 2] {
+        harness.barrier.time_micros = time;
+        harness.barrier().await;
+        assert_eq!((harness.shown(), harness.commit().await), (time.to_string(), false));
+    }
 }
 
 #[tokio::test]
@@ -105,8 +126,12 @@ async fn a_dynamic_filter_equals_recomputation() {
     for seed in 0..40 {
         let mut fuzz = Fuzz::new(seed);
         let comparison = ["<", "<=", ">", ">="][seed as usize % 4];
-        let plan =
-            DynamicFilter { column: 1, comparison: comparison.into(), distribution: vec![0] };
+        let plan = DynamicFilter {
+            column: 1,
+            comparison: comparison.into(),
+            distribution: vec![0],
+            follows_clock: false,
+        };
         let mut harness =
             Harness::new(Op::DynamicFilter(plan), &[&["bigint"; 2], &["bigint"]]).await;
         let (mut rows, mut limit) = (Vec::<Row>::new(), None::<Row>);
@@ -123,6 +148,9 @@ async fn a_dynamic_filter_equals_recomputation() {
                 {
                     harness.push(1, &[change]).await;
                 }
+            }
+            if fuzz.random.random_bool(0.1) {
+                harness.spill().await;
             }
             let gone = rows.swap_remove(fuzz.random.random_range(0..rows.len()));
             harness.push(0, &[(gone, -1)]).await;

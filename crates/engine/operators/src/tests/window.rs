@@ -75,7 +75,7 @@ fn random_call(fuzz: &mut Fuzz) -> WindowCall {
 
 #[tokio::test]
 async fn equals_recomputation() {
-    for seed in 0..150 {
+    for seed in 0..400 {
         let mut fuzz = Fuzz::new(seed);
         let key = SortKey { column: 1, descending: fuzz.flip(), nulls_first: fuzz.flip() };
         let plan = Window {

@@ -19,6 +19,8 @@ use crate::{
 /// up.
 const SPARE_ROWS: usize = if cfg!(test) { 1 } else { 32 };
 const MAX_FIRST_LOAD: usize = 1024;
+/// About how many rows are loaded before any is used.
+const LOADED_AT_ONCE: usize = 4 * BATCH_ROWS;
 
 pub(super) struct GeneralTopN {
     partition: Vec<u32>,
@@ -27,6 +29,7 @@ pub(super) struct GeneralTopN {
     codec: SortedRows,
     groups: Groups,
     rows: Bags,
+    working_bytes: usize,
     ids: Vec<u32>,
 }
 
@@ -50,6 +53,7 @@ impl GeneralTopN {
                 &table,
             ),
             rows: Bags::new(table, &[]),
+            working_bytes: context.memory.working_bytes(),
             ids: Vec::new(),
         })
     }
@@ -105,20 +109,28 @@ impl Operator for GeneralTopN {
         let deltas = self.rows.take_deltas();
         let (mut changes, mut trimmed) = (OutputBuffer::default(), Deltas::default());
         let decode = |rows: &mut [&[u8]]| self.codec.row_codec.decode(rows);
-        let mut incomplete: Vec<_> = deltas.by_group().collect();
-        let mut more = (self.ranks.end as usize).min(MAX_FIRST_LOAD) + SPARE_ROWS;
-        while !incomplete.is_empty() {
-            for (group, slice) in std::mem::take(&mut incomplete) {
-                if !self.compare(group, slice, &mut changes, &mut trimmed) {
-                    incomplete.push((group, slice));
+        let first_load = (self.ranks.end as usize).min(MAX_FIRST_LOAD) + SPARE_ROWS;
+        let keep_below = self.rows.memory_bytes() + self.working_bytes;
+        let slices: Vec<_> = deltas.by_group().collect();
+        for slices in slices.chunks(LOADED_AT_ONCE / first_load) {
+            let (mut incomplete, mut more, mut loaded) = (slices.to_vec(), first_load, Vec::new());
+            while !incomplete.is_empty() {
+                for (group, slice) in std::mem::take(&mut incomplete) {
+                    if !self.compare(group, slice, &mut changes, &mut trimmed) {
+                        incomplete.push((group, slice));
+                    }
+                    if changes.len() >= BATCH_ROWS {
+                        changes.flush(&decode, out).await?;
+                    }
                 }
-                if changes.len() >= BATCH_ROWS {
-                    changes.flush(&decode, out).await?;
-                }
+                let to_load: Vec<u32> = incomplete.iter().map(|(group, _)| *group).collect();
+                self.rows.load(&self.groups, &to_load, more).await?;
+                loaded.extend(to_load);
+                more *= 2;
             }
-            let to_load: Vec<u32> = incomplete.iter().map(|(group, _)| *group).collect();
-            self.rows.load(&self.groups, &to_load, more).await?;
-            more *= 2;
+            if self.rows.memory_bytes() > keep_below {
+                loaded.into_iter().for_each(|group| self.rows.unload(group, &[]));
+            }
         }
         changes.flush(&decode, out).await?;
         self.rows

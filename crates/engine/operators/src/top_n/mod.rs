@@ -8,6 +8,10 @@ use noetl_core::Result;
 use noetl_stream::{Operator, OperatorContext};
 
 use self::{append_only::AppendOnlyTopN, general::GeneralTopN, ranks::RankRange};
+use crate::deferred::{Deferred, Spilling};
+
+impl Deferred for AppendOnlyTopN {}
+impl Deferred for GeneralTopN {}
 
 pub(crate) fn build(
     context: &OperatorContext,
@@ -15,7 +19,7 @@ pub(crate) fn build(
 ) -> Result<Box<dyn Operator>> {
     let ranks = RankRange::new(plan);
     if plan.append_only && !plan.with_ties && (1..=append_only::MAX_ROWS).contains(&ranks.end) {
-        return Ok(Box::new(AppendOnlyTopN::new(context, plan, ranks)?));
+        return Ok(Spilling::boxed(context, AppendOnlyTopN::new(context, plan, ranks)?));
     }
-    Ok(Box::new(GeneralTopN::new(context, plan, ranks)?))
+    Ok(Spilling::boxed(context, GeneralTopN::new(context, plan, ranks)?))
 }

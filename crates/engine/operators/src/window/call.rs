@@ -88,6 +88,65 @@ impl WindowFunction {
         !matches!(self.function, FunctionKind::List)
     }
 
+    /// For a frame with no end, how many rows past its start the function must see.
+    pub(super) fn rows_ahead(&self) -> u64 {
+        match self.function {
+            FunctionKind::Nth(nth) if self.frame.end.is_none() => nth as u64 + 1,
+            _ => 0,
+        }
+    }
+
+    /// For a frame with no end, what the function needs to know of some rows that are past a batch.
+    /// It is empty if that is nothing.
+    pub(super) fn summarize(
+        &self,
+        last_row: &[u8],
+        columns: &[ArrayRef],
+        counts: &[i64],
+    ) -> Result<Vec<u8>> {
+        let (mut summary, groups) = (Vec::new(), &vec![0; counts.len()]);
+        match &self.function {
+            _ if self.frame.end.is_some() => {}
+            FunctionKind::Last => summary.extend_from_slice(last_row),
+            FunctionKind::Folded => {
+                let mut states = self.states(1)?;
+                self.feed(states.as_mut(), groups, Some(counts), columns)?;
+                states.save(0, &mut summary);
+            }
+            FunctionKind::SlidingExtreme(codec) => {
+                let arguments = &pick(columns, &self.plan.arguments);
+                let feed = Feed { groups, arguments, weights: None, mask: self.mask(columns) };
+                codec.encode(&feed.without_nulls(), |value, _, _| {
+                    if least(value, &summary) == value {
+                        value.clone_into(&mut summary);
+                    }
+                })?;
+            }
+            _ => {}
+        }
+        Ok(summary)
+    }
+
+    /// Makes what [`Self::summarize`] gave for some rows stand for all later ones too.
+    pub(super) fn include_later(&self, summary: &mut Vec<u8>, later: &[u8]) -> Result<()> {
+        match self.function {
+            _ if later.is_empty() => {}
+            FunctionKind::Folded => {
+                let mut states = self.states(1)?;
+                merge(states.as_mut(), 0, &std::mem::take(summary))?;
+                merge(states.as_mut(), 0, later)?;
+                states.save(0, summary);
+            }
+            FunctionKind::SlidingExtreme(_) => *summary = least(summary, later).to_vec(),
+            _ => later.clone_into(summary),
+        }
+        Ok(())
+    }
+
+    fn after<'a>(&self, batch: &RangeBatch<'a>) -> &'a [u8] {
+        batch.after.get(self.index).map_or(&[], |summary| summary)
+    }
+
     pub(super) fn compute(
         &self,
         batch: &RangeBatch<'_>,
@@ -106,13 +165,20 @@ impl WindowFunction {
                 Ok(numbers(batch, |from| from.peer_groups, |row| batch.peers_of[row]))
             }
             FunctionKind::Nth(nth) => self.nth_values(*nth, batch, &frames(), &arguments, codec),
+            FunctionKind::Last if !self.after(batch).is_empty() => {
+                let last = codec.row_codec.decode(&mut [self.after(batch)])?;
+                let copies = UInt32Array::from_value(0, batch.entries.len());
+                Ok(arrow::compute::take(&last[self.plan.arguments[0] as usize], &copies, None)?)
+            }
             FunctionKind::Last => {
                 let lasts: UInt32Array =
                     frames().into_iter().map(|frame| Some(frame.last()? as u32)).collect();
                 Ok(arrow::compute::take(&arguments[0], &lasts, None)?)
             }
             FunctionKind::Folded => self.fold(batch, &frames(), columns, failures),
-            FunctionKind::SlidingExtreme(codec) => self.sliding_extremes(codec, &frames(), columns),
+            FunctionKind::SlidingExtreme(codec) => {
+                self.sliding_extremes(codec, &frames(), columns, self.after(batch))
+            }
             FunctionKind::List => {
                 let mask = self.mask(columns);
                 let counts = |row: &usize| mask.as_ref().is_none_or(|mask| mask.is_valid(*row));
@@ -228,6 +294,7 @@ impl WindowFunction {
         if self.frame.start.is_some() {
             self.feed(states.as_mut(), &leaves, Some(&vec![-1; frames.len()]), columns)?;
         }
+        merge(states.as_mut(), 0, self.after(batch))?;
         let mut before = Vec::new();
         for (rows, from) in &batch.ranges {
             self.carried(*from).clone_into(&mut before);
@@ -279,6 +346,7 @@ impl WindowFunction {
         codec: &ExtremeCodec,
         frames: &[Range<usize>],
         columns: &[ArrayRef],
+        after: &[u8],
     ) -> Result<ArrayRef> {
         let rows: Vec<u32> = (0..frames.len() as u32).collect();
         let arguments = &pick(columns, &self.plan.arguments);
@@ -296,7 +364,7 @@ impl WindowFunction {
                 next += 1;
             }
             while queue.pop_front_if(|first| value_rows[*first] < frame.start).is_some() {}
-            queue.front().map_or(&[][..], |first| values.get(*first))
+            queue.front().map_or(after, |first| least(values.get(*first), after))
         }))
     }
 }
@@ -316,6 +384,11 @@ fn units(plan: &WindowCall, order: &[SortKey], types: &[Type]) -> Result<Units> 
         }
         _ => Ok(Units::Groups),
     }
+}
+
+/// The lesser of two encoded values, where an empty one is NULL.
+fn least<'a>(one: &'a [u8], other: &'a [u8]) -> &'a [u8] {
+    if one.is_empty() || other.is_empty() { one.max(other) } else { one.min(other) }
 }
 
 fn merge(states: &mut dyn Accumulator, group: usize, saved: &[u8]) -> Result<()> {

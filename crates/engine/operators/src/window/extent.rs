@@ -21,10 +21,12 @@ pub(super) struct FrameExtent {
     /// order column; see [`RangeColumn::whole_positions`].
     distance: Option<(u64, RangeColumn)>,
     /// Some function sees every earlier row.
-    running: bool,
+    pub(super) running: bool,
     /// Some function sees every later row, or sees every earlier row and cannot resume from a
     /// summary.
-    whole: bool,
+    pub(super) whole: bool,
+    /// Some function's one result has every earlier row in it, or every later one.
+    lists_all: bool,
 }
 
 impl FrameExtent {
@@ -44,6 +46,8 @@ impl FrameExtent {
                     extent.peer_groups.get_or_insert(0);
                 }
             }
+            extent.rows = extent.rows.max(call.rows_ahead());
+            extent.lists_all |= (frame.start.is_none() || frame.end.is_none()) && !call.resumes();
             extent.running |= frame.start.is_none();
             extent.whole |= frame.end.is_none() || (frame.start.is_none() && !call.resumes());
         }
@@ -52,6 +56,11 @@ impl FrameExtent {
 
     pub(super) fn resumes(&self) -> bool {
         self.running && !self.whole
+    }
+
+    /// Whether the functions can be computed over a few of a partition's rows at a time.
+    pub(super) fn streams(&self) -> bool {
+        !self.lists_all
     }
 
     pub(super) fn has_peers(&self) -> bool {
@@ -125,7 +134,7 @@ impl FrameExtent {
 
     /// Finds one end of a range: steps from a changed entry over the rows that it affects, then
     /// over the rows in their frames.
-    fn widen(&self, bag: &Bag, changed: &[u8], forward: bool) -> Position {
+    pub(super) fn widen(&self, bag: &Bag, changed: &[u8], forward: bool) -> Position {
         let mut at = bag.seek(changed);
         if forward && bag.get(at).is_some_and(|(entry, _)| entry == changed) {
             at = bag.after(at);

@@ -48,6 +48,8 @@ pub(super) struct RangeBatch<'a> {
     /// Each row's group of peers, and each group's rows.
     pub(super) peers_of: Vec<usize>,
     pub(super) peers: Vec<Range<usize>>,
+    /// For a lone range that ends before its partition: what each function needs to know of the rest.
+    pub(super) after: &'a [Vec<u8>],
 }
 
 impl<'a> RangeBatch<'a> {

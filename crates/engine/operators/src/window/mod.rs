@@ -1,5 +1,5 @@
 //! Window functions. Only the input rows are stored, as `partition | entry` → count, where
-//! [`SortedRows`] makes the entry. A partition loads whole.
+//! [`SortedRows`] makes the entry. A small partition loads whole, and [`large`] does the others.
 //!
 //! At a barrier each cluster of changed rows is widened to a [`PartitionRange`]: the rows whose
 //! results it can affect, and the rows in their frames. The functions are computed over the range
@@ -13,8 +13,9 @@
 mod call;
 mod extent;
 mod frames;
+mod large;
 
-use std::ops::Range;
+use std::{collections::HashMap, ops::Range};
 
 use arrow::array::ArrayRef;
 use async_trait::async_trait;
@@ -27,9 +28,11 @@ use self::{
     call::WindowFunction,
     extent::FrameExtent,
     frames::{PrefixSummary, RangeBatch},
+    large::Checkpoint,
 };
 use crate::{
     accumulator::Failures,
+    deferred::Deferred,
     expression::OnError,
     input_types,
     state::{
@@ -37,9 +40,6 @@ use crate::{
         row_of, vec_bytes,
     },
 };
-
-/// Once a barrier has loaded this much, it unloads further partitions as soon as it has used them.
-const KEPT_BYTES_PER_BARRIER: usize = if cfg!(test) { 200 } else { 32 << 20 };
 
 pub(crate) struct Window {
     partition: Vec<u32>,
@@ -51,6 +51,10 @@ pub(crate) struct Window {
     rows: Bags,
     /// Each partition's summaries, in key order. They are never stored.
     summaries: Vec<Vec<PrefixSummary>>,
+    /// The large partitions, by the prefix of their keys. They take so little that they are never
+    /// evicted.
+    checkpoints: HashMap<Vec<u8>, Vec<Checkpoint>>,
+    working_bytes: usize,
     on_error: OnError,
     ids: Vec<u32>,
 }
@@ -84,6 +88,8 @@ impl Window {
             groups: Groups::partitions(context, &types, &plan.partition, None, &table),
             rows: Bags::new(table, &[]),
             summaries: Vec::new(),
+            checkpoints: HashMap::new(),
+            working_bytes: context.memory.working_bytes(),
             on_error: OnError::new(context),
             ids: Vec::new(),
         })
@@ -144,10 +150,7 @@ impl Window {
         let (mut old_row, mut new_row, mut bytes) = (0, 0, Vec::new());
         let mut inserted = vec![false; new.entries.len()];
         let mut emit = |entry: &[u8], results: &[u8], weight| {
-            bytes.clear();
-            bytes.extend_from_slice(self.extent.without_position(row_of(entry)));
-            bytes.extend_from_slice(results);
-            changes.push(&bytes, None, weight);
+            changes.push(self.output_row(entry, results, &mut bytes), None, weight);
         };
         for [before, after] in counts {
             for copy in 0..before.max(after) {
@@ -201,12 +204,77 @@ impl Window {
         for (group, summary) in self.compare(ranges, &mut changes)? {
             self.summaries[group as usize].push(summary);
         }
+        self.flush(&mut changes, out).await
+    }
+
+    fn output_row<'a>(&self, entry: &[u8], results: &[u8], row: &'a mut Vec<u8>) -> &'a [u8] {
+        row.clear();
+        row.extend_from_slice(self.extent.without_position(row_of(entry)));
+        row.extend_from_slice(results);
+        row
+    }
+
+    async fn flush(&self, changes: &mut OutputBuffer, out: &mut dyn Output) -> Result<()> {
         let decode = |rows: &mut [&[u8]]| {
             Ok([self.codec.row_codec.decode(rows)?, self.result_codec.decode(rows)?].concat())
         };
         changes.flush(&decode, out).await
     }
+
+    fn prefix(&self, group: u32) -> Vec<u8> {
+        let mut prefix = Vec::new();
+        self.rows.prefix(&self.groups, group, &mut prefix);
+        prefix
+    }
+
+    fn unload(&mut self, group: u32) {
+        self.rows.unload(group, &[]);
+        self.summaries[group as usize] = Vec::new();
+    }
+
+    /// Emits the changes in small partitions, and returns the deltas of the others.
+    async fn change_small<'a>(
+        &mut self,
+        slices: Vec<(u32, DeltaSlice<'a>)>,
+        out: &mut dyn Output,
+    ) -> Result<Vec<(u32, DeltaSlice<'a>)>> {
+        // Computing over rows takes several times the memory that holding them does.
+        let max_bytes = if self.extent.streams() { self.working_bytes / 8 } else { usize::MAX };
+        let keep_below = self.rows.memory_bytes() + self.working_bytes;
+        let (mut ranges, mut rows, mut large) = (Vec::new(), 0, Vec::new());
+        for slices in slices.chunks(CONCURRENT_SCANS) {
+            let mut cold: Vec<u32> = slices.iter().map(|(group, _)| *group).collect();
+            cold.retain(|group| {
+                self.rows.get(*group).horizon().is_some()
+                    && !self.checkpoints.contains_key(&self.prefix(*group))
+            });
+            let unload_after = !cold.is_empty() && self.rows.memory_bytes() > keep_below;
+            self.rows.load_small(&self.groups, &cold, max_bytes).await?;
+            for &(group, slice) in slices {
+                let bag = self.rows.get(group);
+                if bag.horizon().is_some() || bag.memory_bytes() + slice.key_bytes() > max_bytes {
+                    self.unload(group);
+                    large.push((group, slice));
+                    continue;
+                }
+                rows += self.widen(group, slice, &mut ranges);
+                if rows >= BATCH_ROWS {
+                    self.emit(&std::mem::take(&mut ranges), out).await?;
+                    rows = 0;
+                }
+            }
+            if unload_after {
+                self.emit(&std::mem::take(&mut ranges), out).await?;
+                rows = 0;
+                cold.into_iter().for_each(|group| self.unload(group));
+            }
+        }
+        self.emit(&ranges, out).await?;
+        Ok(large)
+    }
 }
+
+impl Deferred for Window {}
 
 #[async_trait]
 impl Operator for Window {
@@ -230,33 +298,15 @@ impl Operator for Window {
         out: &mut dyn Output,
     ) -> Result<()> {
         let deltas = self.rows.take_deltas();
-        let slices: Vec<_> = deltas.by_group().collect();
-        let (mut ranges, mut rows) = (Vec::new(), 0);
-        let keep_below = self.rows.memory_bytes() + KEPT_BYTES_PER_BARRIER;
-        for slices in slices.chunks(CONCURRENT_SCANS) {
-            let groups = slices.iter().map(|(group, _)| *group);
-            let cold: Vec<u32> =
-                groups.filter(|group| self.rows.get(*group).horizon().is_some()).collect();
-            let unload_after = !cold.is_empty() && self.rows.memory_bytes() > keep_below;
-            self.rows.load(&self.groups, &cold, usize::MAX).await?;
-            for &(group, slice) in slices {
-                rows += self.widen(group, slice, &mut ranges);
-                if rows >= BATCH_ROWS {
-                    self.emit(&std::mem::take(&mut ranges), out).await?;
-                    rows = 0;
-                }
-            }
-            if unload_after {
-                self.emit(&std::mem::take(&mut ranges), out).await?;
-                rows = 0;
-                for group in cold {
-                    self.rows.unload(group);
-                    self.summaries[group as usize] = Vec::new();
-                }
-            }
-        }
-        self.emit(&ranges, out).await?;
+        let large = self.change_small(deltas.by_group().collect(), out).await?;
+        let before = (!large.is_empty()).then(|| self.rows.table().frozen());
         self.rows.apply(&deltas, &self.groups, at.epoch).await?;
+        for ((group, slice), before) in large.into_iter().zip(before.iter().cycle()) {
+            let prefix = self.prefix(group);
+            let known = self.checkpoints.remove(&prefix).unwrap_or_default();
+            let checkpoints = self.change_large(&prefix, before, slice, known, out).await?;
+            self.checkpoints.extend((!checkpoints.is_empty()).then_some((prefix, checkpoints)));
+        }
         if let Some(kept) = self.rows.free(&deltas, &mut self.groups, at.epoch).await? {
             retain(&mut self.summaries, &kept);
         }

@@ -129,7 +129,7 @@ impl HotRows {
     }
 
     /// The latest version of each key.
-    pub(super) fn versions(&self) -> impl Iterator<Item = Version> {
+    fn versions(&self) -> impl Iterator<Item = Version> {
         (0..self.slots.len())
             .filter(|slot| self.slots[*slot] != 0)
             .map(|slot| self.version_in(slot))

@@ -15,7 +15,7 @@ use arrow::array::{BooleanArray, BooleanBufferBuilder};
 use async_trait::async_trait;
 use bytes::Bytes;
 use noetl_codec::{Encoder, Rows};
-use noetl_core::{Error, Result};
+use noetl_core::{Epoch, Error, Result};
 use noetl_proto::{Barrier, Node};
 use noetl_state::StateTable;
 use noetl_stream::{
@@ -57,6 +57,9 @@ pub(crate) struct Table {
     /// The old row of an update that changes its key. The next row may keep some of its values.
     moved: Option<Vec<u8>>,
     bytes_at_barrier: usize,
+    /// The epoch of writes that come before the next barrier.
+    open_epoch: Epoch,
+    working_bytes: usize,
     keys: Rows,
     old_row: Vec<u8>,
     new_row: Vec<u8>,
@@ -95,6 +98,8 @@ impl Table {
             read: 0,
             moved: None,
             bytes_at_barrier: 0,
+            open_epoch: context.state.open_epoch(),
+            working_bytes: context.memory.working_bytes(),
             keys: Rows::default(),
             old_row: Vec::new(),
             new_row: Vec::new(),
@@ -345,6 +350,7 @@ impl Operator for Table {
             watermark.advance(barrier, frontier);
         }
         self.hot.compact();
+        self.open_epoch = barrier.epoch + 1;
         self.bytes_at_barrier = self.hot.memory_bytes();
         Ok(())
     }
@@ -356,5 +362,12 @@ impl Operator for Table {
     fn evict(&mut self) {
         self.hot.evict();
         self.bytes_at_barrier = 0;
+    }
+
+    async fn spill(&mut self, out: &mut dyn Output) -> Result<()> {
+        self.emit_pending(out).await?;
+        let batch = self.hot.take_batch();
+        self.evict();
+        self.stored.write_and_spill(self.open_epoch, batch).await
     }
 }

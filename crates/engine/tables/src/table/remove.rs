@@ -3,10 +3,9 @@
 
 use std::time::Duration;
 
-use noetl_codec::Rows;
 use noetl_core::{Error, Result};
 use noetl_proto::Barrier;
-use noetl_stream::{BATCH_ROWS, Frontier, Output};
+use noetl_stream::{BATCH_ROWS, Frontier, Operator, Output};
 
 use super::{KeyLookup, Table};
 use crate::{layout::RowOrigin, scan::SliceBudget};
@@ -73,21 +72,15 @@ impl Table {
 
     /// Deletes every row. Only a single actor is asked to, so it owns them all.
     pub(super) async fn truncate(&mut self, out: &mut dyn Output) -> Result<()> {
-        let hot: Rows = self.hot.versions().map(|version| self.hot.get(version).0).collect();
-        for key in hot.iter() {
-            self.delete_key(key, None)?;
-            if self.pending.is_full() {
-                self.emit_pending(out).await?;
-            }
-        }
+        self.spill(out).await?;
         let mut cursor = self.stored.scan(&[], None);
-        while !self.hot.complete
-            && let Some(entries) = cursor.next(BATCH_ROWS).await?
-        {
+        while let Some(entries) = cursor.next(BATCH_ROWS).await? {
             for (key, value) in entries.keys.iter().zip(entries.values.iter()) {
                 self.delete_key(key, Some(value))?;
             }
-            if self.pending.is_full() {
+            if self.hot.memory_bytes() > self.working_bytes {
+                self.spill(out).await?;
+            } else if self.pending.is_full() {
                 self.emit_pending(out).await?;
             }
         }

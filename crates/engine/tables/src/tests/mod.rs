@@ -14,7 +14,7 @@ use futures::TryStreamExt;
 use noetl_core::{MB, Result};
 use noetl_proto::{Barrier, Column, Layout, Node, Relation, Run, Tree, node::Op};
 use noetl_state::{PipelineState, Snapshot, StateStore};
-use noetl_stream::{Change, Frontier, Operator, OperatorContext, Signals};
+use noetl_stream::{Change, Frontier, MemoryBudget, Operator, OperatorContext, Signals};
 use noetl_types::{ColumnBuilder, row_text};
 use object_store::memory::InMemory;
 
@@ -84,6 +84,8 @@ struct Harness {
     actors: Vec<Vec<Box<dyn Operator>>>,
     signals: Signals,
     barrier: Barrier,
+    /// Whether every operator spills after each change that is sent.
+    spills: bool,
     /// What the last node has emitted since this was last taken.
     emitted: Vec<Change>,
 }
@@ -98,6 +100,7 @@ impl Harness {
             actors: Vec::new(),
             signals: Signals::default(),
             barrier: Barrier { reads: [(SOURCE, 1)].into(), ..Barrier::default() },
+            spills: false,
             emitted: Vec::new(),
         };
         harness.deploy(1).await;
@@ -125,6 +128,7 @@ impl Harness {
                 vnode_count: VNODES,
                 state: self.state.clone(),
                 signals: self.signals.clone(),
+                memory: MemoryBudget::default(),
             };
             crate::build(&context, &watermarks).unwrap().unwrap()
         };
@@ -140,6 +144,9 @@ impl Harness {
             let mut changes = vec![change.filter(&own.collect())?];
             for operator in chain {
                 changes = feed(operator, changes).await?;
+                if self.spills {
+                    operator.spill(&mut changes).await?;
+                }
             }
             self.emitted.extend(changes);
         }

@@ -60,6 +60,7 @@ async fn a_staged_relation_goes_from_one_result_to_the_next_by_their_difference(
         let stage =
             |id| node(id, Op::Stage(Stage { layout: Some(layout.clone()), target_node: 1 }));
         let mut harness = Harness::new(vec![stage(2), materialize(&layout)]).await;
+        harness.spills = seed % 3 == 0;
         let mut shown = Bag::new();
         for round in 0..4 {
             let mut upstream = Upstream::default();

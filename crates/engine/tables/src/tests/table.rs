@@ -59,6 +59,7 @@ async fn a_mirror_equals_its_last_read_however_that_arrives() {
     for seed in 0..12 {
         let mut random = StdRng::seed_from_u64(seed);
         let (mut harness, mut seen) = (harness(mirror()).await, Vec::new());
+        harness.spills = seed % 3 == 0;
         for _ in 0..5 {
             let mut row = |_| (random.random_range(0..120), random.random_range(0..3));
             let source: Vec<(i64, i64)> = (0..100).map(&mut row).collect();
@@ -87,6 +88,7 @@ async fn writes_apply_in_order_and_retract_only_what_was_emitted() {
         let plan = Table { layout: Some(pairs()), feed: Feed::Writes.into(), ..Table::default() };
         let (mut harness, mut model, mut seen) =
             (harness(plan).await, BTreeMap::new(), bag::<&str>([]));
+        harness.spills = seed % 3 == 0;
         for _ in 0..40 {
             let mut write = |_| {
                 let [key, value, op] = [12, 3, 2].map(|below| random.random_range(0..below));

@@ -159,7 +159,12 @@ impl Emitter<'_> {
                 Stream { key: input.key.clone(), ..placed(input.columns.clone(), &distribution) };
             let edges =
                 vec![route(input, &distribution), Input::new(limit.stream.node, Route::Broadcast)];
-            let op = proto::DynamicFilter { column, comparison: operator.to_owned(), distribution };
+            let op = proto::DynamicFilter {
+                column,
+                comparison: operator.to_owned(),
+                distribution,
+                follows_clock: is_clock(right),
+            };
             flow.stream = self.builder.share(NodeOp::DynamicFilter(op), edges, output);
         }
         Ok(flow)
@@ -186,6 +191,11 @@ impl Emitter<'_> {
     }
 }
 
+/// Whether a single row is computed from the clock alone.
+fn is_clock(rel: &Rel) -> bool {
+    matches!(rel.op, Op::Now(_)) || matches!(rel.op, Op::Map(_)) && is_clock(&rel.inputs[0])
+}
+
 fn node_kind(kind: Kind) -> proto::join::Kind {
     match kind {
         Kind::Inner => proto::join::Kind::Inner,
@@ -203,8 +213,8 @@ fn thresholds(left: &Rel, right: &Rel, on: &[Expr], needed: &Ids) -> Option<Vec<
     if on.is_empty() || !right.is_unique_on(&Ids::new()) || !right.outputs().is_disjoint(needed) {
         return None;
     }
-    let mut is_clock = false;
-    right.walk(&mut |op| is_clock |= matches!(op, Op::Now(_)));
+    let mut has_clock = false;
+    right.walk(&mut |op| has_clock |= matches!(op, Op::Now(_)));
     let left_ids = left.outputs();
     let mut found = Vec::new();
     for predicate in on {
@@ -212,7 +222,7 @@ fn thresholds(left: &Rel, right: &Rel, on: &[Expr], needed: &Ids) -> Option<Vec<
             without_difference(predicate, &left_ids).unwrap_or_else(|| predicate.clone());
         let comparison = predicate::comparison(&predicate, &left_ids)?;
         let operators = match comparison.operator {
-            "=" if is_clock => vec![">=", "<="],
+            "=" if has_clock => vec![">=", "<="],
             "=" | "is_not_distinct" => return None,
             operator => vec![operator],
         };

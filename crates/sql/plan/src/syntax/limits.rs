@@ -42,7 +42,7 @@ impl Level {
     }
 }
 
-pub(super) fn check_depth(tokens: &[TokenWithSpan]) -> Result<()> {
+pub fn check_depth(tokens: &[TokenWithSpan]) -> Result<()> {
     use Keyword as K;
     let (mut level, mut enclosing) = (Level::default(), Vec::new());
     for token in tokens {

@@ -23,6 +23,7 @@ use datafusion::sql::{
     },
 };
 pub use dialect::parser;
+pub use limits::check_depth;
 pub use names::{column_name, folded, last_part, name_columns, output_name};
 use noetl_core::{Error, Result};
 

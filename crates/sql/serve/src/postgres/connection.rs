@@ -111,12 +111,14 @@ impl Connection {
     }
 
     async fn simple_query(&mut self, mut body: Body) -> Result<()> {
-        let statements = sql::parse(&body.string()?)?;
-        if statements.is_empty() {
+        let (text, pool) = (body.string()?, self.session.server.runtime.memory_pool.clone());
+        drop(body);
+        let mut statements = sql::parse(&text, &pool)?.peekable();
+        if statements.peek().is_none() {
             return self.wire.send(EmptyQueryResponse::new());
         }
-        for statement in &statements {
-            let tag = match self.start(statement, &[]).await? {
+        for statement in statements {
+            let tag = match self.start(&statement?, &[]).await? {
                 Started::Done(tag) => tag,
                 Started::Rows(mut rows) => {
                     let text = Formats::default();
@@ -126,6 +128,9 @@ impl Connection {
                 }
             };
             self.wire.send(CommandComplete::new(tag))?;
+            if self.wire.is_full() {
+                self.wire.flush().await?;
+            }
         }
         Ok(())
     }

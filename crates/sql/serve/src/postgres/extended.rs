@@ -116,11 +116,11 @@ impl Connection {
             let message = format!("a session keeps at most {MAX_STATEMENTS} statements, of 64 MB");
             return Err(Error::exhausted(message).with_sqlstate("54000"));
         }
-        let mut statements = sql::parse(&text)?;
-        if statements.len() > 1 {
+        let mut statements = sql::parse(&text, &self.session.server.runtime.memory_pool)?;
+        let statement = statements.next().transpose()?;
+        if statements.next().is_some() {
             return Err(sql::syntax_error("a prepared statement cannot hold several statements"));
         }
-        let statement = statements.pop();
         oids.resize(statement.as_ref().map_or(0, Statement::parameter_count).max(oids.len()), 0);
         let declared =
             |&oid: &u32| if oid == OID_OID { Some(Type::Int4) } else { Type::from_oid(oid, -1) };

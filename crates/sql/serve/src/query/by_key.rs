@@ -5,10 +5,7 @@
 
 use std::{cell::OnceCell, ops::ControlFlow};
 
-use arrow::{
-    array::{ArrayRef, AsArray},
-    compute::filter,
-};
+use arrow::array::{ArrayRef, AsArray};
 use datafusion::{
     common::{DFSchema, TableReference},
     logical_expr,
@@ -45,12 +42,7 @@ impl ByKey {
     /// Those of the rows that meet the condition. They have the keys, and every stored column.
     pub(crate) fn keep(&self, rows: Batch) -> Result<Batch> {
         let Some(condition) = &self.condition else { return Ok(rows) };
-        let meets = condition.evaluate(&rows.columns, rows.rows)?;
-        let columns = rows.columns.iter().map(|column| filter(column, meets.as_boolean()));
-        Ok(Batch {
-            columns: columns.collect::<Result<_, _>>()?,
-            rows: meets.as_boolean().true_count(),
-        })
+        rows.filter(condition.evaluate(&rows.columns, rows.rows)?.as_boolean())
     }
 }
 

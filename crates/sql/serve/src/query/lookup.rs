@@ -90,8 +90,7 @@ impl<'a> Lookup<'a> {
                 output.name == stored.columns[column].name && *shown != column
             };
             let ty = &stored.types[column];
-            let sorts_natively =
-                !ty.is_float() && !matches!(ty, Type::Interval | Type::Jsonb | Type::Array(_));
+            let sorts_natively = super::is_searchable(ty) && *ty != Type::Jsonb;
             let descending = key.options.asc == Some(false);
             let nulls_first = key.options.nulls_first.unwrap_or(descending);
             (sorts_natively

@@ -1,12 +1,14 @@
 //! The memory that all statements share, and the disk that sorts and groups spill to.
 
-use std::{fmt, fs, io, path::Path, sync::Arc};
+use std::{fmt, fs, io, path::Path, sync::Arc, time::Duration};
 
 use datafusion::{
     common::{Result as DfResult, resources_err},
     execution::{
         disk_manager::{DiskManagerBuilder, DiskManagerMode},
-        memory_pool::{GreedyMemoryPool, MemoryLimit, MemoryPool, MemoryReservation},
+        memory_pool::{
+            GreedyMemoryPool, MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation,
+        },
         runtime_env::{RuntimeEnv, RuntimeEnvBuilder},
     },
 };
@@ -16,7 +18,14 @@ use noetl_core::{Context, Result};
 const DISK_PER_MEMORY: u64 = 40;
 /// A sort merges one more file at once for each of these in its core's share of the memory. It would
 /// otherwise take all there is, and leave none to the other cores.
-const BYTES_PER_MERGED_FILE: usize = 16 << 20;
+const BYTES_PER_MERGED_FILE: usize = 4 << 20;
+/// A batch gets one more row for each of these in its core's share, since a sort holds several.
+const BYTES_PER_BATCH_ROW: usize = 32 << 10;
+/// What one part of a scan holds: the blocks that it has read ahead, and a batch or two.
+const BYTES_PER_SCAN_PART: usize = 3 << 20;
+/// A scan waits for memory this many times, before its statement fails.
+const SCAN_WAITS: u32 = 100;
+const SCAN_WAIT: Duration = Duration::from_millis(50);
 
 /// Whatever is in `spill_folder` was left by a crash, and is removed.
 pub(crate) fn runtime_env(
@@ -36,6 +45,32 @@ pub(crate) fn runtime_env(
     let pool = Pool { all: GreedyMemoryPool::new(memory_bytes), bytes: memory_bytes };
     let builder = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(pool));
     builder.with_disk_manager_builder(disk).build_arc().map_err(noetl_expr::error)
+}
+
+pub(super) fn capacity(pool: &dyn MemoryPool) -> usize {
+    if let MemoryLimit::Finite(bytes) = pool.memory_limit() { bytes } else { usize::MAX }
+}
+
+pub(super) fn batch_rows(pool: &dyn MemoryPool, cores: usize) -> usize {
+    (capacity(pool) / cores / BYTES_PER_BATCH_ROW).clamp(512, 8192)
+}
+
+/// Reserves memory for a scan in up to `parts` parts, and says how many it may have. When memory is
+/// short that is one, so that more statements can run.
+pub(super) async fn reserve_scan(
+    pool: &Arc<dyn MemoryPool>,
+    parts: usize,
+) -> DfResult<(usize, MemoryReservation)> {
+    let spare = (capacity(&**pool) / 4).saturating_sub(pool.reserved());
+    let parts = parts.min(spare / BYTES_PER_SCAN_PART).max(1);
+    let memory = MemoryConsumer::new("scan").register(pool);
+    for _ in 0..SCAN_WAITS {
+        if memory.try_grow(parts * BYTES_PER_SCAN_PART).is_ok() {
+            return Ok((parts, memory));
+        }
+        tokio::time::sleep(SCAN_WAIT).await;
+    }
+    resources_err!("no memory for a scan")
 }
 
 /// Makes a large operator spill once half the memory is taken, which leaves the rest for what cannot.

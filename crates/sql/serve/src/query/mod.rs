@@ -7,6 +7,7 @@ mod access;
 mod by_key;
 mod estimates;
 mod execution;
+mod joins;
 mod lookup;
 mod memory;
 mod parameters;
@@ -56,10 +57,14 @@ use crate::{
 /// Where DataFusion looks for bare names. No pipeline can be called this.
 const BARE_NAMES: &str = "(search path)";
 
+const OUT_OF_MEMORY: &str = "53200";
+
 /// Tells a listed column from its twin in `*`. No SQL text can hold it.
 const REPEAT_MARK: char = '\0';
 
 pub(crate) fn configure(state: &mut SessionState, parallelism: usize) {
+    let batch_rows = memory::batch_rows(&*state.runtime_env().memory_pool, parallelism);
+    *state.config_mut() = state.config().clone().with_batch_size(batch_rows);
     let options = state.config_mut().options_mut();
     options.catalog.default_schema = BARE_NAMES.into();
     options.catalog.information_schema = false;
@@ -113,8 +118,14 @@ impl Planned {
         noetl_plan::correct_plan(self.plan.clone(), &self.state)
     }
 
-    async fn execution(&self) -> Result<Execution> {
-        let physical = self.state.create_physical_plan(&self.corrected()?).await.map_err(error)?;
+    async fn execution(&mut self) -> Result<Execution> {
+        let logical = self.corrected()?;
+        let mut physical = self.state.create_physical_plan(&logical).await.map_err(error)?;
+        if self.needs_merge_joins(&physical) {
+            drop(physical);
+            self.use_merge_joins();
+            physical = self.state.create_physical_plan(&logical).await.map_err(error)?;
+        }
         Execution::new(physical, self.state.task_ctx())
     }
 
@@ -189,13 +200,13 @@ impl<'a> Scope<'a> {
     pub(crate) async fn query(&self, query: Box<Query>, parameters: &[Parameter]) -> Result<Rows> {
         let start = async {
             let resolved = self.resolve(query, &|index| Parameter::at(parameters, index)).await?;
-            let (columns, execution) = offload(async {
-                let planned = resolved.plan().await?;
+            let (columns, batches) = offload(async {
+                let mut planned = resolved.plan().await?;
                 let execution = planned.execution().await?;
-                Ok((planned.named(&execution.plan.schema())?, execution))
+                Ok((planned.named(&execution.plan.schema())?, planned.batches(execution)))
             })
             .await?;
-            Ok(Rows::streamed(columns, execution.batches(), Some(self.limit.clone())))
+            Ok(Rows::streamed(columns, batches, Some(self.limit.clone())))
         };
         self.limit.run(start).await
     }
@@ -329,8 +340,9 @@ pub(crate) fn plan_rows(plan: &str) -> Rows {
 pub(crate) fn error(error: DataFusionError) -> Error {
     if let DataFusionError::ResourcesExhausted(_) = error.find_root() {
         let message = "out of memory: statements together may hold a quarter of \
-                       NOETL_MEMORY_LIMIT_MB, and spill ten times that limit to disk; narrow this one, or make it a materialized view";
-        return Error::new(ErrorKind::Exhausted, message).with_sqlstate("53200");
+                       NOETL_MEMORY_LIMIT_MB, and spill ten times that limit to disk; narrow this \
+                       one, or make it a materialized view";
+        return Error::new(ErrorKind::Exhausted, message).with_sqlstate(OUT_OF_MEMORY);
     }
     noetl_expr::error(error)
 }

@@ -12,7 +12,7 @@ use datafusion::{
     catalog::{Session, TableProvider},
     common::{Constraint, Constraints, DataFusionError},
     datasource::TableType,
-    execution::{SendableRecordBatchStream, TaskContext},
+    execution::{SendableRecordBatchStream, TaskContext, memory_pool::MemoryReservation},
     logical_expr::{Expr, TableProviderFilterPushDown},
     physical_plan::{
         ExecutionPlan,
@@ -27,11 +27,13 @@ use futures::{
 use noetl_core::{Error, MB, Result};
 use noetl_tables::{KeyRanges, RangeUse, RelationReader};
 
-use super::{Batch, access::Access, estimates::Estimated};
+use super::{Batch, access::Access, estimates::Estimated, memory::reserve_scan};
 use crate::{catalog::Stored, write::Uncommitted};
 
 /// A scan gets one more thread for each of these.
 const BYTES_PER_PART: u64 = 4 * MB;
+/// A smaller table is scanned even when memory is full.
+const UNCOUNTED_BYTES: u64 = MB / 4;
 
 #[derive(Clone)]
 pub(crate) struct StoredTable {
@@ -173,7 +175,17 @@ impl TableProvider for StoredTable {
         };
         let schema = Arc::new(self.stored.arrow.project(&columns)?);
         let cores = state.config().target_partitions();
-        let (parts, rows) = self.parts(filters, cores).await.map_err(external)?;
+        let (mut parts, rows) = self.parts(filters, cores).await.map_err(external)?;
+        let mut memory = None;
+        if let Part::Share { ranges, .. } = parts[0].clone()
+            && self.reader.as_ref().is_some_and(|reader| reader.estimated_bytes() > UNCOUNTED_BYTES)
+        {
+            let (of, reserved) =
+                reserve_scan(&state.runtime_env().memory_pool, parts.len()).await?;
+            parts =
+                (0..of).map(|index| Part::Share { index, of, ranges: ranges.clone() }).collect();
+            memory = Some(Arc::new(reserved));
+        }
         let label = match parts[0] {
             Part::Share { .. } => format!("Scan on {self:?}"),
             Part::Ranges(_) => format!("Key range on {self:?}"),
@@ -187,7 +199,7 @@ impl TableProvider for StoredTable {
         let distinct = columns.iter().map(|column| distinct.get(*column).copied().unwrap_or(0));
         let partition = |part| -> Arc<dyn PartitionStream> {
             let (table, columns, schema) = (self.clone(), columns.clone(), schema.clone());
-            Arc::new(Partition { table, columns, schema, part })
+            Arc::new(Partition { table, columns, schema, part, memory: memory.clone() })
         };
         let partitions = parts.into_iter().map(partition).collect();
         let scan = StreamingTableExec::try_new(schema, partitions, None, [], false, limit)?;
@@ -214,6 +226,7 @@ struct Partition {
     columns: Vec<usize>,
     schema: SchemaRef,
     part: Part,
+    memory: Option<Arc<MemoryReservation>>,
 }
 
 impl PartitionStream for Partition {
@@ -222,8 +235,10 @@ impl PartitionStream for Partition {
     }
 
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
-        let schema = self.schema.clone();
+        let (schema, memory) = (self.schema.clone(), self.memory.clone());
         let batches = self.table.read(&self.columns, self.part.clone()).map(move |batch| {
+            // The stream outlives its plan.
+            let _held = &memory;
             let batch = batch.map_err(external)?;
             let options = RecordBatchOptions::new().with_row_count(Some(batch.rows));
             Ok(RecordBatch::try_new_with_options(schema.clone(), batch.columns, &options)?)

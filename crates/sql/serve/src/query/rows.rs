@@ -2,7 +2,10 @@
 
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
-use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use arrow::{
+    array::{ArrayRef, BooleanArray, RecordBatch, StringArray},
+    compute::filter,
+};
 use futures::{FutureExt, StreamExt, stream::BoxStream};
 use noetl_core::{Error, Result};
 use noetl_types::{ColumnWriter, Type};
@@ -76,6 +79,12 @@ impl Batch {
             columns: columns.iter().map(|&c| self.columns[c].clone()).collect(),
             rows: self.rows,
         }
+    }
+
+    /// The rows where `keep` is true, and not NULL.
+    pub(crate) fn filter(&self, keep: &BooleanArray) -> Result<Self> {
+        let columns = self.columns.iter().map(|column| filter(column, keep));
+        Ok(Self { columns: columns.collect::<Result<_, _>>()?, rows: keep.true_count() })
     }
 
     pub(crate) fn bytes(&self) -> usize {

@@ -3,19 +3,31 @@
 mod bind;
 mod connector;
 mod parse;
+mod script;
 mod session_command;
+mod tokens;
 
 use std::{fmt, ops::ControlFlow};
 
 pub(crate) use bind::{Parameter, bind, constant, parameter_index};
 pub(crate) use connector::CreateConnector;
 use datafusion::sql::sqlparser::ast::{
-    self, Expr, Ident, ObjectName, Query, Select, SetExpr, Value, visit_expressions_mut,
+    self, Expr, Ident, ObjectName, Parens, Query, Select, SetExpr, Value, visit_expressions_mut,
 };
 use noetl_core::{Error, ErrorKind, Result};
 pub(crate) use noetl_plan::{folded, last_part};
-pub(crate) use parse::{Kind, Statement, parse, parse_expression, parse_name, parse_query};
+pub(crate) use parse::{Kind, Statement, parse_expression, parse_name, parse_query};
+pub(crate) use script::parse;
 pub(crate) use session_command::{Modes, SessionCommand};
+
+/// The rows of a query that is a VALUES list and no more.
+pub(crate) fn plain_values(source: &Query) -> Option<&[Parens<Vec<Expr>>]> {
+    let plain = source.with.is_none() && source.order_by.is_none() && source.limit_clause.is_none();
+    match &*source.body {
+        SetExpr::Values(values) if plain && source.fetch.is_none() => Some(&values.rows),
+        _ => None,
+    }
+}
 
 /// A relation's name, as a statement gives it.
 #[derive(Clone, Debug, PartialEq)]

@@ -1,21 +1,23 @@
-//! Cuts SQL text into statements and parses each. A statement keeps its own text, since a view
-//! stores it and a write may be forwarded.
+//! Parses one statement. It keeps its own text, since a view stores it and a write may be forwarded.
 
 use std::ops::ControlFlow;
 
+use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::sql::sqlparser::{
     ast::{self, Expr, Query, visit_relations},
     parser::{Parser, ParserError},
-    tokenizer::{Location, Token, TokenWithSpan},
+    tokenizer::{Token, TokenWithSpan},
 };
 use noetl_core::Result;
 use noetl_proto::ObjectKind;
 
-use super::SessionCommand;
+use super::{SessionCommand, script::RowChunk, tokens::Place};
 
 pub(crate) struct Statement {
     pub text: String,
     pub kind: Kind,
+    pub(super) leading_rows: Vec<RowChunk>,
+    pub(super) _memory: Option<MemoryReservation>,
 }
 
 impl Statement {
@@ -87,19 +89,6 @@ pub(crate) enum Kind {
     Other(Box<ast::Statement>),
 }
 
-pub(crate) fn parse(sql: &str) -> Result<Vec<Statement>> {
-    let mut offsets = Offsets { sql, line: 1, column: 1, offset: 0 };
-    let mut statements = Vec::new();
-    let mut tokens = tokenize(sql)?.into_iter().peekable();
-    while tokens.peek().is_some() {
-        let own: Vec<_> = tokens.by_ref().take_while(|t| t.token != Token::SemiColon).collect();
-        if !own.is_empty() {
-            statements.push(statement(own, &mut offsets)?);
-        }
-    }
-    Ok(statements)
-}
-
 pub(crate) fn parse_query(sql: &str) -> Result<Box<Query>> {
     parse_whole(tokenize(sql)?, |parser| parser.parse_query())
 }
@@ -118,19 +107,23 @@ fn tokenize(sql: &str) -> Result<Vec<TokenWithSpan>> {
     Ok(tokens)
 }
 
-fn statement(mut tokens: Vec<TokenWithSpan>, offsets: &mut Offsets) -> Result<Statement> {
-    let start = offsets.of(tokens[0].span.start);
+/// Returns what the tokens say, and the offset at which their text ends.
+pub(super) fn statement(
+    mut tokens: Vec<TokenWithSpan>,
+    sql: &str,
+    place: &mut Place,
+) -> Result<(Kind, usize)> {
     let creates = tokens.iter().take(2).any(|token| is_word(token, "create"));
     let append_only = creates && strip_suffix(&mut tokens, ["append", "only"]);
     if creates {
         strip_suffix(&mut tokens, ["with", "data"]);
     }
     let query_start = (creates.then(|| tokens.iter().find(|token| is_word(token, "as"))).flatten())
-        .map(|token| offsets.of(token.span.end));
-    let end = offsets.of(tokens[tokens.len() - 1].span.end);
+        .map(|token| place.seek(sql, token.span.end));
+    let end = place.seek(sql, tokens[tokens.len() - 1].span.end);
     let view = |view, explain| Kind::CreateView {
         view: Box::new(view),
-        query: offsets.sql[query_start.unwrap_or(end)..end].trim().to_owned(),
+        query: sql[query_start.unwrap_or(end)..end].trim().to_owned(),
         explain,
     };
 
@@ -153,7 +146,7 @@ fn statement(mut tokens: Vec<TokenWithSpan>, offsets: &mut Offsets) -> Result<St
             other => Kind::Other(Box::new(other)),
         }
     };
-    Ok(Statement { text: offsets.sql[start..end].to_owned(), kind })
+    Ok((kind, end))
 }
 
 pub(super) fn parse_whole<T>(
@@ -181,43 +174,10 @@ fn strip_suffix(tokens: &mut Vec<TokenWithSpan>, words: [&str; 2]) -> bool {
     found
 }
 
-/// Turns the tokenizer's lines and columns into byte offsets, front to back.
-struct Offsets<'a> {
-    sql: &'a str,
-    line: u64,
-    column: u64,
-    offset: usize,
-}
-
-impl Offsets<'_> {
-    fn of(&mut self, location: Location) -> usize {
-        for character in self.sql[self.offset..].chars() {
-            if (self.line, self.column) >= (location.line, location.column) {
-                break;
-            }
-            self.offset += character.len_utf8();
-            (self.line, self.column) =
-                if character == '\n' { (self.line + 1, 1) } else { (self.line, self.column + 1) };
-        }
-        self.offset
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::sql::expression_text;
-
-    #[test]
-    fn each_statement_keeps_its_own_text() {
-        let sql = "SELECT 'é;''''' ; -- note\n;\nCREATE MATERIALIZED VIEW v AS\n SELECT 'a\\' AS b WITH DATA;flush";
-        let statements = parse(sql).unwrap();
-        assert_eq!(statements.len(), 3);
-        assert_eq!(statements[0].text, "SELECT 'é;'''''");
-        let Kind::CreateView { query, .. } = &statements[1].kind else { panic!("not a view") };
-        assert_eq!(query, "SELECT 'a\\' AS b");
-        assert!(matches!(statements[2].kind, Kind::Flush));
-    }
 
     #[test]
     fn printed_expressions_parse_back() {

@@ -9,8 +9,7 @@ use arrow::{
     datatypes::{DataType, Field, Schema},
 };
 use datafusion::sql::sqlparser::ast::{
-    ConflictTarget, Expr, Insert, OnConflictAction, OnInsert, Parens, Query, SetExpr, Visit,
-    visit_relations,
+    ConflictTarget, Expr, Insert, OnConflictAction, OnInsert, Parens, Query, Visit, visit_relations,
 };
 use noetl_core::{Context, Error, Result};
 use noetl_types::{ColumnBuilder, ColumnWriter, Type};
@@ -25,24 +24,21 @@ use crate::{
     catalog::Stored,
     copy::Copied,
     query::{Batch, Evident, suggest},
-    sql::{self, constant, folded, is_default_keyword, quoted, syntax_error, unsupported},
+    sql::{
+        self, Statement, constant, folded, is_default_keyword, plain_values, quoted, syntax_error,
+        unsupported,
+    },
 };
 
 /// How many values that are not constants one query works out.
 const EXPRESSIONS_PER_QUERY: usize = 200;
+/// So few rows are written even when memory is full.
+const UNCOUNTED_ROWS: usize = 16;
 
 type ValueRows = [Parens<Vec<Expr>>];
 
 pub(super) fn reads_tables(insert: &Insert) -> bool {
     insert.on.is_some() || visit_relations(&insert.source, |_| ControlFlow::Break(())).is_break()
-}
-
-fn plain_values(source: &Query) -> Option<&ValueRows> {
-    let plain = source.with.is_none() && source.order_by.is_none() && source.limit_clause.is_none();
-    match &*source.body {
-        SetExpr::Values(values) if plain && source.fetch.is_none() => Some(&values.rows),
-        _ => None,
-    }
 }
 
 /// The columns that `width` values go to.
@@ -75,15 +71,25 @@ pub(super) fn suggest_types(
     Ok(types.contains(&None).then(|| source.clone()))
 }
 
-pub(super) async fn insert(target: &mut Target<'_>, insert: &Insert) -> Result<Changes> {
+pub(super) async fn insert(
+    target: &mut Target<'_>,
+    insert: &Insert,
+    statement: &Statement,
+) -> Result<Changes> {
     let (columns, given) = match &insert.source {
         None => (Vec::new(), vec![Batch { columns: Vec::new(), rows: 1 }]),
         Some(source) => match plain_values(source) {
             Some(rows) => {
                 let width = rows.first().map_or(0, |row| row.content.len());
                 let columns = filled_columns(&target.stored, insert, width)?;
-                let batch = values(target, rows, &columns).await?;
-                (columns, vec![batch])
+                let mut batches = Vec::new();
+                for leading in statement.leading_rows() {
+                    let leading = leading?;
+                    batches.push(target.scope.limit.run(values(target, &leading, &columns)).await?);
+                    tokio::task::yield_now().await;
+                }
+                batches.push(values(target, rows, &columns).await?);
+                (columns, batches)
             }
             None => {
                 let (outputs, batches) = target.collect(source.clone()).await?;
@@ -124,7 +130,11 @@ async fn values(target: &Target<'_>, rows: &ValueRows, columns: &[usize]) -> Res
             cells.map(|c| if is_default_keyword(c) { &default } else { c }).collect();
         arrays.push(column_of(target, &cells, column).await?);
     }
-    Ok(Batch { columns: arrays, rows: rows.len() })
+    let batch = Batch { columns: arrays, rows: rows.len() };
+    if batch.rows > UNCOUNTED_ROWS {
+        target.hold(&batch)?;
+    }
+    Ok(batch)
 }
 
 /// One column of a VALUES list. Each value is cast to the column's type by itself.

@@ -34,7 +34,7 @@ use crate::{
     query::{self, Batch, Output, Rows, Scope},
     server,
     session::{Outcome, Session},
-    sql::{Name, Parameter, folded, unsupported},
+    sql::{Kind, Name, Parameter, Statement, folded, unsupported},
 };
 
 /// How often a statement starts again because its pipeline was deployed anew under it.
@@ -49,7 +49,7 @@ const DELETE: i16 = 1;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Write<'a> {
-    Insert(&'a ast::Insert),
+    Insert(&'a ast::Insert, &'a Statement),
     Update(&'a ast::Update),
     Delete(&'a ast::Delete),
     Truncate(&'a ast::ObjectName),
@@ -64,9 +64,10 @@ struct Changes {
 }
 
 impl<'a> Write<'a> {
-    pub(crate) fn of(statement: &'a ast::Statement) -> Result<Option<Self>> {
-        Ok(Some(match statement {
-            ast::Statement::Insert(insert) => Self::Insert(insert),
+    pub(crate) fn of(statement: &'a Statement) -> Result<Option<Self>> {
+        let Kind::Other(tree) = &statement.kind else { return Ok(None) };
+        Ok(Some(match &**tree {
+            ast::Statement::Insert(insert) => Self::Insert(insert, statement),
             ast::Statement::Update(update) => Self::Update(update),
             ast::Statement::Delete(delete) => Self::Delete(delete),
             ast::Statement::Truncate(truncate) => match &truncate.table_names[..] {
@@ -80,7 +81,7 @@ impl<'a> Write<'a> {
     /// The table, and what the statement calls it.
     fn table(self) -> Result<(Name, String)> {
         let (name, alias) = match self {
-            Self::Insert(insert) => match &insert.table {
+            Self::Insert(insert, _) => match &insert.table {
                 ast::TableObject::TableName(name) => {
                     (Name::of(name)?, insert.table_alias.as_ref().map(|alias| &alias.alias))
                 }
@@ -101,7 +102,7 @@ impl<'a> Write<'a> {
 
     pub(crate) fn returning(self) -> Option<&'a [SelectItem]> {
         match self {
-            Self::Insert(insert) => insert.returning.as_deref(),
+            Self::Insert(insert, _) => insert.returning.as_deref(),
             Self::Update(update) => update.returning.as_deref(),
             Self::Delete(delete) => delete.returning.as_deref(),
             Self::Truncate(_) | Self::Copy(_) => None,
@@ -110,7 +111,7 @@ impl<'a> Write<'a> {
 
     fn reads_its_table(self, stored: &Stored) -> bool {
         match self {
-            Self::Insert(insert) => stored.append_only || insert::reads_tables(insert),
+            Self::Insert(insert, _) => stored.append_only || insert::reads_tables(insert),
             Self::Copy(_) => stored.append_only,
             _ => true,
         }
@@ -127,7 +128,7 @@ impl<'a> Write<'a> {
     fn tag(self, changes: &Changes) -> String {
         let count = row_count(self.affected(changes));
         match self {
-            Self::Insert(_) => format!("INSERT 0 {count}"),
+            Self::Insert(..) => format!("INSERT 0 {count}"),
             Self::Update(_) => format!("UPDATE {count}"),
             Self::Delete(_) => format!("DELETE {count}"),
             Self::Truncate(_) => "TRUNCATE TABLE".to_owned(),
@@ -137,7 +138,7 @@ impl<'a> Write<'a> {
 
     async fn changes(self, target: &mut Target<'_>) -> Result<Changes> {
         match self {
-            Self::Insert(insert) => insert::insert(target, insert).await,
+            Self::Insert(insert, statement) => insert::insert(target, insert, statement).await,
             Self::Copy(copied) => insert::copy(target, copied).await,
             Self::Update(statement) => update::update(target, statement).await,
             Self::Delete(statement) => update::delete(target, Some(statement)).await,
@@ -339,7 +340,7 @@ pub(crate) async fn describe(
     let mut target = Target::new(scope, write, &[])?;
     if types.iter().any(Option::is_none) {
         let query = match write {
-            Write::Insert(insert) => insert::suggest_types(&target.stored, insert, types)?,
+            Write::Insert(insert, _) => insert::suggest_types(&target.stored, insert, types)?,
             Write::Update(statement) => Some(update::suggest_types(&mut target, statement, types)?),
             Write::Delete(statement) => Some(update::deleted(&mut target, Some(statement))?),
             Write::Truncate(_) | Write::Copy(_) => None,

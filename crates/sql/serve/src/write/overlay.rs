@@ -10,7 +10,6 @@ use std::{
     sync::Arc,
 };
 
-use arrow::{array::BooleanArray, compute::filter};
 use futures::future::{BoxFuture, Shared};
 use noetl_codec::{KeyCodec, Rows};
 use noetl_core::{Error, Result};
@@ -138,14 +137,8 @@ impl Keys {
 
     /// The rows whose keys `keep` accepts, asked in order.
     pub(super) fn retain(&self, rows: &Batch, keep: impl FnMut(&[u8]) -> bool) -> Result<Batch> {
-        retain(rows, self.of(rows)?.iter().map(keep).collect())
+        rows.filter(&Vec::from_iter(self.of(rows)?.iter().map(keep)).into())
     }
-}
-
-fn retain(batch: &Batch, keep: Vec<bool>) -> Result<Batch> {
-    let keep = BooleanArray::from(keep);
-    let columns = batch.columns.iter().map(|column| filter(column, &keep));
-    Ok(Batch { columns: columns.collect::<Result<_, _>>()?, rows: keep.true_count() })
 }
 
 /// The net effect of a table's uncommitted statements.
@@ -165,7 +158,7 @@ impl Uncommitted {
                 let mut last: Vec<_> =
                     encoded.iter().rev().map(|key| replaced.insert(key.into())).collect();
                 last.reverse();
-                rows.push(retain(batch, last)?);
+                rows.push(batch.filter(&last.into())?);
             }
             replaced.extend(keys.set(&changes.deleted)?);
         }
@@ -181,7 +174,7 @@ impl Uncommitted {
     pub(crate) fn without_replaced(&self, mut batch: Batch, width: usize) -> Result<Batch> {
         let key_columns = Batch { columns: batch.columns.split_off(width), rows: batch.rows };
         let keys = self.keys.encode(&key_columns)?;
-        retain(&batch, keys.iter().map(|key| !self.replaced.contains(key)).collect())
+        batch.filter(&keys.iter().map(|key| Some(!self.replaced.contains(key))).collect())
     }
 }
 

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::Entry;
 
-const BLOCK_BYTES: usize = 16 << 10;
+pub(crate) const BLOCK_BYTES: usize = 16 << 10;
 const SECTION_BLOCKS: usize = 64;
 
 pub(crate) struct RunBuilder {

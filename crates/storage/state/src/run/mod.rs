@@ -23,7 +23,7 @@ use noetl_proto::{Run, RunId};
 use object_store::path::Path;
 
 pub(crate) use block::Block;
-pub(crate) use builder::RunBuilder;
+pub(crate) use builder::{BLOCK_BYTES, RunBuilder};
 pub use chunk::as_integers;
 pub use columns::RowDecoder;
 pub(crate) use filter::key_hash;

@@ -4,6 +4,7 @@ mod columns;
 mod model;
 mod policy;
 mod runs;
+mod spills;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -11,7 +12,7 @@ use std::{
 };
 
 use noetl_cache::DiskCache;
-use noetl_core::{Epoch, MB, Result, TableId};
+use noetl_core::{Epoch, MB, MemoryLimit, Result, TableId};
 use noetl_proto::{Merge, Run, Tree};
 use object_store::memory::InMemory;
 
@@ -30,8 +31,12 @@ struct TestPipeline {
 
 impl TestPipeline {
     fn new(disk: Option<DiskCache>, uncached: &[TableId]) -> Self {
+        Self::within(disk, uncached, MemoryLimit::AMPLE)
+    }
+
+    fn within(disk: Option<DiskCache>, uncached: &[TableId], limit: MemoryLimit) -> Self {
         let objects = Arc::new(InMemory::new());
-        let store = StateStore::new(objects.clone(), disk, MB);
+        let store = StateStore::within(objects.clone(), disk, MB, limit);
         let empty = store.snapshot(1, Tree::default(), Arc::new(()));
         let state = PipelineState::new(empty, 1, HashSet::from_iter(uncached.iter().copied()));
         Self { objects, store, state, runs: Vec::new(), epoch: 1, decoders: HashMap::new() }

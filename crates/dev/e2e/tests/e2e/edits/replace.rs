@@ -65,11 +65,12 @@ fn a_replacement_that_cannot_work_changes_nothing() {
         REPLACE small AS SELECT * FROM small !> 42P17 cycle
         REPLACE IF NOT EXISTS small AS SELECT 1 !> 42601 IF NOT EXISTS
         SET statement_timeout = 300
-        REPLACE total AS SELECT count(*) AS n FROM t, generate_series(1, 1000000000 + id) !> 57014
+        REPLACE total AS SELECT count(*) AS n FROM t, MANY a(x), MANY b(y) WHERE id + x + y < 0 !> 57014
         SET statement_timeout = 0
         SELECT n FROM total => 60
         "#
-        .replace("REPLACE", REPLACE),
+        .replace("REPLACE", REPLACE)
+        .replace("MANY", "generate_series(1, 50000)"),
     );
     let again = format!("{REPLACE} total AS SELECT count(*) AS n FROM small");
     wait_until("the cancelled change to be withdrawn", || sql.try_run(&again).is_ok());

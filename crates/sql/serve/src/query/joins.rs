@@ -1,0 +1,73 @@
+//! Hash joins are the fastest, but hold one side whole. A query whose hash joins do not fit runs
+//! with sort-merge joins instead, which spill.
+
+use std::sync::Arc;
+
+use datafusion::{
+    common::tree_node::TreeNode,
+    physical_plan::{
+        ExecutionPlan,
+        joins::HashJoinExec,
+        statistics::{StatisticsArgs, StatisticsContext},
+    },
+};
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
+use noetl_core::Result;
+
+use super::{Batch, Execution, OUT_OF_MEMORY, Planned, memory::capacity, offload};
+
+/// What a row takes in a hash table beside its values, and a guess at a value of no fixed size.
+const ROW_BYTES: usize = 48;
+const VALUE_BYTES: usize = 32;
+
+fn any_hash_join(plan: &Arc<dyn ExecutionPlan>, test: impl Fn(&HashJoinExec) -> bool) -> bool {
+    plan.exists(|operator| Ok(operator.downcast_ref().is_some_and(&test))).unwrap_or(false)
+}
+
+impl Planned {
+    /// Whether the estimates say that a hash join would take over half of the statements' memory.
+    pub(super) fn needs_merge_joins(&self, plan: &Arc<dyn ExecutionPlan>) -> bool {
+        let (statistics, room) =
+            (StatisticsContext::new(), capacity(&*self.state.runtime_env().memory_pool) / 2);
+        any_hash_join(plan, |join| {
+            let built = statistics.compute(&**join.left(), &StatisticsArgs::new());
+            let rows = built.ok().and_then(|built| built.num_rows.get_value().copied());
+            let schema = join.left().schema();
+            let widths = schema.fields().iter().map(|field| field.data_type().primitive_width());
+            let row_bytes: usize = widths.map(|width| width.unwrap_or(VALUE_BYTES)).sum();
+            rows.unwrap_or(0).saturating_mul(ROW_BYTES + row_bytes) > room
+        })
+    }
+
+    pub(super) fn use_merge_joins(&mut self) {
+        let options = self.state.config_mut().options_mut();
+        options.optimizer.prefer_hash_join = false;
+        // DataFusion plans them only for several partitions.
+        options.execution.target_partitions = options.execution.target_partitions.max(2);
+    }
+
+    /// The rows of `execution`. If it runs out of memory before the first, the estimates may have
+    /// been wrong, and it starts again with merge joins.
+    pub(super) fn batches(mut self, execution: Execution) -> BoxStream<'static, Result<Batch>> {
+        let may_retry = self.state.config_options().optimizer.prefer_hash_join
+            && any_hash_join(&execution.plan, |_| true);
+        let mut batches = execution.batches().fuse();
+        if !may_retry {
+            return batches.boxed();
+        }
+        let start = async move {
+            match batches.next().await {
+                Some(Err(error)) if error.sqlstate() == Some(OUT_OF_MEMORY) => {
+                    drop(batches);
+                    self.use_merge_joins();
+                    offload(async move { self.execution().await }).await.map(Execution::batches)
+                }
+                first => Ok(stream::iter(first).chain(batches).boxed()),
+            }
+        };
+        stream::once(start).try_flatten().boxed()
+    }
+}
