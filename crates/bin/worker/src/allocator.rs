@@ -43,6 +43,7 @@ fn is_from_system(block: *mut u8, layout: Layout) -> bool {
 unsafe impl GlobalAlloc for Allocator {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promises are those that both allocators ask for.
         unsafe {
             if goes_to_system(layout.size()) {
                 System.alloc(layout)
@@ -54,6 +55,7 @@ unsafe impl GlobalAlloc for Allocator {
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promises are those that both allocators ask for.
         unsafe {
             match goes_to_system(layout.size()) {
                 true => System.alloc_zeroed(layout),
@@ -64,6 +66,7 @@ unsafe impl GlobalAlloc for Allocator {
 
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promises are those that both allocators ask for.
         unsafe {
             match is_from_system(block, layout) {
                 true => System.dealloc(block, layout),
@@ -74,6 +77,7 @@ unsafe impl GlobalAlloc for Allocator {
 
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, bytes: usize) -> *mut u8 {
+        // SAFETY: the caller's promises are those that both allocators ask for.
         unsafe {
             match (is_from_system(block, layout), goes_to_system(bytes)) {
                 (false, false) => MiMalloc.realloc(block, layout, bytes),

@@ -19,6 +19,7 @@ mod store;
 mod table;
 #[cfg(test)]
 mod tests;
+mod writer;
 
 pub use batch::{Address, EntryLog, WriteBatch, prefetch};
 pub use column_scan::{ColumnRequest, ColumnScan, ColumnSlice, Scanned};

@@ -4,38 +4,28 @@
 //! between barriers, when the next epoch has no number yet, uses the last one's plus 1.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::HashSet,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
 };
 
-use futures::{StreamExt, TryStreamExt, stream};
 use noetl_core::{Epoch, MB, Result, TableId};
 use noetl_proto::{Run, Tree};
 use object_store::memory::InMemory;
 use parking_lot::RwLock;
-use tokio::sync::{Mutex, Notify, mpsc};
+use tokio::sync::{Mutex, Notify};
 
 use crate::{
     Snapshot, StateStore, StateTable, WriteBatch,
-    cursor::{MergeStop, Merger},
-    run::{BuiltRun, RunBuilder},
     segment::Segment,
     table::TableView,
+    writer::{Segments, Writer},
 };
 
-const CONCURRENT_UPLOADS: usize = 2;
-/// An upload copies this many bytes of blocks to the disk cache, and more only in proportion to
-/// what the pipeline has read back. Most of a bulk load is merged away before anything reads it.
-const ALWAYS_CACHED_BYTES: u64 = 8 * MB;
-const CACHED_PER_BYTE_LOADED: u64 = 2;
 /// A pipeline spills only if it has at least this fraction of the memory for buffered writes.
 const LEAST_SPILLED_FRACTION: usize = 8;
-
-/// Segments by table, newest first.
-type Segments = BTreeMap<TableId, Vec<Arc<Segment>>>;
 
 /// A pipeline's state tables as its operators on this worker see them, uncommitted writes included.
 #[derive(Clone)]
@@ -49,12 +39,6 @@ struct PipelineStateInner {
     spilling: Mutex<()>,
     /// Notified after an upload, and after a commit.
     progressed: Notify,
-}
-
-/// The generation that writes the runs, and the tables that it keeps out of the disk cache.
-struct Writer {
-    generation: u64,
-    uncached_tables: HashSet<TableId>,
 }
 
 struct Current {
@@ -219,23 +203,8 @@ impl PipelineState {
         if tables.is_empty() {
             return Ok(Vec::new());
         }
-        let (writer, run_bytes) = (self.0.current.read().writer.clone(), store.0.run_bytes);
-        let (sender, mut built) = mpsc::channel(1);
-        let building = tokio::task::spawn_blocking(move || {
-            let builder = RunBuilder::new(writer.generation, 0, epoch, run_bytes);
-            writer.build(builder, tables, &sender)
-        });
-        let mut cached_bytes = ALWAYS_CACHED_BYTES + CACHED_PER_BYTE_LOADED * loaded_bytes;
-        let uploads = stream::poll_fn(move |context| built.poll_recv(context)).map(
-            move |mut run: BuiltRun| {
-                run.limit_cached_blocks(&mut cached_bytes);
-                let store = store.clone();
-                async move { run.upload(&store.0).await }
-            },
-        );
-        let runs = uploads.buffered(CONCURRENT_UPLOADS).try_collect().await?;
-        building.await?;
-        Ok(runs)
+        let writer = self.0.current.read().writer.clone();
+        writer.write(&store, tables, epoch, loaded_bytes).await
     }
 
     /// Moves to a snapshot that holds every epoch up to `committed`, and frees their buffers.
@@ -269,31 +238,5 @@ impl PipelineState {
         let current = self.0.current.read();
         let segments = current.segments.get(&table).cloned().unwrap_or_default();
         TableView { table, segments, snapshot: current.snapshot.clone() }
-    }
-}
-
-impl Writer {
-    /// Builds the runs, and sends each to `uploads` as it is finished, so that few are in memory.
-    /// Returns `None` if the receiver has gone.
-    fn build(
-        &self,
-        mut builder: RunBuilder,
-        tables: Segments,
-        uploads: &mpsc::Sender<BuiltRun>,
-    ) -> Option<()> {
-        let send = |runs: Vec<BuiltRun>| {
-            runs.into_iter().try_for_each(|run| uploads.blocking_send(run).ok())
-        };
-        for (table, segments) in tables {
-            builder.start_table(table, self.uncached_tables.contains(&table));
-            let mut merger = Merger::of_segments(&segments, &[], None);
-            while let MergeStop::Paused = merger.visit_loaded(|entry| {
-                builder.add(entry);
-                !builder.has_finished()
-            }) {
-                send(builder.take_finished())?;
-            }
-        }
-        send(builder.finish())
     }
 }

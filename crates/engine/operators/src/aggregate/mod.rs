@@ -24,7 +24,7 @@ use crate::{
     deferred::Deferred,
     expression::OnError,
     input_types, pick,
-    state::{Dirty, Groups, ValueReader, retain},
+    state::{Dirty, Groups, LOOK_AHEAD, ValueReader, retain},
     take_all,
 };
 
@@ -166,7 +166,8 @@ impl Aggregate {
 
     fn store(&mut self, dirty: &[u32], epoch: Epoch) {
         let (mut writes, mut key) = (WriteBatch::default(), Vec::new());
-        for &group in dirty {
+        for (step, &group) in dirty.iter().enumerate() {
+            dirty.get(step + LOOK_AHEAD).inspect(|ahead| self.groups.prefetch(**ahead));
             let has_row = self.has_row(group);
             let was_stored = std::mem::replace(&mut self.emitted[group as usize], has_row);
             let closed = self.groups.is_closed(group);

@@ -29,7 +29,7 @@ use self::{
 use crate::{
     batching::{rows_per_batch, widest_row},
     input_types,
-    state::{Dirty, Groups, ValueReader, put_int},
+    state::{Dirty, Groups, LOOK_AHEAD, ValueReader, put_int},
 };
 
 const LEFT: usize = 0;
@@ -287,7 +287,12 @@ impl Join {
 
     fn store_totals(&mut self, epoch: Epoch) {
         let (mut writes, mut storage_key) = (WriteBatch::default(), Vec::new());
-        for key in self.dirty_keys.take() {
+        let dirty = self.dirty_keys.take();
+        for (step, &key) in dirty.iter().enumerate() {
+            if let Some(ahead) = dirty.get(step + LOOK_AHEAD) {
+                self.keys.prefetch(*ahead);
+                self.sides.iter().for_each(|side| side.prefetch_lists(Some(ahead), None));
+            }
             let totals = self.sides.each_ref().map(|side| side.total(key));
             let was_stored = self.sides.each_mut().map(|side| side.note_stored(key)) != [false; 2];
             if totals != [0; 2] {

@@ -76,7 +76,8 @@ impl JoinSide {
         max_bytes: usize,
     ) -> Result<bool> {
         let mut cold = Vec::new();
-        for &key in wanted {
+        for (step, &key) in wanted.iter().enumerate() {
+            self.prefetch_lists(wanted.get(step + 2 * LOOK_AHEAD), wanted.get(step + LOOK_AHEAD));
             self.probes += usize::from(self.total(key) != 0);
             cold.extend(Some(key).filter(|key| !self.lists[*key as usize].loaded));
         }
@@ -127,7 +128,8 @@ impl JoinSide {
             let dirty = self.dirty.take().into_iter().map(|entry| (self.rows.key(entry), entry));
             let dirty: Vec<_> = dirty.collect();
             self.read_counts(keys, &dirty).await?;
-            for (key, entry) in dirty {
+            for (step, &(key, entry)) in dirty.iter().enumerate() {
+                dirty.get(step + LOOK_AHEAD).inspect(|(ahead, _)| keys.prefetch(*ahead));
                 writes.start(keys, key);
                 self.store_unique(key, entry, &mut writes);
             }
@@ -141,7 +143,8 @@ impl JoinSide {
     async fn read_counts(&mut self, keys: &Groups, dirty: &[(u32, u32)]) -> Result<()> {
         let (mut unknown, mut storage_keys, mut storage_key) =
             (Vec::new(), Rows::default(), Vec::new());
-        for &(key, entry) in dirty {
+        for (step, &(key, entry)) in dirty.iter().enumerate() {
+            self.prefetch_lists(dirty.get(step + LOOK_AHEAD).map(|(ahead, _)| ahead), None);
             if self.lists[key as usize].loaded {
                 self.resolve(key, entry, 0);
             } else if self.rows.entries[entry as usize].stored.is_none() {
@@ -240,6 +243,7 @@ impl JoinSide {
         for (step, &(key, entry)) in entries.iter().enumerate() {
             let ahead = |steps| entries.get(step + steps).map(|(_, entry)| *entry);
             self.rows.prefetch(ahead(2 * LOOK_AHEAD), ahead(LOOK_AHEAD));
+            entries.get(step + LOOK_AHEAD).inspect(|(ahead, _)| keys.prefetch(*ahead));
             put_int(&mut pack, self.count(entry));
             put_bytes(&mut pack, self.rows.bytes(entry));
             (latest, total) = (latest.max(self.rows.time(entry)), total + self.count(entry));

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use noetl_codec::{KeyCodec, Rows, VNODE_BYTES};
 use noetl_core::{Epoch, Result, Vnode};
 use noetl_proto::{Barrier, TimeBound};
-use noetl_state::StateTable;
+use noetl_state::{StateTable, prefetch};
 use noetl_stream::{Frontier, OperatorContext};
 use noetl_types::Type;
 
@@ -149,6 +149,13 @@ impl Groups {
     pub(crate) fn assign_vnode(&mut self, vnode: Vnode) {
         self.keys.intern(&[], vnode.into());
         self.vnodes.push(vnode);
+    }
+
+    /// Starts to bring a group's storage key into the processor's cache.
+    #[inline]
+    pub(crate) fn prefetch(&self, id: u32) {
+        self.keys.prefetch(id);
+        prefetch(&self.vnodes[id as usize]);
     }
 
     /// Replaces `out` by the group's storage key.
