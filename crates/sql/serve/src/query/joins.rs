@@ -17,7 +17,11 @@ use futures::{
 };
 use noetl_core::Result;
 
-use super::{Batch, Execution, OUT_OF_MEMORY, Planned, memory::capacity, offload};
+use super::{
+    Batch, Execution, OUT_OF_MEMORY, Planned,
+    memory::{batch_rows, capacity},
+    offload,
+};
 
 /// What a row takes in a hash table beside its values, and a guess at a value of no fixed size.
 const ROW_BYTES: usize = 48;
@@ -43,10 +47,13 @@ impl Planned {
     }
 
     pub(super) fn use_merge_joins(&mut self) {
+        let cores = self.state.config().target_partitions();
+        let rows = batch_rows(&*self.state.runtime_env().memory_pool, cores);
+        *self.state.config_mut() = self.state.config().clone().with_batch_size(rows);
         let options = self.state.config_mut().options_mut();
         options.optimizer.prefer_hash_join = false;
         // DataFusion plans them only for several partitions.
-        options.execution.target_partitions = options.execution.target_partitions.max(2);
+        options.execution.target_partitions = cores.max(2);
     }
 
     /// The rows of `execution`. If it runs out of memory before the first, the estimates may have

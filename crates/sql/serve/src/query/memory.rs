@@ -18,8 +18,9 @@ use noetl_core::{Context, Result};
 const DISK_PER_MEMORY: u64 = 40;
 /// A sort merges one more file at once for each of these in its core's share of the memory. It would
 /// otherwise take all there is, and leave none to the other cores.
-const BYTES_PER_MERGED_FILE: usize = 4 << 20;
-/// A batch gets one more row for each of these in its core's share, since a sort holds several.
+const BYTES_PER_MERGED_FILE: usize = 16 << 20;
+/// A merge join's batches get one more row for each of these in a core's share, since its sorts
+/// hold several.
 const BYTES_PER_BATCH_ROW: usize = 32 << 10;
 /// What one part of a scan holds: the blocks that it has read ahead, and a batch or two.
 const BYTES_PER_SCAN_PART: usize = 3 << 20;

@@ -63,8 +63,6 @@ const OUT_OF_MEMORY: &str = "53200";
 const REPEAT_MARK: char = '\0';
 
 pub(crate) fn configure(state: &mut SessionState, parallelism: usize) {
-    let batch_rows = memory::batch_rows(&*state.runtime_env().memory_pool, parallelism);
-    *state.config_mut() = state.config().clone().with_batch_size(batch_rows);
     let options = state.config_mut().options_mut();
     options.catalog.default_schema = BARE_NAMES.into();
     options.catalog.information_schema = false;

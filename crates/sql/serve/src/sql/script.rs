@@ -102,6 +102,10 @@ impl Script<'_> {
                 None => tokens.push(token),
             }
             if tokens.len().is_multiple_of(COUNTED_TOKENS) {
+                // A statement that is too complex for any memory limit should be told that.
+                if tokens.len().is_power_of_two() {
+                    noetl_plan::check_depth(&tokens)?;
+                }
                 self.reserve(&mut memory, tokens.len() * BYTES_PER_TOKEN)?;
             }
         }

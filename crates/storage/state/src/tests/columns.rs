@@ -168,7 +168,7 @@ async fn a_damaged_chunk_is_reported_with_the_object() {
     let mut pipeline = pipeline();
     write(&pipeline, &mut Model::new(), 1000, &mut StdRng::seed_from_u64(1));
     pipeline.commit().await;
-    pipeline.merge(0..1, keeping(&[1])).await;
+    pipeline.merge(0..pipeline.runs.len(), keeping(&[1])).await;
     let (run, request) = (&pipeline.runs[0], ColumnRequest { columns: wanted(), ranges: vec![] });
     let snapshot = pipeline.cold(None);
     let index = snapshot.reader(0).index().await.unwrap();
