@@ -7,6 +7,7 @@ mod by_key;
 mod forward;
 mod insert;
 mod locks;
+mod matching;
 mod overlay;
 mod target;
 mod update;

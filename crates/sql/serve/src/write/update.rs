@@ -1,20 +1,21 @@
 //! UPDATE and DELETE, each as a query for the rows that it changes.
 
 use datafusion::sql::sqlparser::ast::{
-    Assignment, AssignmentTarget, BinaryOperator, Delete, DoUpdate, Expr, Query, TableWithJoins,
-    Update, UpdateTableFromKind,
+    Assignment, AssignmentTarget, BinaryOperator, Delete, DoUpdate, Expr, Query, Update,
+    UpdateTableFromKind,
 };
 use noetl_core::Result;
 use noetl_types::Type;
 
 use super::{
     Changes,
-    overlay::{KeySet, Keys},
+    matching::{self, qualified},
+    overlay::Keys,
     target::{GIVEN, TARGET, Target},
 };
 use crate::{
     query::{Batch, suggest},
-    sql::{self, is_default_keyword, quoted, quoted_ident, unsupported},
+    sql::{self, is_default_keyword, quoted, unsupported},
 };
 
 /// The columns that a statement sets, with their new values.
@@ -51,39 +52,6 @@ impl Assignments {
     }
 }
 
-/// A query for the table's matching rows, whole, each followed by `values`.
-fn matching(
-    target: &Target,
-    others: &[TableWithJoins],
-    condition: Option<Expr>,
-    values: &[Expr],
-) -> Result<Box<Query>> {
-    let template = format!("SELECT 1 FROM {} AS {}", quoted(TARGET), quoted(&target.alias));
-    sql::select_from_template(&template, |select| {
-        let old = target.stored.columns.iter().map(|old| qualified(&target.alias, &old.name));
-        let items = old.chain(values.iter().cloned()).enumerate();
-        select.projection =
-            items.map(|(position, expr)| sql::select_item(expr, position)).collect();
-        select.from.extend_from_slice(others);
-        select.selection = condition;
-    })
-}
-
-fn qualified(table: &str, column: &str) -> Expr {
-    Expr::CompoundIdentifier(vec![quoted_ident(table), quoted_ident(column)])
-}
-
-/// Runs such a query. A row that matches several rows of the other tables counts once.
-async fn distinct_rows(target: &Target<'_>, query: Box<Query>) -> Result<Vec<Batch>> {
-    let joins = query.body.as_select().is_some_and(|select| select.from.len() > 1);
-    let batches = target.collect(query).await?.1;
-    if !joins {
-        return Ok(batches);
-    }
-    let (keys, mut seen) = (Keys::new(&target.stored), KeySet::new());
-    batches.iter().map(|batch| keys.retain(batch, |key| seen.insert(key.into()))).collect()
-}
-
 /// The query for the rows that a DELETE removes. With none, that is all of them.
 pub(super) fn deleted(target: &mut Target, delete: Option<&Delete>) -> Result<Box<Query>> {
     if delete.is_some_and(|delete| delete.limit.is_some() || !delete.order_by.is_empty()) {
@@ -91,13 +59,13 @@ pub(super) fn deleted(target: &mut Target, delete: Option<&Delete>) -> Result<Bo
     }
     target.provide_stored()?;
     let others = delete.and_then(|delete| delete.using.as_deref()).unwrap_or_default();
-    matching(target, others, delete.and_then(|delete| delete.selection.clone()), &[])
+    matching::query(target, others, delete.and_then(|delete| delete.selection.clone()), &[])
 }
 
 pub(super) async fn delete(target: &mut Target<'_>, delete: Option<&Delete>) -> Result<Changes> {
     target.check_changeable()?;
     let query = deleted(target, delete)?;
-    Ok(Changes { deleted: distinct_rows(target, query).await?, written: Vec::new() })
+    Ok(Changes { deleted: matching::rows(target, query).await?, written: Vec::new() })
 }
 
 fn updated(target: &mut Target, update: &Update) -> Result<(Assignments, Box<Query>)> {
@@ -112,7 +80,7 @@ fn updated(target: &mut Target, update: &Update) -> Result<(Assignments, Box<Que
         None => &[],
     };
     let assignments = Assignments::new(target, &update.assignments)?;
-    let query = matching(target, others, update.selection.clone(), &assignments.values)?;
+    let query = matching::query(target, others, update.selection.clone(), &assignments.values)?;
     Ok((assignments, query))
 }
 
@@ -155,7 +123,7 @@ pub(super) async fn on_conflict(
     let excluded = sql::parse_query(&format!("SELECT 1 FROM {} AS excluded", quoted(GIVEN)))?;
     let others = excluded.body.as_select().map_or(&[][..], |select| &select.from);
     let assignments = Assignments::new(target, &action.assignments)?;
-    let query = matching(target, others, condition, &assignments.values)?;
+    let query = matching::query(target, others, condition, &assignments.values)?;
     apply(target, &assignments, query).await
 }
 
@@ -167,7 +135,7 @@ async fn apply(
     target.check_changeable()?;
     let stored = &target.stored;
     let mut changes = Changes::default();
-    for mut old in distinct_rows(target, query).await? {
+    for mut old in matching::rows(target, query).await? {
         let values = old.columns.split_off(stored.columns.len());
         let mut new = old.clone();
         for (values, &column) in values.iter().zip(&assignments.columns) {

@@ -122,6 +122,37 @@ fn reads_and_writes_by_key_range_and_column_agree_with_postgres() {
 }
 
 #[test]
+fn writes_to_a_wide_table_agree_with_postgres() {
+    let mut pair = Pair::start();
+    let columns: String = (1..80).map(|n| format!("c{n} int DEFAULT {n}, ")).collect();
+    pair.both(&format!(
+        "CREATE TABLE keyed ({columns} s text, id int, PRIMARY KEY (id, s));
+         CREATE TABLE keyless ({columns} s text, id int);
+         CREATE TABLE picks (id int, v int);
+         INSERT INTO picks VALUES (3, 30), (3, 30), (4, 40), (900, 0)"
+    ));
+    for t in ["keyed", "keyless"] {
+        pair.both(&format!(
+            "INSERT INTO {t} (id, s, c1, c79) SELECT i, 's' || i % 3, i % 7, -i FROM generate_series(1, 300) g (i)"
+        ));
+        for write in [
+            "UPDATE T SET c2 = c79 * 2, c40 = NULL WHERE c1 = 3",
+            "UPDATE T SET c3 = picks.v FROM picks WHERE picks.id = T.id",
+            "UPDATE T SET id = id + 1000 WHERE c1 = 5",
+            "UPDATE T SET c4 = 0 WHERE c1 = 99",
+            "DELETE FROM T USING picks WHERE picks.v = T.id",
+            "DELETE FROM T WHERE c40 IS NULL AND c79 < -200",
+            "INSERT INTO keyed (id, s) VALUES (7, 's1'), (7, 'x') ON CONFLICT (id, s) DO UPDATE SET c5 = keyed.c79 + excluded.c9",
+        ] {
+            pair.both(&write.replace(" T ", &format!(" {t} ")).replace("T.", &format!("{t}.")));
+            let all = format!("SELECT * FROM {t}");
+            pair.compare(write, &all, &all);
+        }
+    }
+    pair.assert_agreed();
+}
+
+#[test]
 fn an_index_is_used_while_it_is_narrow_and_goes_with_its_table() {
     let mut pair = Pair::start();
     pair.both(

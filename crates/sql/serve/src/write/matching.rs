@@ -1,0 +1,90 @@
+//! The query for the rows that an UPDATE or DELETE changes.
+//!
+//! Planning takes time in the square of the columns that a query names. So a wide table's query
+//! names only the key, and the rest of each row is then read by that key.
+
+use std::collections::HashMap;
+
+use arrow::{array::Array, compute::interleave};
+use datafusion::sql::sqlparser::ast::{Expr, Query, TableWithJoins};
+use noetl_core::{Error, Result};
+
+use super::{
+    overlay::{KeySet, Keys},
+    target::{TARGET, Target},
+};
+use crate::{
+    catalog::Stored,
+    query::Batch,
+    sql::{self, quoted, quoted_ident},
+};
+
+const MAX_NAMED_COLUMNS: usize = 64;
+
+fn is_wide(stored: &Stored) -> bool {
+    stored.columns.len() > MAX_NAMED_COLUMNS
+}
+
+pub(super) fn qualified(table: &str, column: &str) -> Expr {
+    Expr::CompoundIdentifier(vec![quoted_ident(table), quoted_ident(column)])
+}
+
+/// A query for the table's rows that meet the condition, and the `values` of each.
+pub(super) fn query(
+    target: &Target,
+    others: &[TableWithJoins],
+    condition: Option<Expr>,
+    values: &[Expr],
+) -> Result<Box<Query>> {
+    let stored = &target.stored;
+    let named = match is_wide(stored) {
+        true => stored.key.clone(),
+        false => (0..stored.columns.len()).collect(),
+    };
+    let template = format!("SELECT 1 FROM {} AS {}", quoted(TARGET), quoted(&target.alias));
+    sql::select_from_template(&template, |select| {
+        let old = named.iter().map(|old| qualified(&target.alias, &stored.columns[*old].name));
+        let items = old.chain(values.iter().cloned()).enumerate();
+        select.projection =
+            items.map(|(position, expr)| sql::select_item(expr, position)).collect();
+        select.from.extend_from_slice(others);
+        select.selection = condition;
+    })
+}
+
+/// Runs such a query, and gives whole rows, each followed by its values. A row that matches several
+/// rows of the other tables counts once.
+pub(super) async fn rows(target: &Target<'_>, query: Box<Query>) -> Result<Vec<Batch>> {
+    let joins = query.body.as_select().is_some_and(|select| select.from.len() > 1);
+    let (keys, mut seen, mut rows) = (Keys::new(&target.stored), KeySet::new(), Vec::new());
+    for mut batch in target.collect(query).await?.1.into_iter().filter(|batch| batch.rows > 0) {
+        if is_wide(&target.stored) {
+            batch = with_whole_rows(target, &keys, batch).await?;
+        }
+        rows.push(if joins { keys.retain(&batch, |key| seen.insert(key.into()))? } else { batch });
+    }
+    Ok(rows)
+}
+
+/// Replaces the key columns that a batch starts with by the rows that have those keys.
+async fn with_whole_rows(target: &Target<'_>, keys: &Keys, mut batch: Batch) -> Result<Batch> {
+    let values = batch.columns.split_off(target.stored.key.len());
+    let wanted = keys.encode(&batch)?;
+    let found = target.with_keys(batch.columns).await?;
+    let mut places = HashMap::new();
+    for (number, part) in found.iter().enumerate() {
+        let encoded = keys.of(part)?;
+        places.extend(encoded.iter().enumerate().map(|(row, key)| (key.to_vec(), (number, row))));
+    }
+    let places: Option<Vec<_>> = wanted.iter().map(|key| places.get(key).copied()).collect();
+    let places = places.ok_or_else(|| Error::internal("a row is not under its own key"))?;
+    let column = |column: usize| {
+        let parts: Vec<&dyn Array> = found.iter().map(|part| &*part.columns[column]).collect();
+        interleave(&parts, &places)
+    };
+    let columns = (0..target.stored.columns.len()).map(column).collect::<Result<_, _>>()?;
+    let mut whole = Batch { columns, rows: places.len() };
+    target.hold(&whole)?;
+    whole.columns.extend(values);
+    Ok(whole)
+}
