@@ -31,6 +31,8 @@ enum Case {
     Range,
     /// 100 pairs in one `IN`
     Pairs,
+    /// Making 30 views on one table
+    Views,
 }
 
 impl Session {
@@ -86,6 +88,17 @@ async fn costs(case: Case, scale: u64) -> Result<Vec<(&'static str, f64)>> {
         let (by_key, other) =
             (session.median_cpu(update("id")).await?, session.median_cpu(update("c2")).await?);
         return Ok(vec![("by key", by_key), ("by another column", other)]);
+    }
+    if let Case::Views = case {
+        session.run("CREATE TABLE t (id bigint PRIMARY KEY, v bigint)").await?;
+        session.load("t", "n, n", 100, 16).await?;
+        let mut cost = 0.0;
+        for number in 1..=30 * scale {
+            let query = format!("SELECT v % {number} AS k, count(*) FROM t GROUP BY 1");
+            cost += session.cpu(&format!("CREATE MATERIALIZED VIEW v{number} AS {query}")).await?;
+        }
+        session.expect("SELECT count(*) FROM v30", 30).await?;
+        return Ok(vec![("making them", cost)]);
     }
     let rows = if let Case::Pairs = case { 10_000 } else { 100_000 * scale };
     session.run("CREATE TABLE t (id bigint PRIMARY KEY, v bigint)").await?;
