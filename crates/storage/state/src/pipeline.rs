@@ -143,7 +143,24 @@ impl PipelineState {
     /// only once meta commits them. They are newest first.
     pub async fn upload(&self, epoch: Epoch) -> Result<Vec<Run>> {
         let unsent = self.0.current.read().unsent(epoch);
-        let mut runs = self.write_runs(unsent, epoch).await?;
+        Ok(self.end_upload(self.write_runs(unsent, epoch).await?, epoch))
+    }
+
+    /// Like [`Self::upload`], but a small epoch gives an *inline* run, which carries its bytes to
+    /// meta in place of naming an object.
+    pub async fn upload_or_inline(&self, epoch: Epoch) -> Result<Vec<Run>> {
+        let (writer, unsent) = {
+            let current = self.0.current.read();
+            (current.writer.clone(), current.unsent(epoch))
+        };
+        match writer.inline(&unsent, epoch) {
+            Some(runs) => Ok(self.end_upload(runs, epoch)),
+            None => self.upload(epoch).await,
+        }
+    }
+
+    /// Adds the runs that the epoch has spilled to its last ones.
+    fn end_upload(&self, mut runs: Vec<Run>, epoch: Epoch) -> Vec<Run> {
         let mut current = self.0.current.write();
         let uploaded = current.uploaded;
         let own = |run: &&mut Run| uploaded < run.max_epoch && run.max_epoch <= epoch;
@@ -153,7 +170,7 @@ impl PipelineState {
         }
         (current.closed, current.uploaded) = (current.closed.max(epoch), uploaded.max(epoch));
         self.0.progressed.notify_waiters();
-        Ok(runs)
+        runs
     }
 
     /// If uncommitted writes take more than their share of memory, uploads those of this epoch now.

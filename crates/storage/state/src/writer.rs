@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures::{StreamExt, TryStreamExt, stream};
-use noetl_core::{Epoch, MB, Result, TableId};
+use noetl_core::{Epoch, KB, MB, Result, TableId};
 use noetl_proto::Run;
 use tokio::sync::mpsc;
 
@@ -22,6 +22,10 @@ const CONCURRENT_UPLOADS: usize = 2;
 /// what the pipeline has read back. Most of a bulk load is merged away before anything reads it.
 const ALWAYS_CACHED_BYTES: u64 = 8 * MB;
 const CACHED_PER_BYTE_LOADED: u64 = 2;
+/// Meta keeps inline runs in memory and in its log, so they must be small.
+const INLINE_BYTES: usize = 16 * KB as usize;
+/// About what a table adds to a run, beyond its entries.
+const SECTION_OVERHEAD_BYTES: usize = 128;
 
 /// Segments by table, newest first.
 pub(crate) type Segments = BTreeMap<TableId, Vec<Arc<Segment>>>;
@@ -43,7 +47,8 @@ impl Writer {
     ) -> Result<Vec<Run>> {
         let (sender, mut built) = mpsc::channel(1);
         let builder = RunBuilder::new(self.generation, 0, epoch, store.0.run_bytes);
-        let building = tokio::task::spawn_blocking(move || self.build(builder, tables, &sender));
+        let send = move |run| sender.blocking_send(run).ok();
+        let building = tokio::task::spawn_blocking(move || self.build(builder, &tables, send));
         let mut cached_bytes = ALWAYS_CACHED_BYTES + CACHED_PER_BYTE_LOADED * loaded_bytes;
         let uploads = stream::poll_fn(move |context| built.poll_recv(context)).map(
             move |mut run: BuiltRun| {
@@ -57,20 +62,32 @@ impl Writer {
         Ok(runs)
     }
 
-    /// Builds the runs, and sends each to `uploads` as it is finished, so that few are in
-    /// memory. Returns `None` if the receiver has gone.
+    /// Builds an inline run, unless the segments are too large for one.
+    pub(crate) fn inline(&self, tables: &Segments, epoch: Epoch) -> Option<Vec<Run>> {
+        let entries: usize = tables.values().flatten().map(|segment| segment.memory_bytes()).sum();
+        if entries + tables.len() * SECTION_OVERHEAD_BYTES > INLINE_BYTES {
+            return None;
+        }
+        let mut runs = Vec::new();
+        self.build(RunBuilder::new(self.generation, 0, epoch, u64::MAX), tables, |run| {
+            runs.push(run.into_inline());
+            Some(())
+        })?;
+        Some(runs)
+    }
+
+    /// Builds the runs, and hands each over as it is finished, so that few are in memory. It stops
+    /// if `accept` returns `None`.
     fn build(
         &self,
         mut builder: RunBuilder,
-        tables: Segments,
-        uploads: &mpsc::Sender<BuiltRun>,
+        tables: &Segments,
+        mut accept: impl FnMut(BuiltRun) -> Option<()>,
     ) -> Option<()> {
-        let send = |runs: Vec<BuiltRun>| {
-            runs.into_iter().try_for_each(|run| uploads.blocking_send(run).ok())
-        };
+        let mut send = |runs: Vec<BuiltRun>| runs.into_iter().try_for_each(&mut accept);
         for (table, segments) in tables {
-            builder.start_table(table, self.uncached_tables.contains(&table));
-            let mut merger = Merger::of_segments(&segments, &[], None);
+            builder.start_table(*table, self.uncached_tables.contains(table));
+            let mut merger = Merger::of_segments(segments, &[], None);
             while let MergeStop::Paused = merger.visit_loaded(|entry| {
                 builder.add(entry);
                 !builder.has_finished()

@@ -13,8 +13,10 @@ pub(crate) fn run_id(run: &Run) -> RunId {
 }
 
 impl State {
+    /// The runs of every tree that are in the object store.
     pub(crate) fn live_runs(&self) -> impl Iterator<Item = &Run> {
-        self.pipelines.values().flat_map(|pipeline| &pipeline.progress.tree).flat_map(|t| &t.runs)
+        let trees = self.pipelines.values().flat_map(|pipeline| &pipeline.progress.tree);
+        trees.flat_map(|tree| &tree.runs).filter(|run| run.inline.is_empty())
     }
 
     pub(super) fn swap(&mut self, swap: Swap) -> Result<()> {
@@ -35,7 +37,9 @@ impl State {
 
     pub(super) fn retire(&mut self, runs: &[Run]) {
         let revision = self.revision;
-        self.retired.extend(runs.iter().map(|run| Retired { run: run_id(run), revision }));
+        // An inline run has no object to keep, and the views that name it hold its bytes.
+        let objects = runs.iter().filter(|run| run.inline.is_empty());
+        self.retired.extend(objects.map(|run| Retired { run: run_id(run), revision }));
     }
 
     pub(super) fn forget(&mut self, runs: &[RunId]) {

@@ -227,6 +227,17 @@ fn an_object_is_garbage_only_when_nothing_can_need_it() {
 }
 
 #[test]
+fn an_inline_run_leaves_no_record_once_it_is_merged() {
+    let mut subject = Subject::running();
+    let inline = noetl_proto::Run { inline: "its bytes".into(), ..run(subject.generation, 1) };
+    let inputs = vec![run_id(&inline)];
+    subject.commit(BarrierReport { runs: vec![inline], ..Default::default() });
+    assert_eq!(subject.state.live_runs().count(), 0);
+    subject.must(Op::Swap(Swap { pipeline: PIPELINE, inputs, outputs: vec![run(501, 1)] }));
+    assert_eq!((subject.state.live_runs().count(), subject.state.retired.len()), (1, 0));
+}
+
+#[test]
 fn commands_follow_their_execution_and_history_is_bounded() {
     let mut subject = Subject::running();
     subject.deploy();

@@ -4,6 +4,7 @@ mod handover;
 mod metrics;
 mod registry;
 mod remote;
+mod uploads;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -27,7 +28,10 @@ use tokio::{
 };
 use tracing::Instrument;
 
-use self::handover::{Origin, Predecessor};
+use self::{
+    handover::{Origin, Predecessor},
+    uploads::Uploads,
+};
 pub(crate) use self::{registry::Deployments, remote::receive_edge};
 use crate::{
     nodes::{Factory, Writers},
@@ -61,6 +65,7 @@ pub(crate) struct Deployment {
     worker: u64,
     dataflow: Dataflow,
     state: PipelineState,
+    uploads: Uploads,
     pub(crate) writers: Writers,
     pub(crate) epochs: watch::Sender<Epochs>,
     incoming: Mutex<HashMap<Edge, mpsc::Sender<Message>>>,
@@ -183,6 +188,7 @@ impl Deployment {
             worker,
             dataflow,
             state,
+            uploads: Uploads::new(&pipeline),
             writers: factory.take_writers(),
             epochs: watch::Sender::default(),
             incoming: Mutex::new(edges.incoming),
@@ -208,8 +214,8 @@ impl Deployment {
                 .pass_barrier(barrier)
                 .instrument(tracing::info_span!("align"))
                 .await?;
-            report.runs =
-                self.state.upload(epoch).instrument(tracing::info_span!("upload")).await?;
+            let runs = self.uploads.runs(&self.state, epoch);
+            report.runs = runs.instrument(tracing::info_span!("upload")).await?;
             Ok::<_, Error>(report)
         };
         match checkpoint.instrument(span).await {

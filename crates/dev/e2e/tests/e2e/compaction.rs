@@ -8,6 +8,8 @@ use rand::{RngCore, SeedableRng, rngs::StdRng};
 use serde_json::Value;
 use sqlx::{AssertSqlSafe, Connection, PgConnection, Row, raw_sql};
 
+use crate::serving::Sql;
+
 const RUNS: &str = ".noetl/objects/state";
 /// Where `Noetl::cluster` keeps its compactor.
 const COMPACTOR: usize = 1;
@@ -81,16 +83,58 @@ async fn writes_wait_for_a_compactor_and_several_share_the_work() {
     });
 
     let orphan = noetl.write(&format!("{RUNS}/0-1.run"), "left by a deployment that is over");
+    let unmerged = runs(&noetl);
     let foreign = noetl.write(&format!("{RUNS}/notes.txt"), "not a run");
     let compactors = [(); 2].map(|()| Compactor::start(&noetl, &server, &[]));
     assert_eq!(writer.await.unwrap(), 200);
-    wait_until("garbage to go", || runs(&noetl).len() < 24 && !orphan.exists());
-    assert!(foreign.exists());
+    wait_until("garbage to go", || runs(&noetl).len() < 24 && runs(&noetl).is_disjoint(&unmerged));
+    assert!(foreign.exists() && !orphan.exists());
     let total = |name| compactors.iter().map(|compactor| compactor.metric(name)).sum::<u64>();
     assert!(total("noetl_compactor_merges_total") > 0);
-    assert!(total("noetl_compactor_deleted_objects_total") > 100);
+    wait_until("the deletes to be counted", || {
+        total("noetl_compactor_deleted_objects_total") >= unmerged.len() as u64
+    });
     let log: String = compactors.iter().map(|compactor| compactor.process.log()).collect();
     assert!(log.contains("public: layers") || log.contains("public: space_amplification"), "{log}");
+}
+
+#[test]
+fn writes_that_made_no_object_survive_a_crash_a_restore_and_a_merge() {
+    let noetl = Noetl::new();
+    let mut server = noetl.cluster(2);
+    server.processes.remove(COMPACTOR);
+    let mut sql = Sql::connect(&server.url());
+    sql.run(
+        "CREATE TABLE t (id int PRIMARY KEY); CREATE MATERIALIZED VIEW v AS SELECT count(*) FROM t",
+    );
+    let (mut rows, mut inline) = (0, 0);
+    while inline < 5 {
+        assert!(rows < 100, "only {inline} of {rows} writes were inline");
+        let before = runs(&noetl);
+        sql.run(&format!("INSERT INTO t VALUES ({rows})"));
+        (rows, inline) = (rows + 1, inline + i32::from(runs(&noetl) == before));
+    }
+    let meta = |arguments: &[&str]| {
+        let output = noetl.command("noetl-meta", arguments).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    };
+    meta(&["backup", "--server", &server.address]);
+    drop(server);
+    let (check, all) = ("SELECT count(*), (SELECT * FROM v) FROM t", [format!("{rows},{rows}")]);
+    assert_eq!(noetl.sql(check), all);
+
+    for folder in ["meta", "disk_cache", "objects/state"] {
+        fs::remove_dir_all(noetl.dir().join(".noetl").join(folder)).unwrap();
+    }
+    meta(&["restore"]);
+    let server = noetl.serve();
+    let mut sql = Sql::connect(&server.url());
+    wait_until("a merge", || {
+        sql.run("INSERT INTO t VALUES (-1); DELETE FROM t WHERE id = -1");
+        metric(server.http_port, "noetl_compactor_merges_total") > 0
+    });
+    drop(server);
+    assert_eq!(noetl.sql(check), all);
 }
 
 #[tokio::test(flavor = "multi_thread")]

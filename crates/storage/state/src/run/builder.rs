@@ -228,6 +228,7 @@ impl RunBuilder {
             bytes: index_offset + tail.len() as u64,
             index_offset,
             tables: take(&mut self.run.tables),
+            inline: Bytes::new(),
             ..self.run
         };
         self.frames.push((Pool::Meta, index_offset, tail.clone()));

@@ -196,7 +196,7 @@ impl RunReader<'_> {
         let bytes = missing.iter().map(|index| extents[*index].end - extents[*index].start).sum();
         self.counters.bytes_loaded.fetch_add(bytes, Relaxed);
         let key = |index: usize| disk_key(self.run, extents[index].start);
-        let in_memory = self.store.memory.contains_key(&part_id(self.run, WHOLE));
+        let in_memory = self.whole_in_memory().is_some();
         let disk = self.store.disk.as_ref().zip(kind.pool).filter(|_| !in_memory);
         if let Some((disk, pool)) = disk {
             let copies =
@@ -235,12 +235,10 @@ impl RunReader<'_> {
         if extents.is_empty() {
             return Ok(Vec::new());
         }
-        if self.run.bytes > SMALL_RUN_BYTES {
-            return self.get(extents).await;
-        }
-        let whole = match self.store.memory.get(&part_id(self.run, WHOLE)) {
-            Some(CachedPart::Whole(bytes)) => bytes,
-            _ => {
+        let whole = match self.whole_in_memory() {
+            Some(bytes) => bytes,
+            None if self.run.bytes > SMALL_RUN_BYTES => return self.get(extents).await,
+            None => {
                 let bytes = self.get(slice::from_ref(&(0..self.run.bytes))).await?.remove(0);
                 self.store
                     .memory
@@ -253,6 +251,16 @@ impl RunReader<'_> {
             part.map(|part| whole.slice_ref(part)).ok_or_else(|| self.cut_short())
         };
         extents.iter().map(cut).collect()
+    }
+
+    fn whole_in_memory(self) -> Option<Bytes> {
+        if !self.run.inline.is_empty() {
+            return Some(self.run.inline.clone());
+        }
+        match self.store.memory.get(&part_id(self.run, WHOLE))? {
+            CachedPart::Whole(bytes) => Some(bytes),
+            _ => None,
+        }
     }
 
     async fn get(self, extents: &[Range<u64>]) -> Result<Vec<Bytes>> {

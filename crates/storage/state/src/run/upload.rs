@@ -30,6 +30,11 @@ impl BuiltRun {
         });
     }
 
+    /// The run with its bytes in it, to become durable with meta's commit.
+    pub(crate) fn into_inline(self) -> Run {
+        Run { inline: self.pieces.concat().into(), ..self.run }
+    }
+
     /// Makes the run durable, and offers its parts to the caches.
     pub(crate) async fn upload(self, store: &StoreInner) -> Result<Run> {
         let Self { run, pieces, frames } = self;

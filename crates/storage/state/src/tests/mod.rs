@@ -58,7 +58,11 @@ impl TestPipeline {
     }
 
     async fn commit(&mut self) {
-        self.runs.splice(..0, self.state.upload(self.epoch).await.unwrap());
+        self.commit_runs(self.state.upload(self.epoch).await.unwrap());
+    }
+
+    fn commit_runs(&mut self, runs: Vec<Run>) {
+        self.runs.splice(..0, runs);
         self.state.advance(self.snapshot_in(&self.store), self.epoch);
         self.epoch += 1;
     }

@@ -66,6 +66,7 @@ async fn check(pipeline: &TestPipeline, model: &Model, random: &mut StdRng, seed
 
 #[tokio::test]
 async fn reads_match_a_map_through_commits_merges_and_crashes() {
+    let mut inline_runs = 0;
     for seed in 0..8 {
         let mut random = StdRng::seed_from_u64(seed);
         let mut pipeline = TestPipeline::new(None, &[]);
@@ -75,7 +76,10 @@ async fn reads_match_a_map_through_commits_merges_and_crashes() {
             match random.random_range(0..12) {
                 0..6 => write(&pipeline, &mut model, &mut random),
                 6..9 => {
-                    pipeline.commit().await;
+                    let runs = pipeline.state.upload_or_inline(pipeline.epoch).await.unwrap();
+                    inline_runs += runs.iter().filter(|run| !run.inline.is_empty()).count();
+                    assert!(runs.iter().all(|run| run.inline.len() <= 16 << 10), "seed {seed}");
+                    pipeline.commit_runs(runs);
                     assert!(
                         pipeline.state.buffered_bytes() == 0 || !held.is_empty(),
                         "seed {seed}"
@@ -102,4 +106,5 @@ async fn reads_match_a_map_through_commits_merges_and_crashes() {
         pipeline.commit().await;
         assert_eq!(pipeline.state.buffered_bytes(), 0, "seed {seed}");
     }
+    assert!(inline_runs > 8, "{inline_runs}");
 }
