@@ -2,8 +2,15 @@
 //!
 //! At a barrier the relation has stored every change that it emitted. So a change to a key that the
 //! scan has not reached can be dropped: the scan will read the changed row.
+//!
+//! Until the next change comes, the relation stays as it was at that barrier. So the scan *runs
+//! ahead* meanwhile, and the next slice is under way while the last is uploaded and committed.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use noetl_codec::Rows;
@@ -18,6 +25,9 @@ use crate::{
 };
 
 const SLICE_TIME: Duration = Duration::from_millis(250);
+/// The scan runs ahead in steps of this many rows, and only once meta grants slices this large,
+/// which shows that the rows are cheap.
+const STEP_ROWS: usize = 1 << 14;
 
 pub(crate) struct Backfill {
     node: Arc<Node>,
@@ -25,6 +35,10 @@ pub(crate) struct Backfill {
     codec: RelationCodec,
     relation: StateTable,
     scan: ResumableScan,
+    /// While it may run ahead: the relation at the last barrier, and the rows of the last slice.
+    ahead: Option<(StateTable, usize)>,
+    /// The rows of the next slice that it has run ahead by.
+    early_rows: usize,
 }
 
 impl Backfill {
@@ -36,10 +50,17 @@ impl Backfill {
             relation: context.state.table(table_id(plan.relation_node, 0)),
             scan: ResumableScan::new(context.table(0), codec.vnodes_of(context)),
             codec,
+            ahead: None,
+            early_rows: 0,
         })
     }
 
-    async fn emit_slice(&mut self, rows: usize, out: &mut dyn Output) -> Result<()> {
+    async fn emit_slice(
+        &mut self,
+        relation: &StateTable,
+        rows: usize,
+        out: &mut dyn Output,
+    ) -> Result<()> {
         let mut budget = SliceBudget::new(SLICE_TIME, rows);
         // Every column is read, so that a row which fails in a view can be set aside whole.
         let projection: Vec<_> = (0..self.codec.columns.len()).collect();
@@ -49,12 +70,12 @@ impl Backfill {
         while let Some(vnode) = self.scan.next_vnode() {
             let rest = self.scan.rest(vnode);
             let by_column =
-                self.relation.first_columns(&rest.start[..]..&rest.end[..], &copied, most_rows);
+                relation.first_columns(&rest.start[..]..&rest.end[..], &copied, most_rows);
             let (change, last_key) = if let Some(slice) = by_column.await? {
                 cursor = None;
                 (self.codec.change_of(slice.columns, slice.rows), slice.last_key)
             } else {
-                let open = cursor.get_or_insert_with(|| self.scan.cursor(vnode, &self.relation));
+                let open = cursor.get_or_insert_with(|| self.scan.cursor(vnode, relation));
                 let Some(entries) = open.next(most_rows).await? else {
                     cursor = None;
                     self.scan.finish_vnode(vnode);
@@ -77,6 +98,7 @@ impl Backfill {
 #[async_trait]
 impl Operator for Backfill {
     async fn change(&mut self, _: usize, change: Change, out: &mut dyn Output) -> Result<()> {
+        self.ahead = None;
         self.scan.load(0).await?;
         if self.scan.is_done() {
             return out.emit(change).await;
@@ -94,15 +116,30 @@ impl Operator for Backfill {
     ) -> Result<()> {
         self.scan.load(0).await?;
         // Meta sizes the slice by what the last one cost downstream.
-        match barrier.backfill_rows.get(&self.node.id).map_or(BATCH_ROWS, |rows| *rows as usize) {
-            0 => {}
-            rows => self.emit_slice(rows, out).await?,
+        let granted = barrier.backfill_rows.get(&self.node.id).map_or(BATCH_ROWS, |n| *n as usize);
+        self.ahead = None;
+        if let rows @ 1.. = granted.saturating_sub(std::mem::take(&mut self.early_rows)) {
+            self.emit_slice(&self.relation.clone(), rows, out).await?;
         }
         self.scan.save(barrier.epoch);
         if !self.scan.is_done() {
             (frontier.complete, frontier.backfilling) = (false, true);
             self.signals.busy(&self.node);
+            self.ahead = (granted >= STEP_ROWS).then(|| (self.relation.frozen(), granted));
         }
+        Ok(())
+    }
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<()> {
+        if self.ahead.is_some() { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    async fn produce(&mut self, out: &mut dyn Output) -> Result<()> {
+        let Some((relation, most_rows)) = self.ahead.take() else { return Ok(()) };
+        self.emit_slice(&relation, STEP_ROWS, out).await?;
+        self.early_rows += STEP_ROWS;
+        let goes_on = self.early_rows + STEP_ROWS <= most_rows && !self.scan.is_done();
+        self.ahead = goes_on.then_some((relation, most_rows));
         Ok(())
     }
 }

@@ -178,6 +178,20 @@ impl Harness {
         Ok(complete)
     }
 
+    /// Lets each actor's last operator produce, if it is ready to. Returns the rows that it emitted.
+    async fn produce(&mut self) -> usize {
+        let mut changes = Vec::new();
+        for operator in self.actors.iter_mut().filter_map(|chain| chain.last_mut()) {
+            let mut context = std::task::Context::from_waker(std::task::Waker::noop());
+            if operator.poll_ready(&mut context).is_ready() {
+                operator.produce(&mut changes).await.unwrap();
+            }
+        }
+        let rows = changes.iter().map(|change| change.rows).sum();
+        self.emitted.extend(changes);
+        rows
+    }
+
     async fn settle(&mut self) {
         while !self.barrier(READ).await.unwrap() {
             assert!(!self.signals.take_report().busy_nodes.is_empty());

@@ -108,8 +108,11 @@ async fn a_backfill_misses_nothing_and_repeats_nothing_under_writes_and_rescalin
     harness.settle().await;
     harness.emitted.clear();
     harness.nodes.push(node(2, Op::Backfill(Backfill { layout: Some(layout), relation_node: 1 })));
+    harness.barrier.backfill_rows.insert(2, 20_000);
     harness.deploy(1).await;
     assert_eq!(harness.signals.take_report().busy_nodes, [2]);
+    assert!(harness.produce().await > 0);
+    assert_eq!(harness.produce().await, 0, "it runs ahead by no more than a slice");
 
     let mut random = StdRng::seed_from_u64(1);
     for actors in [1, 3, 2] {
@@ -120,6 +123,9 @@ async fn a_backfill_misses_nothing_and_repeats_nothing_under_writes_and_rescalin
         };
         harness.send(change(&(0..2000).flat_map(&mut update).collect::<Vec<_>>())).await.unwrap();
         if actors == 1 {
+            harness.barrier(READING).await.unwrap();
+            harness.send(change(&update(0))).await.unwrap();
+            assert_eq!(harness.produce().await, 0, "it runs ahead only until a change comes");
             harness.barrier(READING).await.unwrap();
         } else {
             harness.settle().await;

@@ -12,8 +12,10 @@ use crate::state::{PipelineRecord, State};
 
 const FIRST_ROWS: u64 = 256;
 const MOST_ROWS: u64 = 1 << 18;
-/// The most that a slice grows from one barrier to the next.
+/// A slice may always grow this much from one barrier to the next, if its cost allows.
 const GROWTH: u64 = 4;
+/// Actors report no shorter time for an operator.
+const LEAST_COST_MICROS: u64 = 1000;
 /// The time that a slice should take.
 const TARGET_MICROS: u64 = 300_000;
 
@@ -48,7 +50,9 @@ impl Slice {
             self.target_micros = 2 * cost_micros;
         }
         let fitting = self.rows * self.target_micros / cost_micros.max(1);
-        let rows = fitting.clamp(1, MOST_ROWS.min(self.rows * GROWTH));
+        // Both sides of a join may grow at once, and its cost then grows with the square.
+        let growth = (self.target_micros / cost_micros.max(LEAST_COST_MICROS)).isqrt().max(GROWTH);
+        let rows = fitting.clamp(1, MOST_ROWS.min(self.rows * growth));
         self.shrunk_after_micros = (rows <= self.rows / 2).then_some(cost_micros);
         (self.rows, self.epoch) = (rows, None);
     }
