@@ -18,8 +18,8 @@ use crate::{
 };
 
 const CONCURRENT_UPLOADS: usize = 2;
-/// An upload copies this many bytes of blocks to the disk cache, and more only in proportion to
-/// what the pipeline has read back. Most of a bulk load is merged away before anything reads it.
+/// An upload of up to this many bytes is copied to the disk cache. A larger one is copied only in
+/// proportion to what the pipeline has read back: most of a bulk load is merged away unread.
 const ALWAYS_CACHED_BYTES: u64 = 8 * MB;
 const CACHED_PER_BYTE_LOADED: u64 = 2;
 /// Meta keeps inline runs in memory and in its log, so they must be small.
@@ -29,6 +29,10 @@ const SECTION_OVERHEAD_BYTES: usize = 128;
 
 /// Segments by table, newest first.
 pub(crate) type Segments = BTreeMap<TableId, Vec<Arc<Segment>>>;
+
+fn memory_bytes(tables: &Segments) -> usize {
+    tables.values().flatten().map(|segment| segment.memory_bytes()).sum()
+}
 
 /// The generation that writes the runs, and the tables that it keeps out of the disk cache.
 pub(crate) struct Writer {
@@ -45,11 +49,13 @@ impl Writer {
         epoch: Epoch,
         loaded_bytes: u64,
     ) -> Result<Vec<Run>> {
+        let is_small = memory_bytes(&tables) as u64 <= ALWAYS_CACHED_BYTES;
+        let mut cached_bytes =
+            if is_small { u64::MAX } else { CACHED_PER_BYTE_LOADED * loaded_bytes };
         let (sender, mut built) = mpsc::channel(1);
         let builder = RunBuilder::new(self.generation, 0, epoch, store.0.run_bytes);
         let send = move |run| sender.blocking_send(run).ok();
         let building = tokio::task::spawn_blocking(move || self.build(builder, &tables, send));
-        let mut cached_bytes = ALWAYS_CACHED_BYTES + CACHED_PER_BYTE_LOADED * loaded_bytes;
         let uploads = stream::poll_fn(move |context| built.poll_recv(context)).map(
             move |mut run: BuiltRun| {
                 run.limit_cached_blocks(&mut cached_bytes);
@@ -64,8 +70,7 @@ impl Writer {
 
     /// Builds an inline run, unless the segments are too large for one.
     pub(crate) fn inline(&self, tables: &Segments, epoch: Epoch) -> Option<Vec<Run>> {
-        let entries: usize = tables.values().flatten().map(|segment| segment.memory_bytes()).sum();
-        if entries + tables.len() * SECTION_OVERHEAD_BYTES > INLINE_BYTES {
+        if memory_bytes(tables) + tables.len() * SECTION_OVERHEAD_BYTES > INLINE_BYTES {
             return None;
         }
         let mut runs = Vec::new();

@@ -57,6 +57,8 @@ struct PartKind {
     parse: fn(&[u8]) -> Result<CachedPart>,
     pool: Option<Pool>,
     keep_in_memory: bool,
+    /// Whether reading it shows that new runs are worth caching. They have no chunks.
+    is_read_back: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -101,8 +103,8 @@ impl RunReader<'_> {
     ) -> Result<Vec<Arc<Block>>> {
         let parse =
             |bytes: &[u8]| Ok(CachedPart::Block(Arc::new(Block::parse(frame::open(bytes)?)?)));
-        let kind =
-            PartKind { parse, pool: (!section.uncached).then_some(Pool::Data), keep_in_memory };
+        let pool = (!section.uncached).then_some(Pool::Data);
+        let kind = PartKind { parse, pool, keep_in_memory, is_read_back: true };
         let extents: Vec<_> =
             blocks.iter().map(|block| directory.blocks[*block].extent()).collect();
         let block = |part| match part {
@@ -119,8 +121,8 @@ impl RunReader<'_> {
         keep_in_memory: bool,
     ) -> Result<Vec<Chunk>> {
         let parse = |bytes: &[u8]| Ok(CachedPart::Chunk(Chunk::parse(frame::open(bytes)?)?));
-        let kind =
-            PartKind { parse, pool: (!section.uncached).then_some(Pool::Data), keep_in_memory };
+        let pool = (!section.uncached).then_some(Pool::Data);
+        let kind = PartKind { parse, pool, keep_in_memory, is_read_back: false };
         let chunk = |part| match part {
             CachedPart::Chunk(chunk) => Ok(chunk),
             _ => Err(self.overlapping_parts()),
@@ -164,7 +166,8 @@ impl RunReader<'_> {
         if let Some(part) = self.store.memory.get(&part_id(self.run, at.start)) {
             return Ok(part);
         }
-        let kind = PartKind { parse, pool: Some(Pool::Meta), keep_in_memory: true };
+        let kind =
+            PartKind { parse, pool: Some(Pool::Meta), keep_in_memory: true, is_read_back: true };
         Ok(self.parts(slice::from_ref(&at), kind).await?.remove(0))
     }
 
@@ -193,8 +196,10 @@ impl RunReader<'_> {
             }
             parts[index] = Some(part);
         };
-        let bytes = missing.iter().map(|index| extents[*index].end - extents[*index].start).sum();
-        self.counters.bytes_loaded.fetch_add(bytes, Relaxed);
+        if kind.is_read_back {
+            let bytes = missing.iter().map(|index| extents[*index].end - extents[*index].start);
+            self.counters.bytes_loaded.fetch_add(bytes.sum(), Relaxed);
+        }
         let key = |index: usize| disk_key(self.run, extents[index].start);
         let in_memory = self.whole_in_memory().is_some();
         let disk = self.store.disk.as_ref().zip(kind.pool).filter(|_| !in_memory);
