@@ -24,6 +24,8 @@ use crate::{CompactorState, metrics::METRICS};
 const RENEW_INTERVAL: Duration = Duration::from_secs(3);
 /// Tasks start no closer together than this, so that tiny runs gather into fewer merges.
 const MIN_TASK_INTERVAL: Duration = Duration::from_millis(200);
+/// Inline runs come hundreds a second, and every lookup and commit pays for each until it is merged.
+const INLINE_TASK_INTERVAL: Duration = Duration::from_millis(80);
 /// A large merge of new runs waits this long, since a `noetl run` that is about to exit would
 /// abandon it.
 const FIRST_MERGE_DELAY: Duration = Duration::from_secs(1);
@@ -43,16 +45,16 @@ pub(crate) async fn work(role: Arc<CompactorState>) {
         let started = Instant::now();
         let outcome = match leased {
             Ok(None) => continue,
-            Ok(Some(task)) => run(&role, &task).await,
+            Ok(Some(task)) => run(&role, &task).await.map(|()| interval_after(&task)),
             Err(error) => {
                 role.ready.store(false, Relaxed);
                 Err(error.context("cannot lease a task"))
             }
         };
         let pause = match outcome {
-            Ok(()) => {
+            Ok(interval) => {
                 backoff = MIN_TASK_INTERVAL;
-                MIN_TASK_INTERVAL.saturating_sub(started.elapsed())
+                interval.saturating_sub(started.elapsed())
             }
             Err(_) if role.stop.is_cancelled() => return,
             Err(error) => {
@@ -63,6 +65,15 @@ pub(crate) async fn work(role: Arc<CompactorState>) {
             }
         };
         role.stop.run_until_cancelled(sleep(pause)).await;
+    }
+}
+
+fn interval_after(task: &CompactionTask) -> Duration {
+    match &task.work {
+        Some(Work::Merge(merge)) if merge.inputs.iter().any(|run| !run.inline.is_empty()) => {
+            INLINE_TASK_INTERVAL
+        }
+        _ => MIN_TASK_INTERVAL,
     }
 }
 
