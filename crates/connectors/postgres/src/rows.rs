@@ -16,7 +16,10 @@ use noetl_proto::Column;
 use noetl_types::{ColumnBuilder, Type};
 use serde::{Deserialize, Serialize};
 
-use crate::wire::{Field, Reader, write_field};
+use crate::{
+    capture::cannot_follow,
+    wire::{Field, Reader, write_field},
+};
 
 /// Chunks are recorded for replay, so they are a stored format.
 const CHUNK_VERSION: u32 = 1;
@@ -122,12 +125,7 @@ impl RowDecoder {
         };
         let exact = matching(|a, b| a == b);
         let found = if exact.is_empty() { matching(str::eq_ignore_ascii_case) } else { exact };
-        let stop = |change| {
-            Error::failed(format!(
-                "column `{name}` {change}, which a capture cannot follow; run with --fresh to copy \
-                 the table again"
-            ))
-        };
+        let stop = |change| cannot_follow(format!("column `{name}` {change}"));
         match found[..] {
             [at] if header.altered.contains(&header.columns[at]) => {
                 Err(stop("was added to the captured table, or given another type"))
@@ -207,6 +205,13 @@ impl Decoder for RowDecoder {
                             .push((error.context(format!("row {which}, column `{name}`")), whole));
                     }
                 }
+            }
+            // The row after a refused one must not take the values that were kept for that one.
+            if let [.., before, _] = &mut operations[..]
+                && !*kept
+                && *before == Operation::Move as i16
+            {
+                *before = Operation::Delete as i16;
             }
             if self.captured {
                 all_unchanged

@@ -4,9 +4,14 @@
 //! that same point, so no change is missed or taken twice. A snapshot that is cut short starts again
 //! with a new slot and a truncate. The slot is told only of positions that are checkpointed.
 
+mod audit;
 mod pgoutput;
 mod slot;
+mod snapshot;
 mod stream;
+mod table;
+
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -16,13 +21,22 @@ use noetl_core::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
 
-use self::slot::{Slot, Table};
+use self::{audit::Baseline, slot::Slot, table::Table};
 use crate::{
     names::TableName,
     wire::{Field, Target},
 };
 
 const RESUME_VERSION: u32 = 1;
+/// A capture counts as held back after this many barrier intervals with no progress, or this long.
+const STALL_BARRIERS: u32 = 3;
+const LEAST_STALL: Duration = Duration::from_secs(10);
+
+pub(crate) fn cannot_follow(change: impl std::fmt::Display) -> Error {
+    Error::failed(format!(
+        "{change}, which a capture cannot follow; run with --fresh to copy the table again"
+    ))
+}
 
 /// How far a capture has got.
 #[derive(Clone, Serialize, Deserialize)]
@@ -34,6 +48,11 @@ struct Resume {
     /// The table's columns at the snapshot, and those that its deletes must go on carrying.
     fields: Vec<Field>,
     key: Vec<String>,
+    /// False if the table had no key, and `key` is all of its columns.
+    #[serde(default)]
+    has_key: bool,
+    #[serde(default)]
+    baseline: Option<Baseline>,
 }
 
 impl Resume {
@@ -79,7 +98,7 @@ impl Capture {
 impl Source for Capture {
     async fn discover(&self, _: &Variables) -> Result<Discovered> {
         let mut connection = self.target()?.connect().await?;
-        let table = Table::describe(&mut connection, self.table_name()?).await?;
+        let table = Table::describe(&mut connection, &self.table_name()?).await?;
         let reply = connection.run(&format!("{} LIMIT 0", table.select())).await?;
         let columns: Vec<_> = reply.fields.iter().map(Field::column).collect();
         Ok(Discovered { key: table.key, whole_rows: table.whole_rows, ..columns.into() })
@@ -88,19 +107,20 @@ impl Source for Capture {
     async fn open(&self, _: &Variables, _: &Split, offset: Option<Bytes>) -> Result<Pieces> {
         let resume = offset.as_deref().map(Resume::decode).transpose()?;
         let target = self.target()?;
-        let mut connection = target.connect_for_replication().await?;
-        let table = Table::describe(&mut connection, self.table_name()?).await?;
+        let connection = target.connect_for_replication().await?;
         let (sender, pieces) = mpsc::channel(1);
+        let barrier_interval = self.environment.settings.barrier_interval();
         let follower = stream::Follower {
-            connection,
+            target,
+            table: self.table_name()?,
             slot: Slot::of(&self.environment),
-            // While it decodes a large transaction, a server answers only every 30 s.
-            read_timeout: 2 * target.silence_limit(),
+            stall_limit: LEAST_STALL.max(STALL_BARRIERS * barrier_interval),
             durable_lsn: self.durable_lsn.subscribe(),
+            slot_start_lsn: 0,
             sender,
         };
         // A task of its own answers the server while nobody takes pieces. It ends with the stream.
-        tokio::spawn(follower.run(table, resume));
+        tokio::spawn(follower.run(connection, resume));
         let next =
             async |mut pieces: mpsc::Receiver<_>| pieces.recv().await.map(|piece| (piece, pieces));
         Ok(futures::stream::unfold(pieces, next).boxed())

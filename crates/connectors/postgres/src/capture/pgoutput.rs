@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 
 use noetl_connect::Piece;
-use noetl_core::{Error, Result};
+use noetl_core::Result;
 
-use super::Resume;
+use super::{Resume, audit::changed_key, table::is_same_key};
 use crate::{
     rows::{Cell, Cutter, Operation},
     wire::{Field, Reader},
@@ -14,13 +14,20 @@ use crate::{
 pub(super) struct Assembler {
     pub(super) ready: VecDeque<Piece>,
     cutter: Cutter,
-    resume: Resume,
+    pub(super) resume: Resume,
     /// Where the WAL ended when the read was opened.
     goal_lsn: u64,
     announced_lsn: Option<u64>,
     in_transaction: bool,
     /// Part of a transaction is out, and no barrier can pass until its end is.
     holding: bool,
+    /// The position of the last piece.
+    emitted_lsn: u64,
+    /// How many changes of the open transaction have been taken, and how many of those a new
+    /// connection has yet to repeat.
+    taken_changes: u64,
+    repeats: u64,
+    described: bool,
 }
 
 impl Assembler {
@@ -35,7 +42,32 @@ impl Assembler {
             announced_lsn: None,
             in_transaction: false,
             holding: false,
+            emitted_lsn: 0,
+            taken_changes: 0,
+            repeats: 0,
+            described: false,
         }
+    }
+
+    /// Every transaction that ends at or before this is taken.
+    pub(super) fn lsn(&self) -> u64 {
+        self.resume.lsn.unwrap_or(0)
+    }
+
+    /// Where a new connection starts. It sends an open transaction again from its beginning.
+    pub(super) fn start(&mut self) -> u64 {
+        self.repeats = self.taken_changes;
+        self.lsn()
+    }
+
+    /// Whether the pipeline has whole transactions past this position, and needs no more for now.
+    pub(super) fn awaits_checkpoint(&self, durable_lsn: u64) -> bool {
+        !self.in_transaction && self.emitted_lsn > durable_lsn
+    }
+
+    /// Whether the server has described the table since the last call.
+    pub(super) fn take_described(&mut self) -> bool {
+        std::mem::take(&mut self.described)
     }
 
     pub(super) fn is_caught_up(&self) -> bool {
@@ -50,7 +82,7 @@ impl Assembler {
                 offset: resume,
                 boundary: !self.in_transaction,
             });
-            self.holding = self.in_transaction;
+            (self.holding, self.emitted_lsn) = (self.in_transaction, self.lsn());
         }
         Ok(())
     }
@@ -62,7 +94,7 @@ impl Assembler {
         }
         self.cut()?;
         if self.resume.lsn >= Some(self.goal_lsn) && self.resume.lsn > self.announced_lsn {
-            self.announced_lsn = self.resume.lsn;
+            (self.announced_lsn, self.emitted_lsn) = (self.resume.lsn, self.lsn());
             self.ready.push_back(Piece::CaughtUp { offset: self.resume.encode()? });
         }
         Ok(())
@@ -81,15 +113,15 @@ impl Assembler {
             b'C' => {
                 let (_flags, _commit_lsn, end_lsn) =
                     (message.u8()?, message.u64()?, message.u64()?);
-                self.in_transaction = false;
+                (self.in_transaction, self.taken_changes) = (false, 0);
                 self.reach(end_lsn);
                 if self.holding || !self.is_caught_up() && end_lsn >= self.goal_lsn {
                     self.settle()?;
                 }
             }
             b'R' => self.relation(message)?,
-            b'T' => self.cutter.push(Operation::Truncate, &[]),
-            kind @ (b'I' | b'U' | b'D') => self.change(kind, message)?,
+            b'T' | b'I' | b'U' | b'D' if self.repeats > 0 => self.repeats -= 1,
+            kind @ (b'T' | b'I' | b'U' | b'D') => self.change(kind, message)?,
             _ => {}
         }
         if self.cutter.is_full() { self.cut() } else { Ok(()) }
@@ -108,24 +140,24 @@ impl Assembler {
             key.extend(in_key.then(|| name.clone()));
             fields.push(Field { name, oid: message.i32()? as u32, typmod: message.i32()? });
         }
-        if identity != b'f' && !self.resume.key.iter().all(|column| key.contains(column)) {
-            return Err(Error::failed(
-                "the captured table's key or replica identity changed, which a capture cannot follow; \
-                 run with --fresh to copy the table again",
-            ));
+        if identity != b'f' && !is_same_key(&self.resume.key, &key) {
+            return Err(changed_key());
         }
+        self.described = true;
         if fields != self.cutter.fields {
             self.cut()?;
-            let altered = fields
-                .iter()
-                .filter(|now| !self.resume.fields.iter().any(|then| follows(then, now)));
-            self.cutter.altered = altered.map(|field| field.name.clone()).collect();
+            self.cutter.altered = altered(&self.resume.fields, &fields);
             self.cutter.fields = fields;
         }
         Ok(())
     }
 
     fn change(&mut self, kind: u8, mut message: Reader) -> Result<()> {
+        self.taken_changes += 1;
+        if kind == b'T' {
+            self.cutter.push(Operation::Truncate, &[]);
+            return Ok(());
+        }
         let (_table, part) = (message.i32()?, message.u8()?);
         let first = tuple(&mut message)?;
         match (kind, part) {
@@ -145,6 +177,12 @@ impl Assembler {
         }
         Ok(())
     }
+}
+
+/// The columns that were added since a capture began, or given a type that it cannot follow.
+pub(super) fn altered(then: &[Field], now: &[Field]) -> Vec<String> {
+    let altered = now.iter().filter(|now| !then.iter().any(|then| follows(then, now)));
+    altered.map(|field| field.name.clone()).collect()
 }
 
 /// Whether the rows copied under one definition of a column still hold under another.

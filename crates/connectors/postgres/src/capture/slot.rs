@@ -1,89 +1,20 @@
-//! What a capture needs of the server: a fit table, a publication and a replication slot.
+//! What a capture needs of the server: a publication and a replication slot.
 
 use std::time::Duration;
 
 use noetl_connect::{Backlog, Environment};
 use noetl_core::{Error, Result};
 
+use super::table::Table;
 use crate::{
-    names::{TableName, derived, list, quote},
-    wire::{Connection, Field},
+    names::{TableName, derived},
+    wire::Connection,
 };
 
 const TAKE_OVER_PAUSE: Duration = Duration::from_millis(50);
 /// How many pauses an earlier reader gets to leave by itself, and then to be ended.
 const GRACE_PAUSES: usize = 10;
 const TAKE_OVER_PAUSES: usize = 200;
-
-pub(super) struct Table {
-    pub(super) name: TableName,
-    pub(super) oid: u32,
-    partitioned: bool,
-    /// Without generated columns, which the server does not publish.
-    pub(super) fields: Vec<Field>,
-    pub(super) key: Vec<String>,
-    /// `REPLICA IDENTITY FULL`.
-    pub(super) whole_rows: bool,
-}
-
-impl Table {
-    /// Refuses a table that cannot be captured, before anything is made for it.
-    pub(super) async fn describe(connection: &mut Connection, name: TableName) -> Result<Self> {
-        let sql = format!(
-            "SELECT relkind, relreplident, relpersistence, current_setting('wal_level'), oid \
-             FROM pg_class WHERE oid = {}",
-            name.oid()
-        );
-        let about = connection.run(&sql).await?;
-        let refusal = match [0, 2, 3].map(|column| about.value(column).unwrap_or_default()) {
-            ["", ..] => Some("it does not exist"),
-            ["r" | "p", "p", "logical"] => None,
-            ["r" | "p", "p", _] => Some("the server needs wal_level = logical"),
-            _ => Some("it is not an ordinary, logged table"),
-        };
-        if let Some(refusal) = refusal {
-            return Err(Error::failed(format!("cannot capture table {name}: {refusal}")));
-        }
-        let sql = format!(
-            "SELECT attname, atttypid, atttypmod, attnum = ANY (indkey) FROM pg_attribute \
-             JOIN pg_class c ON c.oid = attrelid LEFT JOIN pg_index ON indrelid = attrelid \
-             AND indimmediate AND CASE relreplident WHEN 'i' THEN indisreplident WHEN 'n' THEN false \
-             ELSE indisprimary END WHERE attrelid = {} AND attnum > 0 AND NOT attisdropped \
-             AND attgenerated = '' ORDER BY attnum",
-            name.oid()
-        );
-        let (mut fields, mut key) = (Vec::new(), Vec::new());
-        for row in connection.run(&sql).await?.rows {
-            let [Some(name), Some(oid), Some(typmod), in_key] = row.as_slice() else { continue };
-            key.extend((in_key.as_deref() == Some("t")).then(|| name.clone()));
-            let (oid, typmod) =
-                (oid.parse().map_err(Error::failed)?, typmod.parse().map_err(Error::failed)?);
-            fields.push(Field { name: name.clone(), oid, typmod });
-        }
-        let whole_rows = about.value(1) == Some("f");
-        if key.is_empty() && !whole_rows {
-            return Err(Error::failed(format!(
-                "cannot capture table {name}: with no replica identity, publishing it would make its \
-                 updates and deletes fail; give it a primary key, or REPLICA IDENTITY FULL"
-            )));
-        }
-        let oid = about.value(4).unwrap_or_default().parse().map_err(Error::failed)?;
-        Ok(Self { oid, partitioned: about.value(0) == Some("p"), name, fields, key, whole_rows })
-    }
-
-    /// With its partitions, but not with tables that inherit from it.
-    fn source(&self) -> String {
-        format!("{}{}", if self.partitioned { "" } else { "ONLY " }, self.name)
-    }
-
-    pub(super) fn select(&self) -> String {
-        format!(
-            "SELECT {} FROM {}",
-            list(self.fields.iter().map(|f| quote(&f.name))),
-            self.source()
-        )
-    }
-}
 
 pub(super) fn parse_lsn(text: Option<&str>) -> Result<u64> {
     let half = |half| u64::from_str_radix(half, 16).ok();
@@ -177,31 +108,32 @@ impl Slot {
     pub(super) async fn reclaim(
         &self,
         connection: &mut Connection,
-        table: &Table,
+        table: &TableName,
         lsn: u64,
     ) -> Result<()> {
         self.take_over(connection).await?;
-        let sql = format!(
-            "SELECT confirmed_flush_lsn, restart_lsn, EXISTS (SELECT FROM pg_publication_rel \
-             JOIN pg_publication p ON p.oid = prpubid WHERE pubname = slot_name AND prrelid = {}) {}",
-            table.name.oid(),
-            self.row()
-        );
-        let slot = connection.run(&sql).await?;
+        let positions = "confirmed_flush_lsn, restart_lsn, pg_current_wal_flush_lsn()";
+        let slot = connection.run(&format!("SELECT {positions} {}", self.row())).await?;
         let fault = match () {
             () if slot.rows.is_empty() => "is gone",
             () if slot.value(1).is_none() => "has lost the WAL that it needs",
             () if parse_lsn(slot.value(0))? > lsn => "was moved past the last checkpoint",
-            () if slot.value(2) != Some("t") => {
-                "no longer has the table, which may have been made again"
+            () if parse_lsn(slot.value(2))? < lsn => {
+                // It would look sound again once the server had written past the checkpoint.
+                self.remove(connection).await?;
+                "is on a server that was restored to an earlier point, and has been dropped"
             }
             () => return Ok(()),
         };
-        Err(Error::failed(format!(
-            "replication slot {} {fault}, so changes to {} may be missing; run with --fresh to copy \
-             the table again",
-            self.name, table.name
-        )))
+        Err(self.fault(table, fault))
+    }
+
+    pub(super) fn fault(&self, table: &TableName, fault: &str) -> Error {
+        Error::failed(format!(
+            "replication slot {} {fault}, so changes to {table} may be missing; run with --fresh to \
+             copy the table again",
+            self.name
+        ))
     }
 
     /// `None` if there is no slot, or it keeps no WAL.

@@ -9,11 +9,11 @@ use noetl_testkit::wait_until;
 
 use super::Setup;
 
-const SLOTS: &str =
+pub(super) const SLOTS: &str =
     "SELECT (SELECT count(*) FROM pg_replication_slots), (SELECT count(*) FROM pg_publication)";
 
 /// `table` captured as `kept`, upserted into `copy`, and these steps.
-fn capture(sql: &str, table: &str, steps: &str) -> Setup {
+pub(super) fn capture(sql: &str, table: &str, steps: &str) -> Setup {
     let playbook = format!(
         "
 - {{step: changes, kind: source, tool: {{kind: postgres, table: '{table}', cdc: true}}}}
@@ -23,7 +23,7 @@ fn capture(sql: &str, table: &str, steps: &str) -> Setup {
     Setup::new(sql, &playbook)
 }
 
-fn simple(steps: &str) -> Setup {
+pub(super) fn simple(steps: &str) -> Setup {
     capture(
         "CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b')",
         "t",
@@ -31,7 +31,7 @@ fn simple(steps: &str) -> Setup {
     )
 }
 
-const COPY: &str = "\"t copy\"";
+pub(super) const COPY: &str = "\"t copy\"";
 
 #[test]
 fn awkward_names_and_one_key_changed_many_times_come_through() {

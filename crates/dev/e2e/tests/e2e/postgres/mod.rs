@@ -5,6 +5,8 @@ mod connection;
 mod dropping;
 mod plan_changes;
 mod sink;
+mod source_safety;
+mod unpublished;
 
 use noetl_testkit::{Noetl, Postgres, Process};
 
