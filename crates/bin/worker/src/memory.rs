@@ -6,12 +6,15 @@ use std::{
     time::Duration,
 };
 
-use noetl_core::KB;
+use noetl_core::{KB, MB};
 
 use crate::allocator::set_short_of_memory;
 
-const CHECK_WHEN_NEAR: Duration = Duration::from_millis(50);
+const CHECK_WHEN_OVER: Duration = Duration::from_millis(10);
+const CHECK_WHEN_NEAR: Duration = Duration::from_millis(40);
 const CHECK_WHEN_FAR: Duration = Duration::from_millis(200);
+/// About what a busy process can take between two of the rarer checks.
+const BURST_BYTES: u64 = 400 * MB;
 
 /// mimalloc's `mi_option_purge_delay`: how many milliseconds freed memory is kept for reuse.
 const PURGE_DELAY: c_int = 15;
@@ -25,12 +28,12 @@ unsafe extern "C" {
 pub(crate) async fn trim_near_limit(limit_bytes: u64) {
     let usual_delay = mi_option_get(PURGE_DELAY);
     while let Some(resident) = resident_bytes() {
-        let over_half = resident > limit_bytes / 2;
+        let is_near = resident > limit_bytes / 2 || resident + BURST_BYTES > limit_bytes;
         // Trimming may bring a process that is still short of memory back under half.
-        if over_half || resident < limit_bytes / 4 {
-            set_short_of_memory(over_half);
+        if is_near || resident < limit_bytes / 4 {
+            set_short_of_memory(is_near);
         }
-        if over_half {
+        if is_near {
             disable_huge_pages();
         }
         let over_three_quarters = resident > limit_bytes / 4 * 3;
@@ -38,7 +41,12 @@ pub(crate) async fn trim_near_limit(limit_bytes: u64) {
         if over_three_quarters {
             _ = tokio::task::spawn_blocking(trim).await;
         }
-        tokio::time::sleep(if over_half { CHECK_WHEN_NEAR } else { CHECK_WHEN_FAR }).await;
+        let pause = match is_near {
+            true if resident > limit_bytes => CHECK_WHEN_OVER,
+            true => CHECK_WHEN_NEAR,
+            false => CHECK_WHEN_FAR,
+        };
+        tokio::time::sleep(pause).await;
     }
 }
 
