@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 use noetl_catalog::{Edit, describe};
@@ -11,7 +10,7 @@ use noetl_core::{Epoch, Error, Result};
 use noetl_net::Security;
 use noetl_pipeline::ddl::{self, WrittenTable};
 use noetl_proto::{ConnectorObject, ObjectKind, ObjectState, Pipeline, Placement};
-use noetl_serve::{Committed, Engine, NewTable, NewView, Owner, SetAsideRows};
+use noetl_serve::{Committed, Engine, NewTable, NewView, Owner, SetAsideRows, WrittenRows};
 
 use crate::{catalog, driver::connector, nodes, service::Service, set_aside};
 
@@ -82,7 +81,7 @@ impl Engine for Service {
         pipeline: u64,
         generation: u64,
         writes_node: u64,
-        rows: Vec<RecordBatch>,
+        rows: WrittenRows,
     ) -> Result<BoxFuture<'static, Result<Epoch>>> {
         nodes::write(&self.0, pipeline, generation, writes_node, rows).await
     }

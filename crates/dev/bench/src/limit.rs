@@ -37,6 +37,8 @@ enum Case {
     Table,
     /// One INSERT has 19 MB of VALUES
     Values,
+    /// 3 million rows of 100 bytes are inserted, updated and deleted, by one statement each
+    Writes,
     /// 30 clients ask for 200 MB each, and do not read it
     Unread,
     /// One updated row joins a million others
@@ -74,6 +76,7 @@ pub(crate) async fn run(options: &Options) -> Result<()> {
                 match case {
                     Case::Values => values(&mut session).await?,
                     Case::Unread => unread(&mut session).await?,
+                    Case::Writes => writes(&mut session).await?,
                     Case::Join => join(&mut session).await?,
                     Case::Queries => queries(&mut session).await?,
                     Case::Window => window(&mut session).await?,
@@ -177,6 +180,16 @@ async fn unread(session: &mut Session) -> Result<()> {
     }
     tokio::time::sleep(Duration::from_secs(3)).await;
     session.expect("SELECT length(note) FROM t WHERE id = 7", 1024).await
+}
+
+async fn writes(session: &mut Session) -> Result<()> {
+    let statements = format!(
+        "CREATE TABLE t (id bigint PRIMARY KEY, v bigint, note text);
+         INSERT INTO t SELECT n, 0, {NOTE} FROM generate_series(1, 3000000) s(n);
+         UPDATE t SET v = v + 1; DELETE FROM t WHERE id > 10"
+    );
+    session.run(&statements).await?;
+    session.expect("SELECT count(*), sum(v) FROM t", "10|10").await
 }
 
 async fn join(session: &mut Session) -> Result<()> {

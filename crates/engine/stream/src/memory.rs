@@ -50,7 +50,7 @@ impl MemoryBudget {
         self.0.bytes / 8
     }
 
-    pub(crate) fn spill_folder(&self) -> &Path {
+    pub fn spill_folder(&self) -> &Path {
         &self.0.spill_folder
     }
 

@@ -117,7 +117,7 @@ impl NetRows {
         order.sort_unstable_by_key(|row| rows.get(*row as usize));
         let file = match &mut self.file {
             Some(file) => file,
-            none => none.insert(SpillFile::new(&self.memory)?),
+            none => none.insert(SpillFile::new(self.memory.spill_folder())?),
         };
         let mut run = RunWriter::default();
         for row in order.into_iter().map(|row| row as usize) {

@@ -28,6 +28,12 @@ pub struct Committed {
     pub vnode_count: u16,
 }
 
+/// The rows of one statement. They may be on disk, and are then read as they are taken.
+pub struct WrittenRows {
+    pub batches: Box<dyn Iterator<Item = Result<RecordBatch>> + Send>,
+    pub count: usize,
+}
+
 /// The worker that takes a pipeline's SQL writes.
 pub enum Owner {
     Here {
@@ -101,7 +107,7 @@ pub trait Engine: Send + Sync {
         pipeline: u64,
         generation: u64,
         writes_node: u64,
-        rows: Vec<RecordBatch>,
+        rows: WrittenRows,
     ) -> Result<BoxFuture<'static, Result<Epoch>>>;
 
     async fn create_table(&self, table: NewTable, owner: &str) -> Result<()>;

@@ -184,11 +184,11 @@ impl Session {
         out: bool,
         format: CopyFormat,
     ) -> Result<Outcome> {
-        let scope = self.scope()?;
         if out {
-            return Ok(Outcome::CopyOut(scope.query(copy::query(source)?, &[]).await?, format));
+            let rows = self.scope()?.query(copy::query(source)?, &[]).await?;
+            return Ok(Outcome::CopyOut(rows, format));
         }
-        Ok(Outcome::CopyIn(Box::new(CopyIn::new(&scope, &statement.text, source, format)?)))
+        Ok(Outcome::CopyIn(Box::new(CopyIn::new(self, &statement.text, source, format)?)))
     }
 
     pub(crate) async fn finish_copy(&mut self, copy: CopyIn) -> Result<Outcome> {

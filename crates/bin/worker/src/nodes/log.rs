@@ -116,7 +116,7 @@ impl Operator for Log {
     async fn spill(&mut self, _out: &mut dyn Output) -> Result<()> {
         let (file, extents) = match &mut self.spilled {
             Some(spilled) => spilled,
-            none => none.insert((SpillFile::new(&self.context.memory)?, Vec::new())),
+            none => none.insert((SpillFile::new(self.context.memory.spill_folder())?, Vec::new())),
         };
         for change in self.changes.drain(..) {
             extents.push(file.append(&change.encode()?)?);

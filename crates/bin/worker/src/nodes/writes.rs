@@ -12,6 +12,7 @@ use async_trait::async_trait;
 use futures::{FutureExt, future::BoxFuture};
 use noetl_core::{Epoch, Error, ErrorKind, Result};
 use noetl_proto::{Barrier, Node, Pipeline};
+use noetl_serve::WrittenRows;
 use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output, Signals};
 use tokio::{
     sync::{mpsc, oneshot, watch},
@@ -24,14 +25,15 @@ const QUEUED_STATEMENTS: usize = 64;
 const SMALL_BATCH_BYTES: usize = 64 << 10;
 /// The longest that a barrier waits for writers that are expected back. See [`Writes::gather`].
 const GATHER_TIME: Duration = Duration::from_millis(2);
-/// After this, a writer is told that the outcome is unknown.
+/// After this, and a while for each row, a writer is told that the outcome is unknown.
 const COMMIT_PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE_PER_ROW: Duration = Duration::from_micros(20);
 
 /// By Writes node.
 pub(crate) type Writers = HashMap<u64, mpsc::Sender<Statement>>;
 
 pub(crate) struct Statement {
-    rows: Vec<RecordBatch>,
+    rows: WrittenRows,
     /// Answered when the rows enter the pipeline, with the way to learn their epoch, and a copy
     /// of [`Writes::unanswered`].
     taken: oneshot::Sender<(oneshot::Receiver<Epoch>, Arc<()>)>,
@@ -43,7 +45,7 @@ pub(crate) async fn write(
     pipeline: u64,
     generation: u64,
     node: u64,
-    rows: Vec<RecordBatch>,
+    rows: WrittenRows,
 ) -> Result<BoxFuture<'static, Result<Epoch>>> {
     let (writer, epochs, failure_signal, revision) = {
         let deployment = role.deployments.get(pipeline, generation).map_err(|_| redeployed())?;
@@ -52,6 +54,7 @@ pub(crate) async fn write(
             (deployment.epochs.subscribe(), deployment.failure_signal().clone());
         (writer, epochs, failure_signal, deployment.pipeline_revision)
     };
+    let patience = COMMIT_PATIENCE + PATIENCE_PER_ROW.mul_f64(rows.count as f64);
     let (taken, answer) = oneshot::channel();
     writer.send(Statement { rows, taken }).await.map_err(|_| redeployed())?;
     let role = role.clone();
@@ -71,10 +74,10 @@ pub(crate) async fn write(
             _ => cause,
         })
     };
-    Ok(tokio::time::timeout(COMMIT_PATIENCE, outcome)
-        .map(|outcome| {
-            outcome.unwrap_or_else(|_| Err(unknown("no checkpoint has committed for a minute")))
-        })
+    let overdue =
+        move |_| Err(unknown(&format!("no checkpoint has committed for {} s", patience.as_secs())));
+    Ok(tokio::time::timeout(patience, outcome)
+        .map(move |outcome| outcome.unwrap_or_else(overdue))
         .boxed())
 }
 
@@ -144,26 +147,37 @@ impl Writes {
     }
 
     async fn take_next(&mut self, out: &mut dyn Output) -> Result<()> {
-        let mut batches = Vec::new();
+        let mut small = Vec::new();
         for Statement { rows, taken } in std::mem::take(&mut self.next) {
             let (writer, epoch) = oneshot::channel();
             // Later statements may rest on its rows, so they are taken even if nobody waits.
             _ = taken.send((epoch, self.unanswered.clone()));
             self.in_this_epoch.push(writer);
-            batches.extend(rows);
+            for batch in rows.batches {
+                let batch = batch?;
+                // Each batch has a cost of its own in every operator, so small ones are joined.
+                let is_large = batch.get_array_memory_size() > SMALL_BATCH_BYTES;
+                if is_large || small.len() == QUEUED_STATEMENTS {
+                    emit_joined(&mut small, out).await?;
+                }
+                match is_large {
+                    true => out.emit(Change::from_batch(batch)).await?,
+                    false => small.push(batch),
+                }
+            }
         }
         self.concurrency = self.concurrency.max(Arc::strong_count(&self.unanswered) - 1);
-        // Each batch has a cost of its own in every operator, so small ones are joined.
-        let is_small = |batch: &RecordBatch| batch.get_array_memory_size() <= SMALL_BATCH_BYTES;
-        for group in batches.chunk_by(|a, b| is_small(a) && is_small(b)) {
-            let batch = match group {
-                [one] => one.clone(),
-                _ => concat_batches(group[0].schema_ref(), group)?,
-            };
-            out.emit(Change::from_batch(batch)).await?;
-        }
-        Ok(())
+        emit_joined(&mut small, out).await
     }
+}
+
+async fn emit_joined(batches: &mut Vec<RecordBatch>, out: &mut dyn Output) -> Result<()> {
+    let batch = match &std::mem::take(batches)[..] {
+        [] => return Ok(()),
+        [one] => one.clone(),
+        several => concat_batches(several[0].schema_ref(), several)?,
+    };
+    out.emit(Change::from_batch(batch)).await
 }
 
 #[async_trait]

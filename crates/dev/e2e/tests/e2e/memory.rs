@@ -1,6 +1,10 @@
 //! State that is larger than the memory limit. `just bench memory` measures the peak.
 
-use std::fmt::Write;
+use std::{
+    fmt::Write,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+};
 
 use noetl_testkit::{Noetl, wait_until};
 use rand::{Rng, SeedableRng, rngs::StdRng};
@@ -96,6 +100,48 @@ fn an_epoch_that_is_larger_than_memory_spills_and_shows_whole() {
         assert!(kept == fresh, "{name}");
     }
     assert_eq!(noetl.read("log.csv").lines().count(), 1 + 5 * 1500);
+}
+
+#[test]
+fn a_write_that_is_larger_than_memory_spills_and_shows_whole_or_not_at_all() {
+    let mut noetl = Noetl::new();
+    let mut server = noetl.set("NOETL_MEMORY_LIMIT_MB", 32).serve();
+    let mut sql = Sql::connect(&server.url());
+    // Each write is about 12 MB, and statements have 8.
+    let rows = "SELECT n, lpad('', 600, 'x') FROM generate_series(1, 20000) s(n)";
+    sql.script(&format!(
+        "CREATE TABLE t (id int PRIMARY KEY, note text NOT NULL, n int DEFAULT 0, at timestamptz DEFAULT now())
+         CREATE MATERIALIZED VIEW v AS SELECT count(*), sum(n), count(DISTINCT at) AS times FROM t
+         INSERT INTO t (id, note) {rows} UNION ALL SELECT 0, NULL !> 23502
+         INSERT INTO t (id, note) SELECT n, lpad('', 2000) FROM generate_series(1, 200000) s(n) !> 53200 split the write
+         INSERT INTO t (id, note) {rows}
+         SELECT * FROM v => 20000|0|1
+         SELECT count(*) FROM t WHERE at < now() AND now() = (SELECT current_timestamp) => 20000"
+    ));
+    let (url, is_done) = (server.url(), AtomicBool::new(false));
+    let increments = thread::scope(|scope| {
+        let by_key = scope.spawn(|| {
+            let mut sql = Sql::connect(&url);
+            let update = |_: &i32| sql.run("UPDATE t SET n = n + 1 WHERE id = 1").is_empty();
+            (0..).take_while(|_| !is_done.load(Relaxed)).filter(update).count()
+        });
+        let updated = sql.try_run("UPDATE t SET n = n + 1");
+        is_done.store(true, Relaxed);
+        updated.map(|_| by_key.join().unwrap()).unwrap()
+    });
+    assert_eq!(sql.run("SELECT sum FROM v"), (20_000 + increments).to_string());
+
+    sql.run("DELETE FROM t WHERE id < 20000");
+    let lines: String = (1..20_000).map(|id| format!("{id}\t{:600}\n", "")).collect();
+    sql.runtime.block_on(async {
+        let mut copy = sql.connection.copy_in_raw("COPY t (id, note) FROM STDIN").await.unwrap();
+        for part in lines.as_bytes().chunks(1 << 16) {
+            copy.send(part).await.unwrap();
+        }
+        assert_eq!(copy.finish().await.unwrap(), 19_999);
+    });
+    noetl.restart(&mut server);
+    assert_eq!(Sql::connect(&url).run("SELECT * FROM v"), "20000|1|2");
 }
 
 #[test]

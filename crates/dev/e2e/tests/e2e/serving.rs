@@ -359,7 +359,6 @@ fn sql_reaches_no_file_and_stays_within_its_limits() {
          CREATE EXTERNAL TABLE e (a int) STORED AS TEXTFILE LOCATION '{read}' !> 0A000
          SELECT 1 AS a INTO copied !> 0A000
          SELECT array_agg(a + b) FROM {many} s(a), {many} t(b) !> 53200 out of memory
-         INSERT INTO t SELECT a FROM {many} s(a), {many} t(b) !> 53200
          SELECT 1{chain} !> 54001
          SET statement_timeout = '200ms'; SELECT max(a + b) FROM {more} s(a), {more} t(b) !> 57014 timeout
          RESET ALL; SELECT count(*) FROM t => 0",

@@ -30,5 +30,6 @@ pub use analyzer::{bind_expression, parameter_types};
 pub use error::error;
 pub(crate) use error::external;
 pub use lower::lower;
+pub use nondeterministic::now_at;
 pub use session::session_state;
 pub use syntax::rewrite_statement;

@@ -7,11 +7,9 @@ use arrow::{
     datatypes::DataType,
 };
 use datafusion::{
-    common::{Result, ScalarValue},
+    common::Result,
     logical_expr::{
-        ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
-        lit,
-        simplify::{ExprSimplifyResult, SimplifyContext},
+        ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
     },
 };
 use noetl_types::Type;
@@ -21,6 +19,14 @@ struct Nondeterministic {
     name: &'static str,
     result: Type,
     signature: Signature,
+    /// The time that it gives in place of the clock's.
+    fixed_micros: Option<i64>,
+}
+
+/// A `now()` for one statement, which gives this time wherever and whenever it is evaluated.
+pub fn now_at(micros: i64) -> Arc<ScalarUDF> {
+    let (result, signature) = (Type::TimestampTz, Signature::nullary(Volatility::Stable));
+    Arc::new(Nondeterministic { name: "now", result, signature, fixed_micros: Some(micros) }.into())
 }
 
 pub(super) fn functions() -> Vec<Arc<ScalarUDF>> {
@@ -32,7 +38,13 @@ pub(super) fn functions() -> Vec<Arc<ScalarUDF>> {
     ];
     let function = |(name, result, volatility)| {
         Arc::new(
-            Nondeterministic { name, result, signature: Signature::nullary(volatility) }.into(),
+            Nondeterministic {
+                name,
+                result,
+                signature: Signature::nullary(volatility),
+                fixed_micros: None,
+            }
+            .into(),
         )
     };
     functions.map(function).into()
@@ -51,17 +63,6 @@ impl ScalarUDFImpl for Nondeterministic {
         Ok(self.result.arrow())
     }
 
-    /// `now()` is the start of the query, wherever it appears.
-    fn simplify(&self, args: Vec<Expr>, context: &SimplifyContext) -> Result<ExprSimplifyResult> {
-        Ok(match context.query_execution_start_time().filter(|_| self.name == "now") {
-            Some(start) => ExprSimplifyResult::Simplified(lit(ScalarValue::TimestampMicrosecond(
-                Some(start.timestamp_micros()),
-                Some("UTC".into()),
-            ))),
-            None => ExprSimplifyResult::Original(args),
-        })
-    }
-
     fn invoke_with_args(&self, args: ScalarFunctionArgs) -> Result<ColumnarValue> {
         let rows = args.number_rows;
         let array: ArrayRef = match self.result {
@@ -74,7 +75,8 @@ impl ScalarUDFImpl for Nondeterministic {
                 Arc::new(builder.finish())
             }
             _ => {
-                let now = TimestampMicrosecondArray::from_value(noetl_core::now_micros(), rows);
+                let micros = self.fixed_micros.unwrap_or_else(noetl_core::now_micros);
+                let now = TimestampMicrosecondArray::from_value(micros, rows);
                 Arc::new(now.with_data_type(self.result.arrow()))
             }
         };

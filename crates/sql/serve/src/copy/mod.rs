@@ -6,10 +6,7 @@ use std::sync::Arc;
 
 use arrow::{array::RecordBatch, compute::concat_batches, datatypes::SchemaRef};
 use bytes::Bytes;
-use datafusion::{
-    execution::memory_pool::MemoryReservation,
-    sql::sqlparser::ast::{CopySource, Query},
-};
+use datafusion::sql::sqlparser::ast::{CopySource, Query};
 pub(crate) use format::CopyFormat;
 use format::END_MARK;
 use noetl_core::{Error, Result};
@@ -17,7 +14,9 @@ use noetl_net::MAX_MESSAGE_BYTES;
 use noetl_types::ColumnBuilder;
 
 use crate::{
-    query::{self, Batch, Scope},
+    query::{Batch, RowBuffer},
+    server::ServerState,
+    session::Session,
     sql::{self, Name, folded, quoted, unsupported},
     write,
 };
@@ -44,23 +43,23 @@ pub(crate) struct Copied {
     pub statement: String,
     pub table: Name,
     pub columns: Vec<String>,
-    pub batches: Vec<Batch>,
+    pub rows: RowBuffer,
     schema: SchemaRef,
-    memory: MemoryReservation,
 }
 
 impl Copied {
     /// The rows as one Arrow IPC stream.
     pub(crate) fn encode(&self) -> Result<Bytes> {
-        let batch =
-            |batch: &Batch| RecordBatch::try_new(self.schema.clone(), batch.columns.clone());
-        let batches = self.batches.iter().map(batch).collect::<Result<Vec<_>, _>>()?;
+        let typed =
+            |batch: Result<Batch>| Ok(RecordBatch::try_new(self.schema.clone(), batch?.columns)?);
+        let batches = self.rows.batches().map(typed).collect::<Result<Vec<_>>>()?;
         noetl_types::ipc::encode(&concat_batches(&self.schema, &batches)?)
     }
 }
 
 /// Parses the client's data, which may be cut anywhere.
 pub(crate) struct CopyIn {
+    server: Arc<ServerState>,
     copied: Copied,
     format: CopyFormat,
     builders: Vec<ColumnBuilder>,
@@ -78,7 +77,7 @@ pub(crate) struct CopyIn {
 
 impl CopyIn {
     pub(crate) fn new(
-        scope: &Scope,
+        session: &Session,
         statement: &str,
         source: &CopySource,
         format: CopyFormat,
@@ -87,18 +86,18 @@ impl CopyIn {
             return Err(unsupported("COPY into a query"));
         };
         let table = Name::of(table_name)?;
-        let stored = scope.relation(&table)?;
+        let stored = session.scope()?.relation(&table)?;
         write::writes_node(&stored)?;
         let listed = stored.listed_columns(&columns.iter().map(folded).collect::<Vec<_>>())?;
         let copied = Copied {
             statement: statement.to_owned(),
             table,
             columns: listed.iter().map(|&column| stored.columns[column].name.clone()).collect(),
-            batches: Vec::new(),
+            rows: RowBuffer::default(),
             schema: Arc::new(stored.arrow.project(&listed)?),
-            memory: scope.server.reservation("copy"),
         };
         Ok(Self {
+            server: session.server.clone(),
             copied,
             format,
             builders: listed.iter().map(|&c| ColumnBuilder::new(&stored.types[c], 0)).collect(),
@@ -123,14 +122,13 @@ impl CopyIn {
             let (given, wanted) = (batch.columns.len(), self.width());
             return Err(Error::invalid(format!("COPY has {given} columns of data for {wanted}")));
         }
-        self.copied.memory.try_grow(batch.bytes()).map_err(query::error)?;
         let typed = batch.columns.iter().zip(&self.builders);
         let columns = typed.map(|(column, builder)| noetl_types::cast(column, builder.sql_type()));
         let batch = Batch { columns: columns.collect::<Result<_>>()?, rows: batch.rows };
-        let starts = (0..batch.rows).step_by(BATCH_ROWS);
-        self.copied
-            .batches
-            .extend(starts.map(|at| batch.slice(at, BATCH_ROWS.min(batch.rows - at))));
+        for start in (0..batch.rows).step_by(BATCH_ROWS) {
+            let rows = BATCH_ROWS.min(batch.rows - start);
+            self.copied.rows.push(&self.server, batch.slice(start, rows))?;
+        }
         Ok(())
     }
 

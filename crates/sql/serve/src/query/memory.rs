@@ -15,7 +15,7 @@ use datafusion::{
 use noetl_core::{Context, Result};
 
 /// Spilled rows may take this many times the statements' memory.
-const DISK_PER_MEMORY: u64 = 40;
+pub(super) const DISK_PER_MEMORY: u64 = 40;
 /// A sort merges one more file at once for each of these in its core's share of the memory. It would
 /// otherwise take all there is, and leave none to the other cores.
 const BYTES_PER_MERGED_FILE: usize = 16 << 20;

@@ -4,6 +4,7 @@
 //! format or table factory, so SQL can reach no file.
 
 mod access;
+mod buffer;
 mod by_key;
 mod estimates;
 mod execution;
@@ -16,6 +17,7 @@ mod rows;
 
 use std::sync::Arc;
 
+pub(crate) use self::buffer::RowBuffer;
 pub(crate) use access::is_searchable;
 pub(crate) use by_key::{ByKey, RowScope};
 use datafusion::{
@@ -24,7 +26,7 @@ use datafusion::{
         MemorySchemaProvider, TableProvider,
     },
     common::{DataFusionError, TableReference},
-    execution::SessionState,
+    execution::{FunctionRegistry, SessionState},
     logical_expr::LogicalPlan,
     physical_plan::display::DisplayableExecutionPlan,
     sql::{
@@ -79,6 +81,8 @@ pub(crate) struct Scope<'a> {
     pub committed: Arc<Committed>,
     pub catalog: Arc<Relations>,
     pub limit: Limit,
+    /// What `now()` gives, in each of the statement's queries.
+    began_micros: i64,
     /// A table that the statement writes, by node, with the writes that it must see.
     pub uncommitted: Option<(u64, Arc<Uncommitted>)>,
     /// Tables that exist only for this statement, by bare name.
@@ -160,6 +164,7 @@ impl<'a> Scope<'a> {
             committed,
             catalog,
             limit,
+            began_micros: noetl_core::now_micros(),
             uncommitted: None,
             own_tables: vec![],
         })
@@ -270,6 +275,7 @@ impl<'a> Scope<'a> {
         }
         state.register_catalog_list(Arc::new(tables));
         state.mark_start_execution();
+        state.register_udf(noetl_expr::now_at(self.began_micros)).map_err(error)?;
         Ok(Resolved { state, statement, about_catalog })
     }
 

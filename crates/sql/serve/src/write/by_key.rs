@@ -80,12 +80,12 @@ impl WriteByKey {
     /// `wanted` is what [`Self::keys`] gave.
     pub(super) async fn changes(&self, target: &Target<'_>, wanted: &KeySet) -> Result<Changes> {
         target.check_changeable()?;
-        let (keys, mut changes) = (Keys::new(&target.stored), Changes::default());
+        let (keys, mut deleted, mut written) = (Keys::new(&target.stored), Vec::new(), Vec::new());
         for found in target.with_keys(self.rows.keys.clone()).await? {
             let old = self.rows.keep(keys.retain(&found, |key| wanted.contains(key))?)?;
             target.hold(&old)?;
             let Some(assignments) = self.assignments.as_ref().filter(|_| old.rows > 0) else {
-                changes.deleted.extend(Some(old).filter(|old| old.rows > 0));
+                deleted.extend(Some(old).filter(|old| old.rows > 0));
                 continue;
             };
             let mut new = old.clone();
@@ -99,8 +99,8 @@ impl WriteByKey {
                     }
                 };
             }
-            changes.written.push(new);
+            written.push(new);
         }
-        Ok(changes)
+        Ok(Changes { deleted: deleted.into(), written: written.into() })
     }
 }

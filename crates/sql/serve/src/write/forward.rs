@@ -47,14 +47,20 @@ pub(super) async fn forward(
     write: Write<'_>,
     parameters: &[Parameter],
 ) -> Result<Outcome> {
-    let statement = statement(text, write, parameters)?;
-    if statement.sql.len() + statement.copy_data.len() >= MAX_MESSAGE_BYTES {
-        return Err(Error::exhausted(format!(
+    let check_size = |copy_bytes: usize| match text.len() + copy_bytes < MAX_MESSAGE_BYTES {
+        true => Ok(()),
+        false => Err(Error::exhausted(format!(
             "a write of more than {} MB cannot be passed to the table's owner, {owner}: \
              connect to that worker, or split it",
             MAX_MESSAGE_BYTES >> 20
-        )));
+        ))),
+    };
+    // Also before it is encoded, since its rows may be on disk.
+    if let Write::Copy(copied) = write {
+        check_size(copied.rows.bytes())?;
     }
+    let statement = statement(text, write, parameters)?;
+    check_size(statement.copy_data.len())?;
     let request = ForwardRequest {
         statement: Some(statement),
         session: Some(session.variables.to_context()),

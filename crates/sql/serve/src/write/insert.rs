@@ -23,7 +23,7 @@ use super::{
 use crate::{
     catalog::Stored,
     copy::Copied,
-    query::{Batch, Evident, suggest},
+    query::{Batch, Evident, RowBuffer, suggest},
     sql::{
         self, Statement, constant, folded, is_default_keyword, plain_values, quoted, syntax_error,
         unsupported,
@@ -76,46 +76,66 @@ pub(super) async fn insert(
     insert: &Insert,
     statement: &Statement,
 ) -> Result<Changes> {
-    let (columns, given) = match &insert.source {
-        None => (Vec::new(), vec![Batch { columns: Vec::new(), rows: 1 }]),
-        Some(source) => match plain_values(source) {
-            Some(rows) => {
-                let width = rows.first().map_or(0, |row| row.content.len());
-                let columns = filled_columns(&target.stored, insert, width)?;
-                let mut batches = Vec::new();
-                for leading in statement.leading_rows() {
-                    let leading = leading?;
-                    batches.push(target.scope.limit.run(values(target, &leading, &columns)).await?);
-                    tokio::task::yield_now().await;
-                }
-                batches.push(values(target, rows, &columns).await?);
-                (columns, batches)
+    let rows = match insert.source.as_ref().map(|source| (source, plain_values(source))) {
+        None => complete(target, &[], &[Batch { columns: Vec::new(), rows: 1 }]).await?.into(),
+        Some((_, Some(rows))) => {
+            let width = rows.first().map_or(0, |row| row.content.len());
+            let columns = filled_columns(&target.stored, insert, width)?;
+            let mut batches = Vec::new();
+            for leading in statement.leading_rows() {
+                let leading = leading?;
+                batches.push(target.scope.limit.run(values(target, &leading, &columns)).await?);
+                tokio::task::yield_now().await;
             }
-            None => {
-                let (outputs, batches) = target.collect(source.clone()).await?;
-                (filled_columns(&target.stored, insert, outputs.len())?, batches)
+            batches.push(values(target, rows, &columns).await?);
+            complete(target, &columns, &batches).await?.into()
+        }
+        Some((query, None)) => {
+            let mut given = target.scope.query(query.clone(), target.parameters).await?;
+            let columns = filled_columns(&target.stored, insert, given.columns.len())?;
+            let mut rows = RowBuffer::default();
+            while let Some(batch) = given.next(usize::MAX).await? {
+                push_completed(target, &columns, batch, &mut rows).await?;
             }
-        },
+            rows
+        }
     };
-    let rows = complete(target, &columns, &given).await?;
     match &insert.on {
         None => add(target, rows).await,
-        Some(on) => resolve_conflicts(target, rows, on).await,
+        Some(on) => resolve_conflicts(target, target.load(&rows)?, on).await,
     }
 }
 
 pub(super) async fn copy(target: &mut Target<'_>, copied: &Copied) -> Result<Changes> {
-    let columns = target.stored.listed_columns(&copied.columns)?;
-    let rows = complete(target, &columns, &copied.batches).await?;
+    let (columns, mut rows) =
+        (target.stored.listed_columns(&copied.columns)?, RowBuffer::default());
+    for batch in copied.rows.batches() {
+        let limit = target.scope.limit.clone();
+        limit.run(push_completed(target, &columns, batch?, &mut rows)).await?;
+        tokio::task::yield_now().await;
+    }
     add(target, rows).await
 }
 
-async fn add(target: &Target<'_>, written: Vec<Batch>) -> Result<Changes> {
+async fn push_completed(
+    target: &mut Target<'_>,
+    columns: &[usize],
+    given: Batch,
+    rows: &mut RowBuffer,
+) -> Result<()> {
+    let held_bytes = target.held_bytes();
+    let whole = complete(target, columns, &[given]).await?;
+    target.release_to(held_bytes);
+    whole.into_iter().try_for_each(|batch| rows.push(target.scope.server, batch))
+}
+
+async fn add(target: &Target<'_>, written: RowBuffer) -> Result<Changes> {
     if target.stored.append_only && target.stored.primary_key().is_some() {
-        let taken = Keys::new(&target.stored).set(&target.existing(&written).await?)?;
-        target.check_unique(&written, taken)?;
+        let rows = target.load(&written)?;
+        let taken = Keys::new(&target.stored).set(&target.existing(&rows).await?)?;
+        target.check_unique(&rows, taken)?;
     }
-    Ok(Changes { deleted: Vec::new(), written })
+    Ok(Changes { written, ..Changes::default() })
 }
 
 async fn values(target: &Target<'_>, rows: &ValueRows, columns: &[usize]) -> Result<Batch> {
@@ -259,7 +279,10 @@ async fn resolve_conflicts(
             update::on_conflict(target, existing, rows, action).await?
         }
     };
-    changes.written.extend(fresh);
-    target.check_unique(&changes.written, KeySet::new())?;
+    let mut written = target.load(&changes.written)?;
+    written.extend(fresh);
+    target.check_unique(&written, KeySet::new())?;
+    changes.written = RowBuffer::default();
+    written.into_iter().try_for_each(|batch| changes.written.push(target.scope.server, batch))?;
     Ok(changes)
 }

@@ -20,6 +20,8 @@ use crate::{
 };
 
 const MAX_NAMED_COLUMNS: usize = 64;
+/// What a key takes in a set, beside its own bytes.
+const SEEN_KEY_BYTES: usize = 32;
 
 fn is_wide(stored: &Stored) -> bool {
     stored.columns.len() > MAX_NAMED_COLUMNS
@@ -52,18 +54,28 @@ pub(super) fn query(
     })
 }
 
-/// Runs such a query, and gives whole rows, each followed by its values. A row that matches several
-/// rows of the other tables counts once.
-pub(super) async fn rows(target: &Target<'_>, query: Box<Query>) -> Result<Vec<Batch>> {
+/// Runs such a query, and calls `visit` with whole rows, each followed by its values. A row that
+/// matches several rows of the other tables counts once.
+pub(super) async fn for_each(
+    target: &Target<'_>,
+    query: Box<Query>,
+    mut visit: impl FnMut(Batch) -> Result<()> + Send,
+) -> Result<()> {
     let joins = query.body.as_select().is_some_and(|select| select.from.len() > 1);
-    let (keys, mut seen, mut rows) = (Keys::new(&target.stored), KeySet::new(), Vec::new());
-    for mut batch in target.collect(query).await?.1.into_iter().filter(|batch| batch.rows > 0) {
+    let (keys, mut seen) = (Keys::new(&target.stored), KeySet::new());
+    let mut rows = target.scope.query(query, target.parameters).await?;
+    while let Some(mut batch) = rows.next(usize::MAX).await? {
         if is_wide(&target.stored) {
             batch = with_whole_rows(target, &keys, batch).await?;
         }
-        rows.push(if joins { keys.retain(&batch, |key| seen.insert(key.into()))? } else { batch });
+        if joins {
+            batch = keys.retain(&batch, |key| seen.insert(key.into()))?;
+            target
+                .hold_bytes(batch.pick(&target.stored.key).bytes() + batch.rows * SEEN_KEY_BYTES)?;
+        }
+        visit(batch)?;
     }
-    Ok(rows)
+    Ok(())
 }
 
 /// Replaces the key columns that a batch starts with by the rows that have those keys.
@@ -84,7 +96,6 @@ async fn with_whole_rows(target: &Target<'_>, keys: &Keys, mut batch: Batch) -> 
     };
     let columns = (0..target.stored.columns.len()).map(column).collect::<Result<_, _>>()?;
     let mut whole = Batch { columns, rows: places.len() };
-    target.hold(&whole)?;
     whole.columns.extend(values);
     Ok(whole)
 }

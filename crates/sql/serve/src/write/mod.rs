@@ -15,7 +15,7 @@ mod update;
 use std::sync::Arc;
 
 use arrow::{
-    array::{Array, ArrayRef, Int16Array, RecordBatch},
+    array::{Array, Int16Array, RecordBatch},
     datatypes::{DataType, Field, Schema},
 };
 use by_key::WriteByKey;
@@ -29,10 +29,10 @@ pub(crate) use overlay::{Overlays, Uncommitted};
 use target::Target;
 
 use crate::{
-    Owner,
+    Owner, WrittenRows,
     catalog::Stored,
     copy::Copied,
-    query::{self, Batch, Output, Rows, Scope},
+    query::{self, Batch, Output, RowBuffer, Rows, Scope},
     server,
     session::{Outcome, Session},
     sql::{Kind, Name, Parameter, Statement, folded, unsupported},
@@ -60,8 +60,15 @@ pub(crate) enum Write<'a> {
 /// What a statement does to its table, as whole rows. The deletes come first.
 #[derive(Default)]
 struct Changes {
-    deleted: Vec<Batch>,
-    written: Vec<Batch>,
+    deleted: RowBuffer,
+    written: RowBuffer,
+}
+
+impl Changes {
+    /// The deleted rows and the written, unless any are on disk.
+    fn in_memory(&self) -> Option<(&[Batch], &[Batch])> {
+        self.deleted.in_memory().zip(self.written.in_memory())
+    }
 }
 
 impl<'a> Write<'a> {
@@ -119,7 +126,7 @@ impl<'a> Write<'a> {
     }
 
     /// The rows that the statement counts and returns.
-    fn affected(self, changes: &Changes) -> &[Batch] {
+    fn affected(self, changes: &Changes) -> &RowBuffer {
         match self {
             Self::Delete(_) | Self::Truncate(_) => &changes.deleted,
             _ => &changes.written,
@@ -127,7 +134,7 @@ impl<'a> Write<'a> {
     }
 
     fn tag(self, changes: &Changes) -> String {
-        let count = row_count(self.affected(changes));
+        let count = self.affected(changes).rows();
         match self {
             Self::Insert(..) => format!("INSERT 0 {count}"),
             Self::Update(_) => format!("UPDATE {count}"),
@@ -146,10 +153,6 @@ impl<'a> Write<'a> {
             Self::Truncate(_) => update::delete(target, None).await,
         }
     }
-}
-
-fn row_count(batches: &[Batch]) -> usize {
-    batches.iter().map(|batch| batch.rows).sum()
 }
 
 fn plain_table(from: &[TableWithJoins]) -> Result<(Name, Option<&ast::Ident>)> {
@@ -232,14 +235,17 @@ async fn run_here(
     };
     let keys = match (&by_key, &blind) {
         (Some(by_key), _) => Some(by_key.keys(&target)?),
-        (_, Some(Changes { written, .. })) if row_count(written) <= MAX_LOCKED_KEYS => {
-            Some(Keys::new(&stored).set(written)?)
+        (_, Some(Changes { written, .. })) if written.rows() <= MAX_LOCKED_KEYS => {
+            written.in_memory().map(|written| Keys::new(&stored).set(written)).transpose()?
         }
         _ => None,
     };
 
     let overlay = session.server.overlays.of(node);
     let locks = session.limit().run(async { Ok(overlay.locks.lock(keys.as_ref()).await) }).await?;
+    if blind.is_none() {
+        session.limit().run(overlay.until_spills_commit(generation)).await?;
+    }
     let (pending, last_commit) = overlay.pending(generation, keys.as_ref())?;
     let changes = Arc::new(match blind {
         Some(changes) => changes,
@@ -256,15 +262,22 @@ async fn run_here(
             }
         }
     });
-    changes.written.iter().try_for_each(|batch| check_not_null(&stored, batch))?;
-    let affected = write.affected(&changes);
+    for batch in changes.written.batches() {
+        check_not_null(&stored, &batch?)?;
+        tokio::task::consume_budget().await;
+    }
     let returned = match write.returning().zip(returned) {
-        Some((_, Some((picked, columns)))) => {
-            Some((columns, affected.iter().map(|batch| batch.pick(&picked)).collect()))
-        }
-        Some((items, None)) => {
-            let query = target.returning(items, affected)?;
-            Some(target.collect(query).await?)
+        Some((items, plain)) => {
+            let affected = target.load(write.affected(&changes))?;
+            Some(match plain {
+                Some((picked, columns)) => {
+                    (columns, affected.iter().map(|batch| batch.pick(&picked)).collect())
+                }
+                None => {
+                    let query = target.returning(items, &affected)?;
+                    target.collect(query).await?
+                }
+            })
         }
         None => None,
     };
@@ -275,9 +288,9 @@ async fn run_here(
         None => Outcome::Done(write.tag(&changes)),
     };
 
-    let rows = feed(&stored, &changes)?;
+    let rows = feed(&stored, changes.clone());
     let memory = target.into_memory();
-    if rows.is_empty() {
+    if rows.count == 0 {
         drop(locks);
         // That no row matched is true only if the writes that it saw do commit.
         if let Some(commit) = last_commit {
@@ -299,19 +312,24 @@ async fn run_here(
 }
 
 /// The changes as a Writes node takes them.
-fn feed(stored: &Stored, changes: &Changes) -> Result<Vec<RecordBatch>> {
+fn feed(stored: &Stored, changes: Arc<Changes>) -> WrittenRows {
     let op = Arc::new(Field::new("_op", DataType::Int16, true));
     let fields: Vec<_> = stored.arrow.fields().iter().cloned().chain([op]).collect();
     let schema = Arc::new(Schema::new(fields));
-    let deleted = changes.deleted.iter().map(|batch| (batch, DELETE));
-    let all = deleted.chain(changes.written.iter().map(|batch| (batch, UPSERT)));
-    all.filter(|(batch, _)| batch.rows > 0)
-        .map(|(batch, op)| {
-            let op: ArrayRef = Arc::new(Int16Array::from_value(op, batch.rows));
-            let columns = batch.columns.iter().cloned().chain([op]).collect();
-            Ok(RecordBatch::try_new(schema.clone(), columns)?)
+    let of = |op: i16| {
+        let changes = changes.clone();
+        (0..).map_while(move |number| {
+            let rows = if op == DELETE { &changes.deleted } else { &changes.written };
+            Some((rows.get(number)?, op))
         })
-        .collect()
+    };
+    let batches = of(DELETE).chain(of(UPSERT)).map(move |(batch, op)| {
+        let Batch { mut columns, rows } = batch?;
+        columns.push(Arc::new(Int16Array::from_value(op, rows)));
+        Ok(RecordBatch::try_new(schema.clone(), columns)?)
+    });
+    let count = changes.deleted.rows() + changes.written.rows();
+    WrittenRows { batches: Box::new(batches), count }
 }
 
 fn check_not_null(stored: &Stored, batch: &Batch) -> Result<()> {

@@ -12,7 +12,7 @@ use std::{
 
 use futures::future::{BoxFuture, Shared};
 use noetl_codec::{KeyCodec, Rows};
-use noetl_core::{Error, Result};
+use noetl_core::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 
 use super::{Changes, locks::Locks};
@@ -77,6 +77,22 @@ impl Overlay {
         });
         let changes = statements.clone().map(|statement| statement.changes.clone()).collect();
         Ok((changes, statements.next_back().map(|statement| statement.commit.clone())))
+    }
+
+    /// Waits for the uncommitted statements whose rows are on disk, where they cannot be laid over
+    /// others. The caller holds a lock, so no more can come.
+    pub(super) async fn until_spills_commit(&self, generation: u64) -> Result<()> {
+        let last = {
+            let pending = self.pending.lock();
+            let statements = pending.statements.iter().filter(|_| pending.generation == generation);
+            let mut spilled =
+                statements.filter(|statement| statement.changes.in_memory().is_none());
+            spilled.next_back().map(|last| (last.changes.clone(), last.commit.clone()))
+        };
+        let Some((changes, commit)) = last else { return Ok(()) };
+        commit.await.map_err(|error| error.with_kind(ErrorKind::Conflict))?;
+        self.committed(&changes);
+        Ok(())
     }
 
     pub(super) fn push(
@@ -153,14 +169,16 @@ impl Uncommitted {
     pub(super) fn new(stored: &Stored, statements: &[Arc<Changes>]) -> Result<Self> {
         let (keys, mut replaced, mut rows) = (Keys::new(stored), KeySet::new(), Vec::new());
         for changes in statements.iter().rev() {
-            for batch in changes.written.iter().rev() {
+            let spilled = || Error::internal("a spilled write is read before it has committed");
+            let (deleted, written) = changes.in_memory().ok_or_else(spilled)?;
+            for batch in written.iter().rev() {
                 let encoded = keys.of(batch)?;
                 let mut last: Vec<_> =
                     encoded.iter().rev().map(|key| replaced.insert(key.into())).collect();
                 last.reverse();
                 rows.push(batch.filter(&last.into())?);
             }
-            replaced.extend(keys.set(&changes.deleted)?);
+            replaced.extend(keys.set(deleted)?);
         }
         rows.retain(|batch| batch.rows > 0);
         Ok(Self { keys, replaced, rows })

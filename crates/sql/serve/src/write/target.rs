@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     catalog::Stored,
-    query::{self, Batch, Output, Part, RowScope, Scope},
+    query::{self, Batch, Output, Part, RowBuffer, RowScope, Scope},
     sql::{self, Parameter, quoted},
 };
 
@@ -52,7 +52,28 @@ impl<'a> Target<'a> {
 
     /// Counts rows against the memory of statements.
     pub(super) fn hold(&self, rows: &Batch) -> Result<()> {
-        self.memory.try_grow(rows.bytes()).map_err(query::error)
+        self.hold_bytes(rows.bytes())
+    }
+
+    pub(super) fn hold_bytes(&self, bytes: usize) -> Result<()> {
+        self.memory.try_grow(bytes).map_err(query::error)
+    }
+
+    /// Brings rows into memory, for work that needs them all at once.
+    pub(super) fn load(&self, rows: &RowBuffer) -> Result<Vec<Batch>> {
+        if let Some(batches) = rows.in_memory() {
+            return Ok(batches.to_vec());
+        }
+        rows.batches().map(|batch| batch.and_then(|b| self.hold(&b).map(|()| b))).collect()
+    }
+
+    pub(super) fn held_bytes(&self) -> usize {
+        self.memory.size()
+    }
+
+    /// Stops counting what was held since `held_bytes` gave this.
+    pub(super) fn release_to(&self, bytes: usize) {
+        self.memory.resize(bytes);
     }
 
     pub(super) fn row_scope(&self) -> RowScope<'_> {

@@ -65,7 +65,9 @@ pub(super) fn deleted(target: &mut Target, delete: Option<&Delete>) -> Result<Bo
 pub(super) async fn delete(target: &mut Target<'_>, delete: Option<&Delete>) -> Result<Changes> {
     target.check_changeable()?;
     let query = deleted(target, delete)?;
-    Ok(Changes { deleted: matching::rows(target, query).await?, written: Vec::new() })
+    let (server, mut changes) = (target.scope.server, Changes::default());
+    matching::for_each(target, query, |old| changes.deleted.push(server, old)).await?;
+    Ok(changes)
 }
 
 fn updated(target: &mut Target, update: &Update) -> Result<(Assignments, Box<Query>)> {
@@ -133,26 +135,28 @@ async fn apply(
     query: Box<Query>,
 ) -> Result<Changes> {
     target.check_changeable()?;
-    let stored = &target.stored;
-    let mut changes = Changes::default();
-    for mut old in matching::rows(target, query).await? {
+    let (server, stored, mut changes) = (target.scope.server, &target.stored, Changes::default());
+    let moves_rows = assignments.columns.iter().any(|column| stored.key.contains(column));
+    let change = |mut old: Batch| {
         let values = old.columns.split_off(stored.columns.len());
         let mut new = old.clone();
         for (values, &column) in values.iter().zip(&assignments.columns) {
             new.columns[column] = target.assign(values, column)?;
         }
-        changes.deleted.push(old);
-        changes.written.push(new);
-    }
-    if !assignments.columns.iter().any(|column| stored.key.contains(column)) {
-        changes.deleted.clear();
+        if moves_rows {
+            changes.deleted.push(server, old)?;
+        }
+        changes.written.push(server, new)
+    };
+    matching::for_each(target, query, change).await?;
+    if !moves_rows {
         return Ok(changes);
     }
     // A row may move to a key that another leaves, but never onto one that stays.
-    let keys = Keys::new(stored);
-    let (mut taken, left) =
-        (keys.set(&target.existing(&changes.written).await?)?, keys.set(&changes.deleted)?);
+    let (keys, written) = (Keys::new(stored), target.load(&changes.written)?);
+    let left = keys.set(&target.load(&changes.deleted)?)?;
+    let mut taken = keys.set(&target.existing(&written).await?)?;
     taken.retain(|key| !left.contains(key));
-    target.check_unique(&changes.written, taken)?;
+    target.check_unique(&written, taken)?;
     Ok(changes)
 }
