@@ -163,7 +163,8 @@ fn connections_that_go_silent_are_replaced_and_slow_statements_are_not() {
     network.trouble(0, Trouble::Cut);
     postgres.psql("INSERT INTO t VALUES (2)");
     wait_for_target(&postgres, COPIED, "1 2");
-    assert_has(&rows(&noetl, "SELECT last_error FROM noetl.sources"), "gone silent");
+    // Either of a capture's two connections may be the first to be found silent.
+    assert_has(&rows(&noetl, "SELECT last_error FROM noetl.sources"), "silent");
     assert_has(&rows(&noetl, "SELECT last_error FROM noetl.sinks"), "is dead");
 }
 
