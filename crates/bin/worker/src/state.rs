@@ -15,6 +15,7 @@ use noetl_client::Client;
 use noetl_core::{Error, Result, TableId};
 use noetl_ingest::{Host, Monitor};
 use noetl_net::Channel;
+use noetl_objects::FencedStore;
 use noetl_proto::{Execution, GetRevisionRequest, LookupRequest, Record, RunId, ViewDelta};
 use noetl_serve::{Committed, Reads};
 use noetl_state::{Snapshot, StateStore};
@@ -31,6 +32,7 @@ const VIEW_PATIENCE: Duration = Duration::from_secs(30);
 pub(crate) struct Parts {
     pub(crate) host: Host,
     pub(crate) client: Client,
+    pub(crate) objects: FencedStore,
     pub(crate) cache: DiskCache,
     pub(crate) state: StateStore,
     pub(crate) results: ResultStore,

@@ -49,7 +49,6 @@ pub struct WorkerOptions {
 
 pub struct Worker {
     role: Arc<WorkerState>,
-    objects: FencedStore,
     address: String,
     http_address: Option<String>,
     pg_address: Option<String>,
@@ -88,11 +87,9 @@ impl Worker {
             .build()?;
         let handle = runtime.handle().clone();
         let actors = ActorThreads(Some(runtime));
-        let (parts, objects) = open(options, &info, handle).await?;
-        let role = Arc::new(WorkerState::new(parts));
+        let role = Arc::new(WorkerState::new(open(options, &info, handle).await?));
         let mut worker = Self {
             role: role.clone(),
-            objects: objects.clone(),
             address: info.address.clone(),
             http_address: http.as_ref().map(local_address).transpose()?,
             pg_address: postgres.as_ref().map(local_address).transpose()?,
@@ -102,7 +99,7 @@ impl Worker {
         };
         worker.serve(&info.name, grpc, http, postgres)?;
         worker.spawn(memory::trim_near_limit(role.host.settings.memory_limit().bytes()));
-        worker.spawn(objects.maintain_claim());
+        worker.spawn(role.objects.clone().maintain_claim());
         worker.spawn(membership::follow_view(role.clone()));
         let joined = membership::join(&role, &info).await?;
         worker.spawn(membership::stay_joined(role.clone(), info));
@@ -183,7 +180,7 @@ impl Worker {
 
     /// Resolves if another copy of the catalog has taken the object store over.
     pub async fn failed(&self) -> Error {
-        self.objects.fence().fenced().await
+        self.role.objects.fence().fenced().await
     }
 
     /// Finishes pending uploads and stops. With `hand_over`, its pipelines first take a checkpoint
@@ -204,7 +201,7 @@ impl Worker {
         self.role.deployments.retain(|_| false);
         let closed = self.role.results.flush().await;
         self.role.results.close().await;
-        self.objects.close().await;
+        self.role.objects.close().await;
         self.stop.cancel();
         _ = tokio::time::timeout(STOP_TIMEOUT, self.tasks.shutdown()).await;
         closed
@@ -241,7 +238,7 @@ async fn open(
     options: WorkerOptions,
     info: &WorkerInfo,
     actors: tokio::runtime::Handle,
-) -> Result<(Parts, FencedStore)> {
+) -> Result<Parts> {
     let WorkerOptions { settings, security, meta, any_file, connectors, .. } = options;
     let (settings, client) = (Arc::new(settings), Client::new(&meta, security));
     let ClusterStatus { cluster_id, vnode_count, .. } =
@@ -265,7 +262,8 @@ async fn open(
     .await?;
 
     let limit = settings.memory_limit();
-    let parts = Parts {
+    Ok(Parts {
+        objects: fenced_store,
         state: StateStore::within(objects, Some(cache.clone()), limit.run_cache(), limit),
         memory: MemoryBudget::within(limit, cache.dir()),
         host: Host { settings, any_file, cluster_id, connectors },
@@ -274,8 +272,7 @@ async fn open(
         cache,
         results,
         actors,
-    };
-    Ok((parts, fenced_store))
+    })
 }
 
 /// One folder for each worker, since the volume may be shared, and for each cluster, since object

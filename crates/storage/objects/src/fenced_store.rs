@@ -76,6 +76,11 @@ impl FencedStore {
         }
     }
 
+    /// Has a renewal follow. Call it for a write that is committed with no object.
+    pub fn note_write(&self) {
+        self.changed.send_if_modified(|changed| !std::mem::replace(changed, true));
+    }
+
     /// Renews the claim if that is due, for a worker that is stopping.
     pub async fn close(&self) {
         if *self.changed.borrow() {
@@ -107,7 +112,7 @@ impl FencedStore {
     /// A new object harms no other cluster, so the check runs beside the write and adds no latency.
     async fn write<T>(&self, write: impl Future<Output = Result<T>>) -> Result<T> {
         let ((), written) = tokio::try_join!(self.check(), write)?;
-        self.changed.send_if_modified(|changed| !std::mem::replace(changed, true));
+        self.note_write();
         Ok(written)
     }
 }

@@ -216,6 +216,9 @@ impl Deployment {
                 .await?;
             let runs = self.uploads.runs(&self.state, epoch);
             report.runs = runs.instrument(tracing::info_span!("upload")).await?;
+            if report.runs.iter().any(|run| !run.inline.is_empty()) {
+                role.objects.note_write();
+            }
             Ok::<_, Error>(report)
         };
         match checkpoint.instrument(span).await {
