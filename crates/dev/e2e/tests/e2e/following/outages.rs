@@ -164,7 +164,8 @@ fn connections_that_go_silent_are_replaced_and_slow_statements_are_not() {
     postgres.psql("INSERT INTO t VALUES (2)");
     wait_for_target(&postgres, COPIED, "1 2");
     // Either of a capture's two connections may be the first to be found silent.
-    assert_has(&rows(&noetl, "SELECT last_error FROM noetl.sources"), "silent");
+    let error = rows(&noetl, "SELECT last_error FROM noetl.sources");
+    assert!(error.contains("gone silent") || error.contains("is dead"), "{error}");
     assert_has(&rows(&noetl, "SELECT last_error FROM noetl.sinks"), "is dead");
 }
 
