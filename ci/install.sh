@@ -64,7 +64,7 @@ install_for_build() {
         echo "ci/dev: Rust 1.95 or later is needed: https://rustup.rs" >&2
         exit 1
     fi
-    install_apt build-essential libclang-dev
+    install_apt build-essential libclang-dev libssl-dev pkg-config zlib1g-dev
     if command -v micromamba >/dev/null; then
         install_conda rocksdb rocksdb=11.8.1 || echo "ci/dev: RocksDB will be built from source" >&2
     fi
@@ -84,14 +84,18 @@ install_for_lint() {
 }
 
 install_for_tests() {
-    install_apt postgresql nats-server chromium chromium-driver default-jdk-headless libpostgresql-jdbc-java
-    install_python gcp-storage-emulator 'psycopg[binary]' diskcache grpcio grpcio-tools
+    install_apt postgresql nats-server chromium chromium-driver default-jdk-headless libpostgresql-jdbc-java \
+        mariadb-server-core mariadb-client-core pgbouncer
+    install_python gcp-storage-emulator 'psycopg[binary]' diskcache grpcio grpcio-tools pyarrow
     if command -v micromamba >/dev/null; then
         install_conda tools minio-server libduckdb duckdb-cli grpcurl just \
             kubernetes-helm kubernetes-server kubernetes-client etcd
+        # Under root the server runs as `nobody`, who cannot enter a home folder.
+        NOETL_DEV_HOME=/var/tmp/noetl-$(id -u) install_conda postgres18 postgresql=18
+        install_conda mysql mysql-server mysql-client
     else
-        echo "ci/dev: without micromamba, the tests that need MinIO, DuckDB, grpcurl or" \
-            "Kubernetes fail unless those are on PATH" >&2
+        echo "ci/dev: without micromamba, the tests that need MinIO, DuckDB, grpcurl, MySQL," \
+            "PostgreSQL 18 or Kubernetes fail unless those are on PATH" >&2
     fi
     install_promtool
     install_for_build

@@ -17,7 +17,7 @@ RUN micromamba create -y -p /tmp/duckdb -c conda-forge libduckdb \
     && mkdir /tmp/lib && cp -a /tmp/duckdb/lib/*.so* /tmp/lib
 
 FROM docker.io/library/debian:bookworm-slim
-RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates \
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates libssl3 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --home-dir /opt/noetl noetl \
     && install -d -o noetl -g noetl /opt/noetl/data

@@ -6,12 +6,14 @@ mod lag;
 mod memory;
 pub mod metrics;
 mod settings;
+mod warnings;
 
 pub use credentials::{Credential, Credentials, Secret};
 pub use error::{Context, Error, ErrorKind, Result};
 pub use lag::Lag;
 pub use memory::{MemoryLimit, PoolMemory};
 pub use settings::{CloudTier, PoolSettings, RecoverMode, Settings};
+pub use warnings::warn_once;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

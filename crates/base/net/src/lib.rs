@@ -12,7 +12,7 @@ mod tls;
 pub use channel::{CallMetadata, Channel};
 pub use grpc::serve_grpc;
 pub use http_server::{Ready, serve_http};
-pub use nats::{connect_nats, ensure_stream};
+pub use nats::{connect_nats, ensure_stream, nats_of_settings, nats_servers};
 pub use security::Security;
 pub use telemetry::{Guard, init_telemetry, set_parent, traceparent};
 use tokio::signal::unix::{SignalKind, signal};

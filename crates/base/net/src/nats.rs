@@ -9,22 +9,37 @@ use percent_encoding::percent_decode_str;
 
 /// A user and password in `NATS_URL` count where `NATS_USER` and `NATS_PASSWORD` are not set.
 pub async fn connect_nats(settings: &Settings) -> Result<Client> {
+    let (servers, options) = nats_of_settings(settings)?;
+    let connected = options.connect(servers.as_slice()).await;
+    connected.map_err(|error| Error::with_causes(ErrorKind::Unavailable, &error).context("NATS"))
+}
+
+pub fn nats_of_settings(settings: &Settings) -> Result<(Vec<ServerAddr>, ConnectOptions)> {
     let urls = settings.nats_url.as_ref().ok_or_else(|| Error::failed("NATS_URL is not set"))?;
-    let servers = (urls.expose().split(',').map(|url| url.trim().parse()))
+    let password = settings.nats_password.as_ref().map(|password| password.expose().to_owned());
+    nats_servers("NATS_URL", urls.expose(), settings.nats_user.clone(), password)
+}
+
+/// The servers in a list of URLs, and how to sign in. A user with no password is a token.
+pub fn nats_servers(
+    place: &str,
+    urls: &str,
+    user: Option<String>,
+    password: Option<String>,
+) -> Result<(Vec<ServerAddr>, ConnectOptions)> {
+    let servers = (urls.split(',').map(|url| url.trim().parse()))
         .collect::<Result<Vec<ServerAddr>, _>>()
-        .map_err(|_| Error::invalid("NATS_URL is not a URL such as nats://host:4222"))?;
+        .map_err(|_| Error::invalid(format!("{place} is not a URL such as nats://host:4222")))?;
     let in_url = |part: fn(&ServerAddr) -> Option<&str>| {
         Some(percent_decode_str(part(servers.first()?)?).decode_utf8_lossy().into_owned())
     };
-    let user = settings.nats_user.clone().or_else(|| in_url(ServerAddr::username));
-    let password = settings.nats_password.as_ref().map(|password| password.expose().to_owned());
+    let user = user.or_else(|| in_url(ServerAddr::username));
     let options = match (user, password.or_else(|| in_url(ServerAddr::password))) {
         (Some(user), Some(password)) => ConnectOptions::with_user_and_password(user, password),
         (Some(token), None) => ConnectOptions::with_token(token),
         (None, _) => ConnectOptions::new(),
     };
-    let connected = options.name("noetl").connect(servers.as_slice()).await;
-    connected.map_err(|error| Error::with_causes(ErrorKind::Unavailable, &error).context("NATS"))
+    Ok((servers, options.name("noetl")))
 }
 
 /// Opens a JetStream stream, and creates it if it is missing. The settings for replicas and size

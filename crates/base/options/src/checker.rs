@@ -7,7 +7,7 @@ use noetl_types::Type;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    Diagnostics, Key, Shape, choices, nearest, template,
+    Diagnostics, Key, Path, Shape, choices, nearest, template,
     yaml::{Body, Entry, Node},
 };
 
@@ -83,7 +83,8 @@ impl<'a> Checker<'a> {
                 let items: Vec<_> = node.items().iter().map(|n| self.check(key, n, item)).collect();
                 items.into_iter().collect()
             }
-            Shape::Texts if is_list => {
+            Shape::Path if node.text().is_some() => self.path(node),
+            Shape::Texts | Shape::Path if is_list => {
                 node.items().iter().map(|n| self.null_text(key, n)).collect()
             }
             Shape::Texts => Some(json!([self.null_text(key, node)?])),
@@ -106,6 +107,12 @@ impl<'a> Checker<'a> {
                 self.template(node.line, text);
                 (!text.trim().is_empty()).then(|| text.into())
             }
+            Shape::RowTemplate => {
+                self.variables.push("row");
+                let checked = self.scalar(node, text, &Shape::Template);
+                self.variables.pop();
+                checked
+            }
             Shape::Name => is_name(text).then(|| text.into()),
             Shape::Bool => Some(node.to_json()).filter(Value::is_boolean),
             Shape::Count(min, max) => {
@@ -123,6 +130,7 @@ impl<'a> Checker<'a> {
                 let per = duration(per).or_else(|| duration(&format!("1{}", per.trim())));
                 Some(json!({"requests": requests, "per": per.filter(|per| !per.is_zero())?}))
             }
+            Shape::Size => size(text).map(Value::from),
             Shape::Delimiter => match text.as_bytes() {
                 b"\\t" | b"tab" => Some("\t".into()),
                 [byte] if !b"\"\r\n\0".contains(byte) => Some(text.into()),
@@ -155,10 +163,12 @@ impl<'a> Checker<'a> {
             Shape::Period => "a duration above zero, such as `500ms`, `30s` or `2h`",
             Shape::Lookback => "a whole number, or a duration such as `1h`",
             Shape::Rate => "a rate such as `10/s` or `600/min`",
+            Shape::Size => "a size from `1KB` to `4GB`, such as `128MB`",
+            Shape::Path => "a dotted path, a list of keys, or a JSONPath",
             Shape::Delimiter => "one ASCII character",
             Shape::Schema => "a list of columns, such as `[{id: bigint}, {name: text}]`",
             Shape::Steps | Shape::List(_) => "a list",
-            Shape::Text | Shape::Template => "text",
+            Shape::Text | Shape::Template | Shape::RowTemplate => "text",
             _ => "a mapping of keys to values",
         };
         let message = format!("`{key}` must be {wanted}, but is {}", node.describe());
@@ -235,6 +245,17 @@ impl<'a> Checker<'a> {
             return None;
         }
         self.check(key, node, &Shape::Text)
+    }
+
+    fn path(&mut self, node: &Node) -> Option<Value> {
+        let path = Path::Text(node.text()?.to_owned());
+        if path.steps().is_none()
+            && let Err(error) = path.query()
+        {
+            self.diagnostics.error(node.line, error.message().to_owned());
+            return None;
+        }
+        Some(json!(path))
     }
 
     fn names(&mut self, key: &str, node: &Node) -> Option<Value> {
@@ -353,4 +374,14 @@ fn duration(text: &str) -> Option<Duration> {
         Err(_) => humantime::parse_duration(text.trim()).ok(),
     };
     parsed.filter(|duration| *duration <= MAX_DURATION)
+}
+
+/// A bare number is bytes, and a unit is 1,024 of the one before.
+fn size(text: &str) -> Option<u64> {
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let units = [&["", "b"][..], &["kb", "kib"], &["mb", "mib"], &["gb", "gib"]];
+    let unit = text[number.len()..].to_ascii_lowercase();
+    let power = units.iter().position(|names| names.contains(&unit.as_str()))?;
+    let bytes = number.trim().parse::<f64>().ok()? * 1024_f64.powi(power as i32);
+    Some(bytes as u64).filter(|bytes| (1 << 10..=4 << 30).contains(bytes))
 }

@@ -8,6 +8,7 @@
 mod checker;
 mod diagnostics;
 mod pairs;
+mod path;
 mod schema;
 mod shape;
 pub mod template;
@@ -17,4 +18,5 @@ pub use checker::{Checker, Replacements};
 pub use diagnostics::{Diagnostic, Diagnostics, Report, choices, nearest};
 pub use noetl_options_derive::Options;
 pub use pairs::from_pairs;
+pub use path::Path;
 pub use shape::{Key, Options, Rate, Shape};

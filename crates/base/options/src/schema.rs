@@ -10,7 +10,9 @@ impl Shape {
         let list = |item: Value| json!({"type": "array", "items": item});
         let one_or_list = |item: Value| json!({"anyOf": [item, list(item.clone())]});
         match self {
-            Self::Text | Self::Template | Self::Name | Self::Delimiter => json!({"type": "string"}),
+            Self::Text | Self::Template | Self::RowTemplate | Self::Name | Self::Delimiter => {
+                json!({"type": "string"})
+            }
             Self::OneStep | Self::Names => one_or_list(json!({"type": "string"})),
             Self::Texts => one_or_list(json!({"type": ["string", "number"]})),
             Self::Bool => json!({"type": "boolean"}),
@@ -19,6 +21,8 @@ impl Shape {
                 json!({"type": ["string", "number"], "examples": ["30s"]})
             }
             Self::Rate => json!({"type": "string", "pattern": "^[0-9]+ */", "examples": ["10/s"]}),
+            Self::Size => json!({"type": ["string", "integer"], "examples": ["128MB"]}),
+            Self::Path => one_or_list(json!({"type": ["string", "integer"]})),
             Self::Choice(words) => json!({"enum": words}),
             Self::Tier(words) => json!({"enum": ([*words, &["object"]].concat())}),
             Self::Schema => {

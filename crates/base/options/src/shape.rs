@@ -62,6 +62,8 @@ impl Key {
 pub enum Shape {
     Text,
     Template,
+    /// A template that a sink renders for each row.
+    RowTemplate,
     /// The name of a step or playbook.
     Name,
     /// A step's name, alone or as a list of one.
@@ -80,6 +82,10 @@ pub enum Shape {
     Lookback,
     /// A [`Rate`], such as `10/s`.
     Rate,
+    /// A number of bytes, such as `128MB`.
+    Size,
+    /// A [`Path`](crate::Path).
+    Path,
     /// One ASCII character that can separate fields.
     Delimiter,
     Choice(&'static [&'static str]),

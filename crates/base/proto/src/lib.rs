@@ -174,3 +174,23 @@ impl ExecutionStatus {
         }
     }
 }
+
+impl Node {
+    /// Its plan, if it parses captured changes for a table.
+    pub fn as_captured(&self) -> Option<&Decode> {
+        match &self.op {
+            Some(node::Op::Decode(decode)) if decode.control() == decode::Control::Cdc => {
+                Some(decode)
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Step {
+    /// If it is a table that shows nothing until a capture has copied it: the node that says so.
+    pub fn copy_node(&self) -> Option<u64> {
+        let has_copy = |node: &&Node| node.as_captured().is_some_and(|decode| decode.has_own_copy);
+        self.nodes.iter().find(has_copy).map(|node| node.id)
+    }
+}

@@ -76,6 +76,26 @@ pub fn valid_day(year: i64, month: u32, day: u32) -> Option<i32> {
     checked_date(exists.then(|| days_from_civil(year, month, day))?).ok()
 }
 
+/// A negative year is BC.
+pub fn make_date((year, month, day): (i32, i32, i32)) -> Result<i32> {
+    let date = valid_day(i64::from(year) + i64::from(year < 0), month as u32, day as u32);
+    date.filter(|_| year != 0).ok_or_else(|| {
+        Error::failed(format!("date field value out of range: {year}-{month:02}-{day:02}"))
+            .with_sqlstate("22008")
+    })
+}
+
+pub fn make_time((hour, minute, second): (i32, i32, f64)) -> Result<i64> {
+    let micros = (second * 1e6).round_ties_even() as i64;
+    let valid = (0..=24).contains(&hour) && (0..60).contains(&minute);
+    let time = (valid && (0..=60 * SECOND).contains(&micros) && !second.is_nan())
+        .then(|| i64::from(hour) * HOUR + i64::from(minute) * MINUTE + micros);
+    time.filter(|time| *time <= DAY).ok_or_else(|| {
+        Error::failed(format!("time field value out of range: {hour}:{minute:02}:{second:02}"))
+            .with_sqlstate("22008")
+    })
+}
+
 #[inline]
 pub fn is_finite(timestamp: i64) -> bool {
     timestamp != i64::MAX && timestamp != i64::MIN

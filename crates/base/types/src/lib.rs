@@ -3,6 +3,7 @@
 mod builder;
 pub mod calendar;
 mod cast;
+pub mod date_template;
 mod datetime;
 mod errors;
 mod foreign;

@@ -111,12 +111,15 @@ Examples:
   noetl store put report.json --execution 42 --scope workflow > report.ref
   noetl store get report.ref")]
     Store(StoreCommand),
-    /// Write a starter playbook and its data
-    #[command(after_help = "Example:\n  noetl init orders && noetl run orders/playbook.yaml")]
+    /// Write a starter playbook and its data, or one that mirrors a database
+    #[command(after_help = "Examples:\n  noetl init orders && noetl run orders/playbook.yaml\n  \
+                            noetl init mirror --from shop --to warehouse --tables 'public.*'")]
     Init {
         /// Where to write them
         #[arg(default_value = ".")]
         folder: PathBuf,
+        #[command(flatten)]
+        mirror: crate::mirror::Mirror,
     },
     /// Print the playbook's JSON Schema, for editors
     #[command(after_help = "Example:\n  noetl schema > playbook.schema.json")]
@@ -125,7 +128,13 @@ Examples:
     #[command(after_help = "Example:\n  source <(noetl completions bash)")]
     Completions { shell: Shell },
     /// Check each configured service and credential, and say what to fix
-    Doctor,
+    Doctor {
+        /// Check this playbook's captures instead, and print the statements that a DBA must run
+        playbook: Option<PathBuf>,
+        /// Override a workload value
+        #[arg(long, value_name = "KEY=VALUE", value_parser = crate::playbook::parse_assignment, requires = "playbook")]
+        set: Vec<(String, String)>,
+    },
 }
 
 impl Arguments {

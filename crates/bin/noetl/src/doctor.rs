@@ -1,7 +1,8 @@
 //! `noetl doctor`: tries each service that the settings name, and says what to fix.
 
-use std::{collections::BTreeSet, env, fs, path::Path, time::Duration};
+use std::{collections::BTreeSet, env, fs, path::Path, sync::Arc, time::Duration};
 
+use noetl_connect::{Environment, Shared};
 use noetl_core::{Context, Credential, Error, Result, Secret, Settings};
 use noetl_net::Security;
 use noetl_proto::StatusRequest;
@@ -11,6 +12,7 @@ use sqlx::{Connection, PgConnection};
 use crate::{
     engine::{Needs, Target},
     output::data,
+    playbook::PlaybookFile,
 };
 
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -32,8 +34,16 @@ impl Report {
             Ok(found) => data(format_args!("ok    {what}: {found}")),
             Err(error) => {
                 self.problems += 1;
-                data(format_args!("FAIL  {what}: {error}\n      {advice}"))
+                data(format!("FAIL  {what}: {error}\n      {advice}").trim_end())
             }
+        }
+    }
+
+    fn conclude(self) -> Result<()> {
+        match self.problems {
+            0 => Ok(()),
+            1 => Err(Error::failed("1 check failed")),
+            problems => Err(Error::failed(format!("{problems} checks failed"))),
         }
     }
 }
@@ -90,11 +100,53 @@ pub(crate) async fn run(target: &Target) -> Result<()> {
         let advice = "check its host, user and password; it is a URL, `key=value` pairs, a token or a JSON object";
         report.check(&format!("credential `{name}`"), advice, credential(settings, &name)).await?;
     }
-    match report.problems {
-        0 => Ok(()),
-        1 => Err(Error::failed("1 check failed")),
-        problems => Err(Error::failed(format!("{problems} checks failed"))),
+    report.conclude()
+}
+
+/// Asks the server of each capture what stands in its way.
+pub(crate) async fn check_playbook(file: &PlaybookFile, settings: &Settings) -> Result<()> {
+    let request = file.read()?;
+    let mut playbook = crate::playbook::parse(&request, settings).await?;
+    noetl_playbook::apply_set(&mut playbook.workload, &request.set)?;
+    let (mut report, mut statements) = (Report::default(), Vec::new());
+    let captures = playbook
+        .steps
+        .iter()
+        .filter_map(|step| Some((step, step.source().filter(|own| own.has_changes())?)));
+    let captures: Vec<_> = captures.collect();
+    for (step, source) in &captures {
+        let environment = Environment {
+            settings: Arc::new(settings.clone()),
+            base_dir: request.base_dir.clone().into(),
+            any_file: true,
+            workload: playbook.workload.clone(),
+            step: step.name.clone(),
+            identity: probe_name(),
+            shared: Shared::default(),
+            records: Arc::new(noetl_connect::LocalRecords::default()),
+            columns: Vec::new(),
+        };
+        let probe = async {
+            let obstacles = source.tool.source(&environment)?.obstacles().await?;
+            for statement in obstacles.iter().filter_map(|obstacle| obstacle.statement.clone()) {
+                statements.extend((!statements.contains(&statement)).then_some(statement));
+            }
+            let problems: Vec<_> = obstacles.into_iter().map(|obstacle| obstacle.problem).collect();
+            if problems.is_empty() {
+                Ok("it can be captured".into())
+            } else {
+                Err(Error::failed(problems.join("; ")))
+            }
+        };
+        report.check(&format!("source `{}`", step.name), "", probe).await?;
     }
+    if captures.is_empty() {
+        unused(&request.file_name, "it captures nothing; `noetl validate` checks the rest")?;
+    }
+    if !statements.is_empty() {
+        data(format_args!("\n-- Have a DBA run:\n{}", statements.join("\n")))?;
+    }
+    report.conclude()
 }
 
 fn security(settings: &Settings) -> Result<String> {
@@ -156,10 +208,16 @@ async fn postgres(url: &str) -> Result<String> {
         }
         error => Error::failed(error),
     };
-    let mut connection = PgConnection::connect(url).await.map_err(failed)?;
+    // A pooler refuses this start-up parameter.
+    let options =
+        url.parse::<sqlx::postgres::PgConnectOptions>().map_err(failed)?.extra_float_digits(None);
+    let mut connection = PgConnection::connect_with(&options).await.map_err(failed)?;
     let settings = "SELECT current_setting('server_version'), current_setting('wal_level')";
-    let (version, wal_level): (String, String) =
-        sqlx::query_as(settings).fetch_one(&mut connection).await.map_err(failed)?;
+    let (version, wal_level): (String, String) = sqlx::query_as(settings)
+        .persistent(false)
+        .fetch_one(&mut connection)
+        .await
+        .map_err(failed)?;
     Ok(describe_postgres(&version, &wal_level))
 }
 

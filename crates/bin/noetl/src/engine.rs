@@ -22,9 +22,11 @@ pub(crate) struct Target {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Needs {
+pub(crate) enum Needs<'a> {
     Catalog,
     Worker,
+    /// A worker that takes HTTP requests at this address.
+    Webhooks(&'a str),
 }
 
 pub(crate) struct Engine {
@@ -120,7 +122,7 @@ impl Target {
         self.server.is_empty()
     }
 
-    pub(crate) async fn open(&self, needs: Needs) -> Result<Engine> {
+    pub(crate) async fn open(&self, needs: Needs<'_>) -> Result<Engine> {
         if !self.is_embedded() {
             let client = Client::new(&self.server, Security::from_settings(&self.settings)?);
             client.with_patience(FIRST_CONTACT).get_revision(GetRevisionRequest {}).await?;
@@ -128,7 +130,10 @@ impl Target {
         }
         let security = Security::private();
         let meta = MetaOptions::local(self.settings.clone(), security.clone());
-        let worker = (needs == Needs::Worker).then(|| local_worker(&self.settings, &security));
+        let http_listen =
+            if let Needs::Webhooks(address) = needs { Some(address.to_owned()) } else { None };
+        let worker = || WorkerOptions { http_listen, ..local_worker(&self.settings, &security) };
+        let worker = (needs != Needs::Catalog).then(worker);
         let roles = Roles::start(MetaOptions { standby: true, ..meta }, worker).await?;
         let client = Client::new(&[reachable(roles.meta.address())], security);
         Ok(Engine { client, roles: Some(roles) })
@@ -137,7 +142,7 @@ impl Target {
     /// Opens it for one piece of work, and closes it whatever the outcome.
     pub(crate) async fn with<T>(
         &self,
-        needs: Needs,
+        needs: Needs<'_>,
         work: impl AsyncFnOnce(&Engine) -> Result<T>,
     ) -> Result<T> {
         let engine = self.open(needs).await?;

@@ -12,6 +12,7 @@ mod engine;
 mod errors;
 mod execution;
 mod init;
+mod mirror;
 mod output;
 mod playbook;
 mod print;
@@ -26,8 +27,6 @@ mod status;
 mod store;
 mod test;
 mod watch;
-
-use std::process::ExitCode;
 
 use noetl_core::{Error, ErrorKind, Result};
 use noetl_net::init_telemetry;
@@ -48,7 +47,8 @@ enum Ending {
     Interrupted,
 }
 
-pub fn main() -> ExitCode {
+/// Runs the command, and returns the exit code.
+pub fn main() -> u8 {
     let arguments = Arguments::read();
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .enable_all()
@@ -61,11 +61,11 @@ pub fn main() -> ExitCode {
         outcome
     });
     match outcome {
-        Ok(Ending::Done) => ExitCode::SUCCESS,
-        Ok(Ending::Interrupted) => ExitCode::from(130),
+        Ok(Ending::Done) => 0,
+        Ok(Ending::Interrupted) => 130,
         Err(error) => {
             say(format_args!("error: {error}"));
-            ExitCode::from(if error.kind() == ErrorKind::Invalid { 2 } else { 1 })
+            if error.kind() == ErrorKind::Invalid { 2 } else { 1 }
         }
     }
 }
@@ -96,12 +96,16 @@ async fn dispatch(arguments: Arguments) -> Result<Ending> {
                 .with(Needs::Worker, async |e| store::run(command, e.worker().await?).await)
                 .await?;
         }
-        Command::Init { folder } => init::run(&folder)?,
+        Command::Init { folder, mirror } => init::run(&folder, &mirror, &target.settings).await?,
         Command::Schema => {
             data(format_args!("{:#}", noetl_playbook::json_schema(&noetl_connectors::builtin())))?
         }
         Command::Completions { shell } => data(Arguments::completions(shell).trim_end())?,
-        Command::Doctor => doctor::run(&target).await?,
+        Command::Doctor { playbook: None, .. } => doctor::run(&target).await?,
+        Command::Doctor { playbook: Some(playbook), set } => {
+            doctor::check_playbook(&playbook::PlaybookFile { playbook, set }, &target.settings)
+                .await?;
+        }
     }
     Ok(Ending::Done)
 }

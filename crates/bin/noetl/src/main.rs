@@ -3,6 +3,6 @@
 #[global_allocator]
 static ALLOCATOR: noetl_worker::Allocator = noetl_worker::Allocator;
 
-fn main() -> std::process::ExitCode {
-    noetl::main()
+fn main() {
+    noetl_worker::exit(noetl::main())
 }

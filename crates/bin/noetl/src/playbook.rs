@@ -21,10 +21,10 @@ pub(crate) struct PlaybookFile {
     pub playbook: PathBuf,
     /// Override a workload value
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_assignment)]
-    set: Vec<(String, String)>,
+    pub set: Vec<(String, String)>,
 }
 
-fn parse_assignment(text: &str) -> Result<(String, String), String> {
+pub(crate) fn parse_assignment(text: &str) -> Result<(String, String), String> {
     let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
     Ok((key.to_owned(), value.to_owned()))
 }

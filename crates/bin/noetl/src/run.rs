@@ -41,7 +41,7 @@ pub(crate) struct RunCommand {
     /// Compute the views again from the last execution's recorded reads, beside the live ones
     #[arg(long, conflicts_with = "follow")]
     replay: bool,
-    /// Keep CDC and polled sources going
+    /// Keep streams, CDC and polled sources going
     #[arg(long)]
     follow: bool,
     /// Print the execution's id, and leave it running on the server; an edit is first made live
@@ -53,6 +53,14 @@ pub(crate) struct RunCommand {
     /// Where relative paths start on the workers; '' is NOETL_FILE_ROOT [default: the playbook's folder]
     #[arg(long, value_name = "DIR")]
     base_dir: Option<String>,
+    /// Where webhooks are taken under --follow, when there is no server
+    #[arg(
+        long,
+        env = "NOETL_HTTP_LISTEN",
+        default_value = "127.0.0.1:8082",
+        value_name = "HOST:PORT"
+    )]
+    http_listen: String,
     /// Show no progress and no first rows
     #[arg(long, short)]
     quiet: bool,
@@ -76,7 +84,11 @@ pub(crate) async fn run(command: RunCommand, target: &Target) -> Result<Ending> 
     request.base_dir = command.base_dir.clone().unwrap_or(request.base_dir);
 
     let mut watcher = Watcher::new(command.quiet);
-    let engine = target.open(Needs::Worker).await?;
+    let mut sources = playbook.steps.iter().filter_map(|step| step.source());
+    let listens = follow && sources.any(|source| source.tool.capabilities().pushed);
+    let engine = target
+        .open(if listens { Needs::Webhooks(&command.http_listen) } else { Needs::Worker })
+        .await?;
     let outcome = engine.supervise(async {
         let Some(execution) =
             submit(&command, request, playbook.schedule.is_some(), &engine, &mut watcher).await?

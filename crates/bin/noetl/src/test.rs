@@ -146,15 +146,19 @@ fn stand_in(playbook: &Playbook, test: &Test, folder: &Path) -> Result<Vec<Value
                 if table.upstream.is_none() {
                     steps.push(json!({"step": rows, "kind": "source", "tool": file()?}));
                 }
+                let source = table.upstream.as_ref().and_then(|own| playbook.step(own)?.source());
+                let only_grows =
+                    table.primary_key.is_empty() && source.is_some_and(|own| own.is_stream());
                 json!({
                     "kind": "table", "upstream": table.upstream.as_ref().unwrap_or(&rows),
                     "schema": schema(table.schema.as_deref()),
                     "primary_key": Some(&table.primary_key).filter(|key| !key.is_empty()),
-                    "append_only": table.append_only, "watermark": watermark(&table.watermark),
+                    "append_only": table.append_only || only_grows,
+                    "watermark": watermark(&table.watermark),
                 })
             }
             StepKind::View(view) => json!({
-                "kind": "mv", "upstream": view.upstream, "query": view.query,
+                "kind": "mv", "upstream": view.upstream, "query": view.query, "emit": view.emit,
                 "materialize": view.materialize || test.expect.contains_key(name),
             }),
             StepKind::Sink(_) => continue,
@@ -209,8 +213,9 @@ async fn compare(
     let (columns, found) = select(engine, sql).await.map_err(|error| error.in_step(step))?;
 
     let document = Document::parse(format!("{:#}", json!(expected)).into())?;
-    let (chunk, _) =
-        document.rows("", &format!("the rows expected of `{step}`"), 0)?.unwrap_or_default();
+    let (chunk, _) = document
+        .rows(&Default::default(), &format!("the rows expected of `{step}`"), 0)?
+        .unwrap_or_default();
     let expected = noetl_format::decoder(&columns, DecodeOptions::default())?.decode(&chunk)?;
     if let Some((error, _)) = expected.rejected.first() {
         return Err(error.clone());

@@ -95,6 +95,7 @@ pub async fn check(
         any_file: true,
         cluster_id: String::new(),
         connectors,
+        records: Arc::new(noetl_connect::LocalRecords::default()),
     };
     let run = Run { base_dir: base_dir.to_owned(), ..Run::default() };
     let mut discovered = HashMap::new();
@@ -114,6 +115,7 @@ pub async fn check(
             run: &run,
             discovered,
             previous: None,
+            replaced: None,
             occupied: &HashSet::new(),
             replay_of: None,
             surroundings: None,

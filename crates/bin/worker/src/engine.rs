@@ -87,8 +87,7 @@ impl Engine for Service {
     }
 
     async fn create_table(&self, table: NewTable, owner: &str) -> Result<()> {
-        let NewTable { name, columns, key, not_null, defaults, append_only } = table;
-        let table = WrittenTable { name, columns, key, not_null, defaults, append_only };
+        let table = written(table);
         let create = |edit: &mut Edit<'_>| {
             edit.create(ddl::plan_table(edit.block(), table.clone()), owner).map(drop)
         };
@@ -114,6 +113,14 @@ impl Engine for Service {
             edit.create(ddl::plan_index(edit, name, table, columns)?, owner)
         })
         .await
+    }
+
+    async fn alter_table(
+        &self,
+        table: NewTable,
+        change: noetl_serve::TableChange,
+    ) -> Result<Vec<String>> {
+        catalog::alter_table(&self.0, written(table), &change).await
     }
 
     async fn replace_view(&self, view: NewView<'_>) -> Result<Vec<String>> {
@@ -181,4 +188,9 @@ fn ready_placement(view: &Committed, pipeline: u64) -> Option<&Placement> {
     let progress =
         view.progress.get(&pipeline).filter(|now| now.pipeline_revision >= defined.revision)?;
     progress.placement.as_ref().filter(|placement| !placement.slots.is_empty())
+}
+
+fn written(table: NewTable) -> WrittenTable {
+    let NewTable { name, columns, key, not_null, defaults, append_only } = table;
+    WrittenTable { name, columns, key, not_null, defaults, append_only }
 }

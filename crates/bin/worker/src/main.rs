@@ -1,7 +1,5 @@
 //! `noetl-worker`.
 
-use std::process::ExitCode;
-
 use clap::Parser;
 use noetl_core::{Result, Settings};
 use noetl_net::Security;
@@ -37,16 +35,12 @@ struct Arguments {
 }
 
 #[tokio::main]
-async fn main() -> ExitCode {
+async fn main() {
     let arguments = Arguments::parse();
-    let _telemetry = noetl_net::init_telemetry(&arguments.settings, "worker", "info");
-    match run(arguments).await {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    let telemetry = noetl_net::init_telemetry(&arguments.settings, "worker", "info");
+    let outcome = run(arguments).await.inspect_err(|error| eprintln!("error: {error}"));
+    drop(telemetry);
+    noetl_worker::exit(outcome.is_err().into())
 }
 
 async fn run(arguments: Arguments) -> Result<()> {

@@ -13,7 +13,7 @@ use std::{
 use noetl_cache::DiskCache;
 use noetl_client::Client;
 use noetl_core::{Error, Result, TableId};
-use noetl_ingest::{Host, Monitor};
+use noetl_ingest::{Host, Monitor, Receivers};
 use noetl_net::Channel;
 use noetl_objects::FencedStore;
 use noetl_proto::{Execution, GetRevisionRequest, LookupRequest, Record, RunId, ViewDelta};
@@ -49,6 +49,7 @@ pub(crate) struct WorkerState {
     pub(crate) executions: watch::Sender<Vec<Execution>>,
     pub(crate) deployments: Deployments,
     pub(crate) monitor: Monitor,
+    pub(crate) receivers: Receivers,
     /// Serialises this worker's DDL, so that its statements do not conflict with each other.
     pub(crate) catalog_turn: tokio::sync::Mutex<()>,
     /// Each view's revision, oldest first, alive for as long as a snapshot of that view is.
@@ -78,6 +79,7 @@ impl WorkerState {
             view: watch::Sender::new(Arc::new(nothing)),
             executions: watch::Sender::default(),
             deployments: Deployments::default(),
+            receivers: Receivers::default(),
             monitor: Monitor::default(),
             catalog_turn: Default::default(),
             pins: Mutex::default(),

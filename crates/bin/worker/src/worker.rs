@@ -10,7 +10,8 @@ use noetl_net::{MAX_BATCH_BYTES, Security};
 use noetl_objects::FencedStore;
 use noetl_proto::{
     ClusterStatus, LeaveRequest, StatusRequest, WorkerInfo, changes_server::ChangesServer,
-    playbooks_server::PlaybooksServer, worker_server::WorkerServer,
+    playbooks_server::PlaybooksServer, webhooks_server::WebhooksServer,
+    worker_server::WorkerServer,
 };
 use noetl_serve::Server;
 use noetl_state::StateStore;
@@ -22,6 +23,7 @@ use tonic::service::Routes;
 
 use crate::{
     driver, membership, memory,
+    records::MetaRecords,
     service::Service,
     set_aside,
     state::{Parts, WorkerState},
@@ -128,6 +130,9 @@ impl Worker {
             WorkerServer::new(service.clone()).max_decoding_message_size(MAX_BATCH_BYTES),
         )
         .add_service(PlaybooksServer::new(service.clone()))
+        .add_service(
+            WebhooksServer::new(service.clone()).max_decoding_message_size(MAX_BATCH_BYTES),
+        )
         .add_service(ChangesServer::new(service))
         .add_service(sql.sql_service())
         .add_service(sql.forwarding_service())
@@ -135,8 +140,8 @@ impl Worker {
         self.listen(noetl_net::serve_grpc(grpc, routes, security.clone(), self.stop.clone()));
         if let Some(listener) = http {
             let guarded = sql.api_routes().merge(role.results.http_routes());
+            let public = sql.console_routes().merge(crate::webhooks::routes(role.clone()));
             let ready = Arc::new(move || role.is_joined());
-            let public = sql.console_routes();
             self.listen(noetl_net::serve_http(
                 listener,
                 guarded,
@@ -261,12 +266,12 @@ async fn open(
     })
     .await?;
 
-    let limit = settings.memory_limit();
+    let (limit, records) = (settings.memory_limit(), Arc::new(MetaRecords(client.clone())));
     Ok(Parts {
         objects: fenced_store,
         state: StateStore::within(objects, Some(cache.clone()), limit.run_cache(), limit),
         memory: MemoryBudget::within(limit, cache.dir()),
-        host: Host { settings, any_file, cluster_id, connectors },
+        host: Host { settings, any_file, cluster_id, connectors, records },
         vnode_count: vnode_count as u16,
         client,
         cache,

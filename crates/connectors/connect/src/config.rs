@@ -1,6 +1,6 @@
 //! A source as plans store it. The planner writes this, and the engine reads it.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use noetl_core::{Error, Result, Settings};
 use noetl_options::template::Scope;
@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
-    Discovered, Environment, Registry, Source, SourceConnector, SourceStep, Tool, ToolSpec,
+    Discovered, Environment, Records, Registry, Source, SourceConnector, SourceStep, Tool,
+    ToolSpec, Watermark,
 };
 
 /// What a worker gives to all its connectors.
@@ -21,6 +22,7 @@ pub struct Host {
     pub any_file: bool,
     pub cluster_id: String,
     pub connectors: Arc<Registry>,
+    pub records: Arc<dyn Records>,
 }
 
 /// The `source_json` of a Read or ForEach. Each execution writes it afresh.
@@ -36,6 +38,40 @@ pub struct SourceConfig {
     pub cursor_type: Option<String>,
     /// Absent if the playbook declares all that is needed.
     pub discovered: Option<Discovered>,
+    /// The playbook's `freshness`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub freshness: Option<Duration>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stream: Option<StreamConfig>,
+    /// The Read only lists the source's inputs, and a FetchInputs reads them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shares_inputs: bool,
+    /// As [`Environment::columns`].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub columns: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spooling: Option<Spooling>,
+}
+
+/// An `incremental` read is stored whole before any row of it is used, if a reader has no key by
+/// which to know the rows of a failed read when they come again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Spooling {
+    /// Should a later step fail, the next read replaces the rows by their positions.
+    Whole,
+    /// The reader cannot replace a row, so it gets them all between two checkpoints.
+    InOneEpoch,
+}
+
+/// What the reader of an endless source of messages needs from the steps around it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct StreamConfig {
+    pub columns: Vec<crate::ColumnSpec>,
+    /// The source's own, or that of its tables.
+    pub watermark: Option<Watermark>,
+    /// Each of its readers sets bad messages aside.
+    pub is_lenient: bool,
 }
 
 impl SourceConfig {
@@ -50,11 +86,19 @@ impl SourceConfig {
 
     /// That of a planned source step; `None` for any other step.
     pub fn of_step(step: &Step) -> Result<Option<Self>> {
+        if !step.capture_json.is_empty() {
+            return Self::parse(&step.capture_json).map(Some);
+        }
         step.nodes.iter().find_map(|node| Self::of(node).transpose()).transpose()
     }
 
     pub fn parse(json: &str) -> Result<Self> {
         serde_json::from_str(json).map_err(unreadable)
+    }
+
+    pub fn is_same_but_for_execution(&self, other: &Self) -> bool {
+        let own = Self { execution: other.execution, ..self.clone() };
+        serde_json::to_value(own).is_ok_and(|own| serde_json::to_value(other).ok() == Some(own))
     }
 
     pub fn tool(&self, host: &Host) -> Result<Tool<dyn SourceConnector>> {
@@ -63,14 +107,21 @@ impl SourceConfig {
 
     /// The source that this node of the plan reads.
     pub fn source(&self, host: &Host, node: u64) -> Result<Arc<dyn Source>> {
-        self.tool(host)?.source(&Environment {
+        self.tool(host)?.source(&self.environment(host, node))
+    }
+
+    pub fn environment(&self, host: &Host, node: u64) -> Environment {
+        Environment {
             settings: host.settings.clone(),
             base_dir: self.base_dir.clone(),
             any_file: host.any_file,
             workload: self.workload.clone(),
             step: self.name.clone(),
+            shared: Default::default(),
+            records: host.records.clone(),
+            columns: self.columns.clone(),
             identity: format!("{}-{node}", host.cluster_id),
-        })
+        }
     }
 
     /// `{{ cursor }}` before anything has been read; `None` if the source is not incremental.

@@ -21,6 +21,11 @@ pub struct Environment {
     /// Stable, and unique to the cluster and the source's node. It can name what a server
     /// keeps for the source, such as a replication slot.
     pub identity: String,
+    /// For a sink: what it has in common with the others of its transaction.
+    pub shared: crate::Shared,
+    pub records: Arc<dyn crate::Records>,
+    /// For a source that may have several inputs: the columns that its readers may ask for.
+    pub columns: Vec<String>,
 }
 
 impl Environment {

@@ -18,20 +18,26 @@
 //! The planner, the engine and the command line learn what they need from a connector's
 //! [`SourceCapabilities`] and [`SinkCapabilities`], and never from its kind.
 
+mod capture;
 mod config;
 mod environment;
 pub mod guard;
+mod records;
 mod registry;
 pub mod resume;
 mod sink;
 mod source;
 mod step;
+mod stream;
 mod with;
 
-pub use config::{Host, SourceConfig, chunk_columns};
+pub use capture::*;
+pub use config::{Host, SourceConfig, Spooling, StreamConfig, chunk_columns};
 pub use environment::{Environment, Variables, row_to_json};
-pub use noetl_format::{Chunk, DecodeOptions, Decoded, Decoder};
+pub use noetl_format::{Chunk, DecodeOptions, Decoded, Decoder, Sampled};
+pub use records::{LocalRecords, Record, Records};
 pub use registry::*;
 pub use sink::*;
 pub use source::*;
 pub use step::*;
+pub use stream::*;

@@ -26,6 +26,27 @@ pub trait PlainConnector: Send + Sync {
 pub type CredentialProbe =
     for<'a> fn(&'a str, &'a Credential, &'a Settings) -> BoxFuture<'a, Result<Option<String>>>;
 
+/// For `noetl init`: as a [`CredentialProbe`], but lists the database's tables.
+pub type TableLister =
+    for<'a> fn(&'a str, &'a Credential, &'a Settings) -> BoxFuture<'a, Result<Option<Listing>>>;
+
+pub struct Listing {
+    /// Of the connector that can capture them.
+    pub kind: &'static str,
+    /// As [`SourceConnector::server`].
+    pub server: String,
+    pub tables: Vec<ListedTable>,
+}
+
+pub struct ListedTable {
+    pub schema: String,
+    pub name: String,
+    /// As the connector's `table` option takes it.
+    pub written: String,
+    /// Its schema is the credential's own, so that its copy needs none either.
+    pub is_in_default_schema: bool,
+}
+
 /// Opens the sink that keeps a table with `storage: db`, given the names of its playbook and step.
 pub type DbStorage = fn(&Settings, &str, &str, SinkSetup) -> Result<Box<dyn Sink>>;
 
@@ -35,6 +56,7 @@ pub struct Registry {
     pub sinks: Kinds<dyn SinkConnector>,
     pub plain_steps: Kinds<dyn PlainConnector>,
     pub credential_probes: Vec<CredentialProbe>,
+    pub table_listers: Vec<TableLister>,
     pub db_storage: Option<DbStorage>,
 }
 

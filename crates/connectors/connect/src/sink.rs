@@ -14,19 +14,28 @@
 //! The engine opens one [`Sink`] for a step, which is both the only writer and the committer. It may
 //! therefore keep an open transaction from one phase to the next.
 //!
+//! Sinks that name the same [`SinkConnector::transaction`] get the same ranges. All of them write a
+//! range before any commits it, so that they can share a transaction through [`Shared`].
+//!
 //! After an `Unavailable` error in either phase, the engine waits and starts the range again from
 //! `write`. Under `--follow` it does so after any error, so read credentials when connecting. An
 //! error that a row caused should name it, and pass [`is_refusal`].
 
-use std::{ops::RangeInclusive, sync::Arc};
+use std::{
+    any::Any,
+    ops::RangeInclusive,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::BoxStream;
-use noetl_core::{Epoch, Error, Result};
-use noetl_options::Report;
+use noetl_core::{Epoch, Error, MB, Result};
+use noetl_options::{Options, Report};
 use noetl_proto::Column;
+use serde::{Deserialize, Serialize};
 
 use crate::{Delivery, Environment, Mode};
 
@@ -54,7 +63,53 @@ pub trait SinkConnector: Send + Sync {
         Ok(None)
     }
 
+    /// The same for the sinks that can commit in one transaction.
+    fn transaction(&self, _environment: &Environment) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// For a sink that appends and wants few large ranges.
+    fn roll(&self) -> Option<Roll> {
+        None
+    }
+
     fn sink(&self, setup: SinkSetup, environment: &Environment) -> Result<Box<dyn Sink>>;
+}
+
+/// Changes wait in the sink's log until one of these is reached, or the execution ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Options, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Roll {
+    /// The size of a full file.
+    #[option(shape = Size)]
+    pub size: u64,
+    /// The longest that rows wait for a file.
+    #[option(shape = Period)]
+    pub every: Duration,
+}
+
+impl Default for Roll {
+    fn default() -> Self {
+        Self { size: 128 * MB, every: Duration::from_secs(300) }
+    }
+}
+
+impl Roll {
+    /// The most that may wait in the log. Rows take less room in a file, which is compressed.
+    pub fn waiting_bytes(self) -> u64 {
+        (8 * self.size).max(128 * MB)
+    }
+}
+
+/// What the sinks of one transaction have in common, such as a connection.
+#[derive(Clone, Debug, Default)]
+pub struct Shared(Arc<OnceLock<Arc<dyn Any + Send + Sync>>>);
+
+impl Shared {
+    /// The first caller makes it. One that asks for another type gets one of its own.
+    pub fn get<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
+        self.0.get_or_init(|| Arc::new(T::default())).clone().downcast().unwrap_or_default()
+    }
 }
 
 /// What a sink can do. The default takes changes, appends, and is at least once.
@@ -62,12 +117,16 @@ pub trait SinkConnector: Send + Sync {
 pub struct SinkCapabilities {
     /// The modes in which it can deliver `exactly_once`.
     pub exactly_once: &'static [Mode],
+    /// If it has none and users might expect one, the reason.
+    pub why_at_least_once: &'static str,
     pub default_mode: DefaultMode,
     /// In upsert mode it replaces its whole target. It is then given all the current rows, once
     /// the reads have ended, in place of changes.
     pub rewrites: bool,
     /// It can upsert a relation whose key has no columns, which is one of at most one row.
     pub empty_key: bool,
+    /// With `exactly_once`, it can keep a relation with no key current, by deleting one equal row.
+    pub no_key: bool,
     /// It takes the rows of a draining source off their queue as it commits.
     pub pops: bool,
     /// It wants no rows. The engine counts them, keeps no log, and never opens it.
@@ -151,13 +210,24 @@ pub trait Sink: Send {
         Ok(())
     }
 
+    /// For a sink that rolls: the most bytes that its last range added to any one folder.
+    fn bytes_written(&self) -> u64 {
+        0
+    }
+
+    /// After a failure: whether to try the range again at once, as when that would find the row.
+    async fn wants_another_try(&mut self) -> bool {
+        false
+    }
+
     /// Once its playbook is dropped, and in place of `prepare`: removes its record of progress from
     /// the target, and none of its rows. An error should name what is left.
     async fn release(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// In place of `commit`, when another worker has taken the sink over: discards what was staged.
+    /// In place of `commit`, when another worker has taken the sink over or another sink of its
+    /// transaction has failed: discards what was staged.
     /// A crash skips it, so a later `prepare` should clean up too.
     async fn abort(&mut self, _written: Vec<Committable>) -> Result<()> {
         Ok(())
@@ -213,7 +283,8 @@ impl EpochRange {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Committable(pub Bytes);
 
-/// Retractions come first, and in upsert mode a key appears once in the whole stream.
+/// Retractions come first, and in upsert mode a key appears once in the whole stream. A sink that
+/// rolls gets one such stream after another, one for each epoch.
 pub type SinkBatches = BoxStream<'static, Result<SinkBatch>>;
 
 /// One or more rows.
@@ -222,11 +293,18 @@ pub struct SinkBatch {
     pub rows: RecordBatch,
     /// For each row, +1 to insert or upsert it, or -1 to delete it.
     pub weights: Vec<i64>,
+    /// That of its rows, if it is not the last of their range.
+    pub epoch: Option<Epoch>,
 }
 
 impl SinkBatch {
-    /// The rows, followed by the columns `_op` and `_epoch`.
-    pub fn labelled(&self, mode: Mode, epoch: Epoch) -> Result<RecordBatch> {
+    pub fn new(rows: RecordBatch, weights: Vec<i64>) -> Self {
+        Self { rows, weights, epoch: None }
+    }
+
+    /// The rows, followed by the columns `_op` and `_epoch`. `last` is that of their range.
+    pub fn labelled(&self, mode: Mode, last: Epoch) -> Result<RecordBatch> {
+        let epoch = self.epoch.unwrap_or(last);
         let added = if mode == Mode::Upsert { "upsert" } else { "insert" };
         let ops = self.weights.iter().map(|weight| if *weight > 0 { added } else { "delete" });
         let labels: [(&str, ArrayRef); 2] = [
@@ -250,6 +328,7 @@ impl SinkBatch {
         Self {
             rows: self.rows.slice(first, count),
             weights: self.weights[first..first + count].to_vec(),
+            epoch: self.epoch,
         }
     }
 
@@ -260,9 +339,6 @@ impl SinkBatch {
         }
         let rows = batches.iter().map(|batch| &batch.rows);
         let rows = arrow::compute::concat_batches(batches[0].rows.schema_ref(), rows)?;
-        Ok(Some(Self {
-            rows,
-            weights: batches.into_iter().flat_map(|batch| batch.weights).collect(),
-        }))
+        Ok(Some(Self::new(rows, batches.into_iter().flat_map(|batch| batch.weights).collect())))
     }
 }

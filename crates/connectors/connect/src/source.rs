@@ -7,11 +7,11 @@
 //! 2. opens each at its stored *offset*, or at its start, and takes [`Piece`]s from it. A piece has a
 //!    [`Chunk`] of whole records that are not parsed yet, and the offset that follows them;
 //! 3. has any number of [`Decoder`]s turn the chunks into columns, in parallel;
-//! 4. stores each split's offset in the same checkpoint as the rows before it, and once that is
-//!    committed, acknowledges it.
+//! 4. stores each split's offset in the same checkpoint as the rows before it.
 //!
 //! After a crash the engine opens each split at its last stored offset, so a table gets each record
-//! exactly once. One actor reads all of a source's splits.
+//! exactly once. One actor reads all of a source's splits, unless [`Source::share_inputs`] spreads
+//! the work. An endless source is read through [`Source::subscribe`] or [`Source::capture`].
 //!
 //! After an `Unavailable` error the engine opens the splits again: for a minute, or under `--follow`
 //! without end. Any other error fails the execution, unless it follows and the source has worked
@@ -22,12 +22,15 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::BoxStream;
-use noetl_core::Result;
+use noetl_core::{Error, Result};
 use noetl_options::Report;
 use noetl_proto::Column;
 use serde::{Deserialize, Serialize};
 
-use crate::{Chunk, ColumnSpec, DecodeOptions, Decoder, Environment, Variables};
+use crate::{
+    CapturedTable, ChangeStream, Chunk, ColumnSpec, DecodeOptions, Decoder, Environment, Fetches,
+    Obstacle, Pushed, Refusal, Subscription, Variables,
+};
 
 /// The options of a source. No method here does I/O.
 pub trait SourceConnector: Send + Sync {
@@ -40,6 +43,12 @@ pub trait SourceConnector: Send + Sync {
     /// its state through a change of `auth` only if this stays the same.
     fn server(&self, _environment: &Environment) -> Result<Option<String>> {
         Ok(None)
+    }
+
+    /// For [`Envelope::Changes`]: the options, beside `auth`, that belong to the reader, and so must
+    /// be the same in all its sources.
+    fn reader_keys(&self) -> &'static [&'static str] {
+        &[]
     }
 
     /// Many reads may share what it returns, also at the same time.
@@ -55,13 +64,19 @@ pub trait SourceConnector: Send + Sync {
 /// What a source can do. The default is a bounded, remote source of rows that cannot resume.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SourceCapabilities {
-    /// Its splits never end, and say [`Piece::CaughtUp`] instead. Each read goes on from the last
-    /// one's offsets, even in a later execution, so it must be `resumable`. A bounded source starts
-    /// each read from the beginning.
+    /// Each read goes on from the last one's offsets, even in a later execution. A bounded source
+    /// starts each read from the beginning.
     pub endless: bool,
+    /// Its messages come in requests, through [`Source::receive`]. It has one partition, and a
+    /// checkpoint follows each message at once.
+    pub pushed: bool,
     /// A split can be opened at an offset. If not, the engine stores a whole read before it uses
     /// any of it.
     pub resumable: bool,
+    /// It is a list of files or objects, and has [`Source::end_of_last_read`].
+    pub has_inputs: bool,
+    /// It may have several, and has [`Source::share_inputs`].
+    pub has_many_inputs: bool,
     /// It limits its own rate, so all the reads of a `for_each` must share one [`Source`].
     pub rate_limited: bool,
     /// It retries by itself, so without `--follow` the engine takes each of its errors as final.
@@ -77,8 +92,11 @@ pub enum Envelope {
     /// A row.
     #[default]
     Rows,
+    /// A row to upsert, or a key to delete. Only a table with a key may read the source.
+    Upserts,
     /// An insert, update, delete or truncate of a keyed table. The decoder adds the columns
-    /// `_unchanged` and `_op`, chunks stay in order, and only a table may read the source.
+    /// `_unchanged` and `_op`, chunks stay in order, and only a table may read the source. It is
+    /// read through [`Source::capture`].
     Changes,
 }
 
@@ -113,8 +131,7 @@ pub trait Source: Send + Sync {
     /// What its rows are like. There are no columns if there is nothing to infer them from.
     async fn discover(&self, variables: &Variables) -> Result<Discovered>;
 
-    /// The parts of one read, each with an id of its own. A bounded source's are read in this
-    /// order, and an endless one's side by side.
+    /// The parts of one read, each with an id of its own. They are read in this order.
     async fn splits(&self, _variables: &Variables) -> Result<Vec<Split>> {
         Ok(vec![Split::default()])
     }
@@ -126,13 +143,69 @@ pub trait Source: Send + Sync {
     /// A row is known by its position, so the chunks of two splits must not share any.
     async fn open(
         &self,
-        variables: &Variables,
-        split: &Split,
-        offset: Option<Bytes>,
-    ) -> Result<Pieces>;
+        _variables: &Variables,
+        _split: &Split,
+        _offset: Option<Bytes>,
+    ) -> Result<Pieces> {
+        Err(Error::internal("an endless source has no splits to open"))
+    }
 
-    /// Everything in the split before this offset is committed, so the server may discard it.
-    async fn acknowledge(&self, _split: &Split, _offset: Bytes) -> Result<()> {
+    /// The offset after the last read that it finished, if all that that read gave is still the same
+    /// and comes first. Opened there, it gives only what is new.
+    async fn end_of_last_read(&self, _variables: &Variables) -> Result<Option<Bytes>> {
+        Ok(None)
+    }
+
+    /// As [`Self::open`], but each chunk is a *share*: it only names some inputs, for any worker to read.
+    /// Its context is the offset after the last share.
+    async fn share_inputs(&self, _variables: &Variables, _offset: Option<Bytes>) -> Result<Pieces> {
+        Err(Error::internal("the source has no inputs to share"))
+    }
+
+    /// Fails if an input has changed since the shares that have this context were made.
+    async fn check_shares(&self, _variables: &Variables, _context: Bytes) -> Result<()> {
+        Ok(())
+    }
+
+    /// As [`Self::open`], for the inputs of one share.
+    async fn open_share(
+        &self,
+        _variables: &Variables,
+        _share: Chunk,
+        _offset: Option<Bytes>,
+    ) -> Result<Pieces> {
+        Err(Error::internal("the source has no inputs to share"))
+    }
+
+    /// For an endless source of messages: how many partitions it has now.
+    async fn partitions(&self) -> Result<u32> {
+        Ok(1)
+    }
+
+    /// For an endless source of messages, in place of [`Self::open`].
+    async fn subscribe(&self, _subscription: Subscription) -> Result<Fetches> {
+        Err(Error::internal("the source has no messages to follow"))
+    }
+
+    /// Passes a request's messages to the open subscription, and waits until they are acknowledged.
+    async fn receive(&self, _request: Pushed) -> Result<(), Refusal> {
+        Err(Refusal::new(404, "the source takes no requests"))
+    }
+
+    /// For [`Envelope::Changes`], in place of [`Self::open`]: copies those of the tables that the
+    /// offset does not have, and follows the changes to all.
+    fn capture(&self, _tables: Vec<CapturedTable>, _offset: Option<Bytes>) -> Result<ChangeStream> {
+        Err(Error::internal("the source has no changes to capture"))
+    }
+
+    /// Asks the server what would keep the source from being read. It changes nothing.
+    async fn obstacles(&self) -> Result<Vec<Obstacle>> {
+        Ok(Vec::new())
+    }
+
+    /// For an endless source: everything in the partition before this offset is committed, so the
+    /// server may discard it.
+    async fn acknowledge(&self, _partition: u32, _offset: Bytes) -> Result<()> {
         Ok(())
     }
 
@@ -142,7 +215,7 @@ pub trait Source: Send + Sync {
         Ok(None)
     }
 
-    /// An endless source has been removed: free what the server keeps for it. It may be called again.
+    /// A capture has been removed: free what the server keeps for it. It may be called again.
     async fn release(&self) -> Result<()> {
         Ok(())
     }
@@ -159,7 +232,7 @@ pub struct Backlog {
     pub end: u64,
 }
 
-/// A part of a source that is read in order and has an offset of its own, such as a partition.
+/// A part of a source that is read in order and has an offset of its own, such as a file.
 /// The default is the only split of a source that has no parts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Split {
@@ -168,18 +241,11 @@ pub struct Split {
 }
 
 #[derive(Clone, Debug)]
-pub enum Piece {
-    Data {
-        chunk: Chunk,
-        /// Opens the split after this chunk. It is stored, so give it a version, as
-        /// [`resume::encode`](crate::resume::encode) does.
-        offset: Bytes,
-        /// False inside a transaction: no checkpoint falls between this piece and the next.
-        boundary: bool,
-    },
-    /// An endless split has given all that existed when it was opened. Repeat it when the offset
-    /// moves with no data.
-    CaughtUp { offset: Bytes },
+pub struct Piece {
+    pub chunk: Chunk,
+    /// Opens the split after this chunk. It is stored, so give it a version, as
+    /// [`resume::encode`](crate::resume::encode) does.
+    pub offset: Bytes,
 }
 
 pub type Pieces = BoxStream<'static, Result<Piece>>;

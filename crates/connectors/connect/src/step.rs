@@ -10,7 +10,7 @@ use noetl_proto::Column;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{DefaultMode, Envelope, SinkConnector, SourceConnector, Tool};
+use crate::{DefaultMode, Envelope, OnSchemaChange, SinkConnector, SourceConnector, Tool};
 
 /// It has the fields of its options. In a stored plan, `T` is a [`ToolSpec`](crate::ToolSpec).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,6 +54,10 @@ pub struct SourceOptions {
     pub append_only: bool,
     /// A promise that no row is later than this.
     pub watermark: Option<Watermark>,
+    /// What a capture does when its table's columns change.
+    #[option(retune)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_schema_change: Option<OnSchemaChange>,
 }
 
 fn default_concurrency() -> u32 {
@@ -66,8 +70,16 @@ impl SourceStep {
         self.tool.capabilities().envelope == Envelope::Changes
     }
 
+    /// Whether it is an endless source of messages.
+    pub fn is_stream(&self) -> bool {
+        self.tool.capabilities().endless && !self.has_changes()
+    }
+
     /// Reports the options that cannot go together, or with the tool.
     pub fn check(&self, report: &mut Report<'_>) {
+        if self.watermark.as_ref().is_some_and(|own| own.idle.is_some()) && !self.is_stream() {
+            report.error("watermark", "`idle` applies only to a stream's partitions", "remove it");
+        }
         if report.has("concurrency") && !report.has("for_each") {
             let message = "`concurrency` applies only to `for_each`";
             report.error("concurrency", message, "remove it, or add `for_each`");
@@ -75,6 +87,10 @@ impl SourceStep {
         if self.drain && self.for_each.is_some() {
             let message = "a source cannot have both `drain` and `for_each`";
             report.error("drain", message, "drain the source that feeds its parent");
+        }
+        if self.on_schema_change.is_some() && !self.has_changes() {
+            let message = "`on_schema_change` applies only to a source with `cdc: true`";
+            report.error("on_schema_change", message, "remove it");
         }
         self.tool.check(report);
         if !self.tool.capabilities().endless {
@@ -121,6 +137,9 @@ pub struct Watermark {
     /// How far a row may be behind the highest value so far.
     #[serde(default)]
     pub delay: Duration,
+    /// A stream's partition holds the watermark back until it has been quiet for this long.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -186,6 +205,9 @@ impl SinkStep {
     /// Reports the options that cannot go together, or with the tool.
     pub fn check(&self, report: &mut Report<'_>) {
         self.tool.check(report);
+        if self.tool.roll().is_some() && self.mode(false) == Mode::Upsert {
+            report.error("roll", "`roll` applies only to `mode: append`", "remove one of them");
+        }
         let supported = self.tool.capabilities().exactly_once;
         // Whether the upstream has a key is not known yet.
         let modes = [self.mode(true), self.mode(!self.primary_key.is_empty())];
@@ -200,7 +222,13 @@ impl SinkStep {
                 ),
                 None => (sink, "use `delivery: at_least_once`".to_owned()),
             };
-            report.error("delivery", format!("{sink} cannot be `exactly_once`"), hint);
+            let why = self.tool.capabilities().why_at_least_once;
+            let separator = if why.is_empty() { "" } else { ": " };
+            report.error(
+                "delivery",
+                format!("{sink} cannot be `exactly_once`{separator}{why}"),
+                hint,
+            );
         }
     }
 }

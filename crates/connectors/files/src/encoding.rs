@@ -1,15 +1,29 @@
 //! A sink's rows as the bytes of a file.
 
-use std::io::Write;
+use std::{io::Write, path::PathBuf};
 
-use arrow::{array::RecordBatch, datatypes::Schema};
+use arrow::{
+    array::RecordBatch,
+    datatypes::{Schema, SchemaRef},
+};
 use async_stream::try_stream;
 use flate2::{Compression, write::GzEncoder};
-use futures::{TryStreamExt, stream::BoxStream};
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use noetl_connect::{EpochRange, Mode, SinkBatch, SinkBatches};
 use noetl_core::Result;
-use noetl_format::{Format, Writer};
+use noetl_format::{Format, Survey, Writer, delimiter_of};
 use tokio::task::spawn_blocking;
+
+use crate::spool::{Batches, Spool};
+
+/// The rows as a file holds them: in append mode, with `_op` and `_epoch`.
+pub(crate) fn rows_for(mode: Mode, range: &EpochRange, batches: SinkBatches) -> Batches {
+    let last = range.last();
+    let rows = move |batch: SinkBatch| {
+        if mode == Mode::Upsert { Ok(batch.rows) } else { batch.labelled(mode, last) }
+    };
+    batches.map(move |batch| rows(batch?)).boxed()
+}
 
 /// A file's format and compression.
 #[derive(Clone, Copy, Debug)]
@@ -23,17 +37,17 @@ pub(crate) struct Encoding {
 impl Encoding {
     pub(crate) fn of(name: &str, format: Option<Format>) -> Option<Self> {
         let format = format.or_else(|| Format::of_name(name))?;
-        let lower = name.to_ascii_lowercase();
-        let delimiter = match (format, lower.trim_end_matches(".gz").rsplit_once('.')) {
-            (Format::Csv, Some((_, "tsv"))) => b'\t',
-            (Format::Csv, Some((_, "psv"))) => b'|',
-            _ => b',',
-        };
+        let delimiter = delimiter_of(name).unwrap_or(b',');
         Some(Self { format, zipped: name.ends_with(".gz") && format != Format::Parquet, delimiter })
     }
 
-    pub(crate) fn start(self, schema: &Schema) -> Result<Encoder> {
-        Ok(self.encoder(Writer::new(self.format, self.delimiter, schema)?))
+    /// That of a file whose name tells nothing else.
+    pub(crate) fn extension(self) -> String {
+        format!(".{}{}", self.format.extension(), if self.zipped { ".gz" } else { "" })
+    }
+
+    pub(crate) fn start(self, schema: &Schema, survey: &Survey) -> Result<Encoder> {
+        Ok(self.encoder(Writer::new(self.format, self.delimiter, schema, survey)?))
     }
 
     /// For rows that go after others in a CSV or NDJSON file.
@@ -46,28 +60,27 @@ impl Encoding {
     pub(crate) fn parts(
         self,
         mode: Mode,
-        schema: &Schema,
-        range: &EpochRange,
-        mut batches: SinkBatches,
-    ) -> Result<BoxStream<'static, Result<Vec<u8>>>> {
-        let mut encoder = (mode == Mode::Upsert).then(|| self.start(schema)).transpose()?;
-        let epoch = range.last();
-        let encode = move |encoder: Option<Encoder>, batch: SinkBatch| -> Result<_> {
-            let rows =
-                if mode == Mode::Upsert { batch.rows } else { batch.labelled(mode, epoch)? };
-            let mut encoder = encoder.map_or_else(|| self.start(&rows.schema()), Ok)?;
-            Ok((encoder.write(&rows)?, Some(encoder)))
-        };
-        Ok(Box::pin(try_stream! {
-            while let Some(batch) = batches.try_next().await? {
-                let (part, next) = spawn_blocking(move || encode(encoder, batch)).await??;
-                encoder = next;
-                yield part;
+        schema: SchemaRef,
+        mut batches: Batches,
+        spool_directory: PathBuf,
+    ) -> BoxStream<'static, Result<Vec<u8>>> {
+        Box::pin(try_stream! {
+            let mut survey = Survey::default();
+            if Survey::is_needed(self.format, &schema) {
+                let spool = Spool::fill(&spool_directory, batches, &[]).await?;
+                (survey, batches) = (spool.survey.clone(), spool.into_batches());
+            }
+            let mut encoder = (mode == Mode::Upsert).then(|| self.start(&schema, &survey)).transpose()?;
+            while let Some(rows) = batches.try_next().await? {
+                let mut own = encoder.map_or_else(|| self.start(&rows.schema(), &survey), Ok)?;
+                let (part, own) = spawn_blocking(move || (own.write(&rows), own)).await?;
+                encoder = Some(own);
+                yield part?;
             }
             if let Some(encoder) = encoder {
                 yield spawn_blocking(|| encoder.finish()).await??;
             }
-        }))
+        })
     }
 
     fn encoder(self, writer: Writer) -> Encoder {
@@ -90,6 +103,10 @@ impl Encoder {
         let Some(zip) = &mut self.zip else { return Ok(part) };
         zip.write_all(&part)?;
         Ok(std::mem::take(zip.get_mut()))
+    }
+
+    pub(crate) fn held_bytes(&self) -> usize {
+        self.writer.held_bytes()
     }
 
     /// The last part of the file.

@@ -1,9 +1,12 @@
 //! Local files, and objects in S3 and GCS, as sources and sinks.
 
 mod bucket;
+mod dataset;
 mod encoding;
 mod file;
 mod inputs;
+mod leftovers;
+mod spool;
 
 use std::sync::Arc;
 

@@ -99,6 +99,12 @@ impl<'a> Cells<'a> {
         }
     }
 
+    /// For a value of JSON that is not NULL.
+    pub(crate) fn is_json_string(&self, span: Span) -> bool {
+        self.text.get(..span.start as usize).is_none_or(|before| before.ends_with(b"\""))
+            || span.start as usize == self.text.len()
+    }
+
     #[inline]
     pub(crate) fn get(&self, span: Span) -> Option<&[u8]> {
         (!span.is_null()).then(|| &self.onwards(span)[..span.length as usize])

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use noetl_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::csv::Header;
+use crate::{Notation, Sampled, csv::Header, parquet::Annotations};
 
 /// Whole records, not yet parsed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -24,6 +24,12 @@ pub struct DecodeOptions {
     pub inferred: bool,
     /// Columns that are NULL, and not an error, if the input lacks them.
     pub optional: Vec<String>,
+    /// A database's `char(n)` loses its trailing spaces, which mean nothing in a comparison there.
+    pub trims_padding: bool,
+    /// For a stream that feeds a keyed table: the key's columns. The decoder then adds `_op`.
+    pub key: Vec<String>,
+    /// If the source's columns were inferred.
+    pub sampled: Option<Sampled>,
 }
 
 #[derive(Debug)]
@@ -40,8 +46,9 @@ pub trait Decoder: Send {
     fn decode(&mut self, chunk: &Chunk) -> Result<Decoded>;
 }
 
-/// Chunks are recorded for replay, so their context is a stored format.
-const CONTEXT_VERSION: u32 = 1;
+/// Chunks are recorded for replay, so their context is a stored format. A stored chunk must give the
+/// same rows for ever, since it is decoded again to retract them. Version 2 adds a [`FileContext`].
+const CONTEXT_VERSION: u32 = 2;
 
 /// The `context` of this crate's chunks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -52,6 +59,17 @@ pub(crate) struct Origin {
     /// The line that the chunk starts on, or for Parquet its first row; from 1.
     pub line: u64,
     pub layout: Layout,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<FileContext>,
+}
+
+/// What all the chunks of a file or an object have in common.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct FileContext {
+    pub notation: Notation,
+    pub parquet: Annotations,
+    /// Other files have any column that it lacks.
+    pub may_lack_columns: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -71,8 +89,13 @@ pub(crate) enum Layout {
 }
 
 impl Origin {
-    pub(crate) fn new(name: &str, line: u64, layout: Layout) -> Self {
-        Self { version: CONTEXT_VERSION, name: name.to_owned(), line, layout }
+    pub(crate) fn new(name: &str, line: u64, layout: Layout, file: Option<FileContext>) -> Self {
+        let version = if file.is_some() { CONTEXT_VERSION } else { 1 };
+        Self { version, name: name.to_owned(), line, layout, file }
+    }
+
+    pub(crate) fn notation(&self) -> Option<&Notation> {
+        self.file.as_ref().map(|file| &file.notation).filter(|own| !own.is_plain())
     }
 
     pub(crate) fn chunk(&self, data: Bytes, position: i64) -> Result<Chunk> {
@@ -83,7 +106,7 @@ impl Origin {
     pub(crate) fn of(chunk: &Chunk) -> Result<Self> {
         let origin = serde_json::from_slice::<Self>(&chunk.context).ok();
         origin
-            .filter(|origin| origin.version == CONTEXT_VERSION)
+            .filter(|origin| (1..=CONTEXT_VERSION).contains(&origin.version))
             .ok_or_else(|| Error::corrupt("a recorded read is damaged, or of an unknown version"))
     }
 }

@@ -1,17 +1,19 @@
 //! Cuts one input into chunks of whole records. The same input is always cut at the same places.
 
-use std::{io::Read, sync::Arc};
+use std::{collections::HashSet, io::Read, sync::Arc};
 
 use bytes::Bytes;
 use noetl_core::{Context, Error, MemoryLimit, Result};
+use noetl_options::Path;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Chunk, Format, Reading,
-    chunk::{Layout, Origin},
+    chunk::{FileContext, Layout, Origin},
     csv, json,
     parquet::RowGroups,
-    window::{CHUNK_BYTES, Window},
+    wanted::loosen,
+    window::{CHUNK_BYTES, MAX_RECORD_BYTES, Window},
 };
 
 /// A file or an object. Its methods block.
@@ -52,11 +54,14 @@ pub struct Chunker {
     name: String,
     place: Place,
     reader: Reader,
+    file: FileContext,
 }
 
 enum Reader {
     Csv(Window, csv::Header),
     Json(Window, json::Framing),
+    /// The rows that a JSONPath picked, and their number.
+    Picked(Bytes, usize),
     Parquet(Box<RowGroups>),
     Empty,
 }
@@ -72,7 +77,24 @@ impl Chunker {
         let name = input.name().to_owned();
         let mut place = at;
         let reader = Reader::open(input, format, how, &mut place, limit).context(&name)?;
-        Ok(Self { name, place, reader })
+        let mut file = FileContext { notation: how.notation.clone(), ..FileContext::default() };
+        if let Reader::Parquet(groups) = &reader {
+            file.parquet = groups.annotations.clone();
+        }
+        Ok(Self { name, place, reader, file })
+    }
+
+    /// Those of these columns that a Parquet file has, in itself or in its folders. `None` for text.
+    pub fn present<'a>(&self, columns: &'a [String]) -> Option<Vec<&'a String>> {
+        let Reader::Parquet(groups) = &self.reader else { return None };
+        let folders = crate::folders::of(&self.name).map(|(key, _)| loosen(&key));
+        let own: HashSet<_> = groups.names().map(loosen).chain(folders).collect();
+        Some(columns.iter().filter(|name| own.contains(&loosen(name))).collect())
+    }
+
+    /// Lets a Parquet file lack some of a source's columns, which are then NULL.
+    pub fn allow_missing(&mut self, columns: &[String]) {
+        self.file.may_lack_columns = self.present(columns).is_some_and(|own| !own.is_empty());
     }
 
     /// Where the next chunk starts.
@@ -83,8 +105,10 @@ impl Chunker {
     pub fn next_chunk(&mut self) -> Result<Option<Chunk>> {
         let Place { lines, position, .. } = self.place;
         let next = self.advance().context(&self.name)?;
-        let chunk =
-            |(data, layout)| Origin::new(&self.name, lines + 1, layout).chunk(data, position);
+        let chunk = |(data, layout)| {
+            Origin::new(&self.name, lines + 1, layout, Some(self.file.clone()))
+                .chunk(data, position)
+        };
         next.map(chunk).transpose()
     }
 
@@ -92,6 +116,12 @@ impl Chunker {
         let line = self.place.lines + 1;
         let (cut, window, layout) = match &mut self.reader {
             Reader::Empty => return Ok(None),
+            Reader::Picked(rows, count) => {
+                let rows = std::mem::take(rows);
+                self.place.offset += rows.len() as u64;
+                self.place.position += std::mem::take(count) as i64;
+                return Ok((!rows.is_empty()).then_some((rows, Layout::JsonValues)));
+            }
             Reader::Parquet(groups) => return groups.next(&mut self.place),
             Reader::Csv(window, header) => {
                 let cut = |text: &[u8], last| header.dialect.cut(text, last, line);
@@ -126,10 +156,23 @@ impl Reader {
         at: &mut Place,
         limit: MemoryLimit,
     ) -> Result<Self> {
+        if let Some(key) = how.misplaced_key(format) {
+            return Err(Error::invalid(format!(
+                "`{key}` does not apply to {}",
+                format.extension()
+            )));
+        }
+        if let Some(key) = how.unused_key(format) {
+            noetl_core::warn_once(&format!("`{key}` has no effect on {}", format.extension()));
+        }
         if format == Format::Parquet {
             return Ok(Self::Parquet(Box::new(RowGroups::open(input, limit.decoded_chunk())?)));
         }
         let mut window = Window::open(input.clone(), how.encoding.as_deref())?;
+        let path = how.rows.clone().unwrap_or_default();
+        if format != Format::Csv && path.steps().is_none() {
+            return if at.offset > 0 { Ok(Self::Empty) } else { Self::pick(&mut window, &path) };
+        }
         let mut go_on = |window: &mut Window, lines| {
             if at.offset > 0 {
                 return window.skip_to(at.offset);
@@ -138,7 +181,7 @@ impl Reader {
             Ok(())
         };
         if format != Format::Csv {
-            let (framing, lines) = json::Framing::read(&mut window, format, how.rows.as_deref())?;
+            let (framing, lines) = json::Framing::read(&mut window, format, &path)?;
             go_on(&mut window, lines)?;
             return Ok(Self::Json(window, framing));
         }
@@ -147,5 +190,18 @@ impl Reader {
         };
         go_on(&mut window, lines)?;
         Ok(Self::Csv(window, header))
+    }
+
+    fn pick(window: &mut Window, path: &Path) -> Result<Self> {
+        let (text, is_whole) = window.view(MAX_RECORD_BYTES)?;
+        if !is_whole {
+            return Err(Error::exhausted(
+                "a JSONPath takes a file of at most 16 MB; give `rows` the keys that lead to the list",
+            ));
+        }
+        let found = json::Document::parse(Bytes::copy_from_slice(text))?.rows(path, "", 0)?;
+        let (chunk, count) = found
+            .ok_or_else(|| Error::failed(format!("there is no `{path}`, which `rows` names")))?;
+        Ok(Self::Picked(chunk.data, count))
     }
 }

@@ -10,7 +10,9 @@ use arrow::{
 use noetl_core::Result;
 use noetl_types::{ColumnBuilder, Type, numeric};
 
-use crate::{cells::Cells, digits, infer};
+use crate::{cells::Cells, digits, infer, notation::options_for_number};
+
+pub(crate) const WRONG_ENCODING: &str = "is not UTF-8, or not in the `encoding` given; set the file's `encoding`, such as `windows-1252`";
 
 pub(crate) struct Converter<'a> {
     pub cells: &'a Cells<'a>,
@@ -147,7 +149,7 @@ impl Converter<'_> {
         let ty = self.ty;
         let text = simdutf8::basic::from_utf8(bytes).map_err(|_| {
             let text = excerpt(&String::from_utf8_lossy(bytes));
-            format!("\"{text}\" is not UTF-8; set the file's `encoding`, such as `windows-1252`")
+            format!("\"{text}\" {WRONG_ENCODING}")
         })?;
         // Some writers give every number a fraction.
         let text = text.strip_suffix(".0").filter(|_| ty.is_integer()).unwrap_or(text);
@@ -161,8 +163,8 @@ impl Converter<'_> {
         }
         if matches!(ty, Type::Date | Type::Timestamp | Type::TimestampTz) && starts_with_day(text) {
             return Err(format!(
-                "\"{}\" may have the day or the month first; write it as YYYY-MM-DD, or read the \
-                 column as text and convert it with to_date",
+                "\"{}\" may have the day or the month first; set `date_format`, such as \
+                 `DD.MM.YYYY` or `MM/DD/YYYY`",
                 excerpt(text)
             ));
         }
@@ -173,19 +175,21 @@ impl Converter<'_> {
 }
 
 /// Like `01/02/2024` and `1.2.24`.
-fn starts_with_day(text: &str) -> bool {
+pub(crate) fn starts_with_day(text: &str) -> bool {
     let text = text.trim_start().as_bytes();
     let digits = text.iter().take_while(|byte| byte.is_ascii_digit()).count();
     matches!((digits, &text[digits..]), (1 | 2, [b'/' | b'.' | b'-', b'0'..=b'9', ..]))
 }
 
-fn hint(text: &str, ty: &Type) -> &'static str {
-    if infer::may_mean_null(text.as_bytes()) {
-        "; if it means NULL, add it to `null_values`"
-    } else if ty.is_number() && text.contains(',') {
-        "; a number has a decimal point and no separators, so read this column as text"
-    } else {
-        ""
+fn hint(text: &str, ty: &Type) -> String {
+    let is_date = matches!(ty, Type::Date | Type::Timestamp | Type::TimestampTz);
+    match options_for_number(text).filter(|_| ty.is_number()) {
+        _ if infer::may_mean_null(text.as_bytes()) => {
+            "; if it means NULL in CSV, add it to `null_values`".to_owned()
+        }
+        Some(options) => format!("; set {options}"),
+        None if is_date => "; for dates in another form, set `date_format`".to_owned(),
+        None => String::new(),
     }
 }
 

@@ -1,20 +1,23 @@
 //! The decoder of every format: picks the wanted columns, and sets bad records aside.
 
 use arrow::{
-    array::{ArrayRef, AsArray, BooleanArray, Int64Array, new_null_array},
-    compute::{FilterBuilder, kernels::filter::FilterPredicate},
+    array::{ArrayRef, AsArray, BooleanArray, Int64Array},
+    compute::{
+        FilterBuilder, is_null,
+        kernels::{filter::FilterPredicate, zip::zip},
+    },
 };
-use noetl_core::{Context, Error, Result};
-use noetl_options::nearest;
+use noetl_core::{Context, Error, Result, warn_once};
 use noetl_proto::Column;
 use noetl_types::Type;
 
 use crate::{
-    Chunk, DecodeOptions, Decoded, Decoder,
+    Chunk, DecodeOptions, Decoded, Decoder, Sampled,
     cells::{Cells, Rows, Span},
     chunk::{Layout, Origin},
-    convert::{Converter, excerpt},
+    convert::Converter,
     csv, json, parquet,
+    wanted::{Found, Wanted},
     window::count,
 };
 
@@ -22,59 +25,23 @@ const ROWS_TO_JUDGE_KEYS: usize = 10;
 
 /// A decoder of any chunk that this crate makes. It parses only these columns.
 pub fn decoder(columns: &[Column], options: DecodeOptions) -> Result<Box<dyn Decoder>> {
-    let wanted = columns.iter().zip(noetl_types::types(columns)?).map(|(column, ty)| Wanted {
-        name: column.name.clone(),
-        loose_name: loosen(&column.name),
-        optional: options.optional.contains(&column.name),
-        ty,
-    });
-    let (wanted, inferred) = (wanted.collect(), options.inferred);
-    Ok(Box::new(AnyFormat { wanted, inferred, index: csv::Index::default(), judged_keys: false }))
-}
-
-pub(crate) struct Wanted {
-    pub name: String,
-    pub loose_name: String,
-    pub optional: bool,
-    pub ty: Type,
-}
-
-/// A name without the case, spaces and punctuation that people vary.
-pub(crate) fn loosen(name: &str) -> String {
-    let kept = name.chars().filter(|c| !c.is_whitespace() && !"_-\u{feff}".contains(*c));
-    kept.flat_map(char::to_lowercase).collect()
-}
-
-impl Wanted {
-    /// Its place among an input's columns: by its exact name, or else loosely.
-    pub(crate) fn find(&self, names: &[String]) -> Result<Option<usize>> {
-        let matching = |is_it: &dyn Fn(&String) -> bool| -> Vec<usize> {
-            (0..names.len()).filter(|at| is_it(&names[*at])).collect()
-        };
-        let mut found = matching(&|name| *name == self.name);
-        if found.is_empty() {
-            found = matching(&|name| loosen(name) == self.loose_name);
-        }
-        let name = &self.name;
-        match found[..] {
-            [only] => Ok(Some(only)),
-            [] if self.optional => Ok(None),
-            [] => {
-                let near = nearest(name, names.iter().map(String::as_str));
-                let hint = near.map_or(String::new(), |near| format!(" (did you mean `{near}`?)"));
-                let names = excerpt(&names.join("`, `"));
-                Err(Error::failed(format!("there is no column `{name}`{hint}; it has `{names}`")))
-            }
-            _ => Err(Error::failed(format!("more than one column is named `{name}`"))),
-        }
-    }
+    Ok(Box::new(AnyFormat {
+        wanted: Wanted::all(columns, &options)?,
+        inferred: options.inferred,
+        index: csv::Index::default(),
+        absent_keys: AbsentKeys::default(),
+        sampled: options.sampled,
+        has_skipped_rows: false,
+    }))
 }
 
 struct AnyFormat {
     wanted: Vec<Wanted>,
     inferred: bool,
     index: csv::Index,
-    judged_keys: bool,
+    absent_keys: AbsentKeys,
+    sampled: Option<Sampled>,
+    has_skipped_rows: bool,
 }
 
 impl Decoder for AnyFormat {
@@ -82,65 +49,112 @@ impl Decoder for AnyFormat {
         let origin = Origin::of(chunk)?;
         let text = &chunk.data[..];
         let mut rows = Rows::default();
-        let mut parsed = Parsed { inferred: self.inferred, ..Parsed::default() };
+        let mut parsed = Parsed::new(self.inferred);
         let mut newline = b'\n';
+        let add = |parsed: &mut Parsed, column: &Wanted, mut cells: Cells<'_>, is_json| {
+            if let Some(notation) = origin.notation() {
+                notation.respell(&mut cells, &column.ty, is_json)?;
+            }
+            parsed.add(column, cells)
+        };
         match &origin.layout {
             Layout::RowGroup { .. } | Layout::Batch => {
-                return parquet::decode(chunk, &origin, &self.wanted).context(&origin.name);
+                let sampled = self.sampled.as_mut();
+                return parquet::decode(chunk, &origin, &self.wanted, self.inferred, sampled)
+                    .context(&origin.name);
             }
             Layout::Csv(header) => {
                 newline = header.dialect.newline;
+                self.sampled
+                    .iter_mut()
+                    .for_each(|own| header.names.iter().for_each(|name| own.meet(name)));
                 let records = self.index.split(text, header, &mut rows);
+                if records.skips_doubtful_rows
+                    && !std::mem::replace(&mut self.has_skipped_rows, true)
+                {
+                    warn_once(&format!(
+                        "{}: rows with no value in them are passed over; `empty_rows: keep` reads \
+                         them as NULLs, and `empty_rows: skip` ends this warning",
+                        origin.name
+                    ));
+                }
                 for column in &self.wanted {
-                    match column.find(&header.names).context(&origin.name)? {
-                        Some(at) => {
-                            parsed.add(column, records.cells(at, column.ty == Type::Text))?
+                    match column.find(&header.names, &origin).context(&origin.name)? {
+                        Found::At(at) => add(
+                            &mut parsed,
+                            column,
+                            records.cells(at, column.ty == Type::Text),
+                            false,
+                        )?,
+                        Found::Constant(value) => {
+                            let repeated = column.repeated(value.as_deref(), rows.spans.len());
+                            parsed.columns.push(repeated.context(&origin.name)?);
                         }
-                        None => parsed
-                            .columns
-                            .push(new_null_array(&column.ty.arrow(), rows.spans.len())),
                     }
                 }
             }
             Layout::JsonLines | Layout::JsonValues => {
-                let columns = json::cells(text, &origin, &self.wanted, &mut rows)?;
+                let sampled = self.sampled.as_mut();
+                let columns = json::cells(text, &origin, &self.wanted, sampled, &mut rows)?;
                 for (column, cells) in self.wanted.iter().zip(columns) {
-                    parsed.add(column, cells)?;
+                    add(&mut parsed, column, cells, true)?;
                 }
-                self.warn_of_absent_keys(text, &origin, &parsed.columns);
+                for (column, values) in self.wanted.iter().zip(&mut parsed.columns) {
+                    if let Some(value) = column.in_folder(&origin) {
+                        let repeated = column
+                            .repeated(value.as_deref(), values.len())
+                            .context(&origin.name)?;
+                        *values = zip(&is_null(values)?, &repeated, &*values)?;
+                    }
+                }
+                self.absent_keys.warn(&origin.name, text, &self.wanted, &parsed.columns);
             }
         }
         parsed.finish(chunk, &origin, newline, rows)
     }
 }
 
-impl AnyFormat {
+#[derive(Default)]
+pub(crate) struct AbsentKeys {
+    is_judged: bool,
+}
+
+impl AbsentKeys {
     /// A JSON key may be left out, so a misspelt one cannot be an error. Only the first chunk with
     /// enough rows to tell is looked at.
-    fn warn_of_absent_keys(&mut self, text: &[u8], origin: &Origin, columns: &[ArrayRef]) {
+    pub(crate) fn warn(
+        &mut self,
+        input: &str,
+        text: &[u8],
+        wanted: &[Wanted],
+        columns: &[ArrayRef],
+    ) {
         let enough = columns.first().is_some_and(|column| column.len() >= ROWS_TO_JUDGE_KEYS);
-        if !enough || std::mem::replace(&mut self.judged_keys, true) {
+        if !enough || std::mem::replace(&mut self.is_judged, true) {
             return;
         }
-        for (Wanted { name, optional, .. }, values) in self.wanted.iter().zip(columns) {
+        for (Wanted { name, optional, .. }, values) in wanted.iter().zip(columns) {
             let absent = || memchr::memmem::find(text, name.as_bytes()).is_none();
             if !optional && values.null_count() == values.len() && absent() {
-                tracing::warn!("{}: none of {} rows has `{name}`", origin.name, values.len());
+                tracing::warn!("{input}: none of {} rows has `{name}`", values.len());
             }
         }
     }
 }
 
-#[derive(Default)]
-struct Parsed {
+pub(crate) struct Parsed {
     inferred: bool,
-    columns: Vec<ArrayRef>,
+    pub columns: Vec<ArrayRef>,
     /// Each row that has a bad value, with the column and the reason.
     faults: Vec<(usize, String)>,
 }
 
 impl Parsed {
-    fn add(&mut self, column: &Wanted, mut cells: Cells<'_>) -> Result<()> {
+    pub(crate) fn new(inferred: bool) -> Self {
+        Self { inferred, columns: Vec::new(), faults: Vec::new() }
+    }
+
+    pub(crate) fn add(&mut self, column: &Wanted, mut cells: Cells<'_>) -> Result<()> {
         let faults = std::mem::take(&mut cells.faults);
         let mut converter =
             Converter { cells: &cells, ty: &column.ty, inferred: self.inferred, faults };
@@ -150,23 +164,29 @@ impl Parsed {
         Ok(())
     }
 
+    /// The rows that have a bad value; and their records and the malformed ones, in order, with why.
+    pub(crate) fn take_faults(&mut self, rows: &mut Rows) -> (Vec<usize>, Vec<(Span, String)>) {
+        self.faults.sort_by_key(|fault| fault.0);
+        self.faults.dedup_by_key(|fault| fault.0);
+        let bad_rows = self.faults.iter().map(|fault| fault.0).collect();
+
+        let malformed = rows.malformed.drain(..).map(|(span, why)| (span, format!(": {why}")));
+        let unfit = self.faults.drain(..).map(|(row, why)| (rows.spans[row], why));
+        let mut bad: Vec<(Span, String)> = malformed.chain(unfit).collect();
+        bad.sort_by_key(|(span, _)| span.start);
+        (bad_rows, bad)
+    }
+
     fn finish(
         mut self,
         chunk: &Chunk,
         origin: &Origin,
         newline: u8,
-        rows: Rows,
+        mut rows: Rows,
     ) -> Result<Decoded> {
-        let Rows { mut numbers, spans, malformed } = rows;
+        let (bad_rows, bad) = self.take_faults(&mut rows);
+        let mut numbers = rows.numbers;
         numbers.iter_mut().for_each(|number| *number += chunk.position);
-        self.faults.sort_by_key(|fault| fault.0);
-        self.faults.dedup_by_key(|fault| fault.0);
-        let bad_rows: Vec<usize> = self.faults.iter().map(|fault| fault.0).collect();
-
-        let malformed = malformed.into_iter().map(|(span, why)| (span, format!(": {why}")));
-        let unfit = self.faults.into_iter().map(|(row, why)| (spans[row], why));
-        let mut bad: Vec<(Span, String)> = malformed.chain(unfit).collect();
-        bad.sort_by_key(|(span, _)| span.start);
         let (mut line, mut counted) = (origin.line, 0);
         let rejected = bad.into_iter().map(|(span, why)| {
             line += count(newline, &chunk.data[counted..span.start as usize]);

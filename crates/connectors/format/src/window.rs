@@ -1,13 +1,12 @@
 //! A moving window on an input's text: unzipped, in UTF-8, and with no byte-order mark.
 
 use std::{
-    io::{self, Cursor, Read},
+    io::{self, BufRead, BufReader, Cursor, Read},
     sync::Arc,
 };
 
 use bytes::Bytes;
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use encoding_rs::{DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use flate2::read::MultiGzDecoder;
 use noetl_core::{Context, Error, Result};
 
@@ -17,16 +16,6 @@ pub(crate) const CHUNK_BYTES: usize = 1 << 20;
 pub(crate) const MAX_RECORD_BYTES: usize = 16 << 20;
 
 type Reader = Box<dyn Read + Send>;
-
-const NOT_TEXT: [(&[u8], &str); 7] = [
-    (b"PK\x03\x04", "a ZIP archive or an Excel workbook; save it as CSV"),
-    (b"\xd0\xcf\x11\xe0", "an Excel workbook; save it as CSV"),
-    (b"PAR1\x15", "Parquet; set `format: parquet`"),
-    (b"\x28\xb5\x2f\xfd", "compressed with Zstandard; only gzip is read"),
-    (b"\xfd7zXZ", "compressed with xz; only gzip is read"),
-    (b"\xff\xfe\0\0", "in UTF-32; save it as UTF-8"),
-    (b"\0\0\xfe\xff", "in UTF-32; save it as UTF-8"),
-];
 
 pub(crate) struct Window {
     input: Arc<dyn Input>,
@@ -48,9 +37,6 @@ impl Window {
         if zipped {
             (start, reader) = peek(Box::new(MultiGzDecoder::new(reader))).context("bad gzip")?;
         }
-        if let Some((_, what)) = NOT_TEXT.iter().find(|(magic, _)| start.starts_with(magic)) {
-            return Err(Error::failed(format!("it is {what}")));
-        }
         let encoding = match (Encoding::for_bom(&start), encoding, start.as_slice()) {
             (Some((marked, _)), ..) => marked,
             (_, Some(label), _) => Encoding::for_label(label.as_bytes()).ok_or_else(|| {
@@ -61,8 +47,8 @@ impl Window {
             _ => UTF_8,
         };
         if encoding != UTF_8 {
-            let mut decoder = DecodeReaderBytesBuilder::new();
-            reader = Box::new(decoder.encoding(Some(encoding)).build(reader));
+            let (input, decoder) = (BufReader::new(reader), Some(encoding.new_decoder()));
+            reader = Box::new(Transcoder { input, decoder, output: Cursor::default() });
         }
         let seekable = !zipped && encoding == UTF_8;
         let buffer = Vec::new();
@@ -139,6 +125,32 @@ impl Window {
     }
 }
 
+/// Bytes that the encoding lacks become a byte that UTF-8 lacks, so that their row is refused. The
+/// library's own readers would put U+FFFD there in silence.
+struct Transcoder {
+    input: BufReader<Reader>,
+    /// Until the input has ended.
+    decoder: Option<encoding_rs::Decoder>,
+    output: Cursor<Vec<u8>>,
+}
+
+impl Read for Transcoder {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while let (Some(decoder), []) = (&mut self.decoder, self.output.fill_buf()?) {
+            let (bytes, mut text) = (self.input.fill_buf()?, vec![0; 4096]);
+            let is_last = bytes.is_empty();
+            let (result, read, written) =
+                decoder.decode_to_utf8_without_replacement(bytes, &mut text, is_last);
+            self.input.consume(read);
+            text.truncate(written);
+            text.extend(matches!(result, DecoderResult::Malformed(..)).then_some(0xFF));
+            self.output = Cursor::new(text);
+            self.decoder.take_if(|_| is_last && result == DecoderResult::InputEmpty);
+        }
+        self.output.read(buffer)
+    }
+}
+
 fn read_error(error: io::Error) -> Error {
     match error.kind() {
         io::ErrorKind::UnexpectedEof => Error::failed(format!("it is cut short: {error}")),
@@ -149,7 +161,7 @@ fn read_error(error: io::Error) -> Error {
 /// The first bytes, and a reader that still has them.
 fn peek(mut reader: Reader) -> Result<(Vec<u8>, Reader)> {
     let mut start = Vec::new();
-    reader.by_ref().take(8).read_to_end(&mut start).map_err(read_error)?;
+    reader.by_ref().take(3).read_to_end(&mut start).map_err(read_error)?;
     Ok((start.clone(), Box::new(Cursor::new(start).chain(reader))))
 }
 

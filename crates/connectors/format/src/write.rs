@@ -1,80 +1,69 @@
 //! Writes rows in each format. The same rows always give the same bytes.
 
-use std::{ops::Range, sync::Arc};
+use std::ops::Range;
 
 use arrow::{
     array::RecordBatch,
-    datatypes::{DataType, Field, Schema, SchemaRef},
+    datatypes::{DataType, Schema},
 };
-use noetl_core::{Error, Result};
-use noetl_types::{ColumnWriter, Type, cast, json};
-use parquet::{arrow::ArrowWriter, basic::Compression, file::properties::WriterProperties};
+use noetl_core::Result;
+use noetl_types::{ColumnWriter, json};
 
-use crate::Format;
-
-const ROW_GROUP_ROWS: usize = 128 << 10;
+use crate::{Format, Survey, csv::is_special, parquet::ParquetWriter};
 
 /// Turns batches into the successive parts of one file.
 pub struct Writer {
     format: Format,
     delimiter: u8,
-    parquet: Option<(ArrowWriter<Vec<u8>>, SchemaRef)>,
+    parquet: Option<ParquetWriter>,
     pending: Vec<u8>,
     rows: u64,
 }
 
 impl Writer {
     /// Only CSV uses `delimiter`, which is a byte that no number has.
-    pub fn new(format: Format, delimiter: u8, schema: &Schema) -> Result<Self> {
+    pub fn new(format: Format, delimiter: u8, schema: &Schema, survey: &Survey) -> Result<Self> {
         let mut writer = Self { format, delimiter, parquet: None, pending: Vec::new(), rows: 0 };
         match format {
             Format::Csv => {
-                for field in schema.fields() {
-                    let start = writer.pending.len();
-                    writer.pending.extend(field.name().bytes());
-                    quote_field(start, delimiter, &mut writer.pending);
+                for (index, field) in schema.fields().iter().enumerate() {
+                    let (start, name) = (writer.pending.len(), field.name().as_bytes());
+                    writer.pending.extend(name);
+                    // These quotes tell NoETL's reader that the file is not a spreadsheet's.
+                    if index == 0 && survey.is_misleading
+                        || needs_quotes(name, delimiter, schema.fields().len())
+                    {
+                        quote(start, &mut writer.pending);
+                    }
                     writer.pending.push(delimiter);
                 }
                 end_line(delimiter, &mut writer.pending);
             }
             Format::Json => writer.pending.push(b'['),
             Format::Ndjson => {}
-            Format::Parquet => {
-                let fields = schema.fields().iter().map(|field| {
-                    Ok(Field::new(
-                        field.name(),
-                        stored(Type::from_arrow(field.data_type())?).arrow(),
-                        true,
-                    ))
-                });
-                let schema = Arc::new(Schema::new(fields.collect::<Result<Vec<_>>>()?));
-                let properties = WriterProperties::builder().set_compression(Compression::SNAPPY);
-                let parquet =
-                    ArrowWriter::try_new(Vec::new(), schema.clone(), Some(properties.build()));
-                writer.parquet = Some((parquet.map_err(Error::failed)?, schema));
-            }
+            Format::Parquet => writer.parquet = Some(ParquetWriter::new(schema, survey)?),
         }
         Ok(writer)
     }
 
+    /// About how much of the file it has yet to give out, for the rows so far.
+    pub fn held_bytes(&self) -> usize {
+        self.parquet.as_ref().map_or(0, ParquetWriter::held_bytes)
+    }
+
     /// A writer for rows that follow others in a CSV or NDJSON file.
     pub fn continuing(format: Format, delimiter: u8, schema: &Schema) -> Result<Self> {
-        Ok(Self { pending: Vec::new(), ..Self::new(format, delimiter, schema)? })
+        Ok(Self {
+            pending: Vec::new(),
+            ..Self::new(format, delimiter, schema, &Survey::default())?
+        })
     }
 
     /// The next part of the file.
     pub fn write(&mut self, batch: &RecordBatch) -> Result<Vec<u8>> {
         let mut out = std::mem::take(&mut self.pending);
-        if let Some((parquet, schema)) = &mut self.parquet {
-            let columns = batch.columns().iter().zip(schema.fields());
-            let columns =
-                columns.map(|(column, field)| cast(column, &Type::from_arrow(field.data_type())?));
-            let batch = RecordBatch::try_new(schema.clone(), columns.collect::<Result<_>>()?)?;
-            parquet.write(&batch).map_err(Error::failed)?;
-            if parquet.in_progress_rows() >= ROW_GROUP_ROWS {
-                parquet.flush().map_err(Error::failed)?;
-            }
-            out = std::mem::take(parquet.inner_mut());
+        if let Some(parquet) = &mut self.parquet {
+            out = parquet.write(batch)?;
         } else if self.format == Format::Csv {
             write_csv(batch, self.delimiter, &mut out)?;
         } else {
@@ -96,19 +85,7 @@ impl Writer {
         if self.format == Format::Json {
             self.pending.extend(b"\n]\n");
         }
-        match self.parquet {
-            Some((parquet, _)) => parquet.into_inner().map_err(Error::failed),
-            None => Ok(self.pending),
-        }
-    }
-}
-
-/// Parquet's own interval holds no microseconds and no negative parts.
-fn stored(ty: Type) -> Type {
-    match ty {
-        Type::Interval => Type::Text,
-        Type::Array(element) => stored(*element).array(),
-        other => other,
+        self.parquet.map_or(Ok(self.pending), ParquetWriter::finish)
     }
 }
 
@@ -127,8 +104,9 @@ fn write_csv(batch: &RecordBatch, delimiter: u8, out: &mut Vec<u8>) -> Result<()
                 DataType::Boolean => writer.json(row, out),
                 other => {
                     writer.text(row, out);
-                    if !other.is_numeric() {
-                        quote_field(start, delimiter, out);
+                    if !other.is_numeric() && needs_quotes(&out[start..], delimiter, writers.len())
+                    {
+                        quote(start, out);
                     }
                 }
             }
@@ -144,14 +122,19 @@ fn end_line(delimiter: u8, out: &mut Vec<u8>) {
     out.push(b'\n');
 }
 
-/// Puts quotes around the field that starts at `start`, if it needs them. A comma always does, so
-/// that a reader cannot take it for the delimiter.
-fn quote_field(start: usize, delimiter: u8, out: &mut Vec<u8>) {
-    let field = &out[start..];
-    let special = |byte: &u8| *byte == delimiter || matches!(byte, b',' | b'"' | b'\r' | b'\n');
-    if !field.is_empty() && !field.iter().any(special) {
-        return;
-    }
+/// A comma always does, so that a reader cannot take it for the delimiter, and so does any other that a
+/// reader might choose for a file of one column. Between tabs, a backslash might be an escape.
+fn needs_quotes(field: &[u8], delimiter: u8, columns: usize) -> bool {
+    let special = |byte: &u8| {
+        *byte == delimiter
+            || matches!(byte, b',' | b'"' | b'\r' | b'\n' | 0x1a)
+            || *byte == b'\\' && delimiter == b'\t'
+    };
+    field.trim_ascii().is_empty() || field.iter().any(special) || columns == 1 && is_special(field)
+}
+
+/// Puts quotes around the field that starts at `start`.
+fn quote(start: usize, out: &mut Vec<u8>) {
     let field = out.split_off(start);
     out.push(b'"');
     for byte in field {
@@ -175,6 +158,12 @@ impl<'a> JsonRows<'a> {
             key
         });
         Ok(Self { columns: keys.zip(column_writers(batch)?).collect() })
+    }
+
+    pub fn object(&self, row: usize) -> Vec<u8> {
+        let mut out = Vec::new();
+        self.write(row, &mut out);
+        out
     }
 
     fn write(&self, row: usize, out: &mut Vec<u8>) {

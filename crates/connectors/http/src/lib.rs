@@ -1,17 +1,26 @@
 //! HTTP, as a source, a sink and a plain step. All three send through one `client`.
 
 mod client;
+mod limits;
+mod link;
+mod oauth;
 mod options;
+mod page;
 mod pages;
+mod pauses;
+mod refusal;
 mod request;
+mod sample;
 mod sink;
 mod source;
+mod transport;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use noetl_connect::{Environment, PlainConnector, Registry, Variables};
 use noetl_core::Result;
+use noetl_format::json::Document;
 use noetl_options::Report;
 use serde_json::{Value, json};
 
@@ -33,8 +42,14 @@ impl PlainConnector for HttpRequest {
     async fn run(&self, environment: &Environment) -> Result<Value> {
         let mut request = request::Request::render(self, environment, &Variables::default())?;
         request.repeatable = request.method.is_idempotent();
-        let sent = client::Client::new(self, environment).send(&request).await;
-        let response = sent.map_err(client::permanent)?;
+        let accept = |response: transport::Response| {
+            if let Some(path) = &self.error {
+                refusal::check_path(&request, &Document::parse(response.body.clone())?, path)?;
+            }
+            Ok(response)
+        };
+        let sent = client::Client::new(self, environment).send(&request, accept).await;
+        let response = sent.map_err(transport::permanent)?;
         let data = serde_json::from_slice(&response.body)
             .unwrap_or_else(|_| Value::from(String::from_utf8_lossy(&response.body)));
         Ok(json!({"status": response.status.as_u16(), "data": data}))

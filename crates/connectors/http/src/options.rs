@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use noetl_options::{Options, Rate, Report};
+use noetl_options::{Options, Path, Rate, Report};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -35,6 +35,10 @@ pub(crate) struct HttpRequest {
     /// The most requests in a time, such as 10/s.
     #[option(retune)]
     pub rate: Option<Rate>,
+    /// The path to where a response reports an error, though its status is 2xx.
+    #[option(retune)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Path>,
 }
 
 impl HttpRequest {
@@ -68,8 +72,8 @@ impl Default for Retry {
 pub(crate) struct HttpSource {
     #[serde(flatten)]
     pub request: HttpRequest,
-    /// The dotted path to the rows; else the response is the list of rows, or one row.
-    pub rows: Option<String>,
+    /// The path to the rows; else the response is the list of rows, or one row.
+    pub rows: Option<Path>,
     /// How to get the next page.
     pub paginate: Option<Paginate>,
 }
@@ -78,30 +82,55 @@ pub(crate) struct HttpSource {
 pub(crate) struct Paginate {
     /// How pages are named.
     pub kind: PageKind,
-    /// The query parameter that names the page; else the kind's own name.
-    pub param: Option<String>,
+    /// The parameter, header or path in the body that names the page; else the kind's own name.
+    pub param: Option<Path>,
     /// The first page, offset or cursor.
     pub start: Option<Value>,
-    /// The dotted path to a value that is true while there are more pages.
-    pub r#while: Option<String>,
-    /// The dotted path to the next cursor or link; a link without it is in the Link header.
-    pub next: Option<String>,
+    /// The path to a value that is true while there are more pages.
+    pub r#while: Option<Path>,
+    /// The path or header with the next cursor or link; a link without it is in the Link header.
+    pub next: Option<Path>,
     /// Fails a read that has more pages than this.
     #[option(shape = Count(1, u32::MAX.into()))]
     pub max_pages: Option<u32>,
+    /// Where a request has its `param`; else in the query.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub r#in: Option<Place>,
+    /// The path, in a page's last row, to the next cursor.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last: Option<Path>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Options, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Place {
+    Query,
+    Body,
+    Header,
 }
 
 impl Paginate {
     pub(crate) fn check(&self, report: &mut Report<'_>) {
         let (message, hint) = match self.kind {
-            PageKind::Cursor if self.next.is_none() => {
-                ("cursor pagination has no `next`", "add the dotted path to the next cursor")
+            PageKind::Cursor if self.next.is_none() && self.last.is_none() => (
+                "cursor pagination has no `next`",
+                "add the path to the next cursor, or `last` with its path in a page's last row",
+            ),
+            _ if self.last.is_some() && (self.next.is_some() || self.kind != PageKind::Cursor) => {
+                ("`last` applies only to `cursor`, in place of `next`", "remove one of them")
+            }
+            _ if matches!(&self.param, Some(Path::Keys(keys)) if keys.len() != 1)
+                && self.r#in != Some(Place::Body) =>
+            {
+                ("`param` is a list of keys only with `in: body`", "give it one name")
             }
             PageKind::Page | PageKind::Offset if self.next.is_some() => {
                 ("`next` applies only to `cursor` and `link`", "use `while` to say when to stop")
             }
-            PageKind::Link if self.param.is_some() || self.start.is_some() => {
-                ("link pagination has no `param` or `start`", "each link is a whole URL")
+            PageKind::Link
+                if self.param.is_some() || self.start.is_some() || self.r#in.is_some() =>
+            {
+                ("link pagination has no `param`, `start` or `in`", "each link is a whole URL")
             }
             _ => return,
         };

@@ -1,17 +1,25 @@
 //! A request with its templates rendered and its credential applied.
 
+use std::sync::Arc;
+
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use noetl_connect::{Environment, Variables, guard};
 use noetl_core::{Credential, Error, Result, Secret};
+use noetl_options::Path;
 use reqwest::{
     Method,
     header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue},
 };
 use serde_json::Value;
-use url::Url;
+use url::{Url, form_urlencoded};
 
-use crate::options::HttpRequest;
+use crate::{
+    oauth::{Grant, PLACEHOLDER},
+    options::HttpRequest,
+};
+
+pub(crate) const IDEMPOTENCY_KEY: &str = "idempotency-key";
 
 #[derive(Clone)]
 pub(crate) struct Request {
@@ -24,11 +32,36 @@ pub(crate) struct Request {
     pub body: Option<Bytes>,
     /// Whether it may be sent again when it may have been carried out.
     pub repeatable: bool,
+    /// It follows no redirect, which could lead anywhere.
+    pub has_secret_body: bool,
     /// What to keep out of messages, should the server echo it.
-    secrets: Vec<Secret>,
+    pub secrets: Vec<Secret>,
+    /// The name of its credential, if it has one.
+    pub credential: String,
+    /// If each attempt needs an access token.
+    pub grant: Option<Arc<Grant>>,
 }
 
 impl Request {
+    fn new(method: Method, url: Url) -> Self {
+        Self {
+            method,
+            original_url: url.clone(),
+            url,
+            headers: HeaderMap::new(),
+            body: None,
+            repeatable: true,
+            has_secret_body: false,
+            secrets: Vec::new(),
+            credential: String::new(),
+            grant: None,
+        }
+    }
+
+    pub(crate) fn secret_post(url: Url) -> Self {
+        Self { has_secret_body: true, ..Self::new(Method::POST, url) }
+    }
+
     pub(crate) fn render(
         tool: &HttpRequest,
         environment: &Environment,
@@ -42,15 +75,8 @@ impl Request {
             ))
         })?;
         let default = if tool.body.is_some() { "POST" } else { "GET" };
-        let mut request = Self {
-            method: tool.method.as_deref().unwrap_or(default).parse().map_err(Error::invalid)?,
-            original_url: url.clone(),
-            url,
-            headers: HeaderMap::new(),
-            body: None,
-            repeatable: true,
-            secrets: Vec::new(),
-        };
+        let method = tool.method.as_deref().unwrap_or(default).parse().map_err(Error::invalid)?;
+        let mut request = Self::new(method, url);
         for (name, template) in &tool.params {
             let value = scope.value(template)?;
             for text in value
@@ -77,6 +103,7 @@ impl Request {
         if let Some(auth) = &tool.auth {
             let credential = environment.credential(auth)?;
             guard::check_credential(auth, &credential, request.url.host_str().unwrap_or_default())?;
+            request.credential = environment.workload_scope().text(auth)?;
             request
                 .authorize(&credential)
                 .map_err(|e| e.context(format!("credential `{auth}`")))?;
@@ -104,13 +131,54 @@ impl Request {
 
     /// Sets a query parameter, in place of any of that name.
     pub(crate) fn set_param(&mut self, name: &str, value: &str) {
-        let pairs = self.url.query().unwrap_or_default().split('&');
-        let is_other = |pair: &&str| {
-            url::form_urlencoded::parse(pair.as_bytes()).next().is_some_and(|(key, _)| key != name)
+        self.url.set_query(Some(&with_pair(self.url.query().unwrap_or_default(), name, value)));
+    }
+
+    /// Sets a value in a JSON body, or in a form.
+    pub(crate) fn set_in_body(&mut self, path: &Path, value: Value) -> Result<()> {
+        let body = self.body.as_deref().unwrap_or_default();
+        let content_type = self.headers.get(CONTENT_TYPE).map(HeaderValue::as_bytes);
+        if content_type.is_some_and(|own| own.starts_with(b"application/x-www-form-urlencoded")) {
+            let form = with_pair(
+                &String::from_utf8_lossy(body),
+                &path.to_string(),
+                &text(&value).unwrap_or_default(),
+            );
+            self.body = Some(form.into());
+            return Ok(());
+        }
+        let no_place = || Error::failed(format!("the body is not JSON with a place for `{path}`"));
+        let mut json = if body.is_empty() {
+            Value::Null
+        } else {
+            serde_json::from_slice(body).map_err(|_| no_place())?
         };
-        let others = pairs.filter(is_other).collect::<Vec<_>>().join("&");
-        self.url.set_query(Some(&others));
-        self.url.query_pairs_mut().append_pair(name, value);
+        let place = match path.steps() {
+            Some(steps) => steps.into_iter().try_fold(&mut json, |parent, step| match parent {
+                Value::Array(items) => items.get_mut(step.parse::<usize>().ok()?),
+                Value::Null | Value::Object(_) => Some(&mut parent[step]),
+                _ => None,
+            }),
+            None => {
+                let found =
+                    path.query()?.query_located(&json).exactly_one().map_err(|_| no_place())?;
+                let pointer = found.location().to_json_pointer();
+                json.pointer_mut(&pointer)
+            }
+        };
+        *place.ok_or_else(no_place)? = value;
+        self.set_json(json.to_string().into());
+        Ok(())
+    }
+
+    pub(crate) fn with_token(&self, token: &Secret) -> Result<Self> {
+        let mut signed = self.clone();
+        signed.set_header(AUTHORIZATION.as_str(), &format!("Bearer {}", token.expose()))?;
+        signed.url.set_query(
+            self.url.query().map(|query| query.replace(PLACEHOLDER, token.expose())).as_deref(),
+        );
+        signed.secrets.push(token.clone());
+        Ok(signed)
     }
 
     fn authorize(&mut self, credential: &Credential) -> Result<()> {
@@ -123,6 +191,8 @@ impl Request {
         if let Credential::Fields(fields) = credential {
             let listed = fields.get("headers").and_then(Value::as_object).into_iter().flatten();
             headers.extend(listed.filter_map(|(name, value)| Some((name.clone(), text(value)?))));
+            let grant = fields.get("oauth2").map(|own| Grant::read(&self.credential, own));
+            self.grant = grant.transpose()?.map(Arc::new);
         }
         let (header, key) =
             (field(&["header", "header_name"]), field(&["value", "api_key", "key"]));
@@ -140,9 +210,14 @@ impl Request {
             headers.push((AUTHORIZATION.to_string(), format!("Basic {pair}")));
             self.secrets.push(password);
         }
-        if headers.is_empty() {
+        if self.grant.is_some()
+            && headers.iter().any(|own| own.0.eq_ignore_ascii_case(AUTHORIZATION.as_str()))
+        {
+            return Err(Error::failed("it has `oauth2`, and another way to sign in"));
+        }
+        if headers.is_empty() && self.grant.is_none() {
             return Err(Error::failed(
-                "it needs `token`, `username` and `password`, or `header` and `value`",
+                "it needs `token`, `username` and `password`, `header` and `value`, or `oauth2`",
             ));
         }
         for (name, value) in headers {
@@ -174,6 +249,15 @@ impl Request {
         let secrets = self.secrets.iter().map(Secret::expose).filter(|secret| secret.len() > 3);
         secrets.fold(text, |text, secret| text.replace(secret, "***"))
     }
+}
+
+/// The other pairs of a query or a form stay as they are written.
+fn with_pair(pairs: &str, name: &str, value: &str) -> String {
+    let is_other = |pair: &&str| {
+        form_urlencoded::parse(pair.as_bytes()).next().is_some_and(|(key, _)| key != name)
+    };
+    let others = pairs.split('&').filter(is_other).collect::<Vec<_>>().join("&");
+    form_urlencoded::Serializer::for_suffix(others, 0).append_pair(name, value).finish()
 }
 
 /// A value as a parameter or header. Null leaves it out.

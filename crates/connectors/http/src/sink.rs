@@ -12,12 +12,21 @@ use noetl_connect::{
     SinkCapabilities, SinkConnector, SinkSetup, Variables, is_refusal,
 };
 use noetl_core::{Error, Result};
-use noetl_format::JsonRows;
+use noetl_format::{JsonRows, json::Document};
 use noetl_options::Report;
 use noetl_types::row_text;
-use reqwest::Method;
+use reqwest::{
+    Method, StatusCode,
+    header::{ACCEPT, CONTENT_TYPE, HeaderValue},
+};
 
-use crate::{client::Client, options::HttpSink, request::Request};
+use crate::{
+    client::Client,
+    options::HttpSink,
+    refusal,
+    request::{IDEMPOTENCY_KEY, Request},
+    transport::Response,
+};
 
 const DEFAULT_BATCH_SIZE: u32 = 1000;
 
@@ -73,7 +82,50 @@ impl HttpTarget {
         if self.tool.request.method.is_none() {
             request.method = Method::POST;
         }
+        // Gateways send a client that takes HTML to their login page, in place of refusing it.
+        request
+            .headers
+            .entry(ACCEPT)
+            .or_insert(HeaderValue::from_static("application/json, */*;q=0.1"));
         Ok(request)
+    }
+
+    /// Refuses a 2xx that does not show that the target took every row.
+    fn check_taken(&self, request: &Request, response: &Response) -> Result<()> {
+        let document = Document::parse(response.body.clone());
+        let is_html =
+            response.header(CONTENT_TYPE.as_str()).is_some_and(|own| own.contains("html"));
+        let is_receipt = request.is_original_server(&response.url)
+            && (document.is_ok() || response.body.is_empty());
+        if let Some(status) =
+            response.redirect.filter(|own| is_html || *own == StatusCode::SEE_OTHER && !is_receipt)
+        {
+            let place = request.redact(format!(
+                "{}{}",
+                response.url.origin().ascii_serialization(),
+                response.url.path()
+            ));
+            return Err(Error::failed(format!(
+                "the server answered {status}, and {place} does not show that it took the rows; is that a login page?"
+            )));
+        }
+        match (&self.tool.request.error, document) {
+            (Some(_), Err(_)) if response.body.is_empty() => Ok(()),
+            (Some(path), document) => refusal::check_path(request, &document?, path),
+            (None, _)
+                if matches!(
+                    response.status,
+                    StatusCode::MULTI_STATUS | StatusCode::PARTIAL_CONTENT
+                ) =>
+            {
+                Err(Error::failed(format!(
+                    "the server answered {}, so it may have refused some rows; set `error` to where it says so",
+                    response.status
+                )))
+            }
+            (None, Ok(document)) => refusal::check_envelope(request, &document, &[]),
+            (None, Err(_)) => Ok(()),
+        }
     }
 
     fn list_size(&self) -> usize {
@@ -155,15 +207,18 @@ impl HttpTarget {
     async fn post(&self, call: &mut Call<'_>, key: &str, list: &SinkBatch) -> Result<()> {
         let (rows, count) = (list.labelled(self.mode, call.range.last())?, list.weights.len());
         call.request.set_json(JsonRows::new(&rows)?.list(0..count).into());
-        call.request.set_header("Idempotency-Key", key)?;
-        self.client.send(&call.request).await.map(drop).map_err(|error| {
-            let row = row_text(list.rows.columns(), 0);
-            match count {
-                _ if error.is_transient() => error,
-                1 => error.context(format!("row {row}")),
-                count => error.context(format!("{count} rows from {row} on")),
-            }
-        })
+        call.request.set_header(IDEMPOTENCY_KEY, key)?;
+        let request = &call.request;
+        self.client.send(request, |response| self.check_taken(request, &response)).await.map_err(
+            |error| {
+                let row = row_text(list.rows.columns(), 0);
+                match count {
+                    _ if error.is_transient() => error,
+                    1 => error.context(format!("row {row}")),
+                    count => error.context(format!("{count} rows from {row} on")),
+                }
+            },
+        )
     }
 }
 

@@ -1,11 +1,6 @@
 //! The HTTP source: one chunk for each page that has rows.
 
-use std::{
-    collections::VecDeque,
-    hash::{Hash, Hasher},
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::VecDeque, sync::Arc};
 
 use async_stream::try_stream;
 use async_trait::async_trait;
@@ -16,24 +11,24 @@ use noetl_connect::{
     SourceConnector, Split, Variables, resume,
 };
 use noetl_core::{Context, Result};
-use noetl_format::json::Document;
 use noetl_options::Report;
-use parking_lot::Mutex;
-use reqwest::StatusCode;
-use xxhash_rust::xxh3::Xxh3;
+use reqwest::Method;
 
 use crate::{
-    client::{self, Client, Response},
-    options::HttpSource,
-    pages::{self, Pager},
+    client::Client,
+    options::{HttpSource, Place},
+    page::Page,
+    pages::{Pager, Progress},
     request::Request,
+    sample,
+    transport::{Response, permanent},
 };
 
 const SAMPLED_PAGES: u32 = 5;
 const SAMPLED_ROWS: i64 = 500;
 
 struct Api {
-    tool: HttpSource,
+    tool: Arc<HttpSource>,
     environment: Environment,
     /// Shared by every read, and so is its rate.
     client: Arc<Client>,
@@ -58,24 +53,29 @@ impl SourceConnector for HttpSource {
 
     fn source(&self, environment: &Environment) -> Result<Arc<dyn Source>> {
         let client = Arc::new(Client::new(&self.request, environment));
-        Ok(Arc::new(Api { tool: self.clone(), environment: environment.clone(), client }))
+        Ok(Arc::new(Api { tool: self.clone().into(), environment: environment.clone(), client }))
     }
 }
 
 impl Api {
     fn read(&self, variables: &Variables, offset: Option<Bytes>) -> Result<Read> {
+        let Self { tool, environment, client } = self;
         let progress = offset.map(|offset| resume::decode(&offset)).transpose()?;
+        let mut first = Request::render(&tool.request, environment, variables)?;
+        let is_in_body = tool.paginate.as_ref().is_some_and(|own| own.r#in == Some(Place::Body));
+        if is_in_body && tool.request.method.is_none() {
+            first.method = Method::POST;
+        }
+        let options = (tool.paginate.as_ref(), tool.rows.as_ref());
+        let pager = Pager::new(options, &environment.step, environment.scope(variables), progress)?;
         Ok(Read {
-            client: self.client.clone(),
-            first: Request::render(&self.tool.request, &self.environment, variables)?,
-            rows: self.tool.rows.clone().unwrap_or_default(),
-            pager: Pager::new(
-                self.tool.paginate.as_ref(),
-                self.environment.scope(variables),
-                progress,
-            )?,
-            step: self.environment.step.clone(),
-            sampling: false,
+            key: sample::key(&environment.step, &pager.request(&first)?),
+            tool: tool.clone(),
+            client: client.clone(),
+            first,
+            pager,
+            has_parent: variables.row.is_some(),
+            sampled: VecDeque::new(),
         })
     }
 }
@@ -83,16 +83,18 @@ impl Api {
 #[async_trait]
 impl Source for Api {
     async fn discover(&self, variables: &Variables) -> Result<Discovered> {
-        let mut read = Read { sampling: true, ..self.read(variables, None)? };
-        let mut chunks = Vec::new();
-        while let Some(chunk) = read.next().await.map_err(client::permanent)? {
-            chunks.push(chunk);
-            if read.pager.progress.pages >= SAMPLED_PAGES
-                || read.pager.progress.rows >= SAMPLED_ROWS
-            {
+        let (mut read, mut chunks) = (self.read(variables, None)?, Vec::new());
+        let mut responses = Some(VecDeque::new());
+        while let Some((response, chunk)) = read.next().await.map_err(permanent)? {
+            chunks.extend(chunk);
+            responses.iter_mut().for_each(|own| own.push_back(response.clone()));
+            responses.take_if(|own| sample::bytes(&*own) > sample::MAX_BYTES);
+            let Progress { pages, rows, .. } = read.pager.progress;
+            if !chunks.is_empty() && (pages >= SAMPLED_PAGES || rows >= SAMPLED_ROWS) {
                 break;
             }
         }
+        responses.into_iter().for_each(|own| sample::keep(read.key, own));
         noetl_format::infer(&chunks).map(Into::into)
     }
 
@@ -103,9 +105,14 @@ impl Source for Api {
         offset: Option<Bytes>,
     ) -> Result<Pieces> {
         let mut read = self.read(variables, offset)?;
+        if read.pager.progress.pages == 0 {
+            read.sampled = sample::take(read.key);
+        }
         Ok(try_stream! {
-            while let Some(chunk) = read.next().await? {
-                yield Piece::Data { chunk, offset: resume::encode(&read.pager.progress)?, boundary: true };
+            while let Some((_, chunk)) = read.next().await? {
+                if let Some(chunk) = chunk {
+                    yield Piece { chunk, offset: resume::encode(&read.pager.progress)? };
+                }
             }
         }
         .boxed())
@@ -113,88 +120,47 @@ impl Source for Api {
 }
 
 struct Read {
+    tool: Arc<HttpSource>,
     client: Arc<Client>,
     first: Request,
-    rows: String,
     pager: Pager,
-    step: String,
-    sampling: bool,
+    has_parent: bool,
+    /// That of its sample.
+    key: u64,
+    /// The next pages, as far as they have been fetched already.
+    sampled: VecDeque<Response>,
 }
 
 impl Read {
-    async fn next(&mut self) -> Result<Option<Chunk>> {
-        while !self.pager.progress.done {
-            let request = self.pager.request(&self.first)?;
-            let page = self.pager.progress.pages + 1;
-            let response = self.fetch(&request).await.map_err(|error| {
-                if page > 1 { error.context(format!("page {page}")) } else { error }
-            })?;
-            if response.status == StatusCode::NO_CONTENT {
-                break;
-            }
-            let name = format!("page {page} of {}", request.label());
-            let (chunk, rows) = self.parse_page(&response, &name).context(&name)?;
-            if rows > 0 {
-                return Ok(Some(chunk));
-            }
+    /// The next response, with its rows if it has new ones.
+    async fn next(&mut self) -> Result<Option<(Response, Option<Chunk>)>> {
+        let Progress { pages, rows, done: false, .. } = self.pager.progress else {
+            return Ok(None);
+        };
+        let request = self.pager.request(&self.first)?;
+        let name = format!("page {} of {}", pages + 1, request.label());
+        let accept = |response: Response| {
+            let page = Page::read(&self.tool, &request, response.clone(), (&name, rows));
+            page.map(|page| (response, page))
+        };
+        let accepted = match self.sampled.pop_front() {
+            Some(response) => accept(response),
+            None => self.client.send(&request, accept).await,
+        };
+        let (response, page) =
+            if pages > 0 { accepted.context(format!("page {}", pages + 1))? } else { accepted? };
+        let Some(mut page) = page else {
+            self.pager.progress.done = true;
+            return Ok(Some((response, None)));
+        };
+        // With no parent to fill it, `{}` would be a row of NULLs that takes the place of all the others.
+        if page.rows == 1
+            && !self.has_parent
+            && matches!(&page.chunk.data[..], [b'{', inner @ .., b'}'] if inner.trim_ascii().is_empty())
+        {
+            (page.chunk, page.rows) = (Chunk::default(), 0);
         }
-        Ok(None)
-    }
-
-    async fn fetch(&self, request: &Request) -> Result<Response> {
-        let key = Sampled::key(&self.step, request);
-        if let Some(response) = Sampled::take(key).filter(|_| !self.sampling) {
-            return Ok(response);
-        }
-        let response = self.client.send(request).await?;
-        if self.sampling {
-            Sampled::keep(key, &response);
-        }
-        Ok(response)
-    }
-
-    fn parse_page(&mut self, response: &Response, name: &str) -> Result<(Chunk, usize)> {
-        let document = Document::parse(response.body.clone())?;
-        let found = document.rows(&self.rows, name, self.pager.progress.rows)?;
-        let (chunk, rows) = found.ok_or_else(|| pages::missing(&document, "rows", &self.rows))?;
-        self.pager.advance(response, &document, rows)?;
-        Ok((chunk, rows))
-    }
-}
-
-/// A page that was fetched to infer types. The read that follows in this process uses it, once,
-/// so that inference costs the API nothing.
-struct Sampled {
-    key: u64,
-    fetched: Instant,
-    response: Response,
-}
-
-static SAMPLED: Mutex<VecDeque<Sampled>> = Mutex::new(VecDeque::new());
-
-impl Sampled {
-    const MAX_PAGES: usize = 64;
-    const MAX_PAGE_BYTES: usize = 1 << 20;
-    const FRESH_FOR: Duration = Duration::from_secs(10);
-
-    fn key(step: &str, request: &Request) -> u64 {
-        let mut hasher = Xxh3::new();
-        (step, &request.method, &request.url, &request.body).hash(&mut hasher);
-        request.headers.iter().for_each(|header| header.hash(&mut hasher));
-        hasher.finish()
-    }
-
-    fn keep(key: u64, response: &Response) {
-        let mut pages = SAMPLED.lock();
-        if pages.len() < Self::MAX_PAGES && response.body.len() <= Self::MAX_PAGE_BYTES {
-            pages.push_back(Self { key, fetched: Instant::now(), response: response.clone() });
-        }
-    }
-
-    fn take(key: u64) -> Option<Response> {
-        let mut pages = SAMPLED.lock();
-        pages.retain(|page| page.fetched.elapsed() < Self::FRESH_FOR);
-        let place = pages.iter().position(|page| page.key == key)?;
-        pages.remove(place).map(|page| page.response)
+        let has_rows = self.pager.advance(&page).context(&name)?;
+        Ok(Some((response, has_rows.then_some(page.chunk))))
     }
 }

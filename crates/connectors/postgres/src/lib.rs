@@ -5,7 +5,6 @@ mod command;
 mod names;
 mod options;
 mod query;
-mod rows;
 mod sink;
 #[cfg(test)]
 mod tests;
@@ -13,7 +12,7 @@ mod wire;
 
 use std::sync::Arc;
 
-use noetl_connect::{Registry, Sink, SinkSetup};
+use noetl_connect::{ListedTable, Listing, Registry, Sink, SinkSetup};
 use noetl_core::{Context, Credential, Error, Result, Settings};
 
 use self::{
@@ -30,16 +29,43 @@ pub fn register(registry: &mut Registry) {
     registry
         .credential_probes
         .push(|name, credential, settings| Box::pin(probe(name, credential, settings)));
+    registry
+        .table_listers
+        .push(|name, credential, settings| Box::pin(list_tables(name, credential, settings)));
     registry.db_storage = Some(db_storage);
+}
+
+/// `None` if the credential is not plainly for PostgreSQL.
+fn target_of(name: &str, credential: &Credential, settings: &Settings) -> Result<Option<Target>> {
+    let guarded =
+        || Target::parse(credential)?.guarded(name, credential, Arc::new(settings.clone()));
+    Target::is_named_by(credential).then(guarded).transpose()
+}
+
+/// Leaves out partitions, and the tables of PostgreSQL, its extensions and NoETL.
+async fn list_tables(
+    name: &str,
+    credential: &Credential,
+    settings: &Settings,
+) -> Result<Option<Listing>> {
+    let Some(target) = target_of(name, credential, settings)? else { return Ok(None) };
+    let sql = "SELECT nspname, relname, format('%I.%I', nspname, relname) FROM pg_class c \
+        JOIN pg_namespace n ON n.oid = relnamespace WHERE relkind IN ('r', 'p') AND relpersistence = 'p' \
+        AND NOT relispartition AND nspname NOT IN ('pg_catalog', 'information_schema', 'noetl') \
+        AND relname <> 'noetl_sink_progress' \
+        AND NOT EXISTS (SELECT FROM pg_depend WHERE objid = c.oid AND deptype = 'e') ORDER BY 1, 2";
+    let table = |row: Vec<Option<String>>| {
+        let [schema, name, written] =
+            [0, 1, 2].map(|column| row[column].clone().unwrap_or_default());
+        ListedTable { schema, name, written, is_in_default_schema: false }
+    };
+    let tables = target.connect().await?.run(sql).await?.rows.into_iter().map(table).collect();
+    Ok(Some(Listing { kind: "postgres", server: target.database(), tables }))
 }
 
 /// Signs in as a step would.
 async fn probe(name: &str, credential: &Credential, settings: &Settings) -> Result<Option<String>> {
-    if !Target::is_named_by(credential) {
-        return Ok(None);
-    }
-    let target =
-        Target::parse(credential)?.guarded(name, credential, Arc::new(settings.clone()))?;
+    let Some(target) = target_of(name, credential, settings)? else { return Ok(None) };
     let query = "SELECT current_setting('server_version'), current_setting('wal_level')";
     let reply = target.connect().await?.run(query).await?;
     let cdc = match reply.value(1) {

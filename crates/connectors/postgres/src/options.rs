@@ -3,20 +3,20 @@
 use std::sync::Arc;
 
 use noetl_connect::{
-    DecodeOptions, Decoder, DefaultMode, Discovery, Envelope, Environment, Mode, Replay, Sink,
-    SinkCapabilities, SinkConnector, SinkSetup, Source, SourceCapabilities, SourceConnector,
+    DecodeOptions, Decoder, DefaultMode, Environment, Mode, Sink, SinkCapabilities, SinkConnector,
+    SinkSetup, Source, SourceCapabilities, SourceConnector,
 };
 use noetl_core::{Error, Result};
+use noetl_database::rows::RowDecoder;
 use noetl_options::{Options, Report};
 use noetl_proto::Column;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    capture::Capture, names::TableName, query::QuerySource, rows::RowDecoder, sink::TableSink,
-    wire::Target,
+    capture::Capture, names::TableName, query::QuerySource, sink::TableSink, wire::Target,
 };
 
-#[derive(Options, Serialize, Deserialize)]
+#[derive(Clone, Options, Serialize, Deserialize)]
 pub(crate) struct Server {
     /// The name of a credential; else `postgres`.
     #[option(shape = Template, retune)]
@@ -28,43 +28,43 @@ fn default_auth() -> String {
     "postgres".to_owned()
 }
 
-#[derive(Options, Serialize, Deserialize)]
+#[derive(Clone, Options, Serialize, Deserialize)]
 pub(crate) struct PostgresSource {
     #[serde(flatten)]
-    server: Server,
+    pub server: Server,
     /// A SELECT, run read-only.
     #[option(shape = Template)]
     query: Option<String>,
     /// The table to capture.
     #[option(shape = Template)]
-    table: Option<String>,
+    pub table: Option<String>,
     /// Follows the table by logical replication.
     #[serde(default)]
     cdc: bool,
+    /// A publication that a DBA has made; else NoETL makes one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub publication: Option<String>,
+    /// A replication slot that a DBA has made; else NoETL makes one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slot: Option<String>,
 }
-
-const QUERY_OR_TABLE: &str = "a postgres source has either `query`, or `table` with `cdc: true`";
 
 impl SourceConnector for PostgresSource {
     fn capabilities(&self) -> SourceCapabilities {
-        let common = SourceCapabilities { discovery: Discovery::Exact, ..Default::default() };
-        match self.cdc {
-            true => SourceCapabilities {
-                endless: true,
-                resumable: true,
-                envelope: Envelope::Changes,
-                replay: Replay::Unsupported,
-                ..common
-            },
-            false => SourceCapabilities { replay: Replay::Recorded, ..common },
-        }
+        noetl_database::capabilities(self.cdc)
     }
 
     fn check(&self, report: &mut Report<'_>) {
-        if report.has("query") == self.cdc || report.has("table") != self.cdc {
-            let hint = "to read a table once, write `query: SELECT * FROM …`";
-            report.error("tool", QUERY_OR_TABLE, hint);
+        noetl_database::check_query_or_table("postgres", self.cdc, report);
+        for key in ["publication", "slot"] {
+            if report.has(key) && !self.cdc {
+                report.error(key, format!("`{key}` applies only with `cdc: true`"), "remove it");
+            }
         }
+    }
+
+    fn reader_keys(&self) -> &'static [&'static str] {
+        &["slot"]
     }
 
     fn server(&self, environment: &Environment) -> Result<Option<String>> {
@@ -74,9 +74,9 @@ impl SourceConnector for PostgresSource {
     fn source(&self, environment: &Environment) -> Result<Arc<dyn Source>> {
         let auth = &self.server.auth;
         match (self.cdc, &self.table, &self.query) {
-            (true, Some(table), _) => Ok(Arc::new(Capture::new(auth, table, environment))),
+            (true, Some(_), _) => Ok(Arc::new(Capture::new(self, environment))),
             (false, _, Some(query)) => Ok(Arc::new(QuerySource::new(auth, query, environment))),
-            _ => Err(Error::invalid(QUERY_OR_TABLE)),
+            _ => Err(Error::invalid(noetl_database::query_or_table("postgres"))),
         }
     }
 
@@ -103,6 +103,7 @@ impl SinkConnector for PostgresSink {
             exactly_once: Mode::ALL,
             default_mode: DefaultMode::UpsertByKey,
             empty_key: true,
+            no_key: true,
             pops: self.pop.is_some(),
             ..Default::default()
         }
@@ -120,13 +121,19 @@ impl SinkConnector for PostgresSink {
         Target::of(&self.server.auth, environment).map(|target| Some(target.database()))
     }
 
+    fn transaction(&self, environment: &Environment) -> Result<Option<String>> {
+        let target = Target::of(&self.server.auth, environment)?;
+        Ok(Some(format!("{} as {}", target.database(), target.session())))
+    }
+
     fn sink(&self, setup: SinkSetup, environment: &Environment) -> Result<Box<dyn Sink>> {
         let scope = environment.workload_scope();
         let table = TableName::parse(&scope.text(&self.table)?)?;
         let pop = self.pop.as_ref().map(|pop| scope.sql(pop)).transpose()?;
+        let session = environment.shared.get();
         let (auth, environment) = (self.server.auth.clone(), environment.clone());
         let target = Box::new(move || Target::of(&auth, &environment));
-        Ok(Box::new(TableSink::new(target, table, setup, pop, false)))
+        Ok(Box::new(TableSink::new(target, table, setup, pop, false).sharing(session)))
     }
 }
 

@@ -7,12 +7,10 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use noetl_connect::{Discovered, Environment, Piece, Pieces, Source, Split, Variables};
 use noetl_core::{Error, Result};
+use noetl_database::rows::Cutter;
 use postgres_protocol::message::frontend;
 
-use crate::{
-    rows::Cutter,
-    wire::{Connection, Field, Reader, Target},
-};
+use crate::wire::{Connection, Field, Reader, Target, output_settings};
 
 /// Connections kept for the next pass of a drain, or the next parent of a `for_each`.
 const IDLE_CONNECTIONS: usize = 8;
@@ -52,6 +50,8 @@ impl QuerySource {
         let prepare = async |mut connection: Connection| {
             connection.send_parse("BEGIN READ ONLY", &[])?;
             connection.send_execute(&[])?;
+            connection.send_parse(&output_settings(true), &[])?;
+            connection.send_execute(&[])?;
             connection.send_parse(&sql, &[])?;
             frontend::describe(b'S', "", &mut connection.output)?;
             match connection.sync().await?.fields {
@@ -84,13 +84,13 @@ impl Source for QuerySource {
         connection.send_execute(&[])?;
         frontend::sync(&mut connection.output);
         let (idle, mut cutter) = (self.idle.clone(), Cutter::default());
-        cutter.fields = fields;
+        describe(&mut cutter, &fields);
         Ok(Box::pin(try_stream! {
             let mut more = true;
             while more {
                 more = fill(&mut connection, &mut cutter).await?;
                 if !cutter.is_empty() {
-                    yield Piece::Data { chunk: cutter.cut()?, offset: Bytes::new(), boundary: true };
+                    yield Piece { chunk: cutter.cut()?, offset: Bytes::new() };
                 }
             }
             idle.keep(connection);
@@ -98,12 +98,18 @@ impl Source for QuerySource {
     }
 }
 
+fn describe(cutter: &mut Cutter, fields: &[Field]) {
+    let name = |field: &Field| field.name.clone();
+    cutter.columns = fields.iter().map(name).collect();
+    cutter.padded = fields.iter().filter(|field| field.is_padded()).map(name).collect();
+}
+
 /// Reads rows until a chunk is full, and says whether the server has more to send.
 pub(crate) async fn fill(connection: &mut Connection, cutter: &mut Cutter) -> Result<bool> {
     while !cutter.is_full() {
         let message = connection.receive().await?;
         match message.tag {
-            b'T' => cutter.fields = Reader(&message.body).fields()?,
+            b'T' => describe(cutter, &Reader(&message.body).fields()?),
             b'D' => cutter.push_data_row(&message.body),
             b'Z' => return Ok(false),
             _ => {}

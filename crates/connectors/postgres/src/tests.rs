@@ -34,7 +34,7 @@ async fn deliver(sink: &mut TableSink, epoch: u64) -> Result<()> {
     let ids: ArrayRef = Arc::new(Int32Array::from(vec![epoch as i32]));
     let rows = RecordBatch::try_from_iter([("id", ids)]).unwrap();
     let (range, batch) =
-        (EpochRange::new("one", epoch..=epoch), SinkBatch { rows: rows.clone(), weights: vec![1] });
+        (EpochRange::new("one", epoch..=epoch), SinkBatch::new(rows.clone(), vec![1]));
     let written = sink.write(&range, Box::pin(futures::stream::iter([Ok(batch)]))).await?;
     sink.commit(&range, vec![written], Some(&rows)).await
 }

@@ -37,7 +37,7 @@ enum Case {
     Table,
     /// One INSERT has 19 MB of VALUES
     Values,
-    /// 3 million rows of 100 bytes are inserted, updated and deleted, by one statement each
+    /// 3 million rows of 100 bytes are inserted, upserted, given new keys and deleted, by one statement each
     Writes,
     /// 30 clients ask for 200 MB each, and do not read it
     Unread,
@@ -47,7 +47,7 @@ enum Case {
     Sink,
     /// One captured transaction has a million rows
     Capture,
-    /// 3 million rows of 100 bytes are sorted, grouped, joined and indexed
+    /// 3 million rows of 100 bytes are sorted, grouped, joined, told apart and indexed
     Queries,
     /// Window functions go over one partition of 2 million rows
     Window,
@@ -65,7 +65,8 @@ pub(crate) async fn run(options: &Options) -> Result<()> {
     println!("| case | seconds | peak MB | × limit |\n|---|--:|--:|--:|");
     for &case in cases {
         let (mut noetl, started) = (Noetl::new(), Instant::now());
-        noetl.set("NOETL_MEMORY_LIMIT_MB", options.limit_mb);
+        // In `window`, one commit changes millions of results, which is no runaway view.
+        noetl.set("NOETL_MEMORY_LIMIT_MB", options.limit_mb).set("NOETL_VIEW_TIMEOUT_S", 600);
         let peak = match case {
             Case::Table => table(&noetl)?,
             Case::Sink => sink(&noetl)?,
@@ -186,7 +187,9 @@ async fn writes(session: &mut Session) -> Result<()> {
     let statements = format!(
         "CREATE TABLE t (id bigint PRIMARY KEY, v bigint, note text);
          INSERT INTO t SELECT n, 0, {NOTE} FROM generate_series(1, 3000000) s(n);
-         UPDATE t SET v = v + 1; DELETE FROM t WHERE id > 10"
+         INSERT INTO t SELECT n, 1, '' FROM generate_series(1, 3000000) s(n)
+             ON CONFLICT (id) DO UPDATE SET v = excluded.v;
+         UPDATE t SET id = id - 1; DELETE FROM t WHERE id >= 10"
     );
     session.run(&statements).await?;
     session.expect("SELECT count(*), sum(v) FROM t", "10|10").await
@@ -213,18 +216,22 @@ async fn queries(session: &mut Session) -> Result<()> {
         .await?;
     let joined = "SELECT count(*) FROM t a JOIN t b ON b.id = a.other WHERE a.note <> b.note";
     session.expect(joined, 3 * MILLION).await?;
+    session.expect("SELECT count(DISTINCT note) FROM t", 3 * MILLION).await?;
+    let others = "SELECT count(*) FROM t WHERE note NOT IN (SELECT note FROM t WHERE id > 5)";
+    session.expect(others, 5).await?;
     session.run("CREATE INDEX by_other ON t (other)").await?;
     session.expect("SELECT id FROM t WHERE other = 1", 3 * MILLION).await
 }
 
 async fn window(session: &mut Session) -> Result<()> {
     let schema = "CREATE TABLE t (id bigint PRIMARY KEY, v bigint);
-        CREATE MATERIALIZED VIEW v AS SELECT sum(step) AS steps, max(running) AS running FROM (
-            SELECT v - lag(v) OVER (ORDER BY id) AS step, count(*) OVER (ORDER BY id) AS running FROM t) q";
+        CREATE MATERIALIZED VIEW v AS SELECT sum(step) AS steps, max(running) AS running, min(tied) AS tied
+        FROM (SELECT v - lag(v) OVER (ORDER BY id) AS step, count(*) OVER (ORDER BY id) AS running,
+            count(v) OVER (ORDER BY id % 2) AS tied FROM t) q";
     session.run(schema).await?;
     session.load("t", "n, 2 * n", 2 * MILLION, 16).await?;
     session.run("DELETE FROM t WHERE id = 1").await?;
-    session.expect("SELECT * FROM v", "3999996|1999999").await
+    session.expect("SELECT * FROM v", "3999996|1999999|1000000").await
 }
 
 async fn lists(session: &mut Session) -> Result<()> {

@@ -13,8 +13,10 @@ mod nexmark;
 mod pft;
 mod pgbench;
 mod postgres;
+mod replication;
 mod session;
 mod store;
+mod streams;
 mod tpch;
 mod update;
 mod writes;
@@ -44,8 +46,12 @@ enum Benchmark {
     Update(update::Options),
     Pft(pft::Options),
     Postgres(postgres::Options),
+    Replication(replication::Options),
     /// The result store and its disk cache, against plain files
     Store(store::Options),
+    /// JSON decoders, JetStream against its peers, the delay to a sink, and a long run
+    #[command(subcommand)]
+    Streams(streams::Case),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -65,6 +71,8 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Update(options) => update::run(&options),
         Benchmark::Pft(options) => pft::run(&options),
         Benchmark::Postgres(options) => postgres::run(&options),
+        Benchmark::Replication(options) => replication::run(&options),
         Benchmark::Store(options) => store::run(&options),
+        Benchmark::Streams(case) => streams::run(case),
     }
 }

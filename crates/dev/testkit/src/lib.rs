@@ -6,9 +6,11 @@
 mod cluster;
 mod gcs;
 mod minio;
+mod mysql;
 mod nats;
 mod network;
 mod noetl;
+mod pgbouncer;
 mod postgres;
 mod process;
 pub mod tpch;
@@ -16,9 +18,11 @@ pub mod tpch;
 pub use cluster::{COMPACTOR, Cluster, METAS, WORKERS};
 pub use gcs::Gcs;
 pub use minio::Minio;
+pub use mysql::{Flavor, Mysql};
 pub use nats::Nats;
 pub use network::{Network, Trouble};
 pub use noetl::{Finished, Noetl, Server, binary, in_repository};
+pub use pgbouncer::PgBouncer;
 pub use postgres::Postgres;
 pub use process::{Process, free_port, http_status, metric, program, spawn, wait_until};
 

@@ -2,6 +2,8 @@
 
 use std::{io::Read, net::TcpStream, process::Command, sync::Mutex};
 
+use async_nats::jetstream::{self, consumer::pull, stream};
+use futures::{StreamExt, TryStreamExt};
 use tempfile::TempDir;
 
 use crate::{Process, free_port, owned, program};
@@ -26,6 +28,60 @@ impl Nats {
 
     pub fn env(&self) -> Vec<(String, String)> {
         owned(&[("NATS_URL", &self.url())])
+    }
+
+    /// Works on a connection of its own.
+    pub fn with<T>(&self, work: impl AsyncFnOnce(jetstream::Context) -> T) -> T {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(async {
+            work(jetstream::new(async_nats::connect(self.url()).await.unwrap())).await
+        })
+    }
+
+    /// A stream of the subject `name`, and of those under it.
+    pub fn create_stream(&self, name: &str, config: stream::Config) {
+        let subjects = vec![name.to_owned(), format!("{name}.>")];
+        let config = stream::Config { name: name.to_owned(), subjects, ..config };
+        self.with(async |jetstream| drop(jetstream.create_stream(config).await.unwrap()));
+    }
+
+    /// Returns once the server has stored them all.
+    pub fn publish<P: Into<Vec<u8>>>(&self, subject: &str, payloads: impl IntoIterator<Item = P>) {
+        self.with(async |jetstream| {
+            let mut payloads = payloads.into_iter().peekable();
+            while payloads.peek().is_some() {
+                let mut acks = Vec::new();
+                for payload in payloads.by_ref().take(2000) {
+                    acks.push(
+                        jetstream.publish(subject.to_owned(), payload.into().into()).await.unwrap(),
+                    );
+                }
+                for ack in acks {
+                    ack.await.unwrap();
+                }
+            }
+        });
+    }
+
+    /// The subject and the text of each message that a stream has.
+    pub fn messages(&self, name: &str) -> Vec<(String, String)> {
+        self.with(async |jetstream| {
+            let stream = jetstream.get_stream(name).await.unwrap();
+            let count = stream.cached_info().state.messages as usize;
+            let consumer = stream.create_consumer(pull::OrderedConfig::default()).await.unwrap();
+            let shown = |own: jetstream::Message| {
+                (own.subject.to_string(), String::from_utf8_lossy(&own.payload).into_owned())
+            };
+            consumer
+                .messages()
+                .await
+                .unwrap()
+                .take(count)
+                .map_ok(shown)
+                .try_collect()
+                .await
+                .unwrap()
+        })
     }
 
     /// `kill -9`.

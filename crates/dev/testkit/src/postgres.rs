@@ -2,22 +2,25 @@
 
 use std::{
     env, fs,
-    io::Write,
     os::unix::{
         fs::{PermissionsExt, chown},
         process::CommandExt,
     },
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::Command,
     sync::Mutex,
 };
 
 use tempfile::TempDir;
 
-use crate::{Process, free_port, owned, process::user_id, program};
+use crate::{
+    Process, free_port, owned,
+    process::{run_script, user_id},
+    program,
+};
 
 /// PostgreSQL refuses to run as root.
-const NOBODY: u32 = 65534;
+pub(crate) const NOBODY: u32 = 65534;
 const SETTINGS: &[&str] = &[
     "listen_addresses=127.0.0.1",
     "unix_socket_directories=",
@@ -43,12 +46,22 @@ pub struct Postgres {
 impl Postgres {
     /// A new cluster. The user `postgres` needs no password.
     pub fn start() -> Self {
-        let server = Self::without_data();
-        let mut initdb = server.command("initdb");
+        Self::without_data().initialized()
+    }
+
+    /// The same, of a major version such as `18`.
+    pub fn start_version(major: &str) -> Self {
+        let mut server = Self::without_data();
+        server.programs = programs_of(major);
+        server.initialized()
+    }
+
+    fn initialized(self) -> Self {
+        let mut initdb = self.command("initdb");
         initdb.args(["-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync"]);
         run(initdb);
-        server.restart();
-        server
+        self.restart();
+        self
     }
 
     /// A new cluster that waits for the disk at each commit, as one in production does.
@@ -110,24 +123,9 @@ impl Postgres {
     }
 
     pub fn try_psql(&self, sql: &str) -> Result<String, String> {
-        let mut psql = Command::new(self.programs.join("psql"))
-            .args(["-XAtq", "-v", "ON_ERROR_STOP=1", &self.url()])
-            .env("PGCLIENTENCODING", "UTF8")
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let mut script = psql.stdin.take().unwrap();
-        let output = std::thread::scope(|scope| {
-            scope.spawn(move || script.write_all(sql.as_bytes()));
-            psql.wait_with_output().unwrap()
-        });
-        let text = |bytes: &[u8]| {
-            let text = String::from_utf8_lossy(bytes);
-            text.strip_suffix('\n').unwrap_or(&text).to_owned()
-        };
-        if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+        let mut psql = Command::new(self.programs.join("psql"));
+        psql.args(["-XAtq", "-v", "ON_ERROR_STOP=1", &self.url()]).env("PGCLIENTENCODING", "UTF8");
+        run_script(psql, sql)
     }
 
     /// Stops it at once, as a crash would. What was committed stays.
@@ -195,8 +193,9 @@ fn programs_of(major: &str) -> PathBuf {
         })
     };
     let debian = PathBuf::from(format!("/usr/lib/postgresql/{major}/bin"));
+    let from_conda = PathBuf::from(format!("/var/tmp/noetl-{}/postgres{major}/bin", user_id()));
     let on_path = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>();
-    [debian].into_iter().chain(on_path).find(is_that_version).unwrap_or_else(|| {
+    [debian, from_conda].into_iter().chain(on_path).find(is_that_version).unwrap_or_else(|| {
         panic!("PostgreSQL {major} is not installed: put its `postgres` and `psql` on the path")
     })
 }

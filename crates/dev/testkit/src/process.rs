@@ -51,13 +51,36 @@ fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }
 
+/// Where `ci/dev` installs programs.
+fn dev_home() -> PathBuf {
+    env::var_os("NOETL_DEV_HOME")
+        .map(PathBuf::from)
+        .unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".cache/noetl"))
+}
+
+/// Runs a database's client on a script. Returns what it prints, or its error, with no final line break.
+pub(crate) fn run_script(mut client: Command, script: &str) -> Result<String, String> {
+    client.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut client = client.spawn().unwrap();
+    let mut input = client.stdin.take().unwrap();
+    let output = thread::scope(|scope| {
+        scope.spawn(move || input.write_all(script.as_bytes()));
+        client.wait_with_output().unwrap()
+    });
+    let text = |bytes: &[u8]| {
+        let text = String::from_utf8_lossy(bytes);
+        text.strip_suffix('\n').unwrap_or(&text).to_owned()
+    };
+    if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+}
+
 /// Finds a program on the path, or where `ci/dev` or Debian puts it.
 pub fn program(name: &str) -> PathBuf {
-    let home = env::var_os("NOETL_DEV_HOME")
-        .map(PathBuf::from)
-        .unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".cache/noetl"));
+    let home = dev_home();
     let mut dirs: Vec<_> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
-    dirs.extend([home.join("tools/bin"), home.join("venv/bin"), "/usr/sbin".into()]);
+    dirs.extend(["tools/bin", "venv/bin", "/usr/sbin"].map(|dir| home.join(dir)));
+    // MariaDB puts a `mysqld` of its own on the path.
+    dirs.insert(0, home.join("mysql/bin"));
     let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
     dirs.extend(versions.map(|version| version.path().join("bin")));
     let found = dirs.iter().map(|dir| dir.join(name)).find(|path| path.is_file());

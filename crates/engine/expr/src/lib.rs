@@ -15,6 +15,6 @@ mod tests;
 pub use evaluator::Evaluator;
 pub use functions::JSONB_SORT_KEY;
 pub use sql::{
-    aggregate_type, bind_expression, error, lower, now_at, parameter_types, rewrite_statement,
-    session_state,
+    aggregate_type, array_function, bind_expression, error, lower, now_at, parameter_types,
+    rewrite_statement, session_state,
 };

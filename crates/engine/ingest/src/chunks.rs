@@ -10,6 +10,7 @@ use arrow::{
 use bytes::Bytes;
 use noetl_connect::Chunk;
 use noetl_core::{Error, Result};
+use noetl_stream::Change;
 use prost::Message;
 
 /// The place of `_parent` in a ForEach's output. The parent's own columns follow it.
@@ -31,6 +32,13 @@ pub(crate) fn to_arrays(chunks: &[Chunk]) -> Vec<ArrayRef> {
     };
     let positions = Int64Array::from_iter_values(chunks.iter().map(|chunk| chunk.position));
     vec![binary(|chunk| &chunk.data), binary(|chunk| &chunk.context), Arc::new(positions)]
+}
+
+/// What a Read emits for a chunk.
+pub(crate) fn of_read(chunk: Chunk, first_try: u64) -> Change {
+    let mut columns = to_arrays(&[chunk]);
+    columns.push(Arc::new(Int64Array::from_value(first_try as i64, 1)));
+    Change::inserts(columns, 1)
 }
 
 pub(crate) fn from_arrays(columns: &[ArrayRef], row: usize) -> Chunk {

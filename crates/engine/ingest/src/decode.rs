@@ -8,7 +8,7 @@ use arrow::{
 };
 use async_trait::async_trait;
 use noetl_codec::Rows;
-use noetl_connect::{DecodeOptions, Decoded, Decoder, ToolSpec};
+use noetl_connect::{DecodeOptions, Decoded, Decoder, Sampled, ToolSpec};
 use noetl_core::{Context, Error, Result};
 use noetl_proto::{Barrier, Column, decode::Control};
 use noetl_state::WriteBatch;
@@ -18,6 +18,7 @@ use prost::Message;
 
 use crate::{
     Ingest,
+    capture::is_unfinished_mark,
     chunks::{self, FIRST_TRY, PARENT},
     rejects::Rejects,
 };
@@ -49,6 +50,8 @@ pub(crate) struct Decode {
     rejects: Rejects,
     seen: Seen,
     saved: Option<Seen>,
+    /// A capture has said in this epoch that its first copy of the table is not whole.
+    is_unfinished: bool,
 }
 
 impl Decode {
@@ -67,7 +70,18 @@ impl Decode {
             }
         }
         let optional = inherited.iter().map(|column| wanted[column.output].name.clone()).collect();
-        let options = DecodeOptions { inferred: spec.inferred, optional };
+        let config = ingest.source_config(context.node.id, spec.source_node)?;
+        let sampled = config.as_ref().filter(|_| spec.inferred).and_then(|config| {
+            let names = config.discovered.as_ref()?.columns.iter().map(|column| &*column.name);
+            Some(Sampled::new(&config.name, names))
+        });
+        let options = DecodeOptions {
+            sampled,
+            inferred: spec.inferred,
+            optional,
+            trims_padding: spec.trims_padding,
+            key: spec.key.clone(),
+        };
         let tool = ingest.host.connectors.sources.tool(&ToolSpec::parse(&spec.source_json)?)?;
         Ok(Self {
             context: context.clone(),
@@ -78,6 +92,7 @@ impl Decode {
             rejects: Rejects::new(ingest, context, spec, &*tool)?,
             seen: Seen::default(),
             saved: None,
+            is_unfinished: false,
         })
     }
 
@@ -105,7 +120,7 @@ impl Decode {
             clashes.extend(clashes_with_parent(name, &read, &columns[*output])?);
         }
         match self.control {
-            Control::None | Control::Cdc => {}
+            Control::None | Control::Cdc | Control::Operation => {}
             Control::Position => columns.push(Arc::new(positions)),
             Control::ReadAndPosition => {
                 columns.push(Arc::new(Int64Array::from_value(self.seen.read as i64, rows)));
@@ -183,6 +198,15 @@ fn join(mut parts: Vec<Change>) -> Result<Change> {
 #[async_trait]
 impl Operator for Decode {
     async fn change(&mut self, _input: usize, change: Change, out: &mut dyn Output) -> Result<()> {
+        // A capture sends each table's chunks to all, one at a time.
+        if self.control == Control::Cdc {
+            let chunk = chunks::from_arrays(&change.columns, 0);
+            let is_own = chunk.position as u64 == self.context.node.id;
+            self.is_unfinished |= is_own && is_unfinished_mark(&chunk);
+            if !is_own || is_unfinished_mark(&chunk) {
+                return Ok(());
+            }
+        }
         let mut parts = Vec::new();
         let mut rows = 0;
         for chunk in 0..change.rows {
@@ -211,10 +235,9 @@ impl Operator for Decode {
             self.seen = self.load().await?;
             self.saved = Some(self.seen);
         }
-        if let Some(read) =
-            barrier.reads.get(&self.source_node).filter(|read| **read != self.seen.read)
-        {
-            self.seen = Seen { read: *read, ..Seen::default() };
+        let read = frontier.read_of(self.source_node, barrier);
+        if let Some(read) = read.filter(|read| *read != self.seen.read) {
+            self.seen = Seen { read, ..Seen::default() };
         }
         if let Some(vnode) = self.context.vnodes.first().filter(|_| self.saved != Some(self.seen)) {
             let mut batch = WriteBatch::default();
@@ -222,7 +245,13 @@ impl Operator for Decode {
             self.context.table(0).write(barrier.epoch, batch);
             self.saved = Some(self.seen);
         }
-        self.rejects.barrier(barrier, frontier.complete);
+        self.rejects.barrier(read, frontier.complete);
+        if self.control == Control::Cdc {
+            frontier.complete = !std::mem::take(&mut self.is_unfinished);
+        }
+        if self.control == Control::None {
+            frontier.continued_read = 0;
+        }
         frontier.any_rows = self.seen.any_rows;
         frontier.faulty = self.seen.faulty;
         Ok(())

@@ -73,6 +73,8 @@ struct Tracked {
     lag: Lag,
     /// The age of the oldest unread entry when that log was last looked at.
     log_lag: Duration,
+    /// Of a stream's partitions that this worker reads: the offset and the lag.
+    partitions: BTreeMap<u32, (u64, Duration)>,
     last_warning: Option<Instant>,
     /// The log has been told of the current outage.
     warned: bool,
@@ -81,8 +83,14 @@ struct Tracked {
 impl Tracked {
     fn report(&self) -> StepHealth {
         let waits = [self.failing_since, self.reading_since].into_iter().flatten();
-        let lag = waits.map(|since| since.elapsed()).fold(self.log_lag, Duration::max);
-        StepHealth { lag_micros: lag.as_micros() as u64, ..self.shown.clone() }
+        let lags = self.partitions.values().map(|(_, lag)| *lag);
+        let lag = waits.map(|since| since.elapsed()).chain(lags).fold(self.log_lag, Duration::max);
+        let offsets = self.partitions.iter().map(|(partition, (offset, _))| (*partition, *offset));
+        StepHealth {
+            lag_micros: lag.as_micros() as u64,
+            offsets: offsets.collect(),
+            ..self.shown.clone()
+        }
     }
 }
 
@@ -136,6 +144,15 @@ impl Health {
     pub(crate) fn set_reading(&self, is_reading: bool) {
         let since = &mut self.0.lock().reading_since;
         *since = is_reading.then(|| since.unwrap_or_else(Instant::now));
+    }
+
+    /// `None` once the partition is no longer read here.
+    pub(crate) fn set_partition(&self, partition: u32, offset_and_lag: Option<(u64, Duration)>) {
+        let partitions = &mut self.0.lock().partitions;
+        match offset_and_lag {
+            Some(now) => partitions.insert(partition, now),
+            None => partitions.remove(&partition),
+        };
     }
 
     pub(crate) fn set_backlog(&self, backlog: Backlog) {

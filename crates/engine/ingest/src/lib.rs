@@ -1,22 +1,33 @@
 //! The operators through which rows enter a pipeline from a source.
 //!
 //! `read` and `for_each` fetch raw chunks from a source's `splits`, and checkpoint how far they have
-//! got. `decode` parses those chunks in parallel. `recording` keeps what cannot be read twice, for a
-//! resume or a replay. `health` paces the retries of sources and sinks, and reports on them.
+//! got. `capture` does so for a database's changes, and `stream` for messages. `decode` parses those
+//! chunks in parallel. `recording` keeps what cannot be read twice, for a resume or a replay. `health`
+//! paces the retries of sources and sinks, and reports on them.
 
+mod capture;
+mod checkpoint;
 mod chunks;
 mod cursor;
 mod decode;
+mod fetch;
 mod for_each;
+mod freshness;
 mod health;
+mod inputs;
 mod read;
 mod recording;
 mod rejects;
 mod splits;
+mod stream;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
-use noetl_connect::{Source, SourceCapabilities};
+use noetl_connect::{Envelope, Source, SourceCapabilities};
 use noetl_core::{Error, ErrorKind, Result};
 use noetl_proto::{CANDIDATE_SUFFIX, Pipeline, StepKind, node::Op};
 use noetl_state::Snapshot;
@@ -28,11 +39,23 @@ use tokio::sync::Semaphore;
 pub use for_each::{FailedParents, failed_parents};
 pub use health::{Health, Monitor, may_pass};
 pub use noetl_connect::{Host, SourceConfig};
+pub use stream::Receivers;
 
 const CANDIDATE_PATIENCE: Duration = Duration::from_secs(10);
+/// An execution stores its plan and then starts its reads, unless it is cancelled in between.
+const FIRST_READ_PATIENCE: Duration = Duration::from_secs(60);
 
 /// Finds a pipeline's committed state.
 pub type Snapshots = Arc<dyn Fn(u64) -> Result<Snapshot> + Send + Sync>;
+
+/// What all of a worker's deployments share.
+pub struct Services {
+    pub host: Host,
+    pub results: ResultStore,
+    pub snapshots: Snapshots,
+    pub monitor: Monitor,
+    pub receivers: Receivers,
+}
 
 /// Builds the source operators of one deployment on one worker.
 pub struct Ingest {
@@ -40,14 +63,17 @@ pub struct Ingest {
     results: ResultStore,
     snapshots: Snapshots,
     monitor: Monitor,
+    receivers: Receivers,
     /// As of the deployment or later. One of them is the deployed one.
     pipelines: Arc<Vec<Pipeline>>,
     /// This worker's place among those of the deployment, and their number.
     worker_share: (u32, u32),
     fan_outs: Mutex<HashMap<u64, FanOut>>,
+    /// By Read, the tables that it captures in the deployed plan.
+    captured: BTreeMap<u64, Result<Vec<capture::tables::Served>>>,
 }
 
-/// What a worker's actors of one ForEach share, so that its limits hold across them.
+/// What a worker's actors of one node share, so that its limits hold across them.
 #[derive(Clone)]
 struct FanOut {
     source: Arc<dyn Source>,
@@ -76,21 +102,46 @@ fn unless_candidate_gives_up(
 
 impl Ingest {
     pub fn new(
-        host: Host,
-        results: ResultStore,
-        snapshots: Snapshots,
+        Services { host, results, snapshots, monitor, receivers }: Services,
         worker_share: (u32, u32),
-        monitor: Monitor,
         pipelines: Arc<Vec<Pipeline>>,
+        deployed: &Pipeline,
     ) -> Self {
-        let fan_outs = Mutex::default();
-        Self { host, results, snapshots, monitor, pipelines, worker_share, fan_outs }
+        let (fan_outs, captured) = (Mutex::default(), capture::tables::of(deployed, &host));
+        Self {
+            host,
+            results,
+            snapshots,
+            monitor,
+            receivers,
+            pipelines,
+            worker_share,
+            fan_outs,
+            captured,
+        }
+    }
+
+    /// The Reads that capture other tables than they did in the last deployment.
+    pub fn changed_captures<'a>(&'a self, last: &'a Self) -> impl Iterator<Item = u64> + 'a {
+        let reads = self.captured.keys().chain(last.captured.keys()).copied();
+        reads.filter(|read| self.captured.get(read) != last.captured.get(read))
     }
 
     /// `None` for a node of another kind.
     pub fn build(&self, context: &OperatorContext) -> Result<Option<Box<dyn Operator>>> {
         Ok(Some(match &context.node.op {
-            Some(Op::Read(spec)) => Box::new(read::Read::new(self, context, spec)?),
+            Some(Op::Read(spec)) if spec.retired => Box::new(capture::Retired),
+            Some(Op::Read(spec)) => {
+                let config = SourceConfig::parse(&spec.source_json)?;
+                let SourceCapabilities { envelope, endless, .. } =
+                    config.tool(&self.host)?.capabilities();
+                match envelope {
+                    Envelope::Changes => Box::new(capture::Capture::new(self, context, config)?),
+                    _ if endless => Box::new(stream::ReadStream::new(self, context, config)?),
+                    _ => Box::new(read::Read::new(self, context, spec, config)?),
+                }
+            }
+            Some(Op::FetchInputs(spec)) => Box::new(inputs::FetchInputs::new(self, context, spec)?),
             Some(Op::ForEach(spec)) => Box::new(for_each::ForEach::new(self, context, spec)?),
             Some(Op::Decode(spec)) => Box::new(decode::Decode::new(self, context, spec)?),
             _ => return Ok(None),
@@ -101,11 +152,23 @@ impl Ingest {
         self.pipelines.iter().find(|pipeline| pipeline.nodes().any(|own| own.id == node))
     }
 
+    /// That of a Read or ForEach in the same pipeline as `node`.
+    fn source_config(&self, node: u64, source_node: u64) -> Result<Option<SourceConfig>> {
+        let source =
+            self.pipeline_of(node).and_then(|own| own.nodes().find(|own| own.id == source_node));
+        Ok(source.map(SourceConfig::of).transpose()?.flatten())
+    }
+
     fn health(&self, context: &OperatorContext) -> Health {
+        self.health_of(context.node.id, context)
+    }
+
+    /// That of a Read in the same step.
+    fn health_of(&self, source_node: u64, context: &OperatorContext) -> Health {
         let node = &context.node;
         let pipeline = self.pipeline_of(node.id).map_or("", |pipeline| &pipeline.name);
         self.monitor.step(
-            node.id,
+            source_node,
             StepKind::Source,
             pipeline,
             node.step.trim_end_matches(CANDIDATE_SUFFIX),

@@ -17,7 +17,7 @@ use arrow::{
 use noetl_codec::{KeyCodec, Rows};
 use noetl_connect::{Chunk, DecodeOptions, Decoded, Decoder, SourceConfig, SourceConnector};
 use noetl_core::{Error, Result};
-use noetl_proto::{Barrier, Column, Node, decode::Control, node::Op};
+use noetl_proto::{Column, Node, decode::Control, node::Op};
 use noetl_stream::{
     OperatorContext,
     set_aside::{BadRow, SetAside, row_json},
@@ -26,14 +26,12 @@ use noetl_types::types;
 
 use crate::Ingest;
 
-/// Values of a captured change's `_op`.
-const UPSERT: i16 = 0;
-const TRUNCATE: i16 = 2;
+const UPSERT: i16 = noetl_connect::Operation::Upsert as i16;
+const TRUNCATE: i16 = noetl_connect::Operation::Truncate as i16;
 
 pub(crate) struct Rejects {
     set_aside: SetAside,
     goes_on: bool,
-    source_node: u64,
     is_captured: bool,
     /// Each read returns every row.
     is_replaced: bool,
@@ -65,8 +63,7 @@ impl Rejects {
         tool: &dyn SourceConnector,
     ) -> Result<Self> {
         let nodes = || ingest.pipeline_of(context.node.id).into_iter().flat_map(|p| p.nodes());
-        let source = nodes().find(|node| node.id == spec.source_node);
-        let config = source.map(SourceConfig::of).transpose()?.flatten();
+        let config = ingest.source_config(context.node.id, spec.source_node)?;
         let is_replaced = !tool.capabilities().endless
             && config.is_some_and(|SourceConfig { step, .. }| {
                 !step.drain && step.incremental.is_none() && step.for_each.is_none()
@@ -75,13 +72,13 @@ impl Rejects {
             let columns: Vec<_> =
                 positions.iter().map(|at| context.node.columns[*at as usize].clone()).collect();
             let codec = KeyCodec::new(&types(&columns)?);
-            let decoder = tool.decoder(&columns, DecodeOptions::default())?;
+            let options = DecodeOptions { key: spec.key.clone(), ..DecodeOptions::default() };
+            let decoder = tool.decoder(&columns, options)?;
             Ok::<_, Error>(Key { positions, columns, codec, decoder })
         });
         Ok(Self {
             set_aside: SetAside::new(context),
             goes_on: context.node.continue_on_error,
-            source_node: spec.source_node,
             is_captured: spec.control() == Control::Cdc,
             is_replaced,
             key: key.transpose()?,
@@ -166,9 +163,9 @@ impl Rejects {
         self.set_aside.mend((0..good.rows).filter(mends).map(|row| ids.get(row))).await
     }
 
-    pub(crate) fn barrier(&self, barrier: &Barrier, is_complete: bool) {
-        if let Some(read) = barrier.reads.get(&self.source_node).filter(|_| self.is_replaced) {
-            self.set_aside.follow_read(*read, is_complete);
+    pub(crate) fn barrier(&self, read: Option<u64>, is_complete: bool) {
+        if let Some(read) = read.filter(|_| self.is_replaced) {
+            self.set_aside.follow_read(read, is_complete);
         }
     }
 }

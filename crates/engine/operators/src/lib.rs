@@ -9,6 +9,7 @@ mod aggregate;
 mod batching;
 mod deferred;
 mod dynamic_filter;
+mod event_time;
 mod expand;
 mod expression;
 mod generate;
@@ -48,6 +49,12 @@ pub fn build(context: &OperatorContext) -> Result<Option<Box<dyn Operator>>> {
         Op::Join(plan) => Box::new(join::Join::new(context, plan)?),
         Op::TopN(plan) => top_n::build(context, plan)?,
         Op::Window(plan) => Spilling::boxed(context, window::Window::new(context, plan)?),
+        Op::HoldBack(plan) => Box::new(event_time::HoldBack::new(context, plan)?),
+        Op::Session(plan) => Box::new(event_time::Session::new(context, plan)?),
+        Op::TemporalJoin(plan) => match &plan.as_of {
+            Some(as_of) => Box::new(event_time::AsOfJoin::new(context, plan, as_of)?),
+            None => Box::new(event_time::LookupJoin::new(context, plan)?),
+        },
         _ => return Ok(None),
     }))
 }

@@ -92,7 +92,7 @@ impl Actor {
                 }
                 Work::Received(channel, Some(Message::Barrier(barrier, frontier))) => {
                     let link = &mut self.links[self.channels[channel].link];
-                    link.frontier = link.frontier.merge(frontier);
+                    link.take_frontier(self.channels[channel].input, frontier);
                     self.channels[channel].at_barrier = true;
                     if self.channels.iter().all(|channel| channel.at_barrier) {
                         let report = self.pass_barrier(&barrier).await?;

@@ -24,6 +24,11 @@ pub(crate) struct Link {
 }
 
 impl Link {
+    pub(crate) fn take_frontier(&mut self, input: usize, frontier: Frontier) {
+        self.operator.input_frontier(input, &frontier);
+        self.frontier = self.frontier.merge(frontier);
+    }
+
     pub(crate) fn count_memory(&mut self) {
         self.memory.set(self.operator.memory_bytes());
     }
@@ -163,9 +168,8 @@ pub(crate) async fn pass_barrier(
     passed.map_err(|error| error.in_step(&node.step))?;
 
     let Emitter { outputs, later, .. } = out;
-    for (distance, _) in &outputs.fused {
-        let reader = &mut later[distance - 1];
-        reader.frontier = reader.frontier.merge(frontier);
+    for (distance, input) in &outputs.fused {
+        later[distance - 1].take_frontier(*input, frontier);
     }
     let mut blocked_micros = 0;
     for exchange in &mut outputs.exchanges {

@@ -31,6 +31,9 @@ pub trait Operator: Send {
         Err(Error::internal("a source was given an input"))
     }
 
+    /// Before [`Self::barrier`]: the frontier of one of the channels of an input.
+    fn input_frontier(&mut self, _input: usize, _frontier: &Frontier) {}
+
     /// Emits what was held back, and writes what is dirty under `barrier.epoch`. `frontier` comes
     /// in as that of the inputs together, and goes on as the operator leaves it.
     async fn barrier(
@@ -110,8 +113,14 @@ pub struct Frontier {
     /// A read returned at least one row.
     pub any_rows: bool,
     /// The least watermark that the actors upstream enforce from this barrier on. It is an epoch
-    /// ahead of the barrier's own, but does not cross between workers.
+    /// ahead of the barrier's own.
     pub watermark: i64,
+    /// The event time that the slowest partition upstream has reached, of those that are not idle.
+    /// The next watermark downstream does not pass it.
+    pub slowest_time: i64,
+    /// Between a Read and its table: the read that rows belong to, which is an earlier one than the
+    /// barrier's if that only adds to it. Elsewhere 0.
+    pub continued_read: u64,
     /// Stored rows are still to come in key order, however far behind a watermark they are. No state
     /// may be freed by time meanwhile.
     pub backfilling: bool,
@@ -124,8 +133,16 @@ impl Frontier {
         faulty: false,
         any_rows: false,
         watermark: i64::MAX,
+        slowest_time: i64::MAX,
+        continued_read: 0,
         backfilling: false,
     };
+
+    /// The read of a source that rows belong to from this barrier on, if one is current.
+    pub fn read_of(&self, source_node: u64, barrier: &Barrier) -> Option<u64> {
+        let current = *barrier.reads.get(&source_node)?;
+        Some(if self.continued_read == 0 { current } else { self.continued_read })
+    }
 
     pub fn merge(self, other: Self) -> Self {
         Self {
@@ -133,6 +150,8 @@ impl Frontier {
             faulty: self.faulty || other.faulty,
             any_rows: self.any_rows || other.any_rows,
             watermark: self.watermark.min(other.watermark),
+            slowest_time: self.slowest_time.min(other.slowest_time),
+            continued_read: self.continued_read.max(other.continued_read),
             backfilling: self.backfilling || other.backfilling,
         }
     }

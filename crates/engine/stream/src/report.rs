@@ -12,6 +12,7 @@ pub(crate) fn merge(into: &mut BarrierReport, other: BarrierReport) {
     into.unfinished_nodes.extend(other.unfinished_nodes);
     into.referred_relations.extend(other.referred_relations);
     into.abandoned_nodes.extend(other.abandoned_nodes);
+    into.ahead_nodes.extend(other.ahead_nodes);
     combine(&mut into.cpu_micros, other.cpu_micros, u64::saturating_add);
     combine(&mut into.rows, other.rows, u64::saturating_add);
     combine(&mut into.log_bytes, other.log_bytes, u64::saturating_add);

@@ -52,6 +52,9 @@ impl Message {
                 faulty: frontier.faulty,
                 any_rows: frontier.any_rows,
                 backfilling: frontier.backfilling,
+                watermark: Some(frontier.watermark),
+                slowest_time: Some(frontier.slowest_time),
+                continued_read: frontier.continued_read,
             }),
         };
         Ok(ExchangeMessage { message: Some(message) })
@@ -68,9 +71,20 @@ impl Message {
                 faulty,
                 any_rows,
                 backfilling,
+                watermark,
+                slowest_time,
+                continued_read,
             })) => Ok(Self::Barrier(
                 Arc::new(barrier),
-                Frontier { complete, faulty, any_rows, watermark: i64::MIN, backfilling },
+                Frontier {
+                    complete,
+                    faulty,
+                    any_rows,
+                    watermark: watermark.unwrap_or(i64::MIN),
+                    slowest_time: slowest_time.unwrap_or(i64::MAX),
+                    continued_read,
+                    backfilling,
+                },
             )),
             _ => Err(Error::invalid("an exchange carries only changes and barriers once open")),
         }

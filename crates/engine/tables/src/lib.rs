@@ -5,6 +5,7 @@ mod difference;
 mod key_range;
 mod layout;
 mod materialize;
+mod number_copies;
 mod reader;
 mod refusal;
 mod scan;
@@ -29,7 +30,8 @@ use crate::{
     watermarked::WatermarkedMaterialize,
 };
 
-/// Builds a Table, Materialize, Stage, Backfill, Difference or Watermark node. `None` for any other.
+/// Builds a Table, Materialize, Stage, Backfill, Difference, NumberCopies or Watermark node.
+/// `None` for any other.
 pub fn build(
     context: &OperatorContext,
     watermarks: &Watermarks,
@@ -48,6 +50,7 @@ pub fn build(
         Some(Op::Stage(plan)) => Box::new(stage::Stage::new(context, plan)?),
         Some(Op::Backfill(plan)) => Box::new(backfill::Backfill::new(context, plan)?),
         Some(Op::Difference(plan)) => Box::new(difference::Difference::new(context, plan)?),
+        Some(Op::NumberCopies(_)) => Box::new(number_copies::NumberCopies::new(context)?),
         Some(Op::Watermark(_)) => Box::new(watermark::WatermarkFilter(watermark)),
         _ => return Ok(None),
     }))

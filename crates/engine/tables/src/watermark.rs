@@ -87,7 +87,7 @@ pub(crate) struct Watermark {
     delay_micros: i64,
     /// Rows with an earlier time are late.
     current: i64,
-    /// The latest time emitted since the watermark last moved.
+    /// The latest time emitted that the watermark has not followed yet.
     latest_time: Option<i64>,
 }
 
@@ -154,7 +154,11 @@ impl Watermark {
     pub(crate) fn advance(&mut self, barrier: &Barrier, frontier: &mut Frontier) {
         // A backfill brings rows in key order, so its times say nothing about those to come.
         let latest_time = self.latest_time.take_if(|_| !frontier.backfilling);
-        let reached = latest_time.map(|time| time.saturating_sub(self.delay_micros));
+        let slowest = std::mem::replace(&mut frontier.slowest_time, i64::MAX);
+        // A time that is held back counts once the slow partition has caught up, or is idle.
+        self.latest_time = self.latest_time.max(latest_time.filter(|time| *time > slowest));
+        let reached = (latest_time.filter(|_| slowest > i64::MIN))
+            .map(|time| time.min(slowest).saturating_sub(self.delay_micros));
         let agreed = barrier.watermarks.get(&self.node.id).copied();
         self.current = self.current.max(agreed.max(reached).unwrap_or(i64::MIN));
         frontier.watermark = self.current;

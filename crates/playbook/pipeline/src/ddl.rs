@@ -1,11 +1,14 @@
 //! Plans what SQL creates. Its views, and the tables that it writes, are one pipeline, `public`,
 //! which follows other pipelines' relations through taps.
 
+mod alter;
+
 use noetl_catalog::{Edit, Name, PUBLIC, describe};
 use noetl_core::{Context, Error, Result};
 use noetl_plan::{Builder, Upstream, Upstreams};
 use noetl_proto::{CatalogObject, Indices, Relation, Step, StepKind, Stream};
 
+pub use self::alter::{AlteredTable, Filling, plan_alteration};
 pub use crate::relation::WrittenTable;
 use crate::{
     relation::{backfill, narrow, primary_key, stored, written_table},

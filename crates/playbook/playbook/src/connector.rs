@@ -3,7 +3,7 @@
 //!
 //! A table is a source and a table. So is a source, whose table has no key and serves all its views.
 
-use noetl_connect::Registry;
+use noetl_connect::{Envelope, Registry};
 use noetl_core::{Error, Result};
 use noetl_options::{Checker, Key, Options, Shape};
 use noetl_proto::{ConnectorObject, StepKind as ObjectKind};
@@ -11,8 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    ColumnSpec, Diagnostics, Load, OnError, Playbook, SourceStep, Step, StepKind, Storage,
-    TableStep,
+    ColumnSpec, Diagnostics, OnError, Playbook, SourceStep, Step, StepKind, Storage, TableStep,
     rules::{self, Declared},
 };
 
@@ -97,7 +96,7 @@ fn source_and_table(
         if let Some(key) = written.first() {
             return Err(refused(key, "to a source", hint));
         }
-        if source.has_changes() {
+        if source.tool.capabilities().envelope != Envelope::Rows {
             let message = format!("only a table can take a source's changes: {hint}");
             return Err(Error::invalid(message).with_sqlstate("0A000"));
         }
@@ -112,10 +111,6 @@ fn source_and_table(
     {
         let place = if endless { "to a source that never ends" } else { "with `for_each`" };
         return Err(refused(key, place, "remove it"));
-    }
-    if endless && !source.has_changes() {
-        // Each read goes on from the last, so none has every row.
-        table.load = Load::Upsert;
     }
     let spec = |column: &noetl_proto::Column| ColumnSpec {
         name: column.name.clone(),

@@ -56,6 +56,7 @@ fn top_level() -> Shape {
         Key::optional("metadata", Mapping(metadata), "The playbook's name"),
         Key::optional("workload", Data, "Values for templates, which --set overrides"),
         Timetable::key(),
+        Key::optional("freshness", Period, "The time between checkpoints while rows arrive"),
         Key::required("workflow", Steps, "The steps"),
         Key::optional("tests", List(Box::new(Test::shape())), "Cases for `noetl test`"),
     ])
@@ -100,9 +101,7 @@ fn instead_of_tool(kind: &str) -> Option<&'static str> {
         "playbook" | "playbooks" | "workbook" => "run the other playbook with its own `noetl run`",
         "noop" => "remove the step: a pipeline needs no start or end",
         "transfer" => "use a source, a table and a sink",
-        "snowflake" | "ducklake" | "nats" | "secrets" => {
-            "use a postgres, http, bucket or file tool"
-        }
+        "snowflake" | "ducklake" | "secrets" => "use a postgres, http, bucket or file tool",
         _ => return None,
     })
 }

@@ -15,6 +15,8 @@ pub struct Playbook {
     /// Always an object.
     pub workload: Value,
     pub schedule: Option<Timetable>,
+    /// The time between barriers while rows arrive, if it is less than the usual one.
+    pub freshness: Option<Duration>,
     /// Plain steps that run before the pipeline, in file order.
     pub before: Vec<PlainStep>,
     /// The pipeline, upstream steps first.
@@ -125,6 +127,13 @@ impl Step {
         Report { diagnostics, lines: &self.lines, line: self.line }
     }
 
+    pub fn table(&self) -> Option<&TableStep> {
+        match &self.kind {
+            StepKind::Table(table) => Some(table),
+            _ => None,
+        }
+    }
+
     pub fn source(&self) -> Option<&SourceStep> {
         match &self.kind {
             StepKind::Source(source) => Some(source),
@@ -193,7 +202,7 @@ pub struct TableStep {
     pub primary_key: Vec<String>,
     /// Whether rows that a read lacks are deleted.
     ///
-    /// Parsing sets it to `Upsert` under a source with `drain` or `incremental`.
+    /// Parsing sets it to `Upsert` under a stream, or a source with `drain` or `incremental`.
     pub load: Load,
     /// Lets an empty read delete every row.
     pub allow_empty: bool,
@@ -234,6 +243,16 @@ pub struct ViewStep {
     /// If false, it stores no rows and only feeds later steps.
     #[serde(default = "yes")]
     pub materialize: bool,
+    /// Whether a window's rows show as they change, or once the watermark has closed it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub emit: Option<Emit>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Options, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Emit {
+    Changes,
+    Final,
 }
 
 fn yes() -> bool {

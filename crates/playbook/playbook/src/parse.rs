@@ -66,6 +66,7 @@ impl Parser<'_> {
                 let top = self.checker.check("playbook", root, &self.grammar.playbook);
                 let top = top.unwrap_or_default();
                 playbook.workload = top.get("workload").cloned().unwrap_or(json!({}));
+                playbook.freshness = self.typed(&top["freshness"], root).flatten();
                 let nodes = root.get("tests").map_or(&[][..], Node::items);
                 for (test, node) in top["tests"].as_array().into_iter().flatten().zip(nodes) {
                     let test = self.typed::<Test>(test, node);

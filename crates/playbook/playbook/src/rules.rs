@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use noetl_connect::Envelope;
 use noetl_options::{choices, yaml::Node};
 
 use crate::*;
@@ -45,9 +46,14 @@ pub(crate) fn apply(playbook: &mut Playbook, declared: &[Declared], diagnostics:
             StepKind::Source(source) => rules.source(step, source),
             StepKind::Table(table) => rules.table(step, table, playbook),
             StepKind::Sink(sink) => sink.check(&mut step.report(rules.diagnostics)),
+            StepKind::View(view) if view.emit == Some(Emit::Final) && !view.materialize => {
+                let message = "a view with `emit: final` has to store its rows";
+                rules.error(step.line_of("emit"), message, "remove `materialize: false`");
+            }
             StepKind::View(_) => {}
         }
         rules.reader_of_changes(step, playbook);
+        rules.readers_of_stream(step, playbook);
     }
     playbook.tests.iter().for_each(|test| rules.test(test));
 
@@ -71,10 +77,15 @@ pub(crate) fn apply(playbook: &mut Playbook, declared: &[Declared], diagnostics:
     rules.pops(playbook);
 }
 
-/// The key, if there is one, that makes a table's source return only some of its rows.
+/// What, if anything, makes a table's source return only some of its rows.
 fn partial_read(table: &TableStep, playbook: &Playbook) -> Option<&'static str> {
     let source = playbook.step(table.upstream.as_ref()?)?.source()?;
-    source.drain.then_some("drain").or(source.incremental.as_ref().map(|_| "incremental"))
+    let incremental = source.incremental.as_ref().map(|_| "has `incremental`");
+    source
+        .drain
+        .then_some("has `drain`")
+        .or(incremental)
+        .or(source.is_stream().then_some("is a stream"))
 }
 
 struct Rules<'a> {
@@ -180,6 +191,26 @@ impl<'a> Rules<'a> {
         }
     }
 
+    fn readers_of_stream(&mut self, step: &Step, playbook: &Playbook) {
+        let Some(source) = step.source().filter(|source| source.is_stream()) else { return };
+        let (name, mut time) = (&step.name, source.watermark.as_ref().map(|own| &own.column));
+        for reader in playbook.consumers(name) {
+            let has_key = reader.table().is_some_and(|table| !table.primary_key.is_empty());
+            if source.tool.capabilities().envelope == Envelope::Upserts && !has_key {
+                let message =
+                    format!("`{name}` has an `envelope`, so its messages change rows by key");
+                let hint = "read it with a table that has a `primary_key`";
+                self.error(reader.line_of("upstream"), message, hint);
+            }
+            let own = reader.table().and_then(|table| table.watermark.as_ref());
+            if own.is_some_and(|own| own.column != **time.get_or_insert(&own.column)) {
+                let message =
+                    format!("the watermarks on the stream `{name}` name different columns");
+                self.error(reader.line_of("watermark"), message, "give the source the only one");
+            }
+        }
+    }
+
     fn table(&mut self, step: &Step, table: &TableStep, playbook: &Playbook) {
         let schema = table.schema.as_deref();
         if table.upstream.is_none() && schema.is_none() {
@@ -190,11 +221,15 @@ impl<'a> Rules<'a> {
             self.column(step, "primary_key", column, schema);
         }
         self.watermark(step, table.watermark.as_ref(), schema);
-        if let Some(key) = partial_read(table, playbook)
+        if table.watermark.as_ref().is_some_and(|own| own.idle.is_some()) {
+            let message = "`idle` applies only to a stream's partitions";
+            self.error(step.line_of("watermark"), message, "put the `watermark` on the source");
+        }
+        if let Some(cause) = partial_read(table, playbook)
             && step.lines.contains_key("load")
             && table.load == Load::Mirror
         {
-            let message = format!("`load: mirror` needs every row, but the source has `{key}`");
+            let message = format!("`load: mirror` needs every row, but the source {cause}");
             self.error(step.line_of("load"), message, "remove `load`, or write `load: upsert`");
         }
     }

@@ -173,6 +173,17 @@ pub fn check_not_failed(object: &CatalogObject) -> Result<()> {
     Err(Error::failed(message).with_sqlstate("55000"))
 }
 
+/// Whether a capture has yet to finish the first copy of one of a pipeline's tables.
+pub fn is_copying<'a>(
+    pipeline: &Pipeline,
+    objects: impl IntoIterator<Item = &'a CatalogObject>,
+) -> bool {
+    objects.into_iter().any(|object| {
+        (object.pipeline, object.state()) == (pipeline.id, ObjectState::Creating)
+            && pipeline.step(&object.name).is_some_and(|step| step.copy_node().is_some())
+    })
+}
+
 /// Refuses an object whose stored rows are not what its query would return.
 pub fn check_readable(object: &CatalogObject) -> Result<()> {
     if object.state() != ObjectState::Creating {

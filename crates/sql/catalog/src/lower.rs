@@ -108,7 +108,9 @@ impl Catalog {
         let joins_late = step.relation.is_some()
             && step.nodes.iter().any(|n| matches!(n.op, Some(Op::Backfill(_) | Op::Follow(_))));
         let mut inputs = inputs.iter().filter_map(|id| self.get(*id));
-        match joins_late || inputs.any(|input| input.state() == ObjectState::Creating) {
+        let is_copied = step.copy_node().is_some();
+        match joins_late || is_copied || inputs.any(|input| input.state() == ObjectState::Creating)
+        {
             true => ObjectState::Creating,
             false => ObjectState::Live,
         }

@@ -18,11 +18,11 @@ use datafusion::{
         planner::{ContextProvider, ExprPlanner, RelationPlanner, TypePlanner},
     },
     optimizer::{AnalyzerRule, analyzer::function_rewrite::ApplyFunctionRewrites},
-    sql::planner::SqlToRel,
+    sql::{planner::SqlToRel, sqlparser::ast::Statement},
 };
 use noetl_core::{Error, ErrorKind, Result};
 
-use crate::{Upstream, Upstreams, functions, syntax, too_complex};
+use crate::{Upstream, Upstreams, syntax, too_complex, with_functions};
 
 /// Views that are planned inline may name each other, and each use is planned anew.
 const MAX_INLINED_VIEWS: usize = 200;
@@ -33,14 +33,13 @@ struct Session {
 }
 
 static SESSION: LazyLock<Session> = LazyLock::new(|| {
-    let mut builder = noetl_expr::session_state(Arc::new(RuntimeEnv::default()));
-    let ours = functions().into_iter().map(Arc::new);
-    builder.scalar_functions().get_or_insert_default().extend(ours);
+    let mut builder = with_functions(noetl_expr::session_state(Arc::new(RuntimeEnv::default())));
     Session { types: builder.type_planner().clone(), state: builder.build() }
 });
 
-pub(crate) fn view(sql: &str, upstreams: &dyn Upstreams) -> Result<LogicalPlan> {
-    let plan = |with_keys| Catalog { upstreams, with_keys, inlined: Cell::new(0) }.plan(sql);
+pub(crate) fn view(query: Statement, upstreams: &dyn Upstreams) -> Result<LogicalPlan> {
+    let plan =
+        |with_keys| Catalog { upstreams, with_keys, inlined: Cell::new(0) }.plan(query.clone());
     // Given a key, DataFusion adds all of its table's columns to a GROUP BY on it. So it learns of
     // keys only if the query makes no sense without them.
     let plan = plan(false).or_else(|error| plan(true).map_err(|_| error));
@@ -117,9 +116,8 @@ struct Catalog<'a> {
 }
 
 impl Catalog<'_> {
-    fn plan(&self, sql: &str) -> Result<LogicalPlan> {
-        let statement = syntax::view_query(sql)?;
-        SqlToRel::new(self).sql_statement_to_plan(statement).map_err(noetl_expr::error)
+    fn plan(&self, query: Statement) -> Result<LogicalPlan> {
+        SqlToRel::new(self).sql_statement_to_plan(query).map_err(noetl_expr::error)
     }
 
     fn source(&self, schema: Option<&str>, name: &str) -> Result<Arc<dyn TableSource>> {
@@ -130,7 +128,14 @@ impl Catalog<'_> {
             {
                 return Err(too_complex(format!("it inlines more than {MAX_INLINED_VIEWS} views")));
             }
-            Upstream::Query(sql) => return Ok(Arc::new(Inline(self.plan(&sql)?))),
+            Upstream::Query(sql) => match syntax::view_query(&sql)? {
+                (query, false) => return Ok(Arc::new(Inline(self.plan(query)?))),
+                (_, true) => {
+                    return Err(Error::invalid(format!(
+                        "`{name}` emits only final rows, so it must be materialized"
+                    )));
+                }
+            },
         };
         let (visible, shown): (Vec<u32>, Vec<_>) =
             (0..).zip(columns).filter(|(_, column)| !column.hidden).unzip();

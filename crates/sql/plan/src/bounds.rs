@@ -34,9 +34,9 @@ pub(crate) fn near(expr: &Expr) -> Option<Near> {
         ("+", [time, length]) if scalar::is_timestamp(time) => shift(time, as_micros(length)?),
         ("+", [length, time]) => shift(time, as_micros(length)?),
         ("-", [time, length]) => shift(time, as_micros(length)?.checked_neg()?),
-        ("tumble", [time, size]) => near(time)?.shifted(-as_micros(size)?.max(0), 0),
+        ("tumble", [time, size]) => near(time)?.shifted(1 - as_micros(size)?.max(1), 0),
         ("date_trunc", [unit, time]) => {
-            near(time)?.shifted(-longest_micros(scalar::as_literal(unit)??)?, 0)
+            near(time)?.shifted(1 - longest_micros(scalar::as_literal(unit)??)?, 0)
         }
         _ => None,
     }

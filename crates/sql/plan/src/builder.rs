@@ -251,6 +251,15 @@ pub(crate) fn hashed_by(stream: &Stream) -> Option<&[u32]> {
     (!stream.single && !columns.is_empty()).then_some(columns)
 }
 
+/// The columns to hash a stream by, for a node that only needs equal rows to meet.
+pub(crate) fn spread_by(stream: &Stream) -> Vec<u32> {
+    match hashed_by(stream) {
+        _ if stream.single => Vec::new(),
+        Some(hashed) => hashed.to_vec(),
+        None => stored_key(stream),
+    }
+}
+
 pub(crate) fn is_unique_on(stream: &Stream, columns: &[u32]) -> bool {
     stream.key.as_ref().is_some_and(|key| key.columns.iter().all(|c| columns.contains(c)))
 }

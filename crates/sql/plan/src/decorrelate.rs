@@ -11,6 +11,7 @@ use crate::{
     predicate,
     rel::{Columns, Id, Ids, Kind, Op, Rel, aggregate_call},
     scalar::{self, BIGINT},
+    unmaintainable,
 };
 
 const SINGLE_VALUE: &str = "single_value";
@@ -218,6 +219,9 @@ impl Domain<'_> {
             Op::Join(kind, _) => {
                 let kind = *kind;
                 self.push_join(kind, rel)
+            }
+            Op::Temporal(_) => {
+                Err(unmaintainable("an ASOF or lookup join that refers to an outer query"))
             }
             Op::Union { columns, sources } => {
                 for (input, source) in rel.inputs.iter_mut().zip(sources) {

@@ -26,6 +26,7 @@ mod physical;
 mod predicate;
 mod rel;
 mod scalar;
+mod session;
 mod syntax;
 #[cfg(test)]
 mod tests;
@@ -37,10 +38,10 @@ pub use crate::{
     adhoc::correct_plan,
     builder::{Builder, Staging, route},
     explain::{explain, explain_steps},
-    functions::functions,
+    functions::with_functions,
     syntax::{
-        check_depth, column_name, folded, last_part, name_columns, output_name, parse, parser,
-        parser_error, relations_in, rewrite_statement, tokenize,
+        EMIT_FINAL, check_depth, column_name, folded, last_part, name_columns, output_name, parse,
+        parser, parser_error, relations_in, rewrite_statement, strip_emit, tokenize,
     },
 };
 
@@ -79,10 +80,12 @@ pub fn plan_view(
     builder: &mut Builder,
 ) -> Result<Stream> {
     with_deep_stack(|| {
-        let plan = analyze::view(sql, upstreams)?;
+        let (statement, is_final) = syntax::view_query(sql)?;
+        let plan = analyze::view(statement, upstreams)?;
         let mut query = import::query(&plan, None)?;
         optimize::optimize(&mut query);
-        physical::build(query, upstreams, builder)
+        let rows = physical::build(query, upstreams, builder)?;
+        if is_final { physical::hold_back(&rows, builder) } else { Ok(rows) }
     })
 }
 

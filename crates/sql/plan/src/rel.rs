@@ -72,6 +72,7 @@ pub(crate) enum Op {
     Map(Vec<(Id, Expr)>),
     Filter(Vec<Expr>),
     Join(Kind, Vec<Expr>),
+    Temporal(Temporal),
     /// The group columns keep their ids.
     Aggregate {
         group: Vec<Id>,
@@ -98,6 +99,14 @@ pub(crate) enum Op {
     /// Pairs of an element and its array.
     Unnest(Vec<(Id, Id)>),
     Repeat(Id),
+}
+
+/// An `ASOF JOIN`, or with no `time` a lookup join. Each pair is a left column and a right one.
+#[derive(Clone, Debug)]
+pub(crate) struct Temporal {
+    pub(crate) keys: Vec<[Id; 2]>,
+    pub(crate) time: Option<([Id; 2], &'static str)>,
+    pub(crate) is_outer: bool,
 }
 
 /// A right join is a left join with its inputs swapped.
@@ -133,7 +142,11 @@ impl Op {
             | Self::Join(Kind::Mark(id), _)
             | Self::Hop { start: id, .. }
             | Self::TopN { rank: Some(id), .. } => edit(id),
-            Self::Filter(_) | Self::Join(..) | Self::TopN { .. } | Self::Repeat(_) => {}
+            Self::Filter(_)
+            | Self::Join(..)
+            | Self::Temporal(_)
+            | Self::TopN { .. }
+            | Self::Repeat(_) => {}
         }
     }
 
@@ -145,6 +158,9 @@ impl Op {
             }
             Self::Filter(predicates) | Self::Join(_, predicates) => {
                 predicates.iter_mut().for_each(|predicate| scalar::edit_ids(predicate, edit));
+            }
+            Self::Temporal(Temporal { keys, time, .. }) => {
+                keys.iter_mut().chain(time.as_mut().map(|own| &mut own.0)).flatten().for_each(edit);
             }
             Self::Aggregate { group, calls } => {
                 group.iter_mut().for_each(&mut *edit);
@@ -275,7 +291,9 @@ impl Rel {
             Op::Union { .. } => Ids::new(),
             _ => self.inputs.first().map(Self::outputs).unwrap_or_default(),
         };
-        if matches!(self.op, Op::Join(kind, _) if kind.emits_right()) {
+        if matches!(self.op, Op::Join(kind, _) if kind.emits_right())
+            || matches!(self.op, Op::Temporal(_))
+        {
             ids.extend(self.inputs[1].outputs());
         }
         ids.extend(self.op.definitions());

@@ -1,5 +1,6 @@
-//! CREATE and DROP. This checks the statement, and the engine changes the pipeline.
+//! CREATE, ALTER and DROP. This checks the statement, and the engine changes the pipeline.
 
+mod alter;
 mod connector;
 mod index;
 
@@ -14,7 +15,7 @@ use noetl_core::{Context, Error, Result};
 use noetl_proto::{Column, ObjectKind};
 use noetl_types::Type;
 
-pub(crate) use self::{connector::create_connector, index::create_index};
+pub(crate) use self::{alter::alter_table, connector::create_connector, index::create_index};
 use crate::{
     NewTable, NewView,
     query::Limit,
@@ -209,6 +210,11 @@ pub(crate) async fn create_view(
     let columns: Vec<_> = view.columns.iter().map(|c| quoted(&folded(&c.name))).collect();
     let query = match columns.join(", ") {
         list if list.is_empty() => query.to_owned(),
+        _ if noetl_plan::strip_emit(&mut noetl_plan::tokenize(query)?) => {
+            return Err(unsupported(
+                "a list of columns with EMIT ON WINDOW CLOSE (name them with AS)",
+            ));
+        }
         list => format!("SELECT * FROM ({query}) AS {} ({list})", quoted(&name)),
     };
     let (engine, search_path) =
@@ -306,7 +312,28 @@ pub(crate) async fn drop(
         }
     }
     if !ids.is_empty() {
+        let before = session.server.engine.committed();
         session.server.engine.drop_objects(&ids, cascade).await?;
+        session.notices.extend(unwritten_changes(&before, &session.server.engine.committed()));
     }
     Ok(Outcome::Done(format!("DROP {}", noetl_catalog::kind_word(kind).to_uppercase())))
+}
+
+/// A notice for each sink with `roll` that was dropped while changes waited for their file.
+fn unwritten_changes(before: &crate::Committed, after: &crate::Committed) -> Vec<String> {
+    let is_kept = |id: u64| after.pipelines.iter().any(|own| own.id == id);
+    let mut notices = Vec::new();
+    for pipeline in before.pipelines.iter().filter(|own| !is_kept(own.id)) {
+        let log = |node| before.progress.get(&pipeline.id)?.logs.get(&node);
+        for step in &pipeline.steps {
+            let rolling = step.sink.as_ref().filter(|feed| feed.waiting_bytes > 0);
+            if rolling.and_then(|feed| log(feed.node)).is_some_and(|own| own.backlog_bytes > 0) {
+                let name = &step.name;
+                notices.push(format!(
+                    "sink \"{name}\" had changes waiting for a file, which were not written"
+                ));
+            }
+        }
+    }
+    notices
 }

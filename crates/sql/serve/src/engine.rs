@@ -1,7 +1,7 @@
 //! What serving needs from the worker that hosts it.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
@@ -26,6 +26,24 @@ pub struct Committed {
     pub snapshots: HashMap<u64, Snapshot>,
     pub workers: Vec<WorkerInfo>,
     pub vnode_count: u16,
+}
+
+impl Committed {
+    /// Whether a pipeline's captured tables show no one state of their database. That is so from the
+    /// switch to a new copy of some of them until the others have caught up with it.
+    pub fn is_catching_up(&self, pipeline: u64) -> bool {
+        let ahead = self.progress.get(&pipeline).map_or(&[][..], |progress| &progress.ahead_nodes);
+        if ahead.is_empty() {
+            return false;
+        }
+        let steps =
+            self.pipelines.iter().filter(|own| own.id == pipeline).flat_map(|own| &own.steps);
+        let captured = steps
+            .flat_map(|step| &step.nodes)
+            .filter_map(|node| Some((node.as_captured()?.source_node, ahead.contains(&node.id))));
+        let readers: BTreeSet<_> = captured.collect();
+        readers.iter().any(|(reader, is_ahead)| readers.contains(&(*reader, !is_ahead)))
+    }
 }
 
 /// The rows of one statement. They may be on disk, and are then read as they are taken.
@@ -54,6 +72,14 @@ pub struct NewTable {
     /// SQL expressions, by column index.
     pub defaults: BTreeMap<u32, String>,
     pub append_only: bool,
+}
+
+/// How a table's rows get the columns that `ALTER TABLE` has left it with.
+pub struct TableChange {
+    /// The node that stored it when the statement began.
+    pub node: u64,
+    /// For each column: the place that it had, or else the text that it has in every row.
+    pub fillings: Vec<(Option<u32>, Option<String>)>,
 }
 
 /// A materialized view to be made in `public`.
@@ -123,6 +149,9 @@ pub trait Engine: Send + Sync {
         columns: &[u32],
         owner: &str,
     ) -> Result<u64>;
+
+    /// Fills a table's new version beside the live one, and switches to it. Returns notices.
+    async fn alter_table(&self, table: NewTable, change: TableChange) -> Result<Vec<String>>;
 
     /// Fills a view's new version beside the live one, and switches to it. Returns notices.
     async fn replace_view(&self, view: NewView<'_>) -> Result<Vec<String>>;

@@ -20,7 +20,9 @@ mod system;
 mod variables;
 mod write;
 
-pub use engine::{Committed, Engine, NewTable, NewView, Owner, SetAsideRows, WrittenRows};
+pub use engine::{
+    Committed, Engine, NewTable, NewView, Owner, SetAsideRows, TableChange, WrittenRows,
+};
 pub use grpc::SqlService;
 pub use reads::Reads;
 pub use server::Server;

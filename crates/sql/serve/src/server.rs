@@ -8,7 +8,7 @@ use std::{
 
 use axum::{Router, extract::DefaultBodyLimit, routing::post};
 use datafusion::execution::{
-    FunctionRegistry, SessionState,
+    SessionState,
     memory_pool::{MemoryConsumer, MemoryReservation},
     runtime_env::RuntimeEnv,
 };
@@ -126,11 +126,8 @@ impl ServerState {
     /// DataFusion, with no tables yet.
     pub(crate) fn planner(&self) -> &SessionState {
         let build = || {
-            let mut state = noetl_expr::session_state(self.runtime.clone()).build();
-            for function in noetl_plan::functions() {
-                // Registering in a session of our own cannot fail.
-                let _ = state.register_udf(Arc::new(function));
-            }
+            let mut state =
+                noetl_plan::with_functions(noetl_expr::session_state(self.runtime.clone())).build();
             query::configure(&mut state, self.parallelism);
             state
         };

@@ -5,6 +5,7 @@ mod commands;
 use std::sync::Arc;
 
 use datafusion::sql::sqlparser::ast::{self, CopySource};
+use futures::FutureExt;
 use noetl_core::{Error, Result};
 use noetl_proto::FlushRequest;
 use noetl_types::Type;
@@ -20,6 +21,10 @@ use crate::{
     variables::Variables,
     write,
 };
+
+/// A statement waits about 10 s for captured tables that are catching up with each other.
+const CATCH_UP_TRIES: u32 = 200;
+const CATCH_UP_PAUSE: std::time::Duration = std::time::Duration::from_millis(50);
 
 pub(crate) enum Outcome {
     Rows(Rows),
@@ -98,6 +103,22 @@ impl Session {
             let warning = Box::pin(self.server.check_staleness(self.variables.max_staleness));
             self.warnings.extend(warning.await?);
         }
+        let mut tries = 0..CATCH_UP_TRIES;
+        loop {
+            match self.execute_now(statement, parameters).await {
+                Err(error)
+                    if error.sqlstate() == Some(query::CATCHING_UP) && tries.next().is_some() => {}
+                outcome => return outcome,
+            }
+            Box::pin(self.limit().run(tokio::time::sleep(CATCH_UP_PAUSE).map(Ok))).await?;
+        }
+    }
+
+    async fn execute_now(
+        &mut self,
+        statement: &Statement,
+        parameters: &[Parameter],
+    ) -> Result<Outcome> {
         if let Kind::Other(tree) = &statement.kind
             && let ast::Statement::Query(query) = &**tree
         {
@@ -149,6 +170,7 @@ impl Session {
                     let format = CopyFormat::new(target, options, legacy_options)?;
                     return self.copy(statement, source, *to, format).await;
                 }
+                ast::Statement::AlterTable(table) => ddl::alter_table(self, table).await?,
                 ast::Statement::CreateIndex(index) => ddl::create_index(self, index).await?,
                 ast::Statement::Drop { object_type, if_exists, names, cascade, .. } => {
                     ddl::drop(self, ddl::dropped_kind(*object_type)?, names, *if_exists, *cascade)

@@ -6,11 +6,15 @@
 
 use std::{sync::Arc, time::Duration};
 
+use async_stream::try_stream;
+use futures::stream::BoxStream;
+use http::{HeaderMap, HeaderValue, header::ACCEPT_ENCODING};
 use noetl_core::{Credential, Error, Result, Settings};
 use object_store::{
-    BackoffConfig, ClientConfigKey, ObjectStore, RetryConfig, StaticCredentialProvider,
+    BackoffConfig, ClientConfigKey, ObjectMeta, ObjectStore, RetryConfig, StaticCredentialProvider,
     aws::{AmazonS3Builder, AmazonS3ConfigKey as S3Key, AwsCredential},
     gcp::{GcpCredential, GoogleCloudStorageBuilder, GoogleConfigKey as GcsKey},
+    list::{PaginatedListOptions, PaginatedListStore},
     path::Path,
     prefix::PrefixStore,
 };
@@ -18,14 +22,47 @@ use url::Url;
 
 use crate::resend::ResendingConnector;
 
+/// A bucket, or the part of one under a folder.
+#[derive(Clone)]
+pub struct Bucket {
+    pub store: Arc<dyn ObjectStore>,
+    whole: Arc<dyn PaginatedListStore>,
+    folder: Path,
+}
+
+impl Bucket {
+    fn new(store: impl ObjectStore + PaginatedListStore, folder: Path) -> Self {
+        let whole = Arc::new(store);
+        let store: Arc<dyn ObjectStore> = match folder.as_ref().is_empty() {
+            true => whole.clone(),
+            false => Arc::new(PrefixStore::new(whole.clone(), folder.clone())),
+        };
+        Self { store, whole, folder }
+    }
+
+    /// The objects whose names start with this text. The store's own listing takes only a folder, which
+    /// may be far larger, and more than a policy allows.
+    pub fn list(&self, start: &str) -> BoxStream<'static, object_store::Result<ObjectMeta>> {
+        let Self { whole, folder, .. } = self.clone();
+        let prefix = format!("{folder}/{start}").trim_start_matches('/').to_owned();
+        Box::pin(try_stream! {
+            let mut options = Some(PaginatedListOptions::default());
+            while let Some(next) = options {
+                let page = whole.list_paginated(Some(prefix.as_str()).filter(|own| !own.is_empty()), next).await?;
+                for object in page.result.objects {
+                    let location = object.location.prefix_match(&folder).into_iter().flatten().collect();
+                    yield ObjectMeta { location, ..object };
+                }
+                options = page.page_token.map(|token| PaginatedListOptions { page_token: Some(token), ..Default::default() });
+            }
+        })
+    }
+}
+
 /// An S3 bucket, as `name` or `name/prefix`. A credential has the fields `access_key_id` and
 /// `secret_access_key`, and may have `session_token`, `region` and `endpoint`. Without one, the
 /// `AWS_*` variables apply.
-pub fn s3(
-    settings: &Settings,
-    bucket: &str,
-    credential: Option<&Credential>,
-) -> Result<Arc<dyn ObjectStore>> {
+pub fn s3(settings: &Settings, bucket: &str, credential: Option<&Credential>) -> Result<Bucket> {
     let (name, prefix) = split(bucket)?;
     let mut builder = match credential {
         None => AmazonS3Builder::from_env(),
@@ -48,8 +85,7 @@ pub fn s3(
     {
         builder = builder.with_region(region);
     }
-    let endpoint = field(credential, &["endpoint", "endpoint_url"])
-        .or_else(|| non_empty(&settings.s3_endpoint))
+    let endpoint = endpoint(credential, &settings.s3_endpoint)
         .or_else(|| builder.get_config_value(&S3Key::S3Endpoint))
         .or_else(|| builder.get_config_value(&S3Key::Endpoint));
     if let Some(endpoint) = endpoint {
@@ -68,19 +104,15 @@ pub fn s3(
     let store = builder
         .with_bucket_name(name)
         .with_retry(retry())
-        .with_http_connector(ResendingConnector)
+        .with_http_connector(ResendingConnector(HeaderMap::new()))
         .build()
         .map_err(|error| Error::failed(format!("S3 bucket `{name}`: {error}")))?;
-    Ok(with_prefix(Arc::new(store), prefix))
+    Ok(Bucket::new(store, prefix))
 }
 
 /// A GCS bucket, as `name` or `name/prefix`. A credential is a service account's JSON key, or an
 /// access token. Without one, the `GOOGLE_*` variables apply.
-pub fn gcs(
-    settings: &Settings,
-    bucket: &str,
-    credential: Option<&Credential>,
-) -> Result<Arc<dyn ObjectStore>> {
+pub fn gcs(settings: &Settings, bucket: &str, credential: Option<&Credential>) -> Result<Bucket> {
     let (name, prefix) = split(bucket)?;
     let bearer = |builder: GoogleCloudStorageBuilder, bearer: String| {
         builder.with_credentials(Arc::new(StaticCredentialProvider::new(GcpCredential { bearer })))
@@ -94,8 +126,7 @@ pub fn gcs(
             blank.with_service_account_key(serde_json::Value::Object(key.clone()).to_string())
         }
     };
-    let endpoint = field(credential, &["endpoint"])
-        .or_else(|| non_empty(&settings.gcs_endpoint))
+    let endpoint = endpoint(credential, &settings.gcs_endpoint)
         .or_else(|| builder.get_config_value(&GcsKey::BaseUrl));
     if let Some(endpoint) = endpoint {
         let has_key = [GcsKey::ServiceAccount, GcsKey::ServiceAccountKey]
@@ -111,7 +142,11 @@ pub fn gcs(
     let store = builder
         .with_bucket_name(name)
         .with_retry(retry())
-        .with_http_connector(ResendingConnector)
+        // Otherwise GCS unzips an object stored with this encoding, and gives no length and no ranges.
+        .with_http_connector(ResendingConnector(HeaderMap::from_iter([(
+            ACCEPT_ENCODING,
+            HeaderValue::from_static("gzip"),
+        )])))
         .build()
         // The library's message could quote the key.
         .map_err(|_| {
@@ -119,7 +154,7 @@ pub fn gcs(
                 "GCS bucket `{name}`: the credential is not a readable service account key"
             ))
         })?;
-    Ok(with_prefix(Arc::new(store), prefix))
+    Ok(Bucket::new(store, prefix))
 }
 
 /// Brief, because callers have retries of their own and an outage should be reported promptly.
@@ -150,8 +185,13 @@ fn split(bucket: &str) -> Result<(&str, Path)> {
     }
 }
 
-fn with_prefix(store: Arc<dyn ObjectStore>, prefix: Path) -> Arc<dyn ObjectStore> {
-    if prefix.as_ref().is_empty() { store } else { Arc::new(PrefixStore::new(store, prefix)) }
+/// The setting is where the cluster keeps its own data, and so is no place to send a named credential.
+pub(crate) fn endpoint(
+    credential: Option<&Credential>,
+    setting: &Option<String>,
+) -> Option<String> {
+    credential
+        .map_or_else(|| non_empty(setting), |_| field(credential, &["endpoint", "endpoint_url"]))
 }
 
 fn checked_endpoint(endpoint: &str, credential: Option<&Credential>) -> Result<String> {

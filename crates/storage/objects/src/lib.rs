@@ -13,7 +13,7 @@ use std::sync::Arc;
 use noetl_core::{CloudTier, Context, Error, Result, Settings};
 use object_store::{ObjectStore, ObjectStoreExt, PutMode, path::Path};
 
-pub use bucket::{gcs, s3};
+pub use bucket::{Bucket, gcs, s3};
 pub use directory::Directory;
 pub use fence::{CLAIM_KEY, Fence, take_over};
 pub use fenced_store::FencedStore;
@@ -42,7 +42,7 @@ pub fn tier_bucket(settings: &Settings, tier: CloudTier) -> Result<Option<Arc<dy
         CloudTier::S3 => s3(settings, bucket, None),
         CloudTier::Gcs => gcs(settings, bucket, None),
     };
-    bucket_name(settings, tier).map(open).transpose()
+    Ok(bucket_name(settings, tier).map(open).transpose()?.map(|bucket| bucket.store))
 }
 
 fn bucket_name(settings: &Settings, tier: CloudTier) -> Option<&str> {

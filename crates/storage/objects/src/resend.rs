@@ -16,7 +16,7 @@ use std::{
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::future::{Fuse, FusedFuture, FutureExt};
-use http::{Method, StatusCode};
+use http::{HeaderMap, Method, StatusCode};
 use http_body::{Body, Frame, SizeHint};
 use noetl_core::{KB, MB};
 use object_store::{
@@ -40,14 +40,14 @@ const TIMED_UPLOAD_BYTES: u64 = MB;
 /// A download that is silent for this long fails, and the library asks for the rest.
 const DOWNLOAD_SILENCE: Duration = Duration::from_secs(8);
 
+/// Every request gets these headers.
 #[derive(Debug)]
-pub(crate) struct ResendingConnector;
+pub(crate) struct ResendingConnector(pub HeaderMap);
 
 impl HttpConnector for ResendingConnector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        let client =
-            ReqwestConnector::default().connect(&options.clone().with_timeout_disabled())?;
-        Ok(ResendingClient::around(client))
+        let options = options.clone().with_timeout_disabled().with_default_headers(self.0.clone());
+        Ok(ResendingClient::around(ReqwestConnector::default().connect(&options)?))
     }
 }
 

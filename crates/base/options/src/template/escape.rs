@@ -1,7 +1,7 @@
 //! Escapes the values in a rendered template. Each arrives as JSON between two NUL bytes.
 
 use minijinja::{Error, ErrorKind, Output, Value as Jinja};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
 const FENCE: char = '\0';
@@ -119,6 +119,13 @@ pub(super) fn url(fenced: &str) -> Result<String, String> {
     })
 }
 
+pub(super) fn subject(fenced: &str) -> Result<String, String> {
+    const SPECIAL: &AsciiSet = &CONTROLS.add(b' ').add(b'.').add(b'*').add(b'>').add(b'%');
+    unfence(fenced, |out, value, _| {
+        plain(value).map(|text| out.extend(utf8_percent_encode(&text, SPECIAL)))
+    })
+}
+
 pub(super) fn glob(fenced: &str) -> Result<String, String> {
     unfence(fenced, |out, value, _| {
         for c in plain(value)?.chars() {
@@ -132,6 +139,14 @@ pub(super) fn glob(fenced: &str) -> Result<String, String> {
 }
 
 pub(super) fn sql(fenced: &str) -> Result<String, String> {
+    sql_of(place_at_end, fenced)
+}
+
+pub(super) fn mysql(fenced: &str) -> Result<String, String> {
+    sql_of(mysql_place_at_end, fenced)
+}
+
+fn sql_of(place_at_end: fn(&str) -> Place, fenced: &str) -> Result<String, String> {
     unfence(fenced, |out, value, _| {
         let place = place_at_end(out);
         let text = match place {
@@ -145,6 +160,7 @@ pub(super) fn sql(fenced: &str) -> Result<String, String> {
             Place::Text => plain(value)?.replace('\'', "''"),
             Place::EscapedText => plain(value)?.replace('\\', "\\\\").replace('\'', "''"),
             Place::Name => plain(value)?.replace('"', "\"\""),
+            Place::Backticks => plain(value)?.replace('`', "``"),
             // The body may be code or text, so only what is harmless in both may go in.
             Place::Dollars => Some(plain(value)?)
                 .filter(|text| text.chars().all(|c| c.is_alphanumeric() || "_.".contains(c)))
@@ -194,6 +210,7 @@ enum Place {
     Text,
     EscapedText,
     Name,
+    Backticks,
     Dollars,
     Comment,
 }
@@ -224,6 +241,29 @@ fn place_at_end(sql: &str) -> Place {
         };
         match end {
             Some(end) => rest = end,
+            None => return place,
+        }
+    }
+    Place::Code
+}
+
+/// The same for MySQL, with `ANSI_QUOTES` and `NO_BACKSLASH_ESCAPES`.
+fn mysql_place_at_end(mut sql: &str) -> Place {
+    while let Some(first) = sql.chars().next() {
+        let after = &sql[first.len_utf8()..];
+        let is_dashes =
+            after.strip_prefix('-').is_some_and(|rest| rest.starts_with(|c: char| c <= ' '));
+        let (place, end) = match first {
+            '\'' => (Place::Text, after.split_once(first)),
+            '"' => (Place::Name, after.split_once(first)),
+            '`' => (Place::Backticks, after.split_once(first)),
+            '-' if is_dashes => (Place::Comment, after.split_once('\n')),
+            '#' => (Place::Comment, after.split_once('\n')),
+            '/' if after.starts_with('*') => (Place::Comment, after[1..].split_once("*/")),
+            _ => (Place::Code, Some(("", after))),
+        };
+        match end {
+            Some((_, end)) => sql = end,
             None => return place,
         }
     }

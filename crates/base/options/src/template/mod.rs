@@ -66,10 +66,20 @@ impl<'a> Scope<'a> {
         self.render(template, true, escape::glob)
     }
 
+    /// Values from `row` stay within one token of a NATS subject.
+    pub fn subject(&self, template: &str) -> Result<String> {
+        self.render(template, true, escape::subject)
+    }
+
     /// Each value becomes a literal, or part of one if it stands inside quotes. The connection
     /// must have `standard_conforming_strings` on.
     pub fn sql(&self, template: &str) -> Result<String> {
         self.render(template, false, escape::sql)
+    }
+
+    /// The same for MySQL. The connection must have `ANSI_QUOTES` and `NO_BACKSLASH_ESCAPES` on.
+    pub fn mysql(&self, template: &str) -> Result<String> {
+        self.render(template, false, escape::mysql)
     }
 
     /// Renders every string in a tree. A string that is one whole `{{ … }}` keeps its value's type.
@@ -156,7 +166,7 @@ pub fn is_template(text: &str) -> bool {
 }
 
 /// The dotted names that a template reads, such as `row.id`. It fails on bad syntax.
-pub(crate) fn names(template: &str) -> Result<BTreeSet<String>> {
+pub fn names(template: &str) -> Result<BTreeSet<String>> {
     if !is_template(template) {
         return Ok(BTreeSet::new());
     }

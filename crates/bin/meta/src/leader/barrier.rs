@@ -130,6 +130,7 @@ fn add(total: &mut BarrierReport, report: BarrierReport) -> Result<(), Fault> {
     total.unfinished_nodes.extend(report.unfinished_nodes);
     total.referred_relations.extend(report.referred_relations);
     total.abandoned_nodes.extend(report.abandoned_nodes);
+    total.ahead_nodes.extend(report.ahead_nodes);
     total.followed.extend(report.followed);
     total.cache_hits += report.cache_hits;
     total.cache_misses += report.cache_misses;

@@ -53,11 +53,12 @@ impl Figures {
                 node.op,
                 Some(Op::Read(_) | Op::ForEach(_) | Op::Table(_) | Op::Discard(_))
             );
-            if is_watched && unfinished.contains(&node.id) {
+            if (is_watched || node.as_captured().is_some()) && unfinished.contains(&node.id) {
                 report.unfinished_nodes.push(node.id);
             }
         }
         report.abandoned_nodes.sort_unstable();
+        report.ahead_nodes.sort_unstable();
     }
 
     pub(super) fn observe(&mut self, progress: &Progress, should_run: bool) {

@@ -75,7 +75,18 @@ impl Liveness {
     pub(super) fn health(&self, node: u64) -> Option<StepHealth> {
         let workers = self.workers.lock();
         let reports = workers.values().filter_map(|w| w.heartbeat.as_ref()?.health.get(&node));
-        reports.max_by_key(|health| (health.state, health.last_error_micros)).cloned()
+        let by_state = |health: &&StepHealth| (health.state, health.last_error_micros);
+        let mut worst = reports.clone().max_by_key(by_state)?.clone();
+        // Each worker reads some of a stream's partitions.
+        for report in reports.filter(|report| !report.offsets.is_empty()) {
+            worst.offsets.extend(&report.offsets);
+            worst.lag_micros = worst.lag_micros.max(report.lag_micros);
+        }
+        if !worst.offsets.is_empty() {
+            let each = worst.offsets.iter().map(|(partition, at)| format!("{partition}:{at}"));
+            worst.position = each.collect::<Vec<_>>().join(" ");
+        }
+        Some(worst)
     }
 
     pub(super) fn has_heard(&self, workers: &[WorkerInfo]) -> bool {

@@ -15,8 +15,9 @@ use crate::{
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
+/// `CREATE SCHEMA IF NOT EXISTS` would need the right to make one even if it is there.
 const CREATE: &str = "
-    CREATE SCHEMA IF NOT EXISTS noetl;
+    DO $$ BEGIN IF to_regnamespace('noetl') IS NULL THEN CREATE SCHEMA noetl; END IF; END $$;
     CREATE TABLE IF NOT EXISTS noetl.execution (
         cluster_id text, execution_id bigint, playbook text, status text, started_at timestamptz,
         ended_at timestamptz, error text, PRIMARY KEY (cluster_id, execution_id));
@@ -69,17 +70,30 @@ impl Target for Tables {
 
     async fn connect(leader: &Leader) -> Result<Self> {
         let url = leader.node.settings.postgres_url.as_ref().map_or("", |url| url.expose());
-        let mut connection = with_timeout(PgConnection::connect(url)).await?;
+        let connect = async {
+            // A pooler refuses this start-up parameter.
+            PgConnection::connect_with(
+                &url.parse::<sqlx::postgres::PgConnectOptions>()?.extra_float_digits(None),
+            )
+            .await
+        };
+        let mut connection = with_timeout(connect).await?;
         with_timeout(sqlx::Executor::execute(&mut connection, sqlx::raw_sql(CREATE))).await?;
         Ok(Self(connection))
     }
 
     async fn copy(&mut self, leader: &Leader) -> Result<Mirrored> {
         let (tables, reached) = batch(&leader.state());
+        // Unnamed statements in a transaction stay on one of a pooler's connections.
+        let mut transaction = with_timeout(self.0.begin()).await?;
         for (write, mut rows) in WRITES.into_iter().zip(tables) {
             remove_nul(&mut rows);
-            with_timeout(sqlx::query(write).bind(rows).execute(&mut self.0)).await?;
+            with_timeout(
+                sqlx::query(write).bind(rows).persistent(false).execute(&mut *transaction),
+            )
+            .await?;
         }
+        with_timeout(transaction.commit()).await?;
         Ok(reached)
     }
 }

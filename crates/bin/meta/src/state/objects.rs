@@ -155,7 +155,10 @@ impl State {
             Some(Op::Follow(follow)) => self.has_read_stored_rows(follow),
             _ => true,
         };
+        let seen = record.progress.read_progress.as_ref();
+        let is_copied = |node| seen.is_some_and(|seen| !seen.unfinished_nodes.contains(&node));
         record.has_run_definition()
+            && step.copy_node().is_none_or(is_copied)
             && (record.definition.connector.is_none() || record.has_caught_up())
             && !record.is_backfilling(step)
             && inputs.all(|input| input.state() == ObjectState::Live)

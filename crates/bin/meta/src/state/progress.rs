@@ -101,10 +101,12 @@ impl State {
         progress.settled_epoch = settled_epoch;
         progress.read_progress = read_progress;
         progress.busy_nodes = report.busy_nodes;
+        progress.ahead_nodes = report.ahead_nodes;
         progress.tree.get_or_insert_default().runs.splice(0..0, report.runs);
         for (node, rows) in report.rows {
             *progress.rows.entry(node).or_default() += rows;
         }
+        progress.enforced_watermarks.clone_from(&progress.watermarks);
         for (node, reached) in report.watermarks {
             let watermark = progress.watermarks.entry(node).or_insert(reached);
             *watermark = reached.max(*watermark);
@@ -178,8 +180,10 @@ impl State {
             || report.rows.values().any(|rows| *rows > 0)
             || report.preparing != *preparing
             || report.busy_nodes != progress.busy_nodes
+            || report.ahead_nodes != progress.ahead_nodes
             || !commit.reads.is_empty() && commit.read_progress() != progress.read_progress
             || report.watermarks.iter().any(|(node, at)| progress.watermarks.get(node) < Some(at))
+            || progress.enforced_watermarks != progress.watermarks
             || report.followed.iter().any(reads_on)
             || self.settled_epoch_after(commit) != progress.settled_epoch
             || report.cache_hits + report.cache_misses > 0
@@ -204,23 +208,32 @@ impl State {
             return Some(format!("execution {} is paused", paused.id));
         }
         let logs = record.progress.logs.iter();
-        logs.filter(|(_, log)| log.backlog_bytes > BACKLOG_LIMIT_BYTES)
-            .filter(|(node, log)| {
-                log.backlog_bytes > FAILING_BACKLOG_LIMIT_BYTES || !is_failing(**node)
-            })
-            .find_map(|(node, log)| {
-                let reader = self.active_reader(record, *node)?;
-                Some(format!("{reader} is {} MB behind", log.backlog_bytes / MB))
-            })
-            .or_else(|| record.stall())
+        let feeds = || record.definition.steps.iter().filter_map(|step| step.sink.as_ref());
+        let waiting =
+            |node| feeds().find(|feed| feed.node == node).map_or(0, |own| own.waiting_bytes);
+        logs.filter(|(node, log)| {
+            log.backlog_bytes
+                .checked_sub(BACKLOG_LIMIT_BYTES)
+                .is_some_and(|over| over > waiting(**node))
+        })
+        .filter(|(node, log)| {
+            log.backlog_bytes > FAILING_BACKLOG_LIMIT_BYTES || !is_failing(**node)
+        })
+        .find_map(|(node, log)| {
+            let reader = self.active_reader(record, *node)?;
+            Some(format!("{reader} is {} MB behind", log.backlog_bytes / MB))
+        })
+        .or_else(|| record.stall())
     }
 
     /// Names the log's reader, if that is running, so that pausing the sources lets it catch up.
     fn active_reader(&self, record: &PipelineRecord, log: u64) -> Option<String> {
         let mut sinks = record.definition.steps.iter().filter(|s| s.kind() == StepKind::Sink);
         if let Some(sink) = sinks.find(|step| step.sink.as_ref().is_some_and(|f| f.node == log)) {
+            // A sink waits for a first copy to be whole, so it cannot catch up before.
             return self
                 .execution_of(record.definition.id)
+                .filter(|_| !noetl_catalog::is_copying(&record.definition, self.objects.values()))
                 .map(|_| format!("sink `{}`", sink.name));
         }
         self.pipelines

@@ -97,6 +97,9 @@ pub(super) async fn release(role: &WorkerState, key: &str, note: &[u8]) -> Resul
         workload: note.workload,
         step: note.step.clone(),
         identity: note.incarnation,
+        shared: Default::default(),
+        records: host.records.clone(),
+        columns: Vec::new(),
     };
     let release = async {
         let mut sink = match (&note.tool, host.connectors.db_storage) {

@@ -1,5 +1,6 @@
 //! What a server keeps for a source, such as a replication slot. Its note is its plan node.
 
+use noetl_connect::Envelope;
 use noetl_core::Result;
 use noetl_ingest::SourceConfig;
 use noetl_proto::{ApplyRequest, Node, Pipeline};
@@ -8,11 +9,11 @@ use prost::Message;
 use super::cleanup::unreadable;
 use crate::state::WorkerState;
 
-/// Only an endless source goes on from one execution to the next, so only it needs a server's help.
+/// Only for a capture does a server keep anything from one execution to the next.
 fn needs_release(role: &WorkerState, node: &Node) -> bool {
     let tool =
         SourceConfig::of(node).ok().flatten().and_then(|config| config.tool(&role.host).ok());
-    tool.is_some_and(|tool| tool.capabilities().endless)
+    tool.is_some_and(|tool| tool.capabilities().envelope == Envelope::Changes)
 }
 
 /// By node, for the sources that a change takes out of a stored pipeline. Its candidates count too,

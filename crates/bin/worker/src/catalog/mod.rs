@@ -6,7 +6,7 @@ mod dropped_sinks;
 mod dropped_sources;
 mod leftovers;
 pub(crate) mod preparation;
-mod replace_view;
+mod replace;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -25,7 +25,9 @@ use noetl_state::PipelineState;
 use noetl_stream::{MemoryBudget, OperatorContext, Signals};
 
 pub(crate) use self::{
-    drop_playbook::drop_playbook, leftovers::release_leftovers, replace_view::replace_view,
+    drop_playbook::drop_playbook,
+    leftovers::release_leftovers,
+    replace::{alter_table, replace_view},
 };
 use crate::state::WorkerState;
 

@@ -158,7 +158,7 @@ impl Driver {
     ) -> Result<Compiled> {
         let previous = self.previous_plan(view);
         let protected = self.protected_nodes(view, previous.as_ref()).await?;
-        self.compile(columns, previous.as_ref(), &protected, None, block)
+        self.compile(columns, (previous.as_ref(), self.pipeline(view)), &protected, None, block)
     }
 
     fn pending(&self, prepared: &Prepared) -> Pending {

@@ -54,6 +54,7 @@ pub(super) fn compile(
         run,
         discovered,
         previous: None,
+        replaced: None,
         occupied: &HashSet::new(),
         replay_of: None,
         surroundings: Some(surroundings),
@@ -115,6 +116,8 @@ async fn check_source(
 ) -> Result<Columns> {
     let is_needed = needs_discovery(playbook, step);
     let found = match step.upstream().first() {
+        // A stream may have nothing to sample, and the statement waits for it to open.
+        None if !is_needed && step.source().is_some_and(|source| source.is_stream()) => None,
         None => {
             Some(with_retries(&step.name, || discover::ask(host, playbook, run, step, None)).await?)
         }
@@ -191,7 +194,7 @@ pub(super) async fn drive(link: &Link, execution: &Execution) -> Result<()> {
             driver.save(DriveRequest { start_reads, ..DriveRequest::default() }).await?;
         }
         tokio::select! {
-            ended = Box::pin(driver.run_passes()) => return ended,
+            ended = Box::pin(driver.run_following_schemas()) => return ended,
             _ = link.role.until(is_due) => {}
         }
     }

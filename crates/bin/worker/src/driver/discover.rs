@@ -3,11 +3,14 @@
 use std::collections::HashMap;
 
 use futures::TryStreamExt;
-use noetl_connect::{Discovered, Discovery, Host, SourceConfig, Variables, row_to_json};
+use noetl_connect::{
+    ColumnSpec, Discovered, Discovery, Host, OnSchemaChange, SourceConfig, SourceStep, Variables,
+    row_to_json,
+};
 use noetl_core::{Error, Result};
 use noetl_pipeline::{Run, needs_discovery, sticky_columns};
 use noetl_playbook::{OnError, Playbook, Row, Step, external_name};
-use noetl_proto::Pipeline;
+use noetl_proto::{DriveRequest, Pipeline};
 use noetl_serve::Committed;
 use noetl_tables::RelationReader;
 
@@ -38,6 +41,11 @@ pub(crate) async fn ask(
         follow: false,
         cursor_type: None,
         discovered: None,
+        freshness: None,
+        stream: None,
+        shares_inputs: false,
+        columns: Vec::new(),
+        spooling: None,
     };
     let variables = Variables { row, cursor: config.first_cursor()? };
     config.source(host, 0)?.discover(&variables).await
@@ -67,6 +75,9 @@ impl Driver {
             } else {
                 sticky_columns(&self.playbook, step, previous, None)
             };
+            if let Some((known, sample)) = known.as_ref().zip(sample.as_ref()) {
+                self.warn_of_new_columns(step, known, sample).await?;
+            }
             let found = match known {
                 Some(known) => known,
                 None if source.for_each.is_some() => continue,
@@ -81,6 +92,32 @@ impl Driver {
             columns.extend((!found.columns.is_empty()).then(|| (step.name.clone(), found)));
         }
         Ok(columns)
+    }
+
+    async fn warn_of_new_columns(
+        &self,
+        step: &Step,
+        known: &Discovered,
+        now: &Discovered,
+    ) -> Result<()> {
+        let ignores = |source: &SourceStep| {
+            source.has_changes()
+                && source.on_schema_change.unwrap_or_default() == OnSchemaChange::Ignore
+        };
+        let new =
+            now.columns.iter().filter(|new| known.columns.iter().all(|old| old.name != new.name));
+        let notice = |column: &ColumnSpec| {
+            format!(
+                "`{}` leaves out the new column `{}`; `on_schema_change: follow` would add it",
+                step.name, column.name
+            )
+        };
+        let notices: Vec<_> = new.map(notice).collect();
+        // A diff has no execution to tell.
+        if notices.is_empty() || self.link.lease.lease == 0 || !step.source().is_some_and(ignores) {
+            return Ok(());
+        }
+        self.link.send(DriveRequest { notices, ..DriveRequest::default() }).await.map(drop)
     }
 
     async fn ask(&self, step: &Step) -> Result<Discovered> {

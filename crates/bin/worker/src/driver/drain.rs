@@ -13,7 +13,7 @@ use noetl_stream::Change;
 use noetl_types::{ColumnWriter, schema, types};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Driver, netting, sink::SinkRunner};
+use super::{Driver, netting, sink::Group};
 use crate::{changelog::ChangeLog, state::snapshot_of};
 
 /// What one draining source brought in a pass.
@@ -31,7 +31,7 @@ impl Driver {
     pub(super) async fn end_drain_pass(
         &mut self,
         settled: Epoch,
-        popping: &mut [SinkRunner],
+        popping: &mut [Group],
     ) -> Result<DriveRequest> {
         let passes = self.passes(&self.link.role.committed()).await?;
         let mut request = DriveRequest::default();

@@ -15,6 +15,7 @@ mod plain;
 mod plan;
 mod polls;
 pub(crate) mod reshape;
+mod schema_changes;
 mod sink;
 
 use std::{
@@ -145,7 +146,7 @@ impl Driver {
             Box::pin(self.plan_and_start()).await?;
         }
         if !self.state.pipeline_done {
-            Box::pin(self.run_passes()).await?;
+            self.run_following_schemas().await?;
         }
         self.run_plain_steps(self.playbook.before.len() + self.playbook.after.len()).await?;
         self.end_scopes().await?;
@@ -207,6 +208,9 @@ fn environment(host: &Host, playbook: &Playbook, run: &Run, step: &str) -> Envir
         any_file: host.any_file,
         workload: playbook.workload.clone(),
         step: step.to_owned(),
+        shared: Default::default(),
+        records: host.records.clone(),
+        columns: Vec::new(),
         identity: format!("{}-{}", host.cluster_id, run.execution),
     }
 }

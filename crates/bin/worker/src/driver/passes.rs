@@ -12,7 +12,7 @@ use noetl_serve::Committed;
 use tokio::{sync::watch, task::JoinSet};
 use tracing::Instrument;
 
-use super::{Driver, polls::Polls, sink::SinkRunner};
+use super::{Driver, polls::Polls, sink::Group};
 
 /// The sinks of one execution.
 struct Sinks {
@@ -20,17 +20,16 @@ struct Sinks {
     tasks: JoinSet<Result<()>>,
     through: Vec<watch::Receiver<Epoch>>,
     /// Those with a `pop`, which must hold a pass's last batch back.
-    popping: Vec<SinkRunner>,
+    popping: Vec<Group>,
 }
 
 impl Driver {
     pub(super) async fn run_passes(&mut self) -> Result<()> {
         let Sinks { mut tasks, mut through, mut popping } = self.start_sinks()?;
         let is_endless = self.run.follow && self.has_endless_input();
-        let drains = self.playbook.steps.iter().filter_map(Step::source).any(|source| source.drain);
         let passes = async {
             let mut polls = Polls::of(self);
-            if is_endless && !drains {
+            if !self.has_passes() {
                 loop {
                     self.save(self.next_poll(&mut polls, &mut popping).await?).await?;
                 }
@@ -54,9 +53,14 @@ impl Driver {
         }
     }
 
+    pub(super) fn has_passes(&self) -> bool {
+        let drains = self.playbook.steps.iter().filter_map(Step::source).any(|source| source.drain);
+        drains || !(self.run.follow && self.has_endless_input())
+    }
+
     fn start_sinks(&self) -> Result<Sinks> {
         let mut sinks = Sinks { tasks: JoinSet::new(), through: Vec::new(), popping: Vec::new() };
-        for runner in SinkRunner::all_of(self)? {
+        for runner in Group::all_of(self)? {
             if runner.pops() {
                 sinks.popping.push(runner);
             } else {
@@ -84,7 +88,7 @@ impl Driver {
     async fn finish_pass(
         &self,
         through: &mut [watch::Receiver<Epoch>],
-        popping: &mut [SinkRunner],
+        popping: &mut [Group],
         polls: &mut Polls,
     ) -> Result<Epoch> {
         let mut views = self.link.role.view.subscribe();
@@ -138,11 +142,7 @@ impl Driver {
     }
 
     /// Waits until a source is due, which may be never.
-    async fn next_poll(
-        &self,
-        polls: &mut Polls,
-        popping: &mut [SinkRunner],
-    ) -> Result<DriveRequest> {
+    async fn next_poll(&self, polls: &mut Polls, popping: &mut [Group]) -> Result<DriveRequest> {
         let mut views = self.link.role.view.subscribe();
         loop {
             for sink in &mut *popping {

@@ -3,7 +3,7 @@
 //! A `for_each` source can be asked only about a parent row. If its columns are not declared, the
 //! steps above it run first, with no sink, and the plan is then made again with a sample.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use noetl_core::{Error, Result, table_id};
 use noetl_pipeline::{Compiled, Inputs, Surroundings, compile};
@@ -20,7 +20,7 @@ impl Driver {
         if self.diagnostics.is_empty() && self.playbook.before.is_empty() {
             return Ok(());
         }
-        self.compile(&Columns::new(), None, &HashSet::new(), None, 0).map(drop)
+        self.compile(&Columns::new(), (None, None), &HashSet::new(), None, 0).map(drop)
     }
 
     pub(super) async fn plan_and_start(&mut self) -> Result<()> {
@@ -96,9 +96,9 @@ impl Driver {
             .ok_or_else(|| Error::not_found("the pipeline has been dropped"))?;
         let sources =
             self.playbook.steps.iter().filter(|step| step.source().is_some() && wanted(step));
-        Ok(sources
-            .filter_map(|step| Some(pipeline.step(&step.name)?.stream.as_ref()?.node))
-            .collect())
+        let nodes =
+            sources.filter_map(|step| Some(pipeline.step(&step.name)?.stream.as_ref()?.node));
+        Ok(nodes.collect::<BTreeSet<_>>().into_iter().collect())
     }
 
     pub(super) fn live_pipeline<'a>(&self, view: &'a Committed) -> Option<&'a Pipeline> {
@@ -108,7 +108,7 @@ impl Driver {
     pub(super) fn compile(
         &self,
         discovered: &Columns,
-        previous: Option<&Pipeline>,
+        (previous, replaced): (Option<&Pipeline>, Option<&Pipeline>),
         occupied: &HashSet<u64>,
         replay_of: Option<&Pipeline>,
         block: u64,
@@ -119,6 +119,7 @@ impl Driver {
             run: &self.run,
             discovered,
             previous,
+            replaced,
             occupied,
             replay_of,
             surroundings: Some(Surroundings { catalog: &view.catalog, pipelines: &view.pipelines }),
@@ -154,7 +155,7 @@ impl Driver {
         }
         // Only a sample is lost by a rebuild that follows one.
         let occupied = occupied(&view, previous.filter(|_| self.state.sampled.is_empty())).await?;
-        let mut compiled = self.compile(columns, previous, &occupied, replay_of, block)?;
+        let mut compiled = self.compile(columns, (previous, None), &occupied, replay_of, block)?;
         let pipeline = Pipeline {
             id: previous.map_or(block, |previous| previous.id),
             name: self.name.clone(),
@@ -177,7 +178,8 @@ impl Driver {
     }
 }
 
-/// The tables of irreplaceable steps that have a row, and their `for_each` nodes that have a parent.
+/// Of irreplaceable steps: the tables that have a row, the `for_each` nodes that have a parent, and the
+/// streams that have given a message.
 pub(super) async fn occupied(
     view: &Committed,
     pipeline: Option<&Pipeline>,
@@ -187,7 +189,7 @@ pub(super) async fn occupied(
     let snapshot = snapshot_of(view, pipeline.id)?;
     for step in pipeline.steps.iter().filter(|step| step.irreplaceable) {
         for node in &step.nodes {
-            if matches!(node.op, Some(Op::Table(_) | Op::ForEach(_)))
+            if matches!(node.op, Some(Op::Table(_) | Op::ForEach(_) | Op::Read(_)))
                 && snapshot.table(table_id(node.id, 0)).scan(&[], None).next(1).await?.is_some()
             {
                 occupied.insert(node.id);

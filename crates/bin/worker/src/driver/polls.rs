@@ -34,7 +34,9 @@ fn reading(pipeline: &Pipeline, progress: &Progress, step: &str) -> Reading {
     };
     // A table that mirrors the source deletes what the read did not return only after its end.
     let is_own = |own: &&noetl_proto::Node| {
-        own.id == node || matches!(&own.op, Some(Op::Table(table)) if table.source_node == node)
+        own.id == node
+            || matches!(&own.op, Some(Op::FetchInputs(fetch)) if fetch.source_node == node)
+            || matches!(&own.op, Some(Op::Table(table)) if table.source_node == node)
     };
     let is_busy = |own: &noetl_proto::Node| seen.unfinished_nodes.contains(&own.id);
     match () {

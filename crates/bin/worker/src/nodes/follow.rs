@@ -51,9 +51,6 @@ pub(super) struct Follow {
     has_stored_rows: bool,
     /// No later change has an earlier time.
     watermark: i64,
-    /// The upstream's watermark, and the epoch that committed it. It is enforced only from the
-    /// barrier after that, so it holds here once a later epoch has been emitted.
-    next_watermark: Option<(i64, Epoch)>,
 }
 
 impl Follow {
@@ -69,7 +66,6 @@ impl Follow {
             position: None,
             has_stored_rows: false,
             watermark: i64::MIN,
-            next_watermark: None,
         }
     }
 
@@ -132,13 +128,11 @@ impl Follow {
     }
 
     fn advance_watermark(&mut self, upstream: &Progress) {
-        if let Some((time, _)) = self.next_watermark.take_if(|(_, at)| *at < upstream.epoch) {
+        if let Some(&time) = upstream.enforced_watermarks.get(&self.spec.watermark_node) {
             self.watermark = time;
             let node = self.context.node.id;
             self.context.signals.report(|report| _ = report.watermarks.insert(node, time));
         }
-        let latest = upstream.watermarks.get(&self.spec.watermark_node);
-        self.next_watermark = self.next_watermark.or(latest.map(|time| (*time, upstream.epoch)));
     }
 }
 

@@ -8,7 +8,7 @@ mod writes;
 use std::sync::{Arc, Weak};
 
 use noetl_core::{Error, Result};
-use noetl_ingest::Ingest;
+use noetl_ingest::{Ingest, Services};
 use noetl_proto::{Pipeline, Placement, node::Op};
 use noetl_stream::{Handover, Operator, OperatorContext};
 use noetl_tables::Watermarks;
@@ -46,12 +46,16 @@ impl Factory {
             watermarks: Watermarks::new(pipeline.nodes(), &watermarks.unwrap_or_default()),
             relation_logs: relation_logs::RelationLogs::of(pipeline),
             ingest: Ingest::new(
-                role.host.clone(),
-                role.results.clone(),
-                snapshots,
+                Services {
+                    host: role.host.clone(),
+                    results: role.results.clone(),
+                    snapshots,
+                    monitor: role.monitor.clone(),
+                    receivers: role.receivers.clone(),
+                },
                 (place as u32, workers.len() as u32),
-                role.monitor.clone(),
                 view.pipelines.clone(),
+                pipeline,
             ),
             upstream: Arc::new(follow::UpstreamView::new(Arc::downgrade(role))),
             writers: Mutex::default(),
@@ -63,6 +67,7 @@ impl Factory {
         for node in self.watermarks.changed_enforcers(&previous.watermarks) {
             operators.discard(node);
         }
+        self.ingest.changed_captures(&previous.ingest).for_each(|node| operators.discard(node));
         self.upstream = previous.upstream;
     }
 

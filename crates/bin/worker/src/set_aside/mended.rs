@@ -47,7 +47,7 @@ impl Codec {
         }
         let columns = self.rows.decode(&mut Vec::from_iter(entries.iter().map(|e| &e.row[..])))?;
         let rows = Change::inserts(columns, entries.len()).to_batch(&self.schema)?;
-        Ok(Some(SinkBatch { rows, weights: entries.iter().map(|entry| entry.weight).collect() }))
+        Ok(Some(SinkBatch::new(rows, entries.iter().map(|entry| entry.weight).collect())))
     }
 
     pub(super) fn encode(&self, columns: &[ArrayRef], rows: usize) -> Result<Rows> {
@@ -104,7 +104,7 @@ impl Waiting {
         let weights = batch.weights.iter().zip(&keep).filter(|(_, keep)| **keep);
         let weights: Vec<_> = weights.map(|(weight, _)| *weight).collect();
         let rows = filter_record_batch(&batch.rows, &BooleanArray::from(keep))?;
-        Ok((!weights.is_empty()).then_some(SinkBatch { rows, weights }))
+        Ok((!weights.is_empty()).then_some(SinkBatch { rows, weights, epoch: batch.epoch }))
     }
 }
 

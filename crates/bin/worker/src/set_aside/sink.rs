@@ -216,32 +216,45 @@ impl SettingAside {
         }
         let mut entries: Vec<_> = entries.into_iter().filter(|e| e.mended_epoch == 0).collect();
         entries.sort_by_key(|entry| entry.weight);
-        let batch = self.codec.batch_of(&entries)?;
 
         let incarnation = format!("{}-retry-{}", self.setup.incarnation, request.revision);
         let range = EpochRange::new(&incarnation, epoch..=epoch);
         let mut sink = (self.open)(SinkSetup { incarnation, ..self.setup.clone() })?;
         sink.prepare().await?;
-        let mut found = self.collector(epoch, &[]);
-        let batches = stream::iter(batch.map(Ok)).boxed();
-        let written = sink.write_accepted(&range, batches, &mut found).await?;
-        if !found.delivered_before {
-            let mut refused = Waiting::new(&entries);
-            entries.iter_mut().for_each(|entry| entry.accepted = true);
-            for again in found.refused {
-                let Some(place) = refused.take(&again.id, again.weight) else { continue };
-                (entries[place].accepted, entries[place].shown.message) =
-                    (false, again.shown.message);
+        while let Err(error) = self.send_again(&mut *sink, &range, &mut entries).await {
+            if !sink.wants_another_try().await {
+                return Err(error);
             }
-            self.save(entries.clone(), epoch).await?;
         }
-        sink.commit(&range, vec![written], None).await?;
         entries.retain(|entry| !entry.accepted);
         self.save(entries, epoch).await?;
         remove_record(&self.role, &request).await?;
         // That only tidies the target.
         _ = sink.release().await;
         Ok(())
+    }
+
+    async fn send_again(
+        &mut self,
+        sink: &mut dyn Sink,
+        range: &EpochRange,
+        entries: &mut [Entry],
+    ) -> Result<()> {
+        let (epoch, batch) = (range.last(), self.codec.batch_of(entries)?);
+        let mut found = self.collector(epoch, &[]);
+        let batches = stream::iter(batch.map(Ok)).boxed();
+        let written = sink.write_accepted(range, batches, &mut found).await?;
+        if !found.delivered_before {
+            let mut refused = Waiting::new(entries);
+            entries.iter_mut().for_each(|entry| entry.accepted = true);
+            for again in found.refused {
+                let Some(place) = refused.take(&again.id, again.weight) else { continue };
+                (entries[place].accepted, entries[place].shown.message) =
+                    (false, again.shown.message);
+            }
+            self.save(entries.to_vec(), epoch).await?;
+        }
+        sink.commit(range, vec![written], None).await
     }
 
     fn note_outcome<T>(&mut self, range: &EpochRange, outcome: Result<T>) -> Result<T> {
@@ -287,6 +300,14 @@ impl Sink for SettingAside {
         let committed = self.sink.commit(range, written, pop).await;
         self.later.take_if(|_| committed.is_ok());
         self.note_outcome(range, committed)
+    }
+
+    fn bytes_written(&self) -> u64 {
+        self.sink.bytes_written()
+    }
+
+    async fn wants_another_try(&mut self) -> bool {
+        self.sink.wants_another_try().await
     }
 
     async fn abort(&mut self, written: Vec<Committable>) -> Result<()> {

@@ -140,7 +140,13 @@ p.yaml:5: a sink of kind `numbers` cannot be `exactly_once`
 async fn each_split_of_a_bounded_source_resumes_at_its_own_offset() {
     server("bounded", |server| (server.length, server.flaky_split) = (3, Some("2".into())));
     let engine = Engine::start().await;
-    engine.run(playbook("bounded", "splits: 3")).await;
+    // Under --follow it goes on from the pieces that it has taken, with no need of a checkpoint.
+    let playbook = playbook("bounded", "splits: 3");
+    let request =
+        SubmitRequest { playbook, file_name: "p.yaml".into(), follow: true, ..Default::default() };
+    let ended =
+        engine.ended(engine.client.submit(request).await.unwrap().execution.unwrap().id).await;
+    assert_eq!(ended.status(), ExecutionStatus::Completed, "{ended:?}");
     engine.stop().await;
     assert_eq!(
         take_committed("bounded"),

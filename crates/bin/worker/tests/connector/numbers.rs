@@ -6,7 +6,7 @@ use arrow::array::RecordBatch;
 use async_stream::try_stream;
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
 use noetl_connect::*;
 use noetl_core::{Error, Result};
 use noetl_format::json::Document;
@@ -25,7 +25,7 @@ pub(crate) fn register(registry: &mut Registry) {
 pub(crate) struct Server {
     /// Split `s` holds `100 * s + n`, for each `n` below this.
     pub length: i64,
-    /// This split breaks off once, after its second number has been acknowledged.
+    /// This split breaks off once, after its second number. If it is endless, that is acknowledged first.
     pub flaky_split: Option<String>,
     pub opened: Vec<(String, i64)>,
     pub acknowledged: BTreeMap<String, i64>,
@@ -83,25 +83,48 @@ impl Source for Numbers {
         Ok(Box::pin(try_stream! {
             for n in from..length {
                 if n == 2 && server(&name, |s| s.flaky_split.take_if(|flaky| *flaky == id).is_some()) {
-                    while server(&name, |s| s.acknowledged.get(&id) != Some(&2)) {
+                    while endless && server(&name, |s| s.acknowledged.get(&id) != Some(&2)) {
                         tokio::time::sleep(Duration::from_millis(10)).await;
                     }
                     Err(Error::unavailable("the connection broke"))?;
                 }
                 let document = Document::parse(format!(r#"{{"n": {}}}"#, base + n).into())?;
-                let (chunk, _) = document.rows("", &name, base + n)?.unwrap_or_default();
-                yield Piece::Data { chunk, offset: resume::encode(&(n + 1))?, boundary: true };
-            }
-            if endless {
-                yield Piece::CaughtUp { offset: resume::encode(&length)? };
-                std::future::pending::<()>().await;
+                let (chunk, _) = document.rows(&Default::default(), &name, base + n)?.unwrap_or_default();
+                yield Piece { chunk, offset: resume::encode(&(n + 1))? };
             }
         }))
     }
 
-    async fn acknowledge(&self, split: &Split, offset: Bytes) -> Result<()> {
+    async fn partitions(&self) -> Result<u32> {
+        Ok(self.splits as u32)
+    }
+
+    async fn subscribe(&self, subscription: Subscription) -> Result<Fetches> {
+        let (mut all, length) = (Vec::new(), server(&self.server, |s| s.length));
+        for (partition, start) in subscription.partitions {
+            let offset = if let Start::After(offset) = start { Some(offset) } else { None };
+            let split = Split { id: (partition + 1).to_string() };
+            let fetched = move |chunk, offset, caught_up| Fetched {
+                partition,
+                chunk,
+                offset,
+                caught_up,
+                ..Fetched::default()
+            };
+            let pieces = self.open(&Variables::default(), &split, offset).await?;
+            let end = stream::iter([Ok(fetched(None, resume::encode(&length)?, true))]);
+            let fetches =
+                pieces.map_ok(move |Piece { chunk, offset }| fetched(Some(chunk), offset, false));
+            all.push(fetches.chain(end).chain(stream::pending()).boxed());
+        }
+        Ok(stream::select_all(all).boxed())
+    }
+
+    async fn acknowledge(&self, partition: u32, offset: Bytes) -> Result<()> {
         let offset = resume::decode(&offset)?;
-        server(&self.server, |server| server.acknowledged.insert(split.id.clone(), offset));
+        server(&self.server, |server| {
+            server.acknowledged.insert((partition + 1).to_string(), offset)
+        });
         Ok(())
     }
 }
@@ -130,7 +153,7 @@ impl Sink for Collector {
 
     async fn write(&mut self, _: &EpochRange, mut batches: SinkBatches) -> Result<Committable> {
         let mut staged = Vec::new();
-        while let Some(SinkBatch { rows, weights }) = batches.try_next().await? {
+        while let Some(SinkBatch { rows, weights, .. }) = batches.try_next().await? {
             let line =
                 |(row, weight)| format!("{weight:+}{}", noetl_types::row_text(rows.columns(), row));
             staged.extend(weights.into_iter().enumerate().map(line));

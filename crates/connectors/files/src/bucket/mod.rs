@@ -6,10 +6,10 @@ mod source;
 use std::sync::Arc;
 
 use noetl_connect::{
-    Environment, Mode, Sink, SinkCapabilities, SinkConnector, SinkSetup, Source,
+    Environment, Mode, Roll, Sink, SinkCapabilities, SinkConnector, SinkSetup, Source,
     SourceCapabilities, SourceConnector,
 };
-use noetl_core::{CloudTier, Credential, Result};
+use noetl_core::{CloudTier, Credential, Error, ErrorKind, Result};
 use noetl_format::{Format, Reading};
 use noetl_options::{Options, Report};
 use object_store::ObjectStore;
@@ -20,7 +20,11 @@ use self::{
     sink::BucketTarget,
     source::{Contents, Names, Objects},
 };
-use crate::inputs::InputSource;
+use crate::{
+    dataset::{Dataset, Destination, Naming, Splitting},
+    encoding::Encoding,
+    inputs::InputSource,
+};
 
 /// The options of a source or sink, with the cloud that its `kind` names.
 pub(crate) struct InCloud<O>(pub CloudTier, pub O);
@@ -60,7 +64,13 @@ pub(crate) struct BucketSource {
 impl SourceConnector for InCloud<BucketSource> {
     fn capabilities(&self) -> SourceCapabilities {
         let resumable = self.1.reading.format.is_some();
-        SourceCapabilities { resumable, retries: true, ..Default::default() }
+        SourceCapabilities {
+            resumable,
+            has_inputs: resumable,
+            has_many_inputs: resumable,
+            retries: true,
+            ..Default::default()
+        }
     }
 
     fn check(&self, report: &mut Report<'_>) {
@@ -68,6 +78,7 @@ impl SourceConnector for InCloud<BucketSource> {
             let message = "with no `format`, objects are listed and not read";
             report.error("tool", message, "add `format`, such as `csv`");
         }
+        self.1.reading.check(report);
     }
 
     fn server(&self, environment: &Environment) -> Result<Option<String>> {
@@ -78,11 +89,7 @@ impl SourceConnector for InCloud<BucketSource> {
         let Self(cloud, BucketSource { location, reading }) = self;
         let objects = Objects::new(*cloud, location, environment);
         Ok(match reading.format {
-            Some(_) => Arc::new(InputSource {
-                listing: Contents(objects),
-                reading: reading.clone(),
-                limit: environment.settings.memory_limit(),
-            }),
+            Some(_) => Arc::new(InputSource::new(Contents(objects), reading, environment)),
             None => Arc::new(Names(objects)),
         })
     }
@@ -94,6 +101,8 @@ pub(crate) struct BucketSink {
     location: Location,
     /// The file format; else the one that the prefix tells, or NDJSON.
     format: Option<Format>,
+    #[serde(flatten)]
+    splitting: Splitting,
 }
 
 impl SinkConnector for InCloud<BucketSink> {
@@ -111,13 +120,53 @@ impl SinkConnector for InCloud<BucketSink> {
     }
 
     fn sink(&self, setup: SinkSetup, environment: &Environment) -> Result<Box<dyn Sink>> {
-        Ok(Box::new(BucketTarget::new(self.0, &self.1, &setup, environment)?))
+        let Self(cloud, BucketSink { location, format, splitting }) = self;
+        let scope = environment.workload_scope();
+        let prefix = scope.text(&location.prefix)?.trim_matches('/').to_owned();
+        let ndjson = Encoding { format: Format::Ndjson, zipped: false, delimiter: b',' };
+        let encoding = Encoding::of(&prefix, *format).unwrap_or(ndjson);
+        let bucket =
+            NamedBucket(Buckets::new(*cloud, location, environment), scope.text(&location.bucket)?);
+        if setup.mode == Mode::Upsert && !splitting.is_set() {
+            return Ok(Box::new(BucketTarget::new(bucket, prefix, encoding, &setup, environment)?));
+        }
+        let naming = Naming {
+            folder: if prefix.is_empty() { prefix } else { prefix + "/" },
+            stem: if setup.mode == Mode::Upsert { "data" } else { "" }.to_owned(),
+            extension: encoding.extension(),
+        };
+        Ok(Box::new(Dataset::new(bucket, (naming, encoding), splitting, &setup, environment)?))
+    }
+
+    fn roll(&self) -> Option<Roll> {
+        self.1.splitting.roll
+    }
+}
+
+struct NamedBucket(Buckets, String);
+
+impl Destination for NamedBucket {
+    fn open(&self) -> Result<Arc<dyn ObjectStore>> {
+        Ok(self.0.open(&self.1)?.objects.store)
+    }
+
+    fn describe(&self, key: &str) -> String {
+        format!("{}/{key}", self.0.url(&self.1))
+    }
+}
+
+/// The cause of a write's failure. A conflict is with another request for the same key, and passes.
+pub(crate) fn upload_error(error: std::io::Error) -> Error {
+    match error.downcast::<object_store::Error>().map(Error::from) {
+        Ok(error) if error.kind() == ErrorKind::Conflict => error.with_kind(ErrorKind::Unavailable),
+        Ok(error) => error,
+        Err(error) => Error::unavailable(error),
     }
 }
 
 #[derive(Clone)]
 struct Bucket {
-    store: Arc<dyn ObjectStore>,
+    objects: noetl_objects::Bucket,
     /// Such as `s3://name`.
     url: String,
 }
@@ -137,6 +186,10 @@ impl Buckets {
         Self { cloud, auth, environment, last: Mutex::default() }
     }
 
+    fn url(&self, name: &str) -> String {
+        format!("{}://{name}", if self.cloud == CloudTier::S3 { "s3" } else { "gs" })
+    }
+
     fn open(&self, name: &str) -> Result<Bucket> {
         let credential = self.auth.as_ref().map(|auth| self.environment.credential(auth));
         let (settings, credential) = (&self.environment.settings, credential.transpose()?);
@@ -144,11 +197,11 @@ impl Buckets {
         if let Some((.., bucket)) = last.as_ref().filter(|l| l.0 == name && l.1 == credential) {
             return Ok(bucket.clone());
         }
-        let (scheme, store) = match self.cloud {
-            CloudTier::S3 => ("s3", noetl_objects::s3(settings, name, credential.as_ref())?),
-            CloudTier::Gcs => ("gs", noetl_objects::gcs(settings, name, credential.as_ref())?),
+        let objects = match self.cloud {
+            CloudTier::S3 => noetl_objects::s3(settings, name, credential.as_ref())?,
+            CloudTier::Gcs => noetl_objects::gcs(settings, name, credential.as_ref())?,
         };
-        let bucket = Bucket { store, url: format!("{scheme}://{name}") };
+        let bucket = Bucket { objects, url: self.url(name) };
         *last = Some((name.to_owned(), credential, bucket.clone()));
         Ok(bucket)
     }

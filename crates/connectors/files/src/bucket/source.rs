@@ -7,7 +7,7 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::{Buf, Bytes};
-use futures::{StreamExt, TryStreamExt, future, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use noetl_connect::{Discovered, Environment, Piece, Pieces, Source, Split, Variables};
 use noetl_core::{CloudTier, Error, ErrorKind, Result};
 use noetl_format::{Input, json::Document};
@@ -17,7 +17,10 @@ use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
 use super::{Bucket, Buckets, Location};
-use crate::inputs::{Listing, MAX_INPUTS, Versioned};
+use crate::{
+    inputs::{Listing, MAX_INPUTS, Versioned},
+    leftovers::is_leftover,
+};
 
 /// Objects are fetched in parts, so that a slow consumer keeps no request open.
 const PART_BYTES: u64 = 8 << 20;
@@ -49,13 +52,7 @@ impl Objects {
         let prefix = scope.text(&self.location.prefix)?;
         let prefix = prefix.trim_start_matches('/');
         let place = format!("{}/{prefix}", bucket.url);
-        // The library lists whole folders only.
-        let folder = Path::parse(prefix.rsplit_once('/').map_or("", |(folder, _)| folder))
-            .map_err(|error| Error::invalid(format!("{place}: {error}")))?;
-        let listed = bucket.store.list(Some(&folder));
-        let listed =
-            listed.try_filter(|object| future::ready(object.location.as_ref().starts_with(prefix)));
-        let listed = listed.take(MAX_INPUTS + 1).try_collect::<Vec<_>>().await;
+        let listed = bucket.objects.list(prefix).take(MAX_INPUTS + 1).try_collect::<Vec<_>>().await;
         let mut objects = listed.map_err(|error| read_error(error).context(&place))?;
         if objects.len() > MAX_INPUTS {
             return Err(Error::exhausted(format!("{place} has over {MAX_INPUTS} objects")));
@@ -70,15 +67,42 @@ pub(super) struct Contents(pub Objects);
 #[async_trait]
 impl Listing for Contents {
     async fn list(&self, variables: &Variables) -> Result<Vec<Arc<dyn Versioned>>> {
-        let (bucket, mut objects) = self.0.find(variables).await?;
+        let (bucket, objects) = self.0.find(variables).await?;
+        let prefix = self.0.environment.scope(variables).text(&self.0.location.prefix)?;
+        let prefix = prefix.trim_start_matches('/');
+        let (folder, start) = prefix.split_at(prefix.rfind('/').map_or(0, |at| at + 1));
+        let is_named = |part: &str| start.starts_with(['_', '.']) && part.starts_with(start);
+        let mut inputs = Vec::new();
         // Empty objects mark folders, or finished jobs.
-        objects.retain(|object| object.size > 0);
-        let input = |meta: ObjectMeta| -> Arc<dyn Versioned> {
-            let name = format!("{}/{}", bucket.url, meta.location);
-            Arc::new(Object { name, bucket: bucket.clone(), meta, runtime: Handle::current() })
-        };
-        Ok(objects.into_iter().map(input).collect())
+        for meta in objects.into_iter().filter(|object| object.size > 0) {
+            let found = meta.location.as_ref().strip_prefix(folder).unwrap_or_default();
+            if !is_leftover(found, is_named).map_err(|error| error.context(&bucket.url))? {
+                inputs.push(input(&bucket, meta));
+            }
+        }
+        Ok(inputs)
     }
+
+    async fn find(
+        &self,
+        variables: &Variables,
+        addresses: Vec<Value>,
+    ) -> Result<Vec<Arc<dyn Versioned>>> {
+        let Objects { location, environment, buckets } = &self.0;
+        let bucket = buckets.open(&environment.scope(variables).text(&location.bucket)?)?;
+        let find = |address| {
+            let (key, size, last_modified, e_tag): (String, _, _, _) =
+                serde_json::from_value(address).map_err(Error::corrupt)?;
+            let location = Path::parse(key).map_err(Error::corrupt)?;
+            Ok(input(&bucket, ObjectMeta { location, size, last_modified, e_tag, version: None }))
+        };
+        addresses.into_iter().map(find).collect()
+    }
+}
+
+fn input(bucket: &Bucket, meta: ObjectMeta) -> Arc<dyn Versioned> {
+    let name = format!("{}/{}", bucket.url, meta.location);
+    Arc::new(Object { name, bucket: bucket.clone(), meta, runtime: Handle::current() })
 }
 
 #[derive(Clone)]
@@ -93,6 +117,15 @@ impl Versioned for Object {
     fn version(&self) -> String {
         let ObjectMeta { size, last_modified, e_tag, .. } = &self.meta;
         format!("{size} {}", e_tag.clone().unwrap_or_else(|| last_modified.to_rfc3339()))
+    }
+
+    fn reopened(&self) -> Arc<dyn Versioned> {
+        Arc::new(self.clone())
+    }
+
+    fn address(&self) -> Value {
+        let ObjectMeta { location, size, last_modified, e_tag, .. } = &self.meta;
+        json!([location.as_ref(), size, last_modified, e_tag])
     }
 }
 
@@ -112,8 +145,9 @@ impl Input for Object {
     fn read_range(&self, offset: u64, length: usize) -> Result<Bytes> {
         let range = Some(offset..offset + length as u64).filter(|range| *range != (0..self.size()));
         let options = GetOptions::new().with_range(range).with_if_match(self.meta.e_tag.clone());
-        let get =
-            async { self.bucket.store.get_opts(&self.meta.location, options).await?.bytes().await };
+        let get = async {
+            self.bucket.objects.store.get_opts(&self.meta.location, options).await?.bytes().await
+        };
         let bytes = self.runtime.block_on(get).map_err(read_error)?;
         if bytes.len() != length {
             return Err(read_error(Error::conflict("its size has changed")));
@@ -168,9 +202,10 @@ impl Source for Names {
         let piece = move |(index, objects): (usize, Vec<ObjectMeta>)| {
             let rows =
                 Document::parse(objects.iter().map(row).collect::<Value>().to_string().into())?;
-            let rows = rows.rows("", &bucket.url, (index * NAMES_PER_CHUNK) as i64)?;
+            let rows =
+                rows.rows(&Default::default(), &bucket.url, (index * NAMES_PER_CHUNK) as i64)?;
             let (chunk, _) = rows.unwrap_or_default();
-            Ok(Piece::Data { chunk, offset: Bytes::new(), boundary: true })
+            Ok(Piece { chunk, offset: Bytes::new() })
         };
         Ok(stream::iter(objects).chunks(NAMES_PER_CHUNK).enumerate().map(piece).boxed())
     }

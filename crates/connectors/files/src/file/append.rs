@@ -17,7 +17,7 @@ use arrow::{
 use flate2::read::MultiGzDecoder;
 use noetl_connect::{Mode, SinkBatch, resume};
 use noetl_core::{Context, Epoch, Error, Result};
-use noetl_format::Format;
+use noetl_format::{Format, Survey};
 use noetl_types::row_text;
 use serde::{Deserialize, Serialize};
 
@@ -105,7 +105,7 @@ impl Spool {
         let is_labelled = starts_file || has_labels(target, &place.file)?;
         let schema = if is_labelled { labelled_schema(target)? } else { target.schema.clone() };
         let encoder = match starts_file || encoding.format == Format::Json {
-            true => encoding.start(&schema)?,
+            true => encoding.start(&schema, &Survey::default())?,
             false => encoding.continuing(&schema)?,
         };
         let bytes = tempfile::tempfile_in(target.folder())?;
@@ -162,7 +162,7 @@ pub(super) fn check_header(target: &FileTarget) -> Result<()> {
 
 fn labelled_schema(target: &FileTarget) -> Result<SchemaRef> {
     let rows = RecordBatch::new_empty(target.schema.clone());
-    Ok(SinkBatch { rows, weights: Vec::new() }.labelled(Mode::Append, 0)?.schema())
+    Ok(SinkBatch::new(rows, Vec::new()).labelled(Mode::Append, 0)?.schema())
 }
 
 /// Whether the file stops in the middle of a line.
@@ -190,7 +190,9 @@ fn has_labels(target: &FileTarget, file: &File) -> Result<bool> {
     while reader.read_until(b'\n', &mut found)? > 0
         && found.iter().filter(|byte| **byte == b'"').count() % 2 == 1
     {}
-    let header = |schema: &Schema| Encoding { zipped: false, ..encoding }.start(schema)?.finish();
+    let header = |schema: &Schema| {
+        Encoding { zipped: false, ..encoding }.start(schema, &Survey::default())?.finish()
+    };
     let wanted = header(&*labelled_schema(target)?)?;
     let (found, wanted) = (found.trim_ascii_end(), wanted.trim_ascii_end());
     if found != wanted && found != header(&target.schema)?.trim_ascii_end() {

@@ -1,22 +1,23 @@
 //! Local files, as a source and as a sink.
 
 mod append;
+mod folder;
 mod sink;
 mod source;
 
 use std::sync::Arc;
 
 use noetl_connect::{
-    DefaultMode, Discovery, Environment, Mode, Sink, SinkCapabilities, SinkConnector, SinkSetup,
-    Source, SourceCapabilities, SourceConnector,
+    DefaultMode, Discovery, Environment, Mode, Roll, Sink, SinkCapabilities, SinkConnector,
+    SinkSetup, Source, SourceCapabilities, SourceConnector,
 };
-use noetl_core::Result;
+use noetl_core::{Error, Result};
 use noetl_format::{Format, Reading};
 use noetl_options::{Options, Report, template::is_template};
 use serde::{Deserialize, Serialize};
 
 use self::{sink::FileTarget, source::Files};
-use crate::inputs::InputSource;
+use crate::{dataset::Splitting, encoding::Encoding, inputs::InputSource};
 
 #[derive(Options, Serialize, Deserialize)]
 pub(crate) struct FileSource {
@@ -31,18 +32,20 @@ impl SourceConnector for FileSource {
     fn capabilities(&self) -> SourceCapabilities {
         SourceCapabilities {
             resumable: true,
+            has_inputs: true,
+            has_many_inputs: self.path.contains(source::WILDCARDS),
             discovery: Discovery::LocalSample,
             ..Default::default()
         }
     }
 
+    fn check(&self, report: &mut Report<'_>) {
+        self.reading.check(report);
+    }
+
     fn source(&self, environment: &Environment) -> Result<Arc<dyn Source>> {
         let listing = Files { path: self.path.clone(), environment: environment.clone().into() };
-        Ok(Arc::new(InputSource {
-            listing,
-            reading: self.reading.clone(),
-            limit: environment.settings.memory_limit(),
-        }))
+        Ok(Arc::new(InputSource::new(listing, &self.reading, environment)))
     }
 }
 
@@ -53,13 +56,26 @@ pub(crate) struct FileSink {
     path: String,
     /// The file format; else the one that the name tells.
     format: Option<Format>,
+    #[serde(flatten)]
+    splitting: Splitting,
+}
+
+impl FileSink {
+    fn name_and_encoding(&self, environment: &Environment) -> Result<(String, Encoding)> {
+        let name = environment.workload_scope().text(&self.path)?;
+        let encoding = Encoding::of(&name, self.format).ok_or_else(|| {
+            Error::invalid(format!("the name `{name}` does not tell its format; add `format`"))
+        })?;
+        Ok((name, encoding))
+    }
 }
 
 impl SinkConnector for FileSink {
     fn capabilities(&self) -> SinkCapabilities {
         SinkCapabilities {
-            exactly_once: Mode::ALL,
-            default_mode: DefaultMode::Upsert,
+            // The files of several folders cannot be swapped at once.
+            exactly_once: if self.splitting.is_set() { &[Mode::Append] } else { Mode::ALL },
+            default_mode: self.splitting.roll.map_or(DefaultMode::Upsert, |_| DefaultMode::Append),
             rewrites: true,
             ..Default::default()
         }
@@ -78,6 +94,13 @@ impl SinkConnector for FileSink {
     }
 
     fn sink(&self, setup: SinkSetup, environment: &Environment) -> Result<Box<dyn Sink>> {
-        Ok(Box::new(FileTarget::new(self, setup, environment)?))
+        Ok(match self.splitting.is_set() {
+            true => Box::new(folder::dataset(self, setup, environment)?),
+            false => Box::new(FileTarget::new(self, setup, environment)?),
+        })
+    }
+
+    fn roll(&self) -> Option<Roll> {
+        self.splitting.roll
     }
 }

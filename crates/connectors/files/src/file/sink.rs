@@ -30,7 +30,7 @@ use super::{
     FileSink,
     append::{self, Spool},
 };
-use crate::encoding::Encoding;
+use crate::encoding::{Encoding, rows_for};
 
 const MARKER: &str = "noetl-written";
 
@@ -49,10 +49,7 @@ impl FileTarget {
         setup: SinkSetup,
         environment: &Environment,
     ) -> Result<Self> {
-        let name = environment.workload_scope().text(&tool.path)?;
-        let encoding = Encoding::of(&name, tool.format).ok_or_else(|| {
-            Error::invalid(format!("the name `{name}` does not tell its format; add `format`"))
-        })?;
+        let (name, encoding) = tool.name_and_encoding(environment)?;
         let path = std::path::absolute(guard::file_path(environment, &name)?)?;
         let path = path.canonicalize().unwrap_or(path);
         if name.ends_with('/') || path.exists() && !path.is_file() {
@@ -215,7 +212,8 @@ impl Sink for FileTarget {
         if self.appends_in_place() {
             return self.append(range.last(), batches).await.map(|()| Committable::default());
         }
-        let mut parts = self.encoding.parts(self.mode, &self.schema, range, batches)?;
+        let (rows, folder) = (rows_for(self.mode, range, batches), self.folder().to_owned());
+        let mut parts = self.encoding.parts(self.mode, self.schema.clone(), rows, folder);
         let mut draft = None;
         while let Some(part) = parts.try_next().await? {
             let write = move |target: &Self| {

@@ -6,18 +6,25 @@ use std::{
     os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
     sync::{Arc, OnceLock},
+    time::Duration,
 };
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use glob::{MatchOptions, Pattern};
 use noetl_connect::{Environment, Variables, guard};
-use noetl_core::{Context, Error, Result};
+use noetl_core::{Context, Error, Result, now_micros};
 use noetl_format::Input;
+use serde_json::Value;
 
-use crate::inputs::{Listing, MAX_INPUTS, Versioned};
+use crate::{
+    inputs::{Listing, MAX_INPUTS, Versioned},
+    leftovers::is_leftover,
+};
 
-const WILDCARDS: [char; 3] = ['*', '?', '['];
+pub(super) const WILDCARDS: [char; 3] = ['*', '?', '['];
+/// A file system's clock moves in steps of less than this.
+const CLOCK_STEP: Duration = Duration::from_millis(20);
 
 pub(crate) struct Files {
     pub path: String,
@@ -40,6 +47,14 @@ impl Listing for Files {
         })
         .await?
     }
+
+    async fn find(&self, _: &Variables, addresses: Vec<Value>) -> Result<Vec<Arc<dyn Versioned>>> {
+        let environment = self.environment.clone();
+        let find = move |name: &Value| {
+            LocalFile::find(&environment, name.as_str().unwrap_or_default().as_ref())
+        };
+        tokio::task::spawn_blocking(move || addresses.iter().map(find).collect()).await?
+    }
 }
 
 fn expand(environment: &Environment, pattern: &str) -> Result<Vec<Arc<dyn Versioned>>> {
@@ -54,6 +69,9 @@ fn expand(environment: &Environment, pattern: &str) -> Result<Vec<Arc<dyn Versio
     let options = MatchOptions { require_literal_leading_dot: true, ..MatchOptions::new() };
     let matches = glob::glob_with(&whole.to_string_lossy(), options)
         .map_err(|error| Error::invalid(format!("{pattern} is not a glob: {}", error.msg)))?;
+    let hidden = rest.split('/').filter(|part| part.starts_with(['_', '.']));
+    let hidden: Vec<_> = hidden.filter_map(|part| Pattern::new(part).ok()).collect();
+    let is_named = |part: &str| hidden.iter().any(|own| own.matches(part));
     let mut files = Vec::new();
     for (seen, found) in matches.enumerate() {
         if seen == MAX_INPUTS {
@@ -61,9 +79,9 @@ fn expand(environment: &Environment, pattern: &str) -> Result<Vec<Arc<dyn Versio
         }
         let found =
             found.map_err(|error| Error::from(std::io::Error::from(error)).context(pattern))?;
-        if !found.is_dir() {
-            let name = Path::new(folder).join(found.strip_prefix(&real_folder).unwrap_or(&found));
-            files.push(LocalFile::find(environment, &name)?);
+        let inside = found.strip_prefix(&real_folder).unwrap_or(&found);
+        if !found.is_dir() && !is_leftover(&inside.to_string_lossy(), is_named)? {
+            files.push(LocalFile::find(environment, &Path::new(folder).join(inside))?);
         }
     }
     if files.is_empty() {
@@ -120,6 +138,26 @@ fn version(metadata: &Metadata) -> String {
 impl Versioned for LocalFile {
     fn version(&self) -> String {
         version(&self.listed)
+    }
+
+    /// Programs can keep a file's time of modification, but not its time of change.
+    fn stamp(&self) -> String {
+        let own = &self.listed;
+        format!("{} {} {}.{}", version(own), own.ino(), own.ctime(), own.ctime_nsec())
+    }
+
+    fn until_settled(&self) -> Duration {
+        let changed = self.listed.ctime() * 1_000_000 + self.listed.ctime_nsec() / 1000;
+        CLOCK_STEP.saturating_sub(Duration::from_micros(now_micros().abs_diff(changed)))
+    }
+
+    fn address(&self) -> Value {
+        self.name.as_str().into()
+    }
+
+    fn reopened(&self) -> Arc<dyn Versioned> {
+        let (name, path, listed) = (self.name.clone(), self.path.clone(), self.listed.clone());
+        Arc::new(Self { name, path, listed, opened: OnceLock::new() })
     }
 
     /// A file may grow while it is read, as a log does.

@@ -1,17 +1,20 @@
 //! Works out a file's dialect and finds its header, from its first lines.
 
-use noetl_core::{Error, Result};
+use noetl_core::{Error, Result, warn_once};
 use serde::{Deserialize, Serialize};
 
-use super::{records::unquote, scan::Dialect};
+use super::{
+    quoting::{NULL, unquote},
+    sample::{Sample, is_empty},
+    scan::Dialect,
+};
 use crate::{
-    Reading,
+    EmptyRows, Quoting, Reading,
+    convert::WRONG_ENCODING,
     window::{Window, count},
 };
 
 const SAMPLE_BYTES: usize = 64 << 10;
-const SAMPLE_RECORDS: usize = 200;
-const MAX_TITLE_LINES: usize = 20;
 const MAX_COLUMNS: usize = 10_000;
 /// Later ones win a tie.
 const DELIMITERS: [u8; 4] = *b"|\t;,";
@@ -21,8 +24,14 @@ pub(crate) struct Header {
     pub dialect: Dialect,
     pub names: Vec<String>,
     pub null_values: Vec<String>,
-    /// Every field has quotes, so they do not tell text from NULL.
+    /// Every field has quotes.
     pub always_quoted: bool,
+    /// `""` is a value wherever it stands. That is not so in a context of version 1.
+    #[serde(default)]
+    pub quotes_count: bool,
+    /// `None` if it is not known.
+    #[serde(default)]
+    pub empty_rows: Option<EmptyRows>,
 }
 
 impl Header {
@@ -55,12 +64,26 @@ impl Header {
             start += 6;
         }
         let text = &sample[start..];
+        let first_line = text.split(|byte| *byte == newline).next().unwrap_or_default();
+        // A name's word counts unless the header has only other delimiters.
+        let named = delimiter_of(name).filter(|own| {
+            first_line.contains(own) || !first_line.iter().any(|byte| DELIMITERS.contains(byte))
+        });
+        let delimiter = delimiter.or(named);
         let candidates = delimiter.as_ref().map_or(&DELIMITERS[..], std::slice::from_ref);
-        let read =
-            |&delimiter| Sample::new(text, last, Dialect { delimiter, newline, padded: false });
+        let quoting = how.quoting.unwrap_or_default();
+        let read = |&delimiter| {
+            Sample::new(text, last, Dialect { delimiter, newline, padded: false, quoting })
+        };
         let Some(mut best) = candidates.iter().map(read).max_by_key(Sample::score) else {
             return Ok(None);
         };
+        let has_tabs = best.dialect.delimiter == b'\t';
+        if has_tabs && how.quoting.is_none() {
+            let plain = Sample::new(text, last, Dialect { quoting: Quoting::None, ..best.dialect });
+            let quoting = best.quoting_of_tabs(&plain, name);
+            best = Sample::new(text, last, Dialect { quoting, ..best.dialect });
+        }
         if best.is_padded() {
             best = Sample::new(text, last, Dialect { padded: true, ..best.dialect });
         }
@@ -72,7 +95,7 @@ impl Header {
             return Err(Error::failed("it has no header line that ends; is a quote left open?"));
         };
         if titles > 0 {
-            tracing::warn!("{name}: took {titles} line(s) above the header for a title");
+            warn_once(&format!("{name}: took {titles} line(s) above the header for a title"));
         }
         let end = start + header.end;
         let lines = count(newline, &sample[..end]);
@@ -81,8 +104,26 @@ impl Header {
         window.pass(end);
         let mut fields = rows.iter().chain([header]).flat_map(|record| &record.fields);
         let always_quoted = fields.all(|field| field.starts_with(b"\"")) && names.len() > 1;
-        let null_values = how.null_values.clone();
-        Ok(Some((Self { dialect: best.dialect, names, null_values, always_quoted }, lines)))
+        let (dialect, mut null_values) = (best.dialect, how.null_values.clone());
+        null_values.extend(
+            (has_tabs && how.quoting.is_none() || dialect.quoting == Quoting::Backslash)
+                .then(|| NULL.to_owned()),
+        );
+        let keeps = dialect.quoting == Quoting::Backslash || best.has_rows_of_nulls();
+        let empty_rows = how.empty_rows.or(keeps.then_some(EmptyRows::Keep));
+        Ok(Some((
+            Self { dialect, names, null_values, always_quoted, quotes_count: true, empty_rows },
+            lines,
+        )))
+    }
+}
+
+/// The one that a name's extension stands for, if that is not `.csv`.
+pub fn delimiter_of(name: &str) -> Option<u8> {
+    match name.to_ascii_lowercase().trim_end_matches(".gz").rsplit_once('.')?.1 {
+        "tsv" => Some(b'\t'),
+        "psv" => Some(b'|'),
+        _ => None,
     }
 }
 
@@ -96,8 +137,10 @@ fn names(fields: &[&[u8]]) -> Result<Vec<String>> {
         if !field.starts_with(b"\"") || !unquote(field, &mut name) {
             name = field.to_vec();
         }
-        let name = String::from_utf8(name).map_err(|_| {
-            Error::failed("the header is not UTF-8; set `encoding`, such as `windows-1252`")
+        let name = String::from_utf8(name).ok().filter(|name| !name.contains('\0')).ok_or_else(|| {
+            Error::failed(format!(
+                "the header {WRONG_ENCODING}; save a workbook as CSV, and unpack any archive but gzip"
+            ))
         })?;
         Ok(match name.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}') {
             "" => format!("column_{}", index + 1),
@@ -105,93 +148,4 @@ fn names(fields: &[&[u8]]) -> Result<Vec<String>> {
         })
     };
     fields[..width].iter().enumerate().map(name).collect()
-}
-
-fn is_empty(field: &[u8]) -> bool {
-    matches!(field, b"" | b"\"\"")
-}
-
-struct Record<'a> {
-    /// Without the space around them.
-    fields: Vec<&'a [u8]>,
-    /// Each field but the first starts with a space.
-    spaced: bool,
-    end: usize,
-    after_blank: bool,
-}
-
-/// The first records that are not blank, as one dialect reads them.
-struct Sample<'a> {
-    dialect: Dialect,
-    records: Vec<Record<'a>>,
-    /// The commonest number of fields, and how many records have it.
-    width: usize,
-    regular: usize,
-}
-
-impl<'a> Sample<'a> {
-    fn new(text: &'a [u8], last: bool, dialect: Dialect) -> Self {
-        let mut ends = Vec::new();
-        let open = dialect.scan(text, |offset, mut fields, newlines| {
-            while fields != 0 {
-                let bit = fields.trailing_zeros();
-                ends.push((offset + bit as usize, newlines >> bit & 1 == 1));
-                fields &= fields - 1;
-            }
-        });
-        if last && !open {
-            ends.push((text.len(), true));
-        }
-        let (mut records, mut fields, mut start) = (Vec::new(), Vec::new(), 0);
-        let mut after_blank = false;
-        for (end, ends_record) in ends {
-            fields.push(&text[start..end]);
-            start = end + 1;
-            if ends_record && records.len() < SAMPLE_RECORDS {
-                let spaced = fields.len() > 1 && fields[1..].iter().all(|f| f.starts_with(b" "));
-                let fields: Vec<_> = fields.drain(..).map(<[u8]>::trim_ascii).collect();
-                let blank = fields.iter().all(|field| is_empty(field));
-                if !blank {
-                    records.push(Record {
-                        fields,
-                        spaced,
-                        end: start.min(text.len()),
-                        after_blank,
-                    });
-                }
-                after_blank = blank;
-            }
-        }
-        let widths = || records.iter().map(|record| record.fields.len());
-        let tally = |width| (widths().filter(|other| *other == width).count(), width);
-        let (regular, width) = widths().map(tally).max().unwrap_or_default();
-        Self { dialect, records, width, regular }
-    }
-
-    fn score(&self) -> (bool, usize, usize) {
-        let header = self.records.get(self.title_lines());
-        (header.is_some_and(|header| header.fields.len() > 1), self.regular, self.width)
-    }
-
-    fn is_padded(&self) -> bool {
-        self.records.get(self.title_lines()).is_some_and(|header| header.spaced)
-    }
-
-    /// The number of records above the header: short ones, and then one that has no number in it.
-    fn title_lines(&self) -> usize {
-        let is_title = |pair: &&[Record<'_>]| {
-            let fields = &pair[0].fields;
-            let used = fields.iter().rposition(|field| !is_empty(field)).map_or(0, |at| at + 1);
-            let set_apart = pair[1].after_blank || fields[0].starts_with(b"#");
-            used * 2 <= self.width || (set_apart && fields.len() != self.width)
-        };
-        let titles = self.records.windows(2).take(MAX_TITLE_LINES).take_while(is_title).count();
-        let is_number = |field: &&[u8]| {
-            field.iter().any(u8::is_ascii_digit) && !field.iter().any(u8::is_ascii_alphabetic)
-        };
-        match self.records.get(titles) {
-            Some(header) if !header.fields.iter().any(is_number) => titles,
-            _ => 0,
-        }
-    }
 }

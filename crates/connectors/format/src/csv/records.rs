@@ -1,7 +1,14 @@
 //! Splits a chunk into rows, and gives the cells of any one column.
 
-use super::{Header, scan::BLOCK};
-use crate::cells::{Cells, Rows, Span};
+use super::{
+    Header,
+    quoting::{unescape, unquote},
+    scan::{BLOCK, PLAIN_QUOTES},
+};
+use crate::{
+    EmptyRows, Quoting,
+    cells::{Cells, Rows, Span},
+};
 
 /// Where a chunk's fields and rows are. It is kept between chunks for its memory.
 #[derive(Default)]
@@ -19,6 +26,8 @@ pub(crate) struct Records<'a> {
     header: &'a Header,
     index: &'a Index,
     has_quotes: bool,
+    /// A record that was taken for a blank one might have been a row of NULLs.
+    pub skips_doubtful_rows: bool,
 }
 
 impl Index {
@@ -33,14 +42,22 @@ impl Index {
         let width = header.names.len();
         self.firsts.clear();
         rows.reserve(self.record_ends.len());
-        let mut first = 0;
+        let (mut first, mut skips_doubtful_rows) = (0, false);
         for (number, &next) in self.record_ends.iter().enumerate() {
             let starts = &self.starts[first as usize..=next as usize];
             let fields = starts.len() - 1;
             let span = Span::between(starts[0], starts[fields] - 1);
             // A record that starts with a letter or digit is not blank.
             let usual = text.get(starts[0] as usize).is_some_and(u8::is_ascii_alphanumeric);
-            if usual || !is_blank(span.of(text), header) {
+            let is_row = usual
+                || !is_blank(span.of(text), header)
+                || fields == width && {
+                    let verdict = is_row_of_nothing(span.of(text), header);
+                    let is_last_line = width == 1 && number + 1 == self.record_ends.len();
+                    skips_doubtful_rows |= verdict.is_none() && !is_last_line;
+                    verdict == Some(true)
+                };
+            if is_row {
                 let surplus = || &text[starts[width] as usize..span.end()];
                 if fields == width || (fields > width && is_blank(surplus(), header)) {
                     self.firsts.push(first);
@@ -51,7 +68,9 @@ impl Index {
             }
             first = next;
         }
-        Records { text, header, index: self, has_quotes: memchr::memchr(b'"', text).is_some() }
+        let has_quotes =
+            header.dialect.quoting == Quoting::Csv && memchr::memchr(b'"', text).is_some();
+        Records { text, header, index: self, has_quotes, skips_doubtful_rows }
     }
 
     fn find_fields(&mut self, text: &[u8], header: &Header) {
@@ -99,6 +118,19 @@ fn is_blank(text: &[u8], header: &Header) -> bool {
     fields.all(|field| matches!(field.trim_ascii(), b"" | b"\"\"" | b"\x1a"))
 }
 
+/// For a blank record with the right number of fields. `None` if it may be a spreadsheet's empty row,
+/// or a database's row of NULLs.
+#[cold]
+fn is_row_of_nothing(record: &[u8], header: &Header) -> Option<bool> {
+    match header.empty_rows {
+        _ if !header.quotes_count || record.iter().any(|byte| b" \x1a".contains(byte)) => {
+            Some(false)
+        }
+        Some(rule) => Some(rule == EmptyRows::Keep),
+        None => record.contains(&b'"').then_some(true),
+    }
+}
+
 #[cold]
 fn ragged(fields: usize, header: &Header) -> String {
     let (width, delimiter) = (header.names.len(), header.dialect.delimiter.escape_ascii());
@@ -113,7 +145,7 @@ fn ragged(fields: usize, header: &Header) -> String {
 impl<'a> Records<'a> {
     /// An empty field, or one of `null_values`, is NULL. In a text column, quotes make it text.
     pub(crate) fn cells(&self, column: usize, is_text: bool) -> Cells<'a> {
-        let Self { text, header, index, has_quotes } = *self;
+        let Self { text, header, index, has_quotes, .. } = *self;
         let mut cells = Cells::new(text);
         let field = |first: &u32| {
             let at = *first as usize + column;
@@ -133,52 +165,55 @@ impl<'a> Records<'a> {
                 .iter_mut()
                 .for_each(|span| *span = Span::within(text, span.of(text).trim_ascii()));
         }
-        let is_null = |field: &[u8]| {
-            field.is_empty()
-                || header.null_values.iter().any(|null| null.bytes().eq(field.iter().copied()))
+        let is_listed = |field: &[u8]| {
+            header.null_values.iter().any(|null| null.bytes().eq(field.iter().copied()))
         };
-        if !has_quotes && header.null_values.is_empty() {
+        let has_escapes = header.dialect.quoting == Quoting::Backslash;
+        if !has_quotes && !has_escapes && header.null_values.is_empty() {
             for span in &mut cells.spans {
                 *span = if span.length == 0 { Span::NULL } else { *span };
             }
             return cells;
         }
-        let quotes_mean_text = is_text && !header.always_quoted;
+        // Where every field has quotes, they cannot tell a listed value from text.
+        let is_quoted_null = |inner: &[u8]| match is_text {
+            false => inner.is_empty() || is_listed(inner),
+            true => {
+                header.always_quoted
+                    && (is_listed(inner) || inner.is_empty() && !header.quotes_count)
+            }
+        };
         for row in 0..cells.spans.len() {
             let field = cells.spans[row].of(text);
             cells.spans[row] = match field {
-                [b'"', inner @ .., b'"'] if !inner.contains(&b'"') => {
-                    if !quotes_mean_text && is_null(inner) {
+                [b'"', inner @ .., b'"'] if has_quotes && !inner.contains(&b'"') => {
+                    if is_quoted_null(inner) {
                         Span::NULL
                     } else {
                         Span::within(text, inner)
                     }
                 }
-                [b'"', ..] => cells.build(|out| unquote(field, out)).unwrap_or_else(|| {
-                    let why =
-                        "text follows its closing quote; a quote inside quotes is written \"\"";
-                    cells.faults.push((row, why.to_owned()));
+                [b'"', ..] if has_quotes => {
+                    cells.build(|out| unquote(field, out)).unwrap_or_else(|| {
+                        let why =
+                            "text follows its closing quote; a quote inside quotes is written \"\"";
+                        cells.faults.push((row, format!("{why}{PLAIN_QUOTES}")));
+                        Span::NULL
+                    })
+                }
+                _ if is_listed(field) || field.is_empty() && !(has_escapes && is_text) => {
                     Span::NULL
-                }),
-                _ if is_null(field) => Span::NULL,
+                }
+                _ if has_escapes && field.contains(&b'\\') => {
+                    let write = |out: &mut Vec<u8>| {
+                        unescape(field, out);
+                        true
+                    };
+                    cells.build(write).unwrap_or(Span::NULL)
+                }
                 _ => continue,
             };
         }
         cells
     }
-}
-
-/// Appends what a quoted field stands for, or returns false if it is malformed.
-pub(super) fn unquote(field: &[u8], out: &mut Vec<u8>) -> bool {
-    let [b'"', inner @ .., b'"'] = field.trim_ascii_end() else { return false };
-    let mut rest = inner;
-    while let Some(at) = memchr::memchr(b'"', rest) {
-        if rest.get(at + 1) != Some(&b'"') {
-            return false;
-        }
-        out.extend_from_slice(&rest[..=at]);
-        rest = &rest[at + 2..];
-    }
-    out.extend_from_slice(rest);
-    true
 }

@@ -6,9 +6,10 @@
 use noetl_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::{chunker::Cut, window::count};
+use crate::{Quoting, chunker::Cut, window::count};
 
 pub(super) const BLOCK: usize = 64;
+pub(super) const PLAIN_QUOTES: &str = "; if quotes mean nothing in this file, set `quoting: none`";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Dialect {
@@ -17,6 +18,8 @@ pub(crate) struct Dialect {
     pub newline: u8,
     /// Spaces around fields are there for looks.
     pub padded: bool,
+    #[serde(default)]
+    pub quoting: Quoting,
 }
 
 impl Dialect {
@@ -55,7 +58,7 @@ impl Dialect {
         let (mut quoted, mut may_open) = (0u64, 1u64);
         for index in 0..=blocks.len() {
             let block = blocks.get(index).unwrap_or(&last);
-            let mut quotes = mask(block, b'"');
+            let mut quotes = if self.quoting == Quoting::Csv { mask(block, b'"') } else { 0 };
             let newlines = mask(block, self.newline);
             let ends = mask(block, self.delimiter) | newlines;
             let starts = if self.padded { ends | mask(block, b' ') } else { ends };
@@ -94,7 +97,9 @@ impl Dialect {
         let records = if has_quotes { records } else { lines };
         Ok(match (last, open) {
             (true, true) if bytes == 0 => {
-                return Err(Error::failed(format!("line {line}: a quote is never closed")));
+                return Err(Error::failed(format!(
+                    "line {line}: a quote is never closed{PLAIN_QUOTES}"
+                )));
             }
             (true, false) if bytes < text.len() => {
                 Some(Cut { bytes: text.len(), records: records + 1, lines })
@@ -176,7 +181,8 @@ mod tests {
     #[test]
     fn every_processor_finds_the_same_fields() {
         let text: Vec<u8> = (0..5000).map(|at| b"ab,\"\n ,c"[at * at / 7 % 8]).collect();
-        let dialect = Dialect { delimiter: b',', newline: b'\n', padded: false };
+        let dialect =
+            Dialect { delimiter: b',', newline: b'\n', padded: false, quoting: Quoting::Csv };
         let (mut best, mut portable) = (Vec::new(), Vec::new());
         let open = dialect.scan(&text, |at, ends, lines| best.push((at, ends, lines)));
         let visit = |at, ends, lines| portable.push((at, ends, lines));

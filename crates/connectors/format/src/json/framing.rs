@@ -2,7 +2,9 @@
 
 use noetl_core::{Error, Result};
 
-use super::{Values, is_key, steps};
+use noetl_options::Path;
+
+use super::{Values, is_key};
 use crate::{
     Format,
     chunk::Layout,
@@ -25,19 +27,17 @@ pub(crate) enum Framing {
 
 impl Framing {
     /// Moves the window to the first record, and counts the lines passed.
-    pub(crate) fn read(
-        window: &mut Window,
-        format: Format,
-        rows: Option<&str>,
-    ) -> Result<(Self, u64)> {
+    pub(crate) fn read(window: &mut Window, format: Format, path: &Path) -> Result<(Self, u64)> {
         let mut walk = Walk { window, lines: 0 };
-        let path = rows.unwrap_or_default();
-        for step in steps(path) {
-            if !walk.enter(step)? {
-                return Err(Error::failed(format!("there is no `{step}`, which `rows` names")));
-            }
+        let mut steps = path.steps().unwrap_or_default();
+        let nested = !steps.is_empty();
+        while let Some(step) = steps.first() {
+            let count = walk.enter(&path.first_keys(&steps))?;
+            let count = count.ok_or_else(|| {
+                Error::failed(format!("there is no `{step}`, which `rows` names"))
+            })?;
+            steps.drain(..count);
         }
-        let nested = steps(path).next().is_some();
         let framing = match walk.peek()? {
             Some(b'[') => {
                 walk.window.pass(1);
@@ -125,14 +125,21 @@ impl Walk<'_> {
         Ok(matches!(text, [b'{', b'\r' | b'\n', ..]) || text.windows(3).any(|w| w == b"}\r{"))
     }
 
-    /// Passes one value, and says whether it is this key. Nothing at the end of a list or object.
-    fn pass(&mut self, key: &str) -> Result<Option<bool>> {
+    /// Passes one value, and gives the number beside the key that it is, if any. Nothing at the end of
+    /// a list or object.
+    fn pass(&mut self, keys: &[(String, usize)]) -> Result<Option<Option<usize>>> {
         if matches!(self.peek()?, None | Some(b'}' | b']')) {
             return Ok(None);
         }
         let value = self.window.search(FIRST_LOOK_BYTES, |text, complete| {
             let value = Values { text, at: 0, complete }.next();
-            Ok(value.map(|value| (value.len(), count(b'\n', value), is_key(value, key))))
+            Ok(value.map(|value| {
+                (
+                    value.len(),
+                    count(b'\n', value),
+                    keys.iter().find(|key| is_key(value, &key.0)).map(|key| key.1),
+                )
+            }))
         })?;
         let (length, lines, matches) = value.ok_or_else(|| {
             let line = self.lines + 1;
@@ -143,18 +150,18 @@ impl Walk<'_> {
         Ok(Some(matches))
     }
 
-    /// Moves to the value of a key, in the object that comes next.
-    fn enter(&mut self, key: &str) -> Result<bool> {
+    /// Moves to the value of one of these keys, in the object that comes next.
+    fn enter(&mut self, keys: &[(String, usize)]) -> Result<Option<usize>> {
         if self.peek()? != Some(b'{') {
-            return Ok(false);
+            return Ok(None);
         }
         self.window.pass(1);
-        while let Some(found) = self.pass(key)? {
-            if found {
-                return Ok(true);
+        while let Some(found) = self.pass(keys)? {
+            if found.is_some() {
+                return Ok(found);
             }
-            self.pass(key)?;
+            self.pass(&[])?;
         }
-        Ok(false)
+        Ok(None)
     }
 }

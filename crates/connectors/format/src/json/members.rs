@@ -10,11 +10,13 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
-use super::Values;
+use super::{Values, template::Template};
 use crate::{
+    Sampled,
     cells::{Cells, Rows, Span},
     chunk::{Layout, Origin},
-    decode::{Wanted, loosen},
+    convert::WRONG_ENCODING,
+    wanted::{Wanted, loosen},
     window::count,
 };
 
@@ -63,26 +65,51 @@ pub(crate) fn cells<'a>(
     text: &'a [u8],
     origin: &Origin,
     wanted: &[Wanted],
+    sampled: Option<&mut Sampled>,
     rows: &mut Rows,
 ) -> Result<Vec<Cells<'a>>> {
+    let (columns, any_found) = cells_of(text, records(text, origin), wanted, sampled, rows);
+    let required = wanted.iter().find(|column| !column.optional);
+    if let ([only], false, Some(column)) = (&rows.spans[..], any_found, required) {
+        refuse_wrapper(only.of(text), &column.name).map_err(|error| error.context(&origin.name))?;
+    }
+    Ok(columns)
+}
+
+/// The same for records that are slices of `text`. It also says whether any had a wanted key.
+pub(super) fn cells_of<'a>(
+    text: &'a [u8],
+    records: impl Iterator<Item = &'a [u8]>,
+    wanted: &[Wanted],
+    sampled: Option<&mut Sampled>,
+    rows: &mut Rows,
+) -> (Vec<Cells<'a>>, bool) {
     let mut columns: Vec<Cells<'a>> = wanted.iter().map(|_| Cells::new(text)).collect();
     let required = || wanted.iter().filter(|column| !column.optional);
     let takes_bare = required().count() == 0 || required().any(|column| column.name == BARE_VALUE);
-    let mut keys = Keys { wanted, remembered: Vec::new() };
+    let mut keys = Keys { wanted, sampled, remembered: Vec::new() };
     let mut values: Vec<Option<&str>> = vec![None; wanted.len()];
-    let mut any_found = false;
-    for (number, record) in records(text, origin).enumerate().filter(|(_, r)| !r.is_empty()) {
-        values.fill(None);
-        let mut place = 0;
-        let outcome = read(record, &mut |key, value| {
-            if let Some((column, exact)) = keys.column(place, key)
-                && (exact || values[column].is_none())
-            {
-                values[column] = Some(value);
-                any_found = true;
+    let (mut template, mut any_found) = (Template::default(), false);
+    for (number, record) in records.enumerate().filter(|(_, r)| !r.is_empty()) {
+        let mut outcome = Ok(());
+        // A record of the same form sets the same columns.
+        if template.read(record, &mut values).is_none() {
+            values.fill(None);
+            template.begin(record);
+            let mut place = 0;
+            outcome = read(record, &mut |key, value| {
+                let column = keys.column(place, key);
+                let column = column.filter(|(at, exact)| *exact || values[*at].is_none());
+                if let Some((column, _)) = column {
+                    (values[column], any_found) = (Some(value), true);
+                }
+                template.add(value, column.map(|(at, _)| at));
+                place += 1;
+            });
+            if outcome.is_err() || record[0] != b'{' {
+                template.clear();
             }
-            place += 1;
-        });
+        }
         match outcome {
             Err(why) => rows.set_aside(Span::within(text, record), why),
             Ok(()) if record[0] != b'{' && !takes_bare => {
@@ -90,16 +117,14 @@ pub(crate) fn cells<'a>(
             }
             Ok(()) => {
                 rows.push(number, Span::within(text, record));
+                let has_escapes = memchr::memchr(b'\\', record).is_some();
                 for ((cells, value), column) in columns.iter_mut().zip(&values).zip(wanted) {
-                    push(cells, *value, &column.ty);
+                    push(cells, *value, &column.ty, has_escapes);
                 }
             }
         }
     }
-    if let ([only], false, Some(column)) = (&rows.spans[..], any_found, required().next()) {
-        refuse_wrapper(only.of(text), &column.name).map_err(|error| error.context(&origin.name))?;
-    }
-    Ok(columns)
+    (columns, any_found)
 }
 
 /// A lone object with no wanted key, but with rows inside it, would load as one row of NULLs.
@@ -118,12 +143,13 @@ fn refuse_wrapper(record: &[u8], column: &str) -> Result<()> {
     })
 }
 
-fn push(cells: &mut Cells<'_>, value: Option<&str>, ty: &Type) {
+/// `has_escapes` is of the whole record.
+fn push(cells: &mut Cells<'_>, value: Option<&str>, ty: &Type, has_escapes: bool) {
     let raw = value.unwrap_or("null");
     let span = match (raw.as_bytes(), ty) {
         (b"null", _) => Some(Span::NULL),
         (whole, Type::Jsonb) => Some(Span::within(cells.text, whole)),
-        ([b'"', inner @ .., b'"'], _) if !inner.contains(&b'\\') => {
+        ([b'"', inner @ .., b'"'], _) if !has_escapes || !inner.contains(&b'\\') => {
             Some(Span::within(cells.text, inner))
         }
         ([b'"', ..], _) => cells.build(|out| {
@@ -157,6 +183,7 @@ fn array_literal(list: &str, element: &Type, out: &mut Vec<u8>) -> serde_json::R
 /// Maps keys to columns. Records mostly repeat the keys of the one before, in the same order.
 struct Keys<'a> {
     wanted: &'a [Wanted],
+    sampled: Option<&'a mut Sampled>,
     remembered: Vec<(String, Option<(usize, bool)>)>,
 }
 
@@ -172,6 +199,9 @@ impl Keys<'_> {
         let loose = (!key.starts_with('_')).then(|| loosen(key));
         let near = self.wanted.iter().position(|column| Some(&column.loose_name) == loose.as_ref());
         let column = exact.map(|at| (at, true)).or(near.map(|at| (at, false)));
+        if let Some(sampled) = self.sampled.as_mut().filter(|_| column.is_none()) {
+            sampled.meet(key);
+        }
         if self.remembered.len() < MAX_REMEMBERED_KEYS {
             self.remembered.push((key.to_owned(), column));
         }
@@ -179,9 +209,12 @@ impl Keys<'_> {
     }
 }
 
-fn read<'a>(record: &'a [u8], visit: &mut impl FnMut(&str, &'a str)) -> Result<(), String> {
-    let record = simdutf8::basic::from_utf8(record)
-        .map_err(|_| "the row is not UTF-8; set the file's `encoding`, such as `windows-1252`")?;
+pub(crate) fn read<'a>(
+    record: &'a [u8],
+    visit: &mut impl FnMut(&str, &'a str),
+) -> Result<(), String> {
+    let record =
+        simdutf8::basic::from_utf8(record).map_err(|_| format!("the row {WRONG_ENCODING}"))?;
     let mut parser = serde_json::Deserializer::from_str(record);
     let outcome = if record.starts_with('{') {
         parser.deserialize_map(Members(visit)).and_then(|()| parser.end())

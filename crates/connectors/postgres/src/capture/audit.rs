@@ -3,26 +3,29 @@
 //! Each leaves a trace in the catalog. So a capture stores a *baseline* of the catalog with its
 //! position, and an *audit* compares the catalog with that.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use noetl_core::{Error, Result};
+use noetl_database::{Description, Finding};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Resume, cannot_follow,
-    slot::Slot,
-    table::{Table, is_same_key, is_subset, with_tree},
+    Origin, publication,
+    table::{Table, with_tree},
 };
 use crate::{
-    names::{TableName, literal},
+    names::{TableName, list, literal},
     wire::Connection,
 };
 
 /// What the copied rows rest on. A catalog row's `xmin` serves as its version.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Baseline {
-    /// `None` unless the publication has every change to the table.
+    /// The publication's version. `None` if that is not known yet.
     publication: Option<String>,
+    via_root: bool,
+    /// The OIDs of the partitions that the stream has had changes of since the last audit.
+    written: BTreeSet<String>,
     /// By name. A dropped column stays here, in case its name comes back.
     column_numbers: BTreeMap<String, String>,
     column_versions: BTreeMap<String, String>,
@@ -30,13 +33,8 @@ pub(super) struct Baseline {
     storage: BTreeMap<String, String>,
     /// By OID, the labels of the enums in its columns.
     labels: BTreeMap<String, String>,
-}
-
-pub(super) enum Finding {
-    /// The stream has brought every change. The next audit starts from this baseline.
-    Sound(Baseline),
-    /// Rows may have changed unseen, for this reason, so the table must be copied again.
-    Rewritten(String),
+    /// By OID, the numbers of the attributes of the composite types there.
+    composites: BTreeMap<String, String>,
 }
 
 async fn pairs(connection: &mut Connection, sql: &str) -> Result<BTreeMap<String, String>> {
@@ -54,35 +52,70 @@ fn changed<'a>(
 
 impl Baseline {
     /// Call it in a transaction that has one snapshot, or it may see half of a change.
-    pub(super) async fn read(connection: &mut Connection, oid: u32, slot: &Slot) -> Result<Self> {
+    pub(super) async fn read(
+        connection: &mut Connection,
+        table: &Table,
+        publication: &str,
+    ) -> Result<Self> {
+        let oid = table.oid;
         let columns =
             format!("FROM pg_attribute WHERE attrelid = {oid} AND attnum > 0 AND NOT attisdropped");
-        // Row filters and column lists are read through JSON, since servers before 15 have neither.
-        let publication = format!(
-            "SELECT concat(p.xmin, ' ', r.xmin) FROM pg_publication p \
-             JOIN pg_publication_rel r ON prpubid = p.oid WHERE pubname = '{}' AND prrelid = {oid} \
-             AND pubinsert AND pubupdate AND pubdelete AND pubtruncate \
-             AND to_jsonb(r) ->> 'prqual' IS NULL AND to_jsonb(r) ->> 'prattrs' IS NULL",
-            slot.name
+        let via_root = format!(
+            "SELECT pubviaroot FROM pg_publication WHERE pubname = {}",
+            literal(publication)
         );
         let storage = format!(
             "{} SELECT member, concat(relfilenode, ' ', attached) FROM tree \
              JOIN pg_class c ON c.oid = member WHERE relkind <> 'p'",
             with_tree(oid)
         );
-        let labels = format!(
+        let used = format!(
             "WITH RECURSIVE used (id) AS (SELECT atttypid {columns} UNION \
                SELECT part FROM used JOIN pg_type t ON t.oid = id, LATERAL (VALUES (typelem), (typbasetype) \
-                 UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid) parts (part)) \
-             SELECT e.oid, enumlabel FROM pg_enum e JOIN used ON enumtypid = id"
+                 UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid) parts (part))"
+        );
+        let labels =
+            format!("{used} SELECT e.oid, enumlabel FROM pg_enum e JOIN used ON enumtypid = id");
+        let composites = format!(
+            "{used} SELECT id, array_agg(attnum ORDER BY attnum) FROM used JOIN pg_type t ON t.oid = id \
+             JOIN pg_attribute ON attrelid = typrelid AND NOT attisdropped GROUP BY id"
         );
         Ok(Self {
-            publication: connection.run(&publication).await?.value(0).map(str::to_owned),
+            publication: publication::version(connection, publication, table).await?,
+            via_root: connection.run(&via_root).await?.value(0) == Some("t"),
+            written: BTreeSet::new(),
             column_numbers: pairs(connection, &format!("SELECT attname, attnum {columns}")).await?,
             column_versions: pairs(connection, &format!("SELECT attname, xmin {columns}")).await?,
             storage: pairs(connection, &storage).await?,
             labels: pairs(connection, &labels).await?,
+            composites: pairs(connection, &composites).await?,
         })
+    }
+
+    pub(super) fn is_published(&self) -> bool {
+        self.publication.is_some()
+    }
+
+    /// The table has moved to another publication.
+    pub(super) fn forget_publication(&mut self) {
+        self.publication = None;
+    }
+
+    /// Notes a partition that has had a change, and says whether it is new.
+    pub(super) fn note_written(&mut self, partition: u32) -> bool {
+        let partition = partition.to_string();
+        !self.storage.contains_key(&partition) && self.written.insert(partition)
+    }
+
+    /// Whether a publication was left alone, but for being made ready for partitioned tables.
+    fn keeps_publication(&self, now: &Self) -> bool {
+        let entry = |version: &String| version.split_once(' ').map(|(_, entry)| entry.to_owned());
+        match (&self.publication, &now.publication) {
+            (Some(then), Some(version)) if now.via_root && !self.via_root => {
+                entry(then) == entry(version)
+            }
+            (then, version) => version.is_some() && (then.is_none() || then == version),
+        }
     }
 
     /// How rows may have changed unseen between this and a later baseline.
@@ -100,7 +133,14 @@ impl Baseline {
         if let Some(label) = changed(&self.labels, &now.labels).next() {
             return Some(format!("the enum label `{}` was renamed", self.labels[label]));
         }
-        let has_lost_one = self.storage.keys().any(|member| !now.storage.contains_key(member));
+        if changed(&self.composites, &now.composites).next().is_some() {
+            return Some("a composite type gained or lost an attribute".into());
+        }
+        let has_lost_one = self
+            .storage
+            .keys()
+            .chain(&self.written)
+            .any(|member| !now.storage.contains_key(member));
         (partitioned && (has_new_file || has_lost_one))
             .then(|| "a partition was dropped, detached, truncated or rewritten".to_owned())
     }
@@ -136,49 +176,79 @@ async fn attached_with_rows(
     Ok(None)
 }
 
-/// Whether the table's rows are still told apart, and deleted, by the key that they were copied with.
-fn keeps_key(table: &Table, resume: &Resume) -> bool {
-    let was_keyless = !resume.has_key && resume.key.len() == resume.fields.len();
-    let is_unique = !table.key.is_empty() && is_subset(&table.key, &resume.key);
-    is_same_key(&table.key, &resume.key) || table.whole_rows && (was_keyless || is_unique)
-}
-
-/// Fails if the capture cannot go on. It also gives the table as it is now.
+/// Describes a table, and finds what has happened to it since its origin's baseline.
 pub(super) async fn audit(
     connection: &mut Connection,
     name: &TableName,
-    slot: &Slot,
-    resume: &Resume,
-) -> Result<(Table, Finding)> {
+    publication: &str,
+    origin: Option<&mut Origin>,
+) -> Result<(Description, Finding)> {
     connection.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ").await?;
     let table = Table::describe(connection, name).await?;
-    if table.oid != resume.table_oid {
-        return Err(slot.fault(name, "no longer has the table, which may have been made again"));
-    }
-    if !keeps_key(&table, resume) {
-        return Err(changed_key());
-    }
-    let mut now = Baseline::read(connection, table.oid, slot).await?;
-    // Release 0.1.0 stored none.
-    let then = resume.baseline.clone().unwrap_or_else(|| now.clone());
-    let rewrite = match then.rewrite(&now, table.partitioned) {
-        None => attached_with_rows(connection, &table, &then, &now).await?,
-        found => found,
+    let finding = match origin {
+        Some(origin) => compare(connection, &table, publication, origin).await?,
+        None => Finding::Nothing,
     };
     connection.run("COMMIT").await?;
-    // This comes first, since a new copy that was cut short has replaced the publication.
-    if let Some(reason) = rewrite {
-        return Ok((table, Finding::Rewritten(reason)));
+    Ok((table.description(), finding))
+}
+
+async fn compare(
+    connection: &mut Connection,
+    table: &Table,
+    publication: &str,
+    origin: &mut Origin,
+) -> Result<Finding> {
+    let lost = |fault: &str| {
+        Ok(Finding::Lost(Error::failed(format!(
+            "the capture {fault}, so changes to {} may be missing; run with --fresh to copy the table again",
+            table.name
+        ))))
+    };
+    if table.oid != origin.oid {
+        return lost("no longer has the table, which may have been made again");
     }
-    if now.publication.is_none() || now.publication != then.publication {
-        return Err(slot.fault(name, "has had its publication altered or dropped"));
+    let mut now = Baseline::read(connection, table, publication).await?;
+    let then = origin.baseline.clone().unwrap_or_else(|| now.clone());
+    if !then.keeps_publication(&now) {
+        return lost("has had its publication altered or dropped");
+    }
+    let rewrite = match then.rewrite(&now, table.partitioned) {
+        None => attached_with_rows(connection, table, &then, &now).await?,
+        found => found,
+    };
+    if let Some(reason) = rewrite {
+        return Ok(Finding::Rewritten(reason));
     }
     for (column, number) in then.column_numbers {
         now.column_numbers.entry(column).or_insert(number);
     }
-    Ok((table, Finding::Sound(now)))
+    origin.baseline = Some(now);
+    Ok(Finding::Nothing)
 }
 
-pub(super) fn changed_key() -> Error {
-    cannot_follow("the captured table's key or replica identity changed")
+/// A digest of the versions of every catalog row that an audit of these tables reads.
+pub(super) async fn catalog_version(
+    connection: &mut Connection,
+    tables: &[TableName],
+) -> Result<String> {
+    let schemas = match connection.server_version >= 150_000 {
+        true => "UNION ALL SELECT concat('n', oid) FROM pg_publication_namespace",
+        false => "",
+    };
+    let sql = format!(
+        "WITH RECURSIVE tree (member) AS (SELECT unnest(ARRAY[{}]::oid[]) \
+           UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = member) \
+         SELECT md5(string_agg(version, ',' ORDER BY version)) FROM ( \
+           SELECT concat('c', oid, ' ', xmin) FROM pg_class WHERE oid IN (TABLE tree) \
+           UNION ALL SELECT concat('a', attrelid, ' ', xmin) FROM pg_attribute WHERE attrelid IN (TABLE tree) \
+           UNION ALL SELECT concat('t', attrelid, ' ', a.xmin) FROM pg_attribute a \
+             JOIN pg_class c ON c.oid = attrelid AND relkind = 'c' \
+           UNION ALL SELECT concat('i', indexrelid, ' ', xmin) FROM pg_index WHERE indrelid IN (TABLE tree) \
+           UNION ALL SELECT concat('e', oid, ' ', xmin) FROM pg_enum \
+           UNION ALL SELECT concat('p', oid, ' ', xmin) FROM pg_publication \
+           UNION ALL SELECT concat('r', oid) FROM pg_publication_rel {schemas}) versions (version)",
+        list(tables.iter().map(TableName::oid))
+    );
+    Ok(connection.run(&sql).await?.value(0).unwrap_or_default().to_owned())
 }

@@ -1,16 +1,17 @@
-//! What a capture needs of the server: a publication and a replication slot.
+//! A replication slot, which makes the server keep its WAL for a capture.
 
 use std::time::Duration;
 
-use noetl_connect::{Backlog, Environment};
+use noetl_connect::Backlog;
 use noetl_core::{Error, Result};
+use tokio::time::{Instant, sleep};
 
-use super::table::Table;
-use crate::{
-    names::{TableName, derived},
-    wire::Connection,
-};
+use crate::{names::literal, wire::Connection};
 
+/// From this version on, a slot can be copied to standbys, and so outlast a failover.
+const FAILOVER_SINCE: u32 = 170_000;
+/// A transaction that commits without waiting for the disk is there within 0.6 s by default.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 const TAKE_OVER_PAUSE: Duration = Duration::from_millis(50);
 /// How many pauses an earlier reader gets to leave by itself, and then to be ended.
 const GRACE_PAUSES: usize = 10;
@@ -24,36 +25,61 @@ pub(super) fn parse_lsn(text: Option<&str>) -> Result<u64> {
     lsn.ok_or_else(|| Error::failed("the server gave no WAL position"))
 }
 
-/// A slot, and a publication of the same name.
+/// Where the WAL on the server's disk ends.
+pub(super) async fn flushed(connection: &mut Connection) -> Result<u64> {
+    parse_lsn(connection.run("SELECT pg_current_wal_flush_lsn()").await?.value(0))
+}
+
+/// The end of the WAL, which may not be on disk yet.
+#[derive(Clone, Copy)]
+pub(super) struct Inserted {
+    pub(super) lsn: u64,
+    at: Instant,
+}
+
+impl Inserted {
+    pub(super) async fn now(connection: &mut Connection) -> Result<Self> {
+        let lsn = parse_lsn(connection.run("SELECT pg_current_wal_insert_lsn()").await?.value(0))?;
+        Ok(Self { lsn, at: Instant::now() })
+    }
+
+    /// A position that the stream can reach, past every transaction that had committed by then.
+    pub(super) async fn flushed(self, connection: &mut Connection) -> Result<u64> {
+        loop {
+            let flushed = flushed(connection).await?;
+            if flushed >= self.lsn || self.at.elapsed() > FLUSH_PATIENCE {
+                return Ok(flushed.min(self.lsn));
+            }
+            sleep(TAKE_OVER_PAUSE).await;
+        }
+    }
+}
+
 pub(super) struct Slot {
     pub(super) name: String,
-    /// The source's, for the log.
-    pub(super) step: String,
+    /// NoETL makes and drops it.
+    pub(super) is_own: bool,
 }
 
 impl Slot {
-    pub(super) fn of(environment: &Environment) -> Self {
-        Self { name: derived("noetl", &environment.identity), step: environment.step.clone() }
-    }
-
     fn row(&self) -> String {
-        format!("FROM pg_replication_slots WHERE slot_name = '{}'", self.name)
+        format!("FROM pg_replication_slots WHERE slot_name = {}", literal(&self.name))
     }
 
     /// Ends the reader that an earlier deployment of this source left on the slot.
     async fn take_over(&self, connection: &mut Connection) -> Result<()> {
         for pause in 0..TAKE_OVER_PAUSES {
             if pause == GRACE_PAUSES {
-                tracing::info!(
-                    step = self.step,
-                    slot = self.name,
-                    "ending the slot's earlier reader"
-                );
+                tracing::info!(slot = self.name, "ending the slot's earlier reader");
             }
-            let ask = if pause < GRACE_PAUSES {
-                "active_pid"
-            } else {
-                "pg_terminate_backend(active_pid)"
+            // A DBA's slot may be in use by another program.
+            let ask = match pause < GRACE_PAUSES {
+                true => "active_pid",
+                false if self.is_own => "pg_terminate_backend(active_pid)",
+                false => {
+                    "(SELECT pg_terminate_backend(pid) FROM pg_stat_activity \
+                          WHERE pid = active_pid AND application_name = current_setting('application_name'))"
+                }
             };
             if connection
                 .run(&format!("SELECT {ask} {} AND active", self.row()))
@@ -63,77 +89,89 @@ impl Slot {
             {
                 return Ok(());
             }
-            tokio::time::sleep(TAKE_OVER_PAUSE).await;
+            sleep(TAKE_OVER_PAUSE).await;
         }
         Err(Error::unavailable(format!("replication slot {} is still in use", self.name)))
     }
 
+    /// Leaves a DBA's slot alone.
     pub(super) async fn remove(&self, connection: &mut Connection) -> Result<()> {
+        if !self.is_own {
+            return Ok(());
+        }
         self.take_over(connection).await?;
         let drop_slot = format!("SELECT pg_drop_replication_slot(slot_name) {}", self.row());
         if !connection.run(&drop_slot).await?.rows.is_empty() {
-            tracing::info!(step = self.step, slot = self.name, "dropped a replication slot");
+            tracing::info!(slot = self.name, "dropped a replication slot");
         }
-        connection.run(&format!("DROP PUBLICATION IF EXISTS {}", self.name)).await.map(drop)
+        Ok(())
     }
 
-    /// Leaves a transaction open that sees the table as of the position returned.
-    pub(super) async fn create(&self, connection: &mut Connection, table: &Table) -> Result<u64> {
-        self.remove(connection).await?;
-        let options = if table.partitioned { "WITH (publish_via_partition_root)" } else { "" };
-        connection
-            .run(&format!(
-                "CREATE PUBLICATION {} FOR TABLE {} {options}",
-                self.name,
-                table.source()
-            ))
-            .await?;
-        connection.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ").await?;
-        let create = format!("CREATE_REPLICATION_SLOT {} LOGICAL pgoutput USE_SNAPSHOT", self.name);
-        match connection.run(&create).await {
-            Ok(created) => {
-                tracing::info!(step = self.step, slot = self.name, "created a replication slot");
-                parse_lsn(created.value(1))
+    /// The position that its reader has confirmed, or else why it cannot be read.
+    pub(super) async fn confirmed(
+        &self,
+        connection: &mut Connection,
+    ) -> Result<Result<u64, &'static str>> {
+        // Servers before 17 do not say why a slot is invalid.
+        let sql = format!(
+            "SELECT confirmed_flush_lsn, plugin = 'pgoutput' AND database = current_database(), \
+             restart_lsn IS NULL OR wal_status = 'lost' \
+             OR to_jsonb(pg_replication_slots) ->> 'invalidation_reason' IS NOT NULL {}",
+            self.row()
+        );
+        let slot = connection.run(&sql).await?;
+        Ok(match () {
+            () if slot.rows.is_empty() => Err("is gone"),
+            () if slot.value(1) != Some("t") => Err("is not a pgoutput slot of this database"),
+            () if slot.value(2) == Some("t") || slot.value(0).is_none() => {
+                Err("has lost the WAL that it needs")
             }
-            Err(error) => {
-                let undo = format!("ROLLBACK; DROP PUBLICATION {}", self.name);
-                // The first error is the one to report, and the next attempt also removes it.
-                _ = connection.recover(&undo).await;
-                Err(error)
-            }
+            () => Ok(parse_lsn(slot.value(0))?),
+        })
+    }
+
+    pub(super) fn creation(&self, more: &str) -> String {
+        format!(
+            "SELECT pg_create_logical_replication_slot({}, 'pgoutput'{more})",
+            literal(&self.name)
+        )
+    }
+
+    /// Makes the slot, unless it is there and can be read.
+    pub(super) async fn prepare(&self, connection: &mut Connection) -> Result<()> {
+        let Err(fault) = self.confirmed(connection).await? else { return Ok(()) };
+        if !self.is_own {
+            let (name, creation) = (&self.name, self.creation(""));
+            return Err(Error::failed(format!(
+                "replication slot {name} {fault}; have a DBA run: {creation}"
+            )));
         }
+        self.remove(connection).await?;
+        let can_fail_over = connection.server_version >= FAILOVER_SINCE;
+        connection
+            .run(&self.creation(if can_fail_over { ", failover => true" } else { "" }))
+            .await?;
+        tracing::info!(slot = self.name, "created a replication slot");
+        Ok(())
     }
 
     /// Makes sure that the server still has every change after a position.
-    pub(super) async fn reclaim(
-        &self,
-        connection: &mut Connection,
-        table: &TableName,
-        lsn: u64,
-    ) -> Result<()> {
+    pub(super) async fn claim(&self, connection: &mut Connection, lsn: u64) -> Result<()> {
         self.take_over(connection).await?;
-        let positions = "confirmed_flush_lsn, restart_lsn, pg_current_wal_flush_lsn()";
-        let slot = connection.run(&format!("SELECT {positions} {}", self.row())).await?;
-        let fault = match () {
-            () if slot.rows.is_empty() => "is gone",
-            () if slot.value(1).is_none() => "has lost the WAL that it needs",
-            () if parse_lsn(slot.value(0))? > lsn => "was moved past the last checkpoint",
-            () if parse_lsn(slot.value(2))? < lsn => {
-                // It would look sound again once the server had written past the checkpoint.
+        let fault = match self.confirmed(connection).await? {
+            Err(fault) => fault,
+            Ok(confirmed) if confirmed > lsn => "was moved past the last checkpoint",
+            Ok(_) if flushed(connection).await? < lsn => {
+                // It might look sound again once the server had written past the checkpoint.
                 self.remove(connection).await?;
-                "is on a server that was restored to an earlier point, and has been dropped"
+                "is on a server that was restored to an earlier point"
             }
-            () => return Ok(()),
+            Ok(_) => return Ok(()),
         };
-        Err(self.fault(table, fault))
-    }
-
-    pub(super) fn fault(&self, table: &TableName, fault: &str) -> Error {
-        Error::failed(format!(
-            "replication slot {} {fault}, so changes to {table} may be missing; run with --fresh to \
-             copy the table again",
+        Err(Error::failed(format!(
+            "replication slot {} {fault}, so changes may be missing; run with --fresh to copy the tables again",
             self.name
-        ))
+        )))
     }
 
     /// `None` if there is no slot, or it keeps no WAL.
@@ -151,16 +189,5 @@ impl Slot {
             acknowledged: parse_lsn(slot.value(1))?,
             end: parse_lsn(slot.value(2))?,
         }))
-    }
-
-    pub(super) async fn start(&self, connection: &mut Connection, lsn: u64) -> Result<()> {
-        connection.send_query(&format!(
-            "START_REPLICATION SLOT {0} LOGICAL {1:X}/{2:X} (proto_version '1', publication_names '{0}')",
-            self.name,
-            lsn >> 32,
-            lsn as u32
-        ))?;
-        while connection.receive().await?.tag != b'W' {}
-        Ok(())
     }
 }

@@ -1,6 +1,8 @@
 //! A table to be captured, and whether it can be without losing changes or harming its writers.
 
+use noetl_connect::Obstacle;
 use noetl_core::{Error, Result};
+use noetl_database::{Description, SourceColumn, is_same_key};
 
 use crate::{
     names::{TableName, list, quote},
@@ -19,6 +21,9 @@ pub(super) struct Table {
     pub(super) key: Vec<String>,
     /// It has `REPLICA IDENTITY FULL`, and so has each partition.
     pub(super) whole_rows: bool,
+    is_logical: bool,
+    /// The fields as a query shows them, where a domain has the type that it is made from.
+    base_types: Vec<Field>,
 }
 
 /// The table itself, or one that inherits from it or holds its rows as a partition.
@@ -61,83 +66,121 @@ async fn members(connection: &mut Connection, oid: u32) -> Result<Vec<Member>> {
     connection.run(&sql).await?.rows.into_iter().map(member).collect()
 }
 
-pub(super) fn is_subset(some: &[String], all: &[String]) -> bool {
-    some.iter().all(|column| all.contains(column))
-}
-
-pub(super) fn is_same_key(a: &[String], b: &[String]) -> bool {
-    a.len() == b.len() && is_subset(a, b)
-}
-
 impl Member {
     /// Why its changes cannot be captured as those of a table with this key.
-    fn refusal(&self, key: &[String], partitioned: bool) -> Option<String> {
+    fn refusal(&self, key: &[String], partitioned: bool) -> Option<Obstacle> {
         let name = &self.name;
+        let full = format!("ALTER TABLE {name} REPLICA IDENTITY FULL;");
         Some(match () {
-            () if !self.is_root && !partitioned => format!(
+            () if !self.is_root && !partitioned => unmendable(format!(
                 "{name} inherits from it, and the rows there would be missing; capture each table \
                  that has rows by itself"
-            ),
-            () if !self.is_logged => {
-                format!("its partition {name} is unlogged or foreign, and publishes no changes")
-            }
+            )),
+            () if !self.is_logged => unmendable(format!(
+                "its partition {name} is unlogged or foreign, and publishes no changes"
+            )),
             () if self.is_full => return None,
-            () if self.key.is_empty() => format!(
-                "with no replica identity, publishing {name} would make its updates and deletes \
-                 fail; give it a primary key, or run ALTER TABLE {name} REPLICA IDENTITY FULL"
+            () if self.key.is_empty() => Obstacle::new(
+                format!(
+                    "with no replica identity, publishing {name} would make its updates and deletes \
+                     fail, unless it is given a primary key"
+                ),
+                full,
             ),
-            () if !is_same_key(&self.key, key) => format!(
-                "the deletes of its partition {name} do not carry the table's key; run ALTER TABLE \
-                 {name} REPLICA IDENTITY FULL"
+            () if !is_same_key(&self.key, key) => Obstacle::new(
+                format!("the deletes of its partition {name} do not carry the table's key"),
+                full,
             ),
             () => return None,
         })
     }
 }
 
+fn unmendable(problem: String) -> Obstacle {
+    Obstacle { problem, statement: None }
+}
+
+fn refused(name: &TableName, why: &str) -> Error {
+    Error::failed(format!("cannot capture table {name}: {why}"))
+}
+
 impl Table {
     /// Refuses a table that cannot be captured, before anything is made for it.
     pub(super) async fn describe(connection: &mut Connection, name: &TableName) -> Result<Self> {
-        let refuse = |why: &str| Err(Error::failed(format!("cannot capture table {name}: {why}")));
+        let (table, refusals) = Self::inspect(connection, name).await?;
+        match refusals.into_iter().next() {
+            _ if !table.is_logical => Err(refused(name, "the server needs wal_level = logical")),
+            Some(Obstacle { problem, statement: Some(sql) }) => {
+                Err(refused(name, &format!("{problem}; run {sql}")))
+            }
+            Some(Obstacle { problem, .. }) => Err(refused(name, &problem)),
+            None => Ok(table),
+        }
+    }
+
+    /// The table, and all about it that keeps it from being captured.
+    pub(super) async fn inspect(
+        connection: &mut Connection,
+        name: &TableName,
+    ) -> Result<(Self, Vec<Obstacle>)> {
         let sql = format!(
-            "SELECT relkind, relpersistence, current_setting('wal_level'), oid, \
-             current_setting('server_version_num')::int >= {STRICT_GENERATED_SINCE} \
-             FROM pg_class WHERE oid = {}",
+            "SELECT relkind, relpersistence, current_setting('wal_level'), oid FROM pg_class WHERE oid = {}",
             name.oid()
         );
         let about = connection.run(&sql).await?;
-        match [0, 1, 2].map(|column| about.value(column).unwrap_or_default()) {
-            ["", ..] => return refuse("it does not exist"),
-            ["r" | "p", "p", "logical"] => {}
-            ["r" | "p", "p", _] => return refuse("the server needs wal_level = logical"),
-            _ => return refuse("it is not an ordinary, logged table"),
+        match [0, 1].map(|column| about.value(column).unwrap_or_default()) {
+            ["", _] => return Err(refused(name, "it does not exist")),
+            ["r" | "p", "p"] => {}
+            _ => return Err(refused(name, "it is not an ordinary, logged table")),
         }
         let oid = about.value(3).unwrap_or_default().parse().map_err(Error::failed)?;
-        let partitioned = about.value(0) == Some("p");
+        let (partitioned, is_logical) =
+            (about.value(0) == Some("p"), about.value(2) == Some("logical"));
         let members = members(connection, oid).await?;
-        let Some(key) = members.first().map(|root| root.key.clone()) else {
-            return refuse("it does not exist");
-        };
-        if let Some(why) = members.iter().find_map(|member| member.refusal(&key, partitioned)) {
-            return refuse(&why);
-        }
+        let key = members.first().ok_or_else(|| refused(name, "it does not exist"))?.key.clone();
+        let mut refusals: Vec<_> =
+            members.iter().filter_map(|member| member.refusal(&key, partitioned)).collect();
 
-        let (fields, generated) = columns(connection, oid).await?;
+        let Columns { fields, base_types, generated } = columns(connection, oid).await?;
         if let Some(column) = generated.iter().find(|column| key.contains(column)) {
-            return refuse(&format!(
+            refusals.push(unmendable(format!(
                 "its key has the generated column `{column}`, which PostgreSQL does not publish; \
                  make another unique index its replica identity"
-            ));
+            )));
         }
-        let is_strict = about.value(4) == Some("t") && members.iter().any(|member| member.is_full);
+        let is_strict = connection.server_version >= STRICT_GENERATED_SINCE
+            && members.iter().any(|member| member.is_full);
         if let Some(column) = generated.first().filter(|_| is_strict) {
-            return refuse(&format!(
+            refusals.push(unmendable(format!(
                 "with REPLICA IDENTITY FULL and the generated column `{column}`, publishing it would \
                  make its updates and deletes fail; make a unique index its replica identity"
-            ));
+            )));
         }
         let whole_rows = members.iter().all(|member| member.is_full);
-        Ok(Self { name: name.clone(), oid, partitioned, fields, key, whole_rows })
+        Ok((
+            Self {
+                name: name.clone(),
+                oid,
+                partitioned,
+                fields,
+                key,
+                whole_rows,
+                is_logical,
+                base_types,
+            },
+            refusals,
+        ))
+    }
+
+    pub(super) fn description(&self) -> Description {
+        let column = |(field, base): (&Field, &Field)| {
+            (
+                SourceColumn { is_padded: base.is_padded(), ..field.source_column() },
+                base.column().r#type,
+            )
+        };
+        let columns = self.fields.iter().zip(&self.base_types).map(column).collect();
+        Description { columns, key: self.key.clone(), whole_rows: self.whole_rows }
     }
 
     /// With its partitions.
@@ -151,22 +194,41 @@ impl Table {
     }
 }
 
-/// The columns that are published, and the names of those that are generated.
-async fn columns(connection: &mut Connection, oid: u32) -> Result<(Vec<Field>, Vec<String>)> {
+#[derive(Default)]
+struct Columns {
+    /// Those that are published.
+    fields: Vec<Field>,
+    base_types: Vec<Field>,
+    generated: Vec<String>,
+}
+
+async fn columns(connection: &mut Connection, oid: u32) -> Result<Columns> {
     let sql = format!(
-        "SELECT attname, atttypid, atttypmod, attgenerated <> '' FROM pg_attribute \
-         WHERE attrelid = {oid} AND attnum > 0 AND NOT attisdropped ORDER BY attnum"
+        "WITH RECURSIVE typed AS (SELECT attnum, attname, attgenerated, atttypid, atttypmod, \
+           atttypid AS base, atttypmod AS modifier FROM pg_attribute \
+           WHERE attrelid = {oid} AND attnum > 0 AND NOT attisdropped \
+           UNION ALL SELECT attnum, attname, attgenerated, atttypid, atttypmod, typbasetype, typtypmod \
+           FROM typed JOIN pg_type t ON t.oid = base AND typtype = 'd') \
+         SELECT attname, attgenerated <> '', atttypid, atttypmod, base, modifier FROM typed \
+         JOIN pg_type t ON t.oid = base AND typtype <> 'd' ORDER BY attnum"
     );
-    let (mut fields, mut generated) = (Vec::new(), Vec::new());
+    let mut columns = Columns::default();
     for row in connection.run(&sql).await?.rows {
-        let [Some(name), Some(oid), Some(typmod), Some(is_generated)] = &row[..] else { continue };
-        if is_generated == "t" {
-            generated.push(name.clone());
-            continue;
+        let text = |column: usize| row[column].clone().unwrap_or_default();
+        let field = |first: usize| -> Result<Field> {
+            let (oid, typmod) = (text(first).parse(), text(first + 1).parse());
+            Ok(Field {
+                name: text(0),
+                oid: oid.map_err(Error::failed)?,
+                typmod: typmod.map_err(Error::failed)?,
+            })
+        };
+        if text(1) == "t" {
+            columns.generated.push(text(0));
+        } else {
+            columns.fields.push(field(2)?);
+            columns.base_types.push(field(4)?);
         }
-        let (oid, typmod) =
-            (oid.parse().map_err(Error::failed)?, typmod.parse().map_err(Error::failed)?);
-        fields.push(Field { name: name.clone(), oid, typmod });
     }
-    Ok((fields, generated))
+    Ok(columns)
 }

@@ -176,9 +176,11 @@ pub(super) async fn check_rights(
         (right, format!("true{}", held.collect::<String>()))
     };
     let mut rights = vec![on_columns("INSERT", &|_| true)];
-    if let Matching::Key { columns: key, .. } = matching {
+    if !matches!(matching, Matching::Append { .. }) {
+        let is_updated =
+            |column| matches!(matching, Matching::Key { .. }) && !to.key().contains(&column);
         rights.push(on_columns("SELECT", &|_| true));
-        rights.push(on_columns("UPDATE", &|column| !key.contains(&column)));
+        rights.push(on_columns("UPDATE", &is_updated));
         let may_delete = format!("has_table_privilege({}, 'DELETE')", table.oid());
         rights.extend(deletes.then_some(("DELETE", may_delete)));
     }

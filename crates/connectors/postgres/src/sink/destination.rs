@@ -3,6 +3,7 @@
 use noetl_connect::{Delivery, Mode, SinkSetup};
 use noetl_core::{Error, Result};
 
+use super::constraints::Constraints;
 use crate::{
     names::{TableName, check_length, derived, list, literal, quote},
     wire::Connection,
@@ -25,6 +26,17 @@ pub(super) enum Matching {
     Append { op: bool, epoch: bool },
     /// By these columns. `enforced` says that the table refuses a second row with a key.
     Key { columns: Vec<usize>, enforced: bool },
+    /// By all their values. A delete takes one of several equal rows.
+    EqualRows,
+}
+
+impl Matching {
+    /// Of a text for `_op` and one for `_epoch`, those that the table has, each after a separator.
+    pub(super) fn labels(&self, texts: [String; 2], separator: &str) -> String {
+        let Self::Append { op, epoch } = *self else { return String::new() };
+        let present = texts.into_iter().zip([op, epoch]).filter(|(_, is_present)| *is_present);
+        present.map(|(text, _)| format!("{separator}{text}")).collect()
+    }
 }
 
 pub(super) struct Destination {
@@ -35,6 +47,9 @@ pub(super) struct Destination {
     /// The table's names for the sink's columns, quoted.
     pub(super) columns: Vec<String>,
     pub(super) matching: Matching,
+    pub(super) constraints: Constraints,
+    /// Row-level security applies to the role, so `COPY` cannot write the table.
+    pub(super) has_policies: bool,
 }
 
 pub(super) async fn column_names(
@@ -61,6 +76,10 @@ pub(super) async fn exists(connection: &mut Connection, table: &TableName) -> Re
 }
 
 impl Destination {
+    pub(super) fn key(&self) -> &[usize] {
+        if let Matching::Key { columns, .. } = &self.matching { columns } else { &[] }
+    }
+
     pub(super) async fn prepare(
         connection: &mut Connection,
         table: &TableName,
@@ -122,14 +141,19 @@ impl Destination {
                     is_unique(connection, table, columns.iter().map(|c| names[*c])).await?;
                 Matching::Key { columns, enforced }
             }
-            (_, None) => return Err(Error::invalid("`mode: upsert` needs a `primary_key`")),
+            (_, None) => Matching::EqualRows,
         };
+        let key: Vec<_> =
+            setup.key.iter().flatten().map(|column| names[*column as usize]).collect();
         Ok(Self {
             table: table.clone(),
             progress,
-            stage: derived("noetl_stage", &setup.incarnation),
+            stage: derived("noetl_stage", &format!("{} {:?}", setup.incarnation, setup.columns)),
             columns: names.into_iter().map(quote).collect(),
             matching,
+            constraints: Constraints::of(connection, table, &key).await?,
+            has_policies: holds(connection, &format!("row_security_active({})", table.oid()))
+                .await?,
         })
     }
 }
@@ -176,7 +200,12 @@ async fn create(connection: &mut Connection, table: &TableName, setup: &SinkSetu
         (_, Some(key)) if !key.is_empty() => parts.push(unique_key(connection, setup).await?),
         _ => {}
     }
-    connection.run(&format!("CREATE TABLE {table} ({})", list(parts))).await.map(drop)
+    // Its key may be NULL, so it cannot be the identity that a publication of the table would need.
+    let create = format!(
+        "CREATE TABLE {table} ({}); ALTER TABLE {table} REPLICA IDENTITY FULL",
+        list(parts)
+    );
+    connection.run(&create).await.map(drop)
 }
 
 /// The constraint for a sink's key. It is not a primary key, since NULL is a `GROUP BY` key like any

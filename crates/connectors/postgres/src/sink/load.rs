@@ -1,21 +1,25 @@
-//! Applies rows to the table: straight by `COPY` where none can meet a stored row, and otherwise
-//! through a temporary table. No value is ever a parameter or part of a statement.
+//! Sends a batch's rows by `COPY`: straight into their table, or into a staging table. No value is
+//! ever a parameter or part of a statement.
 
-use std::collections::BTreeSet;
+use std::sync::Arc;
 
+use arrow::array::{Array, ArrayRef, AsArray};
 use noetl_connect::SinkBatch;
 use noetl_core::{Epoch, Error, Result};
 use noetl_types::{ColumnWriter, Type, row_text};
 
-use super::destination::{Destination, Matching};
+use super::{
+    destination::{Destination, Matching},
+    statements::Staged,
+};
 use crate::{names::list, wire::Connection};
 
 const COPY_MESSAGE_BYTES: usize = 128 << 10;
 /// From this many rows on, the planner needs the staged rows' statistics.
-const ANALYZED_ROWS: usize = 5_000;
+pub(super) const ANALYZED_ROWS: usize = 5_000;
 
 pub(super) struct Load<'a> {
-    pub(super) to: &'a Destination,
+    pub(super) to: &'a Arc<Destination>,
     pub(super) batch: &'a SinkBatch,
     pub(super) epoch: Epoch,
     /// Each with whether its text can hold a character that `COPY` needs escaped.
@@ -23,7 +27,11 @@ pub(super) struct Load<'a> {
 }
 
 impl<'a> Load<'a> {
-    pub(super) fn new(to: &'a Destination, batch: &'a SinkBatch, epoch: Epoch) -> Result<Self> {
+    pub(super) fn new(
+        to: &'a Arc<Destination>,
+        batch: &'a SinkBatch,
+        epoch: Epoch,
+    ) -> Result<Self> {
         if let Matching::Append { op: false, .. } = to.matching
             && let Some(row) = batch.weights.iter().position(|weight| *weight < 0)
         {
@@ -34,7 +42,7 @@ impl<'a> Load<'a> {
                 to.table
             )));
         }
-        let writer = |column: &'a arrow::array::ArrayRef| {
+        let writer = |column: &'a ArrayRef| {
             let ty = Type::from_arrow(column.data_type())?;
             Ok((
                 ColumnWriter::new(column)?,
@@ -62,127 +70,77 @@ impl<'a> Load<'a> {
             .collect()
     }
 
-    /// Returns whether every row was new. With `optimistic`, a stored key may be a unique violation.
-    pub(super) async fn apply(
-        &self,
-        connection: &mut Connection,
-        rows: &[usize],
-        optimistic: bool,
-    ) -> Result<bool> {
-        let Some(first) = rows.first() else { return Ok(optimistic) };
-        let (table, any_delete) = (self.to.table.to_string(), self.deletes(*first));
-        let (key, enforced) = match &self.to.matching {
-            Matching::Append { op, epoch } => {
-                return self.append(connection, rows, *op, *epoch).await.map(|()| false);
-            }
-            Matching::Key { columns, enforced } => (columns, *enforced),
+    /// The error for a row whose text has a NUL, which PostgreSQL cannot store.
+    pub(super) fn unstorable(&self, row: usize) -> Option<Error> {
+        let has_nul = |column: &ArrayRef| {
+            column
+                .as_string_opt::<i32>()
+                .is_some_and(|texts| texts.is_valid(row) && texts.value(row).contains('\0'))
         };
-        let patterns = self.null_patterns(key, rows);
-        let direct = match () {
-            () if any_delete || !optimistic => false,
-            () if enforced && !patterns.iter().flatten().any(|null| *null) => true,
-            () => connection.run(&format!("SELECT FROM {table} LIMIT 1")).await?.rows.is_empty(),
-        };
-        if direct {
-            return self.copy(connection, &table, rows, "", ["", ""]).await.map(|()| true);
-        }
-        self.stage(connection, key, rows).await?;
-        let conditions: Vec<_> = patterns.iter().map(|nulls| self.condition(key, nulls)).collect();
-        let inserted = self.merge(connection, key, &conditions, any_delete).await?;
-        Ok(inserted == rows.len() as u64)
+        let column = &self.to.columns[self.batch.rows.columns().iter().position(has_nul)?];
+        let message = format!("column {column} has a NUL character, which PostgreSQL cannot store");
+        Some(Error::failed(message).with_sqlstate("22021"))
     }
 
-    /// Which key columns are NULL together. Each such pattern gets statements of its own, since no
-    /// index or hash join serves `IS NOT DISTINCT FROM`.
-    fn null_patterns(&self, key: &[usize], rows: &[usize]) -> BTreeSet<Vec<bool>> {
-        let nulls = |row: usize| key.iter().map(move |column| self.writers[*column].0.is_null(row));
-        let some = rows.iter().filter(|row| nulls(**row).any(|null| null));
-        some.map(|row| nulls(*row).collect()).chain([vec![false; key.len()]]).collect()
+    fn nulls_in_key(&self, row: usize) -> impl Iterator<Item = bool> {
+        self.to.key().iter().map(move |column| self.writers[*column].0.is_null(row))
     }
 
-    /// The staged rows `s` of one pattern, and what matches them with stored rows `t`.
-    fn condition(&self, key: &[usize], nulls: &[bool]) -> (String, String) {
-        let (mut own, mut matched) = ("true".to_owned(), "true".to_owned());
-        for (name, null) in key.iter().map(|column| &self.to.columns[*column]).zip(nulls) {
-            own += &format!(" AND s.{name} IS {}", if *null { "NULL" } else { "NOT NULL" });
-            matched += &format!(
-                " AND t.{name} {}",
-                if *null { "IS NULL".into() } else { format!("= s.{name}") }
-            );
-        }
-        (own, matched)
+    /// Whether the rows could go straight into the table, if none had a key that is there already.
+    pub(super) fn are_inserts(&self) -> bool {
+        let is_append = matches!(self.to.matching, Matching::Append { .. });
+        !self.to.has_policies && (is_append || self.batch.weights.iter().all(|weight| *weight > 0))
     }
 
-    /// Returns how many rows it inserted.
-    async fn merge(
-        &self,
-        connection: &mut Connection,
-        key: &[usize],
-        conditions: &[(String, String)],
-        any_delete: bool,
-    ) -> Result<u64> {
-        let Destination { table, stage, columns, .. } = self.to;
-        let others = columns.iter().enumerate().filter(|(index, _)| !key.contains(index));
-        let assignments = list(others.map(|(_, name)| format!("{name} = s.{name}")));
-        let columns = columns.join(", ");
-        for (own, matched) in conditions.iter().filter(|_| any_delete) {
-            let sql = format!(
-                "DELETE FROM {table} t USING {stage} s WHERE s.noetl_delete AND {own} AND {matched}"
-            );
-            connection.run(&sql).await?;
-        }
-        let mut inserted = 0;
-        for (own, matched) in conditions {
-            let own = format!("NOT s.noetl_delete AND {own}");
-            let update = match assignments.as_str() {
-                "" => String::new(),
-                _ => format!(
-                    "UPDATE {table} t SET {assignments} FROM {stage} s WHERE {own} AND {matched};"
-                ),
-            };
-            let sql = format!(
-                "{update} INSERT INTO {table} ({columns}) OVERRIDING SYSTEM VALUE SELECT {columns} \
-                 FROM {stage} s WHERE {own} AND NOT EXISTS (SELECT FROM {table} t WHERE {matched})"
-            );
-            inserted += connection.run(&sql).await?.count().unwrap_or(0);
-        }
-        Ok(inserted)
+    /// A unique index may not refuse a second such row.
+    pub(super) fn has_null_key(&self) -> bool {
+        self.to.key().iter().any(|column| self.batch.rows.column(*column).null_count() > 0)
     }
 
-    async fn append(
-        &self,
-        connection: &mut Connection,
-        rows: &[usize],
-        op: bool,
-        epoch: bool,
-    ) -> Result<()> {
-        let only = |present: bool, text: String| if present { text } else { String::new() };
-        let labels = only(op, ", _op".into()) + &only(epoch, ", _epoch".into());
+    pub(super) async fn insert(&self, connection: &mut Connection, rows: &[usize]) -> Result<()> {
+        let matching = &self.to.matching;
         let [insert, delete] = ["insert", "delete"]
-            .map(|word| only(op, format!("\t{word}")) + &only(epoch, format!("\t{}", self.epoch)));
+            .map(|word| matching.labels([word.into(), self.epoch.to_string()], "\t"));
+        let labels = matching.labels(["_op".into(), "_epoch".into()], ", ");
         self.copy(connection, &self.to.table.to_string(), rows, &labels, [&insert, &delete]).await
     }
 
-    async fn stage(
+    /// Adds rows to those that are staged.
+    pub(super) async fn stage(
         &self,
         connection: &mut Connection,
-        key: &[usize],
         rows: &[usize],
+        staged: &mut Staged,
     ) -> Result<()> {
-        let Destination { table, stage, columns, .. } = self.to;
-        let sql = format!(
-            "CREATE TEMP TABLE IF NOT EXISTS {stage} ON COMMIT DELETE ROWS AS SELECT {}, \
-             true AS noetl_delete FROM {table} WITH NO DATA; DELETE FROM {stage}",
-            columns.join(", ")
-        );
-        connection.run(&sql).await?;
-        self.copy(connection, stage, rows, ", noetl_delete", ["\tf", "\tt"]).await?;
-        if rows.len() >= ANALYZED_ROWS {
-            let key = key.iter().map(|column| columns[*column].clone());
-            let analyzed = list(key.chain(["noetl_delete".to_owned()]));
-            connection.run(&format!("ANALYZE {stage} ({analyzed})")).await?;
+        let Destination { table, stage, columns, .. } = &**self.to;
+        if staged.rows == 0 {
+            // A pooler would leave the table to another client.
+            let at_commit = if connection.is_pooled() { "DROP" } else { "DELETE ROWS" };
+            let sql = format!(
+                "CREATE TEMP TABLE IF NOT EXISTS {stage} ON COMMIT {at_commit} AS SELECT {}, \
+                 true AS noetl_delete FROM {table} WITH NO DATA; DELETE FROM {stage}",
+                columns.join(", ")
+            );
+            connection.run(&sql).await?;
         }
-        Ok(())
+        staged.rows += rows.len();
+        staged.any_delete |= rows.iter().any(|row| self.deletes(*row));
+        if self.has_null_key() {
+            staged.null_patterns.extend(rows.iter().map(|row| self.nulls_in_key(*row).collect()));
+        }
+        self.copy(connection, stage, rows, ", noetl_delete", ["\tf", "\tt"]).await
+    }
+
+    /// Applies rows at once.
+    pub(super) async fn apply(&self, connection: &mut Connection, rows: &[usize]) -> Result<()> {
+        if matches!(self.to.matching, Matching::Append { .. }) && self.are_inserts() {
+            return self.insert(connection, rows).await;
+        }
+        let (mut staged, mut statements) = (Staged::new(self.to.clone(), self.epoch), Vec::new());
+        self.stage(connection, rows, &mut staged).await?;
+        analyze(connection, &staged).await?;
+        staged.add_statements(false, &mut statements);
+        connection.run(&statements.join("; ")).await.map(drop)
     }
 
     /// `endings` are the values of `more_columns` for an insert and for a delete.
@@ -237,4 +195,15 @@ impl<'a> Load<'a> {
             }
         }
     }
+}
+
+/// Gives the planner the statistics of many staged rows.
+pub(super) async fn analyze(connection: &mut Connection, staged: &Staged) -> Result<()> {
+    if staged.rows < ANALYZED_ROWS {
+        return Ok(());
+    }
+    let Destination { stage, columns, .. } = &*staged.to;
+    let key = staged.to.key().iter().map(|column| columns[*column].clone());
+    let analyzed = list(key.chain(["noetl_delete".to_owned()]));
+    connection.run(&format!("ANALYZE {stage} ({analyzed})")).await.map(drop)
 }

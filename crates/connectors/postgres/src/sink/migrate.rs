@@ -32,37 +32,38 @@ impl TableSink {
         connection.run("ROLLBACK").await.map(drop)
     }
 
-    /// Returns the open transaction, or `None` if the target has the epoch already.
+    /// In the range's transaction. It also says whether the epoch is new to the target, which is
+    /// otherwise left alone.
     pub(super) async fn begin_migration(
         &self,
-        mut connection: Connection,
+        connection: &mut Connection,
         epoch: Epoch,
         previous: &SinkSetup,
         mut removed: SinkBatches,
-    ) -> Result<Option<(Connection, Destination)>> {
+    ) -> Result<(Destination, bool)> {
         let Self { table, setup, .. } = self;
-        connection.run("BEGIN").await?;
-        let progress =
-            Destination::create_missing(&mut connection, table, setup, self.owned).await?;
-        connection.run("COMMIT").await?;
-        if !self.begin(&mut connection, &progress, epoch).await? {
-            return Ok(None);
+        let mut own = self.connect().await?;
+        own.run("BEGIN").await?;
+        let progress = Destination::create_missing(&mut own, table, setup, self.owned).await?;
+        own.run("COMMIT").await?;
+        if !self.claim(connection, &progress, epoch).await? {
+            return Ok((Destination::find(connection, table, setup, progress).await?, false));
         }
-        if let Some((old, columns)) =
-            removable(&column_names(&mut connection, table).await?, previous)
-        {
-            let old = Destination::find(&mut connection, table, &old, progress.clone()).await?;
-            while let Some(SinkBatch { rows, weights }) = removed.try_next().await? {
-                let batch = SinkBatch { rows: rows.project(&columns)?, weights };
+        if let Some((old, columns)) = removable(&column_names(connection, table).await?, previous) {
+            let old = std::sync::Arc::new(
+                Destination::find(connection, table, &old, progress.clone()).await?,
+            );
+            while let Some(SinkBatch { rows, weights, .. }) = removed.try_next().await? {
+                let batch = SinkBatch::new(rows.project(&columns)?, weights);
                 let load = Load::new(&old, &batch, epoch)?;
-                load.apply(&mut connection, &load.rows(), false).await?;
+                load.apply(connection, &load.rows()).await?;
             }
             connection.run(&format!("DROP TABLE IF EXISTS pg_temp.{}", old.stage)).await?;
         }
-        let alteration = Alteration::plan(&mut connection, table, previous, setup).await?;
-        alteration.apply(&mut connection, table, true).await?;
-        let destination = Destination::find(&mut connection, table, setup, progress).await?;
-        Ok(Some((connection, destination)))
+        let alteration = Alteration::plan(connection, table, previous, setup).await?;
+        alteration.apply(connection, table, true).await?;
+        let destination = Destination::find(connection, table, setup, progress).await?;
+        Ok((destination, true))
     }
 }
 
@@ -78,10 +79,10 @@ fn removable(present: &[String], previous: &SinkSetup) -> Option<(SinkSetup, Vec
                 Some((0..key.len() as u32).collect()),
             )
         }
-        (mode, _) => {
+        (_, key) => {
             let all = 0..previous.columns.len();
             let columns = all.filter(|column| is_present(&previous.columns[*column].name));
-            (columns.collect(), (mode == Mode::Upsert).then(Vec::new))
+            (columns.collect(), key.clone().filter(|_| previous.mode == Mode::Upsert))
         }
     };
     let named = columns.iter().map(|column| previous.columns[*column].clone()).collect();

@@ -2,14 +2,14 @@
 
 use bytes::BufMut;
 use noetl_core::{Error, ErrorKind, Result};
+use noetl_database::SourceColumn;
 use noetl_types::Type;
 
-/// SQLSTATEs, or their starts, for trouble that may pass: a lost connection, a deadlock, a lack of
-/// resources, a lock, or a server that is stopping or starting.
-const TRANSIENT: [&str; 12] = [
-    "08000", "08001", "08003", "08004", "08006", "25P03", "40001", "40P01", "53", "55006", "55P03",
-    "57P0",
-];
+/// SQLSTATEs, or their starts, for trouble that may pass: a lost connection or a pooler's own error, a
+/// deadlock, a lack of resources, a lock, or a server
+/// that is stopping or starting.
+const TRANSIENT: [&str; 9] =
+    ["0800", "08P01", "25P03", "40001", "40P01", "53", "55006", "55P03", "57P0"];
 
 /// A column as the server describes it.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -23,6 +23,20 @@ impl Field {
     /// A type that NoETL lacks is carried as its text.
     pub(crate) fn sql_type(&self) -> Type {
         Type::from_oid(self.oid, self.typmod).unwrap_or(Type::Text)
+    }
+
+    pub(crate) fn source_column(&self) -> SourceColumn {
+        let family = match self.oid {
+            25 | 1043 => "text".to_owned(),
+            20 | 21 | 23 => "integer".to_owned(),
+            oid => format!("{oid} {}", self.typmod),
+        };
+        SourceColumn { name: self.name.clone(), family, is_padded: self.is_padded() }
+    }
+
+    /// Whether it is a `char(n)`.
+    pub(crate) fn is_padded(&self) -> bool {
+        self.oid == 1042
     }
 
     pub(crate) fn column(&self) -> noetl_proto::Column {
@@ -111,6 +125,8 @@ pub(super) fn server_error(mut body: Reader) -> Result<Error> {
         }
     }
     let kind = match code.as_str() {
+        // A pooler has one code for all its errors.
+        "08P01" if message.contains("authentication failed") => ErrorKind::Denied,
         code if TRANSIENT.iter().any(|start| code.starts_with(start)) => ErrorKind::Unavailable,
         "28000" | "28P01" | "42501" => ErrorKind::Denied,
         _ => ErrorKind::Failed,

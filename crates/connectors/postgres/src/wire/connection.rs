@@ -68,11 +68,24 @@ pub(crate) struct Connection {
     pub(crate) output: BytesMut,
     /// Absent while signing in, which has a time limit of its own.
     pub(super) watchdog: Option<Box<Watchdog>>,
+    /// As `server_version_num` has it.
+    pub(crate) server_version: u32,
 }
 
 impl Connection {
     pub(super) fn new(stream: Box<dyn Stream>) -> Self {
-        Self { stream, input: BytesMut::new(), output: BytesMut::new(), watchdog: None }
+        Self {
+            stream,
+            input: BytesMut::new(),
+            output: BytesMut::new(),
+            watchdog: None,
+            server_version: 0,
+        }
+    }
+
+    /// Whether a pooler is between, so that a setting may pass to other clients, or be lost.
+    pub(crate) fn is_pooled(&self) -> bool {
+        self.watchdog.as_ref().is_some_and(|watchdog| watchdog.process.is_none())
     }
 
     pub(crate) async fn flush(&mut self) -> Result<()> {

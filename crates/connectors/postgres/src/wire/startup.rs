@@ -7,7 +7,7 @@ use noetl_core::{Context, Error, Result};
 use postgres_protocol::{
     authentication::{
         md5_hash,
-        sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256},
+        sasl::{ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256},
     },
     message::frontend,
 };
@@ -20,9 +20,17 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const DEFAULT_SILENCE_LIMIT: Duration = Duration::from_secs(30);
 
 /// Makes values print as `noetl-types` reads them, whatever the server's defaults. These are sent as
-/// statements because poolers refuse start-up parameters that they do not know.
-const SESSION: &str = "SET DateStyle = ISO; SET IntervalStyle = postgres; SET extra_float_digits = 3; \
-    SET standard_conforming_strings = on; SET client_min_messages = error; SELECT pg_backend_pid()";
+/// statements because poolers refuse start-up parameters that they do not know. A pooler keeps these
+/// two apart for each client.
+const SESSION: &str = "SET DateStyle = ISO; SET standard_conforming_strings = on; \
+    SELECT pg_backend_pid(), current_setting('server_version_num')";
+
+/// The rest of those settings. Behind a pooler they are made only for a transaction, as `local` ones.
+pub(crate) fn output_settings(local: bool) -> String {
+    format!(
+        "SELECT set_config('IntervalStyle', 'postgres', {local}), set_config('extra_float_digits', '3', {local})"
+    )
+}
 
 /// Returns the id of the process that the server says will serve the session.
 async fn until_ready(connection: &mut Connection) -> Result<Option<i32>> {
@@ -54,8 +62,39 @@ impl Target {
     }
 
     async fn start(&self, replication: Option<&str>) -> Result<Connection> {
+        let mut failure = Error::failed("the credential has no host");
+        for server in &self.servers {
+            match (Self { servers: vec![server.clone()], ..self.clone() })
+                .start_one(replication)
+                .await
+            {
+                Err(error) if error.is_transient() => failure = error,
+                started => return started,
+            }
+        }
+        Err(failure)
+    }
+
+    async fn check_role(&self, connection: &mut Connection) -> Result<()> {
+        let wanted = self.get("target_session_attrs").unwrap_or_default();
+        let test = match wanted {
+            "read-write" => "current_setting('transaction_read_only') = 'off'",
+            "read-only" => "current_setting('transaction_read_only') = 'on'",
+            "primary" => "NOT pg_is_in_recovery()",
+            "standby" => "pg_is_in_recovery()",
+            _ => return Ok(()),
+        };
+        match connection.run(&format!("SELECT {test}")).await?.value(0) {
+            Some("t") => Ok(()),
+            _ => Err(Error::unavailable(format!("it is not {wanted}"))),
+        }
+    }
+
+    /// For a target with one server.
+    async fn start_one(&self, replication: Option<&str>) -> Result<Connection> {
         let start = async {
-            let mut connection = Connection::new(self.open().await?);
+            let (stream, binding) = self.open().await?;
+            let mut connection = Connection::new(stream);
             let parameters = [
                 ("user", Some(self.user())),
                 ("database", self.get("dbname")),
@@ -66,10 +105,16 @@ impl Target {
             ];
             let parameters = parameters.into_iter().filter_map(|(key, value)| Some((key, value?)));
             frontend::startup_message(parameters, &mut connection.output)?;
-            self.authenticate(&mut connection).await?;
+            self.authenticate(&mut connection, binding).await?;
             let announced = until_ready(&mut connection).await?;
-            let actual = connection.run(SESSION).await?.value(0).and_then(|id| id.parse().ok());
-            let process = announced.filter(|_| announced == actual);
+            let session = connection.run(SESSION).await?;
+            let process = announced.filter(|id| session.value(0) == Some(&id.to_string()));
+            connection.server_version =
+                session.value(1).and_then(|text| text.parse().ok()).unwrap_or(0);
+            if process.is_some() {
+                connection.run(&output_settings(false)).await?;
+            }
+            self.check_role(&mut connection).await?;
             connection.watchdog = Some(Box::new(Watchdog { target: self.clone(), process }));
             Ok(connection)
         };
@@ -79,11 +124,12 @@ impl Target {
         started.with_context(|| format!("cannot connect to {}", self.place()))
     }
 
-    async fn open(&self) -> Result<Box<dyn Stream>> {
-        let (host, port) = (self.host(), self.port);
+    /// With the digest of the server's certificate, if there is one.
+    async fn open(&self) -> Result<(Box<dyn Stream>, Option<Vec<u8>>)> {
+        let (host, port) = (self.servers[0].0.as_str(), self.servers[0].1);
         if host.starts_with('/') {
             let socket = UnixStream::connect(format!("{host}/.s.PGSQL.{port}")).await;
-            return Ok(Box::new(socket.map_err(Error::unavailable)?));
+            return Ok((Box::new(socket.map_err(Error::unavailable)?), None));
         }
         let addresses = match &self.guarded_by {
             Some(settings) => guard::resolve(settings, host, port).await?,
@@ -99,24 +145,40 @@ impl Target {
                 socket.connect(address).await
             };
             match connect.await {
-                Ok(socket) => return tls::negotiate(socket, self).await,
+                Ok(socket) => return tls::negotiate(socket, host, self).await,
                 Err(error) => failure = Error::unavailable(error),
             }
         }
         Err(failure)
     }
 
-    async fn authenticate(&self, connection: &mut Connection) -> Result<()> {
+    async fn authenticate(
+        &self,
+        connection: &mut Connection,
+        binding: Option<Vec<u8>>,
+    ) -> Result<()> {
         let password = || {
             let missing =
                 || Error::denied("the server wants a password, and the credential has none");
             self.get("password").map(str::as_bytes).ok_or_else(missing)
         };
-        let mut scram = None;
+        let (mut scram, mode) = (None, self.get("channel_binding"));
+        // A proxy that ends TLS would break it, so it is used only when it is asked for.
+        let binding = binding.filter(|_| matches!(mode, Some("prefer" | "require")));
+        let mut must_bind = mode == Some("require");
         loop {
             let message = connection.receive().await?;
             let (mut body, out) = (Reader(&message.body), &mut connection.output);
-            match (message.tag, body.i32()?, &mut scram) {
+            let request = body.i32()?;
+            let offers_binding =
+                body.0.split(|byte| *byte == 0).any(|name| name == SCRAM_SHA_256_PLUS.as_bytes());
+            let binding = binding.clone().filter(|_| request == 10 && offers_binding);
+            if must_bind && scram.is_none() && binding.is_none() {
+                return Err(Error::denied(
+                    "channel_binding is require, but the server does not offer SCRAM over TLS",
+                ));
+            }
+            match (message.tag, request, &mut scram) {
                 (b'R', 0, None) => return Ok(()),
                 (b'R', 3, None) => frontend::password_message(password()?, out)?,
                 (b'R', 5, None) => {
@@ -124,9 +186,14 @@ impl Target {
                     frontend::password_message(hash.as_bytes(), out)?;
                 }
                 (b'R', 10, None) => {
-                    let exchange =
-                        scram.insert(ScramSha256::new(password()?, ChannelBinding::unsupported()));
-                    frontend::sasl_initial_response(SCRAM_SHA_256, exchange.message(), out)?;
+                    let (mechanism, binding) = match binding {
+                        Some(digest) => {
+                            (SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(digest))
+                        }
+                        None => (SCRAM_SHA_256, ChannelBinding::unsupported()),
+                    };
+                    let exchange = scram.insert(ScramSha256::new(password()?, binding));
+                    frontend::sasl_initial_response(mechanism, exchange.message(), out)?;
                 }
                 (b'R', 11, Some(exchange)) => {
                     exchange.update(body.0)?;
@@ -134,7 +201,7 @@ impl Target {
                 }
                 (b'R', 12, Some(exchange)) => {
                     exchange.finish(body.0).map_err(Error::denied)?;
-                    scram = None;
+                    (scram, must_bind) = (None, false);
                 }
                 _ => return Err(Error::denied("the server's way to sign in is not supported")),
             }

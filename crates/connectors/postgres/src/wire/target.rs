@@ -8,7 +8,7 @@ use percent_encoding::percent_decode_str;
 use url::Url;
 
 /// Each setting's libpq name, then its other names in a JSON credential.
-const FIELDS: [&[&str]; 10] = [
+const FIELDS: [&[&str]; 12] = [
     &["host", "db_host"],
     &["port", "db_port"],
     &["user", "username", "db_user"],
@@ -19,12 +19,38 @@ const FIELDS: [&[&str]; 10] = [
     &["sslcert"],
     &["sslkey"],
     &["options"],
+    &["channel_binding"],
+    &["target_session_attrs"],
+];
+
+/// Settings that make a connection safer in libpq, and that are not here, each with the values that
+/// ask for nothing.
+const UNSUPPORTED: [(&str, &[&str]); 10] = [
+    ("gssencmode", &["disable", "prefer"]),
+    ("require_auth", &[]),
+    ("requirepeer", &[]),
+    ("ssl_max_protocol_version", &["TLSv1.3"]),
+    ("ssl_min_protocol_version", &["TLSv1", "TLSv1.1", "TLSv1.2"]),
+    ("sslcertmode", &["allow"]),
+    ("sslcrl", &[]),
+    ("sslcrldir", &[]),
+    ("sslnegotiation", &["postgres"]),
+    ("sslpassword", &[]),
+];
+/// Settings with their values.
+const CHOICES: [(&str, &[&str]); 5] = [
+    ("sslmode", &["disable", "allow", "prefer", "require", "verify-ca", "verify-full"]),
+    ("ssl", &["true", "false"]),
+    ("requiressl", &["1", "0"]),
+    ("channel_binding", &["disable", "prefer", "require"]),
+    ("target_session_attrs", &["any", "read-write", "read-only", "primary", "standby"]),
 ];
 
 #[derive(Clone)]
 pub(crate) struct Target {
-    values: HashMap<String, Secret>,
-    pub(super) port: u16,
+    pub(super) values: HashMap<String, Secret>,
+    /// Each is a name, an address or the folder of a Unix socket, with a port. They are tried in turn.
+    pub(super) servers: Vec<(String, u16)>,
     /// Absent for the operator's own database, which the rules for playbooks do not cover.
     pub(super) guarded_by: Option<Arc<Settings>>,
 }
@@ -43,7 +69,9 @@ impl Target {
         credential: &Credential,
         settings: Arc<Settings>,
     ) -> Result<Self> {
-        guard::check_credential(auth, credential, self.host())?;
+        self.servers
+            .iter()
+            .try_for_each(|(host, _)| guard::check_credential(auth, credential, host))?;
         Ok(Self { guarded_by: Some(settings), ..self })
     }
 
@@ -78,18 +106,52 @@ impl Target {
         values.extend(
             FIELDS.iter().filter_map(|names| Some((names[0].to_owned(), credential.field(names)?))),
         );
-        let port = values.get("port").map_or(Ok(5432), |port| port.expose().parse());
-        let port = port.map_err(|_| Error::failed("its port is not a number"))?;
-        Ok(Self { values, port, guarded_by: None })
+        let known = UNSUPPORTED.iter().chain(&CHOICES).map(|(name, _)| *name);
+        values.extend(known.filter_map(|name| Some((name.to_owned(), credential.field(&[name])?))));
+        let mut target = Self { values, servers: Vec::new(), guarded_by: None };
+        let ports: Vec<_> = target.get("port").unwrap_or_default().split(',').collect();
+        let server = |(index, host): (usize, &str)| {
+            let port = ports.get(index).unwrap_or(&ports[0]);
+            let port = if port.is_empty() { Ok(5432) } else { port.parse() };
+            let host = if host.is_empty() { "localhost" } else { host.trim_matches(['[', ']']) };
+            Ok((host.to_owned(), port.map_err(|_| Error::failed("its port is not a number"))?))
+        };
+        let hosts = target.get("host").unwrap_or_default().split(',');
+        target.servers = hosts.enumerate().map(server).collect::<Result<_>>()?;
+        target.check().map(|()| target)
+    }
+
+    /// Refuses what it would otherwise ignore, and so connect less safely than was asked.
+    fn check(&self) -> Result<()> {
+        let is_other = |(name, allowed): &&(&str, &[&str])| {
+            self.get(name).is_some_and(|value| !allowed.contains(&value))
+        };
+        if let Some((name, _)) = UNSUPPORTED.iter().find(is_other) {
+            return Err(Error::failed(format!("its `{name}` is not supported")));
+        }
+        if let Some((name, allowed)) = CHOICES.iter().find(is_other) {
+            return Err(Error::failed(format!(
+                "its `{name}` must be one of {}",
+                allowed.join(", ")
+            )));
+        }
+        match self.get("sslcert").is_some() == self.get("sslkey").is_some() {
+            true => Ok(()),
+            false => Err(Error::failed("it needs both `sslcert` and `sslkey`, or neither")),
+        }
+    }
+
+    pub(super) fn tls_mode(&self) -> &str {
+        let is_required = self.get("ssl") == Some("true") || self.get("requiressl") == Some("1");
+        match self.get("sslmode") {
+            Some(mode) if !is_required || mode.starts_with("verify") => mode,
+            _ if is_required || self.get("sslrootcert") == Some("system") => "require",
+            _ => "prefer",
+        }
     }
 
     pub(super) fn get(&self, setting: &str) -> Option<&str> {
         self.values.get(setting).map(Secret::expose)
-    }
-
-    /// A name, an address, or the folder of a Unix socket.
-    pub(super) fn host(&self) -> &str {
-        self.get("host").unwrap_or("localhost").trim_matches(['[', ']'])
     }
 
     pub(super) fn user(&self) -> &str {
@@ -101,9 +163,15 @@ impl Target {
         format!("{}/{}", self.place(), self.get("dbname").unwrap_or(self.user()))
     }
 
+    /// What decides the rights and the settings of a session.
+    pub(crate) fn session(&self) -> String {
+        format!("{} {}", self.user(), self.get("options").unwrap_or_default())
+    }
+
     /// For messages.
     pub(super) fn place(&self) -> String {
-        format!("PostgreSQL at {}:{}", self.host(), self.port)
+        let servers = self.servers.iter().map(|(host, port)| format!("{host}:{port}"));
+        format!("PostgreSQL at {}", crate::names::list(servers))
     }
 }
 
@@ -115,14 +183,22 @@ fn connection_string(credential: &Credential) -> Option<Secret> {
 }
 
 fn from_url(text: &str) -> Option<Vec<(String, String)>> {
-    // A URL for a Unix socket may have a user and no host, which the parser refuses.
-    let url = Url::parse(text).or_else(|_| Url::parse(&text.replacen("@/", "@localhost/", 1)));
-    let url =
-        url.ok().filter(|url| url.scheme().starts_with("postgres") && url.fragment().is_none())?;
-    let port = url.port().map(|port| port.to_string());
+    // The parser takes just one host, so the list of them is cut out first.
+    let (scheme, rest) = text.split_once("://")?;
+    let (authority, rest) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
+    let (user, servers) = authority.rsplit_once('@').unwrap_or(("", authority));
+    let url = Url::parse(&format!("{scheme}://{user}@host{rest}")).ok();
+    let url = url.filter(|url| url.scheme().starts_with("postgres") && url.fragment().is_none())?;
+    let servers = servers.split(',').map(|server| {
+        server.rsplit_once(':').filter(|(_, port)| !port.contains(']')).unwrap_or((server, ""))
+    });
+    let (hosts, ports): (Vec<_>, Vec<_>) = servers.unzip();
+    // What is no port here may be part of a password that was not escaped.
+    ports.iter().all(|port| port.bytes().all(|digit| digit.is_ascii_digit())).then_some(())?;
+    let (hosts, ports) = (hosts.join(","), ports.join(","));
     let parts = [
-        ("host", url.host_str()),
-        ("port", port.as_deref()),
+        ("host", Some(hosts.as_str())),
+        ("port", Some(ports.as_str())),
         ("user", Some(url.username())),
         ("password", url.password()),
         ("dbname", url.path().strip_prefix('/')),

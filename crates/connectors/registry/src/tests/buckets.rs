@@ -24,6 +24,13 @@ async fn round_trip(kind: &str, credential: &str) {
     replace(&mut sink, &[2, 3]).await;
     write_and_abort(&mut sink, &[9]).await;
     assert_eq!(site.source(&current).ids().await, "(2)(3)");
+
+    let by_id = tool("prefix: lake, format: csv, partition_by: [id]");
+    let mut sink = site.sink(&by_id, Mode::Upsert, "a").await.unwrap();
+    replace(&mut sink, &[1, 2]).await;
+    replace(&mut sink, &[2, 3]).await;
+    assert_eq!(site.source(&tool("prefix: lake/, format: csv")).ids().await, "(2)(3)");
+    assert_eq!(site.source(&tool("prefix: lake/id=3, format: csv")).ids().await, "(3)");
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -44,7 +51,7 @@ async fn a_large_batch_is_uploaded_in_parts_and_only_once() {
                 ("id", Arc::new(Int64Array::from(vec![id]))),
                 ("name", Arc::new(StringArray::from(vec!["x".repeat(6 << 20)]))),
             ];
-            Ok(SinkBatch { rows: RecordBatch::try_from_iter(columns).unwrap(), weights: vec![1] })
+            Ok(SinkBatch::new(RecordBatch::try_from_iter(columns).unwrap(), vec![1]))
         };
         futures::stream::iter(ids.map(batch)).boxed()
     };

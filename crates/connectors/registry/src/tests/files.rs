@@ -99,7 +99,7 @@ async fn the_extension_picks_the_delimiter() {
         ("id", ids.column(0).clone()),
         ("name", Arc::new(names) as ArrayRef),
     ]);
-    let batch = SinkBatch { rows: batch.unwrap(), weights: vec![1; 3] };
+    let batch = SinkBatch::new(batch.unwrap(), vec![1; 3]);
     deliver(&mut sink, 1, stream::iter([Ok(batch)]).boxed()).await.unwrap();
     assert_eq!(site.get("o.psv"), "id|name\n1|\"a|b\"\n2|\"\"\"c\"\",\n|\"\n3|\n");
     assert_eq!(site.source("kind: file, path: o.psv").ids().await, "(1)(2)(3)");
@@ -163,4 +163,31 @@ async fn a_file_with_no_op_column_refuses_a_retraction() {
     let error = deliver(&mut sink, 2, rows(&[-1])).await.unwrap_err();
     assert_has(error.message(), "cannot take the retraction of (1, x)");
     assert_eq!(site.get("o.csv"), "id,name\n7,old\n1,x\n");
+}
+
+#[tokio::test]
+async fn what_hadoop_leaves_beside_a_table_is_not_read_and_a_table_with_a_log_is_refused() {
+    let site = Site::new();
+    site.put("t/day=a/part-0.csv", "id\n1\n");
+    for leftover in ["_SUCCESS", "_temporary/0/part-1.csv", "day=a/part-2.csv._COPYING_"] {
+        site.put(&format!("t/{leftover}"), "id\n9\n");
+    }
+    let reader = site.source("kind: file, path: 't/**/*', format: csv");
+    assert_eq!(reader.ids().await, "(1)");
+    assert_eq!(reader.pieces("day", None).await.unwrap()[0].0, "(a)");
+    site.put("t/_delta_log/0.json", "{}");
+    assert_has(&reader.ids().await, "shows a Delta Lake table");
+}
+
+#[tokio::test]
+async fn shares_are_void_once_any_file_of_their_read_has_changed() {
+    let (site, variables) = (Site::new(), Variables::default());
+    site.put("in/a.csv", "id\n1\n");
+    site.put("in/b.csv", "id\n2\n");
+    let source = site.source("kind: file, path: 'in/*'").source;
+    let first = source.share_inputs(&variables, None).await.unwrap().next().await.unwrap();
+    let context = first.unwrap().chunk.context;
+    assert_eq!(source.check_shares(&variables, context.clone()).await, Ok(()));
+    site.put("in/b.csv", "id\n20\n");
+    assert_has(source.check_shares(&variables, context).await.unwrap_err().message(), "changed");
 }

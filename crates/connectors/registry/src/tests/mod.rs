@@ -34,6 +34,9 @@ impl Site {
             workload: json!({}),
             step: dir.path().display().to_string(),
             identity: String::new(),
+            shared: Default::default(),
+            records: Arc::new(LocalRecords::default()),
+            columns: Vec::new(),
         };
         Self { dir, environment }
     }
@@ -87,7 +90,7 @@ impl Reader {
         let mut decoder = self.tool.decoder(&[Column::new(column, "text")], Default::default())?;
         let pieces = self.source.open(&Variables::default(), &Split::default(), resume).await?;
         let decode = |piece| {
-            let Piece::Data { chunk, offset, .. } = piece else { unreachable!() };
+            let Piece { chunk, offset } = piece;
             let decoded = decoder.decode(&chunk)?;
             let values = (0..decoded.rows).map(|row| noetl_types::row_text(&decoded.columns, row));
             Ok((values.collect(), offset))
@@ -114,10 +117,10 @@ fn changes(ids: &[i64]) -> SinkBatch {
         ("id", Arc::new(Int64Array::from_iter_values(ids.iter().map(|id| id.abs())))),
         ("name", Arc::new(StringArray::from_iter_values(ids.iter().map(|_| "x")))),
     ];
-    SinkBatch {
-        rows: RecordBatch::try_from_iter(columns).unwrap(),
-        weights: ids.iter().map(|id| id.signum()).collect(),
-    }
+    SinkBatch::new(
+        RecordBatch::try_from_iter(columns).unwrap(),
+        ids.iter().map(|id| id.signum()).collect(),
+    )
 }
 
 /// One batch for each row, so that every sink is shown to take a stream.

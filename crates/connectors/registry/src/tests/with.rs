@@ -66,6 +66,6 @@ fn every_mistake_in_the_pairs_is_reported_at_once() {
 #[test]
 fn a_tool_lists_the_options_whose_change_keeps_state() {
     let http = tool_of(&builtin().sinks, "kind: http, url: 'http://h'");
-    assert_eq!(http.retune_keys(), ["auth", "timeout", "retry", "rate"]);
+    assert_eq!(http.retune_keys(), ["auth", "timeout", "retry", "rate", "error"]);
     assert_eq!(tool_of(&builtin().sources, "kind: gcs, bucket: b").retune_keys(), ["auth"]);
 }

@@ -14,7 +14,8 @@ const AREAS: [&str; 8] =
     ["base", "storage", "connectors", "engine", "sql", "playbook", "bin", "dev"];
 
 /// The crates in `crates/connectors` that are not connectors.
-const SHARED_BY_CONNECTORS: [&str; 3] = ["noetl-connect", "noetl-format", "noetl-connectors"];
+const SHARED_BY_CONNECTORS: [&str; 5] =
+    ["noetl-connect", "noetl-database", "noetl-format", "noetl-messages", "noetl-connectors"];
 
 struct Crate {
     area: String,

@@ -1,4 +1,5 @@
 //! Tests of whole processes, which use NoETL only as its users can.
+mod capture_campaign;
 mod catalog;
 mod chaos;
 mod checking;
@@ -18,6 +19,7 @@ mod layout;
 mod lost_services;
 mod manual;
 mod memory;
+mod mysql;
 mod postgres;
 mod results;
 mod runs;
@@ -26,5 +28,11 @@ mod security;
 mod serving;
 mod sessions;
 mod stored;
+mod streams;
 mod telemetry;
 mod views;
+
+#[track_caller]
+fn assert_has(text: &str, part: &str) {
+    assert!(text.contains(part), "no {part:?} in\n{text}");
+}

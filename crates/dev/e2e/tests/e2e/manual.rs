@@ -78,3 +78,22 @@ fn the_tutorial_works_as_written() {
     let printed = noetl.cli(&["sql", &statements, "--format", "csv", "--server", &server.address]);
     assert!(printed.ends_with("region,total\nwest,250.00\n"), "{printed}");
 }
+
+#[test]
+fn the_mirror_example_works_as_written() {
+    let page = fs::read_to_string(in_repository("examples/mirror/README.md")).unwrap();
+    let (noetl, postgres) = (Noetl::new(), noetl_testkit::Postgres::start());
+    noetl.write("shop.sql", fs::read(in_repository("examples/mirror/shop.sql")).unwrap());
+    let path = format!("{}:/usr/bin:/bin", binary("noetl").parent().unwrap().display());
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-ec", &code_blocks(&page, "sh").concat()]).current_dir(noetl.dir()).env_clear();
+    shell.env("PATH", path).env("PGPORT", postgres.port().to_string());
+    let output = shell.envs([("PGHOST", "127.0.0.1"), ("PGUSER", "postgres")]).output().unwrap();
+    let [printed, errors] =
+        [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+    assert!(
+        output.status.success() && printed.contains("\n1|1|12.50|open|1|Ada\n"),
+        "{printed}{errors}"
+    );
+    assert_eq!(postgres.psql("SELECT count(*) FROM pg_replication_slots"), "0");
+}

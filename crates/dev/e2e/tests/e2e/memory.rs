@@ -74,6 +74,7 @@ const FANNED_OUT: [(&str, &str); 6] = [
 #[test]
 fn an_epoch_that_is_larger_than_memory_spills_and_shows_whole() {
     let mut noetl = Noetl::new();
+    noetl.set("NOETL_VIEW_TIMEOUT_S", 3600);
     let mut server = noetl.set("NOETL_MEMORY_LIMIT_MB", TIGHT_MB).serve();
     let mut sql = Sql::connect(&server.url());
     sql.run("CREATE TABLE dims (k int PRIMARY KEY, name text); CREATE TABLE facts (id int PRIMARY KEY, k int)");
@@ -176,4 +177,63 @@ fn a_join_that_does_not_fit_spills_whether_or_not_that_was_foreseen() {
         let query = format!("{with} SELECT count(*), count(b.id) FROM wide a {join}");
         assert_eq!(sql.run(&query), rows, "{query}");
     }
+}
+
+#[test]
+fn distinct_values_and_subqueries_that_do_not_fit_spill() {
+    let mut noetl = Noetl::new();
+    let server = noetl.set("NOETL_MEMORY_LIMIT_MB", 128).serve();
+    let wide = "WITH w AS (SELECT id, lpad(k::text, 800) AS note FROM t)";
+    Sql::connect(&server.url()).script(&format!(
+        "CREATE TABLE t (id int PRIMARY KEY, k int)
+         INSERT INTO t SELECT n, nullif(n % 50000, 7) FROM generate_series(1, 100000) s(n)
+         {wide} SELECT count(DISTINCT note), sum(DISTINCT id % 3), count(*), count(DISTINCT note) FILTER (WHERE id > 99990) FROM w => 49999|3|100000|10
+         {wide} SELECT count(*) FROM w WHERE note NOT IN (SELECT note FROM w WHERE id BETWEEN 10 AND 49999) => 18
+         {wide} SELECT count(*) FROM w WHERE note NOT IN (SELECT note FROM w WHERE id < 49999) => 0
+         {wide} SELECT count(note), count(*) FILTER (WHERE EXISTS (SELECT FROM t)) FROM w WHERE NOT EXISTS (SELECT FROM t WHERE k < 0) => 99998|100000
+         {wide} SELECT max(length(note) + n) FROM (SELECT note, count(*) OVER () AS n FROM w) q !> 53200 materialized view"
+    ));
+}
+
+#[test]
+fn a_large_write_checks_its_keys_a_part_at_a_time() {
+    let mut noetl = Noetl::new();
+    let server = noetl.set("NOETL_MEMORY_LIMIT_MB", 64).serve();
+    let mut sql = Sql::connect(&server.url());
+    let rows = |to: u32| format!("SELECT n, 1, lpad('', 150) FROM generate_series(1, {to}) s(n)");
+    let (some, more) = (rows(60_000), rows(120_000));
+    sql.script(&format!(
+        "CREATE TABLE t (id int PRIMARY KEY, n int, note text)
+         INSERT INTO t {some} UNION ALL {some} ON CONFLICT DO NOTHING
+         INSERT INTO t {more} UNION ALL SELECT 5, 1, '' ON CONFLICT (id) DO UPDATE SET n = 0 !> 21000 (5)
+         INSERT INTO t {more} ON CONFLICT (id) DO UPDATE SET n = t.n + excluded.n
+         UPDATE t SET id = id + 1 WHERE id < 120000 !> 23505 (120000)
+         UPDATE t SET id = id + 1
+         UPDATE t SET n = t.n + 1 FROM generate_series(1, 240003) s(n) WHERE id = s.n / 2
+         SELECT count(*), min(id), sum(n) FROM t => 120000|2|300000
+         CREATE TABLE log (id int PRIMARY KEY, n int, note text) WITH (append_only = true)
+         INSERT INTO log {more} UNION ALL SELECT 77, 1, '' !> 23505 (77)
+         INSERT INTO log {more}
+         INSERT INTO log {some} !> 23505"
+    ));
+    for items in ["note, n", "note || '!', n"] {
+        let returned = sql.run(&format!("UPDATE t SET n = 7 RETURNING {items}"));
+        assert_eq!(returned.matches("|7").count(), 120_000);
+    }
+}
+
+#[test]
+fn a_window_goes_through_more_ties_than_fit_and_refuses_a_frame_that_does_not() {
+    let mut noetl = Noetl::new();
+    let server = noetl.set("NOETL_MEMORY_LIMIT_MB", TIGHT_MB).serve();
+    Sql::connect(&server.url()).script(
+        "CREATE TABLE t (id int PRIMARY KEY, day int, note text)
+         INSERT INTO t SELECT n, n % 2, lpad(n::text, 300) FROM generate_series(1, 20000) s(n)
+         CREATE MATERIALIZED VIEW v AS SELECT id, rank() OVER w, count(note) OVER w FROM t WINDOW w AS (ORDER BY day)
+         DELETE FROM t WHERE id = 19998
+         SELECT rank, count FROM v WHERE id = 2 => 1|9999
+         SELECT rank, count FROM v WHERE id = 19999 => 10000|19999
+         CREATE MATERIALIZED VIEW l AS SELECT string_agg(note, '') OVER () FROM t !> 54000 one window frame
+         CREATE MATERIALIZED VIEW f AS SELECT max(note) OVER (ORDER BY id ROWS 15000 PRECEDING) FROM t !> 54000 one window frame",
+    );
 }

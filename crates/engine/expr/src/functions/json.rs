@@ -72,6 +72,24 @@ pub(super) fn register(registry: &mut Registry) {
             })
         });
     }
+    for (name, result) in [("jsonb_values", Jsonb), ("jsonb_values_text", Text)] {
+        registry.fixed(name, &[Jsonb], result.clone().array(), move |c| {
+            c.map(|value| {
+                let found = members(expect(value, "object", "list the values of")?);
+                Ok(Elements(found.map(|member| shown(Some(member.1), &result))))
+            })
+        });
+    }
+    registry.fixed("jsonb_record", &[Jsonb], Jsonb, |c| {
+        c.map(|value| expect(value, "object", "make a record of"))
+    });
+    registry.fixed("jsonb_records", &[Jsonb], Jsonb.array(), |c| {
+        c.map(|value| {
+            let items = elements(expect(value, "array", "make records of")?);
+            let records = items.map(|item| expect(item, "object", "make a record of"));
+            records.collect::<Result<Vec<_>>>().map(Elements)
+        })
+    });
     registry.fixed("jsonb_keys", &[Jsonb], Text.array(), |c| {
         c.map(|value| {
             Ok(Elements(members(expect(value, "object", "list the keys of")?).map(|m| m.0)))
@@ -129,7 +147,7 @@ fn shown<'a>(value: Option<&'a str>, ty: &Type) -> Option<Cow<'a, str>> {
     if *ty == Text { as_text(value?) } else { value.map(Cow::Borrowed) }
 }
 
-fn kind(value: &str) -> &'static str {
+pub(super) fn kind(value: &str) -> &'static str {
     match value.as_bytes().first() {
         Some(b'{') => "object",
         Some(b'[') => "array",

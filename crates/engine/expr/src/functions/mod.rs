@@ -6,6 +6,7 @@ mod compare;
 mod fields;
 mod json;
 mod json_order;
+mod json_path;
 mod math;
 mod pattern;
 mod series;
@@ -31,6 +32,7 @@ pub(crate) fn register(registry: &mut Registry) {
     array::register(registry);
     json::register(registry);
     json_order::register(registry);
+    json_path::register(registry);
     text::register(registry);
     pattern::register(registry);
     time::register(registry);

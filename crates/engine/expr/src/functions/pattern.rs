@@ -101,7 +101,7 @@ fn after(text: &str, found: &Match<'_>) -> Option<usize> {
     Some(found.end() + step)
 }
 
-fn cached(pattern: &str, flags: &str) -> Result<Rc<Regex>> {
+pub(super) fn cached(pattern: &str, flags: &str) -> Result<Rc<Regex>> {
     COMPILED.with_borrow_mut(|compiled| {
         let key = (pattern.to_owned(), flags.to_owned());
         if let Some(regex) = compiled.get(&key) {

@@ -5,7 +5,8 @@ use noetl_core::Result;
 use noetl_types::{
     Type::{self, Bool, Date, Float8, Int4, Interval, Text, Time, Timestamp, TimestampTz},
     calendar::{
-        self, DAY, HOUR, MINUTE, SECOND, Zone, checked_timestamp, date_to_timestamp, is_finite,
+        self, DAY, HOUR, MINUTE, Zone, checked_timestamp, date_to_timestamp, is_finite, make_date,
+        make_time,
     },
     division_by_zero, interval, out_of_range,
 };
@@ -276,23 +277,4 @@ fn round_seconds((at, digits): (i64, i32)) -> Result<i64> {
         return Ok(at);
     }
     checked_timestamp(at.checked_add(unit / 2).map(|at| at - at.rem_euclid(unit)))
-}
-
-pub(super) fn make_date((year, month, day): (i32, i32, i32)) -> Result<i32> {
-    let date = calendar::valid_day(i64::from(year) + i64::from(year < 0), month as u32, day as u32);
-    date.filter(|_| year != 0).ok_or_else(|| {
-        data_error("22008", format!("date field value out of range: {year}-{month:02}-{day:02}"))
-    })
-}
-
-pub(super) fn make_time((hour, minute, second): (i32, i32, f64)) -> Result<i64> {
-    let valid = (0..=24).contains(&hour) && (0..60).contains(&minute);
-    let time = (valid && (0..=60 * SECOND).contains(&micros(second)) && !second.is_nan())
-        .then(|| i64::from(hour) * HOUR + i64::from(minute) * MINUTE + micros(second));
-    time.filter(|time| *time <= DAY).ok_or_else(|| {
-        data_error(
-            "22008",
-            format!("time field value out of range: {hour}:{minute:02}:{second:02}"),
-        )
-    })
 }

@@ -31,5 +31,6 @@ pub use error::error;
 pub(crate) use error::external;
 pub use lower::lower;
 pub use nondeterministic::now_at;
+pub use respell::array_function;
 pub use session::session_state;
 pub use syntax::rewrite_statement;

@@ -26,13 +26,19 @@ const SYNONYMS: [(&str, &str); 14] = [
 ];
 
 /// Functions that return rows, each with the function that returns them as an array.
-const ROW_FUNCTIONS: [(&str, &str); 5] = [
+const ROW_FUNCTIONS: [(&str, &str); 6] = [
     ("jsonb_array_elements", "jsonb_elements"),
     ("jsonb_array_elements_text", "jsonb_elements_text"),
     ("jsonb_object_keys", "jsonb_keys"),
+    ("jsonb_path_query", "jsonb_path_items"),
     ("regexp_split_to_table", "regexp_split_to_array"),
     ("string_to_table", "string_to_array"),
 ];
+
+/// For a function that returns rows of one column: the one that returns them as an array.
+pub fn array_function(name: &str) -> Option<&'static str> {
+    ROW_FUNCTIONS.iter().find(|own| own.0 == name).map(|own| own.1)
+}
 
 pub(super) fn plain_argument(argument: &FunctionArg) -> Option<&Expr> {
     match argument {
@@ -274,7 +280,9 @@ pub(super) fn rewrite(expr: Expr) -> Result<Expr> {
 
 /// A type that we do not know stays, for a type planner to resolve or refuse.
 fn cast_to(value: Expr, data_type: DataType) -> Expr {
-    let Ok(ty) = data_type.to_string().replace('"', "").parse::<Type>() else {
+    let written = data_type.to_string().replace('"', "");
+    let name = if written.eq_ignore_ascii_case("jsonpath") { "text" } else { &written };
+    let Ok(ty) = name.parse::<Type>() else {
         let expr = Box::new(value);
         return Expr::Cast { kind: CastKind::Cast, expr, data_type, array: false, format: None };
     };
@@ -403,12 +411,15 @@ fn rewrite_function(mut function: Function) -> Result<Expr> {
         ("date", 1) => call(CAST, plain().chain([string(Type::Date)])),
         ("age", 1) => call("age", [now_as(Type::Date)].into_iter().chain(plain())),
         ("make_interval", ..=7) => call("make_interval", interval_arguments(arguments)?),
+        ("jsonb_each" | "jsonb_each_text" | "jsonb_to_record" | "jsonb_to_recordset", _) => {
+            return Err(unsupported(format!("{written} outside FROM")));
+        }
         ("jsonb_agg", 1) => {
             function.name = name("array_agg");
             call("to_jsonb", [Expr::Function(function)])
         }
         _ => {
-            if let Some((_, as_array)) = ROW_FUNCTIONS.iter().find(|f| f.0 == written) {
+            if let Some(as_array) = array_function(&written) {
                 return Ok(call("unnest", [call(as_array, plain())]));
             }
             let synonym = SYNONYMS.iter().find(|synonym| synonym.0 == written);

@@ -438,3 +438,30 @@ j < '[1, 2]'
 to_jsonb(d) BETWEEN '-10' AND '100'
 greatest(to_jsonb(id * 4), '5', NULL)
 least(j, '12')
+
+-- JSON paths
+jsonb_path_query_array(j, '$.b[*]')
+jsonb_path_query_array(j, '$[*]')
+jsonb_path_query_array(j, '$.*')
+jsonb_path_query_array(j, '$.**')
+jsonb_path_query_array(j, '$.b.c')
+jsonb_path_query_array(j, 'strict $.b')
+jsonb_path_query_array(j, 'strict $.b', '{}', true)
+jsonb_path_query_array(j, '$[0, 2 to 5, last]')
+jsonb_path_query_array(j, '$.b[*] ? (@ > 1)')
+jsonb_path_query_array(j, '$.b ? (@ >= $least && !(@ == 2))', '{"least": 1}')
+jsonb_path_query_array(j, '$ ? (@.a starts with "x" || exists (@.z)).n')
+jsonb_path_query_array(j, '$[*] ? (@ like_regex "^A" flag "i")')
+jsonb_path_query_array(j, '$[*] ? ((@ > 0) is unknown)')
+jsonb_path_query_array(j, '$.b[*] ? (@.c == null)')
+jsonb_path_query_array(j, '$ ? (@.n > 450000000000000000000)."a"')
+jsonb_path_query_array(j, '$.size()')
+jsonb_path_query_array(j, '$[*].type()')
+jsonb_path_query_array(j, '$.b[0')
+jsonb_path_query_array(j, '$ ? (@ == $missing)')
+jsonb_path_query_first(j, '$.b[1]')
+jsonb_path_exists(j, '$.b[2].c')
+jsonb_path_match(j, '$.b[*] > 2')
+j @? '$[*] ? (@ == "a")'
+j @? 'strict $.b'
+j @@ '$.a == 1'

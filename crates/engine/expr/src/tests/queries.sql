@@ -116,3 +116,4 @@ SELECT x::jsonb FROM (SELECT unnest('{12,5,-3,-20,-3.5,0,0.25,true,false,null,[]
 SELECT rank() OVER (ORDER BY to_jsonb(id * 4)) FROM t ORDER BY id
 SELECT array_agg(DISTINCT to_jsonb(id / 2 * 6) ORDER BY to_jsonb(id / 2 * 6)) FROM t
 SELECT sum(DISTINCT n) FROM (SELECT dense_rank() OVER (ORDER BY b) AS n FROM t) q
+SELECT jsonb_path_query(j, '$.b[*]') FROM t WHERE id = 1

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures::StreamExt;
-use noetl_connect::{Chunk, Piece, Variables};
+use noetl_connect::{Chunk, Variables};
 use noetl_core::{Error, MB, Result};
 
 use super::recording_key;
@@ -41,10 +41,9 @@ async fn read_whole(fan_out: &FanOut, variables: &Variables) -> Result<Vec<Chunk
     let mut chunks = Vec::new();
     let mut bytes = 0;
     while let Some(piece) = pieces.next().await {
-        if let Piece::Data { chunk, .. } = piece?.piece {
-            bytes += chunk.data.len() as u64;
-            chunks.push(chunk);
-        }
+        let chunk = piece?.piece.chunk;
+        bytes += chunk.data.len() as u64;
+        chunks.push(chunk);
         if bytes > MAX_READ_MB * MB {
             return Err(Error::exhausted(format!("one `for_each` read is over {MAX_READ_MB} MB")));
         }

@@ -6,6 +6,7 @@
 
 mod failure;
 mod fetch;
+mod incremental;
 mod parent;
 mod store;
 
@@ -52,6 +53,7 @@ pub(crate) struct ForEach {
     retries_failed: bool,
     key_codec: KeyCodec,
     row_codec: RowCodec,
+    shown_columns: Vec<bool>,
     fetcher: Fetcher,
     failures: Failures,
     concurrency: usize,
@@ -97,6 +99,11 @@ impl ForEach {
             retries_failed: spec.draining && spec.retries_failed,
             key_codec: KeyCodec::new(&key_types),
             row_codec: RowCodec::new(&row_types),
+            shown_columns: incremental::shown_columns(
+                ingest.pipeline_of(context.node.id),
+                context.node.id,
+                &context.inputs[0],
+            ),
             fetcher,
             failures: Failures::new(ingest, context, config.follow, tool.capabilities()),
             concurrency: config.step.concurrency as usize,
@@ -171,7 +178,7 @@ impl ForEach {
         let is_retry = parent.awaits_retry && !parent.is_in_pass(read);
         parent.mark_tried(read);
         parent.awaits_retry = self.retries_failed && chunks.is_err();
-        let mut chunks = match chunks {
+        let chunks = match chunks {
             Ok(chunks) => chunks,
             Err(error) => return self.fail(&key, &row, is_retry, error),
         };
@@ -180,14 +187,11 @@ impl ForEach {
             recorder.record(recording_key(&recorder.recordings, &key), &chunks);
         }
 
-        let emitted = self.store.parent(&key).emitted.replace(current.clone());
-        let old = if emitted.is_some() { self.store.chunks(&key).await? } else { Vec::new() };
-        if let Some(cursor) = &mut self.cursor {
-            for chunk in &chunks {
-                cursor.observe(chunk, &mut self.store.parent(&key).cursor)?;
-            }
-            chunks = appended(&old, chunks);
+        if self.cursor.is_some() {
+            return self.append(&key, current, chunks, out).await;
         }
+        let emitted = self.store.parent(&key).emitted.replace(current.clone());
+        let old = if emitted.is_some() { self.store.chunks(&key, 0).await? } else { Vec::new() };
         // The same rows are passed on again in a drain, for a `for_each` further down to see.
         let same_parent = emitted.as_ref() == Some(&current) && !self.draining;
         let (gone, added) = if same_parent { difference(&old, &chunks) } else { (&*old, &*chunks) };
@@ -198,7 +202,7 @@ impl ForEach {
             out.emit(self.change_of(&key, &current, added)?).await?;
         }
         if old != chunks {
-            self.store.set_chunks(&key, chunks);
+            self.store.set_chunks(&key, 0, chunks);
         }
         Ok(())
     }
@@ -218,9 +222,11 @@ impl ForEach {
                 if let Some(recorder) = &mut self.recorder {
                     recorder.remove(&recording_key(&recorder.recordings, &key));
                 }
-                let chunks = self.store.chunks(&key).await?;
-                out.emit(self.change_of(&key, &emitted, &chunks)?.negated()).await?;
-                self.store.set_chunks(&key, Vec::new());
+                for segment in 0..=self.store.parent(&key).segments {
+                    let chunks = self.store.chunks(&key, segment).await?;
+                    out.emit(self.change_of(&key, &emitted, &chunks)?.negated()).await?;
+                    self.store.set_chunks(&key, segment, Vec::new());
+                }
             }
         }
         Ok(())
@@ -238,15 +244,6 @@ impl ForEach {
         keys.iter().for_each(|key| self.enqueue(key));
         Ok(())
     }
-}
-
-/// An incremental read adds to the parent's earlier chunks, and comes after them in source order.
-fn appended(old: &[Chunk], mut new: Vec<Chunk>) -> Vec<Chunk> {
-    // A chunk has no more rows than bytes, unless it is compressed.
-    const GAP: i64 = 1 << 32;
-    let start = old.last().map_or(0, |last| last.position + GAP);
-    new.iter_mut().for_each(|chunk| chunk.position += start);
-    [old, &new].concat()
 }
 
 /// The chunks to retract and those to emit. What both reads start with stays as it is.
@@ -338,19 +335,5 @@ impl Operator for ForEach {
             self.context.signals.request_barrier();
         }
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_incremental_read_emits_only_its_own_chunks() {
-        let read = |data: &'static str| vec![Chunk { data: data.into(), ..Chunk::default() }];
-        let old = appended(&read("a"), read("b"));
-        let new = appended(&old, read("b"));
-        assert_eq!(difference(&old, &new), (&[][..], &new[2..]));
-        assert_eq!(difference(&old, &read("c")), (&old[..], &read("c")[..]));
     }
 }

@@ -34,6 +34,15 @@ pub(super) struct Parent {
     /// Its last attempt failed, and no arrival can be counted on to bring the next.
     #[prost(bool, tag = "7")]
     pub(super) awaits_retry: bool,
+    /// How many `incremental` reads are stored, each in a segment of its own after segment 0.
+    #[prost(uint32, tag = "8")]
+    pub(super) segments: u32,
+    /// Where the rows of the next such read start, or 0 if segment 0 has to tell.
+    #[prost(int64, tag = "9")]
+    pub(super) next_position: i64,
+    /// A hash of the last such read's records.
+    #[prost(fixed64, tag = "10")]
+    pub(super) last_records: u64,
 }
 
 impl Parent {

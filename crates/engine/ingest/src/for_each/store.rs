@@ -18,6 +18,7 @@ use super::parent::Parent;
 use crate::chunks::{self, PARENT};
 
 const PARENTS_SLOT: u8 = 0;
+/// `vnode | key` to chunks. A later segment has its number, as a `u32`, after the key.
 const CHUNKS_SLOT: u8 = 1;
 /// `vnode | key` to `read | is a retry | row`, for each parent whose last attempt failed.
 const FAILED_SLOT: u8 = 3;
@@ -74,16 +75,17 @@ impl Store {
         gone.map(|(key, _)| key.clone()).collect()
     }
 
-    pub(super) async fn chunks(&self, key: &[u8]) -> Result<Vec<Chunk>> {
+    pub(super) async fn chunks(&self, key: &[u8], segment: u32) -> Result<Vec<Chunk>> {
+        let key = &segment_key(key, segment);
         match self.dirty_chunks.get(key) {
             Some(chunks) => Ok(chunks.clone()),
             None => chunks::decode(self.chunks.get(key).await?.unwrap_or_default()),
         }
     }
 
-    pub(super) fn set_chunks(&mut self, key: &Bytes, chunks: Vec<Chunk>) {
+    pub(super) fn set_chunks(&mut self, key: &[u8], segment: u32, chunks: Vec<Chunk>) {
         self.dirty_bytes += chunks.iter().map(|chunk| chunk.data.len()).sum::<usize>();
-        self.dirty_chunks.insert(key.clone(), chunks);
+        self.dirty_chunks.insert(segment_key(key, segment), chunks);
     }
 
     pub(super) fn set_failed(&mut self, key: &[u8], read: u64, is_retry: bool, row: &[u8]) {
@@ -148,6 +150,11 @@ impl Store {
         }
         Ok((found, None))
     }
+}
+
+fn segment_key(parent: &[u8], segment: u32) -> Bytes {
+    let number = segment.to_be_bytes();
+    [parent, if segment == 0 { &[] } else { &number }].concat().into()
 }
 
 /// The parent rows that a ForEach could not fetch for during a read.

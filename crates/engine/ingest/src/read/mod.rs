@@ -1,14 +1,12 @@
-//! One read of a source, started whenever a barrier names a new read for the node.
+//! One read of a bounded source, started whenever a barrier names a new read for the node.
 //!
 //! The checkpoint says how far the chunks emitted before a barrier go, so after a crash the read
 //! continues exactly there. A source that cannot be reopened half way is spooled into its
-//! recording first, and emitted from there.
+//! recording first, and emitted from there. So is one whose plan asks for [`Spooling`].
 
-mod checkpoint;
-mod fetch;
+mod poll;
 mod replay;
 mod retry;
-mod takeover;
 
 use std::{
     sync::Arc,
@@ -16,25 +14,24 @@ use std::{
     time::Duration,
 };
 
-use arrow::array::Int64Array;
 use async_trait::async_trait;
-use noetl_connect::{Chunk, Envelope, Piece, Replay, Source, SourceCapabilities, Split, Variables};
+use noetl_connect::{Chunk, Piece, Replay, Source, SourceCapabilities, Spooling, Variables};
 use noetl_core::{Epoch, Error, Result};
-use noetl_proto::{Barrier, Node};
+use noetl_proto::Barrier;
 use noetl_state::WriteBatch;
-use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output};
+use noetl_stream::{Frontier, Operator, OperatorContext, Output};
 use prost::Message;
-use tokio_util::task::AbortOnDropHandle;
 
-use self::{
-    checkpoint::{CHECKPOINT_KEY, CHECKPOINT_SLOT, Checkpoint},
-    fetch::Fetch,
-};
+use self::poll::Growth;
 use crate::{
-    Health, Ingest, SourceConfig, chunks,
+    Health, Ingest, SourceConfig,
+    checkpoint::{CHECKPOINT_KEY, CHECKPOINT_SLOT, Checkpoint},
+    chunks,
     cursor::Cursor,
+    fetch::Fetch,
+    freshness::Freshness,
     recording::Recorder,
-    splits::{self, Offsets, SplitPiece},
+    splits::{self, SplitPiece},
 };
 
 pub(crate) struct Read {
@@ -47,21 +44,20 @@ pub(crate) struct Read {
     checkpoint: Checkpoint,
     /// As of the last barrier; absent before the first.
     saved: Option<Checkpoint>,
-    /// The offsets that the last barrier saved.
-    unacknowledged: Offsets,
     unused_packs: Vec<String>,
-    fetch: Option<Fetch>,
+    fetch: Option<Fetch<SplitPiece>>,
     next: Option<Result<Option<SplitPiece>>>,
+    /// While the next read waits to begin.
+    growth: Option<Growth>,
+    /// The plan has not changed since the last read began, so each of its readers has had all of it.
+    has_same_readers: bool,
     running: bool,
-    in_transaction: bool,
-    /// When it last went on from one execution into another.
-    joined: Option<std::time::Instant>,
+    freshness: Freshness,
     health: Health,
     /// How long the next fetch waits before it starts.
     pause: Duration,
     /// The read cannot be finished, so it waits for the next poll.
     abandoned: bool,
-    _backlog: Option<AbortOnDropHandle<()>>,
 }
 
 impl Read {
@@ -69,8 +65,8 @@ impl Read {
         ingest: &Ingest,
         context: &OperatorContext,
         spec: &noetl_proto::Read,
+        config: SourceConfig,
     ) -> Result<Self> {
-        let config = SourceConfig::parse(&spec.source_json)?;
         let source = match &spec.replay {
             Some(recording) => replay::source(ingest, recording)?,
             None => config.source(&ingest.host, context.node.id)?,
@@ -78,12 +74,12 @@ impl Read {
         let tool = config.tool(&ingest.host)?;
         let capabilities = tool.capabilities();
         let records = spec.replay.is_none()
-            && (capabilities.replay == Replay::Recorded || !capabilities.resumable);
-        let (health, interval) = (ingest.health(context), ingest.host.settings.barrier_interval());
-        let watch = || fetch::watch_backlog(source.clone(), health.clone(), interval);
+            && (capabilities.replay == Replay::Recorded
+                || !capabilities.resumable
+                || config.spooling.is_some());
         Ok(Self {
-            _backlog: capabilities.endless.then(watch),
-            health,
+            health: ingest.health(context),
+            freshness: Freshness::new(config.freshness, &context.signals),
             pause: Duration::ZERO,
             abandoned: false,
             context: context.clone(),
@@ -94,17 +90,21 @@ impl Read {
             capabilities,
             checkpoint: Checkpoint::default(),
             saved: None,
-            unacknowledged: Offsets::new(),
             unused_packs: Vec::new(),
             fetch: None,
             next: None,
+            growth: None,
+            has_same_readers: false,
             running: false,
-            in_transaction: false,
-            joined: None,
         })
     }
 
     fn spools(&self) -> bool {
+        self.restarts() || self.recorder.is_some() && self.config.spooling.is_some()
+    }
+
+    /// Whether a spool that is cut short has to start again.
+    fn restarts(&self) -> bool {
         self.recorder.is_some() && !self.capabilities.resumable
     }
 
@@ -118,10 +118,8 @@ impl Read {
         self.checkpoint.fetched && !self.has_spooled_chunks()
     }
 
-    /// Under `--follow`, an endless source is read on after it has caught up.
     fn wants_pieces(&self) -> bool {
-        let follows = self.config.follow && self.capabilities.endless;
-        !self.abandoned && (!self.checkpoint.fetched || follows)
+        !self.abandoned && !self.checkpoint.fetched
     }
 
     async fn begin(&mut self, read: u64, epoch: Epoch) -> Result<()> {
@@ -137,21 +135,12 @@ impl Read {
             cursor: last.cursor,
             ..Checkpoint::default()
         };
-        if self.capabilities.endless {
-            self.checkpoint.default_offset = last.default_offset;
-            self.checkpoint.named_offsets = last.named_offsets;
-        }
-        if self.follows_for_ever() && self.fetch.is_some() {
-            self.checkpoint.fetched = last.fetched;
-            return Ok(());
-        }
-        (self.fetch, self.next) = (None, None);
+        (self.fetch, self.next, self.has_same_readers) = (None, None, true);
         (self.abandoned, self.pause) = (false, Duration::ZERO);
+        let is_replayed = accumulates(&self.config) && self.capabilities.replay == Replay::Recorded;
         match &self.recorder {
             Some(recorder) if !same_execution => recorder.forget_earlier(&[0], epoch).await,
-            Some(_) if !accumulates(&self.config) || !last.fetched => {
-                self.forget(last.pass, epoch).await
-            }
+            Some(_) if !is_replayed || !last.fetched => self.forget(last.pass, epoch).await,
             _ => Ok(()),
         }
     }
@@ -165,7 +154,7 @@ impl Read {
     }
 
     async fn open(&mut self, epoch: Epoch) -> Result<()> {
-        if self.spools() && self.checkpoint.recorded > 0 {
+        if self.restarts() && self.checkpoint.recorded > 0 {
             // Nothing of a spool that was cut short has been emitted, so it can start again.
             self.forget(self.checkpoint.pass, epoch).await?;
             self.checkpoint.recorded = 0;
@@ -180,26 +169,16 @@ impl Read {
             self.cursor.as_ref().map(|cursor| cursor.value(self.checkpoint.cursor.as_deref()));
         let variables = Variables { row: None, cursor: cursor.transpose()? };
         let (source, offsets) = (self.source.clone(), self.checkpoint.offsets());
-        let resumes_changes =
-            self.capabilities.envelope == Envelope::Changes && !offsets.is_empty();
-        let mut fetched = match self.capabilities.endless {
-            true => splits::read_side_by_side(source, variables, offsets),
+        let fetched = match self.config.shares_inputs {
+            true => splits::share_inputs(source, variables, offsets),
             false => splits::read_in_turn(source, variables, offsets),
         };
-        if resumes_changes {
-            fetched = fetch::as_one_transaction(fetched);
-        }
         self.fetch = Some(Fetch::start(fetched, std::mem::take(&mut self.pause)));
         Ok(())
     }
 
     /// A pipeline has one barrier in flight, so by this one the last is committed.
     async fn act_on_commit(&mut self) {
-        for (id, offset) in std::mem::take(&mut self.unacknowledged) {
-            if let Err(error) = self.source.acknowledge(&Split { id }, offset).await {
-                tracing::warn!(step = self.config.name, %error, "the source was not told of a checkpoint");
-            }
-        }
         if let Some(recorder) = &mut self.recorder {
             recorder.delete_packs(std::mem::take(&mut self.unused_packs)).await;
         }
@@ -212,25 +191,14 @@ impl Read {
         let mut batch = WriteBatch::default();
         batch.put(CHECKPOINT_KEY, &self.checkpoint.encode_to_vec());
         self.context.table(CHECKPOINT_SLOT).write(epoch, batch);
-        self.unacknowledged = self.checkpoint.offsets();
         self.saved = Some(self.checkpoint.clone());
     }
 
     /// Notes a piece, and returns its chunk if that is to be emitted now.
     fn accept(&mut self, piece: Option<SplitPiece>) -> Result<Option<Chunk>> {
-        let Some(SplitPiece { split, piece, all_caught_up }) = piece else {
+        let Some(SplitPiece { split, piece: Piece { chunk, offset } }) = piece else {
             self.checkpoint.fetched = true;
-            self.in_transaction = false;
             return Ok(None);
-        };
-        let (chunk, offset, boundary) = match piece {
-            Piece::Data { chunk, offset, boundary } => (chunk, offset, boundary),
-            Piece::CaughtUp { offset } => {
-                self.checkpoint.set_offset(split, offset);
-                self.checkpoint.fetched |= all_caught_up;
-                self.in_transaction = false;
-                return Ok(None);
-            }
         };
         if let Some(cursor) = &mut self.cursor {
             cursor.observe(&chunk, &mut self.checkpoint.highest)?;
@@ -240,12 +208,10 @@ impl Read {
             recorder.record(key, std::slice::from_ref(&chunk));
             self.checkpoint.recorded += 1;
         }
-        if self.spools() {
-            return Ok(None);
+        if !self.restarts() {
+            self.checkpoint.set_offset(split, offset);
         }
-        self.checkpoint.set_offset(split, offset);
-        self.in_transaction = !boundary;
-        Ok(Some(chunk))
+        Ok((!self.spools()).then_some(chunk))
     }
 
     async fn unspool(&mut self) -> Result<Option<Chunk>> {
@@ -279,6 +245,7 @@ impl Operator for Read {
             self.checkpoint = chunks::stored(stored.unwrap_or_default())?;
             self.saved = Some(self.checkpoint.clone());
         }
+        self.freshness.note_barrier();
         self.act_on_commit().await;
         if let Some(recorder) = &mut self.recorder {
             recorder.seal(barrier.epoch).await?;
@@ -286,17 +253,25 @@ impl Operator for Read {
 
         let read = barrier.reads.get(&self.context.node.id);
         match read {
-            Some(read) if *read != self.checkpoint.read => self.begin(*read, barrier.epoch).await?,
+            // The next plan may have readers that need all of it.
+            Some(read) if *read != self.checkpoint.read && barrier.last => {
+                self.growth = None;
+                self.begin(*read, barrier.epoch).await?
+            }
+            Some(read) if *read != self.checkpoint.read => {
+                self.begin_when_known(*read, barrier.epoch).await?
+            }
             Some(_) => {}
-            None if self.expects_read() => {}
-            None => (self.fetch, self.next) = (None, None),
+            None => (self.fetch, self.next, self.growth) = (None, None, None),
         }
+        self.has_same_readers &= !barrier.last;
         self.running = read.is_some() && !barrier.paused && !barrier.last;
         if self.running && self.fetch.is_none() && self.wants_pieces() {
             self.open(barrier.epoch).await?;
         }
         self.save(barrier.epoch);
-        frontier.complete = read.is_some() && self.is_complete();
+        frontier.complete = read == Some(&self.checkpoint.read) && self.is_complete();
+        frontier.continued_read = self.read_of_rows();
         self.health.set_reading(read.is_some() && !frontier.complete);
         if self.abandoned && read.is_some() {
             let node = self.context.node.id;
@@ -310,6 +285,11 @@ impl Operator for Read {
     }
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        if let Some(Growth::Asking(answer)) = &mut self.growth {
+            self.growth =
+                Some(Growth::Known(ready!(answer.poll_next(context)).ok().flatten().flatten()));
+            self.context.signals.request_barrier();
+        }
         if !self.running || self.recorder.as_ref().is_some_and(Recorder::is_full) {
             return Poll::Pending;
         }
@@ -325,34 +305,28 @@ impl Operator for Read {
 
     async fn produce(&mut self, out: &mut dyn Output) -> Result<()> {
         let was_complete = self.is_complete();
-        let chunk = match self.next.take() {
+        let mut next = match self.next.take() {
             Some(Err(error)) => return self.retry(error),
             Some(Ok(piece)) => {
                 // A spool that is cut short starts again, so only its end is progress.
-                if piece.is_none() || !self.spools() {
+                if piece.is_none() || !self.restarts() {
                     self.health.succeeded();
                 }
                 self.accept(piece)?
             }
             None => self.unspool().await?,
         };
-        if let Some(chunk) = chunk {
-            let mut columns = chunks::to_arrays(&[chunk]);
-            columns.push(Arc::new(Int64Array::from_value(self.checkpoint.first_try as i64, 1)));
-            out.emit(Change::inserts(columns, 1)).await?;
+        while let Some(chunk) = next.take() {
+            self.freshness.note_rows();
+            out.emit(chunks::of_read(chunk, self.checkpoint.first_try)).await?;
+            if self.config.spooling == Some(Spooling::InOneEpoch) && self.has_spooled_chunks() {
+                next = self.unspool().await?;
+            }
         }
         if self.is_complete() && !was_complete {
             self.checkpoint.cursor = self.checkpoint.highest.clone();
             self.context.signals.request_barrier();
         }
         Ok(())
-    }
-
-    fn holds_barrier(&self) -> bool {
-        self.in_transaction
-    }
-
-    fn takes_over(&mut self, before: &Node, node: &Node) -> bool {
-        before.op == node.op || self.join_execution(node)
     }
 }

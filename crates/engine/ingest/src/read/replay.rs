@@ -57,7 +57,7 @@ impl Source for Replay {
                     let place = Bytes::copy_from_slice(entries.values.get(index));
                     for mut chunk in recordings.load(place).await? {
                         chunk.position += i64::from(pass) << POSITION_BITS;
-                        yield Piece::Data { chunk, offset: key.clone(), boundary: true };
+                        yield Piece { chunk, offset: key.clone() };
                     }
                 }
             }

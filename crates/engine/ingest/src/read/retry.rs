@@ -11,8 +11,7 @@ impl Read {
     pub(super) fn retry(&mut self, error: Error) -> Result<()> {
         // What is wrong in an execution's first read is most likely the playbook.
         let has_worked = self.checkpoint.pass > 0 || self.checkpoint.fetched;
-        // Only a restart from the checkpoint can take back the start of a transaction.
-        if !self.config.follow || self.in_transaction || !(has_worked || may_pass(&error)) {
+        if !self.config.follow || !(has_worked || may_pass(&error)) {
             return Err(final_unless_followed(error, self.config.follow, self.capabilities));
         }
         let error = unless_candidate_gives_up(&self.context, &self.health, error)?;
@@ -24,7 +23,7 @@ impl Read {
         self.abandoned = is_polled && has_emitted && !may_pass(&error);
         self.pause = pause;
         // A spool starts again, which writes state and so has to wait for a barrier.
-        if !self.abandoned && (!self.spools() || self.checkpoint.recorded == 0) {
+        if !self.abandoned && (!self.restarts() || self.checkpoint.recorded == 0) {
             self.start_fetch()?;
         }
         Ok(())

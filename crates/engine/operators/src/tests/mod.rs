@@ -1,6 +1,7 @@
 //! Each operator against its result computed from scratch, through evictions and restarts.
 
 mod aggregate;
+mod event_time;
 mod fuzz;
 mod harness;
 mod join;

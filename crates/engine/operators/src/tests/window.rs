@@ -64,18 +64,27 @@ fn random_call(fuzz: &mut Fuzz) -> WindowCall {
     calls.extend(of_value.map(|name| call(name, &value, "bigint")));
     let starts = [None, None, Some(-3), Some(-1), Some(0), Some(2)];
     let ends = [Some(-2), Some(0), Some(0), Some(0), Some(1), Some(3), None];
-    WindowCall {
+    let default_frame = WindowCall {
         call: Some(fuzz.one_of(&calls)),
         offset: fuzz.one_of(&[1, 2, 5]),
+        units: Units::Range.into(),
+        start: None,
+        end: Some(0),
+    };
+    if fuzz.one_of(&[true, false, false]) {
+        return default_frame;
+    }
+    WindowCall {
         units: fuzz.one_of(&[Units::Rows, Units::Range, Units::Groups]).into(),
         start: fuzz.one_of(&starts),
         end: fuzz.one_of(&ends),
+        ..default_frame
     }
 }
 
 #[tokio::test]
 async fn equals_recomputation() {
-    for seed in 0..400 {
+    for seed in 0..700 {
         let mut fuzz = Fuzz::new(seed);
         let key = SortKey { column: 1, descending: fuzz.flip(), nulls_first: fuzz.flip() };
         let plan = Window {
@@ -99,7 +108,7 @@ async fn equals_recomputation() {
             Harness::new(Op::Window(plan.clone()), &[&["bigint", order_type, "bigint", "boolean"]])
                 .await;
         let columns =
-            [fuzz.one_of(&[2, 3, 30]), fuzz.one_of(&[12, 90]), 10, 2].map(ValueDomain::Below);
+            [fuzz.one_of(&[2, 3, 30]), fuzz.one_of(&[2, 12, 90]), 10, 2].map(ValueDomain::Below);
         fuzz.run(&mut harness, &[(&columns, false)], 0, whole).await;
     }
 }

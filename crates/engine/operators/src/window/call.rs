@@ -5,7 +5,7 @@ use std::{collections::VecDeque, ops::Range, sync::Arc};
 use arrow::{
     array::{Array, ArrayRef, Int64Array, UInt32Array, new_null_array},
     buffer::NullBuffer,
-    compute::interleave,
+    compute::{concat, interleave, take},
 };
 use noetl_codec::Rows;
 use noetl_core::{Error, Result};
@@ -88,16 +88,34 @@ impl WindowFunction {
         !matches!(self.function, FunctionKind::List)
     }
 
-    /// For a frame with no end, how many rows past its start the function must see.
+    /// About how many bytes the results take, if each is a list of its frame's values.
+    pub(super) fn list_bytes(&self, batch: &RangeBatch<'_>, columns: &[ArrayRef]) -> usize {
+        if self.resumes() || batch.entries.is_empty() {
+            return 0;
+        }
+        let arguments = pick(columns, &self.plan.arguments);
+        let size = |values: &ArrayRef| values.to_data().get_slice_memory_size().unwrap_or_default();
+        let per_value = arguments.iter().map(size).sum::<usize>() / batch.entries.len();
+        self.frame.of_rows(batch, columns).into_iter().map(|frame| frame.len() * per_value).sum()
+    }
+
+    /// Whether its frame runs from the partition's start through the row's last peer.
+    pub(super) fn ends_with_peers(&self) -> bool {
+        matches!(self.frame, Frame { units: Units::Groups, start: None, end: Some(0) })
+    }
+
+    /// For a frame that may end past a batch, how many rows ahead the function must see.
     pub(super) fn rows_ahead(&self) -> u64 {
         match self.function {
-            FunctionKind::Nth(nth) if self.frame.end.is_none() => nth as u64 + 1,
+            FunctionKind::Nth(nth) if self.frame.end.is_none() || self.ends_with_peers() => {
+                nth as u64 + 1
+            }
             _ => 0,
         }
     }
 
-    /// For a frame with no end, what the function needs to know of some rows that are past a batch.
-    /// It is empty if that is nothing.
+    /// What the function needs to know of some rows of a frame that are not in a batch. It is empty
+    /// if that is nothing.
     pub(super) fn summarize(
         &self,
         last_row: &[u8],
@@ -106,7 +124,6 @@ impl WindowFunction {
     ) -> Result<Vec<u8>> {
         let (mut summary, groups) = (Vec::new(), &vec![0; counts.len()]);
         match &self.function {
-            _ if self.frame.end.is_some() => {}
             FunctionKind::Last => summary.extend_from_slice(last_row),
             FunctionKind::Folded => {
                 let mut states = self.states(1)?;
@@ -147,6 +164,21 @@ impl WindowFunction {
         batch.after.get(self.index).map_or(&[], |summary| summary)
     }
 
+    /// The rows of a batch whose frames end past it with their peers, and the state there.
+    fn through_peers<'a>(&self, batch: &RangeBatch<'a>) -> Option<(usize, &'a [u8])> {
+        let state = batch.through_peers.get(self.index).filter(|_| self.ends_with_peers())?;
+        Some((batch.peers.last()?.start, state))
+    }
+
+    /// What [`Self::summarize`] would give for the rows that a summary stands for, if it matters.
+    pub(super) fn summary_of(&self, from: Option<&PrefixSummary>) -> Vec<u8> {
+        if matches!(self.function, FunctionKind::Folded) {
+            self.carried(from).to_vec()
+        } else {
+            vec![]
+        }
+    }
+
     pub(super) fn compute(
         &self,
         batch: &RangeBatch<'_>,
@@ -157,23 +189,28 @@ impl WindowFunction {
         let frames = || self.frame.of_rows(batch, columns);
         let arguments = pick(columns, &self.plan.arguments);
         match &self.function {
-            FunctionKind::RowNumber => Ok(numbers(batch, |from| from.rows, |row| row)),
-            FunctionKind::Rank => {
-                Ok(numbers(batch, |from| from.rows, |row| batch.peers[batch.peers_of[row]].start))
-            }
+            FunctionKind::RowNumber => Ok(numbers(batch, |from, _| from.rows, |row| row)),
+            FunctionKind::Rank => Ok(numbers(
+                batch,
+                |from, distance| from.rows - if distance == 0 { from.open_peers } else { 0 },
+                |row| batch.peers[batch.peers_of[row]].start,
+            )),
             FunctionKind::DenseRank => {
-                Ok(numbers(batch, |from| from.peer_groups, |row| batch.peers_of[row]))
+                Ok(numbers(batch, |from, _| from.peer_groups, |row| batch.peers_of[row]))
             }
             FunctionKind::Nth(nth) => self.nth_values(*nth, batch, &frames(), &arguments, codec),
-            FunctionKind::Last if !self.after(batch).is_empty() => {
-                let last = codec.row_codec.decode(&mut [self.after(batch)])?;
-                let copies = UInt32Array::from_value(0, batch.entries.len());
-                Ok(arrow::compute::take(&last[self.plan.arguments[0] as usize], &copies, None)?)
-            }
             FunctionKind::Last => {
                 let lasts: UInt32Array =
                     frames().into_iter().map(|frame| Some(frame.last()? as u32)).collect();
-                Ok(arrow::compute::take(&arguments[0], &lasts, None)?)
+                let within = take(&arguments[0], &lasts, None)?;
+                let (first, row) = self.through_peers(batch).unwrap_or((0, self.after(batch)));
+                if row.is_empty() {
+                    return Ok(within);
+                }
+                let last = codec.row_codec.decode(&mut [row])?;
+                let copies = UInt32Array::from_value(0, batch.entries.len() - first);
+                let past = take(&last[self.plan.arguments[0] as usize], &copies, None)?;
+                Ok(concat(&[&within.slice(0, first), &past])?)
             }
             FunctionKind::Folded => self.fold(batch, &frames(), columns, failures),
             FunctionKind::SlidingExtreme(codec) => {
@@ -289,6 +326,10 @@ impl WindowFunction {
                 inside = frame;
             }
         }
+        let through_peers = self.through_peers(batch);
+        if let Some((first, _)) = through_peers {
+            enters[first..].fill(nowhere);
+        }
         let mut states = self.states(frames.len())?;
         self.feed(states.as_mut(), &enters, None, columns)?;
         if self.frame.start.is_some() {
@@ -299,7 +340,8 @@ impl WindowFunction {
         for (rows, from) in &batch.ranges {
             self.carried(*from).clone_into(&mut before);
             for row in rows.clone() {
-                merge(states.as_mut(), row, &before)?;
+                let whole = through_peers.filter(|(first, _)| row == *first);
+                merge(states.as_mut(), row, whole.map_or(&before, |(_, state)| state))?;
                 before.clear();
                 states.save(row as u32, &mut before);
             }
@@ -399,14 +441,13 @@ fn merge(states: &mut dyn Accumulator, group: usize, saved: &[u8]) -> Result<()>
 /// the range, plus how far the row's `position` is from that of the range's first row.
 fn numbers(
     batch: &RangeBatch<'_>,
-    before: fn(&PrefixSummary) -> i64,
+    before: fn(&PrefixSummary, i64) -> i64,
     position: impl Fn(usize) -> usize,
 ) -> ArrayRef {
     let mut numbers = Vec::with_capacity(batch.entries.len());
     for (rows, from) in &batch.ranges {
-        let first = from.map_or(0, before) + 1;
-        numbers
-            .extend(rows.clone().map(|row| first + (position(row) - position(rows.start)) as i64));
+        let distances = rows.clone().map(|row| (position(row) - position(rows.start)) as i64);
+        numbers.extend(distances.map(|far| from.map_or(0, |from| before(from, far)) + 1 + far));
     }
     Arc::new(Int64Array::from(numbers))
 }

@@ -12,7 +12,7 @@ use crate::state::{Bag, DeltaSlice, Position, order_of, row_of};
 const POSITION_BYTES: usize = 8;
 
 /// How far any function's frame extends from the current row, in either direction.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct FrameExtent {
     rows: u64,
     /// Groups of peers beyond the row's own.
@@ -27,6 +27,9 @@ pub(super) struct FrameExtent {
     pub(super) whole: bool,
     /// Some function's one result has every earlier row in it, or every later one.
     lists_all: bool,
+    /// Some function needs all of a row's peers at hand.
+    holds_peers: bool,
+    pub(super) splits_peers: bool,
 }
 
 impl FrameExtent {
@@ -47,6 +50,10 @@ impl FrameExtent {
                 }
             }
             extent.rows = extent.rows.max(call.rows_ahead());
+            extent.holds_peers |= match frame.units {
+                Units::Rows => false,
+                _ => frame.start.is_some() || frame.end.is_some_and(|end| end != 0),
+            };
             extent.lists_all |= (frame.start.is_none() || frame.end.is_none()) && !call.resumes();
             extent.running |= frame.start.is_none();
             extent.whole |= frame.end.is_none() || (frame.start.is_none() && !call.resumes());
@@ -61,6 +68,17 @@ impl FrameExtent {
     /// Whether the functions can be computed over a few of a partition's rows at a time.
     pub(super) fn streams(&self) -> bool {
         !self.lists_all
+    }
+
+    /// The extent for a partition that is read in blocks. Where every frame that takes in peers runs
+    /// from the partition's start, a block may end among peers, since they all have one result.
+    pub(super) fn in_blocks(&self) -> Self {
+        let splits_peers = self.has_peers() && !self.holds_peers;
+        Self {
+            splits_peers,
+            peer_groups: self.peer_groups.filter(|_| !splits_peers),
+            ..self.clone()
+        }
     }
 
     pub(super) fn has_peers(&self) -> bool {

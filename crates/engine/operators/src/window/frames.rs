@@ -24,7 +24,9 @@ const DAY_MICROS: i128 = 86_400_000_000;
 pub(super) struct PrefixSummary {
     pub(super) below: Vec<u8>,
     pub(super) rows: i64,
+    /// The groups of peers that end below the key, and how many of the rows are in none of them.
     pub(super) peer_groups: i64,
+    pub(super) open_peers: i64,
     /// Each function's running state, or empty if it needs none.
     pub(super) carried: Vec<Vec<u8>>,
 }
@@ -50,6 +52,8 @@ pub(super) struct RangeBatch<'a> {
     pub(super) peers: Vec<Range<usize>>,
     /// For a lone range that ends before its partition: what each function needs to know of the rest.
     pub(super) after: &'a [Vec<u8>],
+    /// For a lone range that ends among peers: each function's state at the last of them.
+    pub(super) through_peers: &'a [Vec<u8>],
 }
 
 impl<'a> RangeBatch<'a> {
@@ -81,7 +85,11 @@ impl<'a> RangeBatch<'a> {
             for row in rows.clone() {
                 if row >= last + ROWS_PER_SUMMARY && key(row) != key(row - 1) {
                     last = row;
+                    let first_peer = self.peers[self.peers_of[row]].start;
+                    let earlier_peers = from.filter(|_| first_peer == rows.start);
                     let summary = PrefixSummary {
+                        open_peers: (row - first_peer) as i64
+                            + earlier_peers.map_or(0, |from| from.open_peers),
                         below: key(row).to_vec(),
                         rows: rows_before + (row - rows.start) as i64,
                         peer_groups: groups_before

@@ -13,11 +13,12 @@ use noetl_stream::Output;
 
 use super::{
     Window,
+    call::WindowFunction,
     frames::{PrefixSummary, RangeBatch},
 };
 use crate::{
     accumulator::Failures,
-    state::{Bag, DeltaSlice, OutputBuffer, Position, ValueReader, row_of},
+    state::{Bag, DeltaSlice, OutputBuffer, Position, ValueReader, order_of, row_of},
 };
 
 const BLOCK_ENTRIES: usize = if cfg!(test) { 2 } else { 2048 };
@@ -30,20 +31,29 @@ pub(super) struct Checkpoint {
     /// Later results need no entry below this key, but for the `summary` of those.
     resume: Vec<u8>,
     summary: Option<PrefixSummary>,
-    /// Earlier results depend on no entry from this key on.
-    reach: Vec<u8>,
+    /// Earlier results depend on no entry from this key on, if there is such a key.
+    reach: Option<Vec<u8>>,
+}
+
+impl Checkpoint {
+    fn is_unaffected_by(&self, entry: &[u8]) -> bool {
+        self.reach.as_deref().is_some_and(|reach| reach <= entry)
+    }
 }
 
 /// The results of one version of a partition, a block at a time.
 struct Results<'a> {
     window: &'a Window,
-    prefix_bytes: usize,
+    table: &'a StateTable,
+    prefix: &'a [u8],
     /// Absent once it has ended.
     cursor: Option<Cursor>,
     /// The entries from `at.resume` up to the cursor.
     loaded: Bag,
     /// For frames with no end: what is after each block that is still to be read.
     later: VecDeque<Vec<Vec<u8>>>,
+    /// The order values of the last peers that a block ended among, and [`RangeBatch::through_peers`].
+    open_peers: Option<(Vec<u8>, Vec<Vec<u8>>)>,
     /// The end of `block`.
     at: Checkpoint,
     block: Block,
@@ -67,8 +77,8 @@ fn counted(entries: &Entries, prefix_bytes: usize) -> Result<Vec<(&[u8], i64)>> 
 impl<'a> Results<'a> {
     async fn open(
         window: &'a Window,
-        table: &StateTable,
-        prefix: &[u8],
+        table: &'a StateTable,
+        prefix: &'a [u8],
         at: Checkpoint,
     ) -> Result<Self> {
         let scan = || table.scan(&[prefix, &at.resume].concat(), prefix_end(prefix).as_deref());
@@ -77,7 +87,7 @@ impl<'a> Results<'a> {
             false => VecDeque::new(),
         };
         let (cursor, loaded, block) = (Some(scan()), Bag::default(), Block::default());
-        Ok(Self { window, prefix_bytes: prefix.len(), cursor, loaded, later, at, block })
+        Ok(Self { window, table, prefix, cursor, loaded, later, open_peers: None, at, block })
     }
 
     /// Loads entries until some have their whole frames, and returns where those end.
@@ -85,13 +95,17 @@ impl<'a> Results<'a> {
         // Doubling keeps the cost linear where very many rows are peers.
         let mut next_look = 0;
         while let Some(cursor) = &mut self.cursor {
+            // Up to half may be there only because of the doubling.
+            if next_look > 0 && self.loaded.memory_bytes() / 2 > self.window.largest_frame() {
+                return Err(self.window.frame_too_large());
+            }
             let Some(entries) = cursor.next(BLOCK_ENTRIES).await? else { break };
-            for (entry, count) in counted(&entries, self.prefix_bytes)? {
+            for (entry, count) in counted(&entries, self.prefix.len())? {
                 self.loaded.push(entry, count);
             }
             self.later.pop_front();
             if let Some(last) = self.loaded.last().filter(|_| self.loaded.total() >= next_look) {
-                let end = self.window.extent.widen(&self.loaded, last, false);
+                let end = self.window.block_extent.widen(&self.loaded, last, false);
                 if end > self.loaded.seek(&self.at.first) {
                     return Ok(end);
                 }
@@ -102,13 +116,42 @@ impl<'a> Results<'a> {
         Ok(self.loaded.end())
     }
 
+    /// Reads ahead to the end of the peers that the loaded entries end among, unless it has already.
+    async fn summarize_open_peers(&mut self) -> Result<()> {
+        let (window, last) = (self.window, self.loaded.last().unwrap_or_default());
+        if !window.block_extent.splits_peers || self.cursor.is_none() {
+            self.open_peers = None;
+            return Ok(());
+        }
+        if self.open_peers.as_ref().is_some_and(|(order, _)| order == order_of(last)) {
+            return Ok(());
+        }
+        let from = self.at.summary.as_ref();
+        let mut states: Vec<_> = window.calls.iter().map(|call| call.summary_of(from)).collect();
+        let mut include = |entries: Vec<(&[u8], i64)>| {
+            let later = summarize(window, entries, WindowFunction::ends_with_peers)?;
+            let mut calls = window.calls.iter().zip(&mut states).zip(&later);
+            calls.try_for_each(|((call, state), later)| call.include_later(state, later))
+        };
+        include(self.loaded.iter().collect())?;
+        let end = prefix_end(&[self.prefix, order_of(last)].concat());
+        let mut rest = self.table.scan(&[self.prefix, last, &[0]].concat(), end.as_deref());
+        while let Some(entries) = rest.next(BLOCK_ENTRIES).await? {
+            include(counted(&entries, self.prefix.len())?)?;
+        }
+        self.open_peers = Some((order_of(last).to_vec(), states));
+        Ok(())
+    }
+
     /// Computes the next block. It is the last if the cursor is gone afterwards.
     async fn advance(&mut self) -> Result<()> {
         let end = self.load().await?;
+        self.summarize_open_peers().await?;
         let (window, loaded) = (self.window, std::mem::take(&mut self.loaded));
         let before = std::mem::take(&mut self.at);
         let after = self.later.front().map_or(&[][..], |later| later);
-        let mut batch = RangeBatch { after, ..RangeBatch::default() };
+        let through_peers = self.open_peers.as_ref().map_or(&[][..], |(_, states)| states);
+        let mut batch = RangeBatch { after, through_peers, ..RangeBatch::default() };
         loaded.iter().for_each(|(entry, count)| batch.push(entry, count));
         batch.end_range(before.summary.as_ref());
         let mut failures = Vec::new();
@@ -119,11 +162,11 @@ impl<'a> Results<'a> {
 
         if let Some(first) = next {
             // One more entry shows that nothing before it is in a frame.
-            let context = loaded.before(window.extent.widen(&loaded, first, false));
+            let context = loaded.before(window.block_extent.widen(&loaded, first, false));
             let context = context.and_then(|at| loaded.get(at)).map(|(entry, _)| entry);
             let (mut resume, mut summary) = (before.resume.clone(), before.summary.clone());
             if let Some(context) = context.filter(|_| window.extent.running) {
-                let mut points = batch.summary_points(window.extent.has_peers());
+                let mut points = batch.summary_points(window.block_extent.has_peers());
                 points.retain(|point| &point.summary.below[..] <= context);
                 points.drain(..points.len().saturating_sub(1));
                 window
@@ -139,7 +182,10 @@ impl<'a> Results<'a> {
             for (entry, count) in loaded.range(loaded.seek(&resume)..loaded.end()) {
                 self.loaded.push(entry, count);
             }
-            let reach = [loaded.last().unwrap_or_default(), &[0]].concat();
+            let reach = match &self.open_peers {
+                Some((order, _)) => prefix_end(order),
+                None => Some([loaded.last().unwrap_or_default(), &[0]].concat()),
+            };
             self.at = Checkpoint { first: first.to_vec(), resume, summary, reach };
         }
         let entries = batch.entries.iter().collect();
@@ -155,6 +201,21 @@ impl Block {
     }
 }
 
+/// What each function that is `wanted` needs to know of one or more entries.
+fn summarize(
+    window: &Window,
+    entries: Vec<(&[u8], i64)>,
+    wanted: fn(&WindowFunction) -> bool,
+) -> Result<Vec<Vec<u8>>> {
+    let (mut rows, counts): (Vec<_>, Vec<_>) =
+        entries.into_iter().map(|(entry, count)| (row_of(entry), count)).unzip();
+    let last = rows[rows.len() - 1];
+    let columns = window.codec.row_codec.decode(&mut rows)?;
+    let summary =
+        |call| if wanted(call) { call.summarize(last, &columns, &counts) } else { Ok(vec![]) };
+    window.calls.iter().map(summary).collect()
+}
+
 /// For each block, what the functions need to know of it and of all later ones.
 async fn summarize_blocks(
     window: &Window,
@@ -163,13 +224,8 @@ async fn summarize_blocks(
 ) -> Result<VecDeque<Vec<Vec<u8>>>> {
     let mut blocks = Vec::new();
     while let Some(entries) = cursor.next(BLOCK_ENTRIES).await? {
-        let entries = counted(&entries, prefix_bytes)?;
-        let (mut rows, counts): (Vec<_>, Vec<_>) =
-            entries.into_iter().map(|(entry, count)| (row_of(entry), count)).unzip();
-        let last = rows[rows.len() - 1];
-        let columns = window.codec.row_codec.decode(&mut rows)?;
-        let summaries = window.calls.iter().map(|call| call.summarize(last, &columns, &counts));
-        blocks.push(summaries.collect::<Result<Vec<_>>>()?);
+        let has_no_end = |call: &WindowFunction| call.frame.end.is_none();
+        blocks.push(summarize(window, counted(&entries, prefix_bytes)?, has_no_end)?);
     }
     for number in (1..blocks.len()).rev() {
         let (earlier, later) = blocks.split_at_mut(number);
@@ -195,7 +251,9 @@ impl Window {
         let mut ahead = VecDeque::from(if self.extent.whole { Vec::new() } else { checkpoints });
         let mut behind = Vec::new();
         while let Some((delta, _)) = deltas.first() {
-            behind.extend(ahead.drain(..ahead.iter().take_while(|at| *at.reach <= *delta).count()));
+            behind.extend(
+                ahead.drain(..ahead.iter().take_while(|at| at.is_unaffected_by(delta)).count()),
+            );
             let start = behind.last().cloned().unwrap_or_default();
             let mut old = Results::open(self, before, prefix, start.clone()).await?;
             let mut new = Results::open(self, self.rows.table(), prefix, start).await?;
@@ -211,8 +269,9 @@ impl Window {
                     continue;
                 }
                 deltas.take_while(|delta| *delta < *new.at.resume);
-                let can_skip =
-                    |(delta, _): (&[u8], _)| ahead.front().is_some_and(|at| *at.reach <= *delta);
+                let can_skip = |(delta, _): (&[u8], _)| {
+                    ahead.front().is_some_and(|at| at.is_unaffected_by(delta))
+                };
                 if deltas.first().is_none_or(can_skip) {
                     break;
                 }

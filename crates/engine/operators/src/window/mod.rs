@@ -20,7 +20,7 @@ use std::{collections::HashMap, ops::Range};
 use arrow::array::ArrayRef;
 use async_trait::async_trait;
 use noetl_codec::{RowCodec, Rows};
-use noetl_core::Result;
+use noetl_core::{Error, MB, Result};
 use noetl_proto::Barrier;
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
 
@@ -41,12 +41,16 @@ use crate::{
     },
 };
 
+/// The lists of a partition's rows are held together, and may take this many of the largest frames.
+const LISTS_PER_FRAME: usize = 8;
+
 pub(crate) struct Window {
     partition: Vec<u32>,
     codec: SortedRows,
     calls: Vec<WindowFunction>,
     result_codec: RowCodec,
     extent: FrameExtent,
+    block_extent: FrameExtent,
     groups: Groups,
     rows: Bags,
     /// Each partition's summaries, in key order. They are never stored.
@@ -84,6 +88,7 @@ impl Window {
                 &calls.iter().map(|call| call.result.clone()).collect::<Vec<_>>(),
             ),
             extent: FrameExtent::new(&calls),
+            block_extent: FrameExtent::new(&calls).in_blocks(),
             calls,
             groups: Groups::partitions(context, &types, &plan.partition, None, &table),
             rows: Bags::new(table, &[]),
@@ -95,6 +100,20 @@ impl Window {
         })
     }
 
+    /// The most bytes of rows that one result may need at once.
+    fn largest_frame(&self) -> usize {
+        self.working_bytes.max(MB as usize)
+    }
+
+    fn frame_too_large(&self) -> Error {
+        let message = format!(
+            "one window frame is larger than {} MB, or a partition's lists are together \
+             {LISTS_PER_FRAME} times that: raise NOETL_MEMORY_LIMIT_MB, or make smaller frames",
+            self.largest_frame() / MB as usize
+        );
+        Error::exhausted(message).with_sqlstate("54000")
+    }
+
     fn compute(
         &self,
         batch: &RangeBatch<'_>,
@@ -102,6 +121,11 @@ impl Window {
     ) -> Result<(Vec<ArrayRef>, Rows)> {
         let mut rows: Vec<&[u8]> = batch.entries.iter().map(|entry| row_of(entry)).collect();
         let columns = self.codec.row_codec.decode(&mut rows)?;
+        let list_bytes: usize =
+            self.calls.iter().map(|call| call.list_bytes(batch, &columns)).sum();
+        if list_bytes > self.largest_frame() * LISTS_PER_FRAME {
+            return Err(self.frame_too_large());
+        }
         let results =
             self.calls.iter().map(|call| call.compute(batch, &columns, &self.codec, failures));
         let mut encoded = Rows::default();
@@ -239,7 +263,8 @@ impl Window {
         out: &mut dyn Output,
     ) -> Result<Vec<(u32, DeltaSlice<'a>)>> {
         // Computing over rows takes several times the memory that holding them does.
-        let max_bytes = if self.extent.streams() { self.working_bytes / 8 } else { usize::MAX };
+        let max_bytes =
+            if self.extent.streams() { self.working_bytes / 8 } else { self.largest_frame() };
         let keep_below = self.rows.memory_bytes() + self.working_bytes;
         let (mut ranges, mut rows, mut large) = (Vec::new(), 0, Vec::new());
         for slices in slices.chunks(CONCURRENT_SCANS) {
@@ -253,6 +278,9 @@ impl Window {
             for &(group, slice) in slices {
                 let bag = self.rows.get(group);
                 if bag.horizon().is_some() || bag.memory_bytes() + slice.key_bytes() > max_bytes {
+                    if !self.extent.streams() {
+                        return Err(self.frame_too_large());
+                    }
                     self.unload(group);
                     large.push((group, slice));
                     continue;

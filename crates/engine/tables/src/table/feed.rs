@@ -4,15 +4,17 @@ use arrow::{
     array::{Array, ArrayRef, AsArray, BinaryArray},
     datatypes::{Int16Type, Int64Type},
 };
+use noetl_connect::Operation;
 use noetl_core::{Error, Result};
 use noetl_proto::table::Feed;
 
 use crate::layout::{RelationCodec, RowOrigin};
 
-const UPSERT: i16 = 0;
-const DELETE: i16 = 1;
-const TRUNCATE: i16 = 2;
-const MOVE: i16 = 3;
+const UPSERT: i16 = Operation::Upsert as i16;
+const DELETE: i16 = Operation::Delete as i16;
+const TRUNCATE: i16 = Operation::Truncate as i16;
+const MOVE: i16 = Operation::Move as i16;
+const PATCH: i16 = Operation::Patch as i16;
 
 pub(super) enum Action<'a> {
     /// `unchanged` has a bit set for each column that keeps its stored value.
@@ -55,6 +57,10 @@ impl<'a> Control<'a> {
         operations.iter().rposition(|operation| *operation == TRUNCATE)
     }
 
+    pub(super) fn is_patch(&self, row: usize) -> bool {
+        matches!(self, Self::Operations { operations, .. } if operations[row] == PATCH)
+    }
+
     #[inline]
     pub(super) fn action(&self, row: usize) -> Result<Action<'a>> {
         match *self {
@@ -63,7 +69,7 @@ impl<'a> Control<'a> {
                 unchanged: None,
             }),
             Self::Operations { operations, unchanged } => match operations[row] {
-                UPSERT => {
+                UPSERT | PATCH => {
                     let unchanged = unchanged.filter(|u| u.is_valid(row)).map(|u| u.value(row));
                     Ok(Action::Upsert { origin: RowOrigin::default(), unchanged })
                 }

@@ -179,6 +179,8 @@ impl Table {
                     });
                     continue;
                 }
+                Action::Upsert { .. }
+                    if control.is_patch(row) && self.load_old_row(lookup)?.is_none() => {}
                 Action::Upsert { origin, unchanged } => {
                     if !(is_late && self.refuse_if_overwriting(lookup, change, &encoder, row)?) {
                         self.replace(lookup, origin, unchanged, change, &encoder, row)?;
@@ -339,13 +341,14 @@ impl Operator for Table {
         out: &mut dyn Output,
     ) -> Result<()> {
         self.write(barrier, out).await?;
-        if let Some(read) = barrier.reads.get(&self.plan.source_node) {
-            self.read = *read;
+        if let Some(read) = frontier.read_of(self.plan.source_node, barrier) {
+            self.read = read;
             if self.plan.mirror {
                 self.set_aside.follow_read(self.read, frontier.complete);
                 self.mirror(barrier, frontier, out).await?;
             }
         }
+        frontier.continued_read = 0;
         if let Some(watermark) = &mut self.watermark {
             watermark.advance(barrier, frontier);
         }

@@ -1,6 +1,6 @@
 //! Where a source's columns come from: its own `schema`, its tables' schemas, or the source itself.
 
-use noetl_connect::{Discovered, Discovery};
+use noetl_connect::{Discovered, Discovery, OnSchemaChange};
 use noetl_playbook::{ColumnSpec, Playbook, SourceStep, Step, StepKind};
 use noetl_proto::{Column, Pipeline};
 use noetl_types::Type;
@@ -16,10 +16,16 @@ pub fn needs_discovery(playbook: &Playbook, step: &Step) -> bool {
     let declared = declared_by_readers(playbook, step);
     let has = |name: &String| declared.iter().any(|column| column.name == *name);
     source.schema.is_none()
-        && (playbook.consumers(&step.name).any(|reader| schema_of(reader).is_none())
+        && (is_inferred(playbook, step)
             || source.incremental.as_ref().is_some_and(|spec| !has(&spec.column))
             // `pop` may name a column that no table keeps.
             || (source.drain && source.tool.capabilities().discovery == Discovery::Exact))
+}
+
+/// Whether some reader takes the columns that the source is found to have.
+fn is_inferred(playbook: &Playbook, step: &Step) -> bool {
+    step.source().is_some_and(|source| source.schema.is_none())
+        && playbook.consumers(&step.name).any(|reader| schema_of(reader).is_none())
 }
 
 fn schema_of(step: &Step) -> Option<&[ColumnSpec]> {
@@ -62,6 +68,18 @@ pub(super) fn of_source(
     }
 }
 
+/// The columns that a source's inputs must have: its `own` and its tables', but not its parent's.
+pub(super) fn sought(
+    playbook: &Playbook,
+    step: &Step,
+    own: &[Column],
+    parent: &[Column],
+) -> Vec<String> {
+    let all = distinct(own.iter().cloned().chain(declared_by_readers(playbook, step)));
+    let names = all.into_iter().map(|column| column.name);
+    names.filter(|name| parent.iter().all(|column| column.name != *name)).collect()
+}
+
 /// The columns to plan an unedited source with, so that a new sample does not needlessly rebuild
 /// what reads it. Given no `sample`, it answers only for a source that should not be asked again.
 pub fn sticky_columns(
@@ -71,6 +89,9 @@ pub fn sticky_columns(
     sample: Option<&Discovered>,
 ) -> Option<Discovered> {
     let source = step.source().filter(|_| !is_edited(playbook, step, previous))?;
+    if source.on_schema_change == Some(OnSchemaChange::Follow) && is_inferred(playbook, step) {
+        return None;
+    }
     let mut known = config_of(previous?.step(&step.name)?)?.discovered?;
     let Some(sample) = sample else {
         let asking_costs = source.tool.capabilities().discovery == Discovery::CostlySample

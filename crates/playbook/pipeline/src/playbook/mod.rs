@@ -1,5 +1,6 @@
 //! A playbook's pipeline, planned against the one that its last execution left.
 
+mod capture;
 mod columns;
 mod credentials;
 mod external;
@@ -7,6 +8,7 @@ mod fingerprint;
 mod rebuild;
 mod sink;
 mod source;
+mod stream;
 mod table;
 mod view;
 
@@ -43,6 +45,8 @@ pub struct Inputs<'a> {
     /// By source. One that [`needs_discovery`] and is missing is left out, with what reads it.
     pub discovered: &'a HashMap<String, Discovered>,
     pub previous: Option<&'a Pipeline>,
+    /// The live plan, if this one is to be prepared beside it, even where nothing of it is kept.
+    pub replaced: Option<&'a Pipeline>,
     /// The nodes of `previous` that store at least one row.
     pub occupied: &'a HashSet<u64>,
     /// Plan a replay of this pipeline's recorded reads, with no sinks.
@@ -150,6 +154,7 @@ impl<'a> Planner<'a> {
             upstream: step.upstream().to_vec(),
             ..planned
         };
+        self.attach_to_shared_read(&mut planned);
         planned.nodes.extend(builder.take_nodes());
         self.compiled.notices.extend(sink::notice(step, &planned));
         self.compiled.notices.extend(table::notice(self.inputs.playbook, step));
@@ -192,14 +197,15 @@ impl<'a> Planner<'a> {
 
 /// A source emits chunks, so its rows are counted where they are first parsed.
 fn count_source_rows(steps: &mut [Step]) {
-    let mut first_decodes: HashMap<u64, u64> = HashMap::new();
+    let mut first_decodes: HashMap<(u64, String), u64> = HashMap::new();
     for node in steps.iter().flat_map(|step| &step.nodes) {
         if let Some(Op::Decode(decode)) = &node.op {
-            first_decodes.entry(decode.source_node).or_insert(node.id);
+            first_decodes.entry((decode.source_node, node.step.clone())).or_insert(node.id);
         }
     }
     for step in steps.iter_mut().filter(|step| step.kind() == StepKind::Source) {
-        let decode = step.stream.as_ref().and_then(|stream| first_decodes.get(&stream.node));
+        let read = step.stream.as_ref().map(|stream| (stream.node, step.name.clone()));
+        let decode = read.and_then(|read| first_decodes.get(&read));
         step.rows_out_nodes = decode.copied().into_iter().collect();
         if step.upstream.is_empty() {
             step.rows_in_nodes = step.rows_out_nodes.clone();

@@ -96,7 +96,8 @@ pub(super) fn steps_to_rebuild(inputs: &Inputs<'_>) -> HashSet<String> {
                 let sources = direct_sources(playbook, step).into_iter();
                 rebuilt.extend(
                     sources
-                        .filter(|(_, source)| remembers(source))
+                        // A capture copies its table again for each new reader.
+                        .filter(|(_, source)| remembers(source) && !source.has_changes())
                         .map(|(name, _)| name.to_owned()),
                 );
             }

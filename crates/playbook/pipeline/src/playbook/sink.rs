@@ -1,6 +1,6 @@
 //! Sink steps: the change log, or the stored rows, that the driver delivers from.
 
-use noetl_connect::{DefaultMode, ToolSpec};
+use noetl_connect::{DefaultMode, Delivery, Roll, ToolSpec};
 use noetl_core::{Error, Result};
 use noetl_plan::Builder;
 use noetl_playbook::{self as yaml, Mode, Playbook, SinkStep, template::Scope};
@@ -45,6 +45,7 @@ pub(super) fn describe_all(
             Some(yaml::StepKind::Sink(sink)) if wanted(&step.name) => {
                 feed.target = target_of(sink, &playbook.workload);
                 feed.upserts = sink_mode(sink, feed) == Mode::Upsert;
+                feed.waiting_bytes = sink.tool.roll().map_or(0, Roll::waiting_bytes);
             }
             _ if step.upstream.iter().any(|table| db_mirror_name(table) == step.name) => {
                 (feed.target, feed.upserts) = (step.name.clone(), true);
@@ -130,10 +131,15 @@ impl Planner<'_> {
             // A view of one row, such as a global aggregate, has an empty key.
             log.key = rows.key;
         }
-        if sink_mode(sink, &log) == Mode::Upsert && log.key.is_none() {
-            let upstream = &sink.upstream;
+        let takes_no_key = sink.tool.capabilities().no_key;
+        let deletes_equal_rows = takes_no_key && sink.delivery == Delivery::ExactlyOnce;
+        if sink_mode(sink, &log) == Mode::Upsert && log.key.is_none() && !deletes_equal_rows {
+            let (upstream, or) = (
+                &sink.upstream,
+                if takes_no_key { ", or else `delivery: exactly_once`" } else { "" },
+            );
             return Err(Error::invalid(format!(
-                "`mode: upsert` needs a `primary_key`, since `{upstream}` has no key"
+                "`mode: upsert` needs a `primary_key`, since `{upstream}` has no key{or}"
             )));
         }
         Ok(Step { sink: Some(log), ..planned })

@@ -1,17 +1,19 @@
 //! Source steps, and the parsers that their readers put behind them.
 
-use noetl_connect::{Replay, SourceConfig, chunk_columns};
+use noetl_connect::{Replay, SourceConfig, Spooling, chunk_columns};
 use noetl_core::{Error, Result};
 use noetl_plan::{Builder, route};
 use noetl_playbook::{self as yaml, OnError, SourceStep};
 use noetl_proto::{
-    Column, Decode, ForEach, Input, Log, Node, Read, Recording, Route, SinkFeed, Step, Stream,
-    TimeBound, Watermark, decode::Control, node::Op,
+    Column, Decode, FetchInputs, ForEach, Input, Log, Node, Read, Recording, Route, SinkFeed, Step,
+    Stream, TimeBound, Watermark, decode::Control, node::Op,
 };
 use noetl_types::Type;
 
-use super::{Planner, columns, fingerprint::is_same_tool, needs_discovery, rebuild::config_of};
-use crate::relation::{position, visible};
+use super::{
+    Planner, columns, fingerprint::is_same_tool, needs_discovery, rebuild::config_of, stream,
+};
+use crate::relation::{position, positions, visible};
 
 impl Planner<'_> {
     /// `None` if its columns are not known yet.
@@ -31,7 +33,16 @@ impl Planner<'_> {
             parent.and_then(|parent| parent.stream.as_ref()).map_or(&[][..], |s| &s.columns);
         let columns = columns::of_source(playbook, step, source, discovered, parent_columns);
         let cursor = source.incremental.as_ref().map(|spec| position(&columns, &spec.column));
+        let kept = self.kept(&step.name);
+        let shares_inputs = may_share_inputs(playbook, step, source)
+            && kept.is_none_or(|kept| fetcher_of(kept).is_some());
         let config = SourceConfig {
+            shares_inputs,
+            columns: match source.tool.capabilities().has_many_inputs {
+                true => columns::sought(playbook, step, &columns, parent_columns),
+                false => Vec::new(),
+            },
+            spooling: spooling(playbook, step, source),
             name: step.name.clone(),
             step: source.stored(),
             base_dir: self.inputs.run.base_dir.clone(),
@@ -40,10 +51,16 @@ impl Planner<'_> {
             follow: self.inputs.run.follow,
             cursor_type: cursor.transpose()?.map(|index| columns[index as usize].r#type.clone()),
             discovered: discovered.cloned(),
+            freshness: playbook.freshness,
+            stream: source.is_stream().then(|| stream::config(playbook, step, source, &columns)),
         };
         let source_json = serde_json::to_string(&config).map_err(Error::internal)?;
 
-        let mut planned = match self.kept(&step.name) {
+        let mut planned = match kept {
+            _ if source.has_changes() => {
+                self.recording(step, source)?;
+                self.capture(step, source, source_json, builder)?
+            }
             Some(kept) => reconfigured(kept, source_json),
             None => {
                 let replay = self.recording(step, source)?;
@@ -56,8 +73,25 @@ impl Planner<'_> {
                         builder,
                     )?,
                     None => {
-                        let op = Op::Read(Read { source_json, replay });
-                        reading(builder.add(op, Vec::new(), chunk_columns(None), true), true)
+                        let op = Op::Read(Read {
+                            source_json: source_json.clone(),
+                            replay,
+                            retired: false,
+                        });
+                        let single = !source.is_stream() || source.tool.capabilities().pushed;
+                        let node = builder.add(op, Vec::new(), chunk_columns(None), single);
+                        if shares_inputs {
+                            let op =
+                                Op::FetchInputs(FetchInputs { source_json, source_node: node });
+                            builder.add(
+                                op,
+                                vec![Input::new(node, Route::Spread)],
+                                chunk_columns(None),
+                                false,
+                            );
+                        }
+                        // Retention may have dropped the messages that its readers are made of.
+                        Step { irreplaceable: source.is_stream(), ..reading(node, single) }
                     }
                 }
             }
@@ -65,8 +99,13 @@ impl Planner<'_> {
         let stream = planned.stream.get_or_insert_default();
         stream.columns = columns.clone();
         if source.drain && self.inputs.replay_of.is_none() {
-            let rows =
-                self.decode_chunks(step, stream, columns.clone(), Control::None, true, builder)?;
+            let rows = self.decode_chunks(
+                step,
+                stream,
+                columns.clone(),
+                decode_spec(Control::None, true),
+                builder,
+            )?;
             let log = builder.add(Op::Log(Log {}), vec![Input::local(rows.node)], Vec::new(), true);
             planned.sink = Some(SinkFeed { node: log, columns, ..SinkFeed::default() });
         }
@@ -142,12 +181,16 @@ impl Planner<'_> {
         builder: &mut Builder,
     ) -> Result<Stream> {
         let chunks = self.planned(&source.name)?.stream.clone().unwrap_or_default();
-        let declared =
-            matches!(&reader.kind, yaml::StepKind::Table(table) if table.schema.is_some());
+        let table = reader.table();
+        let mut spec = decode_spec(control, table.is_none_or(|table| table.schema.is_none()));
+        if let Some(table) = table.filter(|_| control == Control::Operation) {
+            let key = positions(&columns, &table.primary_key)?;
+            spec.key = key.into_iter().map(|at| columns[at as usize].name.clone()).collect();
+        }
         // A bad row is the source's, and either step may ask to get past it.
         let lenient = [source, reader].iter().any(|step| step.on_error == OnError::Continue);
         builder.set_step(&source.name, lenient);
-        let stream = self.decode_chunks(source, &chunks, columns, control, !declared, builder);
+        let stream = self.decode_chunks(source, &chunks, columns, spec, builder);
         builder.set_step(&reader.name, reader.on_error == OnError::Continue);
         stream
     }
@@ -157,22 +200,30 @@ impl Planner<'_> {
         step: &yaml::Step,
         chunks: &Stream,
         mut columns: Vec<Column>,
-        control: Control,
-        inferred: bool,
+        spec: Decode,
         builder: &mut Builder,
     ) -> Result<Stream> {
         let source = step.source().ok_or_else(|| Error::internal("only a source has chunks"))?;
+        let control = spec.control();
         columns.extend(control_columns(control));
         let decode = Decode {
             source_json: serde_json::to_string(&source.tool).map_err(Error::internal)?,
             source_node: chunks.node,
-            control: control.into(),
-            inferred: inferred && source.schema.is_none(),
+            inferred: spec.inferred && source.schema.is_none(),
+            has_own_copy: control == Control::Cdc,
+            trims_padding: true,
+            ..spec
         };
-        // Changes must stay in order, and a `for_each`'s retractions on the actor that had the
+        // Changes to keys must stay in order, and a `for_each`'s retractions on the actor that had the
         // rows. A drain is too small to gain from it.
-        let spreads = source.for_each.is_none() && !source.has_changes() && !source.drain;
-        let input = Input::new(chunks.node, if spreads { Route::Spread } else { Route::Local });
+        let spreads = source.for_each.is_none()
+            && !matches!(control, Control::Cdc | Control::Operation)
+            && !source.drain;
+        let fetcher = self.planned(&step.name).ok().and_then(fetcher_of);
+        let input = Input::new(
+            fetcher.unwrap_or(chunks.node),
+            if spreads { Route::Spread } else { Route::Local },
+        );
         let single = chunks.single && !spreads;
         let node = builder.add(Op::Decode(decode), vec![input], columns.clone(), single);
         Ok(Stream {
@@ -190,6 +241,47 @@ pub(super) fn has_one_reader(source: &SourceStep) -> bool {
     source.tool.capabilities().rate_limited || source.concurrency == 1
 }
 
+/// Whether every worker may read some of the source's files, which loses the order of their rows.
+fn may_share_inputs(playbook: &yaml::Playbook, step: &yaml::Step, source: &SourceStep) -> bool {
+    let goes_by_arrival = |table: &yaml::Step| {
+        let own = table.table().filter(|own| {
+            own.watermark.is_some()
+                || (own.append_only || source.append_only) && !own.primary_key.is_empty()
+        });
+        own.is_some() && playbook.sources_of(&table.name).iter().any(|own| own.name == step.name)
+    };
+    source.tool.capabilities().has_many_inputs
+        && source.for_each.is_none()
+        && source.incremental.is_none()
+        && !source.drain
+        && source.watermark.is_none()
+        && !playbook.steps.iter().any(goes_by_arrival)
+}
+
+fn spooling(playbook: &yaml::Playbook, step: &yaml::Step, source: &SourceStep) -> Option<Spooling> {
+    if source.incremental.is_none() || source.for_each.is_some() || source.drain {
+        return None;
+    }
+    let tables = playbook.consumers(&step.name).map(yaml::Step::table);
+    let keyless = tables.filter(|table| table.is_none_or(|table| table.primary_key.is_empty()));
+    let only_appends = keyless
+        .map(|table| source.append_only || table.is_some_and(|own| own.append_only))
+        .max()?;
+    Some(if only_appends { Spooling::InOneEpoch } else { Spooling::Whole })
+}
+
+/// The FetchInputs that follows a source's Read, if one does.
+fn fetcher_of(source: &Step) -> Option<u64> {
+    let read = source.stream.as_ref()?.node;
+    let follows =
+        |node: &&Node| matches!(&node.op, Some(Op::FetchInputs(own)) if own.source_node == read);
+    source.nodes.iter().find(follows).map(|node| node.id)
+}
+
+fn decode_spec(control: Control, inferred: bool) -> Decode {
+    Decode { control: control.into(), inferred, ..Decode::default() }
+}
+
 fn reading(node: u64, single: bool) -> Step {
     Step { stream: Some(Stream { node, single, ..Stream::default() }), ..Step::default() }
 }
@@ -199,17 +291,21 @@ fn reading(node: u64, single: bool) -> Step {
 fn reconfigured(kept: &Step, json: String) -> Step {
     let mut step = Step { sink: None, ..kept.clone() };
     let own = kept.stream.as_ref().map(|stream| stream.node);
-    step.nodes.retain(|node| match node.op {
+    step.nodes.retain(|node| match &node.op {
         Some(Op::Decode(_) | Op::Log(_)) => false,
         Some(Op::Read(_)) => Some(node.id) == own,
+        Some(Op::FetchInputs(fetch)) => Some(fetch.source_node) == own,
         _ => true,
     });
-    if let Some(Node {
-        op: Some(Op::Read(Read { source_json, .. }) | Op::ForEach(ForEach { source_json, .. })),
-        ..
-    }) = step.nodes.last_mut()
-    {
-        *source_json = json;
+    for node in &mut step.nodes {
+        if let Some(
+            Op::Read(Read { source_json, .. })
+            | Op::ForEach(ForEach { source_json, .. })
+            | Op::FetchInputs(FetchInputs { source_json, .. }),
+        ) = &mut node.op
+        {
+            source_json.clone_from(&json);
+        }
     }
     step
 }
@@ -225,6 +321,7 @@ fn control_columns(control: Control) -> Vec<Column> {
         Control::Cdc => {
             vec![Column::hidden("_unchanged", Type::Bytea), Column::hidden("_op", Type::Int2)]
         }
+        Control::Operation => vec![Column::hidden("_op", Type::Int2)],
         Control::Parent => vec![Column::hidden("_parent", Type::Bytea), position],
     }
 }

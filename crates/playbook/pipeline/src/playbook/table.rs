@@ -1,12 +1,11 @@
 //! Table steps. How a table is stored depends on what feeds it.
 
-use noetl_connect::Discovered;
 use noetl_core::{Error, Result};
 use noetl_plan::Builder;
 use noetl_playbook::{self as yaml, ColumnSpec, Load, SourceStep, Storage, TableStep};
 use noetl_proto::{Column, Relation, Step, Stream, Table, decode::Control, table::Feed};
 
-use super::{Planner, rebuild::is_touched, source::add_watermark};
+use super::{Planner, capture::captured_table, rebuild::is_touched, source::add_watermark};
 use crate::relation::{WrittenTable, add_table, positions, visible, written_table};
 
 /// A table's first node and its last.
@@ -124,13 +123,14 @@ impl Planner<'_> {
         }
         if source.has_changes() {
             let captured = self.inputs.discovered.get(&upstream.name).cloned().unwrap_or_default();
-            let key = captured_key(&columns, key, &captured)?;
             let input = self.decode(upstream, step, columns.clone(), Control::Cdc, builder)?;
-            let spec = Table { feed: Feed::Cdc.into(), append_only, ..Table::default() };
-            return Ok(Fed {
-                input: input.node,
-                stored: add_table(builder, &input, columns, key, spec),
-            });
+            let stored = captured_table(builder, &input, columns, key, &captured, append_only)?;
+            return Ok(Fed { input: input.node, stored });
+        }
+        if source.is_stream() {
+            let (input, stored) =
+                self.stream_table(upstream, step, columns, key, append_only, builder)?;
+            return Ok(Fed { input, stored });
         }
         let spec = Table {
             mirror: table.load == Load::Mirror,
@@ -186,26 +186,4 @@ pub(super) fn notice(playbook: &yaml::Playbook, step: &yaml::Step) -> Option<Str
             "`load: upsert` does not apply to `{name}`, which loses the rows that `{upstream}` does"
         )
     })
-}
-
-/// A captured delete names its row by the source's key alone, unless it carries whole rows.
-fn captured_key(columns: &[Column], declared: Vec<u32>, source: &Discovered) -> Result<Vec<u32>> {
-    if source.whole_rows && !declared.is_empty() {
-        return Ok(declared);
-    }
-    if source.key.is_empty() {
-        return Err(Error::invalid(
-            "the captured table has no primary key, so give this one a `primary_key`",
-        ));
-    }
-    let key = positions(columns, &source.key)?;
-    if declared.is_empty()
-        || (declared.len() == key.len() && key.iter().all(|c| declared.contains(c)))
-    {
-        return Ok(key);
-    }
-    Err(Error::invalid(format!(
-        "its `primary_key` must be the captured table's, ({}), unless that has REPLICA IDENTITY FULL",
-        source.key.join(", ")
-    )))
 }

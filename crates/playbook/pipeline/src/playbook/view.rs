@@ -77,8 +77,12 @@ impl Planner<'_> {
         builder: &mut Builder,
     ) -> Result<Step> {
         let playbook = self.inputs.playbook;
-        let (result, planned) = self.query(step, &view.query, builder)?;
-        let planned = Step { query: view.query.clone(), ..planned };
+        let query = match view.emit {
+            Some(yaml::Emit::Final) => format!("{}\n{}", view.query, noetl_plan::EMIT_FINAL),
+            _ => view.query.clone(),
+        };
+        let (result, planned) = self.query(step, &query, builder)?;
+        let planned = Step { query, ..planned };
         if !stores_rows(playbook, step) {
             // Each reader plans the query for itself. It was planned here only to be checked.
             builder.take_nodes();
@@ -191,6 +195,7 @@ impl<'a> QueryInputs<'a> {
 
         let playbook = self.planner.inputs.playbook;
         let (input, rows) = if source.for_each.is_some()
+            || source.is_stream()
             || reads_once(&direct_sources(playbook, self.reader))
         {
             let rows = self.planner.decode(step, self.reader, columns, Control::None, builder)?;

@@ -17,6 +17,8 @@ use noetl_proto::{
     CANDIDATE_SUFFIX, Node, Pipeline, Preparation, Progress, Relation, Step, StepKind,
 };
 
+use crate::ddl::AlteredTable;
+
 /// The plan that a pipeline is to get.
 pub struct Version {
     /// All the steps of a playbook; for `public`, only those that change.
@@ -60,14 +62,24 @@ impl<'a> Planner<'a> {
                 let mut nodes = self.stand_in_for_log(&mut step, &steps)?;
                 copies.attach(&step, &mut nodes);
                 let source = step.stream.as_ref().filter(|_| step.kind() == StepKind::Source);
-                read.extend(source.map(|own| own.node));
+                // A capture's Read is shared, and may be live already.
+                let is_live =
+                    |id: u64| self.live.steps.iter().flat_map(|own| &own.nodes).any(|n| n.id == id);
+                read.extend(source.map(|own| own.node).filter(|id| !is_live(*id)));
+                nodes.retain(|node| source.is_none() || !is_live(node.id));
                 self.add_candidate(&step, nodes);
             } else if let Some(copy) = copies.of(&step) {
-                self.add_candidate(&step, vec![copy]);
+                self.add_candidate(&step, copy);
             }
             self.preparation.steps.push(step);
         }
         crate::check_size(&mut self.builder, self.block).map(|()| read)
+    }
+
+    /// Adds a table that other nodes fill than will write it, and the steps that go on reading it.
+    pub fn add_altered(&mut self, AlteredTable { steps, filling }: AlteredTable) {
+        steps.first().into_iter().for_each(|table| self.add_candidate(table, filling.clone()));
+        self.preparation.steps.extend(steps);
     }
 
     /// Adds a candidate that keeps how a step's new rows differ from its live ones. Returns the

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use noetl_plan::Builder;
 use noetl_proto::{Backfill, Input, Node, Pipeline, Stream, node::Op};
 
-/// A stream of the node's rows, and then of its changes. `None` if they come from a source with
-/// nothing stored between. The builder must go on past errors, as the live nodes may have.
+/// A stream of the node's rows, and then of its changes. `None` if they come from a source or a
+/// lookup join with nothing stored between. The builder must go on past errors, as the live nodes may have.
 pub(super) fn rows_of(live: &Pipeline, node: u64, builder: &mut Builder) -> Option<Stream> {
     let nodes: HashMap<u64, &Node> = live.nodes().map(|node| (node.id, node)).collect();
     let Node { columns, single, .. } = *nodes.get(&node)?;
@@ -14,7 +14,8 @@ pub(super) fn rows_of(live: &Pipeline, node: u64, builder: &mut Builder) -> Opti
     let (mut needed, mut pending) = (HashMap::new(), vec![node]);
     while let Some(id) = pending.pop() {
         let node = *nodes.get(&id)?;
-        if matches!(node.op, Some(Op::Decode(_) | Op::Follow(_))) {
+        let is_lookup = matches!(&node.op, Some(Op::TemporalJoin(join)) if join.as_of.is_none());
+        if is_lookup || matches!(node.op, Some(Op::Decode(_) | Op::Follow(_))) {
             return None;
         }
         if needed.insert(id, 0).is_none() && !node.stores_relation() {

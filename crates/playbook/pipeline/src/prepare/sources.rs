@@ -13,8 +13,9 @@ use noetl_proto::{Node, Step, StepKind, decode::Control, node::Op};
 /// The copy of a source that stays.
 struct SourceCopy {
     source: String,
-    original: u64,
-    node: Node,
+    /// The ids of its Read, and of any FetchInputs after that.
+    originals: Vec<u64>,
+    nodes: Vec<Node>,
     /// The steps that it fills.
     readers: HashSet<String>,
 }
@@ -23,7 +24,8 @@ struct SourceCopy {
 pub(super) struct Copies(Vec<SourceCopy>);
 
 impl Copies {
-    /// A source that sends only what is new has been rebuilt already, with all its readers.
+    /// A source that sends only what is new has been rebuilt already, with all its readers, unless
+    /// it is a capture, whose Read fills each reader by itself.
     pub(super) fn make(
         steps: &mut [Step],
         rebuilt: &mut HashSet<String>,
@@ -32,12 +34,16 @@ impl Copies {
         let mut copies = Vec::new();
         for index in 0..steps.len() {
             let source = &steps[index];
-            let is_kept = source.kind() == StepKind::Source && !rebuilt.contains(&source.name);
-            let is_read = |node: &&Node| is_kept && matches!(node.op, Some(Op::Read(_)));
-            let Some(read) = source.nodes.iter().find(is_read) else { continue };
-            let (original, drains) = (read.id, source.sink.is_some());
+            let is_kept = source.kind() == StepKind::Source
+                && !rebuilt.contains(&source.name)
+                && source.capture_json.is_empty();
+            let reads =
+                |node: &&Node| is_kept && matches!(node.op, Some(Op::Read(_) | Op::FetchInputs(_)));
+            let own: Vec<&Node> = source.nodes.iter().filter(reads).collect();
+            let Some(last) = own.last() else { continue };
+            let drains = source.sink.is_some();
             let reads_it = |step: &&Step| {
-                step.nodes.iter().flat_map(|node| &node.inputs).any(|input| input.node == original)
+                step.nodes.iter().flat_map(|node| &node.inputs).any(|input| input.node == last.id)
             };
             let (filled, waiting): (Vec<_>, Vec<_>) =
                 steps.iter().filter(reads_it).partition(|reader| {
@@ -48,12 +54,18 @@ impl Copies {
             if filled.is_empty() {
                 continue;
             }
-            let copy = SourceCopy {
+            let mut copy = SourceCopy {
                 source: source.name.clone(),
-                original,
-                node: Node { id: builder.fresh_id(), ..read.clone() },
+                originals: own.iter().map(|node| node.id).collect(),
+                nodes: own
+                    .into_iter()
+                    .map(|node| Node { id: builder.fresh_id(), ..node.clone() })
+                    .collect(),
                 readers: filled.iter().map(|reader| reader.name.clone()).collect(),
             };
+            let mut nodes = copy.nodes.clone();
+            nodes.iter_mut().for_each(|node| copy.attach(node));
+            copy.nodes = nodes;
             if waiting.is_empty() {
                 copy.replace_original(steps);
                 rebuilt.insert(copy.source);
@@ -66,8 +78,8 @@ impl Copies {
     }
 
     /// The copy that runs beside a source which stays.
-    pub(super) fn of(&self, source: &Step) -> Option<Node> {
-        self.0.iter().find(|copy| copy.source == source.name).map(|copy| copy.node.clone())
+    pub(super) fn of(&self, source: &Step) -> Option<Vec<Node>> {
+        self.0.iter().find(|copy| copy.source == source.name).map(|copy| copy.nodes.clone())
     }
 
     /// Makes a step's candidate read the copies that fill it.
@@ -82,8 +94,8 @@ impl SourceCopy {
     fn replace_original(&self, steps: &mut [Step]) {
         for step in steps {
             if step.name == self.source {
-                step.stream.get_or_insert_default().node = self.node.id;
-                step.nodes = vec![self.node.clone()];
+                step.stream.get_or_insert_default().node = self.nodes[0].id;
+                step.nodes = self.nodes.clone();
             }
             step.nodes.iter_mut().for_each(|node| self.attach(node));
         }
@@ -92,7 +104,7 @@ impl SourceCopy {
     fn keep_for_views(&self, steps: &mut [Step]) {
         let has_no_table = |node: &&mut Node| {
             matches!(&node.op, Some(Op::Decode(decode))
-                if decode.source_node == self.original && decode.control() == Control::None)
+                if decode.source_node == self.originals[0] && decode.control() == Control::None)
         };
         let readers = steps.iter_mut().filter(|step| self.readers.contains(&step.name));
         let parsers: Vec<_> =
@@ -102,16 +114,20 @@ impl SourceCopy {
         }
         parsers.into_iter().for_each(|node| self.attach(node));
         let source = steps.iter_mut().find(|step| step.name == self.source);
-        source.into_iter().for_each(|source| source.nodes.insert(0, self.node.clone()));
+        source.into_iter().for_each(|source| _ = source.nodes.splice(..0, self.nodes.clone()));
     }
 
     fn attach(&self, node: &mut Node) {
         let source = match &mut node.op {
             Some(Op::Decode(decode)) => Some(&mut decode.source_node),
             Some(Op::Table(table)) => Some(&mut table.source_node),
+            Some(Op::FetchInputs(fetch)) => Some(&mut fetch.source_node),
             _ => None,
         };
         let inputs = node.inputs.iter_mut().map(|input| &mut input.node);
-        inputs.chain(source).filter(|id| **id == self.original).for_each(|id| *id = self.node.id);
+        for id in inputs.chain(source) {
+            let copied = self.originals.iter().position(|original| original == id);
+            *id = copied.map_or(*id, |at| self.nodes[at].id);
+        }
     }
 }

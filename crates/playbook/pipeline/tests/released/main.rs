@@ -26,6 +26,7 @@ fn plan(text: &str, previous: Option<&Pipeline>) -> Pipeline {
         run: &Run { execution: 1, base_dir: "/data".into(), follow: false },
         discovered: &discovered.collect::<HashMap<_, _>>(),
         previous,
+        replaced: None,
         occupied: &HashSet::new(),
         replay_of: None,
         surroundings: None,
@@ -70,6 +71,9 @@ fn sources_are_stored_and_read_as_they_were() {
     for (name, step) in sources {
         let stored = step["source"].to_string();
         let planned = SourceConfig::of_step(pipeline.step(&name).unwrap()).unwrap().unwrap();
+        // The planner works these out from the steps around the source.
+        let planned =
+            SourceConfig { shares_inputs: false, columns: Vec::new(), spooling: None, ..planned };
         assert_eq!(serde_json::to_string(&planned).unwrap(), stored);
         let tool = SourceConfig::parse(&stored).unwrap().step.tool;
         assert_eq!(*connectors.sources.tool(&tool).unwrap().spec(), planned.step.tool);

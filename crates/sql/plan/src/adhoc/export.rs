@@ -98,6 +98,13 @@ impl Exporter<'_> {
             Op::Filter(predicates) => input.filter(self.expr(&scalar::and(predicates.clone()))?),
             Op::Join(kind, on) => {
                 let mut right = inputs.remove(0);
+                if on.is_empty() && !kind.emits_right() {
+                    return self.join_on_existence(input, *kind, right);
+                }
+                // DataFusion holds the left side of a join that has no key.
+                if *kind == Kind::Inner && rel.inputs[1].is_one_row() {
+                    return self.join(right, *kind, input.build()?, on);
+                }
                 // DataFusion takes it that the right side of a mark join has a column.
                 if let (Kind::Mark(mark), true) = (kind, right.schema().fields().is_empty()) {
                     right = extend(right, [(self.columns.duplicate(*mark), df::lit(true))])?;
@@ -162,6 +169,19 @@ impl Exporter<'_> {
         let mut all = fields(&plan);
         let renamed = all.pop().map(|last| last.alias(name(mark)));
         plan.project(all.into_iter().chain(renamed))
+    }
+
+    /// With no condition, all that counts is whether `right` has a row.
+    fn join_on_existence(&mut self, left: Plan, kind: Kind, right: Plan) -> Result<Plan> {
+        let found = self.columns.add("found", scalar::BIGINT);
+        let count = self.state.udaf("count")?.call(vec![df::lit(1i64)]).alias(name(found));
+        let counted = right.limit(0, Some(1))?.aggregate(Vec::<df::Expr>::new(), [count])?;
+        let (both, exists) = (counted.cross_join(left.build()?)?, column(found).gt(df::lit(0i64)));
+        match kind {
+            Kind::Mark(mark) => extend(both, [(mark, exists)]),
+            Kind::Anti => both.filter(!exists),
+            _ => both.filter(exists),
+        }
     }
 
     fn top_n(&mut self, input: Plan, top: &TopN, rank_id: Option<Id>) -> Result<Plan> {

@@ -22,7 +22,8 @@ use noetl_types::Type;
 
 use crate::{
     analyze,
-    import::{self, order},
+    functions::AS_OF_JOIN,
+    import::{self, order, temporal::marker_of},
     optimize::optimize,
     scalar::{self, BOOLEAN},
     with_deep_stack,
@@ -87,7 +88,9 @@ pub(crate) fn needs_import(plan: &LogicalPlan) -> bool {
         let is_bag_operation = join.null_equality == NullEquality::NullEqualsNull
             && !matches!(*join.left, LogicalPlan::Distinct(Distinct::All(_)));
         let is_outer = matches!(join.join_type, JoinType::Left | JoinType::Right | JoinType::Full);
-        is_bag_operation || is_outer && join.join_constraint == JoinConstraint::Using
+        is_bag_operation
+            || marker_of(join) == Some(AS_OF_JOIN)
+            || is_outer && join.join_constraint == JoinConstraint::Using
     };
     has_node(plan, &differs_from_postgres)
         || has_expr(plan, &|e| is_subquery(e) || matches!(e, df::Expr::OuterReferenceColumn(..)))

@@ -1,8 +1,8 @@
 //! One line for each node, with expressions written much as in SQL.
 
 use noetl_proto::{
-    Aggregate, AggregateCall, Column, Expr, Join, Layout, Node, SortKey, TimeBound, TopN,
-    aggregate::Phase, expr::Kind, join, node::Op,
+    Aggregate, AggregateCall, Column, Expr, Join, Layout, Node, SortKey, TemporalJoin, TimeBound,
+    TopN, aggregate::Phase, expr::Kind, join, node::Op,
 };
 
 use crate::scalar;
@@ -13,6 +13,8 @@ pub(super) fn describe(node: &Node, inputs: &[&[Column]]) -> String {
     let Some(op) = &node.op else { return "an unknown operator".to_owned() };
     match op {
         Op::Read(_) => "Read".to_owned(),
+        Op::FetchInputs(_) => "Fetch the listed files".to_owned(),
+        Op::NumberCopies(_) => "NumberCopies".to_owned(),
         Op::Decode(_) => format!("Decode {}", emitted()),
         Op::ForEach(each) => format!("Read for each {}", names(input, &each.key)),
         Op::Writes(_) => "SQL writes".to_owned(),
@@ -56,6 +58,18 @@ pub(super) fn describe(node: &Node, inputs: &[&[Column]]) -> String {
         Op::Aggregate(op) => aggregate(op, input, &node.columns),
         Op::Join(op) => join(op, input, inputs.get(1).copied().unwrap_or_default()),
         Op::TopN(op) => top_n(op, input),
+        Op::HoldBack(op) => format!("Hold back until final{}", expiry(op.closed.as_ref(), input)),
+        Op::Session(op) => {
+            let (time, gap) = (name(input, op.time_column), length(op.gap_micros));
+            format!(
+                "Sessions of {time} with gaps up to {gap}{}{}",
+                over(&op.partition, &[], input),
+                expiry(op.expire.as_ref(), input)
+            )
+        }
+        Op::TemporalJoin(op) => {
+            temporal_join(op, input, inputs.get(1).copied().unwrap_or_default())
+        }
         Op::Window(window) => {
             let calls = window.calls.iter().flat_map(|c| &c.call).map(|c| call(c, input));
             format!("Window {}{}", list(calls), over(&window.partition, &window.order, input))
@@ -102,9 +116,24 @@ fn layout(layout: Option<&Layout>) -> String {
 
 fn expiry(bound: Option<&TimeBound>, columns: &[Column]) -> String {
     bound.map_or_else(String::new, |bound| {
-        let (column, lag) = (name(columns, bound.column), length(bound.lag_micros));
+        // A window starts less than its size before its rows, so its lag is a microsecond short.
+        let lag = bound.lag_micros.saturating_add(1).div_euclid(1000) * 1000;
+        let (column, lag) = (name(columns, bound.column), length(lag));
         format!("; frees {column} {lag} behind the watermark")
     })
+}
+
+fn temporal_join(op: &TemporalJoin, left: &[Column], right: &[Column]) -> String {
+    let term =
+        |a: u32, operator: &str, b: u32| format!("{} {operator} {}", name(left, a), name(right, b));
+    let keys = op.left_keys.iter().zip(&op.right_keys).map(|(a, b)| term(*a, "=", *b));
+    let time = op.as_of.iter().map(|own| term(own.left_time, &own.comparison, own.right_time));
+    let (kind, on) =
+        (if op.is_outer { "left " } else { "" }, clause("on", &list(keys.chain(time))));
+    match &op.as_of {
+        Some(as_of) => format!("As-of {kind}join{on}{}", expiry(as_of.expire.as_ref(), left)),
+        None => format!("Lookup {kind}join{on}; stores only the second input"),
+    }
 }
 
 fn order(keys: &[SortKey], columns: &[Column]) -> String {

@@ -9,9 +9,12 @@ use datafusion::{
 use noetl_core::Result;
 use noetl_proto::Expr;
 
-use super::{FieldIds, Imported, Importer, expression::needs_join, order::keeps_order};
+use super::{
+    FieldIds, Imported, Importer, expression::needs_join, order::keeps_order, temporal::marker_of,
+};
 use crate::{
     decorrelate,
+    functions::AS_OF_JOIN,
     predicate::conjuncts,
     rel::{Kind, Op, Rel, aggregate_call},
     scalar::{self, BIGINT, INTEGER},
@@ -38,6 +41,11 @@ impl Importer {
         let right = self.plan(&join.right);
         self.outer.remove(place);
         let right = right?;
+        if let Some(marker) =
+            marker_of(join).filter(|own| *own == AS_OF_JOIN || self.opaque.is_none())
+        {
+            return self.temporal_join(join, marker, left, right);
+        }
         let mut order = std::mem::take(&mut left.order);
         if is_lateral(&join.right) {
             order.extend(&right.order);

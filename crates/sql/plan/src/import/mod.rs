@@ -4,6 +4,7 @@ mod aggregate;
 mod expression;
 mod join;
 pub(crate) mod order;
+pub(crate) mod temporal;
 mod window;
 
 use std::{collections::HashMap, sync::Arc};

@@ -21,6 +21,7 @@ use crate::{
     functions::{self, HOP_STARTS},
     rel::{Id, Op, distinct},
     scalar::{self, BIGINT},
+    session::{SESSION_END, SESSION_START, check_gap},
     unmaintainable,
 };
 
@@ -141,6 +142,15 @@ impl Importer {
                     "lead" if offset < 0 => "lag",
                     _ => name,
                 }
+            }
+            (SESSION_START | SESSION_END, _) => {
+                let gap = params
+                    .args
+                    .pop()
+                    .map(|gap| constant(&gap, "SESSION's interval"))
+                    .transpose()?;
+                offset = check_gap(gap.as_ref().and_then(scalar::as_micros))?;
+                name
             }
             (_, WindowFunctionDefinition::AggregateUDF(_)) => aggregate_name(name)?,
             _ => return Err(unmaintainable(format!("the window function `{name}`"))),

@@ -41,6 +41,11 @@ pub(super) fn push(mut rel: Rel, mut predicates: Vec<Expr>) -> Rel {
             }
             return rel;
         }
+        Op::Temporal(_) => {
+            // A filter on the right side would change which row is nearest.
+            rel.inputs[1].update(|right| push(right, Vec::new()));
+            take_within(&mut predicates, &rel.inputs[0].outputs())
+        }
         Op::Map(definitions) => past_map(definitions, &rel.inputs[0], &mut predicates),
         op => match op.partition_mut() {
             Some(partition) if partition.is_empty() => Vec::new(),

@@ -217,7 +217,7 @@ impl Emitter<'_> {
     }
 
     /// The output of an operator in which a row can change any other of its partition.
-    fn partitioned(&self, input: &Stream, partition: &[u32], added: &[Id]) -> Stream {
+    pub(super) fn partitioned(&self, input: &Stream, partition: &[u32], added: &[Id]) -> Stream {
         let mut bounds = input.bounds.clone();
         bounds.retain(|bound| partition.contains(&bound.column));
         let columns = [input.columns.clone(), self.describe(added)].concat();

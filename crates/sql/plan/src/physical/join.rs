@@ -8,7 +8,7 @@ use noetl_proto::{
 use super::{Emitter, LazyProjection};
 use crate::{
     bounds::{self, near},
-    builder::{hashed_by, indices, is_unique_on, placed, route},
+    builder::{hashed_by, indices, is_unique_on, placed, route, spread_by},
     predicate,
     rel::{Id, Ids, Kind, Op, Rel},
     scalar,
@@ -149,12 +149,7 @@ impl Emitter<'_> {
         for (Threshold { operator, limit, .. }, column) in thresholds.into_iter().zip(keys) {
             let (limit, _) = self.with_columns(row.clone(), vec![limit], &used, &Ids::new())?;
             let input = &flow.stream;
-            let distribution = match (hashed_by(input), &input.key) {
-                _ if input.single => Vec::new(),
-                (Some(hashed), _) => hashed.to_vec(),
-                (None, Some(key)) => key.columns.clone(),
-                (None, None) => (0..input.columns.len() as u32).collect(),
-            };
+            let distribution = spread_by(input);
             let output =
                 Stream { key: input.key.clone(), ..placed(input.columns.clone(), &distribution) };
             let edges =

@@ -1,6 +1,7 @@
 //! Emits the nodes of an optimised query.
 
 mod aggregate;
+mod event_time;
 mod join;
 
 use std::collections::BTreeSet;
@@ -8,6 +9,7 @@ use std::collections::BTreeSet;
 use noetl_core::{Error, Result};
 use noetl_proto::{self as proto, Column, Expr, Input, Route, Stream, node::Op as NodeOp};
 
+pub(crate) use self::event_time::hold_back;
 use crate::{
     Upstreams, bounds,
     builder::{Builder, indices, placed},
@@ -141,6 +143,7 @@ impl Emitter<'_> {
                 Ok(self.define(input, definitions, &below))
             }
             Op::Join(kind, on) => self.join(*kind, &rel.inputs[0], &rel.inputs[1], on, needed),
+            Op::Temporal(join) => self.temporal_join(&rel.inputs, join, &below),
             Op::Aggregate { .. } => self.aggregate(rel),
             Op::Union { columns, sources } => self.union(&rel.inputs, columns, sources),
             op => {
@@ -241,6 +244,9 @@ impl Emitter<'_> {
                 Ok(flow.continued(stream, &[start]))
             }
             Op::TopN { top, rank } => Ok(self.top_n(flow, top, rank)),
+            Op::Window { partition, calls, .. } if event_time::is_session(&calls) => {
+                self.session(flow, partition, &calls)
+            }
             Op::Window { partition, order, calls } => {
                 Ok(self.window(flow, partition, order, calls))
             }
@@ -261,7 +267,9 @@ impl Emitter<'_> {
         output.columns.extend(["window_start", "window_end"].map(|n| Column::new(n, time_type)));
         output.key.iter_mut().for_each(|key| key.columns.push(start));
         let bound = bounds::on(&input.bounds, hop.time_column);
-        output.bounds.extend(bound.map(|bound| bounds::trailing(bound, start, hop.size_micros)));
+        output
+            .bounds
+            .extend(bound.map(|bound| bounds::trailing(bound, start, hop.size_micros - 1)));
         self.add_local(NodeOp::Hop(hop), input, output)
     }
 

@@ -25,6 +25,7 @@ thread_local! {
 
 /// A parser that takes linear time, or gives up. Use it on the thread that made it.
 pub fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {
+    let tokens = super::event_time::mark_joins(tokens);
     ATTEMPTS_LEFT.set(SPARE_ATTEMPTS + ATTEMPTS_PER_TOKEN * tokens.len());
     Parser::new(&Bounded).with_recursion_limit(MAX_RECURSION).with_tokens_with_locations(tokens)
 }
@@ -62,6 +63,11 @@ impl Dialect for Bounded {
         };
         let right = parser.parse_subexpr(precedence);
         Some(right.map(|right| test(Box::new(left.clone()), Box::new(right))))
+    }
+
+    /// The stock parser takes the `ON` of `INSERT … SELECT 1 ON CONFLICT` for a column's name.
+    fn is_column_alias(&self, keyword: &Keyword, parser: &mut Parser) -> bool {
+        *keyword != Keyword::ON && PostgreSqlDialect {}.is_column_alias(keyword, parser)
     }
 
     as_postgres! {

@@ -2,12 +2,14 @@
 
 mod check;
 mod dialect;
+mod event_time;
 mod grouping;
 mod implicit;
 mod limits;
 mod names;
 mod order;
 mod rewrite;
+mod row_functions;
 mod template;
 mod using;
 mod walk;
@@ -23,6 +25,7 @@ use datafusion::sql::{
     },
 };
 pub use dialect::parser;
+pub use event_time::{EMIT_FINAL, strip_emit};
 pub use limits::check_depth;
 pub use names::{column_name, folded, last_part, name_columns, output_name};
 use noetl_core::{Error, Result};
@@ -63,25 +66,28 @@ pub fn rewrite_statement(statement: &mut Statement) -> Result<()> {
     noetl_expr::rewrite_statement(statement)
 }
 
-/// The one query of a view, checked and rewritten.
-pub(crate) fn view_query(sql: &str) -> Result<Statement> {
+/// The one query of a view, checked and rewritten, and whether it ends in [`EMIT_FINAL`].
+pub(crate) fn view_query(sql: &str) -> Result<(Statement, bool)> {
     if sql.len() > limits::MAX_VIEW_BYTES {
         return Err(too_complex(format!("it is longer than {} bytes", limits::MAX_VIEW_BYTES)));
     }
-    let Ok([mut statement @ Statement::Query(_)]) = <[Statement; 1]>::try_from(parse(sql)?) else {
+    let mut tokens = tokenize(sql)?;
+    let is_final = strip_emit(&mut tokens);
+    let statements = parser(tokens).parse_statements().map_err(parser_error)?;
+    let Ok([mut statement @ Statement::Query(_)]) = <[Statement; 1]>::try_from(statements) else {
         return Err(syntax_error("a view takes one SELECT query"));
     };
     check::maintainable(&mut statement)?;
     rewrite_statement(&mut statement)?;
     check::no_table_functions(&mut statement)?;
-    Ok(statement)
+    Ok((statement, is_final))
 }
 
 /// The schema and name of each relation that a view's query reads. It refuses bad syntax, and the
 /// unmaintainable constructs that show without knowing any column's type.
 pub fn relations_in(sql: &str) -> Result<Vec<(Option<String>, String)>> {
     with_deep_stack(|| {
-        let statement = AnyStatement::Statement(Box::new(view_query(sql)?));
+        let statement = AnyStatement::Statement(Box::new(view_query(sql)?.0));
         let (relations, _) =
             resolve_table_references(&statement, true).map_err(noetl_expr::error)?;
         Ok(relations

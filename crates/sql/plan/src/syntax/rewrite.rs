@@ -2,7 +2,7 @@
 
 use datafusion::sql::sqlparser::ast::{
     BinaryOperator, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, ObjectName,
-    Statement, TableAlias, TableAliasColumnDef, TableFactor,
+    Statement, TableAlias, TableFactor,
 };
 use noetl_core::{Error, Result};
 
@@ -11,11 +11,16 @@ use super::{
     implicit::ImplicitNames,
     names::{last_part, name_columns, plain_argument},
     order::{array_of_rows, fetch_as_limit, resolve_order},
-    template::{alias, derived, expr_like, parser, query_like, unsupported},
+    row_functions::{self, name_values, unnest},
+    template::{alias, call, derived, expr_like, parser, query_like, unsupported},
     using::mark_unmerged,
     walk::{Part, walk},
 };
-use crate::{functions::HOP_STARTS, too_complex};
+use crate::{
+    functions::HOP_STARTS,
+    session::{SESSION_END, SESSION_START},
+    too_complex,
+};
 
 /// A comparison of rows copies its subquery, so nesting them doubles the query at each level.
 const MAX_COPIED_PARTS: usize = 10_000;
@@ -24,6 +29,7 @@ pub(super) fn rewrite(statement: &mut Statement) -> Result<()> {
     walk(statement, &mut |part| match part {
         Part::QueryStart(query) => {
             fetch_as_limit(query)?;
+            name_values(query)?;
             mark_unmerged(query)
         }
         Part::Select(select) => {
@@ -77,53 +83,49 @@ fn rewrite_table(table: &mut TableFactor) -> Result<()> {
         }
         _ => return Ok(()),
     };
+    if let Some(rows) = row_functions::of_json(&function, &values, given, numbered)? {
+        *table = rows;
+        return Ok(());
+    }
     *table = match function.as_str() {
         "unnest" => unnest(&function, &values, given.take(), numbered)?,
         "generate_series" => {
-            let places: Vec<_> = (0..values.len()).map(|at| format!("${at}")).collect();
-            let series =
-                expr_like(&format!("generate_series({})", places.join(", ")), &values, None)?;
-            unnest(&function, &[series], given.take(), numbered)?
+            unnest(&function, &[call(&function, &values)?], given.take(), numbered)?
         }
         _ if numbered => return Err(unsupported(&format!("{function} WITH ORDINALITY"))),
-        "tumble" | "hop" => time_windows(&function, &values, given.take())?,
+        "tumble" | "hop" | "session" => time_windows(&function, &values, given.take())?,
         _ => return Ok(()),
     };
     Ok(())
 }
 
-/// `unnest` in FROM is a lateral query, whose one column is named after its alias.
-fn unnest(
-    function: &str,
-    arrays: &[Expr],
-    given: Option<TableAlias>,
-    numbered: bool,
-) -> Result<TableFactor> {
-    let mut alias = given.unwrap_or_else(|| alias(Ident::new(function), []));
-    let mut items: Vec<_> = (0..arrays.len()).map(|at| format!("unnest(${at}) AS c{at}")).collect();
-    let mut names = match arrays {
-        [_] => vec![alias.name.clone()],
-        _ => (1..=arrays.len()).map(|n| Ident::new(format!("unnest_{n}"))).collect(),
-    };
-    if numbered {
-        let lengths: Vec<_> = (0..arrays.len()).map(|at| format!("cardinality(${at})")).collect();
-        let last = format!("CAST(greatest({}) AS bigint)", lengths.join(", "));
-        items.push(format!("unnest(generate_series(CAST(1 AS bigint), {last})) AS ordinality"));
-        names.push(Ident::new("ordinality"));
-    }
-    let unnamed = names.into_iter().skip(alias.columns.len());
-    alias.columns.extend(unnamed.map(|name| TableAliasColumnDef { name, data_type: None }));
-    Ok(derived(query_like(&format!("SELECT {}", items.join(", ")), arrays, None)?, alias, true))
-}
-
 fn time_windows(function: &str, values: &[Expr], given: Option<TableAlias>) -> Result<TableFactor> {
     let usage = || match function {
         "tumble" => Error::invalid("write TUMBLE(table, column, INTERVAL '…')"),
+        "session" => Error::invalid("write SESSION(table, column, INTERVAL '…' [, key…])"),
         _ => Error::invalid("write HOP(table, column, slide interval, size interval)"),
     };
-    let start = match (function, values.len()) {
-        ("tumble", 3) => "tumble($1, $2)".to_owned(),
-        ("hop", 4) => format!("unnest({HOP_STARTS}($1, $2, CAST($3 AS interval)))"),
+    let fixed = |start: &str, size: usize| {
+        format!(
+            "SELECT *, window_start + CAST(${size} AS interval) AS window_end \
+             FROM (SELECT *, {start} AS window_start FROM source) AS windows"
+        )
+    };
+    let template = match (function, values.len()) {
+        ("tumble", 3) => fixed("tumble($1, $2)", 2),
+        ("hop", 4) => fixed(&format!("unnest({HOP_STARTS}($1, $2, CAST($3 AS interval)))"), 3),
+        ("session", count @ 3..) => {
+            let keys: Vec<_> = (3..count).map(|at| format!("${at}")).collect();
+            let partition = if keys.is_empty() {
+                String::new()
+            } else {
+                format!("PARTITION BY {}", keys.join(", "))
+            };
+            let rest = format!("($1, CAST($2 AS interval)) OVER ({partition} ORDER BY $1)");
+            format!(
+                "SELECT *, {SESSION_START}{rest} AS window_start, {SESSION_END}{rest} AS window_end FROM source"
+            )
+        }
         _ => return Err(usage()),
     };
     let mut rows = parser("source")?.parse_table_factor().map_err(Error::internal)?;
@@ -136,11 +138,6 @@ fn time_windows(function: &str, values: &[Expr], given: Option<TableAlias>) -> R
     if let TableFactor::Table { name, .. } = &mut rows {
         *name = ObjectName::from(path);
     }
-    let size = values.len() - 1;
-    let template = format!(
-        "SELECT *, window_start + CAST(${size} AS interval) AS window_end \
-         FROM (SELECT *, {start} AS window_start FROM source) AS windows"
-    );
     Ok(derived(query_like(&template, values, Some(&rows))?, given, false))
 }
 

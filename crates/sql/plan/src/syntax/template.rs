@@ -44,6 +44,12 @@ pub(super) fn expr_like(
     Ok(expr)
 }
 
+/// `function` is one of ours, and never the user's text.
+pub(super) fn call(function: &str, arguments: &[Expr]) -> Result<Expr> {
+    let places: Vec<_> = (0..arguments.len()).map(|at| format!("${at}")).collect();
+    expr_like(&format!("{function}({})", places.join(", ")), arguments, None)
+}
+
 pub(super) fn query_like(
     template: &str,
     values: &[Expr],

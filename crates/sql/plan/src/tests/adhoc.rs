@@ -7,16 +7,15 @@ use datafusion::{
 use noetl_core::Result;
 use noetl_types::{ColumnWriter, Type};
 
-use crate::{correct_plan, functions, parse, rewrite_statement};
+use crate::{correct_plan, parse, rewrite_statement, with_functions};
 
 const TABLES: &str = "WITH l(k, v) AS (VALUES (1, 10), (1, 10), (1, 10), (2, 20), (NULL, 30)),
                            r(k, w) AS (VALUES (1, 5), (3, 6), (3, 7), (NULL, 8))";
 
 /// The rows in order, with `;` between them.
 async fn run(query: &str) -> Result<String> {
-    let state = noetl_expr::session_state(Arc::new(RuntimeEnv::default())).build();
+    let state = with_functions(noetl_expr::session_state(Arc::new(RuntimeEnv::default()))).build();
     let context = SessionContext::new_with_state(state);
-    functions().into_iter().for_each(|function| context.register_udf(function));
     let mut statement = parse(&format!("{TABLES} {query}"))?.remove(0);
     rewrite_statement(&mut statement)?;
     let state = context.state();

@@ -148,7 +148,7 @@ fn hopping_windows_share_panes_and_free_closed_ones() {
         &[
             "Project page, window_start, window_start + '00:00:10' AS window_end, count",
             "Aggregate count by page, window_start; append-only; \
-             frees window_start 12s behind the watermark",
+             frees window_start 11.999s behind the watermark",
             "[by page, window_start] Project page, window_start#2 AS window_start, partial",
             "Hop window_start into windows of 10s, every 2s",
             "Pre-aggregate count(*) by page, window_start",

@@ -25,6 +25,7 @@ pub(crate) struct RowBuffer {
     /// The size of the batches that were pushed, wherever they are.
     bytes: usize,
     memory: Option<MemoryReservation>,
+    holds_none: bool,
 }
 
 /// For batches whose memory is counted elsewhere.
@@ -35,6 +36,11 @@ impl From<Vec<Batch>> for RowBuffer {
 }
 
 impl RowBuffer {
+    /// For rows that are known to be many.
+    pub(crate) fn on_disk() -> Self {
+        Self { holds_none: true, ..Self::default() }
+    }
+
     pub(crate) fn rows(&self) -> usize {
         self.rows
     }
@@ -56,7 +62,7 @@ impl RowBuffer {
         (self.rows, self.bytes) = (self.rows + batch.rows, self.bytes + bytes);
         self.held.push(batch);
         let memory = self.memory.get_or_insert_with(|| server.reservation("rows of a write"));
-        let is_small = self.spilled.is_none() && self.bytes <= pool_bytes / HELD_FRACTION;
+        let is_small = !self.holds_none && self.bytes <= pool_bytes / HELD_FRACTION;
         if is_small && memory.try_grow(bytes).is_ok() {
             return Ok(());
         }
@@ -78,7 +84,7 @@ impl RowBuffer {
             let batch = RecordBatch::try_from_iter_with_nullable(columns)?;
             extents.push(file.append(&noetl_types::ipc::encode(&batch)?)?);
         }
-        self.memory = None;
+        (self.memory, self.holds_none) = (None, true);
         Ok(())
     }
 
@@ -91,7 +97,15 @@ impl RowBuffer {
         Some(bytes.and_then(|bytes| noetl_types::ipc::decode(bytes.into())).map(Batch::from))
     }
 
+    pub(crate) fn batch_count(&self) -> usize {
+        self.spilled.as_ref().map_or(self.held.len(), |(_, extents)| extents.len())
+    }
+
     pub(crate) fn batches(&self) -> impl Iterator<Item = Result<Batch>> + Send {
         (0..).map_while(|number| self.get(number))
+    }
+
+    pub(crate) fn into_batches(self) -> impl Iterator<Item = Result<Batch>> + Send {
+        (0..).map_while(move |number| self.get(number))
     }
 }

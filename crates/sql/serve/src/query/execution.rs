@@ -18,7 +18,7 @@ use datafusion::{
         DataFusionError, Result as DfResult,
         tree_node::{Transformed, TreeNode, TreeNodeRecursion},
     },
-    execution::{SendableRecordBatchStream, TaskContext},
+    execution::{SendableRecordBatchStream, TaskContext, memory_pool::MemoryPool},
     logical_expr::{ColumnarValue, Volatility, create_udf},
     physical_expr::ScalarFunctionExpr,
     physical_plan::{
@@ -27,6 +27,7 @@ use datafusion::{
         joins::{HashJoinExec, NestedLoopJoinExec, NestedLoopJoinExecBuilder, utils::JoinFilter},
         metrics::MetricsSet,
         stream::RecordBatchStreamAdapter,
+        windows::{BoundedWindowAggExec, WindowAggExec},
     },
 };
 use futures::{
@@ -37,7 +38,11 @@ use noetl_core::Result;
 use tokio::{runtime::Runtime, task::block_in_place};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use super::{Batch, error, rows::panicked};
+use super::{
+    Batch, error,
+    memory::{Passage, WindowMemory},
+    rows::panicked,
+};
 use crate::server;
 
 static QUERY_RUNTIME: LazyLock<Runtime> = LazyLock::new(|| server::runtime("noetl-query"));
@@ -63,7 +68,8 @@ impl Execution {
         let stop = CancellationToken::new();
         let plan = plan.transform_up(|operator| {
             let operator = with_stoppable_filter(operator, &stop)?;
-            Ok(Transformed::yes(Stoppable::wrap(operator, &stop)))
+            let operator = Stoppable { inner: operator, stop: stop.clone(), window: None };
+            operator.counting_window(context.memory_pool()).map(Transformed::yes)
         });
         Ok(Self { plan: plan.map_err(error)?.data, stop, context })
     }
@@ -126,11 +132,27 @@ fn with_stoppable_filter(
 struct Stoppable {
     inner: Arc<dyn ExecutionPlan>,
     stop: CancellationToken,
+    /// The window operator that its batches enter or leave.
+    window: Option<(Passage, Arc<WindowMemory>)>,
 }
 
 impl Stoppable {
-    fn wrap(inner: Arc<dyn ExecutionPlan>, stop: &CancellationToken) -> Arc<dyn ExecutionPlan> {
-        Arc::new(Self { inner, stop: stop.clone() })
+    fn around(&self, inner: Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
+        Arc::new(Self { inner, stop: self.stop.clone(), window: self.window.clone() })
+    }
+
+    /// DataFusion does not count the rows that a window operator holds, so its two ends do.
+    fn counting_window(self, pool: &Arc<dyn MemoryPool>) -> DfResult<Arc<dyn ExecutionPlan>> {
+        if !self.inner.is::<WindowAggExec>() && !self.inner.is::<BoundedWindowAggExec>() {
+            return Ok(Arc::new(self));
+        }
+        let (memory, stop) = (Arc::new(WindowMemory::new(pool)), self.stop);
+        let end = |inner, passage| -> Arc<dyn ExecutionPlan> {
+            Arc::new(Self { inner, stop: stop.clone(), window: Some((passage, memory.clone())) })
+        };
+        let inputs = self.inner.children().into_iter().map(|own| end(own.clone(), Passage::In));
+        let options = ReplaceChildrenOptions::new(ChildrenPropertiesMode::Recompute);
+        Ok(end(self.inner.clone().replace_children(inputs.collect(), options)?, Passage::Out))
     }
 }
 
@@ -147,10 +169,14 @@ impl ExecutionPlan for Stoppable {
         context: Arc<TaskContext>,
     ) -> DfResult<SendableRecordBatchStream> {
         let (mut inner, stop) = (self.inner.execute(partition, context)?, self.stop.clone());
-        let schema = inner.schema();
+        let (schema, window) = (inner.schema(), self.window.clone());
         let batches = stream::poll_fn(move |cx| {
             check(&stop)?;
             block_in_place(|| inner.poll_next_unpin(cx))
+        });
+        let batches = batches.map(move |batch| match &window {
+            Some((passage, memory)) => memory.count(*passage, batch?),
+            None => batch,
         });
         Ok(Box::pin(RecordBatchStreamAdapter::new(schema, batches)))
     }
@@ -189,7 +215,7 @@ impl ExecutionPlan for Stoppable {
         children: Vec<Arc<dyn ExecutionPlan>>,
         options: ReplaceChildrenOptions,
     ) -> DfResult<Arc<dyn ExecutionPlan>> {
-        Ok(Self::wrap(self.inner.clone().replace_children(children, options)?, &self.stop))
+        Ok(self.around(self.inner.clone().replace_children(children, options)?))
     }
 
     fn with_new_children(
@@ -203,10 +229,10 @@ impl ExecutionPlan for Stoppable {
     }
 
     fn reset_state(self: Arc<Self>) -> DfResult<Arc<dyn ExecutionPlan>> {
-        Ok(Self::wrap(self.inner.clone().reset_state()?, &self.stop))
+        Ok(self.around(self.inner.clone().reset_state()?))
     }
 
     fn with_new_state(&self, state: Arc<dyn Any + Send + Sync>) -> Option<Arc<dyn ExecutionPlan>> {
-        Some(Self::wrap(self.inner.with_new_state(state)?, &self.stop))
+        Some(self.around(self.inner.with_new_state(state)?))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{fmt, fs, io, path::Path, sync::Arc, time::Duration};
 
+use arrow::array::RecordBatch;
 use datafusion::{
     common::{Result as DfResult, resources_err},
     execution::{
@@ -13,6 +14,9 @@ use datafusion::{
     },
 };
 use noetl_core::{Context, Result};
+use parking_lot::Mutex;
+
+use super::Batch;
 
 /// Spilled rows may take this many times the statements' memory.
 pub(super) const DISK_PER_MEMORY: u64 = 40;
@@ -48,7 +52,7 @@ pub(crate) fn runtime_env(
     builder.with_disk_manager_builder(disk).build_arc().map_err(noetl_expr::error)
 }
 
-pub(super) fn capacity(pool: &dyn MemoryPool) -> usize {
+pub(crate) fn capacity(pool: &dyn MemoryPool) -> usize {
     if let MemoryLimit::Finite(bytes) = pool.memory_limit() { bytes } else { usize::MAX }
 }
 
@@ -72,6 +76,41 @@ pub(super) async fn reserve_scan(
         tokio::time::sleep(SCAN_WAIT).await;
     }
     resources_err!("no memory for a scan")
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Passage {
+    In,
+    Out,
+}
+
+/// The rows that have entered a window operator and not yet left it.
+#[derive(Debug)]
+pub(super) struct WindowMemory {
+    rows: Mutex<usize>,
+    memory: MemoryReservation,
+}
+
+impl WindowMemory {
+    pub(super) fn new(pool: &Arc<dyn MemoryPool>) -> Self {
+        Self { rows: Mutex::new(0), memory: MemoryConsumer::new("window").register(pool) }
+    }
+
+    pub(super) fn count(&self, passage: Passage, batch: RecordBatch) -> DfResult<RecordBatch> {
+        let mut rows = self.rows.lock();
+        match passage {
+            Passage::In => {
+                self.memory.try_grow(Batch::from(batch.clone()).bytes())?;
+                *rows += batch.num_rows();
+            }
+            Passage::Out => {
+                let row_bytes = self.memory.size() / (*rows).max(1);
+                *rows = rows.saturating_sub(batch.num_rows());
+                self.memory.resize(row_bytes * *rows);
+            }
+        }
+        Ok(batch)
+    }
 }
 
 /// Makes a large operator spill once half the memory is taken, which leaves the rest for what cannot.

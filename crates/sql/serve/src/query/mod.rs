@@ -6,14 +6,15 @@
 mod access;
 mod buffer;
 mod by_key;
+mod distinct;
 mod estimates;
 mod execution;
-mod joins;
 mod lookup;
 mod memory;
 mod parameters;
 mod provider;
 mod rows;
+mod spilling;
 
 use std::sync::Arc;
 
@@ -28,7 +29,7 @@ use datafusion::{
     common::{DataFusionError, TableReference},
     execution::{FunctionRegistry, SessionState},
     logical_expr::LogicalPlan,
-    physical_plan::display::DisplayableExecutionPlan,
+    physical_plan::{ExecutionPlan, display::DisplayableExecutionPlan},
     sql::{
         parser::Statement as PlannerStatement,
         resolve::resolve_table_references,
@@ -38,7 +39,7 @@ use datafusion::{
 use execution::{Execution, offload};
 use futures::TryStreamExt;
 pub(crate) use lookup::{lookup, outputs};
-pub(crate) use memory::runtime_env;
+pub(crate) use memory::{capacity, runtime_env};
 use noetl_core::{Error, ErrorKind, Result, table_id};
 use noetl_tables::RelationReader;
 use noetl_types::Type;
@@ -120,13 +121,20 @@ impl Planned {
         noetl_plan::correct_plan(self.plan.clone(), &self.state)
     }
 
+    async fn physical(&self) -> Result<Arc<dyn ExecutionPlan>> {
+        let mut logical = self.state.optimize(&self.corrected()?).map_err(error)?;
+        if spilling::spills(self.state.config_options()) {
+            logical = distinct::without_sets(logical).map_err(error)?;
+        }
+        self.state.query_planner().create_physical_plan(&logical, &self.state).await.map_err(error)
+    }
+
     async fn execution(&mut self) -> Result<Execution> {
-        let logical = self.corrected()?;
-        let mut physical = self.state.create_physical_plan(&logical).await.map_err(error)?;
+        let mut physical = self.physical().await?;
         if self.needs_merge_joins(&physical) {
             drop(physical);
-            self.use_merge_joins();
-            physical = self.state.create_physical_plan(&logical).await.map_err(error)?;
+            self.use_spilling_plan();
+            physical = self.physical().await?;
         }
         Execution::new(physical, self.state.task_ctx())
     }
@@ -149,6 +157,9 @@ impl Planned {
         fields.map(|(named, typed)| output(named.name(), typed.data_type())).collect()
     }
 }
+
+/// `snapshot_too_old`: a relation cannot be read yet, but soon.
+pub(crate) const CATCHING_UP: &str = "72000";
 
 impl<'a> Scope<'a> {
     pub(crate) fn new(
@@ -195,6 +206,14 @@ impl<'a> Scope<'a> {
     }
 
     fn reader(&self, stored: &Stored) -> Result<Option<RelationReader>> {
+        if self.committed.is_catching_up(stored.pipeline) {
+            let message = format!(
+                "the tables that \"{}\" captures are catching up with one that was copied again, \
+                 which goes on while its playbook runs",
+                stored.schema
+            );
+            return Err(Error::failed(message).with_sqlstate(CATCHING_UP));
+        }
         let (node, vnode_count) = (stored.relation.node, self.committed.vnode_count);
         let snapshot = self.server.reads.pin(&self.committed, stored.pipeline, table_id(node, 0));
         snapshot.map(|kept| RelationReader::new(kept, &stored.relation, vnode_count)).transpose()
@@ -212,6 +231,12 @@ impl<'a> Scope<'a> {
             Ok(Rows::streamed(columns, batches, Some(self.limit.clone())))
         };
         self.limit.run(start).await
+    }
+
+    /// Whether a query's result columns may differ each time that they are computed.
+    pub(crate) async fn is_volatile(&self, query: Box<Query>) -> Result<bool> {
+        let planned = self.resolve(query, &|_| Ok(None)).await?.plan().await?;
+        Ok(planned.plan.expressions().iter().any(|column| column.is_volatile()))
     }
 
     pub(crate) async fn explain(

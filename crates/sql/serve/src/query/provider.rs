@@ -16,7 +16,8 @@ use datafusion::{
     logical_expr::{Expr, TableProviderFilterPushDown},
     physical_plan::{
         ExecutionPlan,
-        stream::RecordBatchStreamAdapter,
+        metrics::SplitMetrics,
+        stream::{BatchSplitStream, RecordBatchStreamAdapter},
         streaming::{PartitionStream, StreamingTableExec},
     },
 };
@@ -27,7 +28,7 @@ use futures::{
 use noetl_core::{Error, MB, Result};
 use noetl_tables::{KeyRanges, RangeUse, RelationReader};
 
-use super::{Batch, access::Access, estimates::Estimated, memory::reserve_scan};
+use super::{Batch, access::Access, estimates::Estimated, memory::reserve_scan, spilling::spills};
 use crate::{catalog::Stored, write::Uncommitted};
 
 /// A scan gets one more thread for each of these.
@@ -234,7 +235,7 @@ impl PartitionStream for Partition {
         &self.schema
     }
 
-    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
+    fn execute(&self, context: Arc<TaskContext>) -> SendableRecordBatchStream {
         let (schema, memory) = (self.schema.clone(), self.memory.clone());
         let batches = self.table.read(&self.columns, self.part.clone()).map(move |batch| {
             // The stream outlives its plan.
@@ -243,7 +244,14 @@ impl PartitionStream for Partition {
             let options = RecordBatchOptions::new().with_row_count(Some(batch.rows));
             Ok(RecordBatch::try_new_with_options(schema.clone(), batch.columns, &options)?)
         });
-        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches))
+        let batches = Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches));
+        let config = context.session_config();
+        if !spills(config.options()) {
+            return batches;
+        }
+        // A stored chunk of narrow rows is long, and an expression may make each row wide.
+        let metrics = SplitMetrics::new(&Default::default(), 0);
+        Box::pin(BatchSplitStream::new(batches, config.batch_size(), metrics))
     }
 }
 

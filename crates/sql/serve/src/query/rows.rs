@@ -4,13 +4,15 @@ use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use arrow::{
     array::{ArrayRef, BooleanArray, RecordBatch, StringArray},
-    compute::filter,
+    compute::{concat, filter},
 };
 use futures::{FutureExt, StreamExt, stream::BoxStream};
 use noetl_core::{Error, Result};
 use noetl_types::{ColumnWriter, Type};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
+
+use super::RowBuffer;
 
 /// Ends work when its time is up or its client cancels it.
 #[derive(Clone)]
@@ -87,6 +89,15 @@ impl Batch {
         Ok(Self { columns: columns.collect::<Result<_, _>>()?, rows: keep.true_count() })
     }
 
+    /// Of one or more batches with the same columns.
+    pub(crate) fn concat(batches: &[Self]) -> Result<Self> {
+        let column = |column: usize| {
+            concat(&batches.iter().map(|batch| &*batch.columns[column]).collect::<Vec<_>>())
+        };
+        let columns = (0..batches[0].columns.len()).map(column).collect::<Result<_, _>>()?;
+        Ok(Self { columns, rows: batches.iter().map(|batch| batch.rows).sum() })
+    }
+
     pub(crate) fn bytes(&self) -> usize {
         let size = |column: &ArrayRef| column.to_data().get_slice_memory_size();
         self.columns.iter().map(|column| size(column).unwrap_or_default()).sum()
@@ -102,7 +113,7 @@ impl From<RecordBatch> for Batch {
 
 pub(crate) struct Rows {
     pub columns: Vec<Output>,
-    /// `None` if the rows are in memory already.
+    /// `None` if the rows have been worked out already.
     pub limit: Option<Limit>,
     batches: BoxStream<'static, Result<Batch>>,
     /// What a portal has not taken of the last batch.
@@ -121,6 +132,10 @@ impl Rows {
 
     pub(crate) fn ready(columns: Vec<Output>, batches: Vec<Batch>) -> Self {
         Self::streamed(columns, futures::stream::iter(batches).map(Ok).boxed(), None)
+    }
+
+    pub(crate) fn buffered(columns: Vec<Output>, rows: RowBuffer) -> Self {
+        Self::streamed(columns, futures::stream::iter(rows.into_batches()).boxed(), None)
     }
 
     pub(crate) fn of_text<const N: usize>(columns: [(&str, Vec<String>); N]) -> Self {

@@ -121,6 +121,11 @@ pub(super) fn statement(
     let query_start = (creates.then(|| tokens.iter().find(|token| is_word(token, "as"))).flatten())
         .map(|token| place.seek(sql, token.span.end));
     let end = place.seek(sql, tokens[tokens.len() - 1].span.end);
+    // A view's own text keeps it, for the planner.
+    let is_view = creates && tokens.iter().take(6).any(|token| is_word(token, "materialized"));
+    if is_view {
+        noetl_plan::strip_emit(&mut tokens);
+    }
     let view = |view, explain| Kind::CreateView {
         view: Box::new(view),
         query: sql[query_start.unwrap_or(end)..end].trim().to_owned(),

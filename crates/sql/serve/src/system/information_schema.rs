@@ -87,8 +87,6 @@ pub(super) fn table(
 fn standard_type(sql_type: &Type) -> Row {
     match sql_type {
         Type::Decimal { precision, scale } => row(&[&"numeric", precision, scale]),
-        Type::Time | Type::Timestamp => row(&[&format!("{sql_type} without time zone")]),
-        Type::TimestampTz => row(&[&"timestamp with time zone"]),
         Type::Array(_) => row(&[&"ARRAY"]),
         other => row(&[other]),
     }

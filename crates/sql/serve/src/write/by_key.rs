@@ -83,7 +83,6 @@ impl WriteByKey {
         let (keys, mut deleted, mut written) = (Keys::new(&target.stored), Vec::new(), Vec::new());
         for found in target.with_keys(self.rows.keys.clone()).await? {
             let old = self.rows.keep(keys.retain(&found, |key| wanted.contains(key))?)?;
-            target.hold(&old)?;
             let Some(assignments) = self.assignments.as_ref().filter(|_| old.rows > 0) else {
                 deleted.extend(Some(old).filter(|old| old.rows > 0));
                 continue;

@@ -13,7 +13,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::Write;
 use crate::{
-    query::{Output, Rows},
+    query::{Output, RowBuffer, Rows},
+    server::ServerState,
     session::{Outcome, Session},
     sql::Parameter,
 };
@@ -73,7 +74,7 @@ pub(super) async fn forward(
         tokio::time::sleep(LEAVE_GRACE).await;
     };
     let outcome = tokio::select! {
-        outcome = call(client, owner, request, session.cancel.child_token()) => outcome?,
+        outcome = call(server, client, owner, request, session.cancel.child_token()) => outcome?,
         () = given_up => return Err(unknown(owner, "it has left the cluster")),
     };
     let shown = server.reach_latest().await;
@@ -87,6 +88,7 @@ pub(super) async fn forward(
 
 /// Only the owner knows whether a cancel request came in time, so its answer is still awaited.
 async fn call(
+    server: &ServerState,
     mut client: ForwardingClient<Channel>,
     owner: &str,
     request: ForwardRequest,
@@ -98,7 +100,7 @@ async fn call(
     let requests = stream::iter([request]).chain(until_cancelled);
     let mut responses = client.forward(requests).await.map_err(failed)?.into_inner();
 
-    let (mut columns, mut batches, mut tag) = (None, Vec::new(), String::new());
+    let (mut columns, mut batches, mut tag) = (None, RowBuffer::default(), String::new());
     while let Some(response) = responses.message().await.map_err(failed)? {
         match response.part {
             Some(Part::Columns(given)) => {
@@ -107,13 +109,15 @@ async fn call(
                 };
                 columns = Some(given.columns.into_iter().map(output).collect::<Result<_>>()?);
             }
-            Some(Part::Arrow(batch)) => batches.push(noetl_types::ipc::decode(batch)?.into()),
+            Some(Part::Arrow(batch)) => {
+                batches.push(server, noetl_types::ipc::decode(batch)?.into())?
+            }
             Some(Part::Tag(last)) => tag = last,
             Some(Part::Rows(_)) | None => {}
         }
     }
     Ok(match columns {
-        Some(columns) => Outcome::Rows(Rows::ready(columns, batches).tagged(tag)),
+        Some(columns) => Outcome::Rows(Rows::buffered(columns, batches).tagged(tag)),
         None => Outcome::Done(tag),
     })
 }

@@ -8,24 +8,21 @@ use arrow::{
     compute::concat,
     datatypes::{DataType, Field, Schema},
 };
-use datafusion::sql::sqlparser::ast::{
-    ConflictTarget, Expr, Insert, OnConflictAction, OnInsert, Parens, Query, Visit, visit_relations,
-};
-use noetl_core::{Context, Error, Result};
+use datafusion::sql::sqlparser::ast::{Expr, Insert, Parens, Query, Visit, visit_relations};
+use noetl_core::{Context, Result};
 use noetl_types::{ColumnBuilder, ColumnWriter, Type};
 
 use super::{
-    Changes,
-    overlay::{KeySet, Keys},
+    Changes, conflict,
     target::{GIVEN, Target},
-    update,
+    unique,
 };
 use crate::{
     catalog::Stored,
     copy::Copied,
     query::{Batch, Evident, RowBuffer, suggest},
     sql::{
-        self, Statement, constant, folded, is_default_keyword, plain_values, quoted, syntax_error,
+        self, Statement, constant, is_default_keyword, plain_values, quoted, syntax_error,
         unsupported,
     },
 };
@@ -76,33 +73,35 @@ pub(super) async fn insert(
     insert: &Insert,
     statement: &Statement,
 ) -> Result<Changes> {
-    let rows = match insert.source.as_ref().map(|source| (source, plain_values(source))) {
-        None => complete(target, &[], &[Batch { columns: Vec::new(), rows: 1 }]).await?.into(),
-        Some((_, Some(rows))) => {
-            let width = rows.first().map_or(0, |row| row.content.len());
+    let mut rows = RowBuffer::default();
+    match insert.source.as_ref().map(|source| (source, plain_values(source))) {
+        None => push_completed(target, &[], Batch { columns: vec![], rows: 1 }, &mut rows).await?,
+        Some((_, Some(last))) => {
+            let width = last.first().map_or(0, |row| row.content.len());
             let columns = filled_columns(&target.stored, insert, width)?;
-            let mut batches = Vec::new();
             for leading in statement.leading_rows() {
-                let leading = leading?;
-                batches.push(target.scope.limit.run(values(target, &leading, &columns)).await?);
-                tokio::task::yield_now().await;
+                let given = values(target, &leading?, &columns).await?;
+                push_completed(target, &columns, given, &mut rows).await?;
+                target.yield_now().await?;
             }
-            batches.push(values(target, rows, &columns).await?);
-            complete(target, &columns, &batches).await?.into()
+            let given = values(target, last, &columns).await?;
+            if rows.rows() == 0 && given.rows <= UNCOUNTED_ROWS {
+                rows = vec![complete(target, &columns, given).await?].into();
+            } else {
+                push_completed(target, &columns, given, &mut rows).await?;
+            }
         }
         Some((query, None)) => {
             let mut given = target.scope.query(query.clone(), target.parameters).await?;
             let columns = filled_columns(&target.stored, insert, given.columns.len())?;
-            let mut rows = RowBuffer::default();
             while let Some(batch) = given.next(usize::MAX).await? {
                 push_completed(target, &columns, batch, &mut rows).await?;
             }
-            rows
         }
-    };
+    }
     match &insert.on {
         None => add(target, rows).await,
-        Some(on) => resolve_conflicts(target, target.load(&rows)?, on).await,
+        Some(on) => conflict::resolve(target, rows, on).await,
     }
 }
 
@@ -110,9 +109,8 @@ pub(super) async fn copy(target: &mut Target<'_>, copied: &Copied) -> Result<Cha
     let (columns, mut rows) =
         (target.stored.listed_columns(&copied.columns)?, RowBuffer::default());
     for batch in copied.rows.batches() {
-        let limit = target.scope.limit.clone();
-        limit.run(push_completed(target, &columns, batch?, &mut rows)).await?;
-        tokio::task::yield_now().await;
+        push_completed(target, &columns, batch?, &mut rows).await?;
+        target.yield_now().await?;
     }
     add(target, rows).await
 }
@@ -124,18 +122,17 @@ async fn push_completed(
     rows: &mut RowBuffer,
 ) -> Result<()> {
     let held_bytes = target.held_bytes();
-    let whole = complete(target, columns, &[given]).await?;
+    let whole = complete(target, columns, given).await?;
     target.release_to(held_bytes);
-    whole.into_iter().try_for_each(|batch| rows.push(target.scope.server, batch))
+    rows.push(target.scope.server, whole)
 }
 
 async fn add(target: &Target<'_>, written: RowBuffer) -> Result<Changes> {
+    let changes = Changes { written, ..Changes::default() };
     if target.stored.append_only && target.stored.primary_key().is_some() {
-        let rows = target.load(&written)?;
-        let taken = Keys::new(&target.stored).set(&target.existing(&rows).await?)?;
-        target.check_unique(&rows, taken)?;
+        unique::check(target, &changes).await?;
     }
-    Ok(Changes { written, ..Changes::default() })
+    Ok(changes)
 }
 
 async fn values(target: &Target<'_>, rows: &ValueRows, columns: &[usize]) -> Result<Batch> {
@@ -150,11 +147,7 @@ async fn values(target: &Target<'_>, rows: &ValueRows, columns: &[usize]) -> Res
             cells.map(|c| if is_default_keyword(c) { &default } else { c }).collect();
         arrays.push(column_of(target, &cells, column).await?);
     }
-    let batch = Batch { columns: arrays, rows: rows.len() };
-    if batch.rows > UNCOUNTED_ROWS {
-        target.hold(&batch)?;
-    }
-    Ok(batch)
+    Ok(Batch { columns: arrays, rows: rows.len() })
 }
 
 /// One column of a VALUES list. Each value is cast to the column's type by itself.
@@ -190,28 +183,14 @@ async fn column_of(target: &Target<'_>, cells: &[&Expr], column: usize) -> Resul
 }
 
 /// Makes whole rows out of values for some of the columns.
-async fn complete(
-    target: &mut Target<'_>,
-    columns: &[usize],
-    given: &[Batch],
-) -> Result<Vec<Batch>> {
-    let stored = target.stored.clone();
-    let total = given.iter().map(|batch| batch.rows).sum();
-    let mut whole: Vec<_> = given.iter().map(|b| Batch { columns: vec![], rows: b.rows }).collect();
-    for column in (0..stored.columns.len()).filter(|_| total > 0) {
-        if let Some(position) = columns.iter().position(|&c| c == column) {
-            for (batch, given) in whole.iter_mut().zip(given) {
-                batch.columns.push(target.assign(&given.columns[position], column)?);
-            }
-            continue;
-        }
-        let (values, mut offset) = (defaults(target, column, total).await?, 0);
-        for batch in &mut whole {
-            batch.columns.push(values.slice(offset, batch.rows));
-            offset += batch.rows;
-        }
+async fn complete(target: &mut Target<'_>, columns: &[usize], given: Batch) -> Result<Batch> {
+    let mut whole = Batch { columns: Vec::new(), rows: given.rows };
+    for column in (0..target.stored.columns.len()).filter(|_| given.rows > 0) {
+        whole.columns.push(match columns.iter().position(|&c| c == column) {
+            Some(position) => target.assign(&given.columns[position], column)?,
+            None => defaults(target, column, given.rows).await?,
+        });
     }
-    whole.retain(|batch| batch.rows > 0);
     Ok(whole)
 }
 
@@ -247,42 +226,4 @@ fn row_ids(rows: usize) -> Result<ArrayRef> {
     let first = (noetl_core::now_micros() as u128) << 72 | rand::random::<u128>() >> 57;
     let ids = (0..rows as u128).map(|row| (first + row).to_be_bytes());
     Ok(Arc::new(FixedSizeBinaryArray::try_from_iter(ids)?))
-}
-
-async fn resolve_conflicts(
-    target: &mut Target<'_>,
-    rows: Vec<Batch>,
-    on: &OnInsert,
-) -> Result<Changes> {
-    let OnInsert::OnConflict(on) = on else { return Err(unsupported("ON DUPLICATE KEY")) };
-    let stored = target.stored.clone();
-    if let Some(ConflictTarget::Columns(names)) = &on.conflict_target {
-        let columns = stored.listed_columns(&names.iter().map(folded).collect::<Vec<_>>())?;
-        if columns.len() != stored.key.len() || !columns.iter().all(|c| stored.key.contains(c)) {
-            let message = "the columns of ON CONFLICT must be the table's primary key";
-            return Err(Error::invalid(message).with_sqlstate("42P10"));
-        }
-    }
-    rows.iter().try_for_each(|batch| super::check_not_null(&stored, batch))?;
-    let (keys, existing) = (Keys::new(&stored), target.existing(&rows).await?);
-    let mut taken = keys.set(&existing)?;
-    let fresh = rows.iter().map(|batch| keys.retain(batch, |key| taken.insert(key.into())));
-    let fresh = fresh.collect::<Result<Vec<_>>>()?;
-    let mut changes = match &on.action {
-        OnConflictAction::DoNothing => Changes::default(),
-        OnConflictAction::DoUpdate(action) => {
-            target.check_unique(&rows, KeySet::new()).map_err(|error| {
-                error
-                    .context("ON CONFLICT DO UPDATE cannot change a row twice")
-                    .with_sqlstate("21000")
-            })?;
-            update::on_conflict(target, existing, rows, action).await?
-        }
-    };
-    let mut written = target.load(&changes.written)?;
-    written.extend(fresh);
-    target.check_unique(&written, KeySet::new())?;
-    changes.written = RowBuffer::default();
-    written.into_iter().try_for_each(|batch| changes.written.push(target.scope.server, batch))?;
-    Ok(changes)
 }

@@ -11,17 +11,16 @@ use noetl_core::{Error, Result};
 
 use super::{
     overlay::{KeySet, Keys},
+    partitions::{self, Partitions},
     target::{TARGET, Target},
 };
 use crate::{
     catalog::Stored,
-    query::Batch,
+    query::{Batch, RowBuffer},
     sql::{self, quoted, quoted_ident},
 };
 
 const MAX_NAMED_COLUMNS: usize = 64;
-/// What a key takes in a set, beside its own bytes.
-const SEEN_KEY_BYTES: usize = 32;
 
 fn is_wide(stored: &Stored) -> bool {
     stored.columns.len() > MAX_NAMED_COLUMNS
@@ -62,18 +61,25 @@ pub(super) async fn for_each(
     mut visit: impl FnMut(Batch) -> Result<()> + Send,
 ) -> Result<()> {
     let joins = query.body.as_select().is_some_and(|select| select.from.len() > 1);
-    let (keys, mut seen) = (Keys::new(&target.stored), KeySet::new());
+    let (keys, mut matches) = (Keys::new(&target.stored), RowBuffer::default());
     let mut rows = target.scope.query(query, target.parameters).await?;
     while let Some(mut batch) = rows.next(usize::MAX).await? {
         if is_wide(&target.stored) {
             batch = with_whole_rows(target, &keys, batch).await?;
         }
-        if joins {
-            batch = keys.retain(&batch, |key| seen.insert(key.into()))?;
-            target
-                .hold_bytes(batch.pick(&target.stored.key).bytes() + batch.rows * SEEN_KEY_BYTES)?;
+        match joins {
+            true => matches.push(target.scope.server, batch)?,
+            false => visit(batch)?,
         }
-        visit(batch)?;
+    }
+    let count = partitions::count(target, &matches)?;
+    let matches = Partitions::new(target, &matches, count).await?;
+    for partition in 0..count {
+        let mut seen = KeySet::new();
+        for batch in matches.batches(partition) {
+            visit(keys.retain(&batch?, |key| seen.insert(key.into()))?)?;
+            target.yield_now().await?;
+        }
     }
     Ok(())
 }

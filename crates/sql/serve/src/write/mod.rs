@@ -4,12 +4,16 @@
 //! then handed over in one piece. Until then it can fail or be cancelled without a trace.
 
 mod by_key;
+mod conflict;
 mod forward;
 mod insert;
 mod locks;
 mod matching;
 mod overlay;
+mod partitions;
+mod returning;
 mod target;
+mod unique;
 mod update;
 
 use std::sync::Arc;
@@ -32,7 +36,7 @@ use crate::{
     Owner, WrittenRows,
     catalog::Stored,
     copy::Copied,
-    query::{self, Batch, Output, RowBuffer, Rows, Scope},
+    query::{Batch, Output, RowBuffer, Scope},
     server,
     session::{Outcome, Session},
     sql::{Kind, Name, Parameter, Statement, folded, unsupported},
@@ -225,10 +229,8 @@ async fn run_here(
     };
     let mut target = new_target()?;
     let stored = target.stored.clone();
-    // Anything but columns after RETURNING may be a subquery, which reads other keys.
-    let returned =
-        write.returning().map(|items| query::outputs(&stored, &target.row_scope(), items));
-    let by_key = WriteByKey::of(&target, write).filter(|_| !matches!(returned, Some(None)));
+    let is_plain = write.returning().is_none_or(|items| returning::is_plain(&target, items));
+    let by_key = WriteByKey::of(&target, write).filter(|_| is_plain);
     let blind = match write.reads_its_table(&stored) {
         true => None,
         false => Some(write.changes(&mut target).await?),
@@ -266,24 +268,10 @@ async fn run_here(
         check_not_null(&stored, &batch?)?;
         tokio::task::consume_budget().await;
     }
-    let returned = match write.returning().zip(returned) {
-        Some((items, plain)) => {
-            let affected = target.load(write.affected(&changes))?;
-            Some(match plain {
-                Some((picked, columns)) => {
-                    (columns, affected.iter().map(|batch| batch.pick(&picked)).collect())
-                }
-                None => {
-                    let query = target.returning(items, &affected)?;
-                    target.collect(query).await?
-                }
-            })
-        }
-        None => None,
-    };
-    let outcome = match returned {
-        Some((columns, rows)) => {
-            Outcome::Rows(Rows::ready(columns, rows).tagged(write.tag(&changes)))
+    let outcome = match write.returning() {
+        Some(items) => {
+            let rows = returning::rows(&mut target, items, write.affected(&changes)).await?;
+            Outcome::Rows(rows.tagged(write.tag(&changes)))
         }
         None => Outcome::Done(write.tag(&changes)),
     };
@@ -369,6 +357,6 @@ pub(crate) async fn describe(
         }
     }
     let Some(items) = write.returning() else { return Ok(None) };
-    let query = target.returning(items, &[])?;
+    let query = returning::query(&mut target, items, None)?;
     target.scope.describe(query, types).await.map(Some)
 }

@@ -10,19 +10,16 @@ use datafusion::{
     catalog::TableProvider,
     datasource::MemTable,
     execution::memory_pool::MemoryReservation,
-    sql::sqlparser::ast::{Expr, Query, SelectItem, Value},
+    sql::sqlparser::ast::{Expr, Query, Value},
 };
-use futures::TryStreamExt;
+use futures::{FutureExt, TryStreamExt};
 use noetl_core::{Context, Error, Result};
 
-use super::{
-    Write,
-    overlay::{KeySet, Keys},
-};
+use super::Write;
 use crate::{
     catalog::Stored,
-    query::{self, Batch, Output, Part, RowBuffer, RowScope, Scope},
-    sql::{self, Parameter, quoted},
+    query::{self, Batch, Output, Part, RowScope, Scope},
+    sql::{self, Parameter},
 };
 
 /// Names for the tables that only a statement's own queries see.
@@ -50,21 +47,9 @@ impl<'a> Target<'a> {
         self.memory
     }
 
-    /// Counts rows against the memory of statements.
-    pub(super) fn hold(&self, rows: &Batch) -> Result<()> {
-        self.hold_bytes(rows.bytes())
-    }
-
-    pub(super) fn hold_bytes(&self, bytes: usize) -> Result<()> {
-        self.memory.try_grow(bytes).map_err(query::error)
-    }
-
-    /// Brings rows into memory, for work that needs them all at once.
-    pub(super) fn load(&self, rows: &RowBuffer) -> Result<Vec<Batch>> {
-        if let Some(batches) = rows.in_memory() {
-            return Ok(batches.to_vec());
-        }
-        rows.batches().map(|batch| batch.and_then(|b| self.hold(&b).map(|()| b))).collect()
+    /// Lets other work run during a long loop, and ends that if the statement's time is up.
+    pub(super) async fn yield_now(&self) -> Result<()> {
+        self.scope.limit.run(tokio::task::consume_budget().map(Ok)).await
     }
 
     pub(super) fn held_bytes(&self) -> usize {
@@ -115,27 +100,15 @@ impl<'a> Target<'a> {
         let mut rows = self.scope.query(query, self.parameters).await?;
         let mut batches = Vec::new();
         while let Some(batch) = rows.next(usize::MAX).await? {
-            self.hold(&batch)?;
+            self.memory.try_grow(batch.bytes()).map_err(query::error)?;
             batches.push(batch);
         }
         Ok((rows.columns, batches))
     }
 
-    pub(super) fn returning(&mut self, items: &[SelectItem], rows: &[Batch]) -> Result<Box<Query>> {
-        let stored = self.stored.clone();
-        let schema = Arc::new(stored.arrow.project(&stored.visible)?);
-        self.provide_rows(GIVEN, schema, rows.iter().map(|batch| batch.pick(&stored.visible)))?;
-        let template = format!("SELECT 1 FROM {} AS {}", quoted(GIVEN), quoted(&self.alias));
-        sql::select_from_template(&template, |select| select.projection = items.to_vec())
-    }
-
     /// The table's rows that have the keys of these, and perhaps others.
-    pub(super) async fn existing(&self, rows: &[Batch]) -> Result<Vec<Batch>> {
-        let mut found = Vec::new();
-        for batch in rows {
-            found.extend(self.with_keys(batch.pick(&self.stored.key).columns).await?);
-        }
-        Ok(found)
+    pub(super) async fn existing(&self, rows: &Batch) -> Result<Vec<Batch>> {
+        self.with_keys(rows.pick(&self.stored.key).columns).await
     }
 
     /// The table's rows that have these keys, and perhaps others.
@@ -144,19 +117,6 @@ impl<'a> Target<'a> {
         let read =
             self.scope.table(&self.stored, columns.clone())?.read(&columns, Part::Keys(keys));
         self.scope.limit.run(read.try_collect()).await
-    }
-
-    /// Fails if two of the rows share a key, or one has a key that is `taken`.
-    pub(super) fn check_unique(&self, rows: &[Batch], mut taken: KeySet) -> Result<()> {
-        let (stored, keys) = (&self.stored, Keys::new(&self.stored));
-        for batch in rows {
-            if let Some(row) = keys.of(batch)?.iter().position(|key| !taken.insert(key.into())) {
-                let key = noetl_types::row_text(&batch.pick(&stored.key).columns, row);
-                let message = format!("duplicate key {key} in table \"{}\"", stored.name);
-                return Err(Error::failed(message).with_sqlstate("23505"));
-            }
-        }
-        Ok(())
     }
 
     pub(super) fn check_changeable(&self) -> Result<()> {

@@ -10,8 +10,8 @@ use noetl_types::Type;
 use super::{
     Changes,
     matching::{self, qualified},
-    overlay::Keys,
     target::{GIVEN, TARGET, Target},
+    unique,
 };
 use crate::{
     query::{Batch, suggest},
@@ -101,19 +101,30 @@ pub(super) fn suggest_types(
 
 pub(super) async fn update(target: &mut Target<'_>, update: &Update) -> Result<Changes> {
     let (assignments, query) = updated(target, update)?;
-    apply(target, &assignments, query).await
+    let mut changes = Changes::default();
+    apply(target, &assignments, query, &mut changes).await?;
+    check_moves(target, changes).await
 }
 
-/// The updates of `INSERT … ON CONFLICT DO UPDATE`.
+/// A row may move to a key that another leaves, but never onto one that stays.
+pub(super) async fn check_moves(target: &Target<'_>, changes: Changes) -> Result<Changes> {
+    if changes.deleted.rows() > 0 {
+        unique::check(target, &changes).await?;
+    }
+    Ok(changes)
+}
+
+/// Adds the updates of `INSERT … ON CONFLICT DO UPDATE`.
 pub(super) async fn on_conflict(
     target: &mut Target<'_>,
     existing: Vec<Batch>,
-    excluded: Vec<Batch>,
+    excluded: Batch,
     action: &DoUpdate,
-) -> Result<Changes> {
+    changes: &mut Changes,
+) -> Result<()> {
     let stored = target.stored.clone();
     target.provide_rows(TARGET, stored.arrow.clone(), existing)?;
-    target.provide_rows(GIVEN, stored.arrow.clone(), excluded)?;
+    target.provide_rows(GIVEN, stored.arrow.clone(), [excluded])?;
     let binary =
         |left, op, right| Expr::BinaryOp { left: Box::new(left), op, right: Box::new(right) };
     let same_key = stored.key.iter().map(|&column| &stored.columns[column].name).map(|name| {
@@ -126,16 +137,17 @@ pub(super) async fn on_conflict(
     let others = excluded.body.as_select().map_or(&[][..], |select| &select.from);
     let assignments = Assignments::new(target, &action.assignments)?;
     let query = matching::query(target, others, condition, &assignments.values)?;
-    apply(target, &assignments, query).await
+    apply(target, &assignments, query, changes).await
 }
 
 async fn apply(
     target: &Target<'_>,
     assignments: &Assignments,
     query: Box<Query>,
-) -> Result<Changes> {
+    changes: &mut Changes,
+) -> Result<()> {
     target.check_changeable()?;
-    let (server, stored, mut changes) = (target.scope.server, &target.stored, Changes::default());
+    let (server, stored) = (target.scope.server, &target.stored);
     let moves_rows = assignments.columns.iter().any(|column| stored.key.contains(column));
     let change = |mut old: Batch| {
         let values = old.columns.split_off(stored.columns.len());
@@ -148,15 +160,5 @@ async fn apply(
         }
         changes.written.push(server, new)
     };
-    matching::for_each(target, query, change).await?;
-    if !moves_rows {
-        return Ok(changes);
-    }
-    // A row may move to a key that another leaves, but never onto one that stays.
-    let (keys, written) = (Keys::new(stored), target.load(&changes.written)?);
-    let left = keys.set(&target.load(&changes.deleted)?)?;
-    let mut taken = keys.set(&target.existing(&written).await?)?;
-    taken.retain(|key| !left.contains(key));
-    target.check_unique(&written, taken)?;
-    Ok(changes)
+    matching::for_each(target, query, change).await
 }

@@ -74,7 +74,8 @@ async fn a_credentials_endpoint_and_the_buckets_prefix_shape_the_request() {
         r#"{{"access_key_id": "KEY", "secret_access_key": "s", "endpoint": "{endpoint}"}}"#
     );
     let credential = Credential::parse("s3", &fields).unwrap();
-    let store = s3(&Settings::for_dir("unused"), "bucket/in/here", Some(&credential)).unwrap();
+    let store =
+        s3(&Settings::for_dir("unused"), "bucket/in/here", Some(&credential)).unwrap().store;
     assert!(store.get(&"object".into()).await.is_err());
     let head = server.join().unwrap();
     assert!(head.starts_with("GET /bucket/in/here/object ") && head.contains("=KEY/"), "{head}");
@@ -84,10 +85,24 @@ async fn a_credentials_endpoint_and_the_buckets_prefix_shape_the_request() {
 fn bad_buckets_and_credentials_are_refused_without_quoting_secrets() {
     let settings = Settings::for_dir("unused");
     for bucket in ["", "s3://b", "a?b", "..", "b/../c"] {
-        assert_eq!(s3(&settings, bucket, None).unwrap_err().kind(), ErrorKind::Invalid, "{bucket}");
+        assert_eq!(
+            s3(&settings, bucket, None).err().unwrap().kind(),
+            ErrorKind::Invalid,
+            "{bucket}"
+        );
     }
     let credential = Credential::parse("c", r#"{"private_key": "hunter2"}"#).unwrap();
-    for refused in [s3, gcs].map(|open| open(&settings, "b", Some(&credential)).unwrap_err()) {
+    for refused in [s3, gcs].map(|open| open(&settings, "b", Some(&credential)).err().unwrap()) {
         assert!(refused.message().contains("credential") && !refused.message().contains("hunter2"));
     }
+}
+
+#[test]
+fn only_a_bucket_with_no_credential_is_at_the_clusters_endpoint() {
+    let own = Some("http://cluster.test".to_owned());
+    let endpoint =
+        |text| crate::bucket::endpoint(Some(&Credential::parse("c", text).unwrap()), &own);
+    assert_eq!(crate::bucket::endpoint(None, &own), own);
+    assert_eq!(endpoint(r#"{"access_key_id": "a", "secret_access_key": "b"}"#), None);
+    assert_eq!(endpoint(r#"{"endpoint": "http://other.test"}"#).unwrap(), "http://other.test");
 }

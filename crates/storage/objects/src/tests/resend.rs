@@ -104,7 +104,7 @@ async fn s3_and_gcs_repeat_a_lost_put_and_resume_a_stalled_get() {
             answer("200 OK", "content-length: 6\r\n\r\nabc"),
             answer("206 Partial", "content-range: bytes 3-5/6\r\ncontent-length: 3\r\n\r\ndef"),
         ]);
-        let store = open(&Settings::for_dir("unused"), "bucket", Some(&credential)).unwrap();
+        let store = open(&Settings::for_dir("unused"), "bucket", Some(&credential)).unwrap().store;
         store.put(&"a".into(), "".into()).await.unwrap();
         assert_eq!(store.get(&"a".into()).await.unwrap().bytes().await.unwrap(), "abcdef");
         let heads = server.join().unwrap();

@@ -51,7 +51,7 @@ impl Site {
 
     fn on(mut self, minio: &Minio) -> Self {
         let credential = Credential::parse("minio", &minio.credential()).unwrap();
-        self.objects = noetl_objects::s3(&self.settings, BUCKET, Some(&credential)).unwrap();
+        self.objects = noetl_objects::s3(&self.settings, BUCKET, Some(&credential)).unwrap().store;
         self
     }
 

@@ -1,5 +1,7 @@
 //! The DB tier: one row of `noetl.result_data` for each result. `payload` has its exact bytes, and
 //! `data` has them as `jsonb`, for queries, if Postgres can read them as that.
+//!
+//! Each statement is unnamed, and in a transaction, which keeps it on one of a pooler's connections.
 
 use std::{sync::Arc, time::Duration};
 
@@ -15,8 +17,9 @@ use crate::{PutOptions, records::Entry};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const UNDEFINED_TABLE: &str = "42P01";
+/// `CREATE SCHEMA IF NOT EXISTS` would need the right to make one even if it is there.
 const CREATE: &str = "
-    CREATE SCHEMA IF NOT EXISTS noetl;
+    DO $$ BEGIN IF to_regnamespace('noetl') IS NULL THEN CREATE SCHEMA noetl; END IF; END $$;
     CREATE TABLE IF NOT EXISTS noetl.result_data (
         ref text NOT NULL,
         execution_id text NOT NULL,
@@ -45,7 +48,13 @@ impl Postgres {
     fn options(&self) -> Option<Result<PgConnectOptions>> {
         let url = self.settings.postgres_url.as_ref().filter(|url| !url.expose().is_empty())?;
         let invalid = |_| Error::invalid("NOETL_POSTGRES_URL is not a postgres:// URL");
-        Some(url.expose().parse().map_err(invalid))
+        // A pooler refuses this start-up parameter.
+        Some(
+            url.expose()
+                .parse::<PgConnectOptions>()
+                .map(|own| own.extra_float_digits(None))
+                .map_err(invalid),
+        )
     }
 
     fn required_options(&self) -> Result<PgConnectOptions> {
@@ -71,8 +80,9 @@ impl Postgres {
 
     async fn ensure_table(&self) -> Result<()> {
         let mut connection = self.connect().await?;
-        let exists = sqlx::query_scalar("SELECT to_regclass('noetl.result_data') IS NOT NULL");
-        let exists: bool = exists.fetch_one(&mut connection).await.map_err(failure)?;
+        let exists =
+            sqlx::raw_sql("SELECT FROM pg_class WHERE oid = to_regclass('noetl.result_data')");
+        let exists = exists.execute(&mut connection).await.map_err(failure)?.rows_affected() > 0;
         // Of two processes that create it at once, one fails, and finds it there next time.
         if !exists && sqlx::raw_sql(CREATE).execute(&mut connection).await.is_err() {
             sqlx::raw_sql(CREATE).execute(&mut connection).await.map_err(failure)?;
@@ -105,12 +115,19 @@ impl Postgres {
     ) -> Result<()> {
         let envelope = &entry.envelope;
         let inserted = self.query(|pool| async move {
-            let insert = |as_json: bool| {
+            let insert = |as_json: bool| async move {
+                let mut transaction = pool.begin().await?;
                 let names =
                     [&envelope.uri, &options.execution, &options.name, &envelope.meta.content_type];
                 let query =
                     names.into_iter().fold(sqlx::query(INSERT), |query, name| query.bind(name));
-                query.bind(bytes).bind(as_json).execute(pool)
+                query
+                    .bind(bytes)
+                    .bind(as_json)
+                    .persistent(false)
+                    .execute(&mut *transaction)
+                    .await?;
+                transaction.commit().await
             };
             match insert(envelope.meta.content_type.contains("json")).await {
                 // Classes 22 and 54: not JSON after all, or JSON that `jsonb` cannot hold.
@@ -118,19 +135,33 @@ impl Postgres {
                 inserted => inserted,
             }
         });
-        inserted.await.map(drop)
+        inserted.await
     }
 
     pub(crate) async fn get(&self, uri: &str) -> Result<Option<Bytes>> {
         let select = "SELECT payload FROM noetl.result_data WHERE ref = $1";
-        let found: Option<Vec<u8>> =
-            self.query(|pool| sqlx::query_scalar(select).bind(uri).fetch_optional(pool)).await?;
+        let found: Option<Vec<u8>> = self
+            .query(|pool| async move {
+                let mut transaction = pool.begin().await?;
+                let found = sqlx::query_scalar(select)
+                    .bind(uri)
+                    .persistent(false)
+                    .fetch_optional(&mut *transaction)
+                    .await?;
+                transaction.commit().await.map(|()| found)
+            })
+            .await?;
         Ok(found.map(Bytes::from))
     }
 
     pub(crate) async fn delete(&self, uri: &str) -> Result<()> {
         let delete = "DELETE FROM noetl.result_data WHERE ref = $1";
-        self.query(|pool| sqlx::query(delete).bind(uri).execute(pool)).await.map(drop)
+        self.query(|pool| async move {
+            let mut transaction = pool.begin().await?;
+            sqlx::query(delete).bind(uri).persistent(false).execute(&mut *transaction).await?;
+            transaction.commit().await
+        })
+        .await
     }
 }
 

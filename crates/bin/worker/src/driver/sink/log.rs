@@ -1,4 +1,4 @@
-//! Takes a sink through its change log, a range of epochs at a time.
+//! A sink's change log, which it goes through a range of epochs at a time.
 //!
 //! A range that may have reached the target must be sent again just as it was. So one of several
 //! epochs is first recorded in meta, and a runner that finds none begins with a single epoch.
@@ -8,48 +8,53 @@ use std::sync::{
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use arrow::array::RecordBatch;
 use futures::{StreamExt, TryStreamExt};
-use noetl_connect::{Mode, Sink, SinkBatches, SinkSetup};
+use noetl_connect::{Committable, Mode, Sink, SinkBatches, SinkSetup};
 use noetl_core::{Epoch, Error, Result};
-use noetl_proto::{Delivery, DriveRequest, Switch};
+use noetl_proto::Switch;
 use noetl_serve::Committed;
 
 use super::{
-    SinkRunner, Work,
+    SinkRunner,
     range::{Range, earlier_setup},
 };
 use crate::{changelog::ChangeLog, driver::net_changes::HELD_BYTES};
 
+/// What a sink's next range may be.
+#[derive(Clone, Copy)]
+pub(super) enum Next {
+    /// It may have been sent, so it must end here.
+    Recorded(Epoch),
+    /// It has changes from `first` on, and may end anywhere up to `limit`.
+    Open { first: Epoch, limit: Epoch },
+    /// The same, but it is to be recorded even if it is one epoch, since `limit` moves on.
+    Whole { first: Epoch, limit: Epoch },
+}
+
+impl Next {
+    pub(super) fn limit(self) -> Epoch {
+        match self {
+            Self::Recorded(limit) | Self::Open { limit, .. } | Self::Whole { limit, .. } => limit,
+        }
+    }
+
+    pub(super) fn can_end_at(self, end: Epoch) -> bool {
+        match self {
+            Self::Recorded(own) => own == end,
+            Self::Open { first, .. } | Self::Whole { first, .. } => first <= end,
+        }
+    }
+
+    pub(super) fn must_be_recorded(self, end: Epoch) -> bool {
+        match self {
+            Self::Recorded(_) => false,
+            Self::Open { first, .. } => end > first,
+            Self::Whole { .. } => true,
+        }
+    }
+}
+
 impl SinkRunner {
-    pub(in crate::driver) async fn deliver_through(&mut self, last: Epoch) -> Result<()> {
-        while let Some(mut end) = self.next_range(last).await? {
-            let rows = loop {
-                if let Some(rows) = self.deliver(end, None).await? {
-                    break rows;
-                }
-                end = self.extend_through_switch(end).await?;
-            };
-            self.record(end, rows).await?;
-            self.may_merge = true;
-        }
-        self.retry_set_aside().await
-    }
-
-    /// Delivers a pass's last epoch with its `pop`, and leaves recording that to the caller.
-    pub(in crate::driver) async fn deliver_last(
-        &mut self,
-        settled: Epoch,
-        pop: Option<RecordBatch>,
-    ) -> Result<Option<Delivery>> {
-        if self.next_range(settled).await?.is_none() && pop.is_none() {
-            return self.attempt(Work::Prepare).await.map(|_| None);
-        }
-        let rows = self.deliver(settled, pop.as_ref()).await?.unwrap_or_default();
-        self.delivered = settled;
-        Ok(Some(Delivery { node: self.feed.node, epoch: settled, rows }))
-    }
-
     /// Refuses a change to the pipeline if the target could not take it. The feed is the new one.
     pub(in crate::driver) async fn check(&mut self, has_log: bool) -> Result<()> {
         let shapes = self.feed.switches.iter().filter_map(|switch| switch.before.as_ref());
@@ -80,30 +85,44 @@ impl SinkRunner {
         Ok(log)
     }
 
-    /// The last epoch of the next range, if there are changes to deliver through `last`.
-    async fn next_range(&mut self, last: Epoch) -> Result<Option<Epoch>> {
+    /// The next range, if there are changes to deliver through `last`. With `is_captured`, the first
+    /// rows that the sink gets, and those after a switch, go with all that has come since: only then
+    /// are they of one state of the source.
+    pub(super) async fn next_range(
+        &mut self,
+        last: Epoch,
+        is_captured: bool,
+    ) -> Result<Option<Next>> {
         let view = self.link.role.committed();
         let progress = self.log(&view);
         if progress.written_epoch.min(last) <= self.delivered {
             return Ok(None);
         }
         if progress.range_end > self.delivered {
-            return Ok(Some(progress.range_end));
+            return Ok(Some(Next::Recorded(progress.range_end)));
         }
         let log = self.change_log(&view)?;
         let first = log.next_epoch(self.delivered).await?.filter(|first| *first <= last);
         let Some(first) = first else { return Ok(None) };
-        let before_switch = log.next_switch(self.delivered).map_or(last, |epoch| epoch - 1);
-        let limit = last.min(before_switch).min(progress.written_epoch);
+        let switch = log.next_switch(self.delivered);
+        if is_captured && (self.delivered == 0 || switch == Some(first)) {
+            return Ok(Some(Next::Whole { first, limit: last }));
+        }
+        let before_switch = switch.map_or(last, |epoch| epoch - 1);
+        let limit = last.min(before_switch);
+        // It records every range, but before an edit it may have been a sink that did not.
+        if self.rolling.is_some() && limit >= first && (self.may_merge || switch.is_none()) {
+            return Ok(Some(Next::Whole { first, limit }));
+        }
         if !self.may_merge || limit <= first {
-            return Ok(Some(first));
+            return Ok(Some(Next::Open { first, limit: first }));
         }
         // An append target is a history, which netting would shorten.
         let keeps_history = self.setup.mode == Mode::Append;
         let (mut entries, mut bytes) = (log.entries(first..=limit), 0);
         let (mut whole, mut reached) = (first, first);
         let end = loop {
-            let Some((epoch, change)) = entries.try_next().await? else { break reached };
+            let Some((epoch, change)) = entries.try_next().await? else { break limit };
             if epoch > reached {
                 (whole, reached) = (reached, epoch);
             }
@@ -112,50 +131,37 @@ impl SinkRunner {
                 break whole;
             }
         };
-        if end > first {
-            self.begin_range(end).await?;
-        }
-        Ok(Some(end))
+        Ok(Some(Next::Open { first, limit: end }))
     }
 
-    async fn begin_range(&mut self, epoch: Epoch) -> Result<()> {
-        let ranges = vec![Delivery { node: self.feed.node, epoch, rows: 0 }];
-        self.link.send(DriveRequest { ranges, ..DriveRequest::default() }).await.map(drop)
-    }
-
-    /// The edit behind a switch may have been made to get rid of the very rows that were refused.
-    async fn extend_through_switch(&mut self, end: Epoch) -> Result<Epoch> {
+    /// The epoch of the first switch after this one, once that is known.
+    pub(super) async fn switch_after(&mut self, epoch: Epoch) -> Result<Option<Epoch>> {
         let mut views = self.link.role.view.subscribe();
         loop {
             let view = views.borrow_and_update().clone();
-            match self.change_log(&view)?.next_switch(end).unwrap_or(end) {
-                Epoch::MAX => _ = views.changed().await,
-                end => return self.begin_range(end).await.map(|()| end),
+            match self.change_log(&view)?.next_switch(epoch) {
+                Some(Epoch::MAX) => _ = views.changed().await,
+                found => return Ok(found),
             }
         }
     }
 
-    /// Returns the rows sent, or `None` if the target refuses them and a switch follows.
-    async fn deliver(&mut self, last: Epoch, pop: Option<&RecordBatch>) -> Result<Option<u64>> {
-        // The log is let go before the rows are sent, so a target that is down pins no old state.
+    /// `None` if there is nothing to send. The log is let go before the rows are sent, so a target
+    /// that is down pins no old state.
+    pub(super) async fn load(&mut self, last: Epoch, has_pop: bool) -> Result<Option<Range>> {
         let log = self.change_log(&self.link.role.committed())?;
         let (epochs, folder) = ((self.delivered, last), self.link.role.host.settings.cache_dir());
-        let range = Range::load(&log, epochs, &self.setup, &folder).await?;
         let has_switch = log.next_switch(self.delivered).is_some_and(|epoch| epoch <= last);
-        let switch_follows = log.next_switch(last).is_some();
+        // The first rows, and those of a switch, are one state and have no history.
+        if self.rolling.is_some() && self.delivered > 0 && !has_switch {
+            return Range::of_each_epoch(log, epochs, &self.setup, folder).await.map(Some);
+        }
+        let range = Range::load(&log, epochs, &self.setup, &folder).await?;
         drop(log);
-        if range.rows.is_empty() && !has_switch && pop.is_none() {
-            return Ok(Some(0));
+        if range.rows.is_empty() && !has_switch && !has_pop {
+            return Ok(None);
         }
-        self.report_rows_left(&range).await?;
-        let work = Work::Changes(&range, pop);
-        if switch_follows {
-            match Box::pin(self.try_once(&work)).await {
-                Err(error) if error.is_transient() => {}
-                outcome => return Ok(outcome.ok()),
-            }
-        }
-        self.attempt(work).await.map(Some)
+        self.report_rows_left(&range).await.map(|()| Some(range))
     }
 
     async fn report_rows_left(&mut self, range: &Range) -> Result<()> {
@@ -171,8 +177,8 @@ impl SinkRunner {
         Ok(())
     }
 
-    /// One attempt at a range. Returns the rows sent.
-    pub(super) async fn send(&mut self, range: &Range, pop: Option<&RecordBatch>) -> Result<u64> {
+    /// The first phase of one attempt at a range. It also returns the rows sent.
+    pub(super) async fn write(&mut self, range: &Range) -> Result<(Committable, u64)> {
         let (epochs, count) = (self.range_through(range.last), Arc::new(AtomicU64::new(0)));
         self.reopen(&range.rows.setup)?;
         if let Some(removed) = &range.removed {
@@ -191,9 +197,8 @@ impl SinkRunner {
             }
         }
         self.prepare().await?;
-        let written = self.sink.write(&epochs, counted(range.rows.batches(), &count)).await?;
-        self.sink.commit(&epochs, vec![written], pop).await?;
-        Ok(count.load(Relaxed))
+        let written = self.sink.write(&epochs, counted(range.batches(), &count)).await?;
+        Ok((written, count.load(Relaxed)))
     }
 
     /// Rows from before a switch are written as they were then.

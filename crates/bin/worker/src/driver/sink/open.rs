@@ -2,47 +2,72 @@
 
 use std::sync::Arc;
 
-use noetl_connect::{Delivery, Environment, Host, Mode, SinkSetup};
+use noetl_connect::{Delivery, Environment, Host, Mode, Shared, SinkSetup};
 use noetl_core::{Error, Result};
 use noetl_pipeline::{db_mirror_name, sink_mode};
 use noetl_playbook::{OnError, StepKind};
 use noetl_proto::{Column, SinkFeed, Step};
 
-use super::SinkRunner;
+use super::{Group, SinkRunner, roll::Rolling};
 use crate::{
     driver::{Driver, step_failure, with_retries},
     set_aside::{OpenSink, SettingAside, SinkPlace},
 };
 
-impl SinkRunner {
+impl Group {
     pub(in crate::driver) fn all_of(driver: &Driver) -> Result<Vec<Self>> {
         let view = driver.link.role.committed();
         let Some(pipeline) = driver.pipeline(&view) else { return Ok(Vec::new()) };
-        let mut runners = Self::of_steps(driver, pipeline.id, &pipeline.steps)?;
-        runners.iter_mut().for_each(|runner| runner.delivered = runner.log(&view).read_epoch);
-        Ok(runners)
+        let mut groups: Vec<(Option<String>, Shared, Vec<SinkRunner>)> = Vec::new();
+        for (step, feed) in planned_sinks(driver, &pipeline.steps) {
+            let transaction = transaction_of(driver, step);
+            let known = groups.iter().position(|group| group.0.is_some() && group.0 == transaction);
+            let place = known.unwrap_or(groups.len());
+            groups.extend(known.is_none().then(|| (transaction, Shared::default(), Vec::new())));
+            let (_, shared, runners) = &mut groups[place];
+            let mut runner = SinkRunner::new(driver, pipeline.id, step, feed, shared.clone())
+                .map_err(|error| step_failure(error, &step.name))?;
+            runner.delivered = runner.log(&view).read_epoch;
+            runners.push(runner);
+        }
+        Ok(groups.into_iter().map(|(_, _, runners)| Self::new(runners)).collect())
     }
+}
 
-    /// A runner for each of the playbook's sinks that is among these steps.
+/// The same for the sinks that commit together. One that pops has to wait for its pass, so it
+/// commits alone, as does one whose credential cannot be read yet.
+fn transaction_of(driver: &Driver, step: &noetl_playbook::Step) -> Option<String> {
+    let StepKind::Sink(sink) = &step.kind else { return None };
+    let transaction = sink.tool.transaction(&driver.environment(&step.name)).ok()??;
+    (!sink.tool.capabilities().pops).then(|| format!("{} {transaction}", sink.tool.spec().kind))
+}
+
+/// Each of the playbook's sinks that is among these steps, with its feed.
+fn planned_sinks<'a>(
+    driver: &'a Driver,
+    steps: &'a [Step],
+) -> impl Iterator<Item = (&'a noetl_playbook::Step, SinkFeed)> {
+    driver.playbook.steps.iter().filter_map(|step| {
+        let name = match &step.kind {
+            StepKind::Sink(sink) if !sink.tool.capabilities().discards => step.name.clone(),
+            StepKind::Table(_) => db_mirror_name(&step.name),
+            _ => return None,
+        };
+        Some((step, steps.iter().find(|planned| planned.name == name)?.sink.clone()?))
+    })
+}
+
+impl SinkRunner {
     pub(in crate::driver) fn of_steps(
         driver: &Driver,
         pipeline: u64,
         steps: &[Step],
     ) -> Result<Vec<Self>> {
-        let mut runners = Vec::new();
-        for step in &driver.playbook.steps {
-            let name = match &step.kind {
-                StepKind::Sink(sink) if !sink.tool.capabilities().discards => step.name.clone(),
-                StepKind::Table(_) => db_mirror_name(&step.name),
-                _ => continue,
-            };
-            let planned = steps.iter().find(|planned| planned.name == name);
-            if let Some(feed) = planned.and_then(|planned| planned.sink.clone()) {
-                let runner = Self::new(driver, pipeline, step, feed);
-                runners.push(runner.map_err(|error| step_failure(error, &step.name))?);
-            }
-        }
-        Ok(runners)
+        let runner = |(step, feed): (&noetl_playbook::Step, _)| {
+            Self::new(driver, pipeline, step, feed, Shared::default())
+                .map_err(|error| step_failure(error, &step.name))
+        };
+        planned_sinks(driver, steps).map(runner).collect()
     }
 
     fn new(
@@ -50,9 +75,10 @@ impl SinkRunner {
         pipeline: u64,
         step: &noetl_playbook::Step,
         feed: SinkFeed,
+        shared: Shared,
     ) -> Result<Self> {
         let host = &driver.link.role.host;
-        let environment = driver.environment(&step.name);
+        let environment = Environment { shared, ..driver.environment(&step.name) };
         let setup = setup_of(host, step, &feed);
         let (open, pops): (OpenSink, _) = if let StepKind::Sink(spec) = &step.kind {
             let tool = spec.tool.clone();
@@ -69,7 +95,9 @@ impl SinkRunner {
         let (name, node) = (step.name.clone(), feed.node);
         let place = SinkPlace { pipeline: driver.name.clone(), step: name.clone(), node, goes_on };
         let health = role.monitor.step(node, noetl_proto::StepKind::Sink, &driver.name, &name);
+        let roll = if let StepKind::Sink(spec) = &step.kind { spec.tool.roll() } else { None };
         Ok(Self {
+            rolling: roll.map(|roll| Rolling::new(roll, driver.has_passes())),
             link: driver.link.clone(),
             pipeline,
             name,
@@ -82,6 +110,7 @@ impl SinkRunner {
             follows: driver.run.follow,
             prepared: false,
             delivered: 0,
+            outage: None,
         })
     }
 }

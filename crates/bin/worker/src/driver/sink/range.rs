@@ -1,8 +1,12 @@
 //! The rows that a sink is to get for a range of epochs.
 
-use std::path::Path;
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use arrow::array::{BooleanArray, new_null_array};
+use async_stream::try_stream;
 use futures::{StreamExt, TryStreamExt, stream};
 use noetl_connect::{Mode, SinkBatch, SinkBatches, SinkSetup};
 use noetl_core::{Epoch, Result};
@@ -20,6 +24,15 @@ pub(super) struct Range {
     pub(super) rows: Rows,
     /// If the sink's columns, key or mode change in the range: the old rows to delete first.
     pub(super) removed: Option<Rows>,
+    /// If it has this, `rows` has only the setup.
+    history: Option<Arc<History>>,
+}
+
+/// Epochs that are netted one by one as they are sent, so that every change is seen.
+struct History {
+    log: ChangeLog,
+    after: Epoch,
+    folder: PathBuf,
 }
 
 /// Net changes, with how they are to be written.
@@ -68,7 +81,7 @@ impl Range {
         });
         let Some((first, before, removed)) = reshapes.next() else {
             let rows = load(log.changes(after + 1..=last)?, setup, false).await?;
-            return Ok(Self { last, rows, removed: None });
+            return Ok(Self { last, rows, removed: None, history: None });
         };
         // The rows of any shape in between come and go again, so they are left out.
         let new = reshapes.next_back().map_or(first, |(epoch, ..)| epoch)..=last;
@@ -80,7 +93,44 @@ impl Range {
             old = keys_only(old, &previous, &previous)?.chain(new).boxed();
         }
         let removed = Some(load(old, previous, true).await?);
-        Ok(Self { last, rows: load(log.changes(new)?, setup, false).await?, removed })
+        Ok(Self {
+            last,
+            rows: load(log.changes(new)?, setup, false).await?,
+            removed,
+            history: None,
+        })
+    }
+
+    /// The same for epochs with no switch among them.
+    pub(super) async fn of_each_epoch(
+        log: ChangeLog,
+        (after, last): (Epoch, Epoch),
+        current: &SinkSetup,
+        folder: PathBuf,
+    ) -> Result<Self> {
+        let empty = Self::load(&log, (last, last), current, &folder).await?;
+        Ok(Self { history: Some(Arc::new(History { log, after, folder })), ..empty })
+    }
+
+    pub(super) fn holds_log(&self) -> bool {
+        self.history.is_some()
+    }
+
+    pub(super) fn batches(&self) -> SinkBatches {
+        let Some(history) = self.history.clone() else { return self.rows.batches() };
+        let (last, setup) = (self.last, self.rows.setup.clone());
+        Box::pin(try_stream! {
+            let (History { log, folder, .. }, mut after) = (&*history, history.after);
+            while let Some(epoch) = log.next_epoch(after).await?.filter(|epoch| *epoch <= last) {
+                let changes = log.changes(epoch..=epoch)?;
+                let net = NetChanges::of(changes, &setup.columns, setup.key.as_deref(), folder).await?;
+                let rows = Rows { setup: setup.clone(), net, keeps_lost_rows: false, only_retractions: false };
+                for await batch in rows.batches() {
+                    yield SinkBatch { epoch: Some(epoch), ..batch? };
+                }
+                after = epoch;
+            }
+        })
     }
 
     /// How many rows the target keeps, although the sink's upstream has lost them.
@@ -106,7 +156,7 @@ impl Rows {
         let batch = move |change: Result<Change>| {
             let change = change?;
             let weights = (0..change.rows).map(|row| change.weight(row)).collect();
-            Ok(SinkBatch { rows: change.to_batch(&schema(&columns)?)?, weights })
+            Ok(SinkBatch::new(change.to_batch(&schema(&columns)?)?, weights))
         };
         copies.try_flatten().map(batch).boxed()
     }

@@ -7,48 +7,61 @@ use noetl_proto::DriveRequest;
 use noetl_serve::Committed;
 use tokio::time::Instant;
 
-use super::{SinkRunner, Work};
+use super::SinkRunner;
 use crate::driver::step_failure;
 
 /// How long a target may be down before an execution that does not follow fails. The log is kept
 /// for the next one.
 const RETRY_LIMIT: Duration = Duration::from_secs(30);
 
+/// A sink's failures since it last worked.
+pub(super) struct Outage {
+    since: Instant,
+    paused_until: Instant,
+    has_looked_ahead: bool,
+}
+
 impl SinkRunner {
-    /// Returns the rows sent. Under `--follow` it tries until that works, whatever the error, so
-    /// that the other sinks go on and mending the target is enough.
-    pub(super) async fn attempt(&mut self, work: Work<'_>) -> Result<u64> {
-        let (mut first_failure, mut has_looked_ahead) = (None, false);
-        loop {
-            let error = match Box::pin(self.try_once(&work)).await {
-                Ok(rows) => {
-                    self.health.succeeded();
-                    return Ok(rows);
-                }
-                Err(error) => error,
-            };
-            let is_first = first_failure.is_none();
-            let failing_for = first_failure.get_or_insert_with(Instant::now).elapsed();
-            if !self.follows && self.sink.was_refused() && !has_looked_ahead {
-                has_looked_ahead = true;
-                if self.may_be_mended(&error).await? {
-                    continue;
-                }
-            }
-            if !self.follows && (!error.is_transient() || failing_for > RETRY_LIMIT) {
+    pub(super) fn succeeded(&mut self) {
+        self.outage = None;
+        self.health.succeeded();
+    }
+
+    /// Returns when to try again. Under `--follow` that is so whatever the error, so that mending the
+    /// target is enough.
+    pub(super) async fn failed(&mut self, error: Error) -> Result<Instant> {
+        let (now, is_first) = (Instant::now(), self.outage.is_none());
+        let mut outage = self.outage.take().unwrap_or(Outage {
+            since: now,
+            paused_until: now,
+            has_looked_ahead: false,
+        });
+        let looks_ahead = !self.follows && self.sink.was_refused() && !outage.has_looked_ahead;
+        outage.has_looked_ahead |= looks_ahead;
+        if !(looks_ahead && self.may_be_mended(&error).await?) {
+            if !self.follows && (!error.is_transient() || outage.since.elapsed() > RETRY_LIMIT) {
                 return Err(step_failure(error, &self.name));
             }
-            let pause = self.health.failed(&error);
+            outage.paused_until = Instant::now() + self.health.failed(&error);
             if is_first {
                 let notices =
                     vec![format!("sink `{}` is waiting for its target: {error}", self.name)];
                 self.link.send(DriveRequest { notices, ..DriveRequest::default() }).await?;
             }
-            tokio::time::sleep(pause).await;
-            if self.sink.was_refused() {
-                self.sink.look_ahead(self.pipeline).await?;
-            }
         }
+        Ok(self.outage.insert(outage).paused_until)
+    }
+
+    pub(super) fn paused_until(&self) -> Option<Instant> {
+        self.outage.as_ref().map(|outage| outage.paused_until)
+    }
+
+    /// Before a try: changes may have come that mend a row which was refused.
+    pub(super) async fn resume(&mut self) -> Result<()> {
+        if self.outage.is_some() && self.sink.was_refused() {
+            self.sink.look_ahead(self.pipeline).await?;
+        }
+        Ok(())
     }
 
     /// Lets the sources finish, since they may bring the change that mends a refused row.
@@ -65,7 +78,7 @@ impl SinkRunner {
 
     pub(super) async fn retry_set_aside(&mut self) -> Result<()> {
         if self.sink.is_retry_requested().await? {
-            self.attempt(Work::Retry).await?;
+            self.sink.retry(self.delivered).await?;
         }
         Ok(())
     }

@@ -92,7 +92,7 @@ fn serve(mut connection: &TcpStream, state: &Mutex<State>) -> Option<()> {
 
 /// An example's own mock API.
 pub(super) struct Mock {
-    port: u16,
+    pub port: u16,
     pub process: Process,
 }
 
@@ -106,9 +106,13 @@ impl Mock {
         Self { port, process }
     }
 
+    pub(super) fn url(&self) -> String {
+        format!("http://127.0.0.1:{}", self.port)
+    }
+
     /// For `--set`.
     pub(super) fn setting(&self) -> String {
-        format!("api_url=http://127.0.0.1:{}", self.port)
+        format!("api_url={}", self.url())
     }
 
     pub(super) fn calls(&self) -> u32 {

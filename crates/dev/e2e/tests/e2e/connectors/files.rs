@@ -61,3 +61,33 @@ fn a_huge_json_integer_is_ignored_kept_or_refused_as_the_schema_says() {
     noetl.write("p.yaml", steps("wei: bigint"));
     assert_has(&noetl.fails(1, &print), "out of range");
 }
+
+#[test]
+fn text_that_looks_like_numbers_or_dates_is_warned_of_with_the_key_to_set() {
+    let noetl = playbook(LOAD, None);
+    let numbers: String = (2..20).map(|id| format!("{id};15.01.2024;1.234,50;{id}\n")).collect();
+    noetl.write("in.csv", format!("id;placed;amount;n\n1;15.01.2024;2,5;n/k\n{numbers}"));
+    let warnings = noetl.try_cli(&RUN).stderr;
+    for part in ["`placed` is text", "`date_format`", "`amount` is text", "`decimal", "has \"n/k\""]
+    {
+        assert_has(&warnings, part);
+    }
+    let keys = "in.csv, date_format: DD.MM.YYYY, decimal: ',', thousands: '.'";
+    noetl.write("p.yaml", LOAD.replace("in.csv", keys));
+    noetl.cli(&["run", "p.yaml", "--fresh"]);
+    assert_eq!(
+        rows(&noetl, "SELECT max(placed) + 1, sum(amount) FROM p.mirror"),
+        "2024-01-16,22223.5"
+    );
+}
+
+#[test]
+fn a_key_that_the_sample_lacked_is_warned_of_once() {
+    let noetl = playbook(&LOAD.replace("in.csv", "in.ndjson"), None);
+    let row = |id, key| format!("{{\"id\": {id}, \"{key}\": \"{}\"}}\n", "x".repeat(999));
+    let file: String =
+        (0..4000).map(|id| row(id, if id < 1500 { "early" } else { "late" })).collect();
+    noetl.write("in.ndjson", file);
+    let run = noetl.try_cli(&RUN);
+    assert_eq!((run.code, run.stderr.matches("leaves out `late`").count()), (0, 1), "{run:?}");
+}

@@ -200,3 +200,27 @@ fn a_polled_for_each_keeps_only_its_latest_recordings() {
     let packs = listed.lines().filter(|line| line.contains("/fetch/")).count();
     assert!((1..=4).contains(&packs), "{listed}");
 }
+
+#[test]
+fn an_incremental_read_passes_on_only_its_new_rows_and_a_parent_takes_all_its_reads_away() {
+    let posts: Vec<_> = (1..=500).map(|post| format!(r#"{{"post":{post}}}"#)).collect();
+    let api = Api::start(&[
+        ("/ann/0", &format!("[{}]", posts.join(","))),
+        ("/ann/500", r#"[{"post":501}]"#),
+        ("/ann/501", r#"[{"post":502}]"#),
+        ("/bo/0", "[]"),
+    ]);
+    let noetl = playbook(
+        &HISTORIES.replace("upstream: file}", "upstream: file, primary_key: [name]}"),
+        Some(&api),
+    );
+    for (users, passed_on, count) in
+        [("ann,1", 500, "500"), ("ann,1", 1, "501"), ("ann,2", 1, "502"), ("bo,1", 502, "0")]
+    {
+        noetl.write("users.csv", format!("name,visits\n{users}"));
+        noetl.cli(&["run", "p.yaml", "--summary", "summary.json"]);
+        let summary: serde_json::Value = serde_json::from_str(&noetl.read("summary.json")).unwrap();
+        assert_eq!(summary["steps"][3]["rows_in"], passed_on, "{users}");
+        assert_eq!(rows(&noetl, "SELECT count(*) FROM p.posts"), count);
+    }
+}

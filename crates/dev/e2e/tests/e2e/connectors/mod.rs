@@ -1,14 +1,18 @@
 //! Sources, sinks and loops, through the `noetl` command.
 
 pub(crate) mod api;
+mod api_styles;
 mod files;
+mod lakes;
 mod logs;
 mod loops;
+mod parquet;
 mod pft;
 mod playbook_tests;
 mod sinks;
 mod sources;
 
+use crate::assert_has;
 use noetl_testkit::Noetl;
 
 const RUN: [&str; 2] = ["run", "p.yaml"];
@@ -23,9 +27,4 @@ fn playbook(steps: &str, api: Option<&api::Api>) -> Noetl {
 /// A query's rows on one line.
 fn rows(noetl: &Noetl, query: &str) -> String {
     noetl.sql(query).join(" ")
-}
-
-#[track_caller]
-fn assert_has(text: &str, part: &str) {
-    assert!(text.contains(part), "no {part:?} in\n{text}");
 }

@@ -156,3 +156,25 @@ fn an_incremental_read_that_fails_half_way_loses_no_row_and_repeats_none() {
     noetl.cli(&RUN);
     assert_eq!(rows(&noetl, "SELECT * FROM p.shares"), "60001,100");
 }
+
+#[test]
+fn an_incremental_read_whose_later_page_fails_doubles_no_row() {
+    let steps = r#"
+- step: api
+  kind: source
+  incremental: {column: id, initial: 0}
+  schema: {id: int}
+  tool: {kind: http, url: "API/{{ cursor }}", paginate: {kind: page}, retry: {attempts: 3}}
+- {step: t, kind: table, upstream: api}
+"#;
+    let api = Api::start(&[("/0?page=1", r#"[{"id":9}]"#), ("/0?page=3", "[]")]);
+    let mut noetl = playbook(steps, Some(&api));
+    noetl.set("NOETL_BARRIER_INTERVAL_MS", 10);
+    for code in [500, 404] {
+        api.answer("/0?page=2", code, "");
+        noetl.fails(1, &RUN);
+    }
+    api.answer("/0?page=2", 200, r#"[{"id":4}]"#);
+    noetl.cli(&RUN);
+    assert_eq!(rows(&noetl, "SELECT id FROM p.t ORDER BY 1"), "4 9");
+}

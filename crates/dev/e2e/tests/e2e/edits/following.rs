@@ -104,18 +104,26 @@ fn a_sink_that_is_behind_merges_epochs() {
          CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
            WHILE EXISTS (SELECT FROM gate) LOOP PERFORM pg_sleep(0.05); END LOOP;
            INSERT INTO writes VALUES (new.n); RETURN new; END $$;
-         CREATE TRIGGER note BEFORE UPDATE ON kept FOR EACH ROW EXECUTE FUNCTION note();
-         INSERT INTO gate DEFAULT VALUES",
+         CREATE TRIGGER note BEFORE UPDATE ON kept FOR EACH ROW EXECUTE FUNCTION note()",
     );
-    for n in 11..=15 {
-        shop.target(&format!("UPDATE t SET n = {n} WHERE id = 1"));
-        wait_until("the view", || sql.run("SELECT n FROM p.v WHERE id = 1") == n.to_string());
-    }
-    shop.target("DELETE FROM gate");
-    until_kept(&shop, "1|15 2|20 3|30 4|40 5|50");
-    assert_eq!(shop.target("TABLE writes"), "11 15");
+    let mut write_while_held = |first: u32| {
+        shop.postgres.psql("TRUNCATE writes; INSERT INTO gate DEFAULT VALUES");
+        for n in first..first + 5 {
+            shop.target(&format!("UPDATE t SET n = {n} WHERE id = 1"));
+            wait_until("the view", || sql.run("SELECT n FROM p.v WHERE id = 1") == n.to_string());
+        }
+        shop.target("DELETE FROM gate");
+        until_kept(&shop, &format!("1|{} 2|20 3|30 4|40 5|50", first + 4));
+        shop.target("TABLE writes")
+    };
+    // The two sinks commit together, and one of them keeps a history.
+    assert_eq!(write_while_held(11), "11 12 13 14 15");
     let history = "SELECT n FROM log WHERE id = 1 AND _op = 'insert' ORDER BY _epoch";
-    wait_until("the history", || shop.target(history) == "10 11 12 13 14 15");
+    assert_eq!(shop.target(history), "10 11 12 13 14 15");
+
+    shop.edit("- {step: changes", "# {step: changes");
+    shop.noetl.cli(DEPLOY);
+    assert_eq!(write_while_held(21), "21 25");
 }
 
 #[test]

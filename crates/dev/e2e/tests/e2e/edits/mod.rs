@@ -1,6 +1,7 @@
 //! Changing a pipeline that has run: the new version is prepared beside the live one, and its
 //! readers get the difference.
 
+mod alter_table;
 mod commands;
 mod following;
 mod generated;
@@ -8,6 +9,7 @@ mod replace;
 mod shapes;
 mod targets;
 
+use crate::assert_has;
 use noetl_testkit::{Noetl, Postgres};
 
 const RUN: &[&str] = &["run", "p.yaml"];
@@ -79,9 +81,4 @@ impl Shop {
 /// A number from the environment, for a longer generated run.
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().unwrap())
-}
-
-#[track_caller]
-fn assert_has(text: &str, part: &str) {
-    assert!(text.contains(part), "no `{part}` in: {text}");
 }

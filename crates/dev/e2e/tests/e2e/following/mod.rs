@@ -4,6 +4,7 @@ mod outages;
 mod poison;
 mod refused;
 
+use crate::assert_has;
 use std::{
     io::{Read, Write},
     net::TcpStream,
@@ -69,9 +70,4 @@ fn metric(server: &Server, start: &str) -> f64 {
     socket.read_to_string(&mut text).unwrap();
     let line = text.lines().find(|line| line.starts_with(start));
     line.and_then(|line| line.rsplit(' ').next()?.parse().ok()).unwrap_or(-1.0)
-}
-
-#[track_caller]
-fn assert_has(text: &str, part: &str) {
-    assert!(text.contains(part), "no {part:?} in\n{text}");
 }

@@ -251,3 +251,22 @@ fn partitions_are_captured_as_their_table() {
         setup.assert_same("t", COPY);
     }
 }
+
+#[test]
+fn padded_text_compares_as_it_does_in_postgresql() {
+    let setup = capture(
+        "CREATE DOMAIN short AS char(4); CREATE TABLE t (code char(5) PRIMARY KEY, own short, v text);
+         INSERT INTO t VALUES ('ab', 'ab', 'ab '), ('gone', '', '')",
+        "t",
+        "
+- {step: read, kind: source, tool: {kind: postgres, query: 'TABLE t'}}
+- {step: queried, kind: table, upstream: read}",
+    );
+    setup.run();
+    setup.change_and_run("INSERT INTO t VALUES ('c', 'c', 'c'); DELETE FROM t WHERE code = 'gone'");
+    for table in ["kept", "queried"] {
+        let counts =
+            "count(*), count(*) FILTER (WHERE code = own), count(*) FILTER (WHERE code = v)";
+        assert_eq!(setup.noetl.sql(&format!("SELECT {counts} FROM p.{table}")), ["2,2,1"]);
+    }
+}

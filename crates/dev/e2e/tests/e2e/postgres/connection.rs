@@ -67,6 +67,10 @@ fn credentials_sign_in_or_are_refused_without_showing_the_password() {
         (url("127.0.0.1", "sslmode=verify-full&sslrootcert=ours.pem"), Err("certificate")),
         (url("localhost", "sslmode=verify-ca&sslrootcert=other.pem"), Err("certificate")),
         (url("127.0.0.1", "").replace("w%3Ard", "wrong"), Err("password authentication failed")),
+        (url("localhost", "channel_binding=require"), Ok("scram,t")),
+        (url("127.0.0.1:1,localhost", "ssl=true"), Ok("scram,t")),
+        (url("localhost", "channel_binding=require&sslmode=disable"), Err("channel_binding")),
+        (url("localhost", "sslcrl=revoked.pem"), Err("sslcrl")),
         (url("127.0.0.1", "").replace("postgres:", "mysql:"), Err("not a URL")),
         (json("localhost"), Err("does not list `127.0.0.1`")),
     ];

@@ -2,10 +2,12 @@
 
 mod capture;
 mod connection;
+mod database;
 mod dropping;
 mod plan_changes;
 mod sink;
 mod source_safety;
+mod targets;
 mod unpublished;
 
 use noetl_testkit::{Noetl, Postgres, Process};
@@ -50,6 +52,15 @@ impl Setup {
         self.noetl.start("noetl", &["run", "p.yaml", "--follow"])
     }
 
+    /// How many rows of a table have been read, which rises when it is copied.
+    fn scans(&self, table: &str) -> u64 {
+        // A session adds to the counts as it ends.
+        let others = "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend'";
+        noetl_testkit::wait_until("other sessions to end", || self.psql(others) == "1");
+        let read = "SELECT seq_tup_read + coalesce(idx_tup_fetch, 0) FROM pg_stat_user_tables";
+        self.psql(&format!("{read} WHERE relid = '{table}'::regclass")).parse().unwrap()
+    }
+
     /// The rows that one relation has more often than the other, or why that cannot be said.
     fn difference(&self, a: &str, b: &str) -> String {
         let [a, b] = [a, b].map(|relation| format!("SELECT r::text FROM {relation} r"));
@@ -74,12 +85,12 @@ const EVERY_TYPE: &str = r#"
     INSERT INTO things VALUES
         (1, true, -32768, 9223372036854775807, 0.1, 0.30000000000000004, 123456789.100,
          450000000000000000001.000000000000000000000000000001, E'tab\t line\n\r back\\slash \\N "é" 🦀',
-         '\.', 'a', '\x00ff5c', 'a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11',
+         '\.', 'abc', '\x00ff5c', 'a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11',
          '{"wei": 450000000000000000001, "x": [1.50, null, "\\\n"]}', '0044-03-15 BC', '24:00',
          '2024-02-29 23:59:59.999999', '1900-01-01 00:00+05:30', '-1 year 2 days -03:04:05.6',
          '{1,NULL}', '{"a,b","","NULL",NULL,"q\"\\"}', '{1.50}', 'cross', '{calm,cross}', '10.0.0.0/8',
          '12:00+02', '101', '[1,5)'),
-        (2, false, 0, 0, 'NaN', '-Infinity', 0, 0, '', '', '', '', NULL, 'null', 'infinity', '00:00',
+        (2, false, 0, 0, 'NaN', '-Infinity', 0, 0, '', '', NULL, '', NULL, 'null', 'infinity', '00:00',
          '-infinity', 'infinity', '0', '{}', '{}', '{}', NULL, NULL, NULL, NULL, '', 'empty');
     INSERT INTO things (id) VALUES (3);
     CREATE TABLE typed (LIKE things);

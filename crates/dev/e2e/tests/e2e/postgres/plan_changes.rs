@@ -31,7 +31,6 @@ fn a_snapshot_outlasts_a_watch_a_new_view_a_new_worker_and_an_edit() {
     let mut count = |name: &str| sql.try_run(&format!("SELECT count(*) FROM {name}")).ok();
     wait_until("the small table", || count("p.small").as_deref() == Some("2"));
     wait_until("the slot", || !setup.psql("SELECT 1 FROM pg_replication_slots").is_empty());
-    let reader = setup.psql(READERS);
 
     let watch = setup.noetl.start("noetl", &["watch", "p.small", "--server", &server.address]);
     let mut other = Sql::connect(&server.url());
@@ -48,6 +47,8 @@ fn a_snapshot_outlasts_a_watch_a_new_view_a_new_worker_and_an_edit() {
     wait_until("the edit", || other.try_run("SELECT * FROM p.n").is_ok_and(|n| n == "2"));
     blocker.run("COMMIT");
     wait_until("the snapshot", || count("p.big").as_deref() == Some("3000"));
+    wait_until("the stream", || !setup.psql(READERS).is_empty());
+    let reader = setup.psql(READERS);
 
     other.run("CREATE MATERIALIZED VIEW v AS SELECT count(*) FROM p.big");
     setup.psql("INSERT INTO big VALUES (0)");

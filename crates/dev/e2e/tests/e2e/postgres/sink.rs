@@ -55,7 +55,7 @@ fn a_wide_batch_arrives_in_one_commit() {
 - {step: kept, kind: table, upstream: read, primary_key: [id]}
 - {step: out, kind: sink, upstream: kept, tool: {kind: postgres, table: copy}}",
     );
-    for change in ["", "UPDATE wide SET c1 = 0"] {
+    for change in ["", "UPDATE wide SET c1 = 0", "UPDATE wide SET id = id + 3000"] {
         setup.change_and_run(change);
         setup.assert_same("wide", "copy");
         assert_eq!(setup.psql("SELECT count(DISTINCT xmin::text) FROM copy"), "1");

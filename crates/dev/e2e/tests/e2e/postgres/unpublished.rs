@@ -32,10 +32,6 @@ impl Setup {
         let [a, b] = ["t", COPY].map(|table| format!("(SELECT id, price, v, states FROM {table})"));
         self.difference(&a, &b)
     }
-
-    fn publication(&self) -> String {
-        self.psql("SELECT oid FROM pg_publication")
-    }
 }
 
 #[test]
@@ -76,11 +72,11 @@ fn changes_that_leave_the_rows_alone_cause_no_copy() {
     let plain = ["VACUUM FULL t", "ALTER TABLE t ALTER v SET DEFAULT 'x'", "TRUNCATE t"];
     for (setup, changes) in [(capture(TABLE, "t", ""), &partitioned[..]), (simple(""), &plain)] {
         setup.run();
-        let publication = setup.publication();
         for change in changes {
-            setup.change_and_run(change);
+            setup.psql(change);
+            let log = setup.noetl.try_cli(super::RUN).stderr;
             setup.assert_same("(SELECT id, v FROM t)", &format!("(SELECT id, v FROM {COPY})"));
-            assert_eq!(setup.publication(), publication, "{change}");
+            assert!(!log.contains("copied again"), "{change}: {log}");
         }
     }
 }

@@ -50,6 +50,8 @@ fn a_capture_of_two_tables_goes_on_from_its_slots() {
         "delete,4 insert,103"
     );
 
+    let counts = "SELECT (SELECT count(*) FROM pg_replication_slots), count(*) FROM pg_publication";
+    assert_eq!(postgres.psql(counts), "1|1");
     noetl.sql("DROP SCHEMA shop");
     let left =
         "SELECT slot_name FROM pg_replication_slots UNION SELECT pubname FROM pg_publication";

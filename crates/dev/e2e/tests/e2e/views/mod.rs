@@ -3,6 +3,7 @@
 mod access;
 mod client;
 mod differential;
+mod event_time;
 mod generate;
 mod logic;
 mod nexmark;
