@@ -32,6 +32,10 @@ const INTERNAL_METHODS: [&str; 11] = [
     "/noetl.v1.Registry/Transact",
 ];
 
+/// All that a role may call. Each of them checks its privileges.
+const ROLE_METHODS: [&str; 3] =
+    ["/noetl.v1.Sql/Execute", "/noetl.v1.Changes/Subscribe", "/noetl.v1.Cluster/Status"];
+
 /// Serves until `stop`. Each service sets its own `max_decoding_message_size`.
 pub async fn serve_grpc(
     listener: TcpListener,
@@ -57,11 +61,20 @@ pub async fn serve_grpc(
     Ok(())
 }
 
-async fn guard(State(security): State<Security>, request: Request, next: Next) -> Response {
+async fn guard(State(security): State<Security>, mut request: Request, next: Next) -> Response {
     let path = request.uri().path();
-    if !path.starts_with(HEALTH) && !security.admits(request.headers()) {
+    if path.starts_with(HEALTH) {
+        return next.run(request).await;
+    }
+    let Some(caller) = security.caller(request.headers()) else {
         return Status::unauthenticated("the token is missing or wrong: set NOETL_API_TOKEN")
             .into_http();
+    };
+    if !caller.is_administrator() && !ROLE_METHODS.contains(&path) {
+        return Status::permission_denied(
+            "this needs the API token: a role can run SQL and subscribe",
+        )
+        .into_http();
     }
     let certified = request.extensions().get::<Peer>().is_some_and(|peer| peer.certified);
     let internal = || INTERNAL_METHODS.iter().any(|prefix| path.starts_with(prefix));
@@ -71,5 +84,6 @@ async fn guard(State(security): State<Security>, request: Request, next: Next) -
         )
         .into_http();
     }
+    request.extensions_mut().insert(caller);
     next.run(request).await
 }

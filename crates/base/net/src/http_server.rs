@@ -18,6 +18,9 @@ use crate::{MAX_MESSAGE_BYTES, Security, listener::Server};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
+/// The one route for roles, which checks their privileges.
+const ROLE_ROUTE: &str = "/api/sql";
+
 /// Says whether the process can do its job now.
 pub type Ready = Arc<dyn Fn() -> bool + Send + Sync>;
 
@@ -54,15 +57,23 @@ pub async fn serve_http(
     Ok(())
 }
 
-async fn guard(State(security): State<Security>, request: Request, next: Next) -> Response {
+async fn guard(State(security): State<Security>, mut request: Request, next: Next) -> Response {
     if is_cross_site(&request) {
         return (StatusCode::FORBIDDEN, "requests from other sites are refused\n").into_response();
     }
-    if !security.admits(request.headers()) {
+    let Some(caller) = security.caller(request.headers()) else {
         let challenge = [(header::WWW_AUTHENTICATE, "Bearer")];
         let advice = "send NOETL_API_TOKEN as `Authorization: Bearer TOKEN`\n";
         return (StatusCode::UNAUTHORIZED, challenge, advice).into_response();
+    };
+    if !caller.is_administrator() && request.uri().path() != ROLE_ROUTE {
+        return (
+            StatusCode::FORBIDDEN,
+            format!("this needs the API token: a role can use {ROLE_ROUTE}\n"),
+        )
+            .into_response();
     }
+    request.extensions_mut().insert(caller);
     next.run(request).await
 }
 

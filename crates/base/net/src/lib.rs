@@ -5,6 +5,7 @@ mod grpc;
 mod http_server;
 mod listener;
 mod nats;
+pub mod scram;
 mod security;
 mod telemetry;
 mod tls;
@@ -13,7 +14,7 @@ pub use channel::{CallMetadata, Channel};
 pub use grpc::serve_grpc;
 pub use http_server::{Ready, serve_http};
 pub use nats::{connect_nats, ensure_stream, nats_of_settings, nats_servers};
-pub use security::Security;
+pub use security::{Caller, Security};
 pub use telemetry::{Guard, init_telemetry, set_parent, traceparent};
 use tokio::signal::unix::{SignalKind, signal};
 

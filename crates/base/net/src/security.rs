@@ -2,16 +2,35 @@
 
 use std::sync::Arc;
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use noetl_core::{Error, Result, Secret, Settings};
 use subtle::ConstantTimeEq;
 use tokio::net::{TcpListener, lookup_host};
 
-use crate::tls::Tls;
+use crate::{scram::Verifier, tls::Tls};
+
+/// Gives a role's verifier by its name, or `None` if there is no such role.
+type Roles = Arc<dyn Fn(&str) -> Option<String> + Send + Sync>;
+
+/// The role that sent a request, among its extensions. It is empty for the administrator.
+#[derive(Clone, Default)]
+pub struct Caller(pub String);
+
+impl Caller {
+    pub fn of<T>(request: &tonic::Request<T>) -> Self {
+        request.extensions().get().cloned().unwrap_or_default()
+    }
+
+    pub fn is_administrator(&self) -> bool {
+        self.0.is_empty()
+    }
+}
 
 #[derive(Clone)]
 pub struct Security {
     token: Option<Secret>,
     insecure: bool,
+    roles: Option<Roles>,
     pub(crate) tls: Option<Arc<Tls>>,
 }
 
@@ -24,13 +43,21 @@ impl Security {
             return Err(Error::invalid("NOETL_API_TOKEN must be printable ASCII"));
         }
         let tls = Tls::load(settings)?.map(Arc::new);
-        Ok(Self { token: token.map(Secret::new), insecure: settings.insecure, tls })
+        Ok(Self { token: token.map(Secret::new), insecure: settings.insecure, roles: None, tls })
     }
 
     /// For roles in one process: a token that nothing else on the machine knows, and no TLS.
     pub fn private() -> Self {
         let token = Secret::new(hex::encode(rand::random::<[u8; 24]>()));
-        Self { token: Some(token), insecure: false, tls: None }
+        Self { token: Some(token), insecure: false, roles: None, tls: None }
+    }
+
+    /// For a listener that admits roles too.
+    pub fn with_roles(
+        self,
+        roles: impl Fn(&str) -> Option<String> + Send + Sync + 'static,
+    ) -> Self {
+        Self { roles: Some(Arc::new(roles)), ..self }
     }
 
     pub fn token(&self) -> Option<&Secret> {
@@ -64,13 +91,32 @@ impl Security {
             .map_err(|error| Error::failed(format!("cannot listen on {address}: {error}")))
     }
 
-    /// Whether a request with these headers carries the token, if there is one.
-    pub(crate) fn admits(&self, headers: &http::HeaderMap) -> bool {
-        let Some(token) = &self.token else { return true };
-        headers
+    /// Who sent a request. A role sends `NAME:PASSWORD`, as a bearer token or by Basic authentication.
+    pub(crate) fn caller(&self, headers: &http::HeaderMap) -> Option<Caller> {
+        let header = headers
             .get(http::header::AUTHORIZATION)
-            .and_then(|value| value.to_str().ok()?.split_once(' '))
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-            .is_some_and(|(_, given)| given.as_bytes().ct_eq(token.expose().as_bytes()).into())
+            .and_then(|value| value.to_str().ok()?.split_once(' '));
+        let given = header.and_then(|(scheme, given)| match scheme.to_ascii_lowercase().as_str() {
+            "bearer" => Some(given.to_owned()),
+            "basic" => String::from_utf8(BASE64_STANDARD.decode(given).ok()?).ok(),
+            _ => None,
+        });
+        let given = given.unwrap_or_default();
+        if self
+            .token
+            .as_ref()
+            .is_some_and(|token| given.as_bytes().ct_eq(token.expose().as_bytes()).into())
+        {
+            return Some(Caller::default());
+        }
+        let role = given
+            .split_once(':')
+            .and_then(|(name, password)| Some((name, password, self.roles.as_ref()?(name)?)));
+        match role {
+            Some((name, password, verifier)) => {
+                Verifier::parse(&verifier)?.accepts(password).then(|| Caller(name.to_owned()))
+            }
+            None => self.token.is_none().then(Caller::default),
+        }
     }
 }

@@ -194,3 +194,10 @@ impl Step {
         self.nodes.iter().find(has_copy).map(|node| node.id)
     }
 }
+
+impl Step {
+    /// The time zone and the date order that its expressions use, as its nodes have them.
+    pub fn locale(&self) -> &str {
+        self.nodes.last().map_or("", |node| &node.locale)
+    }
+}

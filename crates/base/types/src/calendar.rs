@@ -1,8 +1,6 @@
 //! The proleptic Gregorian calendar, over days and microseconds since 1970. Year 0 is 1 BC. The
 //! least and greatest integers stand for `-infinity` and `infinity`.
 
-use arrow::array::timezone::Tz;
-use chrono::{DateTime, NaiveDateTime, Offset, TimeDelta, TimeZone};
 use noetl_core::{Error, Result};
 
 use crate::{Type, errors};
@@ -137,86 +135,4 @@ pub fn timestamp_to_date(timestamp: i64) -> i32 {
         i64::MIN => i32::MIN,
         _ => timestamp.div_euclid(DAY) as i32,
     }
-}
-
-/// A time zone.
-#[derive(Clone, Copy, Debug)]
-pub enum Zone {
-    /// Microseconds east of UTC.
-    Fixed(i64),
-    Named(Tz),
-}
-
-const ABBREVIATIONS: [(&str, i64); 17] = [
-    ("z", 0),
-    ("utc", 0),
-    ("gmt", 0),
-    ("zulu", 0),
-    ("est", -5),
-    ("edt", -4),
-    ("cst", -6),
-    ("cdt", -5),
-    ("mst", -7),
-    ("mdt", -6),
-    ("pst", -8),
-    ("pdt", -7),
-    ("bst", 1),
-    ("cet", 1),
-    ("cest", 2),
-    ("eet", 2),
-    ("jst", 9),
-];
-
-impl Zone {
-    /// A common abbreviation, or a name such as `Europe/Paris`.
-    pub fn named(name: &str) -> Result<Self> {
-        if let Some((_, hours)) = ABBREVIATIONS.iter().find(|a| a.0.eq_ignore_ascii_case(name)) {
-            return Ok(Self::Fixed(hours * HOUR));
-        }
-        // Arrow would also accept `+02:00`, but PostgreSQL gives such a zone name the opposite
-        // sign.
-        let zone = name.parse().ok().filter(|_| !name.starts_with(['+', '-']));
-        zone.map(Self::Named).ok_or_else(|| {
-            Error::failed(format!("time zone \"{}\" not recognized", errors::excerpt(name)))
-                .with_sqlstate("22023")
-        })
-    }
-
-    pub fn to_local(self, utc: i64) -> Result<i64> {
-        if !is_finite(utc) {
-            return Ok(utc);
-        }
-        let offset = match self {
-            Self::Fixed(offset) => offset,
-            Self::Named(zone) => micros(zone.offset_from_utc_datetime(&naive(utc)?)),
-        };
-        checked_timestamp(utc.checked_add(offset))
-    }
-
-    /// Where clocks change, a local time that occurs twice is taken as the later, and one that is
-    /// skipped uses the offset from before the change.
-    pub fn to_utc(self, local: i64) -> Result<i64> {
-        if !is_finite(local) {
-            return Ok(local);
-        }
-        let offset = match self {
-            Self::Fixed(offset) => offset,
-            Self::Named(zone) => {
-                let local = naive(local)?;
-                let before = || zone.offset_from_utc_datetime(&(local - TimeDelta::days(1)));
-                micros(zone.offset_from_local_datetime(&local).latest().unwrap_or_else(before))
-            }
-        };
-        checked_timestamp(local.checked_sub(offset))
-    }
-}
-
-fn micros(offset: impl Offset) -> i64 {
-    i64::from(offset.fix().local_minus_utc()) * SECOND
-}
-
-fn naive(micros: i64) -> Result<NaiveDateTime> {
-    DateTime::from_timestamp_micros(micros)
-        .map(|time| time.naive_utc())
-        .ok_or_else(|| errors::out_of_range(&Type::Timestamp))
 }

@@ -6,7 +6,7 @@ use arrow::{array::*, compute, datatypes::*};
 use noetl_core::{Error, Result};
 
 use crate::{
-    ColumnBuilder, ColumnWriter, Type, calendar,
+    ColumnBuilder, ColumnWriter, Locale, Type, Zone, calendar,
     errors::out_of_range,
     foreign, interval,
     numeric::{self, shape},
@@ -56,7 +56,17 @@ pub fn cast(array: &ArrayRef, to: &Type) -> Result<ArrayRef> {
         return Err(cannot_cast(&from, to));
     }
     let timestamps = || array.as_primitive::<TimestampMicrosecondType>();
+    let zone = Locale::current().zone;
     match (&from, to) {
+        (TimestampTz, Date | Time | Timestamp) if zone != Zone::UTC => {
+            let local = |at| zone.to_local(at);
+            cast(&convert::<_, TimestampMicrosecondType>(timestamps(), &Timestamp, local)?, to)
+        }
+        (Date | Timestamp, TimestampTz) if zone != Zone::UTC => {
+            let local = cast(array, &Timestamp)?;
+            let local = local.as_primitive::<TimestampMicrosecondType>();
+            convert::<_, TimestampMicrosecondType>(local, to, |at| zone.to_utc(at))
+        }
         (Text, _) => parse(array.as_string::<i32>().iter(), to),
         (Bool, Text) => {
             let words =

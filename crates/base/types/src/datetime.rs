@@ -1,10 +1,10 @@
-//! Dates, times and timestamps as text. The session's zone is always UTC.
+//! Dates, times and timestamps as text.
 
 use noetl_core::{Error, Result};
 
 use crate::{
-    Type,
-    calendar::{self, DAY, HOUR, MINUTE, MONTHS, SECOND, Zone},
+    DateOrder, Locale, Type, Zone,
+    calendar::{self, DAY, HOUR, MINUTE, MONTHS, SECOND},
     errors,
 };
 
@@ -98,9 +98,12 @@ impl<'a> Scanner<'a> {
             (&[year @ (_, 3..), day], Some(month)) | (&[day, year], Some(month)) => {
                 (year, month, day.0)
             }
-            (&[year @ (_, 3..), month, day], _) | (&[month, day, year], _) => {
-                (year, month.0, day.0)
-            }
+            (&[year @ (_, 3..), month, day], _) => (year, month.0, day.0),
+            (&[first, second, third], _) => match Locale::current().date_order {
+                DateOrder::Mdy => (third, first.0, second.0),
+                DateOrder::Dmy => (third, second.0, first.0),
+                DateOrder::Ymd => (first, second.0, third.0),
+            },
             _ => return Err(ParseError::Syntax),
         };
         let century = match (width, year) {
@@ -160,7 +163,7 @@ impl<'a> Scanner<'a> {
         loop {
             self.take(|byte| byte == b' ');
             let found = match self.rest {
-                [] => return Ok((zone.unwrap_or(Zone::Fixed(0)), before_christ)),
+                [] => return Ok((zone.unwrap_or_else(|| Locale::current().zone), before_christ)),
                 b"Z" if zone.is_none() => return Ok((Zone::Fixed(0), before_christ)),
                 [sign @ (b'+' | b'-'), rest @ ..] => {
                     self.rest = rest;
@@ -327,5 +330,16 @@ pub(crate) fn write_timestamp(micros: i64, separator: u8, zone: &[u8], out: &mut
     out.extend_from_slice(zone);
     if before_christ {
         out.extend_from_slice(b" BC");
+    }
+}
+
+/// A `timestamptz` on the clock of a zone, with the offset. JSON has a `T`, and always the minutes.
+pub(crate) fn write_zoned(micros: i64, zone: Zone, is_json: bool, out: &mut Vec<u8>) {
+    let (separator, utc) = if is_json { (b'T', "+00:00") } else { (b' ', "+00") };
+    match zone.to_local(micros) {
+        Ok(local) if zone != Zone::UTC => {
+            write_timestamp(local, separator, zone.offset_text_at(micros, is_json).as_bytes(), out);
+        }
+        _ => write_timestamp(micros, separator, utc.as_bytes(), out),
     }
 }

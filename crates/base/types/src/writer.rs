@@ -27,7 +27,7 @@ enum TypedValues<'a> {
     Jsonb(&'a LargeStringArray),
     Date(&'a [i32]),
     Time(&'a [i64]),
-    Timestamp { micros: &'a [i64], zoned: bool },
+    Timestamp { micros: &'a [i64], zone: Option<crate::Zone> },
     Interval(&'a [IntervalMonthDayNano]),
     Array { lists: &'a ListArray, elements: Box<ColumnWriter<'a>>, element_oid: u32 },
 }
@@ -73,7 +73,7 @@ impl<'a> ColumnWriter<'a> {
             Type::Time => TypedValues::Time(values::<Time64MicrosecondType>(array)),
             Type::Timestamp | Type::TimestampTz => TypedValues::Timestamp {
                 micros: values::<TimestampMicrosecondType>(array),
-                zoned: ty == Type::TimestampTz,
+                zone: (ty == Type::TimestampTz).then(|| crate::Locale::current().zone),
             },
             Type::Interval => TypedValues::Interval(values::<IntervalMonthDayNanoType>(array)),
             Type::Array(_) => unreachable!("an array of the right Arrow type is a list"),
@@ -111,14 +111,10 @@ impl<'a> ColumnWriter<'a> {
             TypedValues::Jsonb(values) => out.extend_from_slice(values.value(row).as_bytes()),
             TypedValues::Date(values) => datetime::write_date(values[row], out),
             TypedValues::Time(values) => datetime::write_time(values[row].max(0), out),
-            TypedValues::Timestamp { micros, zoned } => {
-                datetime::write_timestamp(
-                    micros[row],
-                    b' ',
-                    if *zoned { b"+00" } else { b"" },
-                    out,
-                );
-            }
+            TypedValues::Timestamp { micros, zone } => match zone {
+                Some(zone) => datetime::write_zoned(micros[row], *zone, false, out),
+                None => datetime::write_timestamp(micros[row], b' ', b"", out),
+            },
             TypedValues::Interval(values) => interval::write(values[row], out),
             TypedValues::Array { lists, elements, .. } => {
                 write_list(lists, row, *b"{}", out, |element, out| {
@@ -228,10 +224,10 @@ impl<'a> ColumnWriter<'a> {
             other => {
                 out.push(b'"');
                 match other {
-                    TypedValues::Timestamp { micros, zoned } => {
-                        let zone: &[u8] = if *zoned { b"+00:00" } else { b"" };
-                        datetime::write_timestamp(micros[row], b'T', zone, out);
-                    }
+                    TypedValues::Timestamp { micros, zone } => match zone {
+                        Some(zone) => datetime::write_zoned(micros[row], *zone, true, out),
+                        None => datetime::write_timestamp(micros[row], b'T', b"", out),
+                    },
                     TypedValues::Bytea(_) => {
                         out.push(b'\\');
                         self.text(row, out);

@@ -99,7 +99,9 @@ impl Meta {
             return Err(error);
         }
         let routes = service::routes(&node);
-        meta.tasks.spawn(serve_grpc(listener, routes, security.clone(), meta.stop.clone()));
+        let replica = node.replica.clone();
+        let with_roles = security.clone().with_roles(move |name| replica.read().verifier(name));
+        meta.tasks.spawn(serve_grpc(listener, routes, with_roles, meta.stop.clone()));
         if let Some(http) = http {
             let ready = Arc::new(move || node.is_ready());
             let (none, stop) = (Router::new, meta.stop.clone());

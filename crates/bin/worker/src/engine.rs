@@ -8,9 +8,11 @@ use noetl_catalog::{Edit, describe};
 use noetl_client::Client;
 use noetl_core::{Epoch, Error, Result};
 use noetl_net::Security;
-use noetl_pipeline::ddl::{self, WrittenTable};
+use noetl_pipeline::ddl::{self, ViewDefinition, WrittenTable};
 use noetl_proto::{ConnectorObject, ObjectKind, ObjectState, Pipeline, Placement};
-use noetl_serve::{Committed, Engine, NewTable, NewView, Owner, SetAsideRows, WrittenRows};
+use noetl_serve::{
+    CatalogEdit, Committed, Engine, NewTable, NewView, Owner, SetAsideRows, WrittenRows,
+};
 
 use crate::{catalog, driver::connector, nodes, service::Service, set_aside};
 
@@ -76,27 +78,33 @@ impl Engine for Service {
         self.0.until(|view| view.workers.iter().all(|worker| worker.address != address)).await;
     }
 
+    fn worker_id(&self) -> u64 {
+        *self.0.id.borrow()
+    }
+
     async fn write(
         &self,
         pipeline: u64,
         generation: u64,
-        writes_node: u64,
-        rows: WrittenRows,
+        tables: Vec<WrittenRows>,
     ) -> Result<BoxFuture<'static, Result<Epoch>>> {
-        nodes::write(&self.0, pipeline, generation, writes_node, rows).await
+        nodes::write(&self.0, pipeline, generation, tables).await
     }
 
-    async fn create_table(&self, table: NewTable, owner: &str) -> Result<()> {
+    async fn edit(&self, change: &CatalogEdit<'_>) -> Result<u64> {
+        catalog::edit(&self.0, change).await
+    }
+
+    async fn create_table(&self, table: NewTable, owner: &str) -> Result<u64> {
         let table = written(table);
-        let create = |edit: &mut Edit<'_>| {
-            edit.create(ddl::plan_table(edit.block(), table.clone()), owner).map(drop)
-        };
+        let create =
+            |edit: &mut Edit<'_>| edit.create(ddl::plan_table(edit.block(), table.clone()), owner);
         catalog::edit(&self.0, create).await
     }
 
     async fn create_view(&self, view: NewView<'_>, owner: &str) -> Result<u64> {
         catalog::edit(&self.0, |edit| {
-            let step = ddl::plan_view(edit, view.name, view.query, view.search_path)?;
+            let step = ddl::plan_view(edit, definition(view))?;
             edit.create(step, owner)
         })
         .await
@@ -107,10 +115,11 @@ impl Engine for Service {
         name: &str,
         table: u64,
         columns: &[u32],
+        uniqueness: noetl_proto::Uniqueness,
         owner: &str,
     ) -> Result<u64> {
         catalog::edit(&self.0, |edit| {
-            edit.create(ddl::plan_index(edit, name, table, columns)?, owner)
+            edit.create(ddl::plan_index(edit, name, table, columns, uniqueness)?, owner)
         })
         .await
     }
@@ -124,7 +133,7 @@ impl Engine for Service {
     }
 
     async fn replace_view(&self, view: NewView<'_>) -> Result<Vec<String>> {
-        catalog::replace_view(&self.0, view).await
+        catalog::replace_view(&self.0, definition(view)).await
     }
 
     async fn plan_connector(&self, object: ConnectorObject) -> Result<(Pipeline, Vec<String>)> {
@@ -170,14 +179,10 @@ impl Engine for Service {
         }
     }
 
-    async fn drop_objects(&self, ids: &[u64], cascade: bool) -> Result<()> {
-        catalog::edit(&self.0, |edit| edit.drop(ids, cascade)).await
-    }
-
     fn explain_view(&self, view: NewView<'_>) -> Result<String> {
         let committed = self.0.committed();
         let edit = Edit::new(&committed.catalog, &committed.pipelines, 0);
-        let step = ddl::plan_view(&edit, view.name, view.query, view.search_path)?;
+        let step = ddl::plan_view(&edit, definition(view))?;
         Ok(noetl_plan::explain(&step.nodes))
     }
 }
@@ -191,6 +196,11 @@ fn ready_placement(view: &Committed, pipeline: u64) -> Option<&Placement> {
 }
 
 fn written(table: NewTable) -> WrittenTable {
-    let NewTable { name, columns, key, not_null, defaults, append_only } = table;
-    WrittenTable { name, columns, key, not_null, defaults, append_only }
+    let NewTable { name, columns, key, not_null, defaults, append_only, rules } = table;
+    WrittenTable { name, columns, key, not_null, defaults, append_only, rules: Some(rules) }
+}
+
+fn definition(view: NewView<'_>) -> ViewDefinition<'_> {
+    let NewView { name, query, bindings, locale } = view;
+    ViewDefinition { name, query, bindings, locale }
 }

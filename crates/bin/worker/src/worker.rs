@@ -121,7 +121,10 @@ impl Worker {
         postgres: Option<TcpListener>,
     ) -> Result<()> {
         let role = self.role.clone();
-        let security = role.client.security().clone();
+        let accounts = role.clone();
+        let verifier =
+            move |name: &str| accounts.committed().catalog.verifier(name).map(str::to_owned);
+        let security = role.client.security().clone().with_roles(verifier);
         let service = Service(role.clone());
         let Host { settings, cluster_id, .. } = &role.host;
         let spill_folder = cache_folder(settings, name, cluster_id).join("queries");
@@ -151,6 +154,7 @@ impl Worker {
                 self.stop.clone(),
             ));
         }
+        self.spawn(sql.clone().drop_abandoned());
         if let Some(listener) = postgres {
             self.listen(sql.serve_postgres(listener, self.stop.clone()));
         }

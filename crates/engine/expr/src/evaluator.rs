@@ -9,7 +9,7 @@ use arrow::{
 };
 use noetl_core::{Error, Result};
 use noetl_proto::{Call, Expr, expr::Kind};
-use noetl_types::Type;
+use noetl_types::{Locale, Type};
 
 use crate::{
     call::Value,
@@ -22,6 +22,8 @@ use crate::{
 #[derive(Debug)]
 pub struct Evaluator {
     root: Node,
+    /// The one that was current when it was made.
+    locale: Locale,
 }
 
 #[derive(Debug)]
@@ -73,7 +75,7 @@ impl Selection<'_> {
 
 impl Evaluator {
     pub fn new(expr: &Expr) -> Result<Self> {
-        Ok(Self { root: Node::compile(expr)? })
+        Ok(Self { root: Node::compile(expr)?, locale: Locale::current() })
     }
 
     pub fn result_type(&self) -> &Type {
@@ -81,7 +83,8 @@ impl Evaluator {
     }
 
     pub fn evaluate(&self, columns: &[ArrayRef], rows: usize) -> Result<ArrayRef> {
-        self.root.evaluate(&Selection { columns, rows, chosen: None })?.expand(rows)
+        let all = Selection { columns, rows, chosen: None };
+        self.locale.enter(|| self.root.evaluate(&all))?.expand(rows)
     }
 
     /// Gives NULL for each row that fails, and reports those rows in order.

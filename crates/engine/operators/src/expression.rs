@@ -100,7 +100,9 @@ pub(crate) struct Expression {
 
 impl Expression {
     pub(crate) fn new(context: &OperatorContext, expr: &Expr) -> Result<Self> {
-        Ok(Self { evaluator: Evaluator::new(expr)?, on_error: OnError::new(context) })
+        let evaluator =
+            context.node.locale.parse::<noetl_types::Locale>()?.enter(|| Evaluator::new(expr))?;
+        Ok(Self { evaluator, on_error: OnError::new(context) })
     }
 
     /// A row that fails is NULL. Under `on_error: fail` that never commits, since the barrier fails

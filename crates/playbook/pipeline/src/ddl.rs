@@ -5,8 +5,9 @@ mod alter;
 
 use noetl_catalog::{Edit, Name, PUBLIC, describe};
 use noetl_core::{Context, Error, Result};
-use noetl_plan::{Builder, Upstream, Upstreams};
-use noetl_proto::{CatalogObject, Indices, Relation, Step, StepKind, Stream};
+use noetl_plan::{Builder, Names, Query, Upstream, Upstreams};
+use noetl_proto::{Binding, CatalogObject, Indices, Relation, Step, StepKind, Stream};
+use noetl_types::Locale;
 
 pub use self::alter::{AlteredTable, Filling, plan_alteration};
 pub use crate::relation::WrittenTable;
@@ -23,16 +24,29 @@ pub fn plan_table(block: u64, table: WrittenTable) -> Step {
     Step { nodes: builder.take_nodes(), ..step }
 }
 
+/// A materialized view to be made in `public`.
+#[derive(Clone, Copy)]
+pub struct ViewDefinition<'a> {
+    pub name: &'a str,
+    pub query: &'a str,
+    pub bindings: &'a [Binding],
+    pub locale: Locale,
+}
+
 /// The step of a materialized view.
-pub fn plan_view(edit: &Edit<'_>, name: &str, query: &str, search_path: &[String]) -> Result<Step> {
-    let names = Names::SearchPath(search_path);
-    let inputs = ViewInputs { edit, names, replaced: &[], view: Step::default() };
-    inputs.plan(name, query, &mut crate::builder(edit.block()))
+pub fn plan_view(edit: &Edit<'_>, view: ViewDefinition<'_>) -> Result<Step> {
+    ViewInputs::plan(edit, view, &[], &mut crate::builder(edit.block()))
 }
 
 /// The step of an index on a table in `public`: a view of these columns and the table's key, stored
 /// in that order. All rows with one value in the first column share a vnode.
-pub fn plan_index(edit: &Edit<'_>, name: &str, table: u64, columns: &[u32]) -> Result<Step> {
+pub fn plan_index(
+    edit: &Edit<'_>,
+    name: &str,
+    table: u64,
+    columns: &[u32],
+    uniqueness: noetl_proto::Uniqueness,
+) -> Result<Step> {
     let table =
         edit.catalog().get(table).ok_or_else(|| Error::not_found("the table has been dropped"))?;
     let (step, mut builder) = (edit.step_of(table)?, crate::builder(edit.block()));
@@ -49,7 +63,11 @@ pub fn plan_index(edit: &Edit<'_>, name: &str, table: u64, columns: &[u32]) -> R
         kind: StepKind::View.into(),
         upstream: vec![table.name.clone()],
         nodes: builder.take_nodes(),
-        relation: Some(Relation { indexed_columns: columns.len() as u32, ..relation }),
+        relation: Some(Relation {
+            indexed_columns: columns.len() as u32,
+            uniqueness: uniqueness.into(),
+            ..relation
+        }),
         rows_in_nodes: vec![rows.node],
         rows_out_nodes: vec![stream.node],
         stream: Some(stream),
@@ -61,91 +79,67 @@ pub fn plan_index(edit: &Edit<'_>, name: &str, table: u64, columns: &[u32]) -> R
 pub fn plan_replacement(
     edit: &Edit<'_>,
     view: &CatalogObject,
-    query: &str,
-    search_path: &[String],
+    new: ViewDefinition<'_>,
 ) -> Result<Vec<Step>> {
     let (catalog, mut builder) = (edit.catalog(), crate::builder(edit.block()));
     let affected = catalog.with_dependents([view.id]);
-    for (schema, relation) in noetl_plan::relations_in(query)? {
-        let input = catalog
-            .resolve(Name { schema: schema.as_deref(), relation: &relation }, search_path)?;
-        if let Some(input) = input.filter(|input| affected.contains(&input.id)) {
-            let message = format!(
-                "\"{}\" cannot read the {}: that would be a cycle",
-                view.name,
-                describe(input)
-            );
-            return Err(Error::invalid(message).with_sqlstate("42P17"));
-        }
+    let mut inputs = new.bindings.iter().filter_map(|name| catalog.get(name.object));
+    if let Some(input) = inputs.find(|input| affected.contains(&input.id)) {
+        let message =
+            format!("\"{}\" cannot read the {}: that would be a cycle", view.name, describe(input));
+        return Err(Error::invalid(message).with_sqlstate("42P17"));
     }
-    let names = Names::SearchPath(search_path);
-    let inputs = ViewInputs { edit, names, replaced: &[], view: Step::default() };
-    let mut steps = vec![inputs.plan(&view.name, query, &mut builder)?];
+    let mut steps = vec![ViewInputs::plan(edit, new, &[], &mut builder)?];
     for step in &edit.pipeline_of(view)?.steps {
         let reads_new =
             step.upstream.iter().any(|input| steps.iter().any(|new| new.name == *input));
         let Some(reader) = catalog.in_schema(PUBLIC, &step.name).filter(|_| reads_new) else {
             continue;
         };
-        let names = Names::AsBefore(reader);
-        let inputs = ViewInputs { edit, names, replaced: &steps, view: Step::default() };
-        let planned = inputs.plan(&step.name, &step.query, &mut builder);
+        let (bindings, locale) = (&catalog.bindings(reader), step.locale().parse()?);
+        let same = ViewDefinition { name: &step.name, query: &step.query, bindings, locale };
+        let planned = ViewInputs::plan(edit, same, &steps, &mut builder);
         steps.push(planned.with_context(|| format!("the {} reads it", describe(reader)))?);
     }
     Ok(steps)
 }
 
-/// What the names in a query mean.
-enum Names<'a> {
-    SearchPath(&'a [String]),
-    /// The objects that they meant when this view was made.
-    AsBefore(&'a CatalogObject),
-}
-
 struct ViewInputs<'a, 'b> {
     edit: &'a Edit<'b>,
-    names: Names<'a>,
     /// The new versions of steps in `public`, which start from nothing too.
     replaced: &'a [Step],
     /// Gathers the view's upstream names and input nodes.
     view: Step,
 }
 
-impl<'a> ViewInputs<'a, '_> {
-    fn plan(mut self, name: &str, query: &str, builder: &mut Builder) -> Result<Step> {
-        builder.set_step(name, true);
-        let result = noetl_plan::plan_view(query, &mut self, builder)?;
+impl<'a, 'b> ViewInputs<'a, 'b> {
+    fn plan(
+        edit: &'a Edit<'b>,
+        new: ViewDefinition<'_>,
+        replaced: &'a [Step],
+        builder: &mut Builder,
+    ) -> Result<Step> {
+        let mut inputs = Self {
+            edit,
+            replaced,
+            view: Step { bindings: new.bindings.to_vec(), ..Step::default() },
+        };
+        builder.set_step(new.name, true);
+        let result = new.locale.enter(|| noetl_plan::plan_view(new.query, &mut inputs, builder))?;
         let (stream, relation) = builder.materialize(&result, None);
-        crate::check_size(builder, self.edit.block())?;
+        crate::check_size(builder, edit.block())?;
+        let mut nodes = builder.take_nodes();
+        nodes.iter_mut().for_each(|node| node.locale = new.locale.to_string());
         Ok(Step {
-            name: name.to_owned(),
+            name: new.name.to_owned(),
             kind: StepKind::View.into(),
-            query: query.to_owned(),
-            nodes: builder.take_nodes(),
+            query: new.query.to_owned(),
+            nodes,
             relation: Some(relation),
             rows_out_nodes: vec![stream.node],
             stream: Some(stream),
-            ..self.view
+            ..inputs.view
         })
-    }
-
-    fn resolve_name(&self, name: Name<'_>) -> Result<&'a CatalogObject> {
-        let catalog = self.edit.catalog();
-        let reader = match self.names {
-            Names::SearchPath(search_path) => return catalog.relation(name, search_path),
-            Names::AsBefore(reader) => reader,
-        };
-        let inputs = reader.depends_on.iter().filter_map(|id| catalog.get(*id));
-        let mut meant = inputs.filter(|input| {
-            input.name == name.relation && name.schema.is_none_or(|schema| schema == input.schema)
-        });
-        match (meant.next(), meant.next()) {
-            (Some(only), None) => Ok(only),
-            (None, _) => catalog.relation(name, &[]),
-            _ => Err(Error::invalid(format!(
-                "it reads several relations named \"{name}\"; replace it with each one's schema written out"
-            ))),
-        }
     }
 
     fn new_version(&self, object: &CatalogObject) -> Option<&'a Step> {
@@ -153,8 +147,8 @@ impl<'a> ViewInputs<'a, '_> {
     }
 
     fn find(&self, schema: Option<&str>, relation: &str) -> Result<(&'a CatalogObject, &'a Step)> {
-        let object = self.resolve_name(Name { schema, relation })?;
-        if self.edit.pipeline_of(object)?.name != PUBLIC {
+        let object = self.edit.catalog().relation(Name { schema, relation }, &[])?;
+        if noetl_catalog::is_plain_view(object) || self.edit.pipeline_of(object)?.name != PUBLIC {
             // Another pipeline's relation is filled only while its driver runs.
             noetl_catalog::check_readable(object)?;
         }
@@ -163,6 +157,15 @@ impl<'a> ViewInputs<'a, '_> {
 }
 
 impl Upstreams for ViewInputs<'_, '_> {
+    fn expand(&self, query: &mut Query) -> Result<()> {
+        noetl_plan::expand(
+            query,
+            self.edit.catalog(),
+            Names::Bound(&self.view.bindings),
+            &mut |_| Ok(false),
+        )
+    }
+
     fn resolve(&self, schema: Option<&str>, name: &str) -> Result<Upstream> {
         Ok(Upstream::Rows(stored(self.find(schema, name)?.1)?.1.columns.clone()))
     }
@@ -179,7 +182,7 @@ impl Upstreams for ViewInputs<'_, '_> {
         builder: &mut Builder,
     ) -> Result<Stream> {
         let (object, step) = self.find(schema, name)?;
-        let pipeline = self.edit.pipeline_of(object)?;
+        let (pipeline, name) = (self.edit.pipeline_of(object)?, &object.name);
         let (stream, upstream) = match pipeline.name == PUBLIC {
             true if self.new_version(object).is_some() => {
                 (stored(step)?.1.clone(), name.to_owned())

@@ -106,11 +106,12 @@ pub struct WrittenTable {
     pub not_null: Vec<u32>,
     pub defaults: BTreeMap<u32, String>,
     pub append_only: bool,
+    pub rules: Option<noetl_proto::TableRules>,
 }
 
 /// Its nodes are left in the builder.
 pub(crate) fn written_table(builder: &mut Builder, table: WrittenTable) -> Step {
-    let WrittenTable { name, mut columns, mut key, not_null, defaults, append_only } = table;
+    let WrittenTable { name, mut columns, mut key, not_null, defaults, append_only, rules } = table;
     if key.is_empty() {
         key.push(columns.len() as u32);
         columns.push(Column::hidden("_row_id", Type::Uuid));
@@ -125,7 +126,13 @@ pub(crate) fn written_table(builder: &mut Builder, table: WrittenTable) -> Step 
         kind: StepKind::Table.into(),
         rows_in_nodes: vec![writes],
         rows_out_nodes: vec![stream.node],
-        relation: Some(Relation { writes_node: Some(writes), not_null, defaults, ..relation }),
+        relation: Some(Relation {
+            writes_node: Some(writes),
+            not_null,
+            defaults,
+            rules,
+            ..relation
+        }),
         stream: Some(stream),
         irreplaceable: true,
         ..Step::default()

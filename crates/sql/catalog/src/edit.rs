@@ -1,6 +1,7 @@
 //! One change to objects and plans, made on a copy of both.
 
 mod across;
+mod objects;
 
 use std::collections::BTreeSet;
 
@@ -76,10 +77,12 @@ impl<'a> Edit<'a> {
     /// Makes the objects match the plans, for plans that were stored without objects.
     pub fn lower_all(&mut self) {
         let is_orphan = |object: &&CatalogObject| {
-            !self.pipelines.iter().any(|pipeline| {
-                let schema = if object.schema.is_empty() { &object.name } else { &object.schema };
-                pipeline.id == object.pipeline && pipeline.schema() == schema
-            })
+            object.pipeline != 0
+                && !self.pipelines.iter().any(|pipeline| {
+                    let schema =
+                        if object.schema.is_empty() { &object.name } else { &object.schema };
+                    pipeline.id == object.pipeline && pipeline.schema() == schema
+                })
         };
         let orphans: Vec<_> = self.catalog.objects().filter(is_orphan).map(|o| o.id).collect();
         orphans.into_iter().for_each(|id| self.catalog.remove(id));
@@ -94,6 +97,13 @@ impl<'a> Edit<'a> {
     /// Stores a playbook's pipeline in place of its last version. It is refused if that would take
     /// a relation from under a reader in another pipeline.
     pub fn put_playbook(&mut self, pipeline: Pipeline) -> Result<()> {
+        if self.catalog.schema(&pipeline.name).is_some_and(|schema| schema.pipeline == 0) {
+            let message = format!(
+                "the schema \"{}\" was made over SQL: give the playbook another name",
+                pipeline.name
+            );
+            return Err(Error::invalid(message).with_sqlstate("42P06"));
+        }
         self.withdraw(pipeline.id, None);
         let last = self.pipelines.iter().find(|last| last.id == pipeline.id);
         if last.map_or(0, |last| last.revision) != pipeline.revision {
@@ -125,11 +135,7 @@ impl<'a> Edit<'a> {
     pub fn create(&mut self, step: Step, owner: &str) -> Result<u64> {
         self.check_name_is_free(&step.name)?;
         self.add_missing_taps(PUBLIC, &step)?;
-        if self.catalog.schema(PUBLIC).is_none() {
-            let public = Pipeline { id: self.block, name: PUBLIC.into(), ..Pipeline::default() };
-            self.catalog.lower(&public, &[], DEFAULT_OWNER);
-            self.pipelines.push(public);
-        }
+        self.add_public();
         let public = self.catalog.schema(PUBLIC).map_or(0, |schema| schema.pipeline);
         let index = self.add_step(public, step)?;
         let public = &self.pipelines[index];
@@ -140,6 +146,21 @@ impl<'a> Edit<'a> {
             owner,
         );
         Ok(self.catalog.last_id)
+    }
+
+    /// Makes the schema `public` and its pipeline, unless they exist.
+    pub fn add_public(&mut self) {
+        if self.catalog.schema(PUBLIC).is_none() {
+            let public = Pipeline {
+                id: self.block,
+                name: PUBLIC.into(),
+                format_version: PLAN_FORMAT_VERSION,
+                ..Pipeline::default()
+            };
+            self.catalog.lower(&public, &[], DEFAULT_OWNER);
+            self.changed.insert(public.id);
+            self.pipelines.push(public);
+        }
     }
 
     /// Adds an object with a connector to `public`, given its pipeline, and returns its id.
@@ -171,12 +192,22 @@ impl<'a> Edit<'a> {
         let mut doomed = BTreeSet::new();
         for object in ids.iter().filter_map(|id| self.catalog.get(*id)) {
             let CatalogObject { schema, name, pipeline, .. } = object;
-            if object.kind() == ObjectKind::Schema {
+            if object.kind() == ObjectKind::Schema && *pipeline == 0 {
+                if let Some(member) = self.catalog.members(name).next().filter(|_| !cascade) {
+                    let message = format!(
+                        "cannot drop the {}, because it holds the {}; add CASCADE",
+                        describe(object),
+                        describe(member)
+                    );
+                    return Err(Error::invalid(message).with_sqlstate("2BP01"));
+                }
+                doomed.extend(self.catalog.members(name).chain([object]).map(|member| member.id));
+            } else if object.kind() == ObjectKind::Schema {
                 let members = self.catalog.objects().filter(|other| other.pipeline == *pipeline);
                 doomed.extend(members.map(|member| member.id));
-            } else if schema == PUBLIC {
+            } else if schema == PUBLIC || schema == crate::ROLES {
                 doomed.insert(object.id);
-                doomed.extend(self.catalog.indexes_of(object.id).map(|index| index.id));
+                doomed.extend(self.catalog.parts_of(object.id).map(|part| part.id));
             } else {
                 return Err(Error::invalid(format!(
                     "{schema}.{name} is a step of the playbook `{schema}`: take it out of the \
@@ -191,7 +222,7 @@ impl<'a> Edit<'a> {
         let doomed = self.catalog.with_dependents(doomed);
         self.unplan(&doomed);
         for object in doomed.iter().filter_map(|id| self.catalog.get(*id)) {
-            if object.kind() == ObjectKind::Schema {
+            if object.kind() == ObjectKind::Schema && object.pipeline != 0 {
                 self.pipelines.retain(|pipeline| pipeline.id != object.pipeline);
                 self.dropped.push(object.pipeline);
             }

@@ -1,4 +1,5 @@
-//! The catalog of *objects*: schemas, sources, tables, indexes, views and sinks. It does no I/O.
+//! The catalog of *objects*: schemas, sources, tables, indexes, views, sinks, sequences, functions and
+//! roles. It does no I/O.
 //!
 //! An object has an id, columns with ids, an owner, the ids of what it reads, and a state. The plan
 //! that keeps it current is a step of a pipeline, which is stored beside it.
@@ -8,6 +9,7 @@
 //!   stores the result in one log entry.
 //! - [`delta`] is the form in which changes travel between the roles.
 
+mod access;
 pub mod delta;
 mod edit;
 mod lower;
@@ -23,8 +25,11 @@ use noetl_core::{Error, Result};
 use noetl_proto::{CatalogObject, ObjectKind, ObjectList, ObjectState, Pipeline, Step};
 
 pub use crate::{
+    access::{ADMINISTRATOR, EVERYONE, ROLES},
     edit::Edit,
-    resolve::{Name, is_relation},
+    resolve::{
+        Name, TEMPORARY, by_id, function_name, is_hidden, is_plain_view, is_relation, stored_name,
+    },
 };
 
 /// The schema, and pipeline, of everything that is made over SQL.
@@ -105,6 +110,14 @@ impl Catalog {
         self.objects().filter(move |o| o.kind() == ObjectKind::Index && o.depends_on == [table])
     }
 
+    /// A table's indexes, and the sequences of its columns. They are moved and dropped with it.
+    pub fn parts_of(&self, table: u64) -> impl Iterator<Item = &CatalogObject> {
+        let is_part = |object: &CatalogObject| {
+            matches!(object.kind(), ObjectKind::Index | ObjectKind::Sequence)
+        };
+        self.objects().filter(move |object| is_part(object) && object.depends_on == [table])
+    }
+
     fn named(&self, name: &str) -> impl Iterator<Item = &CatalogObject> {
         self.by_name.get(name).into_iter().flatten().map(|id| &self.objects[id])
     }
@@ -140,6 +153,9 @@ pub fn kind_word(kind: ObjectKind) -> &'static str {
         ObjectKind::MaterializedView => "materialized view",
         ObjectKind::Sink => "sink",
         ObjectKind::Index => "index",
+        ObjectKind::Sequence => "sequence",
+        ObjectKind::Function => "function",
+        ObjectKind::Role => "role",
     }
 }
 
@@ -156,7 +172,7 @@ pub fn state_word(state: ObjectState) -> &'static str {
 pub fn describe(object: &CatalogObject) -> String {
     let kind = kind_word(object.kind());
     match object.schema.as_str() {
-        "" | PUBLIC => format!("{kind} \"{}\"", object.name),
+        "" | PUBLIC | ROLES => format!("{kind} \"{}\"", object.name),
         schema => format!("{kind} \"{schema}.{}\"", object.name),
     }
 }
@@ -186,6 +202,13 @@ pub fn is_copying<'a>(
 
 /// Refuses an object whose stored rows are not what its query would return.
 pub fn check_readable(object: &CatalogObject) -> Result<()> {
+    if is_plain_view(object) {
+        let message = format!(
+            "the {} stores no rows, and this takes a table or a materialized view",
+            describe(object)
+        );
+        return Err(Error::invalid(message).with_sqlstate("42809"));
+    }
     if object.state() != ObjectState::Creating {
         return check_not_failed(object);
     }

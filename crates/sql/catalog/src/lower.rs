@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use noetl_proto::{
-    CatalogObject, Column, ObjectColumn, ObjectKind, ObjectState, Pipeline, Step, StepKind,
+    CatalogObject, Column, Grant, ObjectColumn, ObjectKind, ObjectState, Pipeline, Step, StepKind,
     node::Op,
 };
 
@@ -75,21 +75,34 @@ impl Catalog {
         }
         object.set_kind(kind);
         set_columns(&mut object, columns_of(step));
+        object.bindings.clone_from(&step.bindings);
         let query = step.query.clone();
         self.insert(CatalogObject { pipeline: pipeline.id, node, query, failure: None, ..object });
     }
 
-    fn existing_or_new(&mut self, schema: &str, name: &str, owner: &str) -> CatalogObject {
+    pub(crate) fn existing_or_new(
+        &mut self,
+        schema: &str,
+        name: &str,
+        owner: &str,
+    ) -> CatalogObject {
         self.in_schema(schema, name).cloned().unwrap_or_else(|| {
             self.last_id += 1;
-            CatalogObject {
+            let object = CatalogObject {
                 id: self.last_id,
                 schema: schema.to_owned(),
                 name: name.to_owned(),
                 owner: owner.to_owned(),
                 ..CatalogObject::default()
-            }
+            };
+            CatalogObject { grants: self.first_grants(&object), ..object }
         })
+    }
+
+    pub(crate) fn first_grants(&self, object: &CatalogObject) -> Vec<Grant> {
+        self.schema(self.name_of(object).0)
+            .map(|schema| schema.default_grants.clone())
+            .unwrap_or_default()
     }
 
     fn inputs_of(&self, pipeline: &Pipeline, step: &Step, pipelines: &[Pipeline]) -> Vec<u64> {
@@ -99,7 +112,11 @@ impl Catalog {
             let tap = upstream.steps.iter().find(|tap| feeds(tap, follow))?;
             self.in_schema(upstream.schema(), tap.upstream.first()?)
         });
-        let ids: BTreeSet<u64> = own.chain(followed).map(|object| object.id).collect();
+        let ids: BTreeSet<u64> = own
+            .chain(followed)
+            .map(|object| object.id)
+            .chain(step.bindings.iter().map(|name| name.object))
+            .collect();
         ids.into_iter().collect()
     }
 
@@ -148,14 +165,17 @@ fn columns_of(step: &Step) -> &[Column] {
 fn set_columns(object: &mut CatalogObject, columns: &[Column]) {
     let mut before = std::mem::take(&mut object.columns);
     for column in columns.iter().filter(|column| !column.hidden) {
-        let id = match before.iter().position(|old| old.name == column.name) {
-            Some(position) => before.remove(position).id,
+        let (id, comment) = match before.iter().position(|old| old.name == column.name) {
+            Some(position) => {
+                let old = before.remove(position);
+                (old.id, old.comment)
+            }
             None => {
                 object.last_column_id += 1;
-                object.last_column_id
+                (object.last_column_id, String::new())
             }
         };
         let (name, r#type) = (column.name.clone(), column.r#type.clone());
-        object.columns.push(ObjectColumn { id, name, r#type });
+        object.columns.push(ObjectColumn { id, name, r#type, comment });
     }
 }

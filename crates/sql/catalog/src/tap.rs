@@ -21,6 +21,7 @@ pub fn backfill_node(id: u64, label: &str, relation: &Relation, stream: &Stream)
         columns: stream.columns.clone(),
         single: stream.single,
         continue_on_error: false,
+        locale: String::new(),
         op: Some(Op::Backfill(Backfill {
             layout: relation.layout.clone(),
             relation_node: relation.node,

@@ -14,7 +14,8 @@ use datafusion::{
     },
     execution::{SessionState, runtime_env::RuntimeEnv},
     logical_expr::{
-        AggregateUDF, HigherOrderUDF, LogicalPlan, ScalarUDF, TableScan, TableSource, WindowUDF,
+        AggregateUDF, HigherOrderUDF, LogicalPlan, RecursiveQuery, ScalarUDF, TableScan,
+        TableSource, WindowUDF,
         planner::{ContextProvider, ExprPlanner, RelationPlanner, TypePlanner},
     },
     optimizer::{AnalyzerRule, analyzer::function_rewrite::ApplyFunctionRewrites},
@@ -72,6 +73,8 @@ pub(crate) struct Source {
     /// The position in the relation of each column that SQL sees.
     pub(crate) visible: Vec<u32>,
     pub(crate) key: Option<Vec<u32>>,
+    /// If the rows are those of a `WITH RECURSIVE`.
+    pub(crate) recursion: Option<RecursiveQuery>,
     fields: SchemaRef,
     constraints: Option<Constraints>,
 }
@@ -82,8 +85,27 @@ impl Source {
         source.ok_or_else(|| Error::internal(format!("`{}` is not an upstream", scan.table_name)))
     }
 
+    /// The rows of a recursion, or with none those of its last step.
+    pub(crate) fn of_recursion(
+        name: &str,
+        fields: SchemaRef,
+        recursion: Option<RecursiveQuery>,
+    ) -> Self {
+        let (schema, visible) =
+            (Some(crate::recursion::STEPS.to_owned()), (0..fields.fields().len() as u32).collect());
+        Self {
+            schema,
+            name: name.to_owned(),
+            visible,
+            key: None,
+            recursion,
+            fields,
+            constraints: None,
+        }
+    }
+
     pub(crate) fn is(&self, other: &Self) -> bool {
-        self.schema == other.schema && self.name == other.name
+        self.schema == other.schema && self.name == other.name && self.recursion == other.recursion
     }
 }
 
@@ -128,7 +150,7 @@ impl Catalog<'_> {
             {
                 return Err(too_complex(format!("it inlines more than {MAX_INLINED_VIEWS} views")));
             }
-            Upstream::Query(sql) => match syntax::view_query(&sql)? {
+            Upstream::Query(sql) => match syntax::view_query(&sql, &|_| Ok(()))? {
                 (query, false) => return Ok(Arc::new(Inline(self.plan(query)?))),
                 (_, true) => {
                     return Err(Error::invalid(format!(
@@ -149,6 +171,7 @@ impl Catalog<'_> {
             name: name.to_owned(),
             visible,
             key,
+            recursion: None,
             fields: noetl_types::schema(&shown)?,
             constraints: constraint.map(|key| Constraints::new_unverified(vec![key])),
         }))
@@ -158,6 +181,14 @@ impl Catalog<'_> {
 impl ContextProvider for Catalog<'_> {
     fn get_table_source(&self, name: TableReference) -> DataFusionResult<Arc<dyn TableSource>> {
         self.source(name.schema(), name.table()).map_err(external)
+    }
+
+    fn create_cte_work_table(
+        &self,
+        name: &str,
+        schema: SchemaRef,
+    ) -> DataFusionResult<Arc<dyn TableSource>> {
+        Ok(Arc::new(Source::of_recursion(name, schema, None)))
     }
 
     fn get_expr_planners(&self) -> &[Arc<dyn ExprPlanner>] {

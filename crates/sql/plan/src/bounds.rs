@@ -1,6 +1,7 @@
 //! Follows watermarks through a plan, to learn when state can be freed.
 
 use noetl_proto::{Expr, TimeBound};
+use noetl_types::{Locale, Type, Zone};
 
 use crate::scalar::{self, MICROS_PER_DAY, as_call, as_micros};
 
@@ -29,14 +30,21 @@ pub(crate) fn near(expr: &Expr) -> Option<Near> {
         return Some(Near { column, least: 0, most: 0 });
     }
     let shift = |time, micros| near(time)?.shifted(micros, micros);
+    // Where the clocks change, a day has no fixed length.
+    let has_zone =
+        expr.r#type == Type::TimestampTz.to_string() && Locale::current().zone != Zone::UTC;
+    let as_micros =
+        |length: &Expr| as_micros(length).filter(|_| !has_zone || !scalar::has_days(length));
     match as_call(expr)? {
-        ("cast", [time]) => near(time),
+        ("cast", [time]) if Locale::current().zone == Zone::UTC => near(time),
         ("+", [time, length]) if scalar::is_timestamp(time) => shift(time, as_micros(length)?),
         ("+", [length, time]) => shift(time, as_micros(length)?),
         ("-", [time, length]) => shift(time, as_micros(length)?.checked_neg()?),
-        ("tumble", [time, size]) => near(time)?.shifted(1 - as_micros(size)?.max(1), 0),
+        ("tumble", [time, size]) => near(time)?.shifted(1 - scalar::as_micros(size)?.max(1), 0),
         ("date_trunc", [unit, time]) => {
-            near(time)?.shifted(1 - longest_micros(scalar::as_literal(unit)??)?, 0)
+            let longest = longest_micros(scalar::as_literal(unit)??)?;
+            let stretch = if has_zone && longest >= MICROS_PER_DAY { MICROS_PER_DAY } else { 0 };
+            near(time)?.shifted(1 - longest - stretch, 0)
         }
         _ => None,
     }

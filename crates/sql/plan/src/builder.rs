@@ -43,6 +43,14 @@ impl Builder {
         self.step_start = self.nodes.len();
     }
 
+    /// Adds nodes in which a failed expression fails the step, whatever its `on_error`.
+    pub(crate) fn strictly<T>(&mut self, add: impl FnOnce(&mut Self) -> T) -> T {
+        let lenient = std::mem::take(&mut self.continue_on_error);
+        let added = add(self);
+        self.continue_on_error = lenient;
+        added
+    }
+
     /// The nodes added since the last call, each after its inputs.
     pub fn take_nodes(&mut self) -> Vec<Node> {
         self.step_start = 0;
@@ -69,6 +77,7 @@ impl Builder {
             columns,
             single,
             continue_on_error,
+            locale: String::new(),
             op: Some(op),
         });
     }

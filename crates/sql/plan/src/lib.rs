@@ -24,6 +24,7 @@ mod import;
 mod optimize;
 mod physical;
 mod predicate;
+mod recursion;
 mod rel;
 mod scalar;
 mod session;
@@ -34,14 +35,17 @@ mod tests;
 use noetl_core::{Error, Result};
 use noetl_proto::{Column, Stream};
 
+pub use datafusion::sql::sqlparser::ast::Query;
+
 pub use crate::{
     adhoc::correct_plan,
     builder::{Builder, Staging, route},
     explain::{explain, explain_steps},
     functions::with_functions,
     syntax::{
-        EMIT_FINAL, check_depth, column_name, folded, last_part, name_columns, output_name, parse,
-        parser, parser_error, relations_in, rewrite_statement, strip_emit, tokenize,
+        EMIT_FINAL, Names, Part, Use, call, check_depth, column_name, derived, expand, expr_like,
+        folded, last_part, name_columns, output_name, parse, parser, parser_error, plain_argument,
+        query_like, relations_in, rewrite_statement, strip_emit, table_alias, tokenize, walk,
     },
 };
 
@@ -54,6 +58,11 @@ pub enum Upstream {
 
 /// The relations that a view may read.
 pub trait Upstreams {
+    /// Puts plain views and SQL functions in place of their names. See [`expand`].
+    fn expand(&self, _query: &mut Query) -> Result<()> {
+        Ok(())
+    }
+
     fn resolve(&self, schema: Option<&str>, name: &str) -> Result<Upstream>;
 
     /// The declared primary key of a table, whose columns are never NULL. It saves state in plans,
@@ -80,11 +89,14 @@ pub fn plan_view(
     builder: &mut Builder,
 ) -> Result<Stream> {
     with_deep_stack(|| {
-        let (statement, is_final) = syntax::view_query(sql)?;
+        let (statement, is_final) = syntax::view_query(sql, &|query| upstreams.expand(query))?;
         let plan = analyze::view(statement, upstreams)?;
         let mut query = import::query(&plan, None)?;
         optimize::optimize(&mut query);
-        let rows = physical::build(query, upstreams, builder)?;
+        let rows = match query.sources.iter().any(|source| source.recursion.is_some()) {
+            true => recursion::Steps::new(upstreams).build(query, builder)?,
+            false => physical::build(query, upstreams, builder)?,
+        };
         if is_final { physical::hold_back(&rows, builder) } else { Ok(rows) }
     })
 }

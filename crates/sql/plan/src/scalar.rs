@@ -132,6 +132,10 @@ pub(crate) fn as_micros(expr: &Expr) -> Option<i64> {
     days.checked_add(interval.nanoseconds / 1000).filter(|_| interval.months == 0)
 }
 
+pub(crate) fn has_days(interval: &Expr) -> bool {
+    as_literal(interval).flatten().is_some_and(|text| text.contains("day"))
+}
+
 pub(crate) fn is_timestamp(expr: &Expr) -> bool {
     matches!(expr.r#type.parse(), Ok(Type::Timestamp | Type::TimestampTz))
 }

@@ -5,7 +5,9 @@ use std::{collections::BTreeMap, sync::Arc};
 use arrow::datatypes::SchemaRef;
 use noetl_catalog::Catalog;
 use noetl_core::{Error, Result};
-use noetl_proto::{Column, ObjectState, Pipeline, Relation, Step, StepKind, node::Op};
+use noetl_proto::{
+    Column, ObjectState, Pipeline, Relation, Step, StepKind, TableRules, Uniqueness, node::Op,
+};
 use noetl_tables::RelationReader;
 use noetl_types::Type;
 
@@ -29,6 +31,17 @@ pub(crate) struct Stored {
     /// The storage key. Empty for a multiset.
     pub key: Vec<usize>,
     pub append_only: bool,
+    pub rules: TableRules,
+    /// Its unique indexes, also those that are still being filled.
+    pub uniques: Vec<Unique>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Unique {
+    /// The index's id and name.
+    pub index: u64,
+    pub name: String,
+    pub columns: Vec<usize>,
 }
 
 impl Stored {
@@ -52,6 +65,8 @@ impl Stored {
             columns,
             key,
             append_only,
+            rules: relation.rules.clone().unwrap_or_default(),
+            uniques: Vec::new(),
         })
     }
 
@@ -65,13 +80,42 @@ impl Stored {
         (visible && !self.key.is_empty()).then_some(&self.key)
     }
 
+    /// The name of its primary key's constraint.
+    pub(crate) fn key_name(&self) -> String {
+        match self.rules.key_name.as_str() {
+            "" => format!(
+                "{}_pkey",
+                self.name.split_once('.').map_or(self.name.as_str(), |parts| parts.1)
+            ),
+            given => given.to_owned(),
+        }
+    }
+
     pub(crate) fn refuses_null(&self, column: usize) -> bool {
         self.relation.not_null.contains(&(column as u32))
             || !self.is_view() && self.key.contains(&column)
     }
 
-    pub(crate) fn default_of(&self, column: usize) -> Option<&str> {
-        self.relation.defaults.get(&(column as u32)).map(String::as_str)
+    pub(crate) fn default_of(&self, column: usize) -> Option<String> {
+        let numbered = self.rules.sequences.get(&(column as u32));
+        let numbered =
+            numbered.map(|own| format!("nextval({})", crate::system::oid_of(own.sequence)));
+        numbered.or_else(|| self.relation.defaults.get(&(column as u32)).cloned())
+    }
+
+    /// The table's columns that one of its indexes was asked for.
+    pub(crate) fn columns_of(&self, index: &Self) -> Vec<usize> {
+        let asked = &index.columns[..index.relation.indexed_columns as usize];
+        asked.iter().filter_map(|column| self.find_column(&column.name)).collect()
+    }
+
+    /// Its name in a statement of our own, which needs no privilege to read it.
+    pub(crate) fn in_sql(&self) -> String {
+        format!(
+            "{}.{}",
+            crate::sql::quoted(&noetl_catalog::by_id(self.id)),
+            crate::sql::quoted(&self.name)
+        )
     }
 
     pub(crate) fn find_column(&self, name: &str) -> Option<usize> {
@@ -114,20 +158,36 @@ pub(crate) struct Relations {
 }
 
 impl Relations {
-    pub(crate) fn new(committed: &Committed) -> Result<Self> {
+    pub(crate) fn new(objects: Arc<Catalog>, pipelines: &[Pipeline]) -> Result<Self> {
         let mut stored = BTreeMap::new();
-        for pipeline in committed.pipelines.iter() {
+        for pipeline in pipelines {
             for step in &pipeline.steps {
-                let object = committed.catalog.in_schema(pipeline.schema(), &step.name);
+                let object = objects.in_schema(pipeline.schema(), &step.name);
                 if let Some((object, relation)) = object.zip(step.relation.as_ref()) {
-                    stored.insert(
-                        object.id,
-                        Arc::new(Stored::new(object.id, pipeline, step, relation)?),
-                    );
+                    stored.insert(object.id, Stored::new(object.id, pipeline, step, relation)?);
                 }
             }
         }
-        Ok(Self { objects: committed.catalog.clone(), stored })
+        let unique = |index: &Stored| {
+            let table = stored.get(objects.get(index.id)?.depends_on.first()?)?;
+            Some((
+                table.id,
+                Unique {
+                    index: index.id,
+                    name: index.name.clone(),
+                    columns: table.columns_of(index),
+                },
+            ))
+        };
+        let indexes =
+            stored.values().filter(|index| index.relation.uniqueness() != Uniqueness::None);
+        for (table, unique) in Vec::from_iter(indexes.filter_map(unique)) {
+            stored.entry(table).and_modify(|table| table.uniques.push(unique));
+        }
+        Ok(Self {
+            objects,
+            stored: stored.into_iter().map(|(id, one)| (id, Arc::new(one))).collect(),
+        })
     }
 
     pub(crate) fn stored(&self, id: u64) -> Option<&Arc<Stored>> {

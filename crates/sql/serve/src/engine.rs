@@ -8,12 +8,16 @@ use std::{
 use arrow::array::RecordBatch;
 use async_trait::async_trait;
 use futures::future::BoxFuture;
-use noetl_catalog::Catalog;
+use noetl_catalog::{Catalog, Edit};
 use noetl_client::Client;
 use noetl_core::{Epoch, Result};
 use noetl_net::Security;
-use noetl_proto::{Column, ConnectorObject, Pipeline, Progress, SetAsideRow, WorkerInfo};
+use noetl_proto::{
+    Binding, Column, ConnectorObject, Pipeline, Progress, SetAsideRow, TableRules, Uniqueness,
+    WorkerInfo,
+};
 use noetl_state::Snapshot;
+use noetl_types::Locale;
 
 /// One version of everything that is committed. A query reads exactly one.
 pub struct Committed {
@@ -46,8 +50,13 @@ impl Committed {
     }
 }
 
-/// The rows of one statement. They may be on disk, and are then read as they are taken.
+/// A change to the catalog, which may be tried several times. It returns any id that it gave out.
+pub type CatalogEdit<'a> = dyn Fn(&mut Edit<'_>) -> Result<u64> + Send + Sync + 'a;
+
+/// What is written to one table: the layout's columns, then `_op`. The rows may be on disk, and are
+/// then read as they are taken.
 pub struct WrittenRows {
+    pub writes_node: u64,
     pub batches: Box<dyn Iterator<Item = Result<RecordBatch>> + Send>,
     pub count: usize,
 }
@@ -62,7 +71,7 @@ pub enum Owner {
 }
 
 /// A table to be written by SQL.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct NewTable {
     pub name: String,
     pub columns: Vec<Column>,
@@ -72,6 +81,7 @@ pub struct NewTable {
     /// SQL expressions, by column index.
     pub defaults: BTreeMap<u32, String>,
     pub append_only: bool,
+    pub rules: TableRules,
 }
 
 /// How a table's rows get the columns that `ALTER TABLE` has left it with.
@@ -80,6 +90,7 @@ pub struct TableChange {
     pub node: u64,
     /// For each column: the place that it had, or else the text that it has in every row.
     pub fillings: Vec<(Option<u32>, Option<String>)>,
+    pub locale: Locale,
 }
 
 /// A materialized view to be made in `public`.
@@ -87,8 +98,8 @@ pub struct TableChange {
 pub struct NewView<'a> {
     pub name: &'a str,
     pub query: &'a str,
-    /// Where the query's bare names are looked for.
-    pub search_path: &'a [String],
+    pub bindings: &'a [Binding],
+    pub locale: Locale,
 }
 
 /// The rows that one step has set aside.
@@ -122,7 +133,10 @@ pub trait Engine: Send + Sync {
     /// Resolves once the cluster has no worker at this address.
     async fn until_gone(&self, address: &str);
 
-    /// Hands one statement's rows (the layout's columns, then `_op`) to a Writes node. They land in
+    /// It changes if the worker has to join the cluster again.
+    fn worker_id(&self) -> u64;
+
+    /// Hands rows to the Writes nodes of some tables, in the order of those nodes. They all land in
     /// one epoch, after those of earlier calls. `Conflict` means that the generation is over and
     /// nothing was applied.
     ///
@@ -132,11 +146,13 @@ pub trait Engine: Send + Sync {
         &self,
         pipeline: u64,
         generation: u64,
-        writes_node: u64,
-        rows: WrittenRows,
+        tables: Vec<WrittenRows>,
     ) -> Result<BoxFuture<'static, Result<Epoch>>>;
 
-    async fn create_table(&self, table: NewTable, owner: &str) -> Result<()>;
+    async fn edit(&self, change: &CatalogEdit<'_>) -> Result<u64>;
+
+    /// Returns its id.
+    async fn create_table(&self, table: NewTable, owner: &str) -> Result<u64>;
 
     /// Returns the view's id as soon as it is in the catalog, where it is `creating`.
     async fn create_view(&self, view: NewView<'_>, owner: &str) -> Result<u64>;
@@ -147,6 +163,7 @@ pub trait Engine: Send + Sync {
         name: &str,
         table: u64,
         columns: &[u32],
+        uniqueness: Uniqueness,
         owner: &str,
     ) -> Result<u64>;
 
@@ -165,9 +182,6 @@ pub trait Engine: Send + Sync {
 
     /// Waits until an object is live. It is an error if it fails or is dropped first.
     async fn until_filled(&self, id: u64) -> Result<()>;
-
-    /// Drops objects and playbooks' schemas, with their state: all of them, or none.
-    async fn drop_objects(&self, ids: &[u64], cascade: bool) -> Result<()>;
 
     /// The stream plan that this view would get.
     fn explain_view(&self, view: NewView<'_>) -> Result<String>;

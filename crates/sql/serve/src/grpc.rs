@@ -8,9 +8,11 @@ use arrow::{
 };
 use futures::{StreamExt, stream::BoxStream};
 use noetl_core::{Error, Result};
+use noetl_net::Caller;
 use noetl_proto::{
-    Column, ExecuteRequest, ExecuteResponse, ForwardRequest, Literal, ResultColumns, TextRow,
-    TextRows, execute_response::Part, forwarding_server::Forwarding, sql_server::Sql,
+    Column, CommitPart, CommitResponse, ExecuteRequest, ExecuteResponse, ForwardRequest, Literal,
+    ResultColumns, TextRow, TextRows, execute_response::Part, forwarding_server::Forwarding,
+    sql_server::Sql,
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -43,7 +45,7 @@ impl Sql for SqlService {
         &self,
         request: Request<ExecuteRequest>,
     ) -> Result<Response<Responses>, Status> {
-        let session = Session::for_request(self.0.clone());
+        let session = Session::for_request(self.0.clone(), Caller::of(&request));
         let mut response = Response::new(respond(session, request.into_inner()));
         if self.0.is_stale()
             && let Ok(warning) = self.0.staleness_warning().parse()
@@ -57,6 +59,21 @@ impl Sql for SqlService {
 #[tonic::async_trait]
 impl Forwarding for SqlService {
     type ForwardStream = Responses;
+
+    async fn commit(
+        &self,
+        parts: Request<Streaming<CommitPart>>,
+    ) -> Result<Response<CommitResponse>, Status> {
+        let session = Session::for_request(self.0.clone(), Caller::default());
+        // Once the rows are handed over it must run to its end, whatever becomes of the caller.
+        let committed =
+            server::spawn(
+                async move { crate::write::commit_parts(&session, parts.into_inner()).await },
+            );
+        let with_sqlstate = |error: Error| error.clone().with_sqlstate(sql::sqlstate(&error));
+        committed.await.map_err(Error::from)?.map_err(with_sqlstate)?;
+        Ok(Response::new(CommitResponse {}))
+    }
 
     async fn forward(
         &self,
@@ -84,7 +101,8 @@ fn respond(mut session: Session, request: ExecuteRequest) -> Responses {
     let (sender, receiver) = mpsc::channel(2);
     server::spawn(async move {
         let reply = Reply(sender);
-        if let Err(error) = execute(&mut session, request, &reply).await {
+        let outcome = execute(&mut session, request, &reply).await;
+        if let Err(error) = session.finish(outcome).await {
             let sqlstate = sql::sqlstate(&error).to_owned();
             let _ = reply.0.send(Err(error.with_sqlstate(&sqlstate))).await;
         }
@@ -116,7 +134,12 @@ async fn execute(session: &mut Session, request: ExecuteRequest, reply: &Reply) 
             outcome = session.finish_copy(*copy).await?;
         }
         let tag = match outcome {
-            Outcome::Rows(rows) => session.limit().run(reply.rows(rows, request.arrow)).await?,
+            Outcome::Rows(rows) => {
+                session
+                    .limit()
+                    .run(session.variables.locale.scope(reply.rows(rows, request.arrow)))
+                    .await?
+            }
             Outcome::Done(tag) => tag,
             _ => return Err(sql::unsupported("COPY TO STDOUT over gRPC")),
         };

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use axum::{
     body::Bytes,
-    extract::State,
+    extract::{Extension, State},
     http::{StatusCode, header},
     response::{IntoResponse, Response},
 };
 use datafusion::execution::memory_pool::MemoryReservation;
 use noetl_core::{Error, ErrorKind, Result};
-use noetl_net::MAX_MESSAGE_BYTES;
+use noetl_net::{Caller, MAX_MESSAGE_BYTES};
 use noetl_types::Type;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -40,12 +40,17 @@ struct SqlRequest {
 }
 
 /// Answers with a result for each statement that ran, and the error that stopped the rest.
-pub(crate) async fn post_sql(State(server): State<Arc<ServerState>>, body: Bytes) -> Response {
-    let mut session = Session::for_request(server);
+pub(crate) async fn post_sql(
+    State(server): State<Arc<ServerState>>,
+    Extension(caller): Extension<Caller>,
+    body: Bytes,
+) -> Response {
+    let mut session = Session::for_request(server, caller);
     let _cancel_when_dropped = session.cancel.clone().drop_guard();
     let answer = server::spawn(async move {
         let mut results = Vec::new();
-        let error = run(&mut session, &body, &mut results).await.err();
+        let outcome = run(&mut session, &body, &mut results).await;
+        let error = session.finish(outcome).await.err();
         let mut answer = [b"{\"results\":[", &results.join(&b',')[..], b"]"].concat();
         if !session.warnings.is_empty() {
             session.warnings.dedup();
@@ -92,7 +97,9 @@ async fn run(session: &mut Session, body: &[u8], results: &mut Vec<Vec<u8>>) -> 
     let (mut room, memory) = (MAX_MESSAGE_BYTES, session.server.reservation("answer"));
     for statement in statements {
         let result = match session.execute(&statement?, &parameters).await? {
-            Outcome::Rows(rows) => rows_json(rows, &request, room, &memory).await?,
+            Outcome::Rows(rows) => {
+                session.variables.locale.scope(rows_json(rows, &request, room, &memory)).await?
+            }
             Outcome::Done(tag) => json!({"tag": tag}).to_string().into_bytes(),
             Outcome::CopyIn(_) | Outcome::CopyOut(..) => {
                 return Err(sql::unsupported("COPY over HTTP"));

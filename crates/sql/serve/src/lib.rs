@@ -3,6 +3,7 @@
 //! The three fronts share one executor, `Session`. A query reads one [`Committed`] version. A write
 //! runs on the worker that owns the table's pipeline, and is acknowledged once it is committed.
 
+mod activity;
 mod catalog;
 mod console;
 mod copy;
@@ -13,6 +14,7 @@ mod http;
 mod postgres;
 mod query;
 mod reads;
+mod sequences;
 mod server;
 mod session;
 mod sql;
@@ -21,7 +23,8 @@ mod variables;
 mod write;
 
 pub use engine::{
-    Committed, Engine, NewTable, NewView, Owner, SetAsideRows, TableChange, WrittenRows,
+    CatalogEdit, Committed, Engine, NewTable, NewView, Owner, SetAsideRows, TableChange,
+    WrittenRows,
 };
 pub use grpc::SqlService;
 pub use reads::Reads;

@@ -21,8 +21,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Engine, Reads, SqlService,
+    activity::Activities,
     catalog::Relations,
-    console, http, postgres, query, system,
+    console, http, postgres, query,
     write::{Overlays, Peers},
 };
 
@@ -72,7 +73,8 @@ impl Server {
             overlays: Overlays::default(),
             peers: Peers::default(),
             planner: OnceLock::new(),
-            catalog_planner: OnceLock::new(),
+            activities: Activities::default(),
+            sequence_turn: tokio::sync::Mutex::default(),
             catalog: Mutex::default(),
         })))
     }
@@ -84,6 +86,11 @@ impl Server {
         stop: CancellationToken,
     ) -> Result<()> {
         postgres::serve(self.0, listener, stop).await
+    }
+
+    /// Keeps dropping what sessions that have ended left behind.
+    pub async fn drop_abandoned(self) {
+        crate::activity::drop_abandoned(&self.0).await;
     }
 
     pub fn sql_service(&self) -> SqlServer<SqlService> {
@@ -117,8 +124,10 @@ pub(crate) struct ServerState {
     pub parallelism: usize,
     pub overlays: Overlays,
     pub peers: Peers,
+    pub activities: Activities,
+    /// Held while a sequence is advanced, so that this worker's sessions do not race each other.
+    pub sequence_turn: tokio::sync::Mutex<()>,
     planner: OnceLock<SessionState>,
-    catalog_planner: OnceLock<SessionState>,
     catalog: Mutex<Arc<Relations>>,
 }
 
@@ -134,16 +143,11 @@ impl ServerState {
         self.planner.get_or_init(build)
     }
 
-    /// The same, for queries of `pg_catalog`.
-    pub(crate) fn catalog_planner(&self) -> SessionState {
-        self.catalog_planner.get_or_init(|| system::base_planner(self.runtime.clone())).clone()
-    }
-
     /// The relations of a committed version. It is indexed once for each change of the catalog.
     pub(crate) fn catalog(&self, committed: &crate::Committed) -> Result<Arc<Relations>> {
         let mut cached = self.catalog.lock();
         if !Arc::ptr_eq(&cached.objects, &committed.catalog) {
-            *cached = Arc::new(Relations::new(committed)?);
+            *cached = Arc::new(Relations::new(committed.catalog.clone(), &committed.pipelines)?);
         }
         Ok(cached.clone())
     }

@@ -1,23 +1,29 @@
 //! The statement executor behind every front.
 
 mod commands;
+mod cursors;
+mod transaction;
 
 use std::sync::Arc;
 
-use datafusion::sql::sqlparser::ast::{self, CopySource};
+use datafusion::sql::sqlparser::ast::{self, CopySource, ObjectName};
 use futures::FutureExt;
+use noetl_catalog::DEFAULT_OWNER;
 use noetl_core::{Error, Result};
+use noetl_net::Caller;
 use noetl_proto::FlushRequest;
 use noetl_types::Type;
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use self::commands::Transaction;
+pub(crate) use self::transaction::Transaction;
 use crate::{
+    activity::{self, Activity},
     copy::{self, CopyFormat, CopyIn},
     ddl,
     query::{self, Limit, Output, Rows, Scope},
-    server::ServerState,
-    sql::{Kind, Parameter, SessionCommand, Statement, unsupported},
+    server::{self, ServerState},
+    sql::{Kind, Name, Parameter, SessionCommand, Statement, unsupported},
     variables::Variables,
     write,
 };
@@ -52,12 +58,35 @@ pub(crate) struct Session {
     pub warnings: Vec<String>,
     /// Another worker passed the statements on.
     pub forwarded: bool,
+    pub transaction: Option<Transaction>,
+    /// Whether it may have objects in its temporary schema.
+    pub has_temporary: bool,
+    pub cursors: cursors::Cursors,
     initial: Variables,
-    transaction: Option<Transaction>,
+    /// `None` if it stands in for a session on another worker.
+    activity: Option<Arc<Mutex<Activity>>>,
 }
 
 impl Session {
-    pub(crate) fn new(server: Arc<ServerState>, variables: Variables) -> Self {
+    pub(crate) fn new(server: Arc<ServerState>, mut variables: Variables) -> Self {
+        let activity = variables.temporary_schema.is_empty().then(|| {
+            let (process_id, user, database) =
+                (variables.process_id, variables.user.clone(), variables.database.clone());
+            let started_micros = noetl_core::now_micros();
+            let activity = Activity {
+                process_id,
+                user,
+                database,
+                started_micros,
+                state: "idle",
+                ..Activity::default()
+            };
+            let activity = Arc::new(Mutex::new(activity));
+            variables.set_temporary_schema(
+                server.activities.open(server.engine.worker_id(), activity.clone()),
+            );
+            activity
+        });
         Self {
             server,
             initial: variables.clone(),
@@ -67,16 +96,16 @@ impl Session {
             warnings: Vec::new(),
             forwarded: false,
             transaction: None,
+            has_temporary: false,
+            cursors: Default::default(),
+            activity,
         }
     }
 
     /// A session for one gRPC or HTTP request.
-    pub(crate) fn for_request(server: Arc<ServerState>) -> Self {
-        Self::new(server, Variables::new("noetl", "noetl", 0))
-    }
-
-    pub(crate) fn in_transaction(&self) -> bool {
-        self.transaction.is_some()
+    pub(crate) fn for_request(server: Arc<ServerState>, Caller(role): Caller) -> Self {
+        let user = if role.is_empty() { DEFAULT_OWNER } else { &role };
+        Self::new(server, Variables::new(user, &role, "noetl", 0))
     }
 
     /// Starts the clock for a statement.
@@ -88,29 +117,39 @@ impl Session {
 
     /// What a statement that starts now reads.
     pub(crate) fn scope(&self) -> Result<Scope<'_>> {
-        Scope::new(&self.server, &self.variables, self.limit())
+        Scope::new(&self.server, &self.variables, self.transaction.as_ref(), self.limit())
     }
 
+    /// The caller must [`Self::fail`] the session after an error, also one in the rows.
     pub(crate) async fn execute(
         &mut self,
         statement: &Statement,
         parameters: &[Parameter],
     ) -> Result<Outcome> {
-        if let Some(transaction) = &mut self.transaction {
-            transaction.has_started |= !matches!(statement.kind, Kind::SessionCommand(_));
+        self.apply_effects()?;
+        if let Some(activity) = &self.activity {
+            activity.lock().start(statement.shown_text());
         }
+        if let Kind::SessionCommand(command) = &statement.kind {
+            return Box::pin(self.run_command(command)).await;
+        }
+        self.start_statement()?;
         if self.server.is_stale() && statement.reads_relations() {
             let warning = Box::pin(self.server.check_staleness(self.variables.max_staleness));
             self.warnings.extend(warning.await?);
         }
         let mut tries = 0..CATCH_UP_TRIES;
         loop {
-            match self.execute_now(statement, parameters).await {
+            match self.variables.locale.scope(self.execute_now(statement, parameters)).await {
                 Err(error)
                     if error.sqlstate() == Some(query::CATCHING_UP) && tries.next().is_some() => {}
-                outcome => return outcome,
+                outcome => {
+                    self.notices.append(&mut self.variables.effects.lock().notices);
+                    return outcome;
+                }
             }
             Box::pin(self.limit().run(tokio::time::sleep(CATCH_UP_PAUSE).map(Ok))).await?;
+            self.renew_snapshot();
         }
     }
 
@@ -129,74 +168,73 @@ impl Session {
             }));
         }
         // Boxed, so that a lookup does not pay for the size of these futures.
-        Box::pin(self.execute_other(statement, parameters)).await
+        self.execute_other(statement, parameters).await
     }
 
-    async fn execute_other(
-        &mut self,
-        statement: &Statement,
-        parameters: &[Parameter],
-    ) -> Result<Outcome> {
-        if self.variables.is_read_only() && !statement.is_read_only() {
-            let command = statement.text.split(|c: char| !c.is_ascii_alphabetic()).next();
-            let command = command.unwrap_or_default().to_ascii_uppercase();
-            let message = format!("cannot execute {command} in a read-only transaction");
-            return Err(Error::invalid(message).with_sqlstate("25006"));
-        }
-        let outcome = match &statement.kind {
-            Kind::SessionCommand(command) => return self.run_command(command),
-            Kind::Flush => return self.flush().await,
-            Kind::CreateView { query, explain: true, .. } => {
-                let plan = ddl::explain_view(self, query)?;
-                return Ok(Outcome::Rows(query::plan_rows(&plan)));
+    fn execute_other<'a>(
+        &'a mut self,
+        statement: &'a Statement,
+        parameters: &'a [Parameter],
+    ) -> futures::future::BoxFuture<'a, Result<Outcome>> {
+        Box::pin(async move {
+            if self.variables.is_read_only() && !statement.is_read_only() {
+                let message =
+                    format!("cannot execute {} in a read-only transaction", statement.command());
+                return Err(Error::invalid(message).with_sqlstate("25006"));
             }
-            Kind::CreateView { view, query, .. } => ddl::create_view(self, view, query).await?,
-            Kind::CreateTable { table, append_only } => {
-                ddl::create_table(self, table, *append_only).await?
+            let tree = match &statement.kind {
+                Kind::Flush { tag, names } => return self.flush(tag, names).await,
+                Kind::Nothing { tag, names } => {
+                    return self.check_names(names).map(|()| Outcome::Done((*tag).into()));
+                }
+                Kind::Refused(what) => return Err(unsupported(what)),
+                Kind::Cursor(command) => {
+                    return Box::pin(self.run_cursor_command(command, parameters)).await;
+                }
+                Kind::Other(tree) => &**tree,
+                _ => return Box::pin(ddl::run(self, statement, parameters)).await,
+            };
+            if let Some(write) = write::Write::of(statement) {
+                return write::run(self, &statement.text, write, parameters).await;
             }
-            Kind::CreateConnector(create) => ddl::create_connector(self, create).await?,
-            Kind::DropConnector { kind, names, if_exists, cascade } => {
-                ddl::drop(self, *kind, names, *if_exists, *cascade).await?
-            }
-            Kind::Other(tree) => match &**tree {
+            match tree {
                 ast::Statement::Explain { statement, analyze, .. } => {
                     let ast::Statement::Query(query) = &**statement else {
                         return Err(unsupported("EXPLAIN of this statement"));
                     };
                     let plan = self.scope()?.explain(query.clone(), parameters, *analyze).await?;
-                    return Ok(Outcome::Rows(query::plan_rows(&plan)));
+                    Ok(Outcome::Rows(query::plan_rows(&plan)))
                 }
                 ast::Statement::Copy { source, to, target, options, legacy_options, .. } => {
-                    let format = CopyFormat::new(target, options, legacy_options)?;
-                    return self.copy(statement, source, *to, format).await;
+                    self.copy(
+                        statement,
+                        source,
+                        *to,
+                        CopyFormat::new(target, options, legacy_options)?,
+                    )
+                    .await
                 }
-                ast::Statement::AlterTable(table) => ddl::alter_table(self, table).await?,
-                ast::Statement::CreateIndex(index) => ddl::create_index(self, index).await?,
-                ast::Statement::Drop { object_type, if_exists, names, cascade, .. } => {
-                    ddl::drop(self, ddl::dropped_kind(*object_type)?, names, *if_exists, *cascade)
-                        .await?
-                }
-                _ => {
-                    let write = write::Write::of(statement)?.ok_or_else(|| {
-                        let words: Vec<_> = statement.text.split_whitespace().take(2).collect();
-                        unsupported(format!("`{}`", words.join(" ")))
-                    })?;
-                    write::run(self, &statement.text, write, parameters).await?
-                }
-            },
-        };
-        self.count_write();
-        Ok(outcome)
+                _ => Box::pin(ddl::run(self, statement, parameters)).await,
+            }
+        })
     }
 
-    async fn flush(&self) -> Result<Outcome> {
+    fn check_names(&self, names: &[ObjectName]) -> Result<()> {
+        let scope = self.scope()?;
+        names.iter().try_for_each(|name| scope.readable(&Name::of(name)?).map(drop))
+    }
+
+    async fn flush(&mut self, tag: &str, names: &[ObjectName]) -> Result<Outcome> {
+        self.check_names(names)?;
+        self.commit_implicit().await?;
         let engine = &self.server.engine;
         let flush = async {
             let flushed = engine.client().flush(FlushRequest {}).await?;
             engine.reach(flushed.revision).await
         };
         self.limit().run(flush).await?;
-        Ok(Outcome::Done("FLUSH".into()))
+        self.renew_snapshot();
+        Ok(Outcome::Done(tag.into()))
     }
 
     async fn copy(
@@ -214,10 +252,8 @@ impl Session {
     }
 
     pub(crate) async fn finish_copy(&mut self, copy: CopyIn) -> Result<Outcome> {
-        let copied = copy.finish()?;
-        let outcome = write::run(self, &copied.statement, write::Write::Copy(&copied), &[]).await?;
-        self.count_write();
-        Ok(outcome)
+        let (locale, copied) = (self.variables.locale, copy.finish()?);
+        locale.scope(write::run(self, &copied.statement, write::Write::Copy(&copied), &[])).await
     }
 
     /// Works out a statement's types without running it. `declared` are those that the client gave.
@@ -226,22 +262,26 @@ impl Session {
         statement: &Statement,
         declared: &[Option<Type>],
     ) -> Result<Description> {
-        let mut parameters = declared.to_vec();
+        let (mut parameters, prepared) = (declared.to_vec(), self.cursors.prepared_by(statement)?);
+        if let Some(prepared) = &prepared {
+            let columns =
+                Box::pin(self.describe(&prepared.statement, &prepared.types)).await?.columns;
+            return Ok(Description { parameters, columns });
+        }
         let columns = match &statement.kind {
             Kind::SessionCommand(SessionCommand::Show(name)) => Some(self.show(name)?.columns),
+            Kind::Cursor(command) => self.describe_cursor_command(command, &mut parameters).await?,
             Kind::CreateView { explain: true, .. } => Some(query::plan_rows("").columns),
             Kind::Other(tree) => {
                 let scope = self.scope()?;
-                match &**tree {
-                    ast::Statement::Query(query) => {
+                match (&**tree, write::Write::of(statement)) {
+                    (ast::Statement::Query(query), _) => {
                         scope.infer_parameters(query.clone(), &mut parameters).await;
                         Some(scope.describe(query.clone(), &parameters).await?)
                     }
-                    ast::Statement::Explain { .. } => Some(query::plan_rows("").columns),
-                    _ => match write::Write::of(statement)? {
-                        Some(write) => write::describe(scope, write, &mut parameters).await?,
-                        None => None,
-                    },
+                    (ast::Statement::Explain { .. }, _) => Some(query::plan_rows("").columns),
+                    (_, Some(write)) => write::describe(scope, write, &mut parameters).await?,
+                    (_, None) => None,
                 }
             }
             _ => None,
@@ -249,9 +289,44 @@ impl Session {
         Ok(Description { parameters, columns })
     }
 
-    fn count_write(&mut self) {
-        if let Some(transaction) = &mut self.transaction {
-            transaction.writes += 1;
+    /// Shows in `pg_stat_activity` that it waits for its client.
+    pub(crate) fn note_idle(&self) {
+        let Some(mut activity) = self.activity.as_ref().map(|activity| activity.lock()) else {
+            return;
+        };
+        activity.transaction_micros = self.transaction.as_ref().map(|own| own.began_micros);
+        activity.application = self.variables.given("application_name").concat();
+        activity.state = match &self.transaction {
+            None => "idle",
+            Some(own) if own.has_failed => "idle in transaction (aborted)",
+            Some(_) => "idle in transaction",
+        };
+    }
+
+    pub(crate) async fn drop_temporary(&mut self) -> Result<()> {
+        if self.has_temporary {
+            activity::drop_temporary(&self.server, |schema| {
+                schema == self.variables.temporary_schema
+            })
+            .await?;
+        }
+        self.has_temporary = false;
+        Ok(())
+    }
+}
+
+/// What it has not committed was never written, so only its objects need undoing.
+impl Drop for Session {
+    fn drop(&mut self) {
+        let (server, own) = (self.server.clone(), self.variables.temporary_schema.clone());
+        if self.activity.is_some() {
+            server.activities.close(&own);
+        }
+        if self.has_temporary {
+            // If this fails, the worker's sweep tries again.
+            server::spawn(async move {
+                activity::drop_temporary(&server, |schema| schema == own).await
+            });
         }
     }
 }

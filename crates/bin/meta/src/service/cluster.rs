@@ -74,7 +74,7 @@ impl Cluster for Service {
         self.read(|state| Ok(FlushResponse { revision: state.revision })).await
     }
 
-    async fn status(&self, _: Request<StatusRequest>) -> Reply<ClusterStatus> {
+    async fn status(&self, request: Request<StatusRequest>) -> Reply<ClusterStatus> {
         let leader = self.leader()?;
         let mut status = ClusterStatus { members: members(&self.0), ..ClusterStatus::default() };
         {
@@ -85,6 +85,11 @@ impl Cluster for Service {
                 worker: Some(worker.info.clone()),
                 last_heartbeat: leader.liveness.heartbeat(*id),
             }));
+            // A role needs only to find a worker.
+            if !noetl_net::Caller::of(&request).is_administrator() {
+                status.workers.iter_mut().for_each(|worker| worker.last_heartbeat = None);
+                return reply(Ok(status));
+            }
             status.pipelines.extend(state.pipelines.iter().map(|(id, record)| PipelineStatus {
                 id: *id,
                 name: record.definition.name.clone(),

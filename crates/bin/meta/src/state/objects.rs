@@ -43,6 +43,14 @@ impl State {
         }
     }
 
+    pub(crate) fn verifier(&self, role: &str) -> Option<String> {
+        let found =
+            self.objects.values().find(|object| object.role.is_some() && object.name == role)?;
+        let catalog =
+            Catalog::from(ObjectList { objects: vec![found.clone()], ..ObjectList::default() });
+        catalog.verifier(role).map(str::to_owned)
+    }
+
     /// The steps that a delta from this version of the catalog starts from.
     pub(crate) fn steps_before(&self, delta: &PlanDelta) -> &[Step] {
         let stored = delta.pipeline.as_ref().and_then(|plan| self.pipelines.get(&plan.id));

@@ -10,19 +10,22 @@ use noetl_pipeline::{
     prepare::{Planner, Version},
 };
 use noetl_proto::{CatalogObject, ObjectKind, Preparation};
-use noetl_serve::{NewView, TableChange};
+use noetl_serve::TableChange;
 
 use super::{preparation::Pending, reserve_block};
 use crate::{driver::reshape::check_sql_sinks, state::WorkerState};
 
 /// Returns notices for the user.
-pub(crate) async fn replace_view(role: &Arc<WorkerState>, new: NewView<'_>) -> Result<Vec<String>> {
+pub(crate) async fn replace_view(
+    role: &Arc<WorkerState>,
+    new: ddl::ViewDefinition<'_>,
+) -> Result<Vec<String>> {
     let plan = |edit: &Edit<'_>, view: &CatalogObject, planner: &mut Planner<'_>| {
         if view.kind() != ObjectKind::MaterializedView {
             let message = format!("the {} is not a materialized view", describe(view));
             return Err(Error::invalid(message).with_sqlstate("42809"));
         }
-        let steps = ddl::plan_replacement(edit, view, new.query, new.search_path)?;
+        let steps = ddl::plan_replacement(edit, view, new)?;
         let rebuilt = steps.iter().map(|step| step.name.clone()).collect();
         planner.add_steps(Version { steps, rebuilt }).map(drop)
     };
@@ -45,7 +48,7 @@ pub(crate) async fn alter_table(
             place.map_or_else(|| Filling::Value(value.clone()), Filling::Column)
         };
         let fillings = change.fillings.iter().map(filling).collect();
-        ddl::plan_alteration(edit, object, table.clone(), fillings)
+        ddl::plan_alteration(edit, object, table.clone(), fillings, change.locale)
             .map(|altered| planner.add_altered(altered))
     };
     replace(role, &table.name, plan).await

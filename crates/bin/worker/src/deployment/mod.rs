@@ -67,6 +67,8 @@ pub(crate) struct Deployment {
     state: PipelineState,
     uploads: Uploads,
     pub(crate) writers: Writers,
+    /// The epoch of the last barrier that was given to the actors. See [`crate::nodes::write`].
+    pub(crate) last_barrier: Mutex<Epoch>,
     pub(crate) epochs: watch::Sender<Epochs>,
     incoming: Mutex<HashMap<Edge, mpsc::Sender<Message>>>,
     metrics: metrics::Metrics,
@@ -190,6 +192,7 @@ impl Deployment {
             state,
             uploads: Uploads::new(&pipeline),
             writers: factory.take_writers(),
+            last_barrier: Mutex::default(),
             epochs: watch::Sender::default(),
             incoming: Mutex::new(edges.incoming),
             metrics: metrics::Metrics::new(&pipeline, &role.cache),
@@ -206,6 +209,7 @@ impl Deployment {
     /// Takes a barrier through the actors, and uploads what they wrote while they go on.
     pub(crate) async fn checkpoint(&self, role: &WorkerState, barrier: Barrier) -> BarrierReport {
         let (epoch, is_last, started) = (barrier.epoch, barrier.last, Instant::now());
+        *self.last_barrier.lock() = epoch;
         let span = tracing::info_span!("checkpoint", pipeline = self.pipeline, epoch);
         noetl_net::set_parent(&span, &barrier.traceparent);
         let checkpoint = async {

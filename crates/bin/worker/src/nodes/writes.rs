@@ -34,30 +34,42 @@ pub(crate) type Writers = HashMap<u64, mpsc::Sender<Statement>>;
 
 pub(crate) struct Statement {
     rows: WrittenRows,
+    /// For one of several that must share an epoch: the barrier that comes just before them.
+    after: Option<Epoch>,
     /// Answered when the rows enter the pipeline, with the way to learn their epoch, and a copy
     /// of [`Writes::unanswered`].
     taken: oneshot::Sender<(oneshot::Receiver<Epoch>, Arc<()>)>,
 }
 
-/// See `Engine::write`.
+/// See `Engine::write`. Each table has an actor of its own, so the rows of several are all queued
+/// between two barriers, and say which. Each actor then takes them between the same two.
 pub(crate) async fn write(
     role: &Arc<WorkerState>,
     pipeline: u64,
     generation: u64,
-    node: u64,
-    rows: WrittenRows,
+    tables: Vec<WrittenRows>,
 ) -> Result<BoxFuture<'static, Result<Epoch>>> {
-    let (writer, epochs, failure_signal, revision) = {
-        let deployment = role.deployments.get(pipeline, generation).map_err(|_| redeployed())?;
-        let writer = deployment.writers.get(&node).ok_or_else(redeployed)?.clone();
-        let (epochs, failure_signal) =
-            (deployment.epochs.subscribe(), deployment.failure_signal().clone());
-        (writer, epochs, failure_signal, deployment.pipeline_revision)
-    };
-    let patience = COMMIT_PATIENCE + PATIENCE_PER_ROW.mul_f64(rows.count as f64);
-    let (taken, answer) = oneshot::channel();
-    writer.send(Statement { rows, taken }).await.map_err(|_| redeployed())?;
-    let role = role.clone();
+    let deployment = || role.deployments.get(pipeline, generation).map_err(|_| redeployed());
+    let mut places = Vec::new();
+    let nodes: Vec<_> = tables.iter().map(|rows| rows.writes_node).collect();
+    for node in nodes {
+        let writer = deployment()?.writers.get(&node).ok_or_else(redeployed)?.clone();
+        places.push(writer.reserve_owned().await.map_err(|_| redeployed())?);
+    }
+    let rows: usize = tables.iter().map(|rows| rows.count).sum();
+    let patience = COMMIT_PATIENCE + PATIENCE_PER_ROW.mul_f64(rows as f64);
+    let (deployment, mut answer) = (deployment()?, None);
+    let (epochs, failure_signal) =
+        (deployment.epochs.subscribe(), deployment.failure_signal().clone());
+    let (revision, last_barrier) = (deployment.pipeline_revision, deployment.last_barrier.lock());
+    let after = (tables.len() > 1).then_some(*last_barrier);
+    for (rows, place) in tables.into_iter().zip(places) {
+        let (taken, own) = oneshot::channel();
+        place.send(Statement { rows, after, taken });
+        answer = Some(own);
+    }
+    let (role, answer) =
+        (role.clone(), answer.ok_or_else(|| Error::internal("a write of no table"))?);
     let outcome = async move {
         let (epoch, _unanswered) = answer.await.map_err(|_| redeployed())?;
         if let Some(epoch) = committed_epoch(epoch, epochs).await? {
@@ -109,6 +121,7 @@ pub(super) struct Writes {
     signals: Signals,
     queue: mpsc::Receiver<Statement>,
     next: Vec<Statement>,
+    last_barrier: Epoch,
     in_this_epoch: Vec<oneshot::Sender<Epoch>>,
     /// Each statement holds a copy until its writer has been answered, so the copies count those.
     unanswered: Arc<()>,
@@ -125,6 +138,7 @@ impl Writes {
             signals: context.signals.clone(),
             queue,
             next: Vec::new(),
+            last_barrier: 0,
             in_this_epoch: Vec::new(),
             unanswered: Arc::default(),
             concurrency: 0,
@@ -137,7 +151,7 @@ impl Writes {
     async fn gather(&mut self, out: &mut dyn Output) -> Result<()> {
         let deadline = Instant::now() + GATHER_TIME;
         let expected = self.concurrency.max(self.last_concurrency);
-        while expected > 1 && self.in_this_epoch.len() < expected {
+        while expected > 1 && self.in_this_epoch.len() < expected && self.next.len() == self.due() {
             let more = self.queue.recv_many(&mut self.next, QUEUED_STATEMENTS);
             let Ok(1..) = timeout_at(deadline, more).await else { break };
             self.take_next(out).await?;
@@ -146,9 +160,17 @@ impl Writes {
         Ok(())
     }
 
+    /// How many of `next` come before the first that must wait for a barrier.
+    fn due(&self) -> usize {
+        self.next
+            .iter()
+            .take_while(|own| own.after.is_none_or(|after| after <= self.last_barrier))
+            .count()
+    }
+
     async fn take_next(&mut self, out: &mut dyn Output) -> Result<()> {
-        let mut small = Vec::new();
-        for Statement { rows, taken } in std::mem::take(&mut self.next) {
+        let (mut small, later) = (Vec::new(), self.next.split_off(self.due()));
+        for Statement { rows, taken, .. } in std::mem::replace(&mut self.next, later) {
             let (writer, epoch) = oneshot::channel();
             // Later statements may rest on its rows, so they are taken even if nobody waits.
             _ = taken.send((epoch, self.unanswered.clone()));
@@ -188,7 +210,12 @@ impl Operator for Writes {
         _frontier: &mut Frontier,
         out: &mut dyn Output,
     ) -> Result<()> {
+        for _ in 0..self.queue.len() {
+            self.next.extend(self.queue.try_recv().ok());
+        }
+        self.take_next(out).await?;
         self.gather(out).await?;
+        self.last_barrier = barrier.epoch;
         for writer in self.in_this_epoch.drain(..) {
             _ = writer.send(barrier.epoch);
         }
@@ -202,8 +229,10 @@ impl Operator for Writes {
     }
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<()> {
-        _ = self.queue.poll_recv_many(context, &mut self.next, QUEUED_STATEMENTS);
-        if self.next.is_empty() { Poll::Pending } else { Poll::Ready(()) }
+        if self.next.is_empty() {
+            _ = self.queue.poll_recv_many(context, &mut self.next, QUEUED_STATEMENTS);
+        }
+        if self.due() == 0 { Poll::Pending } else { Poll::Ready(()) }
     }
 
     async fn produce(&mut self, out: &mut dyn Output) -> Result<()> {

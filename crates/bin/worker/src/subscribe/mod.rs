@@ -18,6 +18,7 @@ use futures::{
 };
 use noetl_catalog::Name;
 use noetl_core::{Epoch, Error, MB, Result};
+use noetl_net::Caller;
 use noetl_pipeline::tap;
 use noetl_proto::{
     ChangeBatch, Column, Delivery, DriveRequest, Literal, LogProgress, SinkFeed, SubscribeRequest,
@@ -54,11 +55,14 @@ impl Changes for Service {
         &self,
         request: Request<SubscribeRequest>,
     ) -> Result<Response<Self::SubscribeStream>, Status> {
+        let Caller(reader) = Caller::of(&request);
         let SubscribeRequest { relation, after_epoch, subscription } = request.into_inner();
         let role = self.0.clone();
-        let id = if subscription == 0 { create(&role, &relation).await? } else { subscription };
+        let id =
+            if subscription == 0 { create(&role, &relation, &reader).await? } else { subscription };
         let mut position = after_epoch.filter(|_| subscription != 0).unwrap_or(0);
         let tap = find(&*role.latest().await?, id)?;
+        tap.check_reader(&role.committed(), &reader)?;
         tap.check_resumable(&relation, position)?;
         let mut lease = Lease { role: role.clone(), id, renewed: None, sent: VecDeque::new() };
         lease.keep(&tap).await?;
@@ -69,6 +73,7 @@ impl Changes for Service {
                 });
                 _ = tokio::time::timeout(RENEWAL, role.until(has_changes)).await;
                 let (tap, next) = read(&role, id, position).await?;
+                tap.check_reader(&role.committed(), &reader)?;
                 lease.keep(&tap).await?;
                 let Some((epoch, changes)) = next else { continue };
                 let mut changes = changes.map_or_else(|| stream::empty().boxed(), |net| net.changes());
@@ -102,7 +107,8 @@ struct Tap {
     pipeline: u64,
     feed: SinkFeed,
     log: LogProgress,
-    /// The names of its pipeline and its relation.
+    /// The object that it reads, with its schema and name.
+    object: u64,
     relation: (String, String),
     /// The pipeline's last committed epoch.
     epoch: Epoch,
@@ -111,6 +117,14 @@ struct Tap {
 }
 
 impl Tap {
+    fn check_reader(&self, view: &Committed, reader: &str) -> Result<()> {
+        let object = view
+            .catalog
+            .get(self.object)
+            .ok_or_else(|| Error::not_found("the relation has been dropped"))?;
+        view.catalog.check_privilege(reader, object, "SELECT")
+    }
+
     fn check_resumable(&self, relation: &str, after: Epoch) -> Result<()> {
         let ((schema, name), (pipeline, step)) = (split_name(relation), &self.relation);
         if !relation.is_empty() && (name != step || schema.is_some_and(|schema| schema != pipeline))
@@ -147,10 +161,20 @@ fn taps(view: &Committed) -> impl Iterator<Item = (u64, Tap)> {
             let is_empty = log.written_epoch == 0
                 && progress.pipeline_revision >= pipeline.revision
                 && step.nodes.iter().all(|node| !progress.busy_nodes.contains(&node.id));
-            let relation = (pipeline.name.clone(), step.upstream.first()?.clone());
+            let object = view.catalog.of_step(pipeline, pipeline.step(step.upstream.first()?)?)?;
+            let (schema, name) = view.catalog.name_of(object);
+            let (object, relation) = (object.id, (schema.to_owned(), name.to_owned()));
             Some((
                 id,
-                Tap { pipeline: pipeline.id, feed, log, relation, epoch: progress.epoch, is_empty },
+                Tap {
+                    pipeline: pipeline.id,
+                    feed,
+                    log,
+                    object,
+                    relation,
+                    epoch: progress.epoch,
+                    is_empty,
+                },
             ))
         })
     })
@@ -166,11 +190,12 @@ fn split_name(relation: &str) -> (Option<&str>, &str) {
     relation.rsplit_once('.').map_or((None, relation), |(schema, name)| (Some(schema), name))
 }
 
-async fn create(role: &WorkerState, relation: &str) -> Result<u64> {
+async fn create(role: &WorkerState, relation: &str, reader: &str) -> Result<u64> {
     let ((schema, relation), evicted) = (split_name(relation), to_evict(role).await?);
     catalog::edit(role, |edit| {
         edit.remove_taps(|step| evicted.is_some() && tap::subscription(step) == evicted);
         let object = edit.catalog().relation(Name { schema, relation }, &[])?;
+        edit.catalog().check_privilege(reader, object, "SELECT")?;
         noetl_catalog::check_readable(object)?;
         let tap = tap::for_subscriber(edit.block(), edit.step_of(object)?)?;
         edit.add_tap(object.pipeline, tap).map(|()| edit.block())

@@ -3,8 +3,10 @@
 use arrow::{array::ArrayRef, datatypes::IntervalMonthDayNano as Span};
 use noetl_core::{Error, Result};
 use noetl_types::{
+    Locale,
     Type::{self, Date, Float8, Interval, Text, Time, Timestamp, TimestampTz},
-    calendar::{self, DAY, HOUR, MINUTE, SECOND, Zone, civil_from_days, days_from_civil},
+    Zone,
+    calendar::{self, DAY, HOUR, MINUTE, SECOND, civil_from_days, days_from_civil},
     interval,
 };
 
@@ -37,6 +39,8 @@ enum Field {
     Julian,
     Epoch,
     Timezone,
+    TimezoneHour,
+    TimezoneMinute,
 }
 
 impl Field {
@@ -62,7 +66,9 @@ impl Field {
             "isoyear" => Self::Isoyear,
             "julian" => Self::Julian,
             "epoch" => Self::Epoch,
-            "timezone" | "timezone_hour" | "timezone_minute" => Self::Timezone,
+            "timezone" => Self::Timezone,
+            "timezone_hour" => Self::TimezoneHour,
+            "timezone_minute" => Self::TimezoneMinute,
             _ => return Err(data_error("22023", format!("unit \"{name}\" not recognized"))),
         })
     }
@@ -101,23 +107,13 @@ pub(super) fn register(registry: &mut Registry) {
     }
     for ty in [TimestampTz, Timestamp] {
         registry.fixed("date_trunc", &[Text, ty.clone()], ty, |c| {
-            let mut field = cache_last(Field::parse);
-            c.map(|(name, at)| truncate(field(name)?, at))
+            let (mut field, zone) = (cache_last(Field::parse), Locale::zone_of(c.result));
+            c.map(|(name, at)| truncate_in(zone, field(name)?, at))
         });
     }
     registry.fixed("date_trunc", &[Text, TimestampTz, Text], TimestampTz, |c| {
         let (mut field, mut zone) = (cache_last(Field::parse), cache_last(Zone::named));
-        c.map(|(name, at, zone_name)| {
-            let (field, zone) = (field(name)?, zone(zone_name)?);
-            let local = zone.to_local(at)?;
-            let start = truncate(field, local)?;
-            // Within a day the offset stays, even where the clocks go back.
-            if field.micros().is_some_and(|unit| unit < DAY) {
-                Ok(at - (local - start))
-            } else {
-                zone.to_utc(start)
-            }
-        })
+        c.map(|(name, at, zone_name)| truncate_in(zone(zone_name)?, field(name)?, at))
     });
     registry.fixed("date_trunc", &[Text, Interval], Interval, |c| {
         let mut field = cache_last(Field::parse);
@@ -146,7 +142,16 @@ fn extract(call: Call) -> Result<ArrayRef> {
             }
         }),
         Interval => call.map(|(name, span)| of_interval(field(name)?, span)),
-        _ => call.map(|(name, at)| of_timestamp(field(name)?, at)),
+        ty => {
+            let zone = Locale::zone_of(&ty);
+            call.map(|(name, at)| match field(name)? {
+                field if zone == Zone::UTC || field == Field::Epoch => of_timestamp(field, at),
+                Field::Timezone => Ok(Some(zone.offset_at(at).into())),
+                Field::TimezoneHour => Ok(Some(whole(zone.offset_at(at) / HOUR))),
+                Field::TimezoneMinute => Ok(Some(whole(zone.offset_at(at) / MINUTE % 60))),
+                field => of_timestamp(field, zone.to_local(at)?),
+            })
+        }
     }
 }
 
@@ -220,6 +225,20 @@ fn of_interval(field: Field, span: Span) -> Result<i128> {
         (_, Some(unit)) => whole(months / unit),
         _ => of_clock(field, micros).ok_or_else(|| field.unsupported("interval"))?,
     })
+}
+
+#[inline]
+fn truncate_in(zone: Zone, field: Field, at: i64) -> Result<i64> {
+    if zone == Zone::UTC {
+        return truncate(field, at);
+    }
+    let local = zone.to_local(at)?;
+    let start = truncate(field, local)?;
+    // Within a day the offset stays, even where the clocks go back.
+    match field.micros() {
+        Some(..DAY) => Ok(at - (local - start)),
+        _ => zone.to_utc(start),
+    }
 }
 
 #[inline]

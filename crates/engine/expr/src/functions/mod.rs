@@ -4,11 +4,14 @@ mod arithmetic;
 mod array;
 mod compare;
 mod fields;
+mod holistic;
 mod json;
+mod json_build;
 mod json_order;
 mod json_path;
 mod math;
 mod pattern;
+mod regex;
 mod series;
 mod template;
 mod text;
@@ -21,6 +24,7 @@ pub(crate) use fields::extract_scale;
 pub use json_order::JSONB_SORT_KEY;
 pub(crate) use json_order::jsonb_sort_keys;
 pub(crate) use series::{MAX_GENERATED_VALUES, too_many_values};
+pub use text::{RESERVED_WORDS, quote_identifier, quote_literal};
 
 use crate::registry::Registry;
 
@@ -39,6 +43,8 @@ pub(crate) fn register(registry: &mut Registry) {
     fields::register(registry);
     template::register(registry);
     series::register(registry);
+    holistic::register(registry);
+    json_build::register(registry);
 }
 
 #[cold]

@@ -8,12 +8,12 @@ use arrow::{
 };
 use noetl_core::{Error, Result};
 use noetl_types::{
-    NUMERIC_SCALE,
+    Locale, NUMERIC_SCALE,
     Type::{Int4, Int8, Interval, Numeric, Timestamp, TimestampTz},
     interval, numeric,
 };
 
-use super::{data_error, time::shift};
+use super::{data_error, time::shift_in};
 use crate::{
     call::{Call, Elements, Inputs, Output},
     registry::Registry,
@@ -50,7 +50,8 @@ pub(super) fn register(registry: &mut Registry) {
     for ty in [TimestampTz, Timestamp] {
         registry.fixed(NAME, &[ty.clone(), ty.clone(), Interval], ty.array(), |c| {
             let bounds = |(from, to, step): (i64, i64, Span)| (from, to, TimeStep(step));
-            series(c, bounds, |at, step| shift(at, step.0, 1).ok())
+            let zone = Locale::zone_of(&c.args[0].sql_type()?);
+            series(c, bounds, |at, step| shift_in(zone, at, step.0, 1).ok())
         });
     }
 }

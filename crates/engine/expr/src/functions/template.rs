@@ -1,12 +1,14 @@
 //! `to_char`, `to_timestamp` and `to_date`: values written or read by a template.
 
-use std::fmt::Write;
+use std::{borrow::Cow, fmt::Write};
 
 use arrow::{array::AsArray, compute, datatypes::i256};
 use bigdecimal::{RoundingMode, Signed};
 use noetl_core::Result;
 use noetl_types::{
+    Locale,
     Type::{Bool, Date, Interval, Numeric, Text, Timestamp, TimestampTz},
+    Zone,
     calendar::{self, DAY, HOUR, MINUTE, MONTHS, SECOND},
     date_template::{Token, WEEKDAYS, read, strip, tokens},
     interval, numeric,
@@ -30,16 +32,18 @@ fn resolution(tokens: &[Token]) -> i64 {
 }
 
 pub(super) fn register(registry: &mut Registry) {
-    for (ty, zone) in [(TimestampTz, "UTC"), (Timestamp, "")] {
+    for (ty, is_zoned) in [(TimestampTz, true), (Timestamp, false)] {
         registry.fixed("to_char", &[ty, Text], Text, move |c| {
+            let zone = is_zoned.then(|| Locale::current().zone);
             let mut template =
                 cache_last(|text| tokens(text).map(|tokens| (resolution(&tokens), tokens)));
             // Rows are often close in time, so the last text may serve again.
             let (mut last, mut written) = (None, String::new());
             let mut any_infinite = false;
-            let texts = c.write(|(at, text): (i64, &str), out| {
+            let texts = c.write(|(utc, text): (i64, &str), out| {
+                let at = zone.map_or(Ok(utc), |zone| zone.to_local(utc))?;
                 let (resolution, tokens) = template(text)?;
-                let key = Some((at.div_euclid(resolution), text));
+                let key = Some((at.div_euclid(resolution), at - utc, text));
                 if std::mem::replace(&mut last, key) != key {
                     written.clear();
                     any_infinite |= !calendar::is_finite(at);
@@ -52,7 +56,7 @@ pub(super) fn register(registry: &mut Registry) {
                             date: [year, month.into(), day.into()],
                             shown_year,
                             time,
-                            zone,
+                            zone: zone.map(|zone| (zone, utc)),
                         }
                         .write(&tokens, &mut written);
                     }
@@ -72,7 +76,7 @@ pub(super) fn register(registry: &mut Registry) {
         c.write(|(span, template), out| {
             let (months, days, time) = interval::parts(span);
             let date = [months / 12, months % 12, days];
-            DateTimeFields { days, date, shown_year: date[0], time, zone: "" }
+            DateTimeFields { days, date, shown_year: date[0], time, zone: None }
                 .write(&tokens(template)?, out);
             Ok(())
         })
@@ -89,7 +93,14 @@ pub(super) fn register(registry: &mut Registry) {
     );
     registry.fixed("to_timestamp", &[Text, Text], TimestampTz, |c| {
         let mut tokens = cache_last(tokens);
-        c.map(|(text, template)| read(text, &tokens(template)?))
+        let zone = Locale::current().zone;
+        c.map(|(text, template)| {
+            let tokens = tokens(template)?;
+            let at = read(text, &tokens)?;
+            let has_offset =
+                tokens.iter().any(|token| matches!(token, Token::Pattern { name: "TZH", .. }));
+            if has_offset { Ok(at) } else { zone.to_utc(at) }
+        })
     });
     registry.fixed("to_date", &[Text, Text], Date, |c| {
         let mut tokens = cache_last(tokens);
@@ -103,24 +114,35 @@ struct DateTimeFields {
     /// A year BC counts back from 1.
     shown_year: i64,
     time: i64,
-    zone: &'static str,
+    /// For a `timestamptz`: its zone, and the moment in UTC.
+    zone: Option<(Zone, i64)>,
 }
 
 impl DateTimeFields {
-    fn word(&self, name: &str) -> Option<&'static str> {
+    fn word(&self, name: &str) -> Option<Cow<'static, str>> {
+        let offset =
+            |minutes| self.zone.map_or("+00".into(), |(zone, at)| zone.offset_text_at(at, minutes));
         let month = MONTHS[(self.date[1] - 1).rem_euclid(12) as usize];
         let weekday = WEEKDAYS[iso_weekday(self.days) as usize - 1];
-        Some(match name {
-            "MONTH" => month,
-            "MON" => &month[..3],
-            "DAY" => weekday,
-            "DY" => &weekday[..3],
-            "AM" | "PM" => ["AM", "PM"][usize::from(self.time % DAY >= 12 * HOUR)],
-            "BC" | "AD" => ["BC", "AD"][usize::from(self.date[0] > 0)],
-            "TZ" => self.zone,
-            "TZH" | "OF" => "+00",
-            _ => return None,
-        })
+        Some(
+            match name {
+                "MONTH" => month,
+                "MON" => &month[..3],
+                "DAY" => weekday,
+                "DY" => &weekday[..3],
+                "AM" | "PM" => ["AM", "PM"][usize::from(self.time % DAY >= 12 * HOUR)],
+                "BC" | "AD" => ["BC", "AD"][usize::from(self.date[0] > 0)],
+                "TZ" => {
+                    return Some(
+                        self.zone.map_or("".into(), |(zone, at)| zone.abbreviation_at(at).into()),
+                    );
+                }
+                "TZH" => return Some(offset(true)[..3].to_owned().into()),
+                "OF" => return Some(offset(false).into()),
+                _ => return None,
+            }
+            .into(),
+        )
     }
 
     fn number(&self, name: &str, width: usize) -> i64 {
@@ -146,7 +168,7 @@ impl DateTimeFields {
             "CC" => (year + 99) / 100,
             "J" => self.days + 2_440_588,
             "Q" => (month + 2) / 3,
-            "TZM" => 0,
+            "TZM" => self.zone.map_or(0, |(zone, at)| zone.offset_at(at).abs() / MINUTE % 60),
             _ => self.time % SECOND / 10_i64.pow(6 - width as u32),
         }
     }
@@ -168,6 +190,9 @@ impl DateTimeFields {
                 written
             } else {
                 let number = self.number(name, width.0);
+                // The sign of an interval's time comes on top of its digits.
+                let padding =
+                    padding + usize::from(number < 0 && name != "DD" && !name.contains('Y'));
                 let _ = write!(out, "{number:0padding$}");
                 let suffix = match (number % 100, number % 10) {
                     (11..=13, _) | (_, ..=0 | 4..) => "th",
@@ -185,10 +210,14 @@ impl DateTimeFields {
     }
 }
 
-/// Digits (`9`, `0`), separators (`.`, `D`, `,`, `G`), a leading `S`, `FM`, and plain text around them.
+/// Digits (`9`, `0`), separators (`.`, `D`, `,`, `G`), a leading `FM`, `S` or `L`, and plain text around them.
 fn write_number((value, mut template): (i256, &str), out: &mut String) -> Result<()> {
     let padded = strip(&mut template, "FM").is_none();
     let signed = strip(&mut template, "S").is_some();
+    // The C locale's currency symbol is a space.
+    if strip(&mut template, "L").is_some() {
+        out.push(' ');
+    }
     let is_digit = |c: char| "90".contains(c);
     let start = template.find(|c| is_digit(c) || ".D".contains(c)).unwrap_or(template.len());
     let end = template.rfind(is_digit).map_or(start, |last| last + 1);
@@ -196,7 +225,7 @@ fn write_number((value, mut template): (i256, &str), out: &mut String) -> Result
     if [before, after].iter().any(|text| text.contains(char::is_alphabetic))
         || body.contains(|c| !"90.D,G".contains(c))
     {
-        return Err(data_error("0A000", "to_char of a number takes 9, 0, separators, S and FM"));
+        return Err(data_error("0A000", "to_char of a number takes 9, 0, separators, S, L and FM"));
     }
     let (whole_slots, fraction_slots) = body.split_once(['.', 'D']).unwrap_or((body, ""));
     let places = fraction_slots.matches(is_digit).count();

@@ -17,6 +17,34 @@ use crate::{
 };
 
 pub(super) fn register(registry: &mut Registry) {
+    registry
+        .fixed("to_hex", &[Type::Int4], Text, |c| c.map(|n: i32| Ok(Cow::from(format!("{n:x}")))));
+    registry
+        .fixed("to_hex", &[Type::Int8], Text, |c| c.map(|n: i64| Ok(Cow::from(format!("{n:x}")))));
+    registry.fixed("convert_to", &[Text, Text], Type::Bytea, |c| {
+        c.map(|(text, encoding): (&str, &str)| {
+            check_utf8(encoding).map(|()| text.as_bytes().to_vec())
+        })
+    });
+    registry.fixed("convert_from", &[Type::Bytea, Text], Text, |c| {
+        c.map(|(bytes, encoding): (&[u8], &str)| {
+            let text = check_utf8(encoding)
+                .map(|()| str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')))?;
+            text.ok_or_else(|| data_error("22021", "invalid byte sequence for encoding \"UTF8\""))
+        })
+    });
+    registry.generic(
+        "pg_typeof",
+        |arguments| match arguments {
+            [value] => Some((vec![value.or_text()], Text)),
+            _ => None,
+        },
+        |c| {
+            let ty = c.args[0].sql_type()?;
+            let name = Type::from_oid(ty.oid(), -1).unwrap_or(ty).to_string();
+            c.each_row(|_| Ok(name.as_str()))
+        },
+    );
     registry.fixed("length,char_length,character_length", &[Text], Int4, |c| {
         c.map(|text: &str| {
             Ok(if text.is_ascii() { text.len() } else { text.chars().count() } as i32)
@@ -240,24 +268,25 @@ fn concatenate(call: Call, separated: bool) -> Result<ArrayRef> {
     })
 }
 
-fn quote_literal(text: &str) -> String {
+pub fn quote_literal(text: &str) -> String {
     let prefix = if text.contains('\\') { "E" } else { "" };
     format!("{prefix}'{}'", text.replace('\'', "''").replace('\\', "\\\\"))
 }
 
-fn quote_identifier(name: &str) -> Cow<'_, str> {
-    const RESERVED: &str = "all and any array as asc between both case cast check collate column \
+pub const RESERVED_WORDS: &str = "all and any array as asc between both case cast check collate column \
         constraint create default desc distinct do else end except false fetch for foreign from full \
         grant group having in inner intersect into is join leading left like limit not null offset on \
         only or order outer primary references returning right select some table then to trailing \
         true union unique user using when where window with";
+
+pub fn quote_identifier(name: &str) -> Cow<'_, str> {
     let plain = name.starts_with(|c: char| !c.is_ascii_digit())
         && name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'_')
-        && !RESERVED.split(' ').any(|word| word == name);
+        && !RESERVED_WORDS.split(' ').any(|word| word == name);
     if plain { name.into() } else { format!("\"{}\"", name.replace('"', "\"\"")).into() }
 }
 
-/// `%s`, `%I` and `%L`, each with an optional position such as `%2$s`, and `%%`.
+/// `%s`, `%I` and `%L`, each with an optional position and width, as in `%2$-8s`, and `%%`.
 fn format(call: Call) -> Result<ArrayRef> {
     let writers = writers(call)?;
     call.each_row(|row| {
@@ -271,7 +300,11 @@ fn format(call: Call) -> Result<ArrayRef> {
             let numbered =
                 after.split_once('$').and_then(|(n, after)| Some((n.parse().ok()?, after)));
             let (index, after) = numbered.unwrap_or((used + 1, after));
-            let mut letters = after.chars();
+            let letter = after.trim_start_matches(|c: char| c == '-' || c.is_ascii_digit());
+            let width = &after[..after.len() - letter.len()];
+            let least: usize = width.trim_start_matches('-').parse().unwrap_or(0);
+            check_text_size(least)?;
+            let mut letters = letter.chars();
             let piece = match letters.next() {
                 Some('%') => "%".to_owned(),
                 Some('s') => argument(index)?.unwrap_or_default(),
@@ -290,15 +323,27 @@ fn format(call: Call) -> Result<ArrayRef> {
                 _ => {
                     return Err(data_error(
                         "22023",
-                        "format() takes %s, %I, %L and %%, with no width",
+                        "format() takes %s, %I, %L and %%, and a width only in digits",
                     ));
                 }
             };
             used = if after.starts_with('%') { used } else { index };
-            out.extend([before, &piece]);
+            let padding = " ".repeat(least.saturating_sub(piece.chars().count()));
+            out.extend(if width.starts_with('-') {
+                [before, &piece, &padding]
+            } else {
+                [before, &padding, &piece]
+            });
             check_text_size(out.len())?;
             rest = letters.as_str();
         }
         Ok(Some(Cow::from(out + rest)))
     })
+}
+
+fn check_utf8(encoding: &str) -> Result<()> {
+    if encoding.replace('-', "").eq_ignore_ascii_case("utf8") {
+        return Ok(());
+    }
+    Err(data_error("0A000", format!("the encoding \"{encoding}\" is not supported, only UTF8")))
 }

@@ -1,11 +1,13 @@
-//! Arithmetic on dates, times and intervals, and their constructors. The session's zone is UTC.
+//! Arithmetic on dates, times and intervals, and their constructors.
 
 use arrow::{array::ArrayRef, datatypes::IntervalMonthDayNano as Span};
 use noetl_core::Result;
 use noetl_types::{
+    Locale,
     Type::{self, Bool, Date, Float8, Int4, Interval, Text, Time, Timestamp, TimestampTz},
+    Zone,
     calendar::{
-        self, DAY, HOUR, MINUTE, Zone, checked_timestamp, date_to_timestamp, is_finite, make_date,
+        self, DAY, HOUR, MINUTE, checked_timestamp, date_to_timestamp, is_finite, make_date,
         make_time,
     },
     division_by_zero, interval, out_of_range,
@@ -57,11 +59,18 @@ pub(super) fn register(registry: &mut Registry) {
     for ty in [Timestamp, TimestampTz] {
         let (moved, pair) = ([ty.clone(), Interval], [ty.clone(), ty.clone()]);
         commutative(registry, "+", moved.clone(), ty.clone(), |c| {
-            c.map(|(at, by)| shift(at, by, 1))
+            let zone = Locale::zone_of(c.result);
+            c.map(|(at, by)| shift_in(zone, at, by, 1))
         });
-        registry.fixed("-", &moved, ty.clone(), |c| c.map(|(at, by)| shift(at, by, -1)));
+        registry.fixed("-", &moved, ty.clone(), |c| {
+            let zone = Locale::zone_of(c.result);
+            c.map(|(at, by)| shift_in(zone, at, by, -1))
+        });
         registry.fixed("-", &pair, Interval, |c| c.map(difference));
-        registry.fixed("age", &pair, Interval, |c| c.map(age));
+        registry.fixed("age", &pair, Interval, |c| {
+            let zone = Locale::zone_of(&c.args[0].sql_type()?);
+            c.map(|(a, b)| age((zone.to_local(a)?, zone.to_local(b)?)))
+        });
         registry.fixed("tumble", &moved, ty.clone(), |c| c.map(|(at, size)| bin(size, at, 0)));
         registry.fixed("date_bin", &[Interval, ty.clone(), ty.clone()], ty.clone(), |c| {
             c.map(|(size, at, origin)| bin(size, at, origin))
@@ -101,6 +110,13 @@ fn register_intervals(registry: &mut Registry) {
         registry
             .fixed(name, &[Interval, Interval], Interval, move |c| c.map(|(a, b)| add(a, b, sign)));
     }
+    // The same length in hours, which no change of the clocks can stretch.
+    registry.fixed("fixed_length", &[Interval], Interval, |c| {
+        c.map(|span| {
+            let (months, days, micros) = interval::parts(span);
+            interval::new(months, 0, days.saturating_mul(DAY).saturating_add(micros))
+        })
+    });
     registry.fixed("neg", &[Interval], Interval, |c| c.map(|span| add(Span::ZERO, span, -1)));
     commutative(registry, "*", [Interval, Float8], Interval, |c| {
         c.map(|(span, factor): (_, f64)| interval::scaled(span, |part| part * factor))
@@ -149,12 +165,17 @@ fn register_constructors(registry: &mut Registry) {
     registry.fixed("make_time", &[Int4, Int4, Float8], Time, |c| c.map(make_time));
     for (name, ty) in [("make_timestamp", Timestamp), ("make_timestamptz", TimestampTz)] {
         registry.fixed(name, &[Int4, Int4, Int4, Int4, Int4, Float8], ty, |c| {
-            c.map(|(year, month, day, hour, minute, second)| {
-                let midnight = date_to_timestamp(make_date((year, month, day))?)?;
-                checked_timestamp(midnight.checked_add(make_time((hour, minute, second))?))
-            })
+            let zone = Locale::zone_of(c.result);
+            c.map(|parts| zone.to_utc(make_timestamp(parts)?))
         });
     }
+    let with_zone = [Int4, Int4, Int4, Int4, Int4, Float8, Text];
+    registry.fixed("make_timestamptz", &with_zone, TimestampTz, |c| {
+        let mut zone = cache_last(Zone::named);
+        c.map(|(year, month, day, hour, minute, second, name)| {
+            zone(name)?.to_utc(make_timestamp((year, month, day, hour, minute, second))?)
+        })
+    });
     registry.fixed("make_interval", &[Int4, Int4, Int4, Int4, Int4, Int4, Float8], Interval, |c| {
         c.map(
             |(years, months, weeks, days, hours, minutes, seconds): (
@@ -186,6 +207,13 @@ pub(super) fn cache_last<'a, T: Clone>(
     }
 }
 
+fn make_timestamp(
+    (year, month, day, hour, minute, second): (i32, i32, i32, i32, i32, f64),
+) -> Result<i64> {
+    let midnight = date_to_timestamp(make_date((year, month, day))?)?;
+    checked_timestamp(midnight.checked_add(make_time((hour, minute, second))?))
+}
+
 fn micros(seconds: f64) -> i64 {
     (seconds * 1e6).round_ties_even() as i64
 }
@@ -198,9 +226,19 @@ fn add_days(date: i32, days: i64) -> Result<i32> {
     }
 }
 
+/// Months and days are counted on the zone's clock, and the rest in real time.
+#[inline]
+pub(super) fn shift_in(zone: Zone, at: i64, span: Span, sign: i64) -> Result<i64> {
+    if zone == Zone::UTC || span.months == 0 && span.days == 0 {
+        return shift(at, span, sign);
+    }
+    let local = shift(zone.to_local(at)?, Span { nanoseconds: 0, ..span }, sign)?;
+    shift(zone.to_utc(local)?, Span { months: 0, days: 0, ..span }, sign)
+}
+
 /// Months first, keeping the day within its month, then days and time.
 #[inline]
-pub(super) fn shift(mut at: i64, span: Span, sign: i64) -> Result<i64> {
+fn shift(mut at: i64, span: Span, sign: i64) -> Result<i64> {
     if !is_finite(at) {
         return Ok(at);
     }

@@ -169,7 +169,7 @@ impl Binder<'_> {
                 lit(scalar(&cast.map_err(|error| error.with_kind(ErrorKind::Invalid))?)?)
             }
             _ if widens => Expr::Cast(Cast::new(Box::new(expr), target)),
-            _ => BoundFunction { name: CAST, function: None, result: to.clone() }.call(vec![expr]),
+            _ => BoundFunction::call(CAST, None, to.clone(), vec![expr]),
         })
     }
 
@@ -232,7 +232,7 @@ impl Binder<'_> {
             // A text literal that was cast must not be taken for an untyped one.
             CAST if result == Type::Text && known[0].literal.is_some() => {
                 let value = self.cast(args.remove(0), &result)?;
-                Ok(BoundFunction { name, function: None, result }.call(vec![value]))
+                Ok(BoundFunction::call(name, None, result, vec![value]))
             }
             "greatest" if result == Type::Jsonb => self.call("jsonb_greatest", args),
             "least" if result == Type::Jsonb => self.call("jsonb_least", args),
@@ -252,7 +252,7 @@ impl Binder<'_> {
                             (0..list.len()).map(|index| scalar(&list.slice(index, 1)).map(lit));
                         self.in_list(value.clone(), list.collect::<Result<_>>()?, false)
                     }
-                    _ => Ok(BoundFunction { name, function: Some(function), result }.call(args)),
+                    _ => Ok(BoundFunction::call(name, Some(function), result, args)),
                 }
             }
         }

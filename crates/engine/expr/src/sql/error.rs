@@ -12,8 +12,7 @@ pub(crate) fn external(error: Error) -> DataFusionError {
 }
 
 /// Parts of DataFusion's planning messages, and the SQLSTATE of each.
-const PLAN_STATES: [(&str, &str); 6] = [
-    ("Invalid function", "42883"),
+const PLAN_STATES: [(&str, &str); 5] = [
     ("No function matches", "42883"),
     ("not found", "42P01"),
     ("GROUP BY", "42803"),
@@ -35,6 +34,11 @@ pub fn error(error: DataFusionError) -> Error {
             ParserError::RecursionLimitExceeded => too_deep(),
         },
         DataFusionError::SchemaError(cause, _) => schema_error(cause),
+        // DataFusion's suggestions would name functions that are only for our own rewrites.
+        DataFusionError::Plan(message) if message.starts_with("Invalid function") => {
+            let name = message.split('\'').nth(1).unwrap_or_default();
+            Error::invalid(format!("function \"{name}\" does not exist")).with_sqlstate("42883")
+        }
         DataFusionError::Plan(message) => {
             let state = PLAN_STATES.iter().find(|state| message.contains(state.0));
             Error::invalid(message.replace('\n', " ")).with_sqlstate(state.map_or("42000", |s| s.1))

@@ -193,14 +193,17 @@ pub(super) fn rewrite(expr: Expr) -> Result<Expr> {
         Expr::Interval(interval) => {
             let text = literal_text(&interval.value)
                 .ok_or_else(|| unsupported("INTERVAL of an expression"))?;
-            let unit = interval
-                .last_field
-                .or(interval.leading_field)
-                .filter(|_| text.trim().parse::<f64>().is_ok());
-            cast(
-                string(unit.map_or(text.clone(), |unit| format!("{text} {unit}"))),
-                &Type::Interval,
-            )
+            let unit = interval.last_field.or(interval.leading_field);
+            match unit {
+                Some(unit) if text.trim().parse::<f64>().is_ok() => {
+                    cast(string(format!("{text} {unit}")), &Type::Interval)
+                }
+                // What is finer than the last field is cut off.
+                Some(unit) if unit != DateTimeField::Second => {
+                    call("date_trunc", [string(unit), cast(string(text), &Type::Interval)])
+                }
+                _ => cast(string(text), &Type::Interval),
+            }
         }
         Expr::Array(array) => call("make_array", array.elem),
         Expr::UnaryOp { op, expr } => match (op, literal_text(&expr)) {
@@ -286,7 +289,12 @@ fn cast_to(value: Expr, data_type: DataType) -> Expr {
         let expr = Box::new(value);
         return Expr::Cast { kind: CastKind::Cast, expr, data_type, array: false, format: None };
     };
-    let value = cast(value, &ty);
+    let is_time = matches!(ty, Type::Date | Type::Timestamp | Type::TimestampTz);
+    let relative = Some(&value)
+        .filter(|_| is_time)
+        .and_then(literal_text)
+        .and_then(|text| relative_time(&text));
+    let value = cast(relative.unwrap_or(value), &ty);
     match data_type {
         DataType::Varchar(Some(CharacterLength::IntegerLength { length, .. }))
         | DataType::CharacterVarying(Some(CharacterLength::IntegerLength { length, .. }))
@@ -300,6 +308,18 @@ fn cast_to(value: Expr, data_type: DataType) -> Expr {
         }
         _ => value,
     }
+}
+
+/// The value of a literal such as `'today'`.
+fn relative_time(text: &str) -> Option<Expr> {
+    let days = match text.trim().to_ascii_lowercase().as_str() {
+        "now" => return Some(call("now", [])),
+        "yesterday" => -1,
+        "today" => 0,
+        "tomorrow" => 1,
+        _ => return None,
+    };
+    Some(call("+", [cast(call("now", []), &Type::Date), number(days)]))
 }
 
 /// The operator's function, and whether to negate it.
@@ -427,6 +447,8 @@ fn rewrite_function(mut function: Function) -> Result<Expr> {
                 synonym.map(|s| s.1).or(registry::contains(&written).then_some(&written))
             {
                 function.name = name(ours);
+            } else if function.name.0.len() > 1 {
+                function.name.0.remove(0);
             }
             Expr::Function(function)
         }

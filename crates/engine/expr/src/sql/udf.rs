@@ -13,7 +13,7 @@ use datafusion::{
     },
 };
 use noetl_core::{Error, Result};
-use noetl_types::Type;
+use noetl_types::{Locale, Type};
 
 use super::{
     bind::{self, Operand},
@@ -106,11 +106,18 @@ pub(super) struct BoundFunction {
     /// Absent for a cast.
     pub(super) function: Option<Function>,
     pub(super) result: Type,
+    /// DataFusion calls it on threads of its own.
+    locale: Locale,
 }
 
 impl BoundFunction {
-    pub(super) fn call(self, args: Vec<Expr>) -> Expr {
-        ScalarUDF::from(self).call(args)
+    pub(super) fn call(
+        name: &'static str,
+        function: Option<Function>,
+        result: Type,
+        args: Vec<Expr>,
+    ) -> Expr {
+        ScalarUDF::from(Self { name, function, result, locale: Locale::current() }).call(args)
     }
 
     fn invoke(&self, args: &ScalarFunctionArgs) -> Result<ColumnarValue> {
@@ -164,7 +171,7 @@ impl ScalarUDFImpl for BoundFunction {
     }
 
     fn invoke_with_args(&self, args: ScalarFunctionArgs) -> DfResult<ColumnarValue> {
-        self.invoke(&args).map_err(external)
+        self.locale.enter(|| self.invoke(&args)).map_err(external)
     }
 }
 

@@ -40,6 +40,7 @@ pub fn plan_alteration(
     object: &CatalogObject,
     table: WrittenTable,
     mut fillings: Vec<Filling>,
+    locale: noetl_types::Locale,
 ) -> Result<AlteredTable> {
     let (live, mut builder) = (edit.step_of(object)?, crate::builder(edit.block()));
     let (old_node, old_columns) =
@@ -65,6 +66,8 @@ pub fn plan_alteration(
     );
     let key = relation.layout.as_ref().map_or(&[][..], |layout| &layout.key);
     let mut filling = builder.take_nodes();
+    // A column that changes its type is cast in the session's zone.
+    filling.iter_mut().for_each(|node| node.locale = locale.to_string());
     // It stores rows as the Table that will have its id does.
     filling.push(Node {
         id: relation.node,
@@ -109,6 +112,9 @@ impl Change<'_> {
         self.fillings
             .iter()
             .position(|filling| *filling == Filling::Column(old))
+            .filter(|place| {
+                self.new_columns[*place].r#type == self.old_columns[old as usize].r#type
+            })
             .map(|place| place as u32)
     }
 
@@ -141,8 +147,13 @@ impl Change<'_> {
                 let Some(Kind::Column(old)) = value.kind else { continue };
                 if self.place_of(old).is_none() && is_used(&nodes, node.id, output) {
                     let column = &self.old_columns[old as usize].name;
+                    let verb = if self.fillings.contains(&Filling::Column(old)) {
+                        "change the type of"
+                    } else {
+                        "drop"
+                    };
                     let message = format!(
-                        "cannot drop column \"{column}\": the {} uses it; drop that first",
+                        "cannot {verb} column \"{column}\": the {} uses it; drop that first",
                         describe(view)
                     );
                     return Err(Error::failed(message).with_sqlstate("2BP01"));

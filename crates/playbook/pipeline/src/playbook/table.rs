@@ -68,6 +68,7 @@ impl Planner<'_> {
             not_null: Vec::new(),
             defaults: Default::default(),
             append_only: table.append_only,
+            rules: None,
         };
         Ok(written_table(builder, written))
     }

@@ -45,7 +45,14 @@ pub fn correct_plan(plan: LogicalPlan, state: &SessionState) -> Result<LogicalPl
             let plan = plan.map_children(|input| correct(input).map(Transformed::yes));
             return plan.map(|plan| plan.data).map_err(noetl_expr::error);
         }
-        let plan = analyze::coerce(plan, state)?;
+        // A recursion stays DataFusion's, so each of its two parts is corrected by itself.
+        let part =
+            |part| correct_plan(part, state).map(Transformed::yes).map_err(analyze::external);
+        let plan = plan.transform_up_with_subqueries(|node| match node {
+            LogicalPlan::RecursiveQuery(_) if needs_import(&node) => node.map_children(part),
+            _ => Ok(Transformed::no(node)),
+        });
+        let plan = analyze::coerce(plan.map_err(noetl_expr::error)?.data, state)?;
         let mut query = import::query(&plan, Some(Opaque::default()))?;
         // Moving or copying a volatile expression would change how often it runs.
         if !has_expr(&plan, &is_volatile) {

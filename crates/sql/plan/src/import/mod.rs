@@ -119,13 +119,7 @@ impl Importer {
             return self.scan(plan, source, 0.., key);
         }
         let mut imported = match plan {
-            LogicalPlan::TableScan(scan) => {
-                let source = Source::of(scan)?;
-                let known = self.sources.iter().position(|known| known.is(&source));
-                let index = known.unwrap_or(self.sources.len());
-                self.sources.extend(known.is_none().then(|| source.clone()));
-                self.scan(plan, index, source.visible.into_iter(), source.key)?
-            }
+            LogicalPlan::TableScan(scan) => self.source(plan, Source::of(scan)?)?,
             LogicalPlan::EmptyRelation(empty) => {
                 let none = vec![scalar::literal(false, BOOLEAN)];
                 let rel =
@@ -166,7 +160,15 @@ impl Importer {
             LogicalPlan::Aggregate(aggregate) => self.aggregate(aggregate)?,
             LogicalPlan::Window(window) => self.window(window)?,
             LogicalPlan::Join(join) => self.join(join)?,
-            LogicalPlan::RecursiveQuery(_) => return Err(unmaintainable("WITH RECURSIVE")),
+            LogicalPlan::RecursiveQuery(query) if self.opaque.is_none() => {
+                let fields = Arc::clone(plan.schema().inner());
+                self.source(plan, Source::of_recursion(&query.name, fields, Some(query.clone())))?
+            }
+            LogicalPlan::RecursiveQuery(_) => {
+                let message =
+                    "a WITH RECURSIVE can refer to an outer query only by `=` in its first WHERE";
+                return Err(Error::invalid(message).with_sqlstate("0A000"));
+            }
             other => return Err(unmaintainable(format!("`{}`", other.display()))),
         };
         if self.repeated.contains(plan) {
@@ -200,6 +202,13 @@ impl Importer {
 
     fn unify(&self, left: Expr, right: Expr) -> (Expr, Expr) {
         if self.opaque.is_some() { (left, right) } else { scalar::unify(left, right) }
+    }
+
+    fn source(&mut self, plan: &LogicalPlan, source: Source) -> Result<Imported> {
+        let known = self.sources.iter().position(|known| known.is(&source));
+        let index = known.unwrap_or(self.sources.len());
+        self.sources.extend(known.is_none().then(|| source.clone()));
+        self.scan(plan, index, source.visible.into_iter(), source.key)
     }
 
     fn scan(

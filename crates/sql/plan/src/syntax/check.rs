@@ -9,7 +9,7 @@ use super::{
 };
 use crate::unmaintainable;
 
-const VOLATILE: &[&str] = &[
+pub(super) const VOLATILE: &[&str] = &[
     "random",
     "gen_random_uuid",
     "uuid",
@@ -22,16 +22,9 @@ const VOLATILE: &[&str] = &[
     "pg_sleep",
 ];
 
-/// Every row of a partition, or every value of a group, bears on each of their results.
-const HOLISTIC: &[&str] =
-    &["ntile", "percent_rank", "cume_dist", "median", "percentile_cont", "percentile_disc", "mode"];
-
 pub(super) fn maintainable(statement: &mut Statement) -> Result<()> {
     walk(statement, &mut |part| {
         let construct = match part {
-            Part::Query(query) if query.with.as_ref().is_some_and(|with| with.recursive) => {
-                "WITH RECURSIVE".to_owned()
-            }
             Part::Query(query) if !query.locks.is_empty() => "FOR UPDATE or FOR SHARE".to_owned(),
             Part::Query(query) => match *query.body {
                 SetExpr::Insert(_)
@@ -40,10 +33,10 @@ pub(super) fn maintainable(statement: &mut Statement) -> Result<()> {
                 | SetExpr::Merge(_) => "a statement that writes".to_owned(),
                 _ => return Ok(()),
             },
+            Part::Table(TableFactor::Table { sample: Some(_), .. }) => "TABLESAMPLE".to_owned(),
             Part::Select(select) if select.into.is_some() => "SELECT INTO".to_owned(),
             Part::Expr(Expr::Function(function)) => match last_part(&function.name).as_str() {
                 name if VOLATILE.contains(&name) => format!("the volatile function `{name}`"),
-                name if HOLISTIC.contains(&name) => format!("the function `{name}`"),
                 _ => return Ok(()),
             },
             Part::Expr(Expr::Value(value)) if matches!(value.value, Value::Placeholder(_)) => {

@@ -6,11 +6,11 @@
 use std::{any::TypeId, cell::Cell};
 
 use datafusion::sql::sqlparser::{
-    ast::Expr,
+    ast::{BinaryOperator, Expr, UnaryOperator},
     dialect::{Dialect, PostgreSqlDialect, Precedence},
     keywords::Keyword,
     parser::{Parser, ParserError},
-    tokenizer::TokenWithSpan,
+    tokenizer::{Token, TokenWithSpan},
 };
 
 /// The parser's own count, which takes up to four steps for a level of nesting.
@@ -25,9 +25,44 @@ thread_local! {
 
 /// A parser that takes linear time, or gives up. Use it on the thread that made it.
 pub fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {
-    let tokens = super::event_time::mark_joins(tokens);
+    let tokens = super::event_time::mark_joins(plain_operators(tokens));
     ATTEMPTS_LEFT.set(SPARE_ATTEMPTS + ATTEMPTS_PER_TOKEN * tokens.len());
     Parser::new(&Bounded).with_recursion_limit(MAX_RECURSION).with_tokens_with_locations(tokens)
+}
+
+/// Makes `OPERATOR(pg_catalog.=)` the plain operator, since the parser takes no `ANY` after it.
+fn plain_operators(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
+    let is_spelled_out = |six: &[TokenWithSpan]| {
+        matches!(&six[0].token, Token::Word(word) if word.keyword == Keyword::OPERATOR)
+            && (&six[1].token, &six[3].token, &six[5].token)
+                == (&Token::LParen, &Token::Period, &Token::RParen)
+    };
+    let starts: Vec<_> = (0..)
+        .zip(tokens.windows(6))
+        .filter(|(_, six)| is_spelled_out(six))
+        .map(|(at, _)| at)
+        .collect();
+    for start in starts.into_iter().rev() {
+        tokens.swap(start, start + 4);
+        tokens.drain(start + 1..start + 6);
+    }
+    tokens
+}
+
+fn between_symmetric(
+    parser: &mut Parser,
+    value: &Expr,
+    precedence: u8,
+) -> Result<Expr, ParserError> {
+    let low = parser.parse_subexpr(precedence)?;
+    parser.expect_keyword_is(Keyword::AND)?;
+    let high = parser.parse_subexpr(precedence)?;
+    let between = |low: &Expr, high: &Expr| {
+        let [expr, low, high] = [value, low, high].map(|part| Box::new(part.clone()));
+        Box::new(Expr::Between { expr, negated: false, low, high })
+    };
+    let (left, right) = (between(&low, &high), between(&high, &low));
+    Ok(Expr::Nested(Box::new(Expr::BinaryOp { left, op: BinaryOperator::Or, right })))
 }
 
 #[derive(Debug)]
@@ -55,10 +90,17 @@ impl Dialect for Bounded {
         left: &Expr,
         precedence: u8,
     ) -> Option<Result<Expr, ParserError>> {
-        use Keyword::{DISTINCT, FROM, IS, NOT};
+        use Keyword::{BETWEEN, DISTINCT, FROM, IS, NOT, SYMMETRIC};
         let test = match () {
             () if parser.parse_keywords(&[IS, DISTINCT, FROM]) => Expr::IsDistinctFrom,
             () if parser.parse_keywords(&[IS, NOT, DISTINCT, FROM]) => Expr::IsNotDistinctFrom,
+            () if parser.parse_keywords(&[BETWEEN, SYMMETRIC]) => {
+                return Some(between_symmetric(parser, left, precedence));
+            }
+            () if parser.parse_keywords(&[NOT, BETWEEN, SYMMETRIC]) => {
+                let negated = |test| Expr::UnaryOp { op: UnaryOperator::Not, expr: Box::new(test) };
+                return Some(between_symmetric(parser, left, precedence).map(negated));
+            }
             () => return None,
         };
         let right = parser.parse_subexpr(precedence);

@@ -134,7 +134,7 @@ pub(super) fn check_expansion(statement: &mut Statement) -> Result<()> {
                 tables += cte_tables.get(&names::last_part(name)).unwrap_or(&1);
             }
             Part::Table(_) => tables += 1,
-            Part::Select(_) | Part::Expr(_) => {}
+            Part::SelectStart(_) | Part::Select(_) | Part::Expr(_) => {}
         }
         match tables {
             ..=MAX_TABLES => Ok(()),

@@ -1,13 +1,16 @@
 //! Parses SQL, and prepares its syntax tree for DataFusion.
 
+mod aggregates;
 mod check;
 mod dialect;
 mod event_time;
+mod expand;
 mod grouping;
 mod implicit;
 mod limits;
 mod names;
 mod order;
+mod recursive;
 mod rewrite;
 mod row_functions;
 mod template;
@@ -18,7 +21,7 @@ use datafusion::sql::{
     parser::Statement as AnyStatement,
     resolve::resolve_table_references,
     sqlparser::{
-        ast::Statement,
+        ast::{Query, Statement},
         dialect::PostgreSqlDialect,
         parser::ParserError,
         tokenizer::{TokenWithSpan, Tokenizer},
@@ -26,9 +29,12 @@ use datafusion::sql::{
 };
 pub use dialect::parser;
 pub use event_time::{EMIT_FINAL, strip_emit};
+pub use expand::{Names, Use, expand};
 pub use limits::check_depth;
-pub use names::{column_name, folded, last_part, name_columns, output_name};
+pub use names::{column_name, folded, last_part, name_columns, output_name, plain_argument};
 use noetl_core::{Error, Result};
+pub use template::{alias as table_alias, call, derived, expr_like, query_like};
+pub use walk::{Part, walk};
 
 use crate::{too_complex, with_deep_stack};
 
@@ -67,7 +73,10 @@ pub fn rewrite_statement(statement: &mut Statement) -> Result<()> {
 }
 
 /// The one query of a view, checked and rewritten, and whether it ends in [`EMIT_FINAL`].
-pub(crate) fn view_query(sql: &str) -> Result<(Statement, bool)> {
+pub(crate) fn view_query(
+    sql: &str,
+    expand: &dyn Fn(&mut Query) -> Result<()>,
+) -> Result<(Statement, bool)> {
     if sql.len() > limits::MAX_VIEW_BYTES {
         return Err(too_complex(format!("it is longer than {} bytes", limits::MAX_VIEW_BYTES)));
     }
@@ -77,7 +86,11 @@ pub(crate) fn view_query(sql: &str) -> Result<(Statement, bool)> {
     let Ok([mut statement @ Statement::Query(_)]) = <[Statement; 1]>::try_from(statements) else {
         return Err(syntax_error("a view takes one SELECT query"));
     };
+    if let Statement::Query(query) = &mut statement {
+        expand(query)?;
+    }
     check::maintainable(&mut statement)?;
+    aggregates::respell_regressions(&mut statement)?;
     rewrite_statement(&mut statement)?;
     check::no_table_functions(&mut statement)?;
     Ok((statement, is_final))
@@ -87,7 +100,7 @@ pub(crate) fn view_query(sql: &str) -> Result<(Statement, bool)> {
 /// unmaintainable constructs that show without knowing any column's type.
 pub fn relations_in(sql: &str) -> Result<Vec<(Option<String>, String)>> {
     with_deep_stack(|| {
-        let statement = AnyStatement::Statement(Box::new(view_query(sql)?.0));
+        let statement = AnyStatement::Statement(Box::new(view_query(sql, &|_| Ok(()))?.0));
         let (relations, _) =
             resolve_table_references(&statement, true).map_err(noetl_expr::error)?;
         Ok(relations

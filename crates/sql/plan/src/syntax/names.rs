@@ -2,8 +2,8 @@
 //! so a repeated one gets a suffix, which users never see.
 
 use datafusion::sql::sqlparser::ast::{
-    DataType, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, ObjectName, Select,
-    SelectItem, SetExpr, TrimWhereField,
+    AccessExpr, DataType, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, ObjectName,
+    Select, SelectItem, SetExpr, TrimWhereField,
 };
 
 use crate::functions::UNMERGED;
@@ -37,6 +37,11 @@ fn own_name(expr: &Expr) -> Option<String> {
     let word = match expr {
         Expr::Identifier(name) => return Some(folded(name)),
         Expr::CompoundIdentifier(names) => return names.last().map(folded),
+        Expr::CompoundFieldAccess { access_chain, .. }
+            if let Some(AccessExpr::Dot(field)) = access_chain.last() =>
+        {
+            return own_name(field);
+        }
         Expr::Nested(inner)
         | Expr::Cast { expr: inner, .. }
         | Expr::Collate { expr: inner, .. }
@@ -112,7 +117,7 @@ fn type_name(data_type: &DataType) -> String {
     name.to_owned()
 }
 
-pub(super) fn plain_argument(argument: &FunctionArg) -> Option<&Expr> {
+pub fn plain_argument(argument: &FunctionArg) -> Option<&Expr> {
     match argument {
         FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) => Some(expr),
         _ => None,

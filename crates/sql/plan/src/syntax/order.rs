@@ -1,8 +1,8 @@
 //! ORDER BY and its neighbours.
 
 use datafusion::sql::sqlparser::ast::{
-    Distinct, ExcludeSelectItem, Expr, Ident, LimitClause, OrderByExpr, OrderByKind, Query, Select,
-    SelectItem, SetExpr,
+    Distinct, ExcludeSelectItem, Expr, Function, Ident, LimitClause, OrderByExpr, OrderByKind,
+    Query, Select, SelectItem, SetExpr, WindowType,
 };
 use noetl_core::{Error, Result};
 
@@ -14,16 +14,53 @@ use super::{
 
 pub(super) fn fetch_as_limit(query: &mut Query) -> Result<()> {
     let Some(fetch) = query.fetch.take() else { return Ok(()) };
-    if fetch.with_ties || fetch.percent {
-        return Err(unsupported("FETCH with TIES or PERCENT (filter on rank() instead)"));
+    if fetch.percent {
+        return Err(unsupported("FETCH with PERCENT"));
     }
     let offset = match query.limit_clause.take() {
         Some(LimitClause::LimitOffset { limit: None, offset, .. }) => offset,
         Some(_) => return Err(Error::invalid("a query takes LIMIT or FETCH, not both")),
         None => None,
     };
-    let limit = Some(fetch.quantity.map_or_else(|| expr_like("1", &[], None), Ok)?);
+    let mut limit = Some(fetch.quantity.map_or_else(|| expr_like("1", &[], None), Ok)?);
+    if let Some(count) = limit.take_if(|_| fetch.with_ties) {
+        let skipped = offset.as_ref().map(|offset| offset.value.clone());
+        keep_ties(
+            query,
+            skipped.map_or(Ok(count.clone()), |skipped| {
+                expr_like("($0) + ($1)", &[skipped, count], None)
+            })?,
+        )?;
+    }
     query.limit_clause = Some(LimitClause::LimitOffset { limit, offset, limit_by: Vec::new() });
+    Ok(())
+}
+
+/// Keeps the rows whose rank in the query's order is at most `last`.
+fn keep_ties(query: &mut Query, last: Expr) -> Result<()> {
+    if !matches!(query.body.as_ref(), SetExpr::Select(select) if select.distinct.is_none()) {
+        let mut inner = query_like("SELECT 1", &[], None)?;
+        std::mem::swap(&mut inner.body, &mut query.body);
+        let rows = derived(inner, alias(Ident::new("ranked"), []), false);
+        query.body = query_like("SELECT * FROM source", &[], Some(&rows))?.body;
+    }
+    let Some((select, keys)) = parts(query) else {
+        return Err(Error::invalid("WITH TIES needs an ORDER BY").with_sqlstate("42601"));
+    };
+    let mut order_by = keys.clone();
+    for key in order_by.iter_mut().filter(|key| is_output(&key.expr, &select.projection)) {
+        let is_named = |item: &&SelectItem| matches!(&key.expr, Expr::Identifier(name) if item_name(item) == Some(folded(name)));
+        let meant = at_position(&key.expr, &select.projection)
+            .or_else(|| item_expr(select.projection.iter().find(is_named)?));
+        key.expr = meant
+            .ok_or_else(|| unsupported("WITH TIES by the position of a column of `*`"))?
+            .clone();
+    }
+    let mut rank = expr_like("rank() OVER ()", &[], None)?;
+    if let Expr::Function(Function { over: Some(WindowType::WindowSpec(window)), .. }) = &mut rank {
+        window.order_by = order_by;
+    }
+    select.qualify = Some(expr_like("$0 <= $1", &[rank, last], None)?);
     Ok(())
 }
 

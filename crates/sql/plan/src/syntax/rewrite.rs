@@ -1,19 +1,23 @@
 //! Respells syntax that DataFusion lacks, in terms of syntax that it has.
 
 use datafusion::sql::sqlparser::ast::{
-    BinaryOperator, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, ObjectName,
-    Statement, TableAlias, TableFactor,
+    AccessExpr, BinaryOperator, CastKind, Expr, FunctionArg, FunctionArgExpr, FunctionArguments,
+    Ident, ObjectName, Query, Select, SelectItem, SetExpr, Statement, TableAlias, TableFactor,
+    TableSampleKind, TableSampleMethod, TableWithJoins, Value,
 };
 use noetl_core::{Error, Result};
+use noetl_types::{Locale, Zone};
 
 use super::{
+    aggregates,
     grouping::expand_groups,
     implicit::ImplicitNames,
-    names::{last_part, name_columns, plain_argument},
+    names::{column_name, folded, last_part, name_columns, plain_argument},
     order::{array_of_rows, fetch_as_limit, resolve_order},
+    recursive,
     row_functions::{self, name_values, unnest},
     template::{alias, call, derived, expr_like, parser, query_like, unsupported},
-    using::mark_unmerged,
+    using::{lead_with_merged, mark_unmerged},
     walk::{Part, walk},
 };
 use crate::{
@@ -29,26 +33,127 @@ pub(super) fn rewrite(statement: &mut Statement) -> Result<()> {
     walk(statement, &mut |part| match part {
         Part::QueryStart(query) => {
             fetch_as_limit(query)?;
+            if !query.locks.is_empty() {
+                return Err(unsupported(
+                    "FOR UPDATE or FOR SHARE (a write conflict is reported at COMMIT)",
+                ));
+            }
+            recursive::uncorrelate(query)?;
+            type_values(query);
             name_values(query)?;
             mark_unmerged(query)
+        }
+        Part::SelectStart(select) => {
+            lead_with_merged(select);
+            name_respelled(select);
+            sample_rows(select)
         }
         Part::Select(select) => {
             name_columns(select);
             ImplicitNames::of(select)?.expand(select)?;
+            aggregates::respell_windows(select)?;
             expand_groups(select)
         }
         Part::Table(table) => rewrite_table(table),
         Part::Expr(expr @ Expr::Function(_)) => rewrite_call(expr),
         Part::Expr(expr) => compare_rows(expr),
-        Part::Query(query) => resolve_order(query),
+        Part::Query(query) => {
+            recursive::widen_first_rows(query)?;
+            resolve_order(query)
+        }
     })
+}
+
+/// Names the columns that are calls, since a call may become another.
+pub(super) fn name_respelled(select: &mut Select) {
+    for item in &mut select.projection {
+        if let SelectItem::UnnamedExpr(expr) = item
+            && is_call(expr)
+        {
+            *item = SelectItem::ExprWithAlias {
+                alias: Ident::with_quote('"', column_name(expr)),
+                expr: expr.clone(),
+            };
+        }
+    }
+}
+
+fn is_call(expr: &Expr) -> bool {
+    match expr {
+        Expr::Nested(inner) | Expr::Cast { expr: inner, .. } => is_call(inner),
+        Expr::CompoundFieldAccess { .. } => true,
+        other => matches!(other, Expr::Function(_)),
+    }
+}
+
+/// A bare string in VALUES takes the type that another row gives its column.
+fn type_values(query: &mut Query) {
+    let SetExpr::Values(values) = query.body.as_mut() else { return };
+    for column in 0..values.rows.first().map_or(0, |row| row.content.len()) {
+        let given = values.rows.iter().find_map(|row| match row.content.get(column)? {
+            Expr::Cast { data_type, .. } => Some(data_type.clone()),
+            Expr::TypedString(typed) => Some(typed.data_type.clone()),
+            _ => None,
+        });
+        // A length or a scale is not passed on.
+        let Some(data_type) = given.filter(|given| !given.to_string().contains('(')) else {
+            continue;
+        };
+        for cell in values.rows.iter_mut().filter_map(|row| row.content.get_mut(column)) {
+            if matches!(cell, Expr::Value(value) if matches!(value.value, Value::SingleQuotedString(_)))
+            {
+                let (expr, data_type) = (Box::new(cell.clone()), data_type.clone());
+                *cell = Expr::Cast {
+                    kind: CastKind::Cast,
+                    expr,
+                    data_type,
+                    array: false,
+                    format: None,
+                };
+            }
+        }
+    }
+}
+
+/// `TABLESAMPLE BERNOULLI (p)` on a query's only table keeps each row with that chance.
+fn sample_rows(select: &mut Select) -> Result<()> {
+    let [TableWithJoins { relation: TableFactor::Table { sample: given, .. }, joins }] =
+        &mut select.from[..]
+    else {
+        return Ok(());
+    };
+    let Some(TableSampleKind::AfterTableAlias(sample)) =
+        given.as_ref().filter(|_| joins.is_empty())
+    else {
+        return Ok(());
+    };
+    let is_by_row =
+        matches!(sample.name, Some(TableSampleMethod::Bernoulli | TableSampleMethod::System));
+    if let Some(percent) = sample
+        .quantity
+        .clone()
+        .filter(|size| is_by_row && size.unit.is_none() && sample.seed.is_none())
+    {
+        let condition = select.selection.take().unwrap_or(Expr::value(Value::Boolean(true)));
+        select.selection =
+            Some(expr_like("random() * 100 < ($0) AND ($1)", &[percent.value, condition], None)?);
+        *given = None;
+    }
+    Ok(())
 }
 
 fn rewrite_call(expr: &mut Expr) -> Result<()> {
     let Expr::Function(function) = expr else { return Ok(()) };
+    if let Some(respelled) = aggregates::respell(function)? {
+        *expr = respelled;
+        return Ok(());
+    }
     let is_row = |a: &_| matches!(a, FunctionArg::Unnamed(FunctionArgExpr::QualifiedWildcard(_)));
     *expr = match (last_part(&function.name).as_str(), &function.args) {
         ("generate_series", _) => expr_like("unnest($0)", std::slice::from_ref(expr), None)?,
+        (name, FunctionArguments::List(list)) if is_row_function(name) => {
+            row_values(name, &arguments(name, &list.args)?)?
+        }
         ("array", FunctionArguments::Subquery(query)) => array_of_rows(query.clone())?,
         // DataFusion would count the rows that an outer join pads, too.
         ("count", FunctionArguments::List(list)) if list.args.iter().any(is_row) => {
@@ -57,6 +162,27 @@ fn rewrite_call(expr: &mut Expr) -> Result<()> {
         _ => return Ok(()),
     };
     Ok(())
+}
+
+fn is_row_function(name: &str) -> bool {
+    matches!(name, "regexp_matches" | "generate_subscripts" | "_pg_expandarray")
+}
+
+fn row_values(function: &str, values: &[Expr]) -> Result<Expr> {
+    let template = match (function, values.len()) {
+        ("regexp_matches", 2) => "jsonb_elements_text(unnest(regexp_match_list($0, $1, '')))",
+        ("regexp_matches", 3) => "jsonb_elements_text(unnest(regexp_match_list($0, $1, $2)))",
+        ("generate_subscripts", 2) => "unnest(generate_series(1, array_length($0, $1)))",
+        // A row for each element `x`, with its number `n`.
+        ("_pg_expandarray", 1) => {
+            "named_struct('x', unnest($0), 'n', unnest(generate_series(1, cardinality($0))))"
+        }
+        (_, count) => {
+            return Err(Error::invalid(format!("{function} does not take {count} arguments"))
+                .with_sqlstate("42883"));
+        }
+    };
+    expr_like(template, values, None)
 }
 
 fn arguments(function: &str, arguments: &[FunctionArg]) -> Result<Vec<Expr>> {
@@ -93,6 +219,17 @@ fn rewrite_table(table: &mut TableFactor) -> Result<()> {
             unnest(&function, &[call(&function, &values)?], given.take(), numbered)?
         }
         _ if numbered => return Err(unsupported(&format!("{function} WITH ORDINALITY"))),
+        "regexp_matches" | "generate_subscripts" => {
+            let mut named = given.take().unwrap_or_else(|| alias(Ident::new(&function), []));
+            if named.columns.is_empty() {
+                named = alias(named.name.clone(), [named.name]);
+            }
+            derived(
+                query_like("SELECT $0 AS c0", &[row_values(&function, &values)?], None)?,
+                named,
+                true,
+            )
+        }
         "tumble" | "hop" | "session" => time_windows(&function, &values, given.take())?,
         _ => return Ok(()),
     };
@@ -106,8 +243,12 @@ fn time_windows(function: &str, values: &[Expr], given: Option<TableAlias>) -> R
         _ => Error::invalid("write HOP(table, column, slide interval, size interval)"),
     };
     let fixed = |start: &str, size: usize| {
+        let mut size = format!("CAST(${size} AS interval)");
+        if Locale::current().zone != Zone::UTC {
+            size = format!("fixed_length({size})");
+        }
         format!(
-            "SELECT *, window_start + CAST(${size} AS interval) AS window_end \
+            "SELECT *, window_start + {size} AS window_end \
              FROM (SELECT *, {start} AS window_start FROM source) AS windows"
         )
     };
@@ -143,6 +284,13 @@ fn time_windows(function: &str, values: &[Expr], given: Option<TableAlias>) -> R
 
 /// `(a, b) IN (subquery)` is true if a row is equal, and otherwise NULL if one might be.
 fn compare_rows(expr: &mut Expr) -> Result<()> {
+    if let Expr::CompoundFieldAccess { root, access_chain } = expr
+        && let (Expr::Nested(row), [AccessExpr::Dot(Expr::Identifier(field))]) =
+            (root.as_ref(), &access_chain[..])
+    {
+        let field = Expr::value(Value::SingleQuotedString(folded(field)));
+        *expr = call("get_field", &[(**row).clone(), field])?;
+    }
     let Expr::InSubquery { expr: row, subquery, negated } = expr else { return Ok(()) };
     let Expr::Tuple(values) = row.as_ref() else { return Ok(()) };
     let mut parts = 0;

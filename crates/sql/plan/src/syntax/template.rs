@@ -34,23 +34,19 @@ fn fill(part: Part<'_>, values: &[Expr], rows: Option<&TableFactor>) -> Result<(
     Ok(())
 }
 
-pub(super) fn expr_like(
-    template: &str,
-    values: &[Expr],
-    rows: Option<&TableFactor>,
-) -> Result<Expr> {
+pub fn expr_like(template: &str, values: &[Expr], rows: Option<&TableFactor>) -> Result<Expr> {
     let mut expr = parser(template)?.parse_expr().map_err(Error::internal)?;
     walk(&mut expr, &mut |part| fill(part, values, rows))?;
     Ok(expr)
 }
 
 /// `function` is one of ours, and never the user's text.
-pub(super) fn call(function: &str, arguments: &[Expr]) -> Result<Expr> {
+pub fn call(function: &str, arguments: &[Expr]) -> Result<Expr> {
     let places: Vec<_> = (0..arguments.len()).map(|at| format!("${at}")).collect();
     expr_like(&format!("{function}({})", places.join(", ")), arguments, None)
 }
 
-pub(super) fn query_like(
+pub fn query_like(
     template: &str,
     values: &[Expr],
     rows: Option<&TableFactor>,
@@ -60,11 +56,11 @@ pub(super) fn query_like(
     Ok(query)
 }
 
-pub(super) fn alias(name: Ident, columns: impl IntoIterator<Item = Ident>) -> TableAlias {
+pub fn alias(name: Ident, columns: impl IntoIterator<Item = Ident>) -> TableAlias {
     let columns = columns.into_iter().map(|name| TableAliasColumnDef { name, data_type: None });
     TableAlias { explicit: true, name, columns: columns.collect(), at: None }
 }
 
-pub(super) fn derived(subquery: Box<Query>, alias: TableAlias, lateral: bool) -> TableFactor {
+pub fn derived(subquery: Box<Query>, alias: TableAlias, lateral: bool) -> TableFactor {
     TableFactor::Derived { lateral, subquery, alias: Some(alias), sample: None }
 }

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use datafusion::sql::sqlparser::ast::{
-    Expr, Ident, Join, JoinConstraint, JoinOperator, Query, SetExpr, TableFactor, TableWithJoins,
+    ExcludeSelectItem, Expr, Ident, Join, JoinConstraint, JoinOperator, ObjectName, Query, Select,
+    SelectItem, SetExpr, TableFactor, TableWithJoins,
 };
 use noetl_core::Result;
 
@@ -97,6 +98,34 @@ pub(super) fn using_tables(from: &[TableWithJoins]) -> HashMap<String, Ident> {
     tables
 }
 
+/// `*` has the columns of USING first, where DataFusion leaves them in their place.
+pub(super) fn lead_with_merged(select: &mut Select) {
+    let [from] = &select.from[..] else { return };
+    let mut merged: Vec<ObjectName> = Vec::new();
+    for join in from.joins.iter().rev() {
+        if let Some((JoinConstraint::Using(columns), ..)) = shape(join) {
+            let new = columns
+                .iter()
+                .filter(|new| merged.iter().all(|old| last_part(old) != last_part(new)));
+            merged.extend(Vec::from_iter(new.cloned()));
+        }
+    }
+    let is_plain_star = |item: &SelectItem| matches!(item, SelectItem::Wildcard(options) if options.opt_exclude.is_none());
+    let Some(star) =
+        select.projection.iter().position(is_plain_star).filter(|_| !merged.is_empty())
+    else {
+        return;
+    };
+    let column = |name: &ObjectName| {
+        SelectItem::UnnamedExpr(Expr::Identifier(Ident::with_quote('"', last_part(name))))
+    };
+    let columns: Vec<_> = merged.iter().map(column).collect();
+    if let SelectItem::Wildcard(options) = &mut select.projection[star] {
+        options.opt_exclude = Some(ExcludeSelectItem::Multiple(merged));
+    }
+    select.projection.splice(star..star, columns);
+}
+
 fn nested(from: &TableWithJoins) -> impl Iterator<Item = &TableWithJoins> {
     let tables = from.joins.iter().map(|join| &join.relation).chain([&from.relation]);
     tables.filter_map(|table| match table {
@@ -116,7 +145,7 @@ fn shape(join: &Join) -> Option<(&JoinConstraint, bool, bool)> {
     }
 }
 
-fn table_name(table: &TableFactor) -> Option<&Ident> {
+pub(super) fn table_name(table: &TableFactor) -> Option<&Ident> {
     match table {
         TableFactor::Table { alias: Some(alias), .. }
         | TableFactor::Derived { alias: Some(alias), .. } => Some(&alias.name),

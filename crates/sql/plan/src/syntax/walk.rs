@@ -5,10 +5,11 @@ use std::ops::ControlFlow;
 use datafusion::sql::sqlparser::ast::{Expr, Query, Select, TableFactor, VisitMut, VisitorMut};
 use noetl_core::{Error, Result};
 
-/// A part is visited after its own parts. A query is announced before them too.
-pub(super) enum Part<'a> {
+/// A part is visited after its own parts. A query and a select are announced before them too.
+pub enum Part<'a> {
     QueryStart(&'a mut Query),
     Query(&'a mut Query),
+    SelectStart(&'a mut Select),
     Select(&'a mut Select),
     Table(&'a mut TableFactor),
     Expr(&'a mut Expr),
@@ -16,7 +17,7 @@ pub(super) enum Part<'a> {
 
 type Visit<'a> = &'a mut dyn FnMut(Part<'_>) -> Result<()>;
 
-pub(super) fn walk(tree: &mut impl VisitMut, visit: Visit<'_>) -> Result<()> {
+pub fn walk(tree: &mut impl VisitMut, visit: Visit<'_>) -> Result<()> {
     tree.visit(&mut Walker(visit)).break_value().map_or(Ok(()), Err)
 }
 
@@ -37,6 +38,10 @@ impl VisitorMut for Walker<'_> {
 
     fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
         self.show(Part::Query(query))
+    }
+
+    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
+        self.show(Part::SelectStart(select))
     }
 
     fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {

@@ -15,6 +15,7 @@ const ESCAPES: [(u8, u8); 6] =
 
 pub(crate) struct CopyFormat {
     pub csv: bool,
+    pub binary: bool,
     pub delimiter: u8,
     pub quote: u8,
     pub escape: u8,
@@ -33,12 +34,14 @@ impl CopyFormat {
                            or psql's \\copy";
             return Err(Error::denied(message).with_sqlstate("42501"));
         }
-        let (mut csv, mut header) = (false, false);
+        let (mut csv, mut binary, mut header) = (false, false, false);
         let (mut delimiter, mut quote, mut escape, mut null) = (None, '"', None, None);
         for option in options.iter().chain(&modern(legacy)?) {
             match option {
                 CopyOption::Format(format) => match format.value.to_ascii_lowercase().as_str() {
-                    format @ ("csv" | "text") => csv = format == "csv",
+                    format @ ("csv" | "text" | "binary") => {
+                        (csv, binary) = (format == "csv", format == "binary")
+                    }
                     other => return Err(unsupported(format!("COPY format {other}"))),
                 },
                 CopyOption::Delimiter(given) => delimiter = Some(*given),
@@ -52,12 +55,16 @@ impl CopyFormat {
                 other => return Err(unsupported(format!("COPY option {other}"))),
             }
         }
+        if binary && (header || delimiter.is_some() || null.is_some()) {
+            return Err(unsupported("HEADER, DELIMITER or NULL in a binary COPY"));
+        }
         let byte = |character: char| match character {
             '\n' | '\r' | '\u{80}'.. => Err(unsupported(format!("{character:?} as a COPY option"))),
             _ => Ok(character as u8),
         };
         Ok(Self {
             csv,
+            binary,
             delimiter: byte(delimiter.unwrap_or(if csv { ',' } else { '\t' }))?,
             quote: byte(quote)?,
             escape: byte(escape.unwrap_or(quote))?,
@@ -141,6 +148,7 @@ fn modern(legacy: &[CopyLegacyOption]) -> Result<Vec<CopyOption>> {
         match option {
             CopyLegacyOption::Delimiter(given) => options.push(CopyOption::Delimiter(*given)),
             CopyLegacyOption::Null(given) => options.push(CopyOption::Null(given.clone())),
+            CopyLegacyOption::Binary => options.push(CopyOption::Format("binary".into())),
             CopyLegacyOption::Header => options.push(CopyOption::Header(true)),
             CopyLegacyOption::Csv(inner) => {
                 options.push(CopyOption::Format("csv".into()));

@@ -1,10 +1,12 @@
 //! COPY, from and to the client.
 
+mod binary;
 mod format;
 
 use std::sync::Arc;
 
 use arrow::{array::RecordBatch, compute::concat_batches, datatypes::SchemaRef};
+pub(crate) use binary::BINARY_HEADER;
 use bytes::Bytes;
 use datafusion::sql::sqlparser::ast::{CopySource, Query};
 pub(crate) use format::CopyFormat;
@@ -73,6 +75,8 @@ pub(crate) struct CopyIn {
     escaped: bool,
     after_return: bool,
     ended: bool,
+    /// Whether the binary format's header has been read.
+    has_header: bool,
 }
 
 impl CopyIn {
@@ -88,6 +92,7 @@ impl CopyIn {
         let table = Name::of(table_name)?;
         let stored = session.scope()?.relation(&table)?;
         write::writes_node(&stored)?;
+        session.scope()?.check_privilege(stored.id, "INSERT")?;
         let listed = stored.listed_columns(&columns.iter().map(folded).collect::<Vec<_>>())?;
         let copied = Copied {
             statement: statement.to_owned(),
@@ -110,11 +115,16 @@ impl CopyIn {
             escaped: false,
             after_return: false,
             ended: false,
+            has_header: false,
         })
     }
 
     pub(crate) fn width(&self) -> usize {
         self.builders.len()
+    }
+
+    pub(crate) fn is_binary(&self) -> bool {
+        self.format.binary
     }
 
     pub(crate) fn push_batch(&mut self, batch: Batch) -> Result<()> {
@@ -133,6 +143,9 @@ impl CopyIn {
     }
 
     pub(crate) fn push(&mut self, data: &[u8]) -> Result<()> {
+        if self.format.binary {
+            return self.push_binary(data);
+        }
         let CopyFormat { csv, delimiter, quote, escape, .. } = self.format;
         for &byte in data {
             let ends_line = byte == b'\n' || byte == b'\r';
@@ -171,10 +184,14 @@ impl CopyIn {
         self.raw.clear();
         self.field = if ends_line { 0 } else { self.field + 1 };
         self.line += u64::from(ends_line);
-        if ends_line && (self.builders[0].len() >= BATCH_ROWS || self.batch_bytes >= BATCH_BYTES) {
+        if ends_line && self.is_batch_full() {
             self.end_batch()?;
         }
         Ok(())
+    }
+
+    fn is_batch_full(&self) -> bool {
+        self.builders[0].len() >= BATCH_ROWS || self.batch_bytes >= BATCH_BYTES
     }
 
     fn push_value(&mut self) -> Result<()> {
@@ -210,6 +227,9 @@ impl CopyIn {
     }
 
     pub(crate) fn finish(mut self) -> Result<Copied> {
+        if self.format.binary && (self.field > 0 || !self.raw.is_empty()) {
+            return Err(self.malformed("the data ends in the middle of a row"));
+        }
         if self.quoted {
             return Err(self.malformed("a quoted field has no end"));
         }

@@ -6,36 +6,72 @@ use datafusion::sql::sqlparser::ast::{
 };
 use noetl_core::{Error, Result};
 use noetl_proto::{ConnectorObject, ConnectorOption, StepKind};
-use noetl_types::ColumnWriter;
+use noetl_types::{ColumnWriter, Locale};
 use serde_json::{Value, json};
 
-use super::{fill_or_drop, new_name, own_limit, until_existing_is_filled, with_columns};
+use super::{
+    catalog, columns::Definition, committed_name, keep_if, new_name, own_limit,
+    until_existing_is_filled, until_filled,
+};
 use crate::{
-    session::{Outcome, Session},
+    session::Session,
     sql::{self, CreateConnector, Name, folded, unsupported},
 };
 
-pub(crate) async fn create_connector(
+pub(super) async fn create(
     session: &mut Session,
     statement: &CreateConnector,
-) -> Result<Outcome> {
-    match new_name(session, &statement.name, statement.if_not_exists)? {
-        None => until_existing_is_filled(session, &statement.name).await?,
-        Some(name) => {
-            let object = definition(session, name, statement).await?;
-            let engine = session.server.engine.clone();
-            let (plan, notices) = own_limit(session).run(engine.plan_connector(object)).await?;
-            session.notices.extend(notices);
-            let id = engine.create_connector(plan, &session.variables.user).await?;
-            fill_or_drop(session, id).await?;
-        }
-    }
+) -> Result<&'static str> {
     let tag = match statement.kind {
         StepKind::Source => "CREATE SOURCE",
         StepKind::Sink => "CREATE SINK",
         _ => "CREATE TABLE",
     };
-    Ok(Outcome::Done(tag.into()))
+    session.commit_implicit().await?;
+    let Some(name) = new_name(session, &statement.name, false, statement.if_not_exists)? else {
+        return until_existing_is_filled(session, &statement.name).await.map(|()| tag);
+    };
+    if name != Name::of(&statement.name)?.relation {
+        return Err(unsupported("a connector in a schema other than public"));
+    }
+    let object = definition(session, name, statement).await?;
+    check_role(session, &object)?;
+    session.before_irreversible(&format!("{tag} with a connector"), None).await?;
+    let engine = session.server.engine.clone();
+    // A connector reads and writes times in UTC, whoever made it.
+    let (plan, notices) =
+        own_limit(session).run(Locale::default().scope(engine.plan_connector(object))).await?;
+    session.notices.extend(notices);
+    let id = engine.create_connector(plan, session.variables.current_user()).await?;
+    keep_if(session, id, until_filled(session, id)).await.map(|()| tag)
+}
+
+/// A role reaches outside only through the credentials that it was granted.
+fn check_role(session: &Session, object: &ConnectorObject) -> Result<()> {
+    let (catalog, role) = (catalog(session)?, &session.variables.role);
+    if catalog.is_superuser(role) {
+        return Ok(());
+    }
+    let is_local = |ConnectorOption { key, value_json }: &ConnectorOption| {
+        let has_template = value_json.contains("{{") || value_json.contains("{%");
+        has_template
+            || key.ends_with("file")
+            || key == "connector" && ["\"file\"", "\"duckdb\""].contains(&value_json.as_str())
+    };
+    if object.options.iter().any(is_local)
+        || object.options.iter().all(|option| option.key != "auth")
+    {
+        return catalog.check_superuser(
+            role,
+            "use a connector with no `auth`, with a template, or with the server's files",
+        );
+    }
+    let mut credentials = object
+        .options
+        .iter()
+        .filter(|option| option.key.ends_with("auth") || option.value_json.contains("auth\":"));
+    credentials
+        .try_for_each(|option| catalog.check_credential(role, option.value_json.trim_matches('"')))
 }
 
 async fn definition(
@@ -43,7 +79,10 @@ async fn definition(
     name: String,
     statement: &CreateConnector,
 ) -> Result<ConnectorObject> {
-    let table = with_columns(name, &statement.columns, &[])?;
+    let Definition { table, uniques, .. } = Definition::new(&name, &statement.columns, &[])?;
+    if !uniques.is_empty() || !table.rules.checks.is_empty() || !table.rules.sequences.is_empty() {
+        return Err(unsupported("UNIQUE, CHECK or a numbered column with a connector"));
+    }
     let checked = table.not_null.iter().find(|column| !table.key.contains(column));
     if let Some(column) = checked.or(table.defaults.keys().next()) {
         let name = &table.columns[*column as usize].name;
@@ -77,7 +116,7 @@ async fn definition(
     }
     let upstream = statement.from.as_ref().map(|from| qualified(session, from)).transpose()?;
     Ok(ConnectorObject {
-        name: table.name,
+        name,
         kind: statement.kind.into(),
         columns: table.columns,
         upstream: upstream.unwrap_or_default(),
@@ -88,9 +127,18 @@ async fn definition(
 
 /// The relation that a name means now, as `schema.name`.
 fn qualified(session: &Session, name: &ObjectName) -> Result<String> {
-    let (name, catalog) = (Name::of(name)?, session.server.engine.committed().catalog.clone());
-    let object = catalog.relation((&name).into(), &session.variables.search_path)?;
-    Ok(format!("{}.{}", object.schema, object.name))
+    let scope = session.scope()?;
+    let object = scope.readable(&Name::of(name)?)?;
+    noetl_catalog::check_not_failed(object)?;
+    if object.name.starts_with(noetl_catalog::TEMPORARY)
+        || committed_name(session, object.id)? != object.name
+    {
+        return Err(unsupported(
+            "a connector on a relation that is temporary, or not yet committed,",
+        ));
+    }
+    let (schema, name) = scope.catalog.objects.name_of(object);
+    Ok(format!("{schema}.{name}"))
 }
 
 /// They are not looked up here, since the columns may be inferred.

@@ -19,7 +19,7 @@ use pgwire::messages::{
 
 use super::{
     connection::{Connection, Started},
-    output::Formats,
+    output::{Formats, OID_OID},
     wire::{Body, protocol_violation},
 };
 use crate::{
@@ -31,7 +31,6 @@ use crate::{
 const MAX_STATEMENTS: usize = 10_000;
 const MAX_PORTALS: usize = 100;
 
-const OID_OID: u32 = 26;
 const JSON_OID: u32 = 114;
 
 #[derive(Default)]
@@ -116,14 +115,15 @@ impl Connection {
             let message = format!("a session keeps at most {MAX_STATEMENTS} statements, of 64 MB");
             return Err(Error::exhausted(message).with_sqlstate("54000"));
         }
-        let mut statements = sql::parse(&text, &self.session.server.runtime.memory_pool)?;
+        let pool = self.session.server.runtime.memory_pool.clone();
+        let mut statements = self.placed(sql::parse(&text, &pool), &text, 0)?;
         let statement = statements.next().transpose()?;
         if statements.next().is_some() {
             return Err(sql::syntax_error("a prepared statement cannot hold several statements"));
         }
         oids.resize(statement.as_ref().map_or(0, Statement::parameter_count).max(oids.len()), 0);
-        let declared =
-            |&oid: &u32| if oid == OID_OID { Some(Type::Int4) } else { Type::from_oid(oid, -1) };
+        statement.iter().for_each(|statement| statement.declare_oids(&mut oids));
+        let declared = |&oid: &u32| Type::from_oid(oid, -1);
         let parsed = Parsed {
             statement,
             declared: oids.iter().map(declared).collect(),
@@ -131,8 +131,8 @@ impl Connection {
             description: OnceLock::new(),
             columns: OnceLock::new(),
         };
-        prepared.text_bytes += parsed.text_bytes();
-        prepared.statements.insert(name, Arc::new(parsed));
+        self.prepared.text_bytes += parsed.text_bytes();
+        self.prepared.statements.insert(name, Arc::new(parsed));
         self.wire.send(ParseComplete::new())
     }
 
@@ -141,13 +141,30 @@ impl Connection {
             return Ok(description);
         }
         let description = match &parsed.statement {
-            Some(statement) => Box::pin(self.session.describe(statement, &parsed.declared)).await?,
+            Some(statement) => self.describe_statement(statement, &parsed.declared).await?,
             None => Description { parameters: parsed.declared.clone(), columns: None },
         };
         if let Some(columns) = &description.columns {
             parsed.columns.get_or_init(|| columns.clone());
         }
         Ok(parsed.description.get_or_init(|| description))
+    }
+
+    async fn describe_statement(
+        &mut self,
+        statement: &Statement,
+        declared: &[Option<Type>],
+    ) -> Result<Description> {
+        let described = Box::pin(
+            self.session.variables.locale.scope(self.session.describe(statement, declared)),
+        )
+        .await;
+        self.placed(described, &statement.text, 0).inspect_err(|_| self.shift_position(statement))
+    }
+
+    /// A prepared statement is kept without the comments and spaces before it.
+    fn shift_position(&mut self, statement: &Statement) {
+        self.error_position = self.error_position.map(|position| position + statement.start);
     }
 
     pub(super) async fn bind(&mut self, mut body: Body) -> Result<()> {
@@ -158,6 +175,11 @@ impl Connection {
         if values.len() != parsed.oids.len() {
             let (given, wanted) = (values.len(), parsed.oids.len());
             return Err(protocol_violation(&format!("{given} parameters are bound, for {wanted}")));
+        }
+        if !name.is_empty() && self.prepared.portals.contains_key(&name) {
+            return Err(
+                Error::invalid(format!("portal \"{name}\" already exists")).with_sqlstate("42P03")
+            );
         }
         if self.prepared.portals.len() >= MAX_PORTALS && !self.prepared.portals.contains_key(&name)
         {
@@ -175,6 +197,18 @@ impl Connection {
         for (i, (value, sql_type)) in values.iter().zip(types).enumerate() {
             // The binary form of `json` is its text.
             let binary = formats.is_binary(i) && parsed.oids[i] != JSON_OID;
+            // Only an oid is a `bigint` of four bytes.
+            if binary
+                && *sql_type == Some(Type::Int8)
+                && parsed.oids[i] != OID_OID
+                && value.as_ref().is_some_and(|bytes| bytes.len() != 8)
+            {
+                return Err(Error::invalid(format!(
+                    "parameter ${}: a binary bigint has 8 bytes",
+                    i + 1
+                ))
+                .with_sqlstate("22P03"));
+            }
             let text =
                 value.as_ref().map(|value| text_of(value, sql_type.as_ref().filter(|_| binary)));
             let text = text.transpose().with_context(|| format!("parameter ${}", i + 1))?;
@@ -198,6 +232,9 @@ impl Connection {
             self.wire.send(ParameterDescription::new(oids.collect()))?;
             return self.wire.describe(description.columns.as_deref(), &Formats::default());
         }
+        if let Some(columns) = self.session.cursors.columns(&name) {
+            return self.wire.describe(Some(&columns), &Formats::default());
+        }
         let mut portal = self.prepared.take_portal(&name)?;
         let parsed = portal.parsed.clone();
         let columns = match &parsed.statement {
@@ -220,14 +257,38 @@ impl Connection {
         if portal.started.is_some() {
             return Ok(());
         }
-        let mut started = self.start(statement, &portal.parameters).await?;
+        // All the statements before a Sync are one transaction. One that comes alone needs none.
+        if !statement.is_read_only() && !self.wire.is_sync_next() {
+            self.session.begin_implicit();
+        }
+        let started = self.start(statement, &portal.parameters).await;
+        let mut started = self
+            .placed(started, &statement.text, 0)
+            .inspect_err(|_| self.shift_position(statement))?;
         if let Started::Rows(rows) = &mut started {
             let described = portal.parsed.columns.get_or_init(|| rows.columns.clone());
-            if !described.iter().map(|c| &c.name).eq(rows.columns.iter().map(|c| &c.name)) {
-                let message = "cached plan must not change result type";
-                return Err(Error::invalid(message).with_sqlstate("0A000"));
-            }
             if *described != rows.columns {
+                // The values of parameters may change a type too, and the rows are then cast.
+                let mut is_same =
+                    described.iter().map(|c| &c.name).eq(rows.columns.iter().map(|c| &c.name));
+                let types =
+                    |columns: &[Output]| Vec::from_iter(columns.iter().map(|c| c.sql_type.clone()));
+                if types(described) != types(&rows.columns) {
+                    let now = self
+                        .describe_statement(statement, &portal.parsed.declared)
+                        .await?
+                        .columns
+                        .unwrap_or_default();
+                    let then =
+                        portal.parsed.description.get().and_then(|known| known.columns.as_ref());
+                    is_same &= then.map_or(types(&now) != types(&rows.columns), |then| {
+                        types(then) == types(&now)
+                    });
+                }
+                if !is_same {
+                    return Err(Error::invalid("cached plan must not change result type")
+                        .with_sqlstate("0A000"));
+                }
                 rows.columns.clone_from(described);
             }
         }
@@ -253,7 +314,12 @@ impl Connection {
                 if portal.suspended {
                     rows.limit = Some(self.session.limit());
                 }
-                let sent = self.wire.rows(rows, &portal.formats, max_rows).await?;
+                let sent = self
+                    .session
+                    .variables
+                    .locale
+                    .scope(self.wire.rows(rows, &portal.formats, max_rows))
+                    .await?;
                 portal.suspended = sent == max_rows;
                 if portal.suspended {
                     self.wire.send(PortalSuspended::new())?;

@@ -1,4 +1,4 @@
-//! The Postgres protocol, version 3.0. pgwire encodes the replies and does SCRAM.
+//! The Postgres protocol, version 3.0. pgwire encodes the replies.
 
 mod connection;
 mod extended;
@@ -10,6 +10,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use noetl_core::{Error, Result};
 use parking_lot::Mutex;
+use socket2::{SockRef, TcpKeepalive};
 use subtle::ConstantTimeEq;
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -27,6 +28,7 @@ use crate::{
 /// Connections that have not logged in yet, and the time that each has for it.
 const MAX_HANDSHAKES: usize = 256;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
+const KEEPALIVE: Duration = Duration::from_secs(60);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) async fn serve(
@@ -34,7 +36,7 @@ pub(crate) async fn serve(
     listener: TcpListener,
     stop: CancellationToken,
 ) -> Result<()> {
-    let authenticator = Arc::new(Authenticator::new(server.engine.security()));
+    let authenticator = Arc::new(Authenticator::new(server.clone()));
     let sessions =
         Arc::new(Sessions { max_connections: server.max_connections, open: Mutex::default() });
     let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
@@ -71,13 +73,14 @@ async fn connect(
 ) -> Result<()> {
     let socket = TcpStream::from_std(socket)?;
     socket.set_nodelay(true)?;
+    // A client that vanishes would otherwise keep its place, and its transaction's snapshot.
+    SockRef::from(&socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
     let logged_in =
         tokio::time::timeout(HANDSHAKE_TIMEOUT, authenticator.handshake(socket, &sessions)).await;
     let logged_in = logged_in.map_err(|_| Error::unavailable("the client did not log in"))??;
     drop(handshake);
     let Some((mut wire, variables, registration)) = logged_in else { return Ok(()) };
     wire.write_timeout = server.time_limit;
-    server.catch_up().await;
     Connection::new(wire, Session::new(server, variables), registration).run().await
 }
 

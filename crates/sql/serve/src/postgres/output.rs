@@ -10,9 +10,12 @@ use tokio::time::Instant;
 
 use super::wire::{Wire, protocol_violation};
 use crate::{
-    copy::CopyFormat,
+    copy::{BINARY_HEADER, CopyFormat},
     query::{Output, Rows},
 };
+
+pub(super) const OID_OID: u32 = 26;
+const OID_ARRAY_OID: u32 = 1028;
 
 /// The format codes of a Bind: none, one for all, or one each.
 #[derive(Default)]
@@ -49,11 +52,22 @@ impl Wire {
     pub(super) fn describe(&mut self, columns: Option<&[Output]>, formats: &Formats) -> Result<()> {
         let Some(columns) = columns else { return self.send(NoData::new()) };
         width(columns)?;
-        let fields = columns.iter().enumerate().map(|(position, Output { name, sql_type })| {
-            let (oid, size, modifier) = (sql_type.oid(), type_size(sql_type), sql_type.typmod());
-            let format = formats.is_binary(position).into();
-            FieldDescription::new(name.clone(), 0, 0, oid, size, modifier, format)
-        });
+        let fields =
+            columns.iter().enumerate().map(|(position, Output { name, sql_type, origin })| {
+                let (oid, modifier) =
+                    (origin.wire_type.unwrap_or(sql_type.oid()), sql_type.typmod());
+                let size = if oid == OID_OID { 4 } else { type_size(sql_type) };
+                let format = formats.is_binary(position).into();
+                FieldDescription::new(
+                    name.clone(),
+                    origin.table,
+                    origin.column,
+                    oid,
+                    size,
+                    modifier,
+                    format,
+                )
+            });
         self.send(RowDescription::new(fields.collect()))
     }
 
@@ -66,11 +80,29 @@ impl Wire {
     ) -> Result<usize> {
         formats.check(rows.columns.len())?;
         let count = width(&rows.columns)?.to_be_bytes();
+        // In binary, an oid is laid out as an `integer` is.
+        let wire_types: Vec<_> =
+            rows.columns.iter().map(|column| column.origin.wire_type).collect();
+        for (position, column) in
+            rows.columns.iter_mut().enumerate().filter(|(at, _)| formats.is_binary(*at))
+        {
+            match wire_types[position] {
+                Some(OID_OID) => column.sql_type = Type::Int4,
+                Some(OID_ARRAY_OID) => column.sql_type = Type::Int4.array(),
+                _ => {}
+            }
+        }
         let data_row = |writers: &[ColumnWriter], row, out: &mut Vec<u8>| {
             out.extend(count);
             for (position, writer) in writers.iter().enumerate() {
                 if formats.is_binary(position) || writer.is_null(row) {
+                    let start = out.len();
                     writer.binary_field(row, out);
+                    if let (Some(OID_ARRAY_OID), Some(element)) =
+                        (wire_types[position], out.get_mut(start + 12..start + 16))
+                    {
+                        element.copy_from_slice(&OID_OID.to_be_bytes());
+                    }
                     continue;
                 }
                 let start = out.len();
@@ -85,7 +117,14 @@ impl Wire {
 
     pub(super) async fn copy_out(&mut self, mut rows: Rows, format: &CopyFormat) -> Result<String> {
         let count = width(&rows.columns)?;
-        self.send(CopyOutResponse::new(0, count, vec![0; rows.columns.len()]))?;
+        self.send(CopyOutResponse::new(
+            format.binary.into(),
+            count,
+            vec![format.binary.into(); rows.columns.len()],
+        ))?;
+        if format.binary {
+            return self.copy_out_binary(rows, count).await;
+        }
         if format.header {
             self.send_with(b'd', |out| {
                 for (position, column) in rows.columns.iter().enumerate() {
@@ -104,6 +143,19 @@ impl Wire {
             out.push(b'\n');
         };
         let sent = self.each_row(&mut rows, usize::MAX, b'd', line).await?;
+        self.send(CopyDone::new())?;
+        Ok(format!("COPY {sent}"))
+    }
+
+    /// Some clients expect the header in one message with the first row, as PostgreSQL sends it.
+    async fn copy_out_binary(&mut self, mut rows: Rows, count: i16) -> Result<String> {
+        let mut header = BINARY_HEADER;
+        let tuple = |writers: &[ColumnWriter], row, out: &mut Vec<u8>| {
+            out.extend(std::mem::take(&mut header).iter().chain(&count.to_be_bytes()));
+            writers.iter().for_each(|writer| writer.binary_field(row, out));
+        };
+        let sent = self.each_row(&mut rows, usize::MAX, b'd', tuple).await?;
+        self.send_with(b'd', |out| out.extend(header.iter().chain(&(-1_i16).to_be_bytes())));
         self.send(CopyDone::new())?;
         Ok(format!("COPY {sent}"))
     }

@@ -3,18 +3,12 @@
 use std::sync::Arc;
 
 use noetl_core::{Error, Result};
-use noetl_net::{MAX_MESSAGE_BYTES, Security};
-use pgwire::{
-    api::auth::{
-        Password,
-        sasl::{
-            SCRAM_SHA_256_METHOD,
-            scram::{SCRAM_ITERATIONS, ScramServerAuth, gen_salted_password},
-        },
-    },
-    messages::startup::{
-        Authentication, BackendKeyData, NegotiateProtocolVersion, ParameterStatus, SecretKey,
-    },
+use noetl_net::{
+    MAX_MESSAGE_BYTES,
+    scram::{MECHANISM, Verifier},
+};
+use pgwire::messages::startup::{
+    Authentication, BackendKeyData, NegotiateProtocolVersion, SecretKey,
 };
 use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
@@ -23,7 +17,11 @@ use super::{
     Registration, Sessions,
     wire::{Body, Wire, protocol_violation},
 };
-use crate::variables::{REPORTED, Variables};
+use crate::{
+    server::ServerState,
+    sql,
+    variables::{Variables, values_of},
+};
 
 const VERSION_3: i32 = 3 << 16;
 const CANCEL_REQUEST: i32 = 80_877_102;
@@ -32,22 +30,21 @@ const GSS_REQUEST: i32 = 80_877_104;
 
 pub(super) struct Authenticator {
     tls: Option<TlsAcceptor>,
-    password: Option<Password>,
+    /// The API token's.
+    administrator: Option<Verifier>,
+    server: Arc<ServerState>,
 }
 
 impl Authenticator {
-    pub(super) fn new(security: &Security) -> Self {
+    pub(super) fn new(server: Arc<ServerState>) -> Self {
+        let security = server.engine.security();
         let tls = security.server_tls().map(|config| {
             let mut config = (*config).clone();
             config.alpn_protocols = vec![b"postgresql".to_vec()];
             TlsAcceptor::from(Arc::new(config))
         });
-        let password = security.token().map(|token| {
-            let salt = rand::random::<[u8; 16]>().to_vec();
-            let salted = gen_salted_password(token.expose(), &salt, SCRAM_ITERATIONS);
-            Password::new(Some(salt), salted)
-        });
-        Self { tls, password }
+        let administrator = security.token().map(|token| Verifier::new(token.expose()));
+        Self { tls, administrator, server }
     }
 
     /// `None` for a connection that only carried a cancel request.
@@ -107,16 +104,28 @@ impl Authenticator {
         if version != VERSION_3 || !extensions.is_empty() {
             wire.send(NegotiateProtocolVersion::new(VERSION_3, extensions))?;
         }
-        if let Some(password) = &self.password {
-            scram(wire, password.clone()).await?;
+        let user =
+            settings.iter().find(|setting| setting.0 == "user").map_or("noetl", |user| &user.1);
+        self.server.catch_up().await;
+        let role = self.server.engine.committed().catalog.verifier(user).map(Verifier::parse);
+        let refusal = match role {
+            Some(_) => format!("password authentication failed for user \"{user}\""),
+            None => "password authentication failed: the password is NOETL_API_TOKEN".to_owned(),
+        };
+        let role_name = if role.is_some() { user } else { noetl_catalog::ADMINISTRATOR };
+        // A role that cannot log in is asked for a password that nobody knows.
+        let unknown = || Verifier::new(&rand::random::<u128>().to_string());
+        if let Some(verifier) =
+            role.map(|own| own.unwrap_or_else(unknown)).or_else(|| self.administrator.clone())
+        {
+            scram(wire, verifier)
+                .await?
+                .ok_or_else(|| Error::denied(refusal).with_sqlstate("28P01"))?;
         }
         let registration = sessions.register()?;
-        let variables = variables(&settings, registration.process_id)?;
+        let variables = variables(&settings, user, role_name, registration.process_id)?;
         wire.max_message_bytes = MAX_MESSAGE_BYTES;
         wire.send(Authentication::Ok)?;
-        for (name, value) in REPORTED {
-            wire.send(ParameterStatus::new(name.into(), value.into()))?;
-        }
         wire.send(BackendKeyData::new(
             registration.process_id,
             SecretKey::I32(registration.secret),
@@ -125,42 +134,41 @@ impl Authenticator {
     }
 }
 
-async fn scram(wire: &mut Wire, password: Password) -> Result<()> {
-    let refused = || {
-        Error::denied("password authentication failed: the password is NOETL_API_TOKEN")
-            .with_sqlstate("28P01")
+/// `None` if the client does not prove that it knows the password.
+async fn scram(wire: &mut Wire, verifier: Verifier) -> Result<Option<()>> {
+    wire.send(Authentication::SASL(vec![MECHANISM.into()]))?;
+    let (b'p', mut first) = wire.read().await? else { return Ok(None) };
+    let (mechanism, first) = (first.string()?, first.value()?.unwrap_or_default());
+    let Some(challenge) = verifier.challenge(sql::utf8(&first)?).filter(|_| mechanism == MECHANISM)
+    else {
+        return Ok(None);
     };
-    wire.send(Authentication::SASL(vec![SCRAM_SHA_256_METHOD.into()]))?;
-    let (b'p', mut first) = wire.read().await? else { return Err(refused()) };
-    if first.string()? != SCRAM_SHA_256_METHOD {
-        return Err(refused());
-    }
-    let first = first.value()?.unwrap_or_default();
-    let started = ScramServerAuth::new().on_client_first_message(&first, password);
-    let (challenge, waiting) = started.map_err(|_| refused())?;
-    wire.send(Authentication::SASLContinue(challenge.into()))?;
-    let (b'p', proof) = wire.read().await? else { return Err(refused()) };
-    let signature = waiting.on_client_final_message(&proof.0).map_err(|_| refused())?;
-    wire.send(Authentication::SASLFinal(signature.into()))
+    wire.send(Authentication::SASLContinue(challenge.message.clone().into()))?;
+    let (b'p', proof) = wire.read().await? else { return Ok(None) };
+    let signature = challenge.finish(sql::utf8(&proof.0)?);
+    signature.map(|signature| wire.send(Authentication::SASLFinal(signature.into()))).transpose()
 }
 
-fn variables(settings: &[(String, String)], process_id: i32) -> Result<Variables> {
+fn variables(
+    settings: &[(String, String)],
+    user: &str,
+    role: &str,
+    process_id: i32,
+) -> Result<Variables> {
     let given = |name: &str| settings.iter().find(|s| s.0 == name).map(|s| s.1.as_str());
-    let user = given("user").unwrap_or("noetl");
-    let mut variables = Variables::new(user, given("database").unwrap_or(user), process_id);
-    // `options` holds words such as `-c name=value` and `--name=value`.
-    let options = given("options").unwrap_or_default().split_whitespace();
+    let mut variables = Variables::new(user, role, given("database").unwrap_or(user), process_id);
+    // `options` holds words such as `-c name=value` and `--name=value`. A backslash keeps a space.
+    let options = given("options").unwrap_or_default().replace("\\ ", "\0");
+    let options = Vec::from_iter(options.split_whitespace().map(|word| word.replace('\0', " ")));
+    let options = options.iter();
     let options =
         options.filter_map(|o| o.trim_start_matches("--").trim_start_matches("-c").split_once('='));
     let direct = settings.iter().map(|(name, value)| (name.as_str(), value.as_str()));
     for (name, value) in direct.chain(options) {
         let name = name.replace('-', "_");
-        let values: Vec<String> = match name.as_str() {
-            "user" | "database" | "options" => continue,
-            "search_path" => value.split(',').map(|s| s.trim().trim_matches('"').into()).collect(),
-            _ => vec![value.into()],
-        };
-        variables.set(&name, &values)?;
+        if !matches!(name.as_str(), "user" | "database" | "options") {
+            variables.set(&name, &values_of(&name, value))?;
+        }
     }
     Ok(variables)
 }

@@ -120,8 +120,15 @@ impl Wire {
         self.output[start..start + 4].copy_from_slice(&length.to_be_bytes());
     }
 
-    pub(super) fn error(&mut self, error: &Error) -> Result<()> {
-        self.send(ErrorResponse::new(report("ERROR", sql::sqlstate(error), &error.to_string())))
+    pub(super) fn error(&mut self, error: &Error, position: Option<usize>) -> Result<()> {
+        let mut fields = report("ERROR", sql::sqlstate(error), &error.to_string());
+        fields.extend(position.map(|position| (b'P', position.to_string())));
+        self.send(ErrorResponse::new(fields))
+    }
+
+    /// Whether the client has already sent the Sync that ends this request, with at most a Flush before it.
+    pub(super) fn is_sync_next(&self) -> bool {
+        matches!(self.input[..], [b'S', ..] | [b'H', _, _, _, _, b'S', ..])
     }
 
     pub(super) fn notice(&mut self, message: &str) -> Result<()> {

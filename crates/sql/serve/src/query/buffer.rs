@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use arrow::array::RecordBatch;
 use datafusion::execution::memory_pool::MemoryReservation;
 use noetl_core::{Error, MB, Result};
 use noetl_stream::SpillFile;
@@ -15,6 +14,8 @@ use crate::server::ServerState;
 
 /// A buffer spills once it has this fraction of the statements' memory.
 const HELD_FRACTION: usize = 8;
+/// What a column takes beside its values, which tells in batches of one row.
+pub(crate) const COLUMN_BYTES: usize = 256;
 
 #[derive(Default)]
 pub(crate) struct RowBuffer {
@@ -60,10 +61,11 @@ impl RowBuffer {
         }
         let (bytes, pool_bytes) = (batch.bytes(), capacity(&*server.runtime.memory_pool));
         (self.rows, self.bytes) = (self.rows + batch.rows, self.bytes + bytes);
+        let taken = bytes + COLUMN_BYTES * batch.columns.len();
         self.held.push(batch);
         let memory = self.memory.get_or_insert_with(|| server.reservation("rows of a write"));
-        let is_small = !self.holds_none && self.bytes <= pool_bytes / HELD_FRACTION;
-        if is_small && memory.try_grow(bytes).is_ok() {
+        let is_small = !self.holds_none && memory.size() + taken <= pool_bytes / HELD_FRACTION;
+        if is_small && memory.try_grow(taken).is_ok() {
             return Ok(());
         }
         let most_bytes = pool_bytes as u64 * DISK_PER_MEMORY;
@@ -80,9 +82,7 @@ impl RowBuffer {
             none => none.insert((SpillFile::new(&server.spill_folder)?, Vec::new())),
         };
         for batch in self.held.drain(..) {
-            let columns = batch.columns.into_iter().map(|column| ("", column, true));
-            let batch = RecordBatch::try_from_iter_with_nullable(columns)?;
-            extents.push(file.append(&noetl_types::ipc::encode(&batch)?)?);
+            extents.push(file.append(&batch.to_ipc()?)?);
         }
         (self.memory, self.holds_none) = (None, true);
         Ok(())

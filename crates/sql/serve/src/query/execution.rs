@@ -51,7 +51,7 @@ static QUERY_RUNTIME: LazyLock<Runtime> = LazyLock::new(|| server::runtime("noet
 pub(super) async fn offload<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    let mut work = Box::pin(work);
+    let mut work = Box::pin(noetl_types::Locale::current().scope(work));
     let task = QUERY_RUNTIME.spawn(poll_fn(move |cx| block_in_place(|| work.as_mut().poll(cx))));
     AbortOnDropHandle::new(task).await.map_err(|_| panicked())?
 }

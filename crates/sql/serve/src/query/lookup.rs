@@ -23,7 +23,7 @@ pub(crate) async fn lookup(
 ) -> Result<Option<Rows>> {
     let Some(lookup) = Lookup::of(scope, query, parameters) else { return Ok(None) };
     let Lookup { stored, rows, projection, order, limit, columns } = lookup;
-    let Some(reader) = stored.reader(&scope.committed)? else {
+    let Some(reader) = stored.reader(scope.version_of(stored))? else {
         return Ok(Some(Rows::ready(columns, Vec::new())));
     };
     let found = if rows.has_condition() {
@@ -76,7 +76,14 @@ impl<'a> Lookup<'a> {
         };
         let name = Name::of(name).ok().filter(|name| !system::claims(name))?;
         let stored = scope.catalog.get(&name, &scope.variables.search_path).ok()?;
-        if !from.joins.is_empty() || alias.as_ref().is_some_and(|a| !a.columns.is_empty()) {
+        scope.check_privilege(stored.id, "SELECT").ok()?;
+        let may_be_written = scope.transaction.is_some_and(|own| {
+            own.writes.has(stored.id) || stored.is_view() && !own.writes.is_empty()
+        });
+        if may_be_written
+            || !from.joins.is_empty()
+            || alias.as_ref().is_some_and(|a| !a.columns.is_empty())
+        {
             return None;
         }
         let qualifier = alias.as_ref().map_or(name.relation, |alias| folded(&alias.name));
@@ -161,7 +168,14 @@ pub(crate) fn outputs(
     }
     let output = |(column, alias): (usize, Option<String>)| {
         let name = alias.unwrap_or_else(|| stored.columns[column].name.clone());
-        (column, Output { name, sql_type: stored.types[column].clone() })
+        (
+            column,
+            Output {
+                name,
+                sql_type: stored.types[column].clone(),
+                origin: super::Origin::stored(stored, column),
+            },
+        )
     };
     Some(picked.into_iter().map(output).unzip())
 }

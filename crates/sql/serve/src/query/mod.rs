@@ -11,14 +11,16 @@ mod estimates;
 mod execution;
 mod lookup;
 mod memory;
+mod origin;
 mod parameters;
 mod provider;
 mod rows;
+mod scope;
 mod spilling;
 
 use std::sync::Arc;
 
-pub(crate) use self::buffer::RowBuffer;
+pub(crate) use self::buffer::{COLUMN_BYTES, RowBuffer};
 pub(crate) use access::is_searchable;
 pub(crate) use by_key::{ByKey, RowScope};
 use datafusion::{
@@ -40,21 +42,17 @@ use execution::{Execution, offload};
 use futures::TryStreamExt;
 pub(crate) use lookup::{lookup, outputs};
 pub(crate) use memory::{capacity, runtime_env};
-use noetl_core::{Error, ErrorKind, Result, table_id};
-use noetl_tables::RelationReader;
-use noetl_types::Type;
+use noetl_core::{Error, ErrorKind, Result};
+use noetl_types::{ColumnWriter, Type};
+pub(crate) use origin::Origin;
 pub(crate) use parameters::{Evident, suggest};
 pub(crate) use provider::{Part, StoredTable};
 pub(crate) use rows::{Batch, Limit, Output, Rows};
+pub(crate) use scope::{CATCHING_UP, Scope};
 
 use crate::{
-    Committed,
-    catalog::{Relations, Stored},
-    server::ServerState,
     sql::{self, Name, Parameter, unsupported},
     system,
-    variables::Variables,
-    write::Uncommitted,
 };
 
 /// Where DataFusion looks for bare names. No pipeline can be called this.
@@ -75,31 +73,15 @@ pub(crate) fn configure(state: &mut SessionState, parallelism: usize) {
     options.execution.sort_spill_reservation_bytes = 0;
 }
 
-/// What one statement reads.
-pub(crate) struct Scope<'a> {
-    pub server: &'a ServerState,
-    pub variables: &'a Variables,
-    pub committed: Arc<Committed>,
-    pub catalog: Arc<Relations>,
-    pub limit: Limit,
-    /// What `now()` gives, in each of the statement's queries.
-    began_micros: i64,
-    /// A table that the statement writes, by node, with the writes that it must see.
-    pub uncommitted: Option<(u64, Arc<Uncommitted>)>,
-    /// Tables that exist only for this statement, by bare name.
-    pub own_tables: Vec<(&'static str, Arc<dyn TableProvider>)>,
-}
-
 /// A query with its parameters and tables. Planning it can take long, so that is offloaded.
 struct Resolved {
     state: SessionState,
     statement: PlannerStatement,
-    about_catalog: bool,
 }
 
 impl Resolved {
     async fn plan(self) -> Result<Planned> {
-        let Self { state, statement, .. } = self;
+        let Self { state, statement } = self;
         let plan = state.statement_to_plan(statement).await.map_err(error)?;
         let only_queries = datafusion::prelude::SQLOptions::new()
             .with_allow_ddl(false)
@@ -149,76 +131,19 @@ impl Planned {
     }
 
     fn named(&self, typed: &arrow::datatypes::Schema) -> Result<Vec<Output>> {
-        let fields = self.plan.schema().fields().iter().zip(typed.fields());
-        let output = |name: &str, data_type| {
+        let fields = self.plan.schema().fields().iter().zip(typed.fields()).enumerate();
+        let output = |position, name: &str, data_type| {
             let name = noetl_plan::output_name(name).trim_end_matches(REPEAT_MARK).to_owned();
-            Ok(Output { name, sql_type: Type::from_arrow(data_type)? })
+            let sql_type = Type::from_arrow(data_type)?;
+            Ok(Output { name, origin: Origin::of(&self.plan, position, &sql_type), sql_type })
         };
-        fields.map(|(named, typed)| output(named.name(), typed.data_type())).collect()
+        fields
+            .map(|(position, (named, typed))| output(position, named.name(), typed.data_type()))
+            .collect()
     }
 }
 
-/// `snapshot_too_old`: a relation cannot be read yet, but soon.
-pub(crate) const CATCHING_UP: &str = "72000";
-
-impl<'a> Scope<'a> {
-    pub(crate) fn new(
-        server: &'a ServerState,
-        variables: &'a Variables,
-        limit: Limit,
-    ) -> Result<Self> {
-        let committed = server.engine.committed();
-        let catalog = server.catalog(&committed)?;
-        Ok(Self {
-            server,
-            variables,
-            committed,
-            catalog,
-            limit,
-            began_micros: noetl_core::now_micros(),
-            uncommitted: None,
-            own_tables: vec![],
-        })
-    }
-
-    pub(crate) fn relation(&self, name: &Name) -> Result<Arc<Stored>> {
-        self.catalog.get(name, &self.variables.search_path).cloned()
-    }
-
-    /// A relation with these of its columns.
-    pub(crate) fn table(&self, stored: &Arc<Stored>, shown: Vec<usize>) -> Result<StoredTable> {
-        let uncommitted = self.uncommitted.as_ref().filter(|own| own.0 == stored.relation.node);
-        let uncommitted = uncommitted.map(|own| own.1.clone());
-        StoredTable::new(stored.clone(), self.reader(stored)?, uncommitted, shown)
-    }
-
-    /// The same, for a planned statement, which may read it through its indexes.
-    pub(crate) fn indexed_table(
-        &self,
-        stored: &Arc<Stored>,
-        shown: Vec<usize>,
-    ) -> Result<StoredTable> {
-        let mut table = self.table(stored, shown)?;
-        for index in self.catalog.indexes_of(stored) {
-            table.indexes.extend(self.reader(index)?.map(|reader| (index.clone(), reader)));
-        }
-        Ok(table)
-    }
-
-    fn reader(&self, stored: &Stored) -> Result<Option<RelationReader>> {
-        if self.committed.is_catching_up(stored.pipeline) {
-            let message = format!(
-                "the tables that \"{}\" captures are catching up with one that was copied again, \
-                 which goes on while its playbook runs",
-                stored.schema
-            );
-            return Err(Error::failed(message).with_sqlstate(CATCHING_UP));
-        }
-        let (node, vnode_count) = (stored.relation.node, self.committed.vnode_count);
-        let snapshot = self.server.reads.pin(&self.committed, stored.pipeline, table_id(node, 0));
-        snapshot.map(|kept| RelationReader::new(kept, &stored.relation, vnode_count)).transpose()
-    }
-
+impl Scope<'_> {
     pub(crate) async fn query(&self, query: Box<Query>, parameters: &[Parameter]) -> Result<Rows> {
         let start = async {
             let resolved = self.resolve(query, &|index| Parameter::at(parameters, index)).await?;
@@ -231,6 +156,31 @@ impl<'a> Scope<'a> {
             Ok(Rows::streamed(columns, batches, Some(self.limit.clone())))
         };
         self.limit.run(start).await
+    }
+
+    /// The text of some expressions that name no column.
+    pub(crate) async fn values(&self, exprs: &[Expr]) -> Result<Vec<Option<String>>> {
+        if exprs.is_empty() {
+            return Ok(Vec::new());
+        }
+        let items = exprs
+            .iter()
+            .enumerate()
+            .map(|(position, expr)| sql::select_item(expr.clone(), position));
+        let query =
+            sql::select_from_template("SELECT 1", |select| select.projection = items.collect())?;
+        let row = self
+            .query(query, &[])
+            .await?
+            .next(1)
+            .await?
+            .ok_or_else(|| unsupported("a set-returning function here"))?;
+        row.columns.iter().map(|value| Ok(ColumnWriter::new(value.as_ref())?.string(0))).collect()
+    }
+
+    /// Whether a query has any row.
+    pub(crate) async fn exists(&self, sql: &str) -> Result<bool> {
+        Ok(self.query(sql::parse_query(sql)?, &[]).await?.next(1).await?.is_some())
     }
 
     /// Whether a query's result columns may differ each time that they are computed.
@@ -278,30 +228,29 @@ impl<'a> Scope<'a> {
                 | SetExpr::Query(_)
                 | SetExpr::SetOperation { .. }
         ) {
-            return Err(unsupported("WITH before INSERT, UPDATE or DELETE"));
+            return Err(unsupported("WITH before UPDATE or DELETE"));
         }
         mark_repeats(&mut query);
+        self.expand(&mut query)?;
         sql::bind(&mut query, parameters, self.variables)?;
-        let about_catalog = system::reads_pg_catalog(&query);
+        let (mut system, mut state) =
+            (system::Access::new(self, &mut query)?, self.server.planner().clone());
+        for function in system.functions()? {
+            state.register_udf(function).map_err(error)?;
+        }
         let mut statement = ast::Statement::Query(query);
-        let mut state = if about_catalog {
-            statement = system::rewrite(self, statement)?;
-            system::planner(self)?
-        } else {
-            noetl_plan::rewrite_statement(&mut statement)?;
-            self.server.planner().clone()
-        };
+        noetl_plan::rewrite_statement(&mut statement)?;
         let statement = PlannerStatement::Statement(Box::new(statement));
         let tables = MemoryCatalogProviderList::new();
         for reference in resolve_table_references(&statement, true).map_err(error)?.0 {
-            if let Some(table) = self.provider(&reference, &state).await? {
+            if let Some(table) = self.provider(&reference, &state, &mut system).await? {
                 register(&tables, reference, &state, table).map_err(error)?;
             }
         }
         state.register_catalog_list(Arc::new(tables));
         state.mark_start_execution();
         state.register_udf(noetl_expr::now_at(self.began_micros)).map_err(error)?;
-        Ok(Resolved { state, statement, about_catalog })
+        Ok(Resolved { state, statement })
     }
 
     /// `None` for a table function.
@@ -309,17 +258,24 @@ impl<'a> Scope<'a> {
         &self,
         reference: &TableReference,
         state: &SessionState,
+        system: &mut system::Access<'_>,
     ) -> Result<Option<Arc<dyn TableProvider>>> {
         let name =
             Name { schema: reference.schema().map(Into::into), relation: reference.table().into() };
         if let Some(own) = self.own_tables.iter().find(|own| own.0 == name.relation) {
             return Ok(Some(own.1.clone()));
         }
-        if let Some(table) = system::table(self, &name).await? {
+        if let Some(table) = system.table(&name).await? {
             return Ok(Some(table));
         }
         match self.relation(&name) {
-            Ok(stored) => Ok(Some(Arc::new(self.indexed_table(&stored, stored.visible.clone())?))),
+            Ok(stored) => {
+                // A name that a view has bound was checked against that view's owner.
+                if name.schema != Some(noetl_catalog::by_id(stored.id)) {
+                    self.check_privilege(stored.id, "SELECT")?;
+                }
+                Ok(Some(Arc::new(self.indexed_table(&stored, stored.visible.clone())?)))
+            }
             Err(_) if state.table_functions().contains_key(&name.relation) => Ok(None),
             Err(error) => Err(error),
         }

@@ -6,7 +6,7 @@ use datafusion::sql::sqlparser::ast::{self, Expr, LimitClause, Query, Visit, Vis
 use noetl_core::Result;
 use noetl_types::Type;
 
-use super::{Output, Resolved, Scope, execution::offload};
+use super::{Output, Scope, execution::offload};
 use crate::sql::{Parameter, parameter_index};
 
 impl Scope<'_> {
@@ -18,11 +18,7 @@ impl Scope<'_> {
         }
         let nulls = nulls(types);
         let known = |index| Ok(nulls.get(index).filter(|p: &&Parameter| p.sql_type.is_some()));
-        let Ok(resolved @ Resolved { about_catalog: false, .. }) =
-            self.resolve(query, &known).await
-        else {
-            return;
-        };
+        let Ok(resolved) = self.resolve(query, &known).await else { return };
         let inferred = offload(async { noetl_expr::parameter_types(&resolved.plan().await?.plan) });
         for (number, sql_type) in self.limit.run(inferred).await.unwrap_or_default() {
             if let Some(slot) = number.checked_sub(1).and_then(|index| types.get_mut(index)) {

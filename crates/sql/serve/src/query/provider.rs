@@ -29,7 +29,10 @@ use noetl_core::{Error, MB, Result};
 use noetl_tables::{KeyRanges, RangeUse, RelationReader};
 
 use super::{Batch, access::Access, estimates::Estimated, memory::reserve_scan, spilling::spills};
-use crate::{catalog::Stored, write::Uncommitted};
+use crate::{
+    catalog::{Stored, Unique},
+    write::Uncommitted,
+};
 
 /// A scan gets one more thread for each of these.
 const BYTES_PER_PART: u64 = 4 * MB;
@@ -42,7 +45,7 @@ pub(crate) struct StoredTable {
     /// `None` until its pipeline has committed something.
     reader: Option<RelationReader>,
     pub(super) indexes: Vec<(Arc<Stored>, RelationReader)>,
-    /// Earlier writes that a statement which writes the table must see.
+    /// The writes that are laid over the committed rows.
     uncommitted: Option<Arc<Uncommitted>>,
     /// The stored columns that it shows.
     shown: Vec<usize>,
@@ -61,7 +64,6 @@ impl StoredTable {
     pub(crate) fn new(
         stored: Arc<Stored>,
         reader: Option<RelationReader>,
-        uncommitted: Option<Arc<Uncommitted>>,
         shown: Vec<usize>,
     ) -> Result<Self> {
         let schema = Arc::new(stored.arrow.project(&shown)?);
@@ -70,18 +72,65 @@ impl StoredTable {
             key.and_then(|key| key.iter().map(|k| shown.iter().position(|s| s == k)).collect());
         let constraints =
             key.map(|key| Constraints::new_unverified(vec![Constraint::PrimaryKey(key)]));
-        Ok(Self { stored, reader, indexes: Vec::new(), uncommitted, shown, schema, constraints })
+        Ok(Self {
+            stored,
+            reader,
+            indexes: Vec::new(),
+            uncommitted: None,
+            shown,
+            schema,
+            constraints,
+        })
+    }
+
+    pub(super) fn under(self, uncommitted: Option<Arc<Uncommitted>>) -> Self {
+        Self { uncommitted, ..self }
+    }
+
+    pub(super) fn origin(&self, column: usize) -> super::Origin {
+        super::Origin::stored(&self.stored, self.shown[column])
     }
 
     /// These stored columns of one part of the rows. Uncommitted rows all come with the first
-    /// part, whatever their keys.
+    /// part, unless that is a list of keys.
     pub(crate) fn read(&self, columns: &[usize], part: Part) -> BoxStream<'static, Result<Batch>> {
+        let (older, columns) = (self.read_older(columns, part.clone()), columns.to_vec());
+        let newer = match (&self.uncommitted, part) {
+            (None, _) | (_, Part::Share { index: 1.., .. }) => return older,
+            (Some(uncommitted), Part::Keys(keys)) => {
+                stream::iter(uncommitted.with_keys(keys)).boxed()
+            }
+            (Some(uncommitted), _) => stream::iter(uncommitted.clone().rows()).boxed(),
+        };
+        older.chain(newer.map_ok(move |rows| rows.pick(&columns))).boxed()
+    }
+
+    /// Whole rows that include all those with these values, of which no two are equal or NULL, in
+    /// the columns of a unique index.
+    pub(crate) fn with_values(
+        &self,
+        unique: &Unique,
+        values: Batch,
+    ) -> BoxStream<'static, Result<Batch>> {
+        let part = match self.indexes.iter().position(|index| index.0.id == unique.index) {
+            Some(number) => Part::Index(
+                number,
+                KeyRanges { prefixes: values.columns.clone(), least: None, greatest: None },
+            ),
+            None => Part::Share { index: 0, of: 1, ranges: Vec::new() },
+        };
+        let newer = self.uncommitted.iter().flat_map(|writes| writes.with_values(unique, &values));
+        let all = Vec::from_iter(0..self.stored.columns.len());
+        self.read_older(&all, part).chain(stream::iter(Vec::from_iter(newer))).boxed()
+    }
+
+    /// The committed rows that no uncommitted write has replaced.
+    fn read_older(&self, columns: &[usize], part: Part) -> BoxStream<'static, Result<Batch>> {
         let width = columns.len();
         let mut wanted = columns.to_vec();
         if self.uncommitted.is_some() {
             wanted.extend(&self.stored.key);
         }
-        let first = !matches!(part, Part::Share { index: 1.., .. });
         let stored = match (self.reader.clone(), part) {
             (None, _) => stream::empty().boxed(),
             (Some(reader), Part::Share { index, of, ranges }) => {
@@ -106,9 +155,7 @@ impl StoredTable {
         };
         let stored = stored.map_ok(Batch::from);
         let Some(uncommitted) = self.uncommitted.clone() else { return stored.boxed() };
-        let newer = if first { uncommitted.rows(columns) } else { Vec::new() };
-        let older = stored.map(move |batch| uncommitted.without_replaced(batch?, width));
-        older.chain(stream::iter(newer).map(Ok)).boxed()
+        stored.map(move |batch| uncommitted.without_replaced(batch?, width)).boxed()
     }
 
     /// The parts that hold the rows which can pass the filters, and about how many rows they have.

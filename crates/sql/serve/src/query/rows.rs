@@ -58,6 +58,7 @@ pub(super) fn panicked() -> Error {
 pub(crate) struct Output {
     pub name: String,
     pub sql_type: Type,
+    pub origin: super::Origin,
 }
 
 /// Some rows of a result. There may be no columns.
@@ -96,6 +97,11 @@ impl Batch {
         };
         let columns = (0..batches[0].columns.len()).map(column).collect::<Result<_, _>>()?;
         Ok(Self { columns, rows: batches.iter().map(|batch| batch.rows).sum() })
+    }
+
+    pub(crate) fn to_ipc(&self) -> Result<bytes::Bytes> {
+        let columns = self.columns.iter().map(|column| ("", column.clone(), true));
+        noetl_types::ipc::encode(&RecordBatch::try_from_iter_with_nullable(columns)?)
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -143,7 +149,14 @@ impl Rows {
         let (outputs, columns) = (columns.into_iter())
             .map(|(name, values)| {
                 let values: ArrayRef = Arc::new(StringArray::from(values));
-                (Output { name: name.to_owned(), sql_type: Type::Text }, values)
+                (
+                    Output {
+                        name: name.to_owned(),
+                        sql_type: Type::Text,
+                        origin: Default::default(),
+                    },
+                    values,
+                )
             })
             .unzip();
         Self::ready(outputs, vec![Batch { columns, rows }])

@@ -1,7 +1,4 @@
 //! The statements that concern only the session: settings and transaction blocks.
-//!
-//! Each statement commits by itself. `BEGIN` and `COMMIT` are accepted because drivers send them,
-//! and the session counts the writes in between so that `ROLLBACK` never pretends to undo one.
 
 use noetl_core::{Error, Result};
 
@@ -9,28 +6,11 @@ use super::{Outcome, Session};
 use crate::{
     query::Rows,
     sql::{Modes, SessionCommand},
-    variables::{DEFAULT_READ_ONLY, READ_ONLY, Variables, boolean},
+    variables::{
+        DEFAULT_ISOLATION, DEFAULT_READ_ONLY, ISOLATION, Isolation, READ_ONLY, Variables, boolean,
+        values_of,
+    },
 };
-
-const MAX_SAVEPOINTS: usize = 10_000;
-
-#[derive(Default)]
-pub(super) struct Transaction {
-    /// It has run a query or a write, so it can no longer stop being read-only.
-    pub has_started: bool,
-    pub writes: u64,
-    savepoints: Vec<Savepoint>,
-    /// Settings to go back to, after `SET LOCAL`.
-    outer: Option<Variables>,
-    /// `default_transaction_read_only` at `BEGIN`, for `ROLLBACK` to restore.
-    default_read_only: Vec<String>,
-}
-
-struct Savepoint {
-    name: String,
-    writes: u64,
-    read_only: bool,
-}
 
 impl Session {
     pub(super) fn show(&self, name: &str) -> Result<Rows> {
@@ -41,154 +21,180 @@ impl Session {
         Ok(Rows::of_text([(name, vec![self.variables.get(name)?])]).tagged("SHOW"))
     }
 
-    pub(super) fn run_command(&mut self, command: &SessionCommand) -> Result<Outcome> {
+    pub(super) async fn run_command(&mut self, command: &SessionCommand) -> Result<Outcome> {
+        use SessionCommand as Command;
+        if !matches!(command, Command::Commit | Command::Rollback | Command::RollbackTo(_)) {
+            self.check_not_failed()?;
+        }
         let tag = match command {
-            SessionCommand::Show(name) => return self.show(name).map(Outcome::Rows),
-            SessionCommand::Set { name, values, local } => {
+            Command::Show(name) => return self.show(name).map(Outcome::Rows),
+            Command::Set { name, values, local } => {
                 self.set(name, values, *local).map(|()| "SET")?
             }
-            SessionCommand::Reset(Some(name)) => self.set(name, &[], false).map(|()| "RESET")?,
-            SessionCommand::Reset(None) | SessionCommand::DiscardAll => {
-                let transaction_read_only = self.variables.transaction_read_only;
+            Command::Reset(Some(name)) => self.set(name, &[], false).map(|()| "RESET")?,
+            Command::Reset(None) => self.reset_all().map(|()| "RESET")?,
+            Command::DiscardAll => {
+                self.discard_temporary("DISCARD ALL").await?;
+                self.cursors = Default::default();
                 self.variables = self.initial.clone();
-                self.variables.transaction_read_only = transaction_read_only;
-                if *command == SessionCommand::DiscardAll { "DISCARD ALL" } else { "RESET" }
+                "DISCARD ALL"
             }
-            SessionCommand::Begin(modes) => {
-                let default_read_only = self.variables.given(DEFAULT_READ_ONLY);
-                self.transaction
-                    .get_or_insert(Transaction { default_read_only, ..Transaction::default() });
-                self.note_isolation(modes);
-                self.set_read_only(modes.read_only.unwrap_or(self.variables.is_read_only()))?;
-                "BEGIN"
+            Command::DiscardTemporary => {
+                self.discard_temporary("DISCARD TEMP").await.map(|()| "DISCARD TEMP")?
             }
-            SessionCommand::SetTransaction(modes) => {
-                self.note_isolation(modes);
-                modes.read_only.map(|read_only| self.set_read_only(read_only)).transpose()?;
-                "SET"
+            Command::Begin(modes) => {
+                self.begin();
+                self.set_modes(modes).map(|()| "BEGIN")?
             }
-            SessionCommand::SetCharacteristics(modes) => {
-                self.note_isolation(modes);
-                if let Some(read_only) = modes.read_only {
-                    self.set(DEFAULT_READ_ONLY, &[read_only.to_string()], false)?;
+            Command::SetTransaction(modes) => self.set_modes(modes).map(|()| "SET")?,
+            Command::SetCharacteristics(Modes { read_only, isolation }) => {
+                let read_only = read_only.map(|on| (DEFAULT_READ_ONLY, on.to_string()));
+                let mut given = read_only
+                    .into_iter()
+                    .chain(isolation.map(|level| (DEFAULT_ISOLATION, level.name().into())));
+                given
+                    .try_for_each(|(name, value)| self.set(name, &[value], false))
+                    .map(|()| "SET")?
+            }
+            Command::Commit | Command::Rollback => {
+                if self.transaction.is_none() {
+                    self.warnings.push("there is no transaction in progress".into());
                 }
-                "SET"
-            }
-            SessionCommand::Commit => {
-                self.end_transaction();
-                "COMMIT"
-            }
-            SessionCommand::Rollback => match self.end_transaction() {
-                Some(transaction) => {
-                    self.variables.set(DEFAULT_READ_ONLY, &transaction.default_read_only)?;
-                    refuse_undo(transaction.writes)?
+                match *command == Command::Commit && self.check_not_failed().is_ok() {
+                    true => self.commit().await.map(|()| "COMMIT")?,
+                    false => self.roll_back().await.map(|()| "ROLLBACK")?,
                 }
-                None => "ROLLBACK",
-            },
-            SessionCommand::Savepoint(name)
-            | SessionCommand::Release(name)
-            | SessionCommand::RollbackTo(name) => self.savepoint(command, name)?,
-            SessionCommand::Deallocate(Some(_)) => "DEALLOCATE",
-            SessionCommand::Deallocate(None) => "DEALLOCATE ALL",
-            SessionCommand::NoOp(tag) => tag,
+            }
+            Command::Savepoint(name) => self.savepoint(name).map(|()| "SAVEPOINT")?,
+            Command::Release(name) => self.release(name).map(|()| "RELEASE")?,
+            Command::RollbackTo(name) => self.roll_back_to(name).await.map(|()| "ROLLBACK")?,
+            Command::Deallocate(name) => {
+                self.cursors.deallocate(name.as_deref());
+                if name.is_some() { "DEALLOCATE" } else { "DEALLOCATE ALL" }
+            }
+            Command::NoOp(tag) => tag,
         };
         Ok(Outcome::Done(tag.into()))
     }
 
+    async fn discard_temporary(&mut self, command: &str) -> Result<()> {
+        self.commit_implicit().await?;
+        if self.transaction.is_some() {
+            return Err(Error::invalid(format!("{command} cannot run inside a transaction block"))
+                .with_sqlstate("25001"));
+        }
+        self.drop_temporary().await
+    }
+
+    fn reset_all(&mut self) -> Result<()> {
+        let initial = self.initial.clone();
+        self.change(false, |variables| {
+            let kept = std::mem::replace(variables, initial.clone());
+            (variables.transaction_read_only, variables.transaction_isolation) =
+                (kept.transaction_read_only, kept.transaction_isolation);
+            variables.role = kept.role;
+            Ok(())
+        })
+    }
+
+    /// Changes the settings for the rest of the session, or if `local` of the transaction.
+    fn change<T>(
+        &mut self,
+        local: bool,
+        change: impl Fn(&mut Variables) -> Result<T>,
+    ) -> Result<T> {
+        let changed = change(&mut self.variables)?;
+        if let Some(transaction) = self.transaction.as_mut().filter(|_| !local) {
+            change(&mut transaction.lasting)?;
+        }
+        Ok(changed)
+    }
+
+    /// Applies the calls of `set_config` in the last statement.
+    pub(crate) fn apply_effects(&mut self) -> Result<()> {
+        let settings = std::mem::take(&mut self.variables.effects.lock().settings);
+        settings
+            .into_iter()
+            .try_for_each(|(name, value, local)| self.set(&name, &values_of(&name, &value), local))
+    }
+
     /// With no values, a setting goes back to what it was when the session began.
     fn set(&mut self, name: &str, values: &[String], local: bool) -> Result<()> {
-        if name == READ_ONLY {
-            return self.set_read_only(match values {
-                [] => self.variables.default_read_only,
-                _ => boolean(name, &values.join(", "))?,
-            });
-        }
-        let values = if values.is_empty() { &self.initial.given(name) } else { values };
-        match &mut self.transaction {
-            None if local => return Ok(()),
-            Some(transaction) if local => {
-                transaction.outer.get_or_insert_with(|| self.variables.clone());
+        let value = (!values.is_empty()).then(|| values.join(", "));
+        match name {
+            READ_ONLY => {
+                return self.set_read_only(
+                    value.map_or(Ok(self.variables.default_read_only), |on| boolean(name, &on))?,
+                );
             }
-            Some(Transaction { outer: Some(outer), .. }) => drop(outer.set(name, values)?),
+            ISOLATION => {
+                return self.set_isolation(
+                    value.map_or(Ok(self.variables.default_isolation), |level| {
+                        Isolation::named(&level)
+                    })?,
+                );
+            }
+            _ if local && self.transaction.is_none() => {
+                self.warnings.push("SET LOCAL can only be used in transaction blocks".into());
+                return Ok(());
+            }
+            "role" => return self.set_role(value.filter(|role| role != "none"), local),
             _ => {}
         }
-        self.notices.extend(self.variables.set(name, values)?);
+        let values = if values.is_empty() { &self.initial.given(name) } else { values };
+        let notice = self.change(local, |variables| variables.set(name, values))?;
+        self.notices.extend(notice);
         Ok(())
     }
 
-    fn note_isolation(&mut self, modes: &Modes) {
-        if modes.isolated {
-            self.notices.push("each statement reads the latest committed version".into());
+    fn set_role(&mut self, name: Option<String>, local: bool) -> Result<()> {
+        let (catalog, login) = (self.scope()?.catalog.objects.clone(), &self.variables.login_role);
+        let role = match name.filter(|name| *name != self.variables.user) {
+            None => login.clone(),
+            Some(name) if catalog.role(&name).is_none() => {
+                return Err(Error::invalid(format!("role \"{name}\" does not exist"))
+                    .with_sqlstate("22023"));
+            }
+            Some(name) if catalog.memberships(login).contains(name.as_str()) => name,
+            Some(name) => {
+                catalog.check_superuser(login, &format!("become \"{name}\"")).map(|()| name)?
+            }
+        };
+        self.change(local, |variables| {
+            variables.role.clone_from(&role);
+            Ok(())
+        })
+    }
+
+    fn set_modes(&mut self, modes: &Modes) -> Result<()> {
+        modes.isolation.map(|level| self.set_isolation(level)).transpose()?;
+        modes.read_only.map(|read_only| self.set_read_only(read_only)).transpose().map(drop)
+    }
+
+    fn set_isolation(&mut self, level: Isolation) -> Result<()> {
+        if self.transaction.as_ref().is_some_and(|own| own.has_started())
+            && level != self.variables.isolation()
+        {
+            let message = "the isolation level can be set only before the first query or savepoint";
+            return Err(Error::invalid(message).with_sqlstate("25001"));
         }
+        self.variables.transaction_isolation = Some(level);
+        Ok(())
     }
 
     /// Sets the access mode of the transaction block, or outside one of the current request.
     fn set_read_only(&mut self, read_only: bool) -> Result<()> {
         match &self.transaction {
-            Some(transaction) => {
-                let is_fixed = transaction.has_started || !transaction.savepoints.is_empty();
-                if is_fixed && self.variables.is_read_only() && !read_only {
-                    let message = "a read-only transaction can become read-write only before its \
-                                   first query or savepoint";
-                    return Err(Error::invalid(message).with_sqlstate("25001"));
-                }
+            Some(own) if own.has_started() && self.variables.is_read_only() && !read_only => {
+                let message = "a read-only transaction can become read-write only before its first query or savepoint";
+                return Err(Error::invalid(message).with_sqlstate("25001"));
             }
-            None => self.warnings.push(format!(
-                "outside BEGIN, the access mode lasts only for this request; \
-                 set {DEFAULT_READ_ONLY} for the session"
+            Some(own) if !own.is_implicit => {}
+            _ => self.warnings.push(format!(
+                "outside BEGIN, the access mode lasts only for this request; set {DEFAULT_READ_ONLY} for the session"
             )),
         }
         self.variables.transaction_read_only = Some(read_only);
         Ok(())
     }
-
-    /// Call it between requests. One that is outside a block was a transaction of its own.
-    pub(crate) fn end_request(&mut self) {
-        if self.transaction.is_none() {
-            self.variables.transaction_read_only = None;
-        }
-    }
-
-    fn end_transaction(&mut self) -> Option<Transaction> {
-        let mut transaction = self.transaction.take();
-        if let Some(outer) = transaction.as_mut().and_then(|ended| ended.outer.take()) {
-            self.variables = outer;
-        }
-        self.end_request();
-        transaction
-    }
-
-    fn savepoint(&mut self, action: &SessionCommand, name: &str) -> Result<&'static str> {
-        let Some(Transaction { savepoints, writes, .. }) = &mut self.transaction else {
-            return Err(Error::invalid("a savepoint needs a transaction").with_sqlstate("25P01"));
-        };
-        if let SessionCommand::Savepoint(_) = action {
-            if savepoints.len() == MAX_SAVEPOINTS {
-                return Err(Error::exhausted(format!("more than {MAX_SAVEPOINTS} savepoints")));
-            }
-            let read_only = self.variables.is_read_only();
-            savepoints.push(Savepoint { name: name.to_owned(), writes: *writes, read_only });
-            return Ok("SAVEPOINT");
-        }
-        let position = savepoints.iter().rposition(|kept| kept.name == name).ok_or_else(|| {
-            Error::invalid(format!("savepoint \"{name}\" does not exist")).with_sqlstate("3B001")
-        })?;
-        self.variables.transaction_read_only = Some(savepoints[position].read_only);
-        if let SessionCommand::Release(_) = action {
-            savepoints.truncate(position);
-            return Ok("RELEASE");
-        }
-        savepoints.truncate(position + 1);
-        refuse_undo(*writes - savepoints[position].writes)
-    }
-}
-
-fn refuse_undo(writes: u64) -> Result<&'static str> {
-    let what = match writes {
-        0 => return Ok("ROLLBACK"),
-        1 => "1 write".to_owned(),
-        _ => format!("{writes} writes"),
-    };
-    let message = format!("ROLLBACK cannot undo {what}: each statement was committed when it ran");
-    Err(Error::failed(message).with_sqlstate("0A000"))
 }

@@ -4,8 +4,8 @@
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{
-    DataType, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Select, SelectItem,
-    UnaryOperator, Value, Visit, VisitMut, VisitorMut, visit_expressions, visit_expressions_mut,
+    DataType, Expr, FunctionArguments, Select, SelectItem, UnaryOperator, Value, Visit, VisitMut,
+    VisitorMut, visit_expressions, visit_expressions_mut,
 };
 use noetl_core::{Error, Result};
 use noetl_types::Type;
@@ -102,7 +102,8 @@ impl VisitorMut for KeepNames<'_> {
 fn session_function(expr: &Expr, variables: &Variables) -> Result<Option<Expr>> {
     let (name, arguments) = match expr {
         Expr::Identifier(word)
-            if word.quote_style.is_none() && folded(word) == "current_schema" =>
+            if word.quote_style.is_none()
+                && matches!(folded(word).as_str(), "current_schema" | "current_role") =>
         {
             (folded(word), &[][..])
         }
@@ -114,24 +115,12 @@ fn session_function(expr: &Expr, variables: &Variables) -> Result<Option<Expr>> 
     };
     let text = match (name.as_str(), arguments) {
         ("version", []) => Some(Variables::version()),
-        ("current_user" | "session_user" | "user", []) => Some(variables.user.clone()),
+        ("current_user" | "current_role" | "user", []) => Some(variables.current_user().to_owned()),
+        ("session_user", []) => Some(variables.user.clone()),
         ("current_database" | "current_catalog", []) => Some(variables.database.clone()),
         ("current_schema", []) => Some(variables.current_schema().to_owned()),
         ("pg_backend_pid", []) => {
             return cast(string_literal(variables.process_id.to_string()), &Type::Int4).map(Some);
-        }
-        ("current_setting", [FunctionArg::Unnamed(FunctionArgExpr::Expr(setting)), rest @ ..]) => {
-            let Some(Some(setting)) = constant(setting, &Type::Text, &[]) else { return Ok(None) };
-            let may_be_missing = match rest {
-                [FunctionArg::Unnamed(FunctionArgExpr::Expr(flag))] => {
-                    !constant(flag, &Type::Bool, &[]).flatten().is_some_and(|f| f.starts_with('f'))
-                }
-                _ => !rest.is_empty(),
-            };
-            match variables.get(&setting) {
-                Err(_) if may_be_missing => None,
-                value => Some(value?),
-            }
         }
         _ => return Ok(None),
     };

@@ -7,11 +7,12 @@ use datafusion::sql::sqlparser::{
     tokenizer::{Token, TokenWithSpan},
 };
 use noetl_core::Result;
-use noetl_proto::{ObjectKind, StepKind};
+use noetl_proto::StepKind;
 
 use super::{
     Kind,
     parse::{is_word, parse_whole},
+    words::Words,
 };
 
 pub(crate) struct CreateConnector {
@@ -41,11 +42,9 @@ pub(super) fn parse(tokens: &[TokenWithSpan], append_only: bool) -> Result<Optio
         }
         () => return Ok(None),
     };
-    if is_word(verb, "create") {
-        let create = parse_whole(rest.to_vec(), |parser| create(parser, kind, append_only))?;
-        return Ok(Some(Kind::CreateConnector(Box::new(create))));
-    }
-    is_word(verb, "drop").then(|| parse_whole(rest.to_vec(), |p| drop(p, kind))).transpose()
+    let create = is_word(verb, "create")
+        .then(|| parse_whole(rest.to_vec(), |parser| create(parser, kind, append_only)));
+    Ok(create.transpose()?.map(|create| Kind::CreateConnector(Box::new(create))))
 }
 
 fn has_connector_syntax(tokens: &[TokenWithSpan]) -> bool {
@@ -54,15 +53,6 @@ fn has_connector_syntax(tokens: &[TokenWithSpan]) -> bool {
         |pair: &[TokenWithSpan]| is_word(&pair[0], "connector") && pair[1].token == Token::Eq;
     tokens[options..].windows(2).any(names_connector)
         || tokens.windows(2).any(|pair| is_word(&pair[0], "watermark") && is_word(&pair[1], "for"))
-}
-
-fn drop(parser: &mut Parser, kind: StepKind) -> Result<Kind, ParserError> {
-    let if_exists = parser.parse_keywords(&[Keyword::IF, Keyword::EXISTS]);
-    let names = parser.parse_comma_separated(|parser| parser.parse_object_name(false))?;
-    let cascade =
-        !parser.parse_keyword(Keyword::RESTRICT) && parser.parse_keyword(Keyword::CASCADE);
-    let kind = if kind == StepKind::Sink { ObjectKind::Sink } else { ObjectKind::Source };
-    Ok(Kind::DropConnector { kind, names, if_exists, cascade })
 }
 
 fn create(
@@ -90,7 +80,7 @@ fn create(
         parser.parse_comma_separated(|parser| element(parser, &mut create))?;
         parser.expect_token(&Token::RParen)?;
     }
-    create.append_only |= words(parser, ["append", "only"]);
+    create.append_only |= parser.words("append only");
     if !parser.parse_keyword(Keyword::WITH) {
         let wanted = match kind {
             StepKind::Table => "WITH (connector = …), which a table with WATERMARK FOR needs",
@@ -105,7 +95,7 @@ fn create(
 }
 
 fn element(parser: &mut Parser, create: &mut CreateConnector) -> Result<(), ParserError> {
-    if words(parser, ["watermark", "for"]) {
+    if parser.words("watermark for") {
         let column = parser.parse_identifier()?;
         parser.expect_keyword_is(Keyword::AS)?;
         create.watermarks.push((column, parser.parse_expr()?));
@@ -124,15 +114,4 @@ fn option(parser: &mut Parser) -> Result<(Vec<Ident>, Expr), ParserError> {
     }
     parser.expect_token(&Token::Eq)?;
     Ok((key, parser.parse_expr()?))
-}
-
-/// Takes two words that the parser has no keywords for, if they come next.
-fn words(parser: &mut Parser, [first, second]: [&str; 2]) -> bool {
-    let found =
-        is_word(&parser.peek_nth_token(0), first) && is_word(&parser.peek_nth_token(1), second);
-    if found {
-        parser.advance_token();
-        parser.advance_token();
-    }
-    found
 }

@@ -2,21 +2,30 @@
 
 mod bind;
 mod connector;
+mod cursor;
+mod objects;
 mod parse;
+mod position;
+mod roles;
 mod script;
 mod session_command;
 mod tokens;
+mod words;
 
 use std::{fmt, ops::ControlFlow};
 
 pub(crate) use bind::{Parameter, bind, constant, parameter_index};
 pub(crate) use connector::CreateConnector;
+pub(crate) use cursor::CursorCommand;
 use datafusion::sql::sqlparser::ast::{
     self, Expr, Ident, ObjectName, Parens, Query, Select, SetExpr, Value, visit_expressions_mut,
 };
 use noetl_core::{Error, ErrorKind, Result};
 pub(crate) use noetl_plan::{folded, last_part};
+pub(crate) use objects::{Alteration, CreateFunction, Ddl};
 pub(crate) use parse::{Kind, Statement, parse_expression, parse_name, parse_query};
+pub(crate) use position::error_position;
+pub(crate) use roles::{GrantOn, Granting, RoleOption};
 pub(crate) use script::parse;
 pub(crate) use session_command::{Modes, SessionCommand};
 

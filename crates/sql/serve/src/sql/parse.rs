@@ -4,17 +4,21 @@ use std::ops::ControlFlow;
 
 use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::sql::sqlparser::{
-    ast::{self, Expr, Query, visit_relations},
+    ast::{self, Expr, Query, helpers::stmt_create_table::CreateTableBuilder, visit_relations},
     parser::{Parser, ParserError},
     tokenizer::{Token, TokenWithSpan},
 };
 use noetl_core::Result;
-use noetl_proto::ObjectKind;
 
-use super::{SessionCommand, script::RowChunk, tokens::Place};
+use super::{
+    CursorCommand, Ddl, SessionCommand, bind::parameter_count, cursor, objects, roles,
+    script::RowChunk, tokens::Place, words::Parsed,
+};
 
 pub(crate) struct Statement {
     pub text: String,
+    /// Where that starts in its script, in bytes.
+    pub start: usize,
     pub kind: Kind,
     pub(super) leading_rows: Vec<RowChunk>,
     pub(super) _memory: Option<MemoryReservation>,
@@ -22,7 +26,48 @@ pub(crate) struct Statement {
 
 impl Statement {
     pub(crate) fn parameter_count(&self) -> usize {
-        if let Kind::Other(tree) = &self.kind { super::bind::parameter_count(&**tree) } else { 0 }
+        match &self.kind {
+            Kind::Other(tree) => parameter_count(&**tree),
+            Kind::CreateTable { table, .. } => parameter_count(&table.query),
+            Kind::Cursor(CursorCommand::Declare { query, .. }) => parameter_count(query),
+            _ => 0,
+        }
+    }
+
+    /// Gives the parameters that are cast to `oid` that type, which we otherwise take for `bigint`.
+    pub(crate) fn declare_oids(&self, oids: &mut [u32]) {
+        let Kind::Other(tree) = &self.kind else { return };
+        let _: ControlFlow<()> = ast::visit_expressions(&**tree, |expr| {
+            if let Expr::Cast { expr, data_type, .. } = expr
+                && let Some(open @ 0) =
+                    super::parameter_index(expr).and_then(|index| oids.get_mut(index))
+            {
+                *open = crate::system::wire_oid(
+                    data_type.to_string().to_lowercase().trim_start_matches("pg_catalog."),
+                )
+                .filter(|oid| *oid != 18)
+                .unwrap_or(0);
+            }
+            ControlFlow::Continue(())
+        });
+    }
+
+    /// Its text, unless that may hold a password.
+    pub(crate) fn shown_text(&self) -> &str {
+        match &self.kind {
+            Kind::Ddl(ddl) if matches!(**ddl, Ddl::Role { .. }) => "(a statement about a role)",
+            Kind::Refused(_) => "",
+            _ => &self.text,
+        }
+    }
+
+    /// Its first word, in upper case.
+    pub(crate) fn command(&self) -> String {
+        self.text
+            .split(|c: char| !c.is_ascii_alphabetic())
+            .next()
+            .unwrap_or_default()
+            .to_ascii_uppercase()
     }
 
     pub(crate) fn is_query(&self) -> bool {
@@ -32,7 +77,12 @@ impl Statement {
     /// Whatever is not known to change nothing counts as a write.
     pub(crate) fn is_read_only(&self) -> bool {
         match &self.kind {
-            Kind::SessionCommand(_) | Kind::Flush | Kind::CreateView { explain: true, .. } => true,
+            Kind::SessionCommand(_)
+            | Kind::Cursor(_)
+            | Kind::Flush { .. }
+            | Kind::Nothing { .. }
+            | Kind::Refused(_)
+            | Kind::CreateView { explain: true, .. } => true,
             Kind::Other(tree) => matches!(
                 **tree,
                 ast::Statement::Query(_)
@@ -67,10 +117,25 @@ impl Statement {
 
 pub(crate) enum Kind {
     SessionCommand(SessionCommand),
-    Flush,
+    Cursor(CursorCommand),
+    /// `FLUSH`, or the `REFRESH` of these views.
+    Flush {
+        tag: &'static str,
+        names: Vec<ast::ObjectName>,
+    },
+    /// It asks for what is so already, of these relations.
+    Nothing {
+        tag: &'static str,
+        names: Vec<ast::ObjectName>,
+    },
+    /// What it is that is not supported.
+    Refused(String),
+    Ddl(Box<Ddl>),
     CreateTable {
         table: Box<ast::CreateTable>,
         append_only: bool,
+        /// False for `WITH NO DATA`.
+        is_filled: bool,
     },
     /// `query` is the text after `AS`.
     CreateView {
@@ -79,13 +144,6 @@ pub(crate) enum Kind {
         explain: bool,
     },
     CreateConnector(Box<super::CreateConnector>),
-    /// `DROP SOURCE` or `DROP SINK`.
-    DropConnector {
-        kind: ObjectKind,
-        names: Vec<ast::ObjectName>,
-        if_exists: bool,
-        cascade: bool,
-    },
     Other(Box<ast::Statement>),
 }
 
@@ -114,44 +172,148 @@ pub(super) fn statement(
     place: &mut Place,
 ) -> Result<(Kind, usize)> {
     let creates = tokens.iter().take(2).any(|token| is_word(token, "create"));
-    let append_only = creates && strip_suffix(&mut tokens, ["append", "only"]);
-    if creates {
-        strip_suffix(&mut tokens, ["with", "data"]);
+    let append_only = creates && strip_suffix(&mut tokens, &["append", "only"]);
+    let is_filled = !creates
+        || strip_suffix(&mut tokens, &["with", "data"])
+        || !strip_suffix(&mut tokens, &["with", "no", "data"]);
+    let (start, last) = (*place, tokens[tokens.len() - 1].span.end);
+    let end = place.seek(sql, last);
+    let text_from = |from| sql[{ start }.seek(sql, from).min(end)..end].trim();
+    let after_as = |tokens: &[TokenWithSpan]| {
+        text_from(
+            tokens.iter().find(|token| is_word(token, "as")).map_or(last, |token| token.span.end),
+        )
+    };
+    if let Some(command) = SessionCommand::parse(&tokens)? {
+        return Ok((Kind::SessionCommand(command), end));
     }
-    let query_start = (creates.then(|| tokens.iter().find(|token| is_word(token, "as"))).flatten())
-        .map(|token| place.seek(sql, token.span.end));
-    let end = place.seek(sql, tokens[tokens.len() - 1].span.end);
+    if OWN_COMMANDS.split(' ').any(|word| is_word(&tokens[0], word)) {
+        let rest = |parser: &Parser| text_from(parser.peek_token().span.start).to_owned();
+        type OwnParser<'a> = &'a dyn Fn(&mut Parser) -> Parsed<Option<Kind>>;
+        let parsers: [OwnParser<'_>; 4] = [
+            &roles::parse,
+            &|parser| objects::parse(parser, &rest),
+            &objects::parse_maintenance,
+            &|parser| cursor::parse(parser, after_as(&tokens)),
+        ];
+        if let Some(kind) =
+            parsers.into_iter().find_map(|parse| parse_own(&tokens, parse).transpose())
+        {
+            return Ok((kind?, end));
+        }
+    }
+    if let Some(kind) = super::connector::parse(&tokens, append_only)? {
+        return Ok((kind, end));
+    }
     // A view's own text keeps it, for the planner.
-    let is_view = creates && tokens.iter().take(6).any(|token| is_word(token, "materialized"));
+    let (query, is_view) = (
+        creates.then(|| after_as(&tokens)),
+        creates && tokens.iter().take(6).any(|token| is_word(token, "materialized")),
+    );
     if is_view {
         noetl_plan::strip_emit(&mut tokens);
     }
+    if let Some(what) = refused_command(&tokens)
+        .or((is_view && !is_filled).then(|| "WITH NO DATA on a view".into()))
+    {
+        return Ok((Kind::Refused(what), end));
+    }
     let view = |view, explain| Kind::CreateView {
         view: Box::new(view),
-        query: sql[query_start.unwrap_or(end)..end].trim().to_owned(),
+        query: query.unwrap_or_default().to_owned(),
         explain,
     };
-
-    let kind = if tokens.len() == 1 && is_word(&tokens[0], "flush") {
-        Kind::Flush
-    } else if let Some(command) = SessionCommand::parse(&tokens)? {
-        Kind::SessionCommand(command)
-    } else if let Some(kind) = super::connector::parse(&tokens, append_only)? {
-        kind
-    } else {
-        match parse_whole(tokens, |parser| parser.parse_statement())? {
-            ast::Statement::CreateTable(table) => {
-                Kind::CreateTable { table: Box::new(table), append_only }
-            }
-            ast::Statement::CreateView(created) => view(created, false),
-            ast::Statement::Explain { statement, .. } if creates => match *statement {
-                ast::Statement::CreateView(created) => view(created, true),
-                _ => return Err(super::unsupported("EXPLAIN of this statement")),
-            },
-            other => Kind::Other(Box::new(other)),
+    let kind = match parse_whole(respelled(tokens), |parser| parser.parse_statement())? {
+        ast::Statement::CreateTable(table) => {
+            Kind::CreateTable { table: Box::new(table), append_only, is_filled }
         }
+        ast::Statement::CreateView(created) => view(created, false),
+        ast::Statement::Explain { statement, .. } if creates => match *statement {
+            ast::Statement::CreateView(created) => view(created, true),
+            _ => return Err(super::unsupported("EXPLAIN of this statement")),
+        },
+        ast::Statement::Query(query) => of_query(query)?,
+        other => Kind::Other(Box::new(other)),
     };
     Ok((kind, end))
+}
+
+/// The first words of the statements that we may parse ourselves.
+const OWN_COMMANDS: &str = "alter analyse analyze close comment create declare drop execute fetch flush grant lock move prepare refresh revoke vacuum";
+
+fn parse_own(
+    tokens: &[TokenWithSpan],
+    parse: &dyn Fn(&mut Parser) -> Parsed<Option<Kind>>,
+) -> Result<Option<Kind>> {
+    parse_whole(tokens.to_vec(), |parser| {
+        let kind = parse(parser)?;
+        while matches!(kind, None | Some(Kind::Refused(_)))
+            && parser.next_token().token != Token::EOF
+        {}
+        Ok(kind)
+    })
+}
+
+/// PostgreSQL's commands that the parser would call a syntax error.
+fn refused_command(tokens: &[TokenWithSpan]) -> Option<String> {
+    let is_any =
+        |token: &TokenWithSpan, words: &str| words.split(' ').any(|word| is_word(token, word));
+    let others = "aggregate cast collation database domain event extension foreign operator policy procedure publication rule sequence \
+        statistics subscription system tablespace trigger type";
+    match tokens {
+        [first, ..]
+            if is_any(
+                first,
+                "call checkpoint cluster do import listen load notify reassign reindex security",
+            ) =>
+        {
+            Some(first.to_string().to_uppercase())
+        }
+        [verb, noun, ..] if is_any(verb, "create alter") && is_any(noun, others) => {
+            Some(format!("{verb} {noun}").to_uppercase())
+        }
+        _ => None,
+    }
+}
+
+/// Spells a few things the way that the parser knows them.
+fn respelled(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
+    // Every table is durable, which is more than this asks.
+    if matches!(&tokens[..], [verb, next, ..] if is_word(verb, "create") && is_word(next, "unlogged"))
+    {
+        tokens.remove(1);
+    }
+    for at in 1..if is_word(&tokens[0], "copy") { tokens.len() } else { 0 } {
+        let switch = [("on", "TRUE"), ("off", "FALSE")]
+            .into_iter()
+            .find(|switch| is_word(&tokens[at], switch.0));
+        if let Some((_, value)) = switch
+            .filter(|_| is_word(&tokens[at - 1], "freeze") || is_word(&tokens[at - 1], "header"))
+        {
+            tokens[at].token = Token::make_keyword(value);
+        }
+    }
+    tokens
+}
+
+/// `SELECT … INTO` and `WITH … INSERT` are parsed as queries.
+fn of_query(mut query: Box<Query>) -> Result<Kind> {
+    if let Some(into) = super::first_select(&mut query.body).and_then(|select| select.into.take()) {
+        let table =
+            CreateTableBuilder::new(into.name).temporary(into.temporary).query(Some(query)).build();
+        return Ok(Kind::CreateTable {
+            table: Box::new(table),
+            append_only: false,
+            is_filled: true,
+        });
+    }
+    if let ast::SetExpr::Insert(ast::Statement::Insert(insert)) = query.body.as_mut()
+        && let Some(source) = insert.source.as_mut().filter(|source| source.with.is_none())
+    {
+        source.with = query.with.take();
+        return Ok(Kind::Other(Box::new(ast::Statement::Insert(insert.clone()))));
+    }
+    Ok(Kind::Other(Box::new(ast::Statement::Query(query))))
 }
 
 pub(super) fn parse_whole<T>(
@@ -170,11 +332,12 @@ pub(super) fn is_word(token: &TokenWithSpan, word: &str) -> bool {
     matches!(&token.token, Token::Word(w) if w.quote_style.is_none() && w.value.eq_ignore_ascii_case(word))
 }
 
-fn strip_suffix(tokens: &mut Vec<TokenWithSpan>, words: [&str; 2]) -> bool {
+fn strip_suffix(tokens: &mut Vec<TokenWithSpan>, words: &[&str]) -> bool {
+    let kept = tokens.len().saturating_sub(words.len());
     let found =
-        matches!(&tokens[..], [_, .., a, b] if is_word(a, words[0]) && is_word(b, words[1]));
+        kept > 0 && tokens[kept..].iter().zip(words).all(|(token, word)| is_word(token, word));
     if found {
-        tokens.truncate(tokens.len() - 2);
+        tokens.truncate(kept);
     }
     found
 }

@@ -51,7 +51,7 @@ pub(crate) fn parse<'a>(
     sql: &'a str,
     pool: &'a Arc<dyn MemoryPool>,
 ) -> Result<impl Iterator<Item = Result<Statement>> + 'a> {
-    let tokens = Tokens::new(sql, Place::START);
+    let tokens = Tokens::new(super::utf8(sql.as_bytes())?, Place::START);
     let (mut script, mut kept) = (Script { sql, pool, tokens, place: Place::START }, Vec::new());
     while script.place.offset < KEPT_BYTES
         && let Some(statement) = script.next()
@@ -118,7 +118,7 @@ impl Script<'_> {
             return self.statement(first, false);
         }
         let text = self.sql[start.offset..end].to_owned();
-        Ok(Statement { text, kind, leading_rows: chunks, _memory: memory })
+        Ok(Statement { text, start: start.offset, kind, leading_rows: chunks, _memory: memory })
     }
 
     fn reserve(&self, memory: &mut Option<MemoryReservation>, bytes: usize) -> Result<()> {
@@ -180,7 +180,7 @@ mod tests {
         assert_eq!(statements[0].text, "SELECT 'é;'''''");
         let Kind::CreateView { query, .. } = &statements[1].kind else { panic!("not a view") };
         assert_eq!(query, "SELECT 'a\\' AS b");
-        assert!(matches!(statements[2].kind, Kind::Flush));
+        assert!(matches!(statements[2].kind, Kind::Flush { .. }));
     }
 
     #[test]

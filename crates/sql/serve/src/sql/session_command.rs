@@ -3,7 +3,8 @@
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use noetl_core::Result;
 
-use super::{parse::is_word, syntax_error};
+use super::{parse::is_word, syntax_error, unsupported};
+use crate::variables::Isolation;
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum SessionCommand {
@@ -28,7 +29,8 @@ pub(crate) enum SessionCommand {
     /// `None` is every prepared statement.
     Deallocate(Option<String>),
     DiscardAll,
-    /// It discards something that no session here has, such as a cursor. The text is its tag.
+    DiscardTemporary,
+    /// It discards something that no session here has, such as a plan. The text is its tag.
     NoOp(&'static str),
 }
 
@@ -36,11 +38,10 @@ pub(crate) enum SessionCommand {
 pub(crate) struct Modes {
     /// `None` if it says neither `READ ONLY` nor `READ WRITE`.
     pub read_only: Option<bool>,
-    /// Asks for more than read committed.
-    pub isolated: bool,
+    pub isolation: Option<Isolation>,
 }
 
-const FIRST_WORDS: [&str; 15] = [
+const FIRST_WORDS: [&str; 14] = [
     "set",
     "reset",
     "show",
@@ -55,7 +56,6 @@ const FIRST_WORDS: [&str; 15] = [
     "deallocate",
     "discard",
     "unlisten",
-    "close",
 ];
 
 impl SessionCommand {
@@ -70,10 +70,18 @@ impl SessionCommand {
                 ["read", mode @ ("only" | "write")] => Some(*mode == "only"),
                 _ => None,
             }),
-            isolated: words.contains(&"serializable") || words.contains(&"repeatable"),
+            isolation: words.iter().rev().find_map(|word| match *word {
+                "committed" | "uncommitted" => Some(Isolation::ReadCommitted),
+                "repeatable" => Some(Isolation::RepeatableRead),
+                "serializable" => Some(Isolation::Serializable),
+                _ => None,
+            }),
         };
         Ok(Some(match words[..] {
             ["begin", ..] | ["start", "transaction", ..] => Self::Begin(modes()),
+            ["set", "transaction", "snapshot", ..] => {
+                return Err(unsupported("SET TRANSACTION SNAPSHOT"));
+            }
             ["set", "transaction", ..] | ["set", "session" | "local", "transaction", ..] => {
                 Self::SetTransaction(modes())
             }
@@ -90,9 +98,11 @@ impl SessionCommand {
                 Self::Deallocate(Some(name.into()))
             }
             ["discard", "all"] => Self::DiscardAll,
+            ["discard", "temp" | "temporary"] => Self::DiscardTemporary,
             ["discard", _] => Self::NoOp("DISCARD"),
             ["unlisten", _] => Self::NoOp("UNLISTEN"),
-            ["close", "all"] => Self::NoOp("CLOSE CURSOR ALL"),
+            ["set", "session", "authorization", role] => set(&["role", role], false)?,
+            ["reset", "session", "authorization"] => Self::Reset(Some("role".into())),
             ["reset", "all"] => Self::Reset(None),
             ["reset", _, ..] => Self::Reset(Some(setting(&words[1..]))),
             ["show", _, ..] => Self::Show(setting(&words[1..])),
@@ -134,6 +144,8 @@ fn setting(words: &[&str]) -> String {
 
 fn set(words: &[&str], local: bool) -> Result<SessionCommand> {
     let (name, values) = match words {
+        ["time", "zone", "local"] => ("timezone", &[][..]),
+        ["role", values @ ..] if values.len() == 1 => ("role", values),
         ["time", "zone", values @ ..] => ("timezone", values),
         ["names", values @ ..] => ("client_encoding", values),
         ["schema", values @ ..] => ("search_path", values),

@@ -54,13 +54,21 @@ pub(super) fn claims(name: &Name) -> bool {
 }
 
 pub(super) async fn table(scope: &Scope<'_>, name: &str) -> Result<Arc<dyn TableProvider>> {
-    let client = scope.server.engine.client();
+    let (client, objects) = (scope.server.engine.client(), &scope.catalog.objects);
+    // The others show rows, errors and addresses from every pipeline.
+    if name != "objects" {
+        objects.check_superuser(&scope.variables.role, &format!("read {SCHEMA}.{name}"))?;
+    }
     let rows: Vec<Row> = match name {
         "workers" => (scope.committed.workers.iter())
             .map(|w| row(&[&w.id, &w.name, &w.address, &w.parallelism]))
             .collect(),
         "actors" => actors(&scope.committed),
-        "objects" => scope.committed.catalog.objects().map(object).collect(),
+        "objects" => objects
+            .objects()
+            .filter(|own| own.role.is_none())
+            .map(|own| object(objects, own, &scope.variables.role))
+            .collect(),
         "schedules" => (client.list_schedules(ListSchedulesRequest {}).await?.schedules.iter())
             .map(|s| {
                 row(&[
@@ -81,21 +89,23 @@ pub(super) async fn table(scope: &Scope<'_>, name: &str) -> Result<Arc<dyn Table
     build(TABLES.iter().find(|table| table.0 == name).map_or("", |table| table.1), rows)
 }
 
-fn object(object: &CatalogObject) -> Row {
+fn object(catalog: &noetl_catalog::Catalog, object: &CatalogObject, role: &str) -> Row {
+    let (schema, name) = catalog.name_of(object);
+    let error = object
+        .failure
+        .as_ref()
+        .map_or(unless_empty(&object.last_error), |failure| &failure.message);
     let columns =
         object.columns.iter().map(|c| json!({"id": c.id, "name": c.name, "type": c.r#type}));
     let depends_on: Vec<_> = object.depends_on.iter().map(u64::to_string).collect();
     row(&[
         &object.id,
-        &unless_empty(&object.schema),
-        &object.name,
+        &unless_empty(schema),
+        &name,
         &noetl_catalog::kind_word(object.kind()),
         &object.owner,
         &noetl_catalog::state_word(object.state()),
-        &object
-            .failure
-            .as_ref()
-            .map_or(unless_empty(&object.last_error), |failure| &failure.message),
+        &if catalog.owns(role, object) { error } else { NULL },
         &format!("{{{}}}", depends_on.join(",")),
         &Value::from_iter(columns),
     ])

@@ -1,12 +1,15 @@
 //! The schemas that describe the system: `noetl`, `pg_catalog` and `information_schema`. Their
 //! tables are made when a query names them.
 
+mod classes;
 mod control;
+mod functions;
 mod information_schema;
 mod pg_catalog;
-mod planner;
-mod respell;
+mod pg_types;
+mod references;
 mod steps;
+mod tables;
 
 use std::{fmt::Display, sync::Arc};
 
@@ -14,32 +17,75 @@ use arrow::{
     array::RecordBatch,
     datatypes::{Field, Schema},
 };
-use datafusion::{catalog::TableProvider, datasource::MemTable};
+use datafusion::{catalog::TableProvider, datasource::MemTable, logical_expr::ScalarUDF};
 use noetl_core::Result;
 use noetl_types::{ColumnBuilder, Type};
-pub(crate) use planner::{base_planner, planner, reads_pg_catalog};
-pub(crate) use respell::rewrite;
 
+use self::classes::System;
+pub(crate) use self::{
+    classes::oid_of,
+    functions::is_function,
+    tables::{wire_oid, wire_type},
+};
 use crate::{
     query::{self, Scope},
     sql::Name,
 };
 
-/// Whether a name belongs to one of these schemas, whatever users have made.
-pub(crate) fn claims(name: &Name) -> bool {
-    pg_catalog::claims(name) || control::claims(name)
+const PG_CATALOG: &str = "pg_catalog";
+const INFORMATION_SCHEMA: &str = "information_schema";
+
+pub(crate) fn is_schema(name: &str) -> bool {
+    [PG_CATALOG, INFORMATION_SCHEMA, control::SCHEMA].contains(&name)
 }
 
-pub(crate) async fn table(
-    scope: &Scope<'_>,
-    name: &Name,
-) -> Result<Option<Arc<dyn TableProvider>>> {
-    if control::claims(name) {
-        control::table(scope, &name.relation).await.map(Some)
-    } else if pg_catalog::claims(name) {
-        pg_catalog::table(scope, name)
-    } else {
-        Ok(None)
+/// Whether a name belongs to one of these schemas, whatever users have made.
+pub(crate) fn claims(name: &Name) -> bool {
+    tables::find(name).is_some() || control::claims(name)
+}
+
+/// One query's use of the system's tables and functions.
+pub(crate) struct Access<'a> {
+    scope: &'a Scope<'a>,
+    uses: references::Uses,
+    /// Made when it is first needed.
+    system: Option<Arc<System>>,
+}
+
+impl<'a> Access<'a> {
+    /// Respells what the query says in the catalogs' own types, such as `regclass`.
+    pub(crate) fn new(scope: &'a Scope<'a>, query: &mut noetl_plan::Query) -> Result<Self> {
+        Ok(Self { scope, uses: references::respell(query)?, system: None })
+    }
+
+    fn system(&mut self) -> Result<Arc<System>> {
+        let system =
+            self.system.take().map_or_else(|| System::new(self.scope).map(Arc::new), Ok)?;
+        Ok(self.system.insert(system).clone())
+    }
+
+    /// Those that the query calls.
+    pub(crate) fn functions(&mut self) -> Result<Vec<Arc<ScalarUDF>>> {
+        let names = std::mem::take(&mut self.uses.functions);
+        names
+            .iter()
+            .filter_map(|name| {
+                self.system().map(|system| functions::named(name, system)).transpose()
+            })
+            .collect()
+    }
+
+    pub(crate) async fn table(&mut self, name: &Name) -> Result<Option<Arc<dyn TableProvider>>> {
+        if control::claims(name) {
+            return control::table(self.scope, &name.relation).await.map(Some);
+        }
+        let Some(table) = tables::find(name) else { return Ok(None) };
+        let system = self.system()?;
+        let rows = match table.schema {
+            INFORMATION_SCHEMA => information_schema::rows(&system, table.name),
+            _ => pg_catalog::rows(&system, table.name),
+        };
+        table.build(rows, self.uses.has_tableoid).map(Some)
     }
 }
 

@@ -1,366 +1,531 @@
-//! `pg_catalog` and `information_schema`. The tables that describe relations are made from the
-//! catalog. The rest, such as `pg_type`, are datafusion-pg-catalog's copies of PostgreSQL's.
+//! The rows of `pg_catalog`. A table of things that NoETL does not have, such as triggers, is empty.
 
-use std::sync::{Arc, LazyLock};
+use noetl_proto::{CatalogObject, Uniqueness};
 
-use datafusion::catalog::{CatalogProviderList, MemoryCatalogProviderList, TableProvider};
-use datafusion_pg_catalog::pg_catalog::{
-    PG_CATALOG_TABLES, PgCatalogSchemaProvider, PgCatalogStaticTables,
-    context::EmptyContextProvider,
+use super::{
+    NULL,
+    classes::{ADMINISTRATOR_OID, Attribute, Class, System, oid_of},
+    control::time,
+    pg_types::{self, DEFAULT_COLLATION},
+    tables::{NamedRow, array, named_row, or_null},
 };
-use noetl_catalog::PUBLIC;
-use noetl_core::Result;
-use noetl_proto::{CatalogObject, ObjectColumn, ObjectKind, ObjectState};
-use noetl_types::Type;
+use crate::postgres::type_size;
 
-use super::{NULL, Row, build, control, planner::quote_ident, row};
-use crate::{
-    catalog::{Relations, Stored},
-    postgres::type_size,
-    query::{self, Scope},
-    sql::Name,
-};
+const PG_CLASS: i64 = 1259;
+const PG_PROC: i64 = 1255;
+const PG_NAMESPACE: i64 = 2615;
+const PG_REWRITE: i64 = 2618;
+const HEAP: i64 = 2;
+const BTREE: i64 = 403;
+const DATABASE: i64 = 5;
+const TABLESPACE: i64 = 1663;
+const SQL: i64 = 14;
+const PAGE_BYTES: u64 = 8192;
 
-const PG_CATALOG: &str = "pg_catalog";
-const INFORMATION_SCHEMA: &str = "information_schema";
-const OWN_TABLES: [&str; 3] = ["pg_matviews", "pg_indexes", "pg_user"];
-
-/// Objects' oids start here. Each takes two: its own, and its primary key's.
-const FIRST_USER_OID: u64 = 16_384;
-
-static STATIC_TABLES: LazyLock<Arc<PgCatalogStaticTables>> = LazyLock::new(|| {
-    Arc::new(PgCatalogStaticTables::try_new().expect("the library's own tables are readable"))
-});
-
-pub(super) fn claims(name: &Name) -> bool {
-    match name.schema.as_deref() {
-        Some(schema) => schema == PG_CATALOG || schema == INFORMATION_SCHEMA,
-        None => {
-            let name = name.relation.as_str();
-            name.starts_with("pg_")
-                && (PG_CATALOG_TABLES.contains(&name) || OWN_TABLES.contains(&name))
-        }
-    }
+/// Each column of each class, with its number.
+pub(super) fn attributes(system: &System) -> impl Iterator<Item = (&Class, usize, &Attribute)> {
+    system.classes.iter().flat_map(|class| {
+        (1..).zip(&class.columns).map(move |(number, column)| (class, number, column))
+    })
 }
 
-/// A relation, as the catalogs see it.
-pub(super) struct Class {
-    pub oid: i32,
-    pub namespace: i32,
-    pub schema: String,
-    pub name: String,
-    /// `relkind`.
-    pub kind: char,
-    pub is_populated: bool,
-    pub columns: Vec<Attribute>,
-    /// Positions in `columns`.
-    pub key: Vec<usize>,
-    pub query: Option<String>,
-    /// The primary key's first.
-    pub indexes: Vec<Index>,
+pub(super) fn functions(
+    system: &System,
+) -> impl Iterator<Item = (&CatalogObject, &noetl_proto::Function, (&str, &str))> {
+    system.catalog().objects().filter_map(|object| {
+        let (schema, name) = system.catalog().name_of(object);
+        system.namespace(schema)?;
+        Some((object, object.function.as_ref()?, (schema, name.trim_end_matches("()"))))
+    })
 }
 
-pub(super) struct Index {
-    pub oid: i32,
-    pub name: String,
-    /// Positions in the relation's columns.
-    pub columns: Vec<usize>,
-    pub is_primary: bool,
-    pub is_valid: bool,
+pub(super) fn rows(system: &System, table: &str) -> Vec<NamedRow> {
+    of_relations(system, table).or_else(|| of_server(system, table)).unwrap_or_default()
 }
 
-pub(super) struct Attribute {
-    pub name: String,
-    pub sql_type: Type,
-    pub not_null: bool,
-    pub default: Option<String>,
-}
-
-fn oid(object: &CatalogObject) -> i32 {
-    (FIRST_USER_OID + object.id * 2) as i32
-}
-
-pub(super) fn namespaces(catalog: &Relations) -> Vec<(i32, &str)> {
-    let fixed = [(11, PG_CATALOG), (98, INFORMATION_SCHEMA), (99, control::SCHEMA), (2200, PUBLIC)];
-    let playbooks = catalog.objects.objects().filter(|object| {
-        object.kind() == ObjectKind::Schema && fixed.iter().all(|own| own.1 != object.name)
-    });
-    fixed.into_iter().chain(playbooks.map(|schema| (oid(schema), schema.name.as_str()))).collect()
-}
-
-pub(super) fn classes(catalog: &Relations) -> Result<Vec<Class>> {
-    let namespaces = namespaces(catalog);
-    let namespace = |name: &str| namespaces.iter().find(|n| n.1 == name).map_or(0, |n| n.0);
-    let mut classes = Vec::new();
-    for object in catalog.objects.objects() {
-        if noetl_catalog::is_relation(object) {
-            let stored = catalog.stored(object.id).map(Arc::as_ref);
-            let class = Class::new(object, stored, namespace(&object.schema))?;
-            classes.push(class.with_indexes(catalog.objects.indexes_of(object.id)));
-        }
-    }
-    for (oid, (name, columns)) in (16_000..).step_by(2).zip(control::TABLES.iter().copied()) {
-        let fields = build(columns, [])?.schema();
-        let attribute = |field: &Arc<arrow::datatypes::Field>| {
-            let sql_type = Type::from_arrow(field.data_type())?;
-            Ok(Attribute { name: field.name().clone(), sql_type, not_null: false, default: None })
-        };
-        classes.push(Class {
-            oid,
-            namespace: namespace(control::SCHEMA),
-            schema: control::SCHEMA.into(),
-            name: name.into(),
-            kind: 'v',
-            is_populated: true,
-            columns: fields.fields().iter().map(attribute).collect::<Result<_>>()?,
-            key: Vec::new(),
-            query: None,
-            indexes: Vec::new(),
-        });
-    }
-    Ok(classes)
-}
-
-impl Class {
-    fn new(object: &CatalogObject, stored: Option<&Stored>, namespace: i32) -> Result<Self> {
-        let attribute = |(position, column): (usize, &ObjectColumn)| {
-            Ok(Attribute {
-                name: column.name.clone(),
-                sql_type: column.r#type.parse()?,
-                not_null: stored.is_some_and(|s| s.refuses_null(s.visible[position])),
-                default: stored.and_then(|s| s.default_of(s.visible[position])).map(Into::into),
-            })
-        };
-        let is_view = object.kind() == ObjectKind::MaterializedView;
-        let key = stored.filter(|_| !is_view).and_then(|table| {
-            let position = |key: &usize| table.visible.iter().position(|column| column == key);
-            table.primary_key()?.iter().map(position).collect()
-        });
-        Ok(Self {
-            oid: oid(object),
-            namespace,
-            schema: object.schema.clone(),
-            name: object.name.clone(),
-            kind: if is_view { 'm' } else { 'r' },
-            is_populated: object.state() == ObjectState::Live,
-            columns: object.columns.iter().enumerate().map(attribute).collect::<Result<_>>()?,
-            key: key.unwrap_or_default(),
-            query: is_view.then(|| object.query.clone()),
-            indexes: Vec::new(),
-        })
-    }
-
-    fn with_indexes<'a>(self, others: impl Iterator<Item = &'a CatalogObject>) -> Self {
-        let (name, columns) = (self.key_name(), self.key.clone());
-        let primary =
-            Index { oid: self.key_oid(), name, columns, is_primary: true, is_valid: true };
-        let place = |wanted: &ObjectColumn| self.columns.iter().position(|c| c.name == wanted.name);
-        let others = others.map(|index| Index {
-            oid: oid(index),
-            name: index.name.clone(),
-            columns: index.columns.iter().filter_map(place).collect(),
-            is_primary: false,
-            is_valid: index.state() == ObjectState::Live,
-        });
-        Self {
-            indexes: self.has_key().then_some(primary).into_iter().chain(others).collect(),
-            ..self
-        }
-    }
-
-    pub(super) fn has_key(&self) -> bool {
-        !self.key.is_empty()
-    }
-
-    /// The oid of its primary key's index and constraint.
-    pub(super) fn key_oid(&self) -> i32 {
-        self.oid + 1
-    }
-
-    pub(super) fn key_name(&self) -> String {
-        format!("{}_pkey", self.name)
-    }
-
-    pub(super) fn column_list(&self, positions: &[usize]) -> String {
-        let names = positions.iter().map(|&at| quote_ident(&self.columns[at].name));
-        names.collect::<Vec<_>>().join(", ")
-    }
-
-    pub(super) fn index_definition(&self, index: &Index) -> String {
-        let unique = if index.is_primary { "UNIQUE " } else { "" };
-        let [name, schema, table] = [&index.name, &self.schema, &self.name].map(|n| quote_ident(n));
-        let columns = self.column_list(&index.columns);
-        format!("CREATE {unique}INDEX {name} ON {schema}.{table} USING btree ({columns})")
-    }
-}
-
-fn column_numbers(positions: &[usize]) -> String {
-    let numbers: Vec<_> = positions.iter().map(|at| (at + 1).to_string()).collect();
-    format!("{{{}}}", numbers.join(","))
-}
-
-pub(super) fn indexes(classes: &[Class]) -> impl Iterator<Item = (&Class, &Index)> {
-    classes.iter().flat_map(|class| class.indexes.iter().map(move |index| (class, index)))
-}
-
-pub(super) fn table(scope: &Scope, name: &Name) -> Result<Option<Arc<dyn TableProvider>>> {
-    let classes = classes(&scope.catalog)?;
-    let made = match name.schema.as_deref() {
-        Some(INFORMATION_SCHEMA) => {
-            super::information_schema::table(scope, &classes, &name.relation)
-        }
-        _ => pg_catalog(scope, &classes, &name.relation),
+fn of_relations(system: &System, table: &str) -> Option<Vec<NamedRow>> {
+    let of_kind =
+        |kinds: &'static str| system.classes.iter().filter(move |class| kinds.contains(class.kind));
+    let has_index = |class: &Class| {
+        system
+            .classes
+            .iter()
+            .any(|other| other.index.as_ref().is_some_and(|index| index.table == class.oid))
     };
-    match made {
-        Some((columns, rows)) => build(columns, rows).map(Some),
-        None if name.schema.as_deref() == Some(INFORMATION_SCHEMA) => Ok(None),
-        None => {
-            let nothing: Arc<dyn CatalogProviderList> = Arc::new(MemoryCatalogProviderList::new());
-            PgCatalogSchemaProvider::try_new(nothing, STATIC_TABLES.clone(), EmptyContextProvider)
-                .and_then(|library| library.build_table_by_name(&name.relation))
-                .and_then(|table| table.map(|table| table.try_into_table_provider()).transpose())
-                .map_err(query::error)
+    let definition =
+        |class: &Class| or_null(system.object(class.oid).map(|view| system.definition(view)));
+    let sequences = || {
+        of_kind("S").filter_map(|class| Some((class, system.object(class.oid)?.sequence.as_ref()?)))
+    };
+    Some(match table {
+        "pg_class" => {
+            system.classes.iter().map(|class| class_row(system, class, has_index(class))).collect()
         }
-    }
-}
-
-/// Each column of each relation, with its number.
-pub(super) fn attributes(classes: &[Class]) -> impl Iterator<Item = (&Class, usize, &Attribute)> {
-    classes.iter().flat_map(|c| (1..).zip(&c.columns).map(move |(number, a)| (c, number, a)))
-}
-
-fn pg_catalog(scope: &Scope, classes: &[Class], name: &str) -> Option<(&'static str, Vec<Row>)> {
-    let user = &scope.variables.user;
-    let keyed = || classes.iter().filter(|class| class.has_key());
-    let of_kind = |kind| classes.iter().filter(move |class| class.kind == kind);
-    Some(match name {
-        "pg_namespace" => (
-            "oid int, nspname, nspowner int = 10, nspacl text[]",
-            namespaces(&scope.catalog).iter().map(|(oid, name)| row(&[oid, name])).collect(),
-        ),
-        "pg_class" => (
-            "oid int, relname, relnamespace int, relkind, relnatts smallint, relhasindex bool, \
-             relispopulated bool, \
-             reltype int = 0, reloftype int = 0, relowner int = 10, relam int = 0, \
-             relfilenode int = 0, reltablespace int = 0, relpages int = 0, reltuples real = -1, \
-             reltoastrelid int = 0, relisshared bool = f, relpersistence text = p, \
-             relchecks smallint = 0, relhasrules bool = f, relhastriggers bool = f, \
-             relhassubclass bool = f, relrowsecurity bool = f, relforcerowsecurity bool = f, \
-             relreplident text = d, relispartition bool = f, \
-             relacl text[], reloptions text[], relpartbound",
-            (classes.iter())
-                .map(|c| {
-                    row(&[
-                        &c.oid,
-                        &c.name,
-                        &c.namespace,
-                        &c.kind,
-                        &c.columns.len(),
-                        &!c.indexes.is_empty(),
-                        &c.is_populated,
-                    ])
-                })
-                .chain(indexes(classes).map(|(c, i)| {
-                    row(&[&i.oid, &i.name, &c.namespace, &'i', &i.columns.len(), &false])
-                }))
-                .collect(),
-        ),
-        "pg_attribute" => (
-            "attrelid int, attnum smallint, attname, atttypid int, attlen smallint, atttypmod int, \
-             attnotnull bool, atthasdef bool, attndims int = 0, attstattarget int = -1, \
-             attstorage text = p, attcompression text =, attidentity text =, attgenerated text =, \
-             attisdropped bool = f, attislocal bool = t, attinhcount int = 0, attcollation int = 0, \
-             atthasmissing bool = f, attacl text[], attoptions text[], attfdwoptions text[]",
-            (attributes(classes))
-                .map(|(c, number, Attribute { name, sql_type: t, not_null, default })| {
-                    let (size, has_default) = (type_size(t), default.is_some());
-                    row(&[
-                        &c.oid,
-                        &number,
-                        name,
-                        &t.oid(),
-                        &size,
-                        &t.typmod(),
-                        not_null,
-                        &has_default,
-                    ])
-                })
-                .collect(),
-        ),
-        "pg_attrdef" => (
-            "adrelid int, adnum smallint, adbin, oid int = 0",
-            (attributes(classes))
-                .filter_map(|(c, number, a)| Some(row(&[&c.oid, &number, a.default.as_ref()?])))
-                .collect(),
-        ),
-        "pg_index" => (
-            "indexrelid int, indrelid int, indnatts smallint, indnkeyatts smallint, \
-             indkey smallint[], indisunique bool, indisprimary bool, indisvalid bool, \
-             indnullsnotdistinct bool = f, indisexclusion bool = f, indimmediate bool = t, \
-             indisclustered bool = f, indisready bool = t, indislive bool = t, \
-             indisreplident bool = f, indoption smallint[], indexprs, indpred",
-            (indexes(classes).map(|(c, Index { oid, columns, is_primary, is_valid, .. })| {
-                let (count, numbers) = (columns.len(), column_numbers(columns));
-                row(&[oid, &c.oid, &count, &count, &numbers, is_primary, is_primary, is_valid])
-            }))
-            .collect(),
-        ),
-        "pg_constraint" => (
-            "oid int, conindid int, conname, connamespace int, conrelid int, conkey smallint[], \
-             contype text = p, condeferrable bool = f, condeferred bool = f, convalidated bool = t, \
-             conperiod bool = f, contypid int = 0, conparentid int = 0, confrelid int = 0, \
-             confupdtype, confdeltype, confmatchtype, confkey smallint[], conbin",
-            keyed()
-                .map(|c| {
-                    let oid = c.key_oid();
-                    row(&[&oid, &oid, &c.key_name(), &c.namespace, &c.oid, &column_numbers(&c.key)])
-                })
-                .collect(),
-        ),
-        "pg_tables" => (
-            "schemaname, tablename, tableowner, hasindexes bool, tablespace, hasrules bool = f, \
-             hastriggers bool = f, rowsecurity bool = f",
-            of_kind('r')
-                .map(|c| row(&[&c.schema, &c.name, user, &!c.indexes.is_empty()]))
-                .collect(),
-        ),
-        "pg_matviews" => (
-            "schemaname, matviewname, matviewowner, definition, ispopulated bool, tablespace, \
-             hasindexes bool = f",
-            (of_kind('m').map(|c| {
-                row(&[
-                    &c.schema,
-                    &c.name,
-                    user,
-                    &c.query.as_deref().unwrap_or(NULL),
-                    &c.is_populated,
+        "pg_attribute" => attributes(system).map(attribute_row).collect(),
+        "pg_attrdef" => attributes(system)
+            .filter(|own| own.0.kind == 'r')
+            .filter_map(|(class, number, column)| {
+                Some(named_row![
+                    oid = class.part_oid(number),
+                    adrelid = class.oid,
+                    adnum = number,
+                    adbin = column.default.as_ref()?
                 ])
-            }))
+            })
             .collect(),
-        ),
-        "pg_indexes" => (
-            "schemaname, tablename, indexname, indexdef, tablespace",
-            indexes(classes)
-                .map(|(c, i)| row(&[&c.schema, &c.name, &i.name, &c.index_definition(i)]))
-                .collect(),
-        ),
-        "pg_database" => (
-            "datname, oid int = 5, datdba int = 10, encoding int = 6, datlocprovider text = c, \
-             datcollate text = C, datctype text = C, daticulocale, datistemplate bool = f, \
-             datallowconn bool = t, datconnlimit int = -1, dattablespace int = 1663, datacl text[]",
-            vec![row(&[&scope.variables.database])],
-        ),
-        "pg_roles" => (
-            "rolname, oid int = 10, rolsuper bool = f, rolinherit bool = t, rolcreaterole bool = f, \
-             rolcreatedb bool = f, rolcanlogin bool = t, rolreplication bool = f, \
-             rolbypassrls bool = f, rolconnlimit int = -1, rolvaliduntil timestamptz",
-            vec![row(&[user])],
-        ),
-        "pg_user" => ("usename, usesysid int = 10, usesuper bool = f", vec![row(&[user])]),
-        "pg_settings" => (
-            "name, setting",
-            scope.variables.all().iter().map(|(name, value)| row(&[name, value])).collect(),
-        ),
+        "pg_index" => system.classes.iter().filter_map(index_row).collect(),
+        "pg_constraint" => system
+            .constraints()
+            .iter()
+            .map(|own| {
+                let index = own.class.index.as_ref();
+                named_row![
+                    oid = own.oid,
+                    conname = own.name,
+                    connamespace = system.namespace(&own.class.schema).unwrap_or(0),
+                    contype = own.kind,
+                    convalidated = true,
+                    conrelid = own.table().0,
+                    conindid = index.map_or(0, |_| own.oid),
+                    conislocal = true,
+                    conkey = or_null(index.map(|index| array(&index.numbers))),
+                    conbin = or_null(own.definition.strip_prefix("CHECK ")),
+                ]
+            })
+            .collect(),
+        "pg_rewrite" => of_kind("vm")
+            .map(|view| {
+                named_row![
+                    oid = view.oid + 1,
+                    rulename = "_RETURN",
+                    ev_class = view.oid,
+                    ev_type = 1,
+                    ev_enabled = 'O',
+                    is_instead = true
+                ]
+            })
+            .collect(),
+        "pg_depend" => {
+            system.classes.iter().flat_map(|class| dependencies(system, class)).collect()
+        }
+        "pg_description" => descriptions(system)
+            .map(|(class, oid, number, text)| {
+                named_row![classoid = class, objoid = oid, objsubid = number, description = text]
+            })
+            .collect(),
+        "pg_sequence" => sequences()
+            .map(|(class, own)| {
+                named_row![
+                    seqrelid = class.oid,
+                    seqtypid = pg_types::named(&own.r#type).unwrap_or(0),
+                    seqstart = own.start,
+                    seqincrement = own.increment,
+                    seqmax = own.greatest,
+                    seqmin = own.least,
+                    seqcache = 1,
+                ]
+            })
+            .collect(),
+        "pg_sequences" => sequences()
+            .map(|(class, own)| {
+                named_row![
+                    schemaname = class.schema,
+                    sequencename = class.name,
+                    sequenceowner = system.owner(class.id),
+                    data_type = own.r#type,
+                    start_value = own.start,
+                    min_value = own.least,
+                    max_value = own.greatest,
+                    increment_by = own.increment,
+                    cycle = false,
+                    cache_size = 1,
+                ]
+            })
+            .collect(),
+        "pg_tables" => of_kind("r")
+            .map(|own| {
+                named_row![
+                    schemaname = own.schema,
+                    tablename = own.name,
+                    tableowner = system.owner(own.id),
+                    hasindexes = has_index(own),
+                    hasrules = false,
+                    hastriggers = false,
+                    rowsecurity = false,
+                ]
+            })
+            .collect(),
+        "pg_views" => of_kind("v")
+            .map(|own| {
+                named_row![
+                    schemaname = own.schema,
+                    viewname = own.name,
+                    viewowner = system.owner(own.id),
+                    definition = definition(own)
+                ]
+            })
+            .collect(),
+        "pg_matviews" => of_kind("m")
+            .map(|own| {
+                named_row![
+                    schemaname = own.schema,
+                    matviewname = own.name,
+                    matviewowner = system.owner(own.id),
+                    hasindexes = false,
+                    ispopulated = own.is_live,
+                    definition = definition(own),
+                ]
+            })
+            .collect(),
+        "pg_indexes" => of_kind("i")
+            .filter_map(|own| {
+                Some(named_row![
+                    schemaname = own.schema,
+                    tablename = own.index.as_ref()?.table_name,
+                    indexname = own.name,
+                    indexdef = own.index_definition()?
+                ])
+            })
+            .collect(),
+        "pg_stat_user_tables" => of_kind("rm")
+            .map(|own| {
+                named_row![
+                    relid = own.oid,
+                    schemaname = own.schema,
+                    relname = own.name,
+                    n_live_tup = system.size(own.id).1
+                ]
+            })
+            .collect(),
         _ => return None,
     })
+}
+
+fn class_row(system: &System, class: &Class, has_index: bool) -> NamedRow {
+    let (bytes, rows) = system.size(class.id);
+    named_row![
+        oid = class.oid,
+        relname = class.name,
+        relnamespace = system.namespace(&class.schema).unwrap_or(0),
+        relkind = class.kind,
+        relowner = system.role_oid(system.owner(class.id)),
+        relnatts = class.columns.len(),
+        relchecks = class.checks.len(),
+        relam = match class.kind {
+            'r' | 'm' => HEAP,
+            'i' => BTREE,
+            _ => 0,
+        },
+        relhasindex = has_index,
+        relispopulated = class.is_live,
+        relpersistence = if system.is_temporary(class) { 't' } else { 'p' },
+        relreplident = 'd',
+        reltuples = rows,
+        // Rows are not in pages, and a client that is told of some would ask for them by `ctid`.
+        relpages = u64::from(bytes > PAGE_BYTES),
+        relhasrules = "vm".contains(class.kind),
+        relacl = system.acl(system.object(class.oid)),
+    ]
+}
+
+fn attribute_row((class, number, column): (&Class, usize, &Attribute)) -> NamedRow {
+    let (length, scalar) =
+        (type_size(&column.sql_type), column.sql_type.element().unwrap_or(&column.sql_type));
+    named_row![
+        attrelid = class.oid,
+        attname = column.name,
+        atttypid = column.type_oid,
+        attstattarget = -1,
+        attlen = length,
+        attnum = number,
+        attndims = u8::from(column.sql_type.element().is_some()),
+        attcacheoff = -1,
+        atttypmod = column.modifier,
+        attalign = 'i',
+        attstorage = 'p',
+        attnotnull = column.not_null,
+        atthasdef = column.default.is_some() && class.kind == 'r',
+        attidentity = column.identity,
+        attislocal = true,
+        attcollation = if *scalar == noetl_types::Type::Text { DEFAULT_COLLATION } else { 0 },
+    ]
+}
+
+fn index_row(class: &Class) -> Option<NamedRow> {
+    let index = class.index.as_ref()?;
+    let zeros = array(index.numbers.iter().map(|_| 0));
+    Some(named_row![
+        indexrelid = class.oid,
+        indrelid = index.table,
+        indnatts = index.numbers.len(),
+        indnkeyatts = index.numbers.len(),
+        indisunique = index.uniqueness != Uniqueness::None,
+        indisprimary = index.uniqueness == Uniqueness::PrimaryKey,
+        indimmediate = true,
+        indisvalid = class.is_live,
+        indisready = true,
+        indislive = true,
+        indkey = array(&index.numbers),
+        indcollation = zeros,
+        indclass = zeros,
+        indoption = zeros,
+    ])
+}
+
+/// As in PostgreSQL, it is a view's rule that depends on what the view reads.
+fn dependencies(system: &System, class: &Class) -> Vec<NamedRow> {
+    let row = |(catalog, oid): (i64, i64),
+               (its_catalog, its_oid, column): (i64, i64, usize),
+               kind: char| {
+        named_row![
+            classid = catalog,
+            objid = oid,
+            refclassid = its_catalog,
+            refobjid = its_oid,
+            refobjsubid = column,
+            deptype = kind
+        ]
+    };
+    let mut all = match &class.index {
+        Some(index) => {
+            return index
+                .numbers
+                .iter()
+                .map(|number| row((PG_CLASS, class.oid), (PG_CLASS, index.table, *number), 'a'))
+                .collect();
+        }
+        None => vec![row(
+            (PG_CLASS, class.oid),
+            (PG_NAMESPACE, system.namespace(&class.schema).unwrap_or(0), 0),
+            'n',
+        )],
+    };
+    for (number, column) in (1..).zip(&class.columns) {
+        let kind = if column.identity.is_empty() { 'a' } else { 'i' };
+        all.extend(column.sequence.map(|sequence| {
+            row((PG_CLASS, oid_of(sequence)), (PG_CLASS, class.oid, number), kind)
+        }));
+    }
+    if let Some(view) = system.object(class.oid).filter(|_| "vm".contains(class.kind)) {
+        all.push(row((PG_REWRITE, class.oid + 1), (PG_CLASS, class.oid, 0), 'i'));
+        for input in inputs(system, view) {
+            all.push(row(
+                (PG_REWRITE, class.oid + 1),
+                (if input.function.is_some() { PG_PROC } else { PG_CLASS }, oid_of(input.id), 0),
+                'n',
+            ));
+        }
+    }
+    all
+}
+
+/// What a view's own query names.
+pub(super) fn inputs<'a>(
+    system: &'a System,
+    view: &CatalogObject,
+) -> impl Iterator<Item = &'a CatalogObject> {
+    let ids = std::collections::BTreeSet::from_iter(
+        system.catalog().bindings(view).into_iter().map(|name| name.object),
+    );
+    ids.into_iter().filter_map(|id| system.catalog().get(id))
+}
+
+/// Each comment, after its catalog's oid, its object's, and its column's number.
+pub(super) fn descriptions(system: &System) -> impl Iterator<Item = (i64, i64, usize, &str)> {
+    let objects =
+        system.catalog().objects().filter(|object| object.role.is_none()).map(
+            |object| match object.schema.as_str() {
+                "" => (
+                    PG_NAMESPACE,
+                    system.namespace(&object.name).unwrap_or(0),
+                    0,
+                    object.comment.as_str(),
+                ),
+                _ => (
+                    if object.function.is_some() { PG_PROC } else { PG_CLASS },
+                    oid_of(object.id),
+                    0,
+                    object.comment.as_str(),
+                ),
+            },
+        );
+    let columns = attributes(system)
+        .filter(|own| own.0.is_relation())
+        .map(|(class, number, column)| (PG_CLASS, class.oid, number, column.comment.as_str()));
+    objects.chain(columns).filter(|own| !own.3.is_empty())
+}
+
+fn of_server(system: &System, table: &str) -> Option<Vec<NamedRow>> {
+    let roles = || {
+        let others = system.roles().map(|(object, role)| {
+            (oid_of(object.id), object.name.as_str(), role.is_superuser, role.can_log_in)
+        });
+        [(ADMINISTRATOR_OID, system.administrator(), true, true)].into_iter().chain(others)
+    };
+    Some(match table {
+        "pg_namespace" => system
+            .namespaces
+            .iter()
+            .map(|(oid, name)| {
+                let object = system.object(*oid);
+                let owner =
+                    object.map_or(ADMINISTRATOR_OID, |schema| system.role_oid(&schema.owner));
+                named_row![oid = oid, nspname = name, nspowner = owner, nspacl = system.acl(object)]
+            })
+            .collect(),
+        "pg_type" => pg_types::rows(),
+        "pg_proc" => procedures(system),
+        "pg_am" => vec![
+            named_row![oid = HEAP, amname = "heap", amtype = 't'],
+            named_row![oid = BTREE, amname = "btree", amtype = 'i'],
+        ],
+        "pg_language" => vec![named_row![
+            oid = SQL,
+            lanname = "sql",
+            lanowner = ADMINISTRATOR_OID,
+            lanpltrusted = true
+        ]],
+        "pg_tablespace" => {
+            vec![named_row![oid = TABLESPACE, spcname = "pg_default", spcowner = ADMINISTRATOR_OID]]
+        }
+        "pg_collation" => [(DEFAULT_COLLATION, "default"), (950, "C"), (951, "POSIX")]
+            .map(|(oid, name)| {
+                named_row![
+                    oid = oid,
+                    collname = name,
+                    collnamespace = 11,
+                    collowner = ADMINISTRATOR_OID,
+                    collprovider = 'c',
+                    collisdeterministic = true,
+                    collencoding = -1
+                ]
+            })
+            .into(),
+        "pg_database" => vec![named_row![
+            oid = DATABASE,
+            datname = system.variables.database,
+            datdba = ADMINISTRATOR_OID,
+            encoding = 6,
+            datlocprovider = 'c',
+            datallowconn = true,
+            datconnlimit = -1,
+            dattablespace = TABLESPACE,
+            datcollate = 'C',
+            datctype = 'C',
+        ]],
+        "pg_roles" => roles()
+            .map(|(oid, name, is_superuser, can_log_in)| {
+                named_row![
+                    oid = oid,
+                    rolname = name,
+                    rolsuper = is_superuser,
+                    rolinherit = true,
+                    rolcreaterole = is_superuser,
+                    rolcreatedb = false,
+                    rolcanlogin = can_log_in,
+                    rolreplication = false,
+                    rolconnlimit = -1,
+                    rolpassword = "********",
+                    rolbypassrls = false,
+                ]
+            })
+            .collect(),
+        "pg_user" => roles()
+            .filter(|role| role.3)
+            .map(|(oid, name, is_superuser, _)| {
+                named_row![
+                    usename = name,
+                    usesysid = oid,
+                    usecreatedb = false,
+                    usesuper = is_superuser,
+                    userepl = false,
+                    usebypassrls = false,
+                    passwd = "********"
+                ]
+            })
+            .collect(),
+        "pg_auth_members" => system
+            .roles()
+            .flat_map(|(object, role)| {
+                role.member_of.iter().map(|group| {
+                    named_row![
+                        roleid = system.role_oid(group),
+                        member = oid_of(object.id),
+                        grantor = ADMINISTRATOR_OID
+                    ]
+                })
+            })
+            .collect(),
+        "pg_settings" => system
+            .variables
+            .all()
+            .iter()
+            .map(|(name, value)| {
+                named_row![name = name, setting = value, reset_val = value, vartype = "string"]
+            })
+            .collect(),
+        "pg_stat_activity" => system
+            .server
+            .activities
+            .all()
+            .iter()
+            .map(|own| {
+                let is_shown = own.user == system.variables.user
+                    || system.catalog().is_superuser(&system.variables.role);
+                named_row![
+                    datid = DATABASE,
+                    datname = own.database,
+                    pid = own.process_id,
+                    usesysid = system.role_oid(&own.user),
+                    usename = own.user,
+                    application_name = own.application,
+                    backend_start = time(Some(own.started_micros)),
+                    xact_start = time(own.transaction_micros),
+                    query_start = time(own.query_micros),
+                    state = if is_shown { own.state } else { NULL },
+                    backend_type = "client backend",
+                    query = if is_shown { &own.query } else { "<insufficient privilege>" },
+                ]
+            })
+            .collect(),
+        "pg_get_keywords" => noetl_expr::RESERVED_WORDS
+            .split(' ')
+            .map(|word| named_row![word = word, catcode = 'R'])
+            .collect(),
+        _ => return None,
+    })
+}
+
+fn procedures(system: &System) -> Vec<NamedRow> {
+    let type_oid = |name: &str| pg_types::named(name).unwrap_or(0);
+    let own = functions(system).map(|(object, function, (schema, name))| {
+        named_row![
+            oid = oid_of(object.id),
+            proname = name,
+            pronamespace = system.namespace(schema).unwrap_or(0),
+            prolang = SQL,
+            prokind = 'f',
+            proowner = system.role_oid(&object.owner),
+            proisstrict = function.is_strict,
+            proretset = function.result.is_empty(),
+            provolatile = 'v',
+            proparallel = 'u',
+            pronargs = function.parameters.len(),
+            prorettype = type_oid(&function.result),
+            prosrc = object.query,
+            procost = 100,
+            proargtypes = array(function.parameters.iter().map(|own| type_oid(&own.r#type))),
+            proargnames = array(function.parameters.iter().map(|own| &own.name)),
+        ]
+    });
+    let of_types = pg_types::functions().map(|(oid, name)| {
+        named_row![
+            oid = oid,
+            proname = name,
+            pronamespace = 11,
+            proowner = ADMINISTRATOR_OID,
+            prokind = 'f'
+        ]
+    });
+    own.chain(of_types).collect()
 }

@@ -11,7 +11,7 @@ use noetl_types::ColumnBuilder;
 
 use super::{
     Changes, Write,
-    overlay::{KeySet, Keys},
+    keys::{KeySet, Keys},
     target::Target,
     update::Assignments,
 };
@@ -61,7 +61,7 @@ impl WriteByKey {
                 Some(text) => builder.push_text(&text).ok()?,
                 None => builder.push_null(),
             }
-            Some((column, NewValue::Constant(builder.finish())))
+            Some((column, NewValue::Constant(target.assign(&builder.finish(), column).ok()?)))
         };
         let assignments = match assignments {
             Some(Assignments { columns, values }) => {
@@ -100,6 +100,6 @@ impl WriteByKey {
             }
             written.push(new);
         }
-        Ok(Changes { deleted: deleted.into(), written: written.into() })
+        Ok(Changes { deleted: deleted.into(), written: written.into(), ..Changes::default() })
     }
 }

@@ -1,4 +1,4 @@
-//! Passes a write to the worker that owns its table.
+//! Passes a write, or a transaction's rows, to the worker that owns its table.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -6,12 +6,13 @@ use futures::{StreamExt, stream};
 use noetl_core::{Error, Result};
 use noetl_net::{Channel, MAX_BATCH_BYTES, MAX_MESSAGE_BYTES, Security};
 use noetl_proto::{
-    ExecuteRequest, ForwardRequest, execute_response::Part, forwarding_client::ForwardingClient,
+    CommitPart, ExecuteRequest, ForwardRequest, execute_response::Part,
+    forwarding_client::ForwardingClient,
 };
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::Write;
+use super::{Write, commit::TableWrites};
 use crate::{
     query::{Output, RowBuffer, Rows},
     server::ServerState,
@@ -68,13 +69,72 @@ pub(super) async fn forward(
     };
     let server = &session.server;
     let client = server.peers.client(server.engine.security(), owner)?;
+    // The values that it takes from sequences are not reported back.
+    session.variables.effects.lock().last_values.clear();
+    answer(server, owner, call(server, client, owner, request, session.cancel.child_token())).await
+}
+
+/// The parts are read as the owner takes them, so a transaction may be of any size.
+pub(super) async fn commit(
+    server: &ServerState,
+    owner: &str,
+    tables: &[TableWrites],
+    cancel: &CancellationToken,
+) -> Result<()> {
+    let mut client = server.peers.client(server.engine.security(), owner)?;
+    let (sender, parts) = tokio::sync::mpsc::channel(2);
+    let send = async move {
+        for TableWrites { table, node, statements } in tables {
+            let sides = statements.iter().flat_map(|changes| {
+                [
+                    (true, &changes.deleted, &changes.digests[0]),
+                    (false, &changes.written, &changes.digests[1]),
+                ]
+            });
+            for (deletes, rows, digests) in Vec::from_iter(sides) {
+                for (number, batch) in rows.batches().enumerate() {
+                    let (arrow, digest) =
+                        (batch?.to_ipc()?, digests.get(number).copied().flatten());
+                    // Without its last part the owner applies nothing, and says so.
+                    if cancel.is_cancelled()
+                        || sender
+                            .send(CommitPart { table: *table, node: *node, deletes, arrow, digest })
+                            .await
+                            .is_err()
+                    {
+                        return Ok(());
+                    }
+                }
+            }
+        }
+        _ = sender.send(CommitPart::default()).await;
+        Ok::<_, Error>(())
+    };
+    let call = async {
+        let (sent, answered) =
+            tokio::join!(send, client.commit(tokio_stream::wrappers::ReceiverStream::new(parts)));
+        sent.and(
+            answered
+                .map(drop)
+                .map_err(|status| failure(owner, &status).unwrap_or_else(|| status.into())),
+        )
+    };
+    answer(server, owner, call).await
+}
+
+/// Waits for the owner's answer, and then until this worker shows what it committed.
+async fn answer<T>(
+    server: &ServerState,
+    owner: &str,
+    call: impl Future<Output = Result<T>>,
+) -> Result<T> {
     // A frozen owner keeps its connection open, long after meta has moved its tables elsewhere.
     let given_up = async {
         server.engine.until_gone(owner).await;
         tokio::time::sleep(LEAVE_GRACE).await;
     };
     let outcome = tokio::select! {
-        outcome = call(server, client, owner, request, session.cancel.child_token()) => outcome?,
+        outcome = call => outcome?,
         () = given_up => return Err(unknown(owner, "it has left the cluster")),
     };
     let shown = server.reach_latest().await;
@@ -105,7 +165,11 @@ async fn call(
         match response.part {
             Some(Part::Columns(given)) => {
                 let output = |column: noetl_proto::Column| {
-                    Ok(Output { sql_type: column.r#type.parse()?, name: column.name })
+                    Ok(Output {
+                        sql_type: column.r#type.parse()?,
+                        name: column.name,
+                        origin: Default::default(),
+                    })
                 };
                 columns = Some(given.columns.into_iter().map(output).collect::<Result<_>>()?);
             }

@@ -32,6 +32,9 @@ const EXPRESSIONS_PER_QUERY: usize = 200;
 /// So few rows are written even when memory is full.
 const UNCOUNTED_ROWS: usize = 16;
 
+/// A larger write is not searched for keys that it repeats.
+const MAX_COMPARED_KEYS: usize = 1024;
+
 type ValueRows = [Parens<Vec<Expr>>];
 
 pub(super) fn reads_tables(insert: &Insert) -> bool {
@@ -92,17 +95,39 @@ pub(super) async fn insert(
             }
         }
         Some((query, None)) => {
-            let mut given = target.scope.query(query.clone(), target.parameters).await?;
+            let given = target.scope.query(query.clone(), target.parameters).await?;
             let columns = filled_columns(&target.stored, insert, given.columns.len())?;
-            while let Some(batch) = given.next(usize::MAX).await? {
-                push_completed(target, &columns, batch, &mut rows).await?;
-            }
+            columns.iter().try_for_each(|column| {
+                super::rules::check_not_generated(&target.stored, *column)
+            })?;
+            rows = completed(target, &columns, given).await?;
         }
     }
     match &insert.on {
         None => add(target, rows).await,
         Some(on) => conflict::resolve(target, rows, on).await,
     }
+}
+
+async fn completed(
+    target: &mut Target<'_>,
+    columns: &[usize],
+    mut given: crate::query::Rows,
+) -> Result<RowBuffer> {
+    let mut rows = RowBuffer::default();
+    while let Some(batch) = given.next(usize::MAX).await? {
+        push_completed(target, columns, batch, &mut rows).await?;
+    }
+    Ok(rows)
+}
+
+/// The rows of `CREATE TABLE AS`.
+pub(super) async fn fill(target: &mut Target<'_>, query: &Query) -> Result<Changes> {
+    let (columns, given) = (
+        target.stored.visible.clone(),
+        target.scope.query(Box::new(query.clone()), target.parameters).await?,
+    );
+    Ok(Changes { written: completed(target, &columns, given).await?, ..Changes::default() })
 }
 
 pub(super) async fn copy(target: &mut Target<'_>, copied: &Copied) -> Result<Changes> {
@@ -129,8 +154,17 @@ async fn push_completed(
 
 async fn add(target: &Target<'_>, written: RowBuffer) -> Result<Changes> {
     let changes = Changes { written, ..Changes::default() };
-    if target.stored.append_only && target.stored.primary_key().is_some() {
+    if target.refuses_duplicates() {
         unique::check(target, &changes).await?;
+    } else if let Some(rows) = changes
+        .written
+        .in_memory()
+        .filter(|_| (2..=MAX_COMPARED_KEYS).contains(&changes.written.rows()))
+        && target.stored.primary_key().is_some()
+        && super::keys::Keys::new(&target.stored).set(rows)?.len() < changes.written.rows()
+    {
+        let notice = "several of the rows have the same primary key, and the last of them stays";
+        target.scope.variables.effects.lock().notices.push(notice.into());
     }
     Ok(changes)
 }
@@ -143,6 +177,9 @@ async fn values(target: &Target<'_>, rows: &ValueRows, columns: &[usize]) -> Res
     for (position, &column) in columns.iter().enumerate() {
         let default = target.default_expr(column)?;
         let cells = rows.iter().map(|row| &row.content[position]);
+        if !cells.clone().all(is_default_keyword) {
+            super::rules::check_not_generated(&target.stored, column)?;
+        }
         let cells: Vec<_> =
             cells.map(|c| if is_default_keyword(c) { &default } else { c }).collect();
         arrays.push(column_of(target, &cells, column).await?);
@@ -204,7 +241,7 @@ async fn defaults(target: &mut Target<'_>, column: usize, rows: usize) -> Result
     }
     let default = target.default_expr(column)?;
     if constant(&default, &sql_type, &[]).is_some() {
-        return column_of(target, &vec![&default; rows], column).await;
+        return target.assign(&column_of(target, &vec![&default; rows], column).await?, column);
     }
     // Over as many rows as are needed, so that a volatile default differs from row to row.
     let schema = Arc::new(Schema::new(vec![Field::new(GIVEN, DataType::Boolean, true)]));

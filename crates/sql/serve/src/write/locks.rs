@@ -7,7 +7,7 @@ use std::{
 
 use tokio::sync::{Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use super::overlay::KeySet;
+use super::keys::KeySet;
 
 /// Keys share this many locks, by their hash.
 const KEY_LOCKS: usize = 64;

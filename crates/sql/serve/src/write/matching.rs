@@ -10,7 +10,7 @@ use datafusion::sql::sqlparser::ast::{Expr, Query, TableWithJoins};
 use noetl_core::{Error, Result};
 
 use super::{
-    overlay::{KeySet, Keys},
+    keys::{KeySet, Keys},
     partitions::{self, Partitions},
     target::{TARGET, Target},
 };

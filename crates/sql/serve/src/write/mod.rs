@@ -1,43 +1,53 @@
 //! INSERT, UPDATE, DELETE, TRUNCATE and COPY.
 //!
 //! A statement is worked out whole and checked, on the worker that owns the table's pipeline, and
-//! then handed over in one piece. Until then it can fail or be cancelled without a trace.
+//! then handed over in one piece. Until then it can fail or be cancelled without a trace. One in a
+//! transaction is [`buffered`] instead.
 
+mod buffered;
 mod by_key;
+mod commit;
 mod conflict;
 mod forward;
 mod insert;
+mod keys;
 mod locks;
 mod matching;
 mod overlay;
 mod partitions;
 mod returning;
+mod rules;
 mod target;
+mod uncommitted;
 mod unique;
 mod update;
 
 use std::sync::Arc;
 
 use arrow::{
-    array::{Array, Int16Array, RecordBatch},
+    array::{Int16Array, RecordBatch},
     datatypes::{DataType, Field, Schema},
 };
+pub(crate) use buffered::{Buffered, Mark};
 use by_key::WriteByKey;
+pub(crate) use commit::commit_parts;
 use datafusion::sql::sqlparser::ast::{self, SelectItem, TableFactor, TableWithJoins};
 pub(crate) use forward::Peers;
 use futures::FutureExt;
+use keys::Keys;
 use noetl_core::{Error, ErrorKind, Result};
 use noetl_types::Type;
-use overlay::Keys;
-pub(crate) use overlay::{Overlays, Uncommitted};
+pub(crate) use overlay::Overlays;
+pub(crate) use rules::modifier;
 use target::Target;
+pub(crate) use uncommitted::Uncommitted;
 
 use crate::{
     Owner, WrittenRows,
     catalog::Stored,
     copy::Copied,
     query::{Batch, Output, RowBuffer, Scope},
-    server,
+    server::{self, ServerState},
     session::{Outcome, Session},
     sql::{Kind, Name, Parameter, Statement, folded, unsupported},
 };
@@ -59,6 +69,8 @@ pub(crate) enum Write<'a> {
     Delete(&'a ast::Delete),
     Truncate(&'a ast::ObjectName),
     Copy(&'a Copied),
+    /// A new table takes the rows of a query.
+    Fill(&'a Name, &'a ast::Query),
 }
 
 /// What a statement does to its table, as whole rows. The deletes come first.
@@ -66,9 +78,29 @@ pub(crate) enum Write<'a> {
 struct Changes {
     deleted: RowBuffer,
     written: RowBuffer,
+    /// In a transaction, for each deleted batch and each written one. See [`commit`].
+    digests: [Vec<Option<u64>>; 2],
 }
 
 impl Changes {
+    fn push(
+        &mut self,
+        server: &ServerState,
+        deletes: bool,
+        batch: Batch,
+        digest: Option<u64>,
+    ) -> Result<()> {
+        let (rows, digests) = match deletes {
+            true => (&mut self.deleted, &mut self.digests[0]),
+            false => (&mut self.written, &mut self.digests[1]),
+        };
+        if digest.is_some() && batch.rows > 0 {
+            digests.resize(rows.batch_count(), None);
+            digests.push(digest);
+        }
+        rows.push(server, batch)
+    }
+
     /// The deleted rows and the written, unless any are on disk.
     fn in_memory(&self) -> Option<(&[Batch], &[Batch])> {
         self.deleted.in_memory().zip(self.written.in_memory())
@@ -76,18 +108,37 @@ impl Changes {
 }
 
 impl<'a> Write<'a> {
-    pub(crate) fn of(statement: &'a Statement) -> Result<Option<Self>> {
-        let Kind::Other(tree) = &statement.kind else { return Ok(None) };
-        Ok(Some(match &**tree {
+    pub(crate) fn of(statement: &'a Statement) -> Option<Self> {
+        let Kind::Other(tree) = &statement.kind else { return None };
+        Some(match &**tree {
             ast::Statement::Insert(insert) => Self::Insert(insert, statement),
             ast::Statement::Update(update) => Self::Update(update),
             ast::Statement::Delete(delete) => Self::Delete(delete),
-            ast::Statement::Truncate(truncate) => match &truncate.table_names[..] {
-                [table] => Self::Truncate(&table.name),
-                _ => return Err(unsupported("TRUNCATE of several tables at once")),
-            },
-            _ => return Ok(None),
-        }))
+            ast::Statement::Truncate(ast::Truncate { table_names, identity: None, .. })
+                if table_names.len() == 1 =>
+            {
+                Self::Truncate(&table_names[0].name)
+            }
+            _ => return None,
+        })
+    }
+
+    /// What it needs on its table. Whatever can tell of the stored rows needs `SELECT`.
+    fn privileges(self) -> impl Iterator<Item = &'static str> {
+        let updates = |on: &ast::OnInsert| matches!(on, ast::OnInsert::OnConflict(on) if on.action != ast::OnConflictAction::DoNothing);
+        let own: &[&str] = match self {
+            Self::Insert(insert, _) if insert.on.as_ref().is_some_and(updates) => {
+                &["INSERT", "UPDATE", "SELECT"]
+            }
+            Self::Insert(..) | Self::Copy(_) | Self::Fill(..) => &["INSERT"],
+            Self::Update(_) => &["UPDATE", "SELECT"],
+            Self::Delete(delete) if delete.selection.is_some() || delete.using.is_some() => {
+                &["DELETE", "SELECT"]
+            }
+            Self::Delete(_) => &["DELETE"],
+            Self::Truncate(_) => &["TRUNCATE"],
+        };
+        own.iter().copied().chain(self.returning().map(|_| "SELECT"))
     }
 
     /// The table, and what the statement calls it.
@@ -107,6 +158,7 @@ impl<'a> Write<'a> {
             },
             Self::Truncate(name) => (Name::of(name)?, None),
             Self::Copy(copied) => (copied.table.clone(), None),
+            Self::Fill(name, _) => (name.clone(), None),
         };
         let alias = alias.map_or_else(|| name.relation.clone(), folded);
         Ok((name, alias))
@@ -117,14 +169,15 @@ impl<'a> Write<'a> {
             Self::Insert(insert, _) => insert.returning.as_deref(),
             Self::Update(update) => update.returning.as_deref(),
             Self::Delete(delete) => delete.returning.as_deref(),
-            Self::Truncate(_) | Self::Copy(_) => None,
+            Self::Truncate(_) | Self::Copy(_) | Self::Fill(..) => None,
         }
     }
 
-    fn reads_its_table(self, stored: &Stored) -> bool {
+    fn reads_its_table(self, target: &Target<'_>) -> bool {
+        let is_checked = target.refuses_duplicates() || !target.stored.uniques.is_empty();
         match self {
-            Self::Insert(insert, _) => stored.append_only || insert::reads_tables(insert),
-            Self::Copy(_) => stored.append_only,
+            Self::Insert(insert, _) => is_checked || insert::reads_tables(insert),
+            Self::Copy(_) => is_checked,
             _ => true,
         }
     }
@@ -145,6 +198,7 @@ impl<'a> Write<'a> {
             Self::Delete(_) => format!("DELETE {count}"),
             Self::Truncate(_) => "TRUNCATE TABLE".to_owned(),
             Self::Copy(_) => format!("COPY {count}"),
+            Self::Fill(..) => format!("SELECT {count}"),
         }
     }
 
@@ -155,7 +209,21 @@ impl<'a> Write<'a> {
             Self::Update(statement) => update::update(target, statement).await,
             Self::Delete(statement) => update::delete(target, Some(statement)).await,
             Self::Truncate(_) => update::delete(target, None).await,
+            Self::Fill(_, query) => insert::fill(target, query).await,
         }
+    }
+
+    /// Checks the rows, and works out the statement's answer.
+    async fn outcome(self, target: &mut Target<'_>, changes: &Changes) -> Result<Outcome> {
+        rules::check(target, changes).await?;
+        Ok(match self.returning() {
+            Some(items) => Outcome::Rows(
+                returning::rows(target, items, self.affected(changes))
+                    .await?
+                    .tagged(self.tag(changes)),
+            ),
+            None => Outcome::Done(self.tag(changes)),
+        })
     }
 }
 
@@ -188,6 +256,9 @@ pub(crate) async fn run(
     write: Write<'_>,
     parameters: &[Parameter],
 ) -> Result<Outcome> {
+    if let Some(transaction) = &session.transaction {
+        return Box::pin(buffered::run(session, transaction, write, parameters)).await;
+    }
     let (name, limit) = (write.table()?.0, session.limit());
     let mut attempt = 1;
     loop {
@@ -230,8 +301,8 @@ async fn run_here(
     let mut target = new_target()?;
     let stored = target.stored.clone();
     let is_plain = write.returning().is_none_or(|items| returning::is_plain(&target, items));
-    let by_key = WriteByKey::of(&target, write).filter(|_| is_plain);
-    let blind = match write.reads_its_table(&stored) {
+    let by_key = WriteByKey::of(&target, write).filter(|_| is_plain && stored.uniques.is_empty());
+    let blind = match write.reads_its_table(&target) {
         true => None,
         false => Some(write.changes(&mut target).await?),
     };
@@ -255,7 +326,7 @@ async fn run_here(
             // The committed version is taken after the overlay, so that no write is missed.
             target = new_target()?;
             if !pending.is_empty() {
-                let uncommitted = Uncommitted::new(&stored, &pending)?;
+                let uncommitted = Uncommitted::new(&session.server, &stored, &pending)?;
                 target.scope.uncommitted = Some((node, Arc::new(uncommitted)));
             }
             match by_key.as_ref().zip(keys.as_ref()) {
@@ -264,19 +335,17 @@ async fn run_here(
             }
         }
     });
-    for batch in changes.written.batches() {
-        check_not_null(&stored, &batch?)?;
-        tokio::task::consume_budget().await;
+    let outcome = write.outcome(&mut target, &changes).await?;
+    if !stored.uniques.is_empty() {
+        let with_own = Uncommitted::new(
+            &session.server,
+            &stored,
+            &[&pending[..], std::slice::from_ref(&changes)].concat(),
+        )?;
+        target.scope.uncommitted = Some((node, Arc::new(with_own)));
+        unique::check_values(&target.scope, &stored, unique::values(&stored, &changes)?).await?;
     }
-    let outcome = match write.returning() {
-        Some(items) => {
-            let rows = returning::rows(&mut target, items, write.affected(&changes)).await?;
-            Outcome::Rows(rows.tagged(write.tag(&changes)))
-        }
-        None => Outcome::Done(write.tag(&changes)),
-    };
-
-    let rows = feed(&stored, changes.clone());
+    let rows = feed(&stored, vec![changes.clone()])?;
     let memory = target.into_memory();
     if rows.count == 0 {
         drop(locks);
@@ -287,7 +356,7 @@ async fn run_here(
         return Ok(outcome);
     }
     let (engine, handover) = (&session.server.engine, overlay.handover.lock().await);
-    let epoch = engine.write(stored.pipeline, generation, writes_node(&stored)?, rows).await?;
+    let epoch = engine.write(stored.pipeline, generation, vec![rows]).await?;
     let commit = epoch.map(|epoch| epoch.map(drop)).boxed().shared();
     overlay.push(generation, changes.clone(), keys, commit.clone());
     drop((handover, locks));
@@ -300,42 +369,27 @@ async fn run_here(
 }
 
 /// The changes as a Writes node takes them.
-fn feed(stored: &Stored, changes: Arc<Changes>) -> WrittenRows {
+fn feed(stored: &Stored, statements: Vec<Arc<Changes>>) -> Result<WrittenRows> {
     let op = Arc::new(Field::new("_op", DataType::Int16, true));
     let fields: Vec<_> = stored.arrow.fields().iter().cloned().chain([op]).collect();
     let schema = Arc::new(Schema::new(fields));
-    let of = |op: i16| {
-        let changes = changes.clone();
+    let count =
+        statements.iter().map(|changes| changes.deleted.rows() + changes.written.rows()).sum();
+    let of = |changes: Arc<Changes>, op: i16| {
         (0..).map_while(move |number| {
             let rows = if op == DELETE { &changes.deleted } else { &changes.written };
             Some((rows.get(number)?, op))
         })
     };
-    let batches = of(DELETE).chain(of(UPSERT)).map(move |(batch, op)| {
+    let all = statements
+        .into_iter()
+        .flat_map(move |changes| of(changes.clone(), DELETE).chain(of(changes, UPSERT)));
+    let batches = all.map(move |(batch, op)| {
         let Batch { mut columns, rows } = batch?;
         columns.push(Arc::new(Int16Array::from_value(op, rows)));
         Ok(RecordBatch::try_new(schema.clone(), columns)?)
     });
-    let count = changes.deleted.rows() + changes.written.rows();
-    WrittenRows { batches: Box::new(batches), count }
-}
-
-fn check_not_null(stored: &Stored, batch: &Batch) -> Result<()> {
-    for (index, column) in batch.columns.iter().enumerate() {
-        if column.null_count() > 0
-            && stored.refuses_null(index)
-            && let Some(row) = (0..batch.rows).find(|&row| column.is_null(row))
-        {
-            let message = format!(
-                "null value in column \"{}\" of relation \"{}\" violates not-null constraint: row {}",
-                stored.columns[index].name,
-                stored.name,
-                noetl_types::row_text(&batch.pick(&stored.visible).columns, row),
-            );
-            return Err(Error::failed(message).with_sqlstate("23502"));
-        }
-    }
-    Ok(())
+    Ok(WrittenRows { writes_node: writes_node(stored)?, batches: Box::new(batches), count })
 }
 
 /// Fills in the types of a write's parameters, and answers with the columns that it returns.
@@ -350,7 +404,7 @@ pub(crate) async fn describe(
             Write::Insert(insert, _) => insert::suggest_types(&target.stored, insert, types)?,
             Write::Update(statement) => Some(update::suggest_types(&mut target, statement, types)?),
             Write::Delete(statement) => Some(update::deleted(&mut target, Some(statement))?),
-            Write::Truncate(_) | Write::Copy(_) => None,
+            Write::Truncate(_) | Write::Copy(_) | Write::Fill(..) => None,
         };
         if let Some(query) = query {
             target.scope.infer_parameters(query, types).await;

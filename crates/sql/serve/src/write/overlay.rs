@@ -6,17 +6,15 @@
 //! committed, so it misses none.
 
 use std::{
-    collections::{HashMap, HashSet, VecDeque},
+    collections::{HashMap, VecDeque},
     sync::Arc,
 };
 
 use futures::future::{BoxFuture, Shared};
-use noetl_codec::{KeyCodec, Rows};
 use noetl_core::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 
-use super::{Changes, locks::Locks};
-use crate::{catalog::Stored, query::Batch};
+use super::{Changes, keys::KeySet, locks::Locks};
 
 /// Ends when a statement is committed.
 pub(super) type Commit = Shared<BoxFuture<'static, Result<()>>>;
@@ -115,84 +113,6 @@ impl Overlay {
         if let Some(last) = statements.iter().position(|kept| Arc::ptr_eq(&kept.changes, changes)) {
             statements.drain(..=last);
         }
-    }
-}
-
-/// Encodes a table's keys, so that they can be compared.
-pub(super) struct Keys {
-    codec: KeyCodec,
-    columns: Vec<usize>,
-}
-
-pub(super) type KeySet = HashSet<Box<[u8]>>;
-
-impl Keys {
-    pub(super) fn new(stored: &Stored) -> Self {
-        let types: Vec<_> = stored.key.iter().map(|&k| stored.types[k].clone()).collect();
-        Self { codec: KeyCodec::new(&types), columns: stored.key.clone() }
-    }
-
-    /// The keys of whole rows.
-    pub(super) fn of(&self, rows: &Batch) -> Result<Rows> {
-        self.encode(&rows.pick(&self.columns))
-    }
-
-    pub(super) fn encode(&self, key_columns: &Batch) -> Result<Rows> {
-        let mut keys = Rows::default();
-        self.codec.encode(&key_columns.columns, key_columns.rows, &mut keys)?;
-        Ok(keys)
-    }
-
-    pub(super) fn set(&self, batches: &[Batch]) -> Result<KeySet> {
-        let mut set = KeySet::new();
-        for batch in batches {
-            set.extend(self.of(batch)?.iter().map(Box::from));
-        }
-        Ok(set)
-    }
-
-    /// The rows whose keys `keep` accepts, asked in order.
-    pub(super) fn retain(&self, rows: &Batch, keep: impl FnMut(&[u8]) -> bool) -> Result<Batch> {
-        rows.filter(&Vec::from_iter(self.of(rows)?.iter().map(keep)).into())
-    }
-}
-
-/// The net effect of a table's uncommitted statements.
-pub(crate) struct Uncommitted {
-    keys: Keys,
-    /// Keys whose committed rows no longer count.
-    replaced: KeySet,
-    rows: Vec<Batch>,
-}
-
-impl Uncommitted {
-    pub(super) fn new(stored: &Stored, statements: &[Arc<Changes>]) -> Result<Self> {
-        let (keys, mut replaced, mut rows) = (Keys::new(stored), KeySet::new(), Vec::new());
-        for changes in statements.iter().rev() {
-            let spilled = || Error::internal("a spilled write is read before it has committed");
-            let (deleted, written) = changes.in_memory().ok_or_else(spilled)?;
-            for batch in written.iter().rev() {
-                let encoded = keys.of(batch)?;
-                let mut last: Vec<_> =
-                    encoded.iter().rev().map(|key| replaced.insert(key.into())).collect();
-                last.reverse();
-                rows.push(batch.filter(&last.into())?);
-            }
-            replaced.extend(keys.set(deleted)?);
-        }
-        rows.retain(|batch| batch.rows > 0);
-        Ok(Self { keys, replaced, rows })
-    }
-
-    pub(crate) fn rows(&self, columns: &[usize]) -> Vec<Batch> {
-        self.rows.iter().map(|batch| batch.pick(columns)).collect()
-    }
-
-    /// Takes committed rows as `width` columns and then the key, and answers without the key.
-    pub(crate) fn without_replaced(&self, mut batch: Batch, width: usize) -> Result<Batch> {
-        let key_columns = Batch { columns: batch.columns.split_off(width), rows: batch.rows };
-        let keys = self.keys.encode(&key_columns)?;
-        batch.filter(&keys.iter().map(|key| Some(!self.replaced.contains(key))).collect())
     }
 }
 

@@ -39,6 +39,8 @@ impl<'a> Target<'a> {
     pub(super) fn new(scope: Scope<'a>, write: Write, parameters: &'a [Parameter]) -> Result<Self> {
         let (name, alias) = write.table()?;
         let (stored, memory) = (scope.relation(&name)?, scope.server.reservation("write"));
+        super::writes_node(&stored)?;
+        write.privileges().try_for_each(|privilege| scope.check_privilege(stored.id, privilege))?;
         Ok(Self { scope, stored, alias, parameters, memory })
     }
 
@@ -119,6 +121,15 @@ impl<'a> Target<'a> {
         self.scope.limit.run(read.try_collect()).await
     }
 
+    /// Whether a row with a key that exists is an error. A role that may not update may not replace.
+    pub(super) fn refuses_duplicates(&self) -> bool {
+        let Stored { id, append_only, rules, .. } = &*self.stored;
+        self.stored.primary_key().is_some()
+            && (*append_only
+                || rules.refuses_duplicates
+                || self.scope.check_privilege(*id, "UPDATE").is_err())
+    }
+
     pub(super) fn check_changeable(&self) -> Result<()> {
         if self.stored.append_only {
             let message = format!("table \"{}\" is append-only", self.stored.name);
@@ -128,12 +139,20 @@ impl<'a> Target<'a> {
     }
 
     pub(super) fn default_expr(&self, column: usize) -> Result<Expr> {
-        self.stored.default_of(column).map_or(Ok(Expr::value(Value::Null)), sql::parse_expression)
+        self.stored
+            .default_of(column)
+            .map_or(Ok(Expr::value(Value::Null)), |text| sql::parse_expression(&text))
     }
 
     /// Casts values to a column's type.
     pub(super) fn assign(&self, values: &ArrayRef, column: usize) -> Result<ArrayRef> {
-        noetl_types::cast(values, &self.stored.types[column]).with_context(|| self.place(column))
+        let fit = |values| match self.stored.rules.declared_types.get(&(column as u32)) {
+            Some(declared) => super::rules::fitted(values, declared),
+            None => Ok(values),
+        };
+        noetl_types::cast(values, &self.stored.types[column])
+            .and_then(fit)
+            .with_context(|| self.place(column))
     }
 
     pub(super) fn place(&self, column: usize) -> String {

@@ -46,6 +46,8 @@ impl Assignments {
         for (value, &column) in values.iter_mut().zip(&columns) {
             if is_default_keyword(value) {
                 *value = target.default_expr(column)?;
+            } else {
+                super::rules::check_not_generated(&target.stored, column)?;
             }
         }
         Ok(Self { columns, values })
@@ -117,6 +119,7 @@ pub(super) async fn check_moves(target: &Target<'_>, changes: Changes) -> Result
 /// Adds the updates of `INSERT … ON CONFLICT DO UPDATE`.
 pub(super) async fn on_conflict(
     target: &mut Target<'_>,
+    arbiter: &[usize],
     existing: Vec<Batch>,
     excluded: Batch,
     action: &DoUpdate,
@@ -127,7 +130,7 @@ pub(super) async fn on_conflict(
     target.provide_rows(GIVEN, stored.arrow.clone(), [excluded])?;
     let binary =
         |left, op, right| Expr::BinaryOp { left: Box::new(left), op, right: Box::new(right) };
-    let same_key = stored.key.iter().map(|&column| &stored.columns[column].name).map(|name| {
+    let same_key = arbiter.iter().map(|&column| &stored.columns[column].name).map(|name| {
         binary(qualified(&target.alias, name), BinaryOperator::Eq, qualified("excluded", name))
     });
     let own = action.selection.clone().map(|condition| Expr::Nested(Box::new(condition)));

@@ -4,9 +4,8 @@ use std::rc::Rc;
 
 use noetl_core::{Error, Result};
 use noetl_types::{Type, json, literal};
-use regex::Regex;
 
-use super::super::{data_error, pattern};
+use super::super::{data_error, regex};
 
 const MAX_BYTES: usize = 4096;
 const MAX_DEPTH: usize = 50;
@@ -55,7 +54,7 @@ pub(super) struct Index {
 pub(super) enum Predicate {
     Compare(&'static str, Path, Path),
     StartsWith(Path, Path),
-    LikeRegex(Path, Rc<Regex>),
+    LikeRegex(Path, Rc<regex::Compiled>),
     Exists(Path),
     All(Vec<Predicate>),
     Any(Vec<Predicate>),
@@ -210,7 +209,7 @@ impl<'a> Parser<'a> {
         ))
     }
 
-    fn regex(&mut self) -> Result<Rc<Regex>> {
+    fn regex(&mut self) -> Result<Rc<regex::Compiled>> {
         let text = self.string()?.ok_or_else(|| self.error())?;
         let flags = if self.word("flag") {
             self.string()?.ok_or_else(|| self.error())?
@@ -226,8 +225,8 @@ impl<'a> Parser<'a> {
             if flags.contains('m') { "m" } else { "" },
             if flags.contains('s') { "" } else { "-" }
         );
-        let text = if flags.contains('q') { regex::escape(&text) } else { text };
-        pattern::cached(&(modes + &text), if flags.contains('i') { "i" } else { "" })
+        let text = if flags.contains('q') { regex::literal(&text) } else { text };
+        regex::cached(&(modes + &text), if flags.contains('i') { "i" } else { "" })
     }
 
     fn path(&mut self) -> Result<Path> {
