@@ -4,6 +4,7 @@
 export NOETL_DEV_HOME="${NOETL_DEV_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/noetl}"
 export CARGO_TARGET_DIR="${CARGO_TARGET_DIR:-$NOETL_DEV_HOME/target}"
 export PATH="$PATH:$HOME/.cargo/bin:$NOETL_DEV_HOME/tools/bin:$NOETL_DEV_HOME/venv/bin:/usr/sbin"
+export NODE_PATH="$NOETL_DEV_HOME/node/usr/share/nodejs"
 
 if [ -e "$NOETL_DEV_HOME/rocksdb/include/rocksdb/c.h" ]; then
     export ROCKSDB_LIB_DIR="$NOETL_DEV_HOME/rocksdb/lib"

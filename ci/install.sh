@@ -35,8 +35,9 @@ install_conda() {
     done
 }
 
+# Set `venv` to use another environment than the usual one.
 install_python() {
-    local venv=$NOETL_DEV_HOME/venv
+    local venv=$NOETL_DEV_HOME/${venv:-venv}
     if [ ! -x "$venv/bin/pip" ]; then
         install_apt python3-venv
         python3 -m venv "$venv"
@@ -56,6 +57,17 @@ install_promtool() {
     echo "ci/dev: taking promtool from the package prometheus" >&2
     (cd "$folder" && apt-get download -qq prometheus >&2 && dpkg-deb -x prometheus_*.deb .)
     install -D "$folder/usr/bin/promtool" "$NOETL_DEV_HOME/tools/bin/promtool"
+    rm -r "$folder"
+}
+
+# Debian's package is only unpacked, since it cannot be installed beside a Node.js from elsewhere.
+install_node_postgres() {
+    command -v node >/dev/null || install_apt nodejs
+    [ ! -d "$NODE_PATH/pg" ] && command -v apt-get >/dev/null || return 0
+    local folder package
+    folder=$(mktemp -d)
+    (cd "$folder" && apt-get download -qq node-pg node-split2 node-xtend node-readable-stream >&2)
+    for package in "$folder"/*.deb; do dpkg-deb -x "$package" "$NOETL_DEV_HOME/node"; done
     rm -r "$folder"
 }
 
@@ -87,6 +99,10 @@ install_for_tests() {
     install_apt postgresql nats-server chromium chromium-driver default-jdk-headless libpostgresql-jdbc-java \
         mariadb-server-core mariadb-client-core pgbouncer
     install_python gcp-storage-emulator 'psycopg[binary]' diskcache grpcio grpcio-tools pyarrow
+    # dbt pins libraries that the tools above need later versions of.
+    venv=clients install_python dbt-postgres==1.9.1 dbt-core==1.10.23 sqlalchemy 'psycopg[binary]' pandas pyarrow asyncpg \
+        adbc-driver-postgresql polars connectorx duckdb==1.5.5 duckdb-extension-postgres-scanner==1.5.5
+    install_node_postgres
     if command -v micromamba >/dev/null; then
         install_conda tools minio-server libduckdb duckdb-cli grpcurl just \
             kubernetes-helm kubernetes-server kubernetes-client etcd

@@ -32,9 +32,13 @@ const INTERNAL_METHODS: [&str; 11] = [
     "/noetl.v1.Registry/Transact",
 ];
 
-/// All that a role may call. Each of them checks its privileges.
-const ROLE_METHODS: [&str; 3] =
-    ["/noetl.v1.Sql/Execute", "/noetl.v1.Changes/Subscribe", "/noetl.v1.Cluster/Status"];
+/// All that a role may call. Those that reach any rows check its privileges.
+const ROLE_METHODS: [&str; 4] = [
+    "/noetl.v1.Sql/Execute",
+    "/noetl.v1.Changes/Subscribe",
+    "/noetl.v1.Cluster/Status",
+    "/noetl.v1.Cluster/GetRevision",
+];
 
 /// Serves until `stop`. Each service sets its own `max_decoding_message_size`.
 pub async fn serve_grpc(

@@ -202,10 +202,18 @@ impl WorkerState {
     }
 }
 
-impl Reads for WorkerState {
-    fn pin(&self, committed: &Committed, pipeline: u64, table: TableId) -> Option<Snapshot> {
+impl WorkerState {
+    /// A snapshot that keeps the runs of one table, or else of all, from garbage collection.
+    fn pin_runs(
+        &self,
+        committed: &Committed,
+        pipeline: u64,
+        table: Option<TableId>,
+    ) -> Option<Snapshot> {
         let tree = committed.progress.get(&pipeline)?.tree.clone().unwrap_or_default();
-        let runs = tree.runs.iter().filter(|run| run.tables.iter().any(|held| held.table == table));
+        let runs = tree.runs.iter().filter(|run| {
+            table.is_none_or(|table| run.tables.iter().any(|held| held.table == table))
+        });
         let runs = runs.map(|run| RunId { lease: run.lease, sequence: run.sequence });
         let pin: Arc<Vec<_>> = Arc::new(runs.collect());
         let mut pins = self.run_pins.lock();
@@ -214,6 +222,20 @@ impl Reads for WorkerState {
         }
         pins.push(Arc::downgrade(&pin));
         Some(self.state.snapshot(pipeline, tree, pin))
+    }
+}
+
+impl Reads for WorkerState {
+    fn pin(&self, committed: &Committed, pipeline: u64, table: TableId) -> Option<Snapshot> {
+        self.pin_runs(committed, pipeline, Some(table))
+    }
+
+    fn pin_version(&self, committed: &Committed) -> Committed {
+        let pinned = |pipeline: &u64| Some((*pipeline, self.pin_runs(committed, *pipeline, None)?));
+        Committed {
+            snapshots: committed.snapshots.keys().filter_map(pinned).collect(),
+            ..committed.clone()
+        }
     }
 
     fn staleness(&self) -> Duration {

@@ -78,7 +78,7 @@ pub(crate) fn run_script(mut client: Command, script: &str) -> Result<String, St
 pub fn program(name: &str) -> PathBuf {
     let home = dev_home();
     let mut dirs: Vec<_> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
-    dirs.extend(["tools/bin", "venv/bin", "/usr/sbin"].map(|dir| home.join(dir)));
+    dirs.extend(["tools/bin", "venv/bin", "clients/bin", "/usr/sbin"].map(|dir| home.join(dir)));
     // MariaDB puts a `mysqld` of its own on the path.
     dirs.insert(0, home.join("mysql/bin"));
     let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();

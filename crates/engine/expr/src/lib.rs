@@ -14,6 +14,7 @@ mod tests;
 
 pub use evaluator::Evaluator;
 pub use functions::{JSONB_SORT_KEY, RESERVED_WORDS, quote_identifier, quote_literal};
+pub use registry::contains as is_function;
 pub use sql::{
     aggregate_type, array_function, bind_expression, error, lower, now_at, parameter_types,
     rewrite_statement, session_state,

@@ -94,7 +94,7 @@ pub(crate) fn names() -> impl Iterator<Item = &'static str> {
     REGISTRY.overloads.keys().map(String::as_str)
 }
 
-pub(crate) fn contains(name: &str) -> bool {
+pub fn contains(name: &str) -> bool {
     REGISTRY.overloads.contains_key(name)
 }
 

@@ -6,7 +6,7 @@ use noetl_catalog::{Catalog, TEMPORARY};
 use noetl_core::Result;
 use parking_lot::Mutex;
 
-use crate::{sequences, server::ServerState};
+use crate::{advisory, sequences, server::ServerState};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// As PostgreSQL's `track_activity_query_size`.
@@ -45,6 +45,10 @@ impl Activities {
         schema
     }
 
+    pub(crate) fn has(&self, schema: &str) -> bool {
+        self.0.lock().contains_key(schema)
+    }
+
     pub(crate) fn close(&self, schema: &str) {
         self.0.lock().remove(schema);
     }
@@ -74,22 +78,26 @@ pub(crate) async fn drop_temporary(
     Ok(())
 }
 
+/// Whether the session with this temporary schema is known to have ended.
+pub(crate) fn is_over(server: &ServerState, schema: &str) -> bool {
+    match schema
+        .trim_start_matches(TEMPORARY)
+        .split('_')
+        .next()
+        .and_then(|id| id.parse::<u64>().ok())
+    {
+        Some(id) if id == server.engine.worker_id() => !server.activities.has(schema),
+        Some(id) => server.engine.committed().workers.iter().all(|other| other.id != id),
+        None => false,
+    }
+}
+
 pub(crate) async fn drop_abandoned(server: &ServerState) {
     let mut swept = Vec::new();
     loop {
         tokio::time::sleep(SWEEP_INTERVAL).await;
-        let is_over = |schema: &str| {
-            let worker =
-                schema[TEMPORARY.len()..].split('_').next().and_then(|id| id.parse::<u64>().ok());
-            match worker {
-                Some(id) if id == server.engine.worker_id() => {
-                    !server.activities.0.lock().contains_key(schema)
-                }
-                Some(id) => server.engine.committed().workers.iter().all(|other| other.id != id),
-                None => false,
-            }
-        };
-        let dropped = drop_temporary(server, is_over).await;
+        let dropped = drop_temporary(server, |schema| is_over(server, schema)).await;
+        let dropped = dropped.and(advisory::release_unheld(server).await);
         if let Err(error) = dropped.and(sequences::forget_dropped(server, &mut swept).await) {
             tracing::warn!(%error, "what an ended session left behind is not dropped yet");
         }

@@ -243,7 +243,7 @@ fn owned(
     };
     match found {
         Some(object) if kind != ObjectKind::Table && object.kind() != kind => {
-            Err(of_another_kind(object))
+            Err(of_another_kind("the word", object))
         }
         Some(object) => {
             catalog.check_owner(&session.variables.role, object).map(|()| Some(object.clone()))
@@ -253,9 +253,9 @@ fn owned(
     }
 }
 
-fn of_another_kind(object: &CatalogObject) -> Error {
+fn of_another_kind(verb: &str, object: &CatalogObject) -> Error {
     let message = format!(
-        "the {} is of another kind: write {}",
+        "the {} is of another kind: use {verb} {}",
         describe(object),
         kind_word(object.kind()).to_uppercase()
     );

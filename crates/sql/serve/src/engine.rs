@@ -20,6 +20,7 @@ use noetl_state::Snapshot;
 use noetl_types::Locale;
 
 /// One version of everything that is committed. A query reads exactly one.
+#[derive(Clone)]
 pub struct Committed {
     pub revision: u64,
     /// This and `pipelines` are the same `Arc`s until the catalog changes.

@@ -4,6 +4,7 @@
 //! runs on the worker that owns the table's pipeline, and is acknowledged once it is committed.
 
 mod activity;
+mod advisory;
 mod catalog;
 mod console;
 mod copy;

@@ -16,6 +16,9 @@ pub trait Reads: Send + Sync {
     /// whereas `committed` keeps all that the cluster has written since.
     fn pin(&self, committed: &Committed, pipeline: u64, table: TableId) -> Option<Snapshot>;
 
+    /// The same version, which keeps only its own runs.
+    fn pin_version(&self, committed: &Committed) -> Committed;
+
     /// The time since the worker last knew that it showed every commit.
     fn staleness(&self) -> Duration;
 }

@@ -75,6 +75,7 @@ impl Server {
             planner: OnceLock::new(),
             activities: Activities::default(),
             sequence_turn: tokio::sync::Mutex::default(),
+            advisory_locks: Default::default(),
             catalog: Mutex::default(),
         })))
     }
@@ -127,6 +128,7 @@ pub(crate) struct ServerState {
     pub activities: Activities,
     /// Held while a sequence is advanced, so that this worker's sessions do not race each other.
     pub sequence_turn: tokio::sync::Mutex<()>,
+    pub advisory_locks: crate::advisory::AdvisoryLocks,
     planner: OnceLock<SessionState>,
     catalog: Mutex<Arc<Relations>>,
 }

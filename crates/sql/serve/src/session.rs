@@ -19,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 pub(crate) use self::transaction::Transaction;
 use crate::{
     activity::{self, Activity},
+    advisory,
     copy::{self, CopyFormat, CopyIn},
     ddl,
     query::{self, Limit, Output, Rows, Scope},
@@ -303,6 +304,17 @@ impl Session {
         };
     }
 
+    async fn release_locks(&self, give_up: fn(&mut advisory::Hold)) {
+        if self
+            .server
+            .advisory_locks
+            .change(&self.variables.temporary_schema, |_, hold| give_up(hold))
+        {
+            // If this fails, the worker's sweep tries again.
+            _ = Box::pin(advisory::release_unheld(&self.server)).await;
+        }
+    }
+
     pub(crate) async fn drop_temporary(&mut self) -> Result<()> {
         if self.has_temporary {
             activity::drop_temporary(&self.server, |schema| {
@@ -321,6 +333,10 @@ impl Drop for Session {
         let (server, own) = (self.server.clone(), self.variables.temporary_schema.clone());
         if self.activity.is_some() {
             server.activities.close(&own);
+            if server.advisory_locks.change(&own, |_, _| {}) {
+                let server = server.clone();
+                server::spawn(async move { advisory::release_unheld(&server).await });
+            }
         }
         if self.has_temporary {
             // If this fails, the worker's sweep tries again.

@@ -13,6 +13,16 @@ use super::{
 use crate::wire::Connection;
 
 impl TableSink {
+    /// A sink that is behind may alter the table while the next edit is tried. They take turns, so
+    /// that neither plans from columns that the other is changing.
+    async fn lock_definition(&self, connection: &mut Connection) -> Result<()> {
+        let name = crate::names::literal(format!("noetl {}", self.table));
+        connection
+            .run(&format!("SELECT pg_advisory_xact_lock(hashtextextended({name}, 0))"))
+            .await
+            .map(drop)
+    }
+
     /// Makes every change to the table but for its rows, in a transaction that is never committed.
     pub(super) async fn try_change(
         &self,
@@ -22,6 +32,7 @@ impl TableSink {
         let Self { table, setup, .. } = self;
         // The table's readers queue behind a lock that is waited for.
         connection.run("BEGIN; SET LOCAL lock_timeout = '5s'").await?;
+        self.lock_definition(connection).await?;
         let progress = Destination::create_missing(connection, table, setup, self.owned).await?;
         if let Some(previous) = previous.filter(|previous| *previous != setup) {
             let alteration = Alteration::plan(connection, table, previous, setup).await?;
@@ -46,6 +57,7 @@ impl TableSink {
         own.run("BEGIN").await?;
         let progress = Destination::create_missing(&mut own, table, setup, self.owned).await?;
         own.run("COMMIT").await?;
+        self.lock_definition(connection).await?;
         if !self.claim(connection, &progress, epoch).await? {
             return Ok((Destination::find(connection, table, setup, progress).await?, false));
         }

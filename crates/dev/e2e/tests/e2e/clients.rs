@@ -1,4 +1,4 @@
-//! Postgres clients as they come: psql, psycopg 3, sqlx and JDBC, and logging in.
+//! Postgres clients as they come, and logging in.
 
 use std::{
     io::{Read, Write},
@@ -6,7 +6,7 @@ use std::{
     process::Command,
 };
 
-use noetl_testkit::{Noetl, in_repository, program};
+use noetl_testkit::{Noetl, Postgres, in_repository, program};
 use serde_json::json;
 use sqlx::{Connection, Executor, SqlSafeStr, Statement, TypeInfo, types::Uuid};
 
@@ -57,6 +57,72 @@ fn psycopg_works_as_it_comes() {
     let python = Command::new(program("gcp-storage-emulator").with_file_name("python3"));
     let passed = run_client(python, "psycopg_client.py", &server.url());
     assert_eq!(passed, "every_type\nprepared_and_pipelined\ncopy\nrollback\ncancel\n");
+}
+
+#[test]
+fn data_tools_work_as_they_come() {
+    let noetl = Noetl::new();
+    let server = noetl.serve();
+    let python = Command::new(program("dbt").with_file_name("python3"));
+    assert_eq!(run_client(python, "data_tools.py", &server.url()).lines().count(), 7);
+}
+
+#[test]
+fn dbt_builds_its_example_twice_and_the_view_stays_current() {
+    let noetl = Noetl::new();
+    let server = noetl.serve();
+    let dbt = |command: &str| {
+        let mut dbt = Command::new(program("dbt"));
+        dbt.args(command.split(' ')).current_dir(in_repository("examples/dbt"));
+        dbt.env("PGPORT", server.pg_port.to_string())
+            .env("DBT_TARGET_PATH", noetl.dir())
+            .env("DBT_LOG_PATH", noetl.dir());
+        let output = dbt.output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    };
+    let mut sql = Sql::connect(&server.url());
+    dbt("build");
+    sql.script(
+        "INSERT INTO shop.orders VALUES (4, 2, 100, 'paid')
+         SELECT * FROM shop.revenue ORDER BY name => Ann|550; Bo|100",
+    );
+    dbt("run");
+    sql.script("SELECT count(*) FROM shop.order_history, shop.largest_orders => 12");
+    dbt("build");
+    sql.script("SELECT * FROM shop.revenue => Ann|550");
+    dbt("docs generate");
+    assert!(noetl.read("catalog.json").contains("What each customer has paid"));
+}
+
+#[test]
+fn postgres_fdw_imports_a_schema_and_pgbench_runs() {
+    let (noetl, postgres) = (Noetl::new(), Postgres::start());
+    let server = noetl.serve();
+    for arguments in [&["-i", "-I", "dtgp"][..], &["-n", "-t", "5", "-c", "2", "--max-tries", "50"]]
+    {
+        let output =
+            Command::new(program("pgbench")).args(arguments).arg(server.url()).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+    postgres.psql(&format!(
+        "CREATE EXTENSION postgres_fdw;
+         CREATE SERVER noetl FOREIGN DATA WRAPPER postgres_fdw OPTIONS (host '127.0.0.1', port '{}');
+         CREATE USER MAPPING FOR PUBLIC SERVER noetl;
+         IMPORT FOREIGN SCHEMA public FROM SERVER noetl INTO public",
+        server.pg_port
+    ));
+    let balanced = "SELECT count(*), sum(delta) = (SELECT sum(bbalance) FROM pgbench_branches) FROM pgbench_history";
+    assert_eq!(postgres.psql(balanced).trim(), "10|t");
+}
+
+#[test]
+fn node_postgres_works_as_it_comes() {
+    let noetl = Noetl::new();
+    let server = noetl.serve();
+    assert_eq!(
+        run_client(Command::new(program("node")), "node_client.cjs", &server.url()),
+        "[{\"id\":1,\"doc\":{\"a\":[1]}}]\n"
+    );
 }
 
 #[test]

@@ -86,9 +86,8 @@ fn an_epoch_that_is_larger_than_memory_spills_and_shows_whole() {
     );
     let rows: Vec<_> = (0..3000).map(|id| format!("({id}, 1)")).collect();
     sql.run(&format!("INSERT INTO facts VALUES {}", rows.join(", ")));
-    sql.run(
-        "INSERT INTO dims VALUES (1, repeat('a', 600)); UPDATE dims SET name = repeat('b', 600)",
-    );
+    sql.run("INSERT INTO dims VALUES (1, repeat('a', 600))");
+    sql.run("UPDATE dims SET name = repeat('b', 600)");
     // Each group was inserted once and replaced twice, with no result from between two barriers.
     let lines = || noetl.read("log.csv").lines().count();
     wait_until("the sink", || lines() > 5 * 1500);

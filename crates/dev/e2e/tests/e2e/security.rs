@@ -30,7 +30,7 @@ fn sources(folder: &str) -> String {
     files.map(|(_, bytes)| String::from_utf8(bytes).unwrap()).collect()
 }
 
-fn every_rpc() -> Vec<String> {
+pub(crate) fn every_rpc() -> Vec<String> {
     let (protos, mut service) = (sources("proto"), "");
     let mut paths = vec!["/grpc.reflection.v1.ServerReflection/ServerReflectionInfo".to_owned()];
     for line in protos.lines() {
@@ -43,7 +43,7 @@ fn every_rpc() -> Vec<String> {
     paths
 }
 
-fn every_route() -> BTreeSet<String> {
+pub(crate) fn every_route() -> BTreeSet<String> {
     let code = sources("crates/sql/serve/src") + &sources("crates/storage/store/src");
     let literals = code
         .split(".route(")
@@ -52,7 +52,7 @@ fn every_route() -> BTreeSet<String> {
 }
 
 /// The status of a call with no message, which nothing acts on.
-async fn grpc_status(client: &Client, url: String, token: Option<&str>) -> String {
+pub(crate) async fn grpc_status(client: &Client, url: String, token: Option<&str>) -> String {
     let mut request = client.post(url).header("content-type", "application/grpc");
     if let Some(token) = token {
         request = request.bearer_auth(token);
@@ -61,7 +61,7 @@ async fn grpc_status(client: &Client, url: String, token: Option<&str>) -> Strin
     response.headers().get("grpc-status").map_or("", |status| status.to_str().unwrap()).to_owned()
 }
 
-fn worker_address(noetl: &Noetl, server: &str) -> String {
+pub(crate) fn worker_address(noetl: &Noetl, server: &str) -> String {
     let status = noetl.cli(&["status", "--server", server, "--format", "json"]);
     let mut objects =
         status.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());

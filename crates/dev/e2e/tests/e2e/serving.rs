@@ -137,10 +137,10 @@ fn writes_change_tables_as_in_postgresql() {
         SELECT * FROM log => 1
 
         BEGIN; SELECT 1; ROLLBACK => 1
-        BEGIN; INSERT INTO log VALUES (3); SAVEPOINT s; ROLLBACK TO s; ROLLBACK !> 0A000 cannot undo 1 write
+        BEGIN; INSERT INTO log VALUES (3); SAVEPOINT s; ROLLBACK TO s; COMMIT
         BEGIN READ ONLY; INSERT INTO log VALUES (4) !> 25006
         ROLLBACK; SELECT max(id) FROM log => 3
-        CREATE TABLE u (a int UNIQUE) !> 0A000 UNIQUE
+        CREATE TABLE u (a int REFERENCES t) !> 0A000 REFERENCES
         CREATE TABLE u (a int DEFAULT 'x') !> 22P02 default
         CREATE TABLE log (a int) !> 42P07
         CREATE TABLE IF NOT EXISTS log (a int)
@@ -357,7 +357,6 @@ fn sql_reaches_no_file_and_stays_within_its_limits() {
          SELECT * FROM '{read}' !> 42P01
          SELECT * FROM read_csv('{read}') !> 42P01
          CREATE EXTERNAL TABLE e (a int) STORED AS TEXTFILE LOCATION '{read}' !> 0A000
-         SELECT 1 AS a INTO copied !> 0A000
          SELECT array_agg(a + b) FROM {many} s(a), {many} t(b) !> 53200 out of memory
          SELECT 1{chain} !> 54001
          SET statement_timeout = '200ms'; SELECT max(a + b) FROM {more} s(a), {more} t(b) !> 57014 timeout

@@ -93,6 +93,24 @@ pub(super) fn register(registry: &mut Registry) {
         registry.generic(name, two_arrays, move |call| contains(call, container, all));
     }
 
+    registry.generic(
+        "array_bounds",
+        |a| then(a, &[], |_| Some(Text)),
+        |call| {
+            call.map(|list: List| {
+                Ok((!list.range.is_empty())
+                    .then(|| std::borrow::Cow::from(format!("[1:{}]", list.range.len()))))
+            })
+        },
+    );
+    registry.generic(
+        "array_dimensions",
+        |a| then(a, &[], |_| Some(Int4)),
+        |call| call.map(|list: List| Ok((!list.range.is_empty()).then_some(1_i32))),
+    );
+    registry.generic("array_replace_each", |a| with_new_element(a, None), replace_each);
+    registry.generic("set_subscript", |a| with_new_element(a, Some(Int4)), set_element);
+
     for texts in [&[Text][..], &[Text, Text]] {
         registry.generic("array_to_string", move |a| then(a, texts, |_| Some(Text)), to_string);
     }
@@ -138,6 +156,47 @@ fn searched(arguments: &[Argument], result: fn(&Type) -> Type) -> Option<Signatu
     types.reverse();
     let result = result(&types[0]);
     Some((types, result))
+}
+
+/// An array, an argument of the type `place` or else an element, and a new element.
+fn with_new_element(arguments: &[Argument], place: Option<Type>) -> Option<Signature> {
+    let [array, _, _] = arguments else { return None };
+    let (array, element) = (array.ty()?.clone(), array.ty()?.element()?.clone());
+    Some((vec![array.clone(), place.unwrap_or(element.clone()), element], array))
+}
+
+fn replace_each(call: Call) -> Result<ArrayRef> {
+    let (list, is_old, mut picks) = (call.reader::<List>(0), matcher(call)?, Vec::new());
+    let length = |row| {
+        let pick = |element| {
+            if is_old(element, row) { (1, call.args[2].index(row)) } else { (0, element) }
+        };
+        let range = list(row)?.range;
+        picks.extend(range.clone().map(pick));
+        Some(range.len())
+    };
+    let lengths: Vec<_> = (0..call.rows).map(length).collect();
+    lists(compute::interleave(&[elements(call, 0), &call.args[2].array], &picks)?, &lengths)
+}
+
+/// `SET a[i] = value`, where `i` is an element's place or the one after the last.
+fn set_element(call: Call) -> Result<ArrayRef> {
+    let (list, index, mut picks) = (call.reader::<List>(0), call.reader::<i32>(1), Vec::new());
+    let length = |row| {
+        let range = list(row).map_or(0..0, |list| list.range);
+        let place = index(row).and_then(|index| usize::try_from(index).ok()?.checked_sub(1));
+        let Some(place) = place.filter(|place| *place <= range.len()) else {
+            let message = format!("the subscript to set must be from 1 to {}", range.len() + 1);
+            return Err(super::data_error("2202E", message));
+        };
+        let length = range.len().max(place + 1);
+        picks.extend((0..length).map(|at| {
+            if at == place { (1, call.args[2].index(row)) } else { (0, range.start + at) }
+        }));
+        Ok(Some(length))
+    };
+    let lengths: Vec<_> = (0..call.rows).map(length).collect::<Result<_>>()?;
+    lists(compute::interleave(&[elements(call, 0), &call.args[2].array], &picks)?, &lengths)
 }
 
 fn two_arrays(arguments: &[Argument]) -> Option<Signature> {

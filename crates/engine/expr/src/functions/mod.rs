@@ -3,6 +3,7 @@
 mod arithmetic;
 mod array;
 mod compare;
+mod encoding;
 mod fields;
 mod holistic;
 mod json;
@@ -38,6 +39,7 @@ pub(crate) fn register(registry: &mut Registry) {
     json_order::register(registry);
     json_path::register(registry);
     text::register(registry);
+    encoding::register(registry);
     pattern::register(registry);
     time::register(registry);
     fields::register(registry);

@@ -24,6 +24,7 @@ mod session;
 mod syntax;
 mod total;
 mod udf;
+mod whole_row;
 
 pub use aggregate::aggregate_type;
 pub use analyzer::{bind_expression, parameter_types};

@@ -8,7 +8,14 @@ use super::udf::{CASE, CASE_OF, CAST, NUMBER};
 use crate::registry;
 
 /// Other names for a function.
-const SYNONYMS: [(&str, &str); 14] = [
+const SYNONYMS: [(&str, &str); 20] = [
+    // Stored plans call DataFusion's functions of these five names, which mean something else.
+    ("encode", "encode_bytes"),
+    ("decode", "decode_text"),
+    ("array_replace", "array_replace_each"),
+    ("array_dims", "array_bounds"),
+    ("array_ndims", "array_dimensions"),
+    ("row_to_json", "to_jsonb"),
     ("nvl", "coalesce"),
     ("ifnull", "coalesce"),
     ("current_timestamp", "now"),

@@ -21,7 +21,7 @@ use noetl_types::Type;
 
 use super::{
     aggregate, analyzer::PostgresTypes, error, nondeterministic, offset::NullOffsets,
-    planner::PostgresPlanner, pushdown::SoundPushDown, udf,
+    planner::PostgresPlanner, pushdown::SoundPushDown, udf, whole_row::WholeRows,
 };
 use crate::foreign;
 
@@ -56,7 +56,10 @@ pub fn session_state(runtime: Arc<RuntimeEnv>) -> SessionStateBuilder {
         .with_config(config)
         .with_runtime_env(runtime)
         .with_type_planner(Arc::new(TypeNames))
-        .with_expr_planners(SessionStateDefaults::default_expr_planners())
+        .with_expr_planners(
+            [vec![Arc::new(WholeRows) as _], SessionStateDefaults::default_expr_planners()]
+                .concat(),
+        )
         .with_scalar_functions(scalars)
         .with_aggregate_functions(aggregates.concat())
         .with_window_functions(SessionStateDefaults::default_window_functions())

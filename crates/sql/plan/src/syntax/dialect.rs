@@ -25,7 +25,7 @@ thread_local! {
 
 /// A parser that takes linear time, or gives up. Use it on the thread that made it.
 pub fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {
-    let tokens = super::event_time::mark_joins(plain_operators(tokens));
+    let tokens = super::event_time::mark_joins(super::exclusion::mark(plain_operators(tokens)));
     ATTEMPTS_LEFT.set(SPARE_ATTEMPTS + ATTEMPTS_PER_TOKEN * tokens.len());
     Parser::new(&Bounded).with_recursion_limit(MAX_RECURSION).with_tokens_with_locations(tokens)
 }

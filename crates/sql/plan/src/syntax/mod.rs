@@ -4,6 +4,7 @@ mod aggregates;
 mod check;
 mod dialect;
 mod event_time;
+mod exclusion;
 mod expand;
 mod grouping;
 mod implicit;
@@ -16,6 +17,7 @@ mod row_functions;
 mod template;
 mod using;
 mod walk;
+mod whole_row;
 
 use datafusion::sql::{
     parser::Statement as AnyStatement,

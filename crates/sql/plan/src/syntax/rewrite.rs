@@ -17,7 +17,7 @@ use super::{
     recursive,
     row_functions::{self, name_values, unnest},
     template::{alias, call, derived, expr_like, parser, query_like, unsupported},
-    using::{lead_with_merged, mark_unmerged},
+    using::{lead_with_merged, mark_unmerged, qualify_stars},
     walk::{Part, walk},
 };
 use crate::{
@@ -38,6 +38,12 @@ pub(super) fn rewrite(statement: &mut Statement) -> Result<()> {
                     "FOR UPDATE or FOR SHARE (a write conflict is reported at COMMIT)",
                 ));
             }
+            if matches!(
+                *query.body,
+                SetExpr::Insert(_) | SetExpr::Update(_) | SetExpr::Delete(_) | SetExpr::Merge(_)
+            ) {
+                return Err(unsupported("a write inside a query"));
+            }
             recursive::uncorrelate(query)?;
             type_values(query);
             name_values(query)?;
@@ -45,12 +51,14 @@ pub(super) fn rewrite(statement: &mut Statement) -> Result<()> {
         }
         Part::SelectStart(select) => {
             lead_with_merged(select);
+            qualify_stars(select);
             name_respelled(select);
             sample_rows(select)
         }
         Part::Select(select) => {
             name_columns(select);
             ImplicitNames::of(select)?.expand(select)?;
+            super::whole_row::mark_whole_rows(select)?;
             aggregates::respell_windows(select)?;
             expand_groups(select)
         }
@@ -144,7 +152,9 @@ fn sample_rows(select: &mut Select) -> Result<()> {
 
 fn rewrite_call(expr: &mut Expr) -> Result<()> {
     let Expr::Function(function) = expr else { return Ok(()) };
-    if let Some(respelled) = aggregates::respell(function)? {
+    if let Some(respelled) = super::exclusion::respell(function)?
+        .map_or_else(|| aggregates::respell(function), |own| Ok(Some(own)))?
+    {
         *expr = respelled;
         return Ok(());
     }
@@ -220,20 +230,24 @@ fn rewrite_table(table: &mut TableFactor) -> Result<()> {
         }
         _ if numbered => return Err(unsupported(&format!("{function} WITH ORDINALITY"))),
         "regexp_matches" | "generate_subscripts" => {
-            let mut named = given.take().unwrap_or_else(|| alias(Ident::new(&function), []));
-            if named.columns.is_empty() {
-                named = alias(named.name.clone(), [named.name]);
-            }
-            derived(
-                query_like("SELECT $0 AS c0", &[row_values(&function, &values)?], None)?,
-                named,
-                true,
-            )
+            one_column(&function, row_values(&function, &values)?, given.take())?
         }
         "tumble" | "hop" | "session" => time_windows(&function, &values, given.take())?,
+        name if noetl_expr::is_function(name) => {
+            one_column(name, call(name, &values)?, given.take())?
+        }
         _ => return Ok(()),
     };
     Ok(())
+}
+
+/// A call in FROM, whose column has the table's name unless it is given another.
+fn one_column(function: &str, value: Expr, given: Option<TableAlias>) -> Result<TableFactor> {
+    let mut named = given.unwrap_or_else(|| alias(Ident::new(function), []));
+    if named.columns.is_empty() {
+        named = alias(named.name.clone(), [named.name]);
+    }
+    Ok(derived(query_like("SELECT $0 AS c0", &[value], None)?, named, true))
 }
 
 fn time_windows(function: &str, values: &[Expr], given: Option<TableAlias>) -> Result<TableFactor> {

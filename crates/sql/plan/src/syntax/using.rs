@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use datafusion::sql::sqlparser::ast::{
     ExcludeSelectItem, Expr, Ident, Join, JoinConstraint, JoinOperator, ObjectName, Query, Select,
-    SelectItem, SetExpr, TableFactor, TableWithJoins,
+    SelectItem, SelectItemQualifiedWildcardKind, SetExpr, TableFactor, TableWithJoins,
+    WildcardAdditionalOptions,
 };
 use noetl_core::Result;
 
@@ -98,32 +99,96 @@ pub(super) fn using_tables(from: &[TableWithJoins]) -> HashMap<String, Ident> {
     tables
 }
 
-/// `*` has the columns of USING first, where DataFusion leaves them in their place.
+/// `*` has the columns of USING first, where DataFusion leaves them in their place. That takes
+/// knowing which tables have them, so a later join may merge only what an earlier one has.
 pub(super) fn lead_with_merged(select: &mut Select) {
     let [from] = &select.from[..] else { return };
-    let mut merged: Vec<ObjectName> = Vec::new();
-    for join in from.joins.iter().rev() {
-        if let Some((JoinConstraint::Using(columns), ..)) = shape(join) {
-            let new = columns
-                .iter()
-                .filter(|new| merged.iter().all(|old| last_part(old) != last_part(new)));
-            merged.extend(Vec::from_iter(new.cloned()));
-        }
-    }
-    let is_plain_star = |item: &SelectItem| matches!(item, SelectItem::Wildcard(options) if options.opt_exclude.is_none());
-    let Some(star) =
-        select.projection.iter().position(is_plain_star).filter(|_| !merged.is_empty())
+    let is_star = |item: &SelectItem| matches!(item, SelectItem::Wildcard(options) if options.opt_exclude.is_none());
+    let (Some(star), Some(first)) =
+        (select.projection.iter().position(is_star), table_name(&from.relation))
     else {
         return;
     };
-    let column = |name: &ObjectName| {
-        SelectItem::UnnamedExpr(Expr::Identifier(Ident::with_quote('"', last_part(name))))
-    };
-    let columns: Vec<_> = merged.iter().map(column).collect();
-    if let SelectItem::Wildcard(options) = &mut select.projection[star] {
-        options.opt_exclude = Some(ExcludeSelectItem::Multiple(merged));
+    let (mut merged, mut tables) = (Vec::<String>::new(), vec![(first, Vec::new())]);
+    for join in &from.joins {
+        let own = match shape(join) {
+            Some((JoinConstraint::Using(columns), ..)) => {
+                Vec::from_iter(columns.iter().map(last_part))
+            }
+            Some((JoinConstraint::Natural, ..)) => return,
+            _ => Vec::new(),
+        };
+        if tables.len() == 1 {
+            (tables[0].1, merged) = (own.clone(), own.clone());
+        }
+        let Some(table) =
+            table_name(&join.relation).filter(|_| own.iter().all(|column| merged.contains(column)))
+        else {
+            return;
+        };
+        merged.retain(|column| !own.contains(column));
+        merged.splice(..0, own.clone());
+        tables.push((table, own));
     }
-    select.projection.splice(star..star, columns);
+    if merged.is_empty() {
+        return;
+    }
+    let quoted = |name: &String| Ident::with_quote('"', name);
+    let mut items = Vec::from_iter(
+        merged.iter().map(|name| SelectItem::UnnamedExpr(Expr::Identifier(quoted(name)))),
+    );
+    for (table, own) in tables {
+        let excluded = Vec::from_iter(own.iter().map(|name| ObjectName::from(vec![quoted(name)])));
+        let opt_exclude = (!own.is_empty()).then_some(ExcludeSelectItem::Multiple(excluded));
+        let table = SelectItemQualifiedWildcardKind::ObjectName(vec![table.clone()].into());
+        items.push(SelectItem::QualifiedWildcard(
+            table,
+            WildcardAdditionalOptions { opt_exclude, ..Default::default() },
+        ));
+    }
+    select.projection.splice(star..=star, items);
+}
+
+/// DataFusion finds the table of `t.*` only by all the parts that FROM gives its name.
+pub(super) fn qualify_stars(select: &mut Select) {
+    let mut lists = Vec::from_iter(&select.from);
+    let mut names = Vec::new();
+    while let Some(from) = lists.pop() {
+        lists.extend(nested(from));
+        for table in from.joins.iter().map(|join| &join.relation).chain([&from.relation]) {
+            match table {
+                TableFactor::Table { name, alias: None, .. } => names.push(name.clone()),
+                _ => names.extend(table_name(table).map(|alias| vec![alias.clone()].into())),
+            }
+        }
+    }
+    for item in &mut select.projection {
+        if let SelectItem::QualifiedWildcard(SelectItemQualifiedWildcardKind::ObjectName(given), _) =
+            item
+            && let [only] =
+                Vec::from_iter(names.iter().filter(|name| last_part(name) == last_part(given)))[..]
+        {
+            *given = only.clone();
+        }
+    }
+}
+
+/// The name of each table, and whether an outer join may pad it with NULLs.
+pub(super) fn tables_of(from: &TableWithJoins) -> Vec<(String, bool)> {
+    let of = |table: &TableFactor| match table {
+        TableFactor::NestedJoin { table_with_joins, .. } => tables_of(table_with_joins),
+        _ => Vec::from_iter(table_name(table).map(|name| (folded(name), false))),
+    };
+    let mut tables = of(&from.relation);
+    for join in &from.joins {
+        let (pads_left, pads_right) =
+            shape(join).map_or((false, false), |shape| (shape.1, shape.2));
+        tables.iter_mut().for_each(|table| table.1 |= pads_left);
+        tables.extend(
+            of(&join.relation).into_iter().map(|(name, is_padded)| (name, is_padded || pads_right)),
+        );
+    }
+    tables
 }
 
 fn nested(from: &TableWithJoins) -> impl Iterator<Item = &TableWithJoins> {

@@ -16,12 +16,7 @@ fn what_cannot_be_maintained_is_named() {
         ("SELECT random() FROM shops", "random"),
         ("SELECT id, now() FROM shops", "now()"),
         ("SELECT id FROM sales WHERE sold > now() OR units > 1", "now()"),
-        (
-            "WITH RECURSIVE n(i) AS (SELECT 1 UNION SELECT i + 1 FROM n) SELECT i FROM n",
-            "RECURSIVE",
-        ),
-        ("SELECT ntile(4) OVER (ORDER BY id) FROM shops", "ntile"),
-        ("SELECT corr(id, zone) FROM shops", "corr"),
+        ("SELECT median(id) FROM shops", "median"),
         ("SELECT id FROM shops TABLESAMPLE BERNOULLI (10)", "TABLESAMPLE"),
         ("SELECT id FROM shops LIMIT (SELECT 1)", "LIMIT"),
         ("SELECT lag(id, zone) OVER (ORDER BY id) FROM shops", "offset of lag"),

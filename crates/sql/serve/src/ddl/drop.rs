@@ -27,7 +27,7 @@ pub(super) async fn drop(
     }
     for object in &objects {
         if object.kind() != kind {
-            return Err(of_another_kind(object));
+            return Err(of_another_kind("DROP", object));
         }
         if kind == ObjectKind::Sequence && !object.depends_on.is_empty() {
             return Err(unsupported(format!(

@@ -150,7 +150,7 @@ async fn create_plain(
             .eq(columns.iter().map(|c| &c.name).take(old.columns.len()))
     };
     match &old {
-        Some(old) if !is_plain_view(old) => return Err(super::of_another_kind(old)),
+        Some(old) if !is_plain_view(old) => return Err(super::of_another_kind("DROP", old)),
         Some(old) if !keeps(old) => {
             return Err(Error::invalid("OR REPLACE can only add columns at the end of a view")
                 .with_sqlstate("42P16"));

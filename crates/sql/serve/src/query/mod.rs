@@ -35,7 +35,7 @@ use datafusion::{
     sql::{
         parser::Statement as PlannerStatement,
         resolve::resolve_table_references,
-        sqlparser::ast::{self, Expr, Query, SelectItem, SetExpr},
+        sqlparser::ast::{self, Expr, Query, SelectItem, SelectItemQualifiedWildcardKind, SetExpr},
     },
 };
 use execution::{Execution, offload};
@@ -221,15 +221,6 @@ impl Scope<'_> {
         mut query: Box<Query>,
         parameters: &(dyn Fn(usize) -> Result<Option<&'p Parameter>> + Sync),
     ) -> Result<Resolved> {
-        if !matches!(
-            *query.body,
-            SetExpr::Select(_)
-                | SetExpr::Values(_)
-                | SetExpr::Query(_)
-                | SetExpr::SetOperation { .. }
-        ) {
-            return Err(unsupported("WITH before UPDATE or DELETE"));
-        }
         mark_repeats(&mut query);
         self.expand(&mut query)?;
         sql::bind(&mut query, parameters, self.variables)?;
@@ -304,12 +295,23 @@ fn register(
 /// DataFusion refuses `SELECT id, * FROM t`, since it has a name twice.
 fn mark_repeats(query: &mut Query) {
     let SetExpr::Select(select) = &mut *query.body else { return };
-    if !select.projection.iter().any(|item| matches!(item, SelectItem::Wildcard(_))) {
-        return;
-    }
+    let star_of = |item: &SelectItem| match item {
+        SelectItem::Wildcard(_) => Some(None),
+        SelectItem::QualifiedWildcard(SelectItemQualifiedWildcardKind::ObjectName(table), _) => {
+            Some(Some(sql::last_part(table)))
+        }
+        _ => None,
+    };
+    let stars = Vec::from_iter(select.projection.iter().filter_map(star_of));
+    let may_repeat = |expr: &Expr| match expr {
+        Expr::CompoundIdentifier(path) => {
+            stars.contains(&None) || stars.contains(&path.iter().nth_back(1).map(sql::folded))
+        }
+        _ => stars.contains(&None) && matches!(expr, Expr::Identifier(_)),
+    };
     for item in &mut select.projection {
-        if let SelectItem::UnnamedExpr(expr @ (Expr::Identifier(_) | Expr::CompoundIdentifier(_))) =
-            item
+        if let SelectItem::UnnamedExpr(expr) = item
+            && may_repeat(expr)
         {
             let alias =
                 sql::quoted_ident(format!("{}{REPEAT_MARK}", noetl_plan::column_name(expr)));

@@ -35,6 +35,7 @@ impl Session {
             Command::Reset(None) => self.reset_all().map(|()| "RESET")?,
             Command::DiscardAll => {
                 self.discard_temporary("DISCARD ALL").await?;
+                self.release_locks(|hold| hold.count = 0).await;
                 self.cursors = Default::default();
                 self.variables = self.initial.clone();
                 "DISCARD ALL"

@@ -32,6 +32,8 @@ pub(crate) struct Transaction {
     pub began_micros: i64,
     /// What it reads, from its first statement on.
     pub snapshot: Option<Arc<Committed>>,
+    /// Whether that keeps only its own runs, as it must before the session waits for its client.
+    is_pinned: bool,
     pub writes: Buffered,
     /// The settings that will stay if it commits.
     pub(super) lasting: Variables,
@@ -113,6 +115,7 @@ impl Session {
             has_failed: false,
             began_micros: noetl_core::now_micros(),
             snapshot: None,
+            is_pinned: false,
             writes: Buffered::default(),
             lasting: variables.clone(),
             edits: Vec::new(),
@@ -162,7 +165,8 @@ impl Session {
     /// Each write remembers the rows that it rests on, so a later snapshot hides no conflict of theirs.
     pub(super) fn renew_snapshot(&mut self) {
         if let Some(transaction) = &mut self.transaction {
-            transaction.snapshot = Some(self.server.engine.committed());
+            (transaction.snapshot, transaction.is_pinned) =
+                (Some(self.server.engine.committed()), false);
         }
     }
 
@@ -189,9 +193,17 @@ impl Session {
     pub(crate) async fn end_request(&mut self) -> Result<()> {
         let applied = self.apply_effects();
         let committed = self.commit_implicit().await;
+        if let Some(own) = self.transaction.as_mut().filter(|own| !own.is_pinned) {
+            own.snapshot = own
+                .snapshot
+                .as_ref()
+                .map(|version| Arc::new(self.server.reads.pin_version(version)));
+            own.is_pinned = true;
+        }
         if self.transaction.is_none() {
             (self.variables.transaction_read_only, self.variables.transaction_isolation) =
                 (None, None);
+            self.release_locks(|hold| hold.until_commit = false).await;
         }
         applied.and(committed)
     }

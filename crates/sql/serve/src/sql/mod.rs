@@ -23,7 +23,7 @@ use datafusion::sql::sqlparser::ast::{
 use noetl_core::{Error, ErrorKind, Result};
 pub(crate) use noetl_plan::{folded, last_part};
 pub(crate) use objects::{Alteration, CreateFunction, Ddl};
-pub(crate) use parse::{Kind, Statement, parse_expression, parse_name, parse_query};
+pub(crate) use parse::{Kind, SUBSCRIPT, Statement, parse_expression, parse_name, parse_query};
 pub(crate) use position::error_position;
 pub(crate) use roles::{GrantOn, Granting, RoleOption};
 pub(crate) use script::parse;

@@ -36,6 +36,7 @@ pub(super) struct System {
     pub committed: Arc<Committed>,
     pub relations: Arc<Relations>,
     pub variables: Variables,
+    pub limit: crate::query::Limit,
     pub namespaces: Vec<(i64, String)>,
     /// Relations and sequences, each followed by its indexes.
     pub classes: Vec<Class>,
@@ -154,6 +155,7 @@ impl System {
             committed: scope.committed.clone(),
             relations: scope.catalog.clone(),
             variables: scope.variables.clone(),
+            limit: scope.limit.clone(),
             namespaces: namespaces.map(|(oid, name)| (oid, name.to_owned())).collect(),
             classes: Vec::new(),
         };

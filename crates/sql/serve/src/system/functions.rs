@@ -23,7 +23,7 @@ use super::{
     tables::{self, TABLES, array},
 };
 use crate::{
-    sequences, server,
+    advisory, sequences, server,
     sql::{self, Name},
     variables::values_of,
 };
@@ -106,7 +106,7 @@ const FUNCTIONS: &[(&str, &str, Answer)] = &[
         "text",
         |_| Ok(None),
     ),
-    ("pg_tablespace_location pg_advisory_unlock_all", "text", |_| some("")),
+    ("pg_tablespace_location", "text", |_| some("")),
     ("pg_get_expr", "text", |call| some(call.text(0))),
     ("pg_get_viewdef", "text", |call| {
         Ok(call
@@ -198,6 +198,14 @@ const FUNCTIONS: &[(&str, &str, Answer)] = &[
             .find(|own| own.0 == call.text(0));
         some(array([format!("{owner}={}/{owner}", privileges.map_or("U", |own| own.1))]))
     }),
+    // Reads of an index are not counted.
+    ("pg_stat_get_numscans", "int8", |_| Ok(None)),
+    ("parse_ident", "text[]", |call| {
+        let name = sql::parse_name(call.text(0))?;
+        let parts =
+            Vec::from_iter(name.0.iter().filter_map(|part| part.as_ident()).map(sql::folded));
+        some(array(parts.iter().map(String::as_str)))
+    }),
     ("current_schemas", "text[]", |call| {
         let path = call.system.variables.search_path[1..]
             .iter()
@@ -223,6 +231,12 @@ const FUNCTIONS: &[(&str, &str, Answer)] = &[
         ));
         changed.get(&name).map(Some)
     }),
+    ("pg_advisory_lock", "text", |call| call.lock(true, false).and(some(""))),
+    ("pg_advisory_xact_lock", "text", |call| call.lock(true, true).and(some(""))),
+    ("pg_try_advisory_lock", "bool", |call| some(call.lock(false, false)?)),
+    ("pg_try_advisory_xact_lock", "bool", |call| some(call.lock(false, true)?)),
+    ("pg_advisory_unlock", "bool", |call| some(call.unlock()?)),
+    ("pg_advisory_unlock_all", "text", |call| call.unlock().and(some(""))),
     ("nextval", "int8", |call| Ok(call.next_values(1)?.pop().map(|value| value.to_string()))),
     ("setval", "int8", |call| {
         let (system, sequence, value, is_used) = (
@@ -259,8 +273,11 @@ pub(crate) fn is_function(name: &str) -> bool {
 
 pub(super) fn named(name: &str, system: Arc<System>) -> Option<Arc<ScalarUDF>> {
     let (name, result, answer) = find(name)?;
-    let volatility =
-        if VOLATILE.contains(&name) { Volatility::Volatile } else { Volatility::Stable };
+    let volatility = if VOLATILE.contains(&name) || name.contains("_advisory_") {
+        Volatility::Volatile
+    } else {
+        Volatility::Stable
+    };
     let signature =
         Signature::one_of(vec![TypeSignature::VariadicAny, TypeSignature::Nullary], volatility);
     Some(Arc::new(
@@ -270,7 +287,9 @@ pub(super) fn named(name: &str, system: Arc<System>) -> Option<Arc<ScalarUDF>> {
 
 /// A query's thread may block, and the work runs on another.
 fn wait<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
-    futures::executor::block_on(tokio::task::unconstrained(server::spawn(work)))?
+    tokio::task::block_in_place(|| {
+        futures::executor::block_on(tokio::task::unconstrained(server::spawn(work)))
+    })?
 }
 
 impl Call<'_> {
@@ -417,6 +436,36 @@ impl Call<'_> {
                 .with_sqlstate("25006"));
         }
         Ok(sequence.clone())
+    }
+
+    fn lock(&self, waits: bool, until_commit: bool) -> Result<bool> {
+        let (server, limit) = (self.system.server.clone(), self.system.limit.clone());
+        let (session, key) =
+            (self.system.variables.temporary_schema.clone(), self.values.join(","));
+        wait(async move {
+            match waits {
+                true => limit
+                    .run(advisory::lock(&server, &session, &key, until_commit))
+                    .await
+                    .map(|()| true),
+                false => advisory::try_lock(&server, &session, &key, until_commit).await,
+            }
+        })
+    }
+
+    /// With no key it gives up all of the session's locks.
+    fn unlock(&self) -> Result<bool> {
+        let (server, key, mut was_held) =
+            (self.system.server.clone(), self.values.join(","), false);
+        server.advisory_locks.change(&self.system.variables.temporary_schema, |own, hold| {
+            if hold.count > 0 && (key.is_empty() || own == key) {
+                (hold.count, was_held) = (if key.is_empty() { 0 } else { hold.count - 1 }, true);
+            }
+        });
+        if was_held {
+            wait(async move { advisory::release_unheld(&server).await })?;
+        }
+        Ok(was_held)
     }
 
     fn next_values(&self, count: usize) -> Result<Vec<i64>> {

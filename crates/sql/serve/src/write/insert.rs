@@ -8,7 +8,9 @@ use arrow::{
     compute::concat,
     datatypes::{DataType, Field, Schema},
 };
-use datafusion::sql::sqlparser::ast::{Expr, Insert, Parens, Query, Visit, visit_relations};
+use datafusion::sql::sqlparser::ast::{
+    Expr, Insert, ObjectName, Parens, Query, Visit, visit_relations,
+};
 use noetl_core::{Context, Result};
 use noetl_types::{ColumnBuilder, ColumnWriter, Type};
 
@@ -42,8 +44,12 @@ pub(super) fn reads_tables(insert: &Insert) -> bool {
 }
 
 /// The columns that `width` values go to.
-fn filled_columns(stored: &Stored, insert: &Insert, width: usize) -> Result<Vec<usize>> {
-    let names: Vec<_> = insert.columns.iter().map(sql::last_part).collect();
+pub(super) fn filled_columns(
+    stored: &Stored,
+    listed: &[ObjectName],
+    width: usize,
+) -> Result<Vec<usize>> {
+    let names: Vec<_> = listed.iter().map(sql::last_part).collect();
     let mut columns = stored.listed_columns(&names)?;
     if width > columns.len() || width < names.len() {
         let count = columns.len();
@@ -63,7 +69,7 @@ pub(super) fn suggest_types(
     let _ = source.visit(&mut Evident(types));
     let Some(rows) = plain_values(source) else { return Ok(Some(source.clone())) };
     for row in rows {
-        let columns = filled_columns(stored, insert, row.content.len())?;
+        let columns = filled_columns(stored, &insert.columns, row.content.len())?;
         for (value, column) in row.content.iter().zip(columns) {
             suggest(types, value, &stored.types[column]);
         }
@@ -81,7 +87,7 @@ pub(super) async fn insert(
         None => push_completed(target, &[], Batch { columns: vec![], rows: 1 }, &mut rows).await?,
         Some((_, Some(last))) => {
             let width = last.first().map_or(0, |row| row.content.len());
-            let columns = filled_columns(&target.stored, insert, width)?;
+            let columns = filled_columns(&target.stored, &insert.columns, width)?;
             for leading in statement.leading_rows() {
                 let given = values(target, &leading?, &columns).await?;
                 push_completed(target, &columns, given, &mut rows).await?;
@@ -96,11 +102,8 @@ pub(super) async fn insert(
         }
         Some((query, None)) => {
             let given = target.scope.query(query.clone(), target.parameters).await?;
-            let columns = filled_columns(&target.stored, insert, given.columns.len())?;
-            columns.iter().try_for_each(|column| {
-                super::rules::check_not_generated(&target.stored, *column)
-            })?;
-            rows = completed(target, &columns, given).await?;
+            let columns = filled_columns(&target.stored, &insert.columns, given.columns.len())?;
+            push_rows(target, &columns, given, &mut rows).await?;
         }
     }
     match &insert.on {
@@ -109,16 +112,20 @@ pub(super) async fn insert(
     }
 }
 
-async fn completed(
+/// Adds a query's rows, which give these columns.
+pub(super) async fn push_rows(
     target: &mut Target<'_>,
     columns: &[usize],
     mut given: crate::query::Rows,
-) -> Result<RowBuffer> {
-    let mut rows = RowBuffer::default();
+    rows: &mut RowBuffer,
+) -> Result<()> {
+    columns
+        .iter()
+        .try_for_each(|column| super::rules::check_not_generated(&target.stored, *column))?;
     while let Some(batch) = given.next(usize::MAX).await? {
-        push_completed(target, columns, batch, &mut rows).await?;
+        push_completed(target, columns, batch, rows).await?;
     }
-    Ok(rows)
+    Ok(())
 }
 
 /// The rows of `CREATE TABLE AS`.
@@ -127,7 +134,9 @@ pub(super) async fn fill(target: &mut Target<'_>, query: &Query) -> Result<Chang
         target.stored.visible.clone(),
         target.scope.query(Box::new(query.clone()), target.parameters).await?,
     );
-    Ok(Changes { written: completed(target, &columns, given).await?, ..Changes::default() })
+    let mut changes = Changes::default();
+    push_rows(target, &columns, given, &mut changes.written).await?;
+    Ok(changes)
 }
 
 pub(super) async fn copy(target: &mut Target<'_>, copied: &Copied) -> Result<Changes> {

@@ -6,8 +6,9 @@
 use std::collections::HashMap;
 
 use arrow::{array::Array, compute::interleave};
-use datafusion::sql::sqlparser::ast::{Expr, Query, TableWithJoins};
+use datafusion::sql::sqlparser::ast::{Expr, Query, TableFactor, TableWithJoins};
 use noetl_core::{Error, Result};
+use noetl_plan::{Part, table_alias, walk};
 
 use super::{
     keys::{KeySet, Keys},
@@ -43,13 +44,43 @@ pub(super) fn query(
         false => (0..stored.columns.len()).collect(),
     };
     let template = format!("SELECT 1 FROM {} AS {}", quoted(TARGET), quoted(&target.alias));
-    sql::select_from_template(&template, |select| {
+    let mut query = sql::select_from_template(&template, |select| {
         let old = named.iter().map(|old| qualified(&target.alias, &stored.columns[*old].name));
         let items = old.chain(values.iter().cloned()).enumerate();
         select.projection =
             items.map(|(position, expr)| sql::select_item(expr, position)).collect();
         select.from.extend_from_slice(others);
         select.selection = condition;
+    })?;
+    if stored.primary_key().is_none() && stored.columns.iter().all(|column| column.name != "ctid") {
+        name_hidden_key(target, &mut query)?;
+    }
+    Ok(query)
+}
+
+/// Lets `ctid` stand for a table's hidden key, which is all that tells its equal rows apart.
+fn name_hidden_key(target: &Target, query: &mut Query) -> Result<()> {
+    let (stored, mut is_named) = (&target.stored, false);
+    walk(query, &mut |part| {
+        let name = match part {
+            Part::Expr(Expr::Identifier(name)) => Some(name),
+            Part::Expr(Expr::CompoundIdentifier(path)) => path.last_mut(),
+            _ => None,
+        };
+        if let Some(name) = name.filter(|name| sql::folded(name) == "ctid") {
+            (*name, is_named) = (quoted_ident(&stored.columns[stored.key[0]].name), true);
+        }
+        Ok(())
+    })?;
+    walk(query, &mut |part| {
+        if is_named
+            && let Part::Table(TableFactor::Table { name, alias, .. }) = part
+            && target.scope.relation(&sql::Name::of(name)?).is_ok_and(|other| other.id == stored.id)
+        {
+            alias.get_or_insert_with(|| table_alias(quoted_ident(sql::last_part(name)), []));
+            *name = vec![quoted_ident(TARGET)].into();
+        }
+        Ok(())
     })
 }
 

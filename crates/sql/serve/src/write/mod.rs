@@ -1,4 +1,4 @@
-//! INSERT, UPDATE, DELETE, TRUNCATE and COPY.
+//! INSERT, UPDATE, DELETE, MERGE, TRUNCATE and COPY.
 //!
 //! A statement is worked out whole and checked, on the worker that owns the table's pipeline, and
 //! then handed over in one piece. Until then it can fail or be cancelled without a trace. One in a
@@ -13,6 +13,7 @@ mod insert;
 mod keys;
 mod locks;
 mod matching;
+mod merge;
 mod overlay;
 mod partitions;
 mod returning;
@@ -67,6 +68,7 @@ pub(crate) enum Write<'a> {
     Insert(&'a ast::Insert, &'a Statement),
     Update(&'a ast::Update),
     Delete(&'a ast::Delete),
+    Merge(&'a ast::Merge),
     Truncate(&'a ast::ObjectName),
     Copy(&'a Copied),
     /// A new table takes the rows of a query.
@@ -78,6 +80,8 @@ pub(crate) enum Write<'a> {
 struct Changes {
     deleted: RowBuffer,
     written: RowBuffer,
+    /// How many rows a MERGE has in both.
+    moved: usize,
     /// In a transaction, for each deleted batch and each written one. See [`commit`].
     digests: [Vec<Option<u64>>; 2],
 }
@@ -114,6 +118,7 @@ impl<'a> Write<'a> {
             ast::Statement::Insert(insert) => Self::Insert(insert, statement),
             ast::Statement::Update(update) => Self::Update(update),
             ast::Statement::Delete(delete) => Self::Delete(delete),
+            ast::Statement::Merge(merge) => Self::Merge(merge),
             ast::Statement::Truncate(ast::Truncate { table_names, identity: None, .. })
                 if table_names.len() == 1 =>
             {
@@ -136,9 +141,16 @@ impl<'a> Write<'a> {
                 &["DELETE", "SELECT"]
             }
             Self::Delete(_) => &["DELETE"],
+            Self::Merge(_) => &["SELECT"],
             Self::Truncate(_) => &["TRUNCATE"],
         };
-        own.iter().copied().chain(self.returning().map(|_| "SELECT"))
+        let clauses = if let Self::Merge(merge) = self { &merge.clauses[..] } else { &[] };
+        let actions = clauses.iter().map(|clause| match clause.action {
+            ast::MergeAction::Insert(_) => "INSERT",
+            ast::MergeAction::Update(_) => "UPDATE",
+            ast::MergeAction::Delete { .. } => "DELETE",
+        });
+        own.iter().copied().chain(actions).chain(self.returning().map(|_| "SELECT"))
     }
 
     /// The table, and what the statement calls it.
@@ -156,6 +168,7 @@ impl<'a> Write<'a> {
                     plain_table(from)?
                 }
             },
+            Self::Merge(merge) => named_table(&merge.table)?,
             Self::Truncate(name) => (Name::of(name)?, None),
             Self::Copy(copied) => (copied.table.clone(), None),
             Self::Fill(name, _) => (name.clone(), None),
@@ -169,7 +182,7 @@ impl<'a> Write<'a> {
             Self::Insert(insert, _) => insert.returning.as_deref(),
             Self::Update(update) => update.returning.as_deref(),
             Self::Delete(delete) => delete.returning.as_deref(),
-            Self::Truncate(_) | Self::Copy(_) | Self::Fill(..) => None,
+            Self::Merge(_) | Self::Truncate(_) | Self::Copy(_) | Self::Fill(..) => None,
         }
     }
 
@@ -196,6 +209,7 @@ impl<'a> Write<'a> {
             Self::Insert(..) => format!("INSERT 0 {count}"),
             Self::Update(_) => format!("UPDATE {count}"),
             Self::Delete(_) => format!("DELETE {count}"),
+            Self::Merge(_) => format!("MERGE {}", count + changes.deleted.rows() - changes.moved),
             Self::Truncate(_) => "TRUNCATE TABLE".to_owned(),
             Self::Copy(_) => format!("COPY {count}"),
             Self::Fill(..) => format!("SELECT {count}"),
@@ -208,6 +222,7 @@ impl<'a> Write<'a> {
             Self::Copy(copied) => insert::copy(target, copied).await,
             Self::Update(statement) => update::update(target, statement).await,
             Self::Delete(statement) => update::delete(target, Some(statement)).await,
+            Self::Merge(statement) => merge::merge(target, statement).await,
             Self::Truncate(_) => update::delete(target, None).await,
             Self::Fill(_, query) => insert::fill(target, query).await,
         }
@@ -229,11 +244,16 @@ impl<'a> Write<'a> {
 
 fn plain_table(from: &[TableWithJoins]) -> Result<(Name, Option<&ast::Ident>)> {
     match from {
-        [
-            TableWithJoins { relation: TableFactor::Table { name, alias, args: None, .. }, joins },
-        ] if joins.is_empty() => Ok((Name::of(name)?, alias.as_ref().map(|alias| &alias.name))),
-        _ => Err(unsupported("writing anything but one table")),
+        [TableWithJoins { relation, joins }] if joins.is_empty() => named_table(relation),
+        _ => Err(unsupported("writing several tables")),
     }
+}
+
+fn named_table(table: &TableFactor) -> Result<(Name, Option<&ast::Ident>)> {
+    let TableFactor::Table { name, alias, args: None, .. } = table else {
+        return Err(unsupported("writing anything but a table"));
+    };
+    Ok((Name::of(name)?, alias.as_ref().map(|alias| &alias.name)))
 }
 
 /// The node that takes a table's writes.
@@ -404,6 +424,12 @@ pub(crate) async fn describe(
             Write::Insert(insert, _) => insert::suggest_types(&target.stored, insert, types)?,
             Write::Update(statement) => Some(update::suggest_types(&mut target, statement, types)?),
             Write::Delete(statement) => Some(update::deleted(&mut target, Some(statement))?),
+            Write::Merge(statement) => {
+                for (_, query) in merge::actions(&mut target, statement)?.0 {
+                    target.scope.infer_parameters(query, types).await;
+                }
+                None
+            }
             Write::Truncate(_) | Write::Copy(_) | Write::Fill(..) => None,
         };
         if let Some(query) = query {

@@ -27,11 +27,20 @@ pub(super) struct Assignments {
 impl Assignments {
     pub(super) fn new(target: &Target, assignments: &[Assignment]) -> Result<Self> {
         let (mut names, mut values) = (Vec::new(), Vec::new());
+        let mut subscript = None;
         for assignment in assignments {
             match (&assignment.target, &assignment.value) {
+                (AssignmentTarget::ColumnName(name), index)
+                    if sql::last_part(name) == sql::SUBSCRIPT =>
+                {
+                    subscript = Some(index.clone())
+                }
                 (AssignmentTarget::ColumnName(name), value) => {
                     names.push(sql::last_part(name));
-                    values.push(value.clone());
+                    let old = || qualified(&target.alias, &sql::last_part(name));
+                    let with_element =
+                        |index| noetl_plan::call("set_subscript", &[old(), index, value.clone()]);
+                    values.push(subscript.take().map_or_else(|| Ok(value.clone()), with_element)?);
                 }
                 (AssignmentTarget::Tuple(several), Expr::Tuple(row))
                     if several.len() == row.len() =>
@@ -51,6 +60,10 @@ impl Assignments {
             }
         }
         Ok(Self { columns, values })
+    }
+
+    fn moves_rows(&self, target: &Target) -> bool {
+        self.columns.iter().any(|column| target.stored.key.contains(column))
     }
 }
 
@@ -104,7 +117,7 @@ pub(super) fn suggest_types(
 pub(super) async fn update(target: &mut Target<'_>, update: &Update) -> Result<Changes> {
     let (assignments, query) = updated(target, update)?;
     let mut changes = Changes::default();
-    apply(target, &assignments, query, &mut changes).await?;
+    apply(target, &assignments, query, assignments.moves_rows(target), &mut changes).await?;
     check_moves(target, changes).await
 }
 
@@ -140,18 +153,19 @@ pub(super) async fn on_conflict(
     let others = excluded.body.as_select().map_or(&[][..], |select| &select.from);
     let assignments = Assignments::new(target, &action.assignments)?;
     let query = matching::query(target, others, condition, &assignments.values)?;
-    apply(target, &assignments, query, changes).await
+    apply(target, &assignments, query, assignments.moves_rows(target), changes).await
 }
 
-async fn apply(
+/// A row that is moved is deleted, and then written.
+pub(super) async fn apply(
     target: &Target<'_>,
     assignments: &Assignments,
     query: Box<Query>,
+    moves_rows: bool,
     changes: &mut Changes,
 ) -> Result<()> {
     target.check_changeable()?;
     let (server, stored) = (target.scope.server, &target.stored);
-    let moves_rows = assignments.columns.iter().any(|column| stored.key.contains(column));
     let change = |mut old: Batch| {
         let values = old.columns.split_off(stored.columns.len());
         let mut new = old.clone();

@@ -52,7 +52,7 @@ public class JdbcClient {
             print(catalog.getPrimaryKeys(null, "public", "jdbc"), "COLUMN_NAME", "KEY_SEQ");
             print(catalog.getSchemas(null, "pub%"), "TABLE_SCHEM");
             System.out.println(connection.isValid(60) + " " + connection.getSchema() + " "
-                + (connection.getTransactionIsolation() == Connection.TRANSACTION_READ_COMMITTED));
+                + (connection.getTransactionIsolation() == Connection.TRANSACTION_REPEATABLE_READ));
         }
     }
 

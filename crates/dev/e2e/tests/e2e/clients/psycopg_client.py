@@ -79,13 +79,8 @@ def rollback(connection: psycopg.Connection) -> None:
     connection.execute("SELECT 1")
     connection.rollback()
     connection.execute("DELETE FROM py WHERE id = 30")
-    try:
-        connection.rollback()
-    except psycopg.errors.FeatureNotSupported as error:
-        assert "cannot undo 1 write" in str(error)
-    else:
-        raise AssertionError("ROLLBACK pretended")
-    assert connection.execute("SELECT id FROM py WHERE id = 30").fetchall() == []
+    connection.rollback()
+    assert connection.execute("SELECT id FROM py WHERE id = 30").fetchall() == [(30,)]
 
 
 def cancel(connection: psycopg.Connection) -> None:
@@ -107,6 +102,7 @@ def cancel(connection: psycopg.Connection) -> None:
     finally:
         ended.set()
         canceller.join()
+    connection.rollback()
     assert connection.execute("SELECT 2").fetchall() == [(2,)]
 
 

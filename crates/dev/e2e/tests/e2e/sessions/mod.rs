@@ -3,5 +3,7 @@
 mod protocol;
 mod read_only;
 mod reads;
+mod roles;
 mod runaway;
+mod transactions;
 mod workers;

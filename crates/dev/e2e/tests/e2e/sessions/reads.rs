@@ -29,6 +29,7 @@ fn an_idle_portal_keeps_only_the_runs_that_it_reads() {
     });
     assert!(read.is_subset(&runs(&noetl)));
     assert_eq!(reader.fetch(0).values, vec!["0"; 29_999]);
+    assert_eq!(reader.run("SELECT max(version) FROM t; COMMIT").values, ["0"]);
     wait_until("the runs that it read to go", || read.is_disjoint(&runs(&noetl)));
 }
 

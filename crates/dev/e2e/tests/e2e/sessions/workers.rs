@@ -22,7 +22,6 @@ fn a_write_means_the_same_on_every_worker() {
     for url in &urls {
         let mut sql = Sql::connect(&url.replace("root@", "alice@"));
         sql.run(r#"SET app.tenant = 'ac''me;'; SET search_path = "a, b", public"#);
-        sql.run("SET default_transaction_read_only = on; BEGIN READ WRITE");
         let expected = sql.run(&format!("SELECT {session}"));
         sql.script(&format!(
             "INSERT INTO t (said) VALUES ({session}) RETURNING * => alice|{expected}

@@ -176,7 +176,7 @@ fn an_index_is_used_while_it_is_narrow_and_goes_with_its_table() {
         assert!(plan.contains(&format!("{access} on public.log")), "{plan}");
     }
     for (statement, cause) in [
-        ("CREATE UNIQUE INDEX ON log (n)", "UNIQUE"),
+        ("CREATE UNIQUE INDEX ON log (n)", "has duplicates"),
         ("CREATE INDEX ON log (lower(who))", "such as lower(who)"),
         ("CREATE INDEX ON log (n DESC)", "such as n DESC"),
         ("CREATE INDEX ON log (n) WHERE n > 0", "WHERE"),

@@ -9,5 +9,7 @@ mod logic;
 mod nexmark;
 mod ordering;
 mod pair;
+mod statements;
 mod tpch;
+mod types;
 mod watermarks;

@@ -12,7 +12,7 @@ pub(super) struct Pair {
     failures: Vec<String>,
     served: Server,
     home: Noetl,
-    _server: Postgres,
+    server: Postgres,
 }
 
 impl Pair {
@@ -29,7 +29,7 @@ impl Pair {
             failures: Vec::new(),
             served,
             home,
-            _server: server,
+            server,
         }
     }
 
@@ -54,6 +54,23 @@ impl Pair {
 
     pub(super) fn url(&self) -> String {
         self.served.url()
+    }
+
+    /// Another session on each side.
+    pub(super) fn sessions(&self) -> [Client; 2] {
+        [self.served.url(), self.server.url()].map(|url| Client::connect(&url))
+    }
+
+    /// Runs a statement in such sessions. Both must give the same rows, or the same SQLSTATE.
+    pub(super) fn compare_outcomes(&mut self, [engine, postgres]: &mut [Client; 2], sql: &str) {
+        let sqlstate =
+            |error: &sqlx::Error| error.as_database_error().map(|own| own.code().map(String::from));
+        let problem = match (engine.try_run(sql), postgres.try_run(sql)) {
+            (Ok(found), Ok(expected)) => difference(found, expected),
+            (Err(found), Err(expected)) if sqlstate(&found) == sqlstate(&expected) => None,
+            (found, expected) => Some(format!("gave {found:?}, and PostgreSQL {expected:?}")),
+        };
+        self.failures.extend(problem.map(|problem| format!("{sql}\n  {problem}")));
     }
 
     pub(super) fn both(&mut self, sql: &str) {

@@ -1,0 +1,3 @@
+{{ config(materialized='table') }}
+
+select * from {{ ref('paid_orders') }} order by cents desc limit 10

@@ -1,0 +1,3 @@
+{{ config(materialized='view') }}
+
+select id, customer_id, cents from {{ ref('orders') }} where status = 'paid'
