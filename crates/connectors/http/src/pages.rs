@@ -134,6 +134,20 @@ impl Pager {
         Ok(request)
     }
 
+    /// Takes in a 204. With `while`, only a page that promised more leads to a later one.
+    pub(crate) fn end_with_no_content(&mut self) -> Result<()> {
+        if self.progress.pages > 0
+            && self.paginate.as_ref().is_some_and(|own| own.r#while.is_some())
+        {
+            return Err(Error::failed(format!(
+                "page {} promises more, but the next has no content",
+                self.progress.pages
+            )));
+        }
+        self.progress.done = true;
+        Ok(())
+    }
+
     /// Takes in a page, and says whether it has new rows.
     pub(crate) fn advance(&mut self, page: &Page) -> Result<bool> {
         self.progress.pages += 1;

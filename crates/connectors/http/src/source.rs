@@ -150,7 +150,7 @@ impl Read {
         let (response, page) =
             if pages > 0 { accepted.context(format!("page {}", pages + 1))? } else { accepted? };
         let Some(mut page) = page else {
-            self.pager.progress.done = true;
+            self.pager.end_with_no_content()?;
             return Ok(Some((response, None)));
         };
         // With no parent to fill it, `{}` would be a row of NULLs that takes the place of all the others.

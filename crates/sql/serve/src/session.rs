@@ -199,11 +199,22 @@ impl Session {
                 return write::run(self, &statement.text, write, parameters).await;
             }
             match tree {
-                ast::Statement::Explain { statement, analyze, .. } => {
+                ast::Statement::Explain { statement, analyze, options, .. } => {
+                    let mut analyze = *analyze;
+                    for option in
+                        options.iter().flatten().map(|option| option.to_string().to_uppercase())
+                    {
+                        match option.as_str() {
+                            "ANALYZE" | "ANALYZE TRUE" | "ANALYZE ON" => analyze = true,
+                            "FORMAT TEXT" | "ANALYZE FALSE" | "ANALYZE OFF" | "COSTS FALSE"
+                            | "COSTS OFF" => {}
+                            _ => return Err(unsupported(format!("EXPLAIN ({option})"))),
+                        }
+                    }
                     let ast::Statement::Query(query) = &**statement else {
                         return Err(unsupported("EXPLAIN of this statement"));
                     };
-                    let plan = self.scope()?.explain(query.clone(), parameters, *analyze).await?;
+                    let plan = self.scope()?.explain(query.clone(), parameters, analyze).await?;
                     Ok(Outcome::Rows(query::plan_rows(&plan)))
                 }
                 ast::Statement::Copy { source, to, target, options, legacy_options, .. } => {

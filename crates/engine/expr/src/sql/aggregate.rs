@@ -1,4 +1,4 @@
-//! The result types of aggregates, and DataFusion aggregates for those where its own differ.
+//! Aggregates for ad-hoc queries, where DataFusion's own differ from PostgreSQL's.
 
 use std::{
     collections::{HashMap, hash_map::Entry},
@@ -20,66 +20,30 @@ use datafusion::{
     },
 };
 use noetl_core::Result;
-use noetl_types::{MAX_DECIMAL_PRECISION, Type};
+use noetl_types::Type;
 
 use super::{
     error::external,
     exact_sums::ExactSums,
     key_bytes::keys,
-    total::{Statistic, StatisticCall, Total, encode_all},
+    total::{StatisticCall, Total, encode_all},
 };
-use crate::{coerce::Argument, registry};
-
-const STATISTICS: [(&str, Statistic); 6] = [
-    ("sum", Statistic::Sum),
-    ("avg", Statistic::Average),
-    ("var_samp", Statistic::Spread { sample: true, root: false }),
-    ("var_pop", Statistic::Spread { sample: false, root: false }),
-    ("stddev_samp", Statistic::Spread { sample: true, root: true }),
-    ("stddev_pop", Statistic::Spread { sample: false, root: true }),
-];
-
-/// A sum keeps its input's scale where this many digits are left for it to grow into.
-const GROWTH_DIGITS: u8 = 24;
+use crate::aggregate_kind::{AGGREGATES, AggregateKind, Statistic, aggregate_type};
 
 static ONE_ARGUMENT: LazyLock<Signature> =
     LazyLock::new(|| Signature::any(1, Volatility::Immutable));
 static TWO_TEXTS: LazyLock<Signature> =
     LazyLock::new(|| Signature::exact(vec![DataType::Utf8; 2], Volatility::Immutable));
 
-/// The type of an aggregate or window function's result.
-pub fn aggregate_type(function: &str, arguments: &[Type]) -> Result<Type> {
-    use Type::*;
-    let statistic = STATISTICS.iter().any(|statistic| statistic.0 == function);
-    Ok(match (function, arguments) {
-        ("count" | "row_number" | "rank" | "dense_rank", _) => Int8,
-        ("sum", [Int2 | Int4]) => Int8,
-        ("sum", [Float4]) => Float4,
-        ("sum", [Decimal { scale, .. }])
-            if (1..=MAX_DECIMAL_PRECISION - GROWTH_DIGITS).contains(scale) =>
-        {
-            Decimal { precision: MAX_DECIMAL_PRECISION, scale: *scale }
-        }
-        ("sum" | "avg", [Interval]) => Interval,
-        (_, [Float4 | Float8]) if statistic => Float8,
-        (_, [exact]) if statistic && exact.is_number() => Numeric,
-        ("bool_and" | "bool_or", [Bool]) => Bool,
-        ("bit_and" | "bit_or" | "bit_xor", [integer]) if integer.is_integer() => integer.clone(),
-        ("string_agg", [Text, Text]) => Text,
-        ("array_agg", [element]) if element.element().is_none() => element.clone().array(),
-        ("min" | "max" | "single_value" | "first_value" | "last_value", [value])
-        | ("lag" | "lead" | "nth_value", [value, ..]) => value.clone(),
-        _ => {
-            let arguments: Vec<_> = arguments.iter().cloned().map(Argument::Typed).collect();
-            return Err(registry::no_such_function(function, &arguments));
-        }
-    })
-}
-
 pub(super) fn functions() -> Vec<Arc<AggregateUDF>> {
-    let statistics =
-        STATISTICS.map(|(name, statistic)| Arc::new(StatisticFunction { name, statistic }.into()));
-    statistics.into_iter().chain([Arc::new(StringAgg.into())]).collect()
+    let own = |(name, kind)| match kind {
+        AggregateKind::Statistic(statistic) => {
+            Some(Arc::new(StatisticFunction { name, statistic }.into()))
+        }
+        AggregateKind::Concatenation => Some(Arc::new(StringAgg.into())),
+        _ => None,
+    };
+    AGGREGATES.into_iter().filter_map(own).collect()
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]

@@ -26,7 +26,6 @@ mod total;
 mod udf;
 mod whole_row;
 
-pub use aggregate::aggregate_type;
 pub use analyzer::{bind_expression, parameter_types};
 pub use error::error;
 pub(crate) use error::external;

@@ -9,12 +9,7 @@ use noetl_types::{Type, interval, numeric, out_of_range};
 
 use crate::call::{Call, Output};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Statistic {
-    Sum,
-    Average,
-    Spread { sample: bool, root: bool },
-}
+pub(super) use crate::aggregate_kind::Statistic;
 
 /// Each kind of input uses only its own fields.
 #[derive(Clone, Debug, Default)]

@@ -15,6 +15,7 @@ use arrow::{
     buffer::NullBuffer,
 };
 use noetl_core::{Error, Result};
+use noetl_expr::{AggregateKind as Kind, Combine, Statistic};
 use noetl_proto::AggregateCall;
 use noetl_types::Type;
 
@@ -152,37 +153,46 @@ pub(crate) fn build(
     let function = call.function.as_str();
     let result: Type = call.result_type.parse()?;
     let argument = argument_types(call)?.into_iter().next();
-    let average = function == "avg";
-    Ok(Some(match (function, argument) {
-        ("count", _) => boxed(counts::Count),
-        ("sum" | "avg", Some(of)) if of.is_integer() => boxed(sum::IntegerSum { average, result }),
-        ("sum" | "avg", Some(of)) if of.is_decimal() => {
-            boxed(sum::DecimalSum { average, scale: noetl_types::numeric::shape(&of).1, result })
-        }
-        ("sum" | "avg", Some(of)) if of.is_float() => boxed(float::FloatSum { average, result }),
-        ("sum" | "avg", Some(Type::Interval)) => boxed(sum::IntervalSum { average }),
-        ("var_samp" | "var_pop" | "stddev_samp" | "stddev_pop", Some(of)) if of.is_number() => {
-            let (sample, root) = (function.ends_with("samp"), function.starts_with("stddev"));
+    let kind = Kind::named(function);
+    let average = kind == Some(Kind::Statistic(Statistic::Average));
+    Ok(Some(match (kind, argument) {
+        (Some(Kind::Count), _) => boxed(counts::Count),
+        (Some(Kind::Statistic(Statistic::Spread { sample, root })), Some(of)) if of.is_number() => {
             boxed(float::Variance { of, sample, root })
         }
-        ("bool_and" | "bool_or", Some(Type::Bool)) => {
-            boxed(counts::Truths { all: function == "bool_and" })
+        (Some(Kind::Statistic(_)), Some(of)) if of.is_integer() => {
+            boxed(sum::IntegerSum { average, result })
         }
-        ("bit_and" | "bit_or" | "bit_xor", Some(of)) if of.is_integer() => {
-            let is_set = match function {
-                "bit_and" => |ones, values| ones == values,
-                "bit_or" => |ones, _| ones != 0,
-                _ => |ones, _| ones % 2 != 0,
+        (Some(Kind::Statistic(_)), Some(of)) if of.is_decimal() => {
+            boxed(sum::DecimalSum { average, scale: noetl_types::numeric::shape(&of).1, result })
+        }
+        (Some(Kind::Statistic(_)), Some(of)) if of.is_float() => {
+            boxed(float::FloatSum { average, result })
+        }
+        (Some(Kind::Statistic(Statistic::Sum | Statistic::Average)), Some(Type::Interval)) => {
+            boxed(sum::IntervalSum { average })
+        }
+        (Some(Kind::Truths(combine)), Some(Type::Bool)) => {
+            boxed(counts::Truths { all: combine == Combine::All })
+        }
+        (Some(Kind::Bits(combine)), Some(of)) if of.is_integer() => {
+            let is_set = match combine {
+                Combine::All => |ones, values| ones == values,
+                Combine::Any => |ones, _| ones != 0,
+                Combine::Odd => |ones, _| ones % 2 != 0,
             };
             boxed(counts::Bits { is_set, result })
         }
-        ("min" | "max", Some(of)) if append_only && has_ordinals(&of) => {
-            boxed(extreme::NarrowExtreme::new(&of, function == "max"))
+        (Some(Kind::Extreme { is_max }), Some(of)) if append_only && has_ordinals(&of) => {
+            boxed(extreme::NarrowExtreme::new(&of, is_max))
         }
-        ("min" | "max", Some(of)) if append_only => {
-            boxed(extreme::WideExtreme::new(ExtremeCodec::new(&of, function == "max")))
+        (Some(Kind::Extreme { is_max }), Some(of)) if append_only => {
+            boxed(extreme::WideExtreme::new(ExtremeCodec::new(&of, is_max)))
         }
-        ("min" | "max" | "string_agg" | "array_agg" | "single_value", Some(_)) => return Ok(None),
+        (
+            Some(Kind::Extreme { .. } | Kind::Concatenation | Kind::List | Kind::SingleValue),
+            Some(_),
+        ) => return Ok(None),
         _ => {
             let arguments = call.argument_types.join(", ");
             return Err(Error::invalid(format!("there is no aggregate {function}({arguments})")));

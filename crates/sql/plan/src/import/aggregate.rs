@@ -6,6 +6,7 @@ use datafusion::logical_expr::{
     utils::grouping_set_to_exprlist,
 };
 use noetl_core::{Error, Result};
+use noetl_expr::AggregateKind;
 use noetl_proto::{AggregateCall, Expr};
 use noetl_types::Type;
 
@@ -17,31 +18,12 @@ use crate::{
     unmaintainable,
 };
 
-const MAINTAINED: &[&str] = &[
-    "count",
-    "sum",
-    "avg",
-    "min",
-    "max",
-    "bool_and",
-    "bool_or",
-    "bit_and",
-    "bit_or",
-    "bit_xor",
-    "var_samp",
-    "var_pop",
-    "stddev_samp",
-    "stddev_pop",
-    "string_agg",
-    "array_agg",
-];
-
 pub(super) fn aggregate_name(name: &str) -> Result<&str> {
     match name {
         "var" | "variance" => Ok("var_samp"),
         "stddev" => Ok("stddev_samp"),
         "every" => Ok("bool_and"),
-        _ if MAINTAINED.contains(&name) => Ok(name),
+        _ if AggregateKind::named(name).is_some() => Ok(name),
         _ => Err(unmaintainable(format!("the aggregate `{name}`"))),
     }
 }
@@ -130,7 +112,8 @@ impl Importer {
         }
         let argument_types: Vec<_> =
             arguments.iter().map(|&id| self.columns.get(id).r#type.clone()).collect();
-        let result_type = match self.opaque.is_none() && MAINTAINED.contains(&function) {
+        let kind = AggregateKind::named(function);
+        let result_type = match self.opaque.is_none() && kind.is_some() {
             true => {
                 let types = argument_types.iter().map(|name| name.parse());
                 noetl_expr::aggregate_type(function, &types.collect::<Result<Vec<Type>>>()?)?
@@ -143,14 +126,13 @@ impl Importer {
             let predicate = self.condition(predicate, at)?;
             filter = Some(at.rel.bind(predicate, "filter", &mut self.columns));
         }
-        let is_ordered = self.opaque.is_some() || ["string_agg", "array_agg"].contains(&function);
-        let ignores_repeats = ["min", "max", "bool_and", "bool_or", "bit_and", "bit_or"];
+        let is_ordered = self.opaque.is_some() || kind.is_some_and(AggregateKind::is_ordered);
         Ok(AggregateCall {
             function: function.to_owned(),
             arguments,
             argument_types,
             result_type,
-            distinct: params.distinct && !ignores_repeats.contains(&function),
+            distinct: params.distinct && !kind.is_some_and(AggregateKind::ignores_repeats),
             filter,
             order: if is_ordered { self.sort_keys(&params.order_by, at)? } else { Vec::new() },
         })

@@ -74,7 +74,8 @@ pub(crate) fn depends_on_subquery_order(node: &LogicalPlan) -> bool {
 }
 
 fn is_order_sensitive(function: &str) -> bool {
-    matches!(function, "string_agg" | "array_agg" | "first_value" | "last_value" | "nth_value")
+    noetl_expr::AggregateKind::named(function).is_some_and(|kind| kind.is_ordered())
+        || matches!(function, "first_value" | "last_value" | "nth_value")
 }
 
 pub(super) fn aggregate_inherits_order(call: &df::expr::AggregateFunction) -> bool {

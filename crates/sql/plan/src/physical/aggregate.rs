@@ -24,10 +24,9 @@ struct Grouping {
 
 /// Whether partial results can be combined.
 fn can_split(call: &AggregateCall, append_only: bool) -> bool {
-    let function = call.function.as_str();
     !call.distinct
-        && !["string_agg", "array_agg", "single_value"].contains(&function)
-        && (append_only || !["min", "max"].contains(&function))
+        && noetl_expr::AggregateKind::named(&call.function)
+            .is_some_and(|kind| kind.can_split(append_only))
 }
 
 fn sequence(length: usize) -> Vec<u32> {

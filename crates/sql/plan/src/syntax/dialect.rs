@@ -1,4 +1,4 @@
-//! PostgreSQL's dialect, without the parser's exponential cases and its one wrong precedence.
+//! PostgreSQL's dialect, without the parser's exponential cases and its wrong precedences.
 //!
 //! The stock dialect parses each function argument twice, first as the name of a named one, so
 //! thirty nested calls take hours. After a syntax error the parser also retries what encloses it.
@@ -78,9 +78,15 @@ macro_rules! as_postgres {
 }
 
 impl Dialect for Bounded {
-    fn parse_prefix(&self, _: &mut Parser) -> Option<Result<Expr, ParserError>> {
-        let left = ATTEMPTS_LEFT.replace(ATTEMPTS_LEFT.get().saturating_sub(1));
-        (left == 0).then_some(Err(ParserError::RecursionLimitExceeded))
+    /// The stock parser takes `3 ^ 2` for the operand of `-3 ^ 2`.
+    fn parse_prefix(&self, parser: &mut Parser) -> Option<Result<Expr, ParserError>> {
+        if ATTEMPTS_LEFT.replace(ATTEMPTS_LEFT.get().saturating_sub(1)) == 0 {
+            return Some(Err(ParserError::RecursionLimitExceeded));
+        }
+        let negated = |operand| Expr::UnaryOp { op: UnaryOperator::Minus, expr: Box::new(operand) };
+        parser
+            .consume_token(&Token::Minus)
+            .then(|| parser.parse_subexpr(self.prec_value(Precedence::Caret)).map(negated))
     }
 
     /// The stock parser takes `b AND c` for the operand of `a IS DISTINCT FROM b AND c`.

@@ -1,9 +1,9 @@
 //! Respells syntax that DataFusion lacks, in terms of syntax that it has.
 
 use datafusion::sql::sqlparser::ast::{
-    AccessExpr, BinaryOperator, CastKind, Expr, FunctionArg, FunctionArgExpr, FunctionArguments,
-    Ident, ObjectName, Query, Select, SelectItem, SetExpr, Statement, TableAlias, TableFactor,
-    TableSampleKind, TableSampleMethod, TableWithJoins, Value,
+    AccessExpr, BinaryOperator, CastKind, DataType, Expr, FunctionArg, FunctionArgExpr,
+    FunctionArguments, Ident, ObjectName, Query, Select, SelectItem, SetExpr, Statement,
+    TableAlias, TableFactor, TableSampleKind, TableSampleMethod, TableWithJoins, Value,
 };
 use noetl_core::{Error, Result};
 use noetl_types::{Locale, Zone};
@@ -101,6 +101,7 @@ fn type_values(query: &mut Query) {
         let given = values.rows.iter().find_map(|row| match row.content.get(column)? {
             Expr::Cast { data_type, .. } => Some(data_type.clone()),
             Expr::TypedString(typed) => Some(typed.data_type.clone()),
+            Expr::Interval(_) => Some(DataType::Interval { fields: None, precision: None }),
             _ => None,
         });
         // A length or a scale is not passed on.

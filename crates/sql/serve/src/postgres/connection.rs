@@ -73,7 +73,7 @@ impl Connection {
                 b'S' => Ok(()),
                 _ if skipping => continue,
                 b'Q' => self.simple_query(body).await,
-                b'P' => self.parse(body),
+                b'P' => self.parse(body).await,
                 b'B' => self.bind(body).await,
                 b'D' => self.describe(body).await,
                 b'E' => self.execute(body).await,

@@ -99,7 +99,7 @@ impl Prepared {
 }
 
 impl Connection {
-    pub(super) fn parse(&mut self, mut body: Body) -> Result<()> {
+    pub(super) async fn parse(&mut self, mut body: Body) -> Result<()> {
         let (name, text) = (body.string()?, body.string()?);
         let mut oids = body.list(|body| Ok(body.int()? as u32))?;
         let prepared = &mut self.prepared;
@@ -131,6 +131,15 @@ impl Connection {
             description: OnceLock::new(),
             columns: OnceLock::new(),
         };
+        // One that is kept for later should fail now. Other errors may rest on its parameters' values.
+        if !name.is_empty()
+            && let Err(error) = self.description(&parsed).await
+        {
+            if error.sqlstate() == Some("42P01") {
+                return Err(error);
+            }
+            self.error_position = None;
+        }
         self.prepared.text_bytes += parsed.text_bytes();
         self.prepared.statements.insert(name, Arc::new(parsed));
         self.wire.send(ParseComplete::new())

@@ -113,8 +113,7 @@ fn every_route_admits_each_kind_of_user_to_no_more_than_sql_does() {
                     "{login} {path}: {status}"
                 );
             }
-            for route in every_route().iter().filter(|route| *route != "/api/sql")
-            {
+            for route in every_route().iter().filter(|route| *route != "/api/sql") {
                 for method in [Method::GET, Method::POST, Method::PUT, Method::DELETE] {
                     let answer =
                         http.request(method, at(route)).bearer_auth(login).send().await.unwrap();

@@ -144,3 +144,7 @@ SELECT b.id, b.* FROM b
 CREATE VIEW starred AS SELECT b.*, a.n FROM b JOIN public.a USING (id)
 CREATE MATERIALIZED VIEW kept AS SELECT starred.* FROM starred
 SELECT kept.*, public.b.* FROM public.kept, b
+
+-- Expressions
+SELECT -3 ^ 2, 2 ^ -1, -2 * 3 ^ 2, -'1'::int, - -1
+SELECT percentile_cont(0.5) WITHIN GROUP (ORDER BY i) FROM (VALUES (INTERVAL '1 day'), ('2 days')) v (i)
