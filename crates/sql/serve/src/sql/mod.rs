@@ -6,6 +6,7 @@ mod cursor;
 mod objects;
 mod parse;
 mod position;
+mod respell;
 mod roles;
 mod script;
 mod session_command;
@@ -23,8 +24,9 @@ use datafusion::sql::sqlparser::ast::{
 use noetl_core::{Error, ErrorKind, Result};
 pub(crate) use noetl_plan::{folded, last_part};
 pub(crate) use objects::{Alteration, CreateFunction, Ddl};
-pub(crate) use parse::{Kind, SUBSCRIPT, Statement, parse_expression, parse_name, parse_query};
+pub(crate) use parse::{Kind, Statement, parse_expression, parse_name, parse_query};
 pub(crate) use position::error_position;
+pub(crate) use respell::SUBSCRIPT;
 pub(crate) use roles::{GrantOn, Granting, RoleOption};
 pub(crate) use script::parse;
 pub(crate) use session_command::{Modes, SessionCommand};

@@ -1,42 +1,21 @@
 //! The functions that ask about the catalog or the session. Each takes and gives its values as text.
 
-use std::{fmt, hash::Hash, sync::Arc};
-
-use arrow::{array::ArrayRef, datatypes::DataType};
-use datafusion::{
-    common::DataFusionError,
-    logical_expr::{
-        ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, TypeSignature,
-        Volatility,
-    },
-};
 use noetl_core::{Error, Result};
 use noetl_expr::quote_identifier;
 use noetl_proto::CatalogObject;
-use noetl_types::{ColumnBuilder, ColumnWriter, Type};
 
 use super::{
     PG_CATALOG,
-    classes::{ADMINISTRATOR_OID, System, oid_of},
-    pg_catalog::descriptions,
+    call::{Call, wait},
+    classes::System,
     pg_types,
-    tables::{self, TABLES, array},
+    tables::array,
 };
-use crate::{
-    advisory, sequences, server,
-    sql::{self, Name},
-    variables::values_of,
-};
+use crate::{sequences, sql, variables::values_of};
 
-/// One row's arguments, of which the first is not NULL. Any other that is NULL or missing is empty.
-struct Call<'a> {
-    system: &'a System,
-    values: Vec<String>,
-}
+pub(super) type Answer = fn(&Call) -> Result<Option<String>>;
 
-type Answer = fn(&Call) -> Result<Option<String>>;
-
-fn some(value: impl ToString) -> Result<Option<String>> {
+pub(super) fn some(value: impl ToString) -> Result<Option<String>> {
     Ok(Some(value.to_string()))
 }
 
@@ -258,10 +237,7 @@ const FUNCTIONS: &[(&str, &str, Answer)] = &[
     }),
 ];
 
-/// These change something, so they must run once for each row.
-const VOLATILE: [&str; 5] = ["set_config", "nextval", "setval", "currval", "lastval"];
-
-fn find(name: &str) -> Option<(&'static str, &'static str, Answer)> {
+pub(super) fn find(name: &str) -> Option<(&'static str, &'static str, Answer)> {
     FUNCTIONS.iter().find_map(|(names, result, answer)| {
         Some((names.split(' ').find(|own| *own == name)?, *result, *answer))
     })
@@ -269,217 +245,6 @@ fn find(name: &str) -> Option<(&'static str, &'static str, Answer)> {
 
 pub(crate) fn is_function(name: &str) -> bool {
     find(name).is_some()
-}
-
-pub(super) fn named(name: &str, system: Arc<System>) -> Option<Arc<ScalarUDF>> {
-    let (name, result, answer) = find(name)?;
-    let volatility = if VOLATILE.contains(&name) || name.contains("_advisory_") {
-        Volatility::Volatile
-    } else {
-        Volatility::Stable
-    };
-    let signature =
-        Signature::one_of(vec![TypeSignature::VariadicAny, TypeSignature::Nullary], volatility);
-    Some(Arc::new(
-        SystemFunction { name, signature, result: result.parse().ok()?, answer, system }.into(),
-    ))
-}
-
-/// A query's thread may block, and the work runs on another.
-fn wait<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
-    tokio::task::block_in_place(|| {
-        futures::executor::block_on(tokio::task::unconstrained(server::spawn(work)))
-    })?
-}
-
-impl Call<'_> {
-    fn text(&self, at: usize) -> &str {
-        self.values.get(at).map_or("", String::as_str)
-    }
-
-    fn number(&self, at: usize) -> i64 {
-        self.text(at).parse().unwrap_or_default()
-    }
-
-    fn object(&self) -> Option<&CatalogObject> {
-        self.system.object(self.number(0))
-    }
-
-    fn oid_or(
-        &self,
-        find: impl Fn(&str) -> Option<i64>,
-        kind: &str,
-        sqlstate: &str,
-    ) -> Result<Option<String>> {
-        let found = self
-            .text(0)
-            .parse()
-            .ok()
-            .or_else(|| find(self.text(0)))
-            .or((self.text(0) == "-").then_some(0));
-        found.map_or_else(
-            || {
-                Err(Error::invalid(format!("{kind} \"{}\" does not exist", self.text(0)))
-                    .with_sqlstate(sqlstate))
-            },
-            some,
-        )
-    }
-
-    /// The oid of a relation that is given by its oid or its name.
-    fn class(&self, at: usize) -> Result<i64> {
-        if let Ok(oid) = self.text(at).parse() {
-            return Ok(oid);
-        }
-        let (name, catalog, path) = (
-            Name::of(&sql::parse_name(self.text(at))?)?,
-            self.system.catalog(),
-            &self.system.variables.search_path,
-        );
-        let object = catalog
-            .resolve((&name).into(), path)?
-            .or_else(|| catalog.find((&name).into(), path, |_| true));
-        let is_it = |class: &&super::classes::Class| {
-            class.name == name.relation
-                && name.schema.as_ref().map_or(class.id != 0, |schema| *schema == class.schema)
-        };
-        let found =
-            tables::find(&name).map(|table| table.oid).or(object.map(|object| oid_of(object.id)));
-        let found = found.or_else(|| self.system.classes.iter().find(is_it).map(|class| class.oid));
-        found.ok_or_else(|| {
-            Error::invalid(format!("relation \"{name}\" does not exist")).with_sqlstate("42P01")
-        })
-    }
-
-    fn class_name(&self) -> Option<String> {
-        let built_in = || {
-            TABLES
-                .iter()
-                .find(|table| table.oid == self.number(0))
-                .map(|table| table.name.to_owned())
-        };
-        let other =
-            || self.system.class(self.number(0)).map(|class| quote_identifier(&class.name).into());
-        self.object().map(|object| self.system.shown_name(object)).or_else(built_in).or_else(other)
-    }
-
-    fn functions(&self) -> impl Iterator<Item = (i64, String)> {
-        pg_types::functions().chain(
-            super::pg_catalog::functions(self.system)
-                .map(|own| (oid_of(own.0.id), own.2.1.to_owned())),
-        )
-    }
-
-    fn description(&self, column: i64) -> Option<String> {
-        descriptions(self.system)
-            .find(|own| (own.1, own.2 as i64) == (self.number(0), column))
-            .map(|own| own.3.to_owned())
-    }
-
-    fn size(&self, with_own: bool, with_indexes: bool) -> Result<Option<String>> {
-        let oid = self.class(0)?;
-        // A primary key is how its table is stored, and takes nothing more.
-        let Some(object) = self.system.object(oid) else {
-            return Ok(self.system.class(oid).map(|_| "0".into()));
-        };
-        let indexes = self.system.catalog().indexes_of(object.id).filter(|_| with_indexes);
-        some(
-            indexes
-                .chain(with_own.then_some(object))
-                .map(|own| self.system.size(own.id).0)
-                .sum::<u64>(),
-        )
-    }
-
-    /// The role that a question is about, and the place of the argument after it.
-    fn asked_role(&self) -> (&str, usize) {
-        let named = self.object().map_or(self.text(0), |role| &role.name);
-        match self.values.len() {
-            ..3 => (&self.system.variables.role, 0),
-            _ if named == self.system.administrator() || self.number(0) == ADMINISTRATOR_OID => {
-                (noetl_catalog::ADMINISTRATOR, 1)
-            }
-            _ => (named, 1),
-        }
-    }
-
-    /// Whether the role has any of the listed privileges. All may read the system's own.
-    fn has_privilege<'a>(
-        &self,
-        find: impl Fn(usize) -> Result<Option<&'a CatalogObject>>,
-    ) -> Result<Option<String>> {
-        let (role, at) = self.asked_role();
-        let (object, catalog) = (find(at)?, self.system.catalog());
-        let has = |what: String| match object {
-            Some(object) => catalog.has_privilege(role, object, &what),
-            None => catalog.is_superuser(role) || what == "SELECT" || what == "USAGE",
-        };
-        some(self.text(at + 1).split(',').map(|what| what.trim().to_uppercase()).any(has))
-    }
-
-    /// Whoever may add a row to a table may take its number.
-    fn sequence(&self, privilege: &str) -> Result<CatalogObject> {
-        let (catalog, role) = (self.system.catalog(), &self.system.variables.role);
-        let sequence =
-            self.system.object(self.class(0)?).filter(|object| object.sequence.is_some());
-        let sequence = sequence.ok_or_else(|| {
-            Error::invalid(format!("\"{}\" is not a sequence", self.text(0))).with_sqlstate("42809")
-        })?;
-        let table = sequence.depends_on.first().and_then(|table| catalog.get(*table));
-        if privilege != "USAGE"
-            || table.is_none_or(|table| !catalog.has_privilege(role, table, "INSERT"))
-        {
-            catalog.check_privilege(role, sequence, privilege)?;
-        }
-        if self.system.variables.is_read_only() {
-            return Err(Error::invalid("cannot use a sequence in a read-only transaction")
-                .with_sqlstate("25006"));
-        }
-        Ok(sequence.clone())
-    }
-
-    fn lock(&self, waits: bool, until_commit: bool) -> Result<bool> {
-        let (server, limit) = (self.system.server.clone(), self.system.limit.clone());
-        let (session, key) =
-            (self.system.variables.temporary_schema.clone(), self.values.join(","));
-        wait(async move {
-            match waits {
-                true => limit
-                    .run(advisory::lock(&server, &session, &key, until_commit))
-                    .await
-                    .map(|()| true),
-                false => advisory::try_lock(&server, &session, &key, until_commit).await,
-            }
-        })
-    }
-
-    /// With no key it gives up all of the session's locks.
-    fn unlock(&self) -> Result<bool> {
-        let (server, key, mut was_held) =
-            (self.system.server.clone(), self.values.join(","), false);
-        server.advisory_locks.change(&self.system.variables.temporary_schema, |own, hold| {
-            if hold.count > 0 && (key.is_empty() || own == key) {
-                (hold.count, was_held) = (if key.is_empty() { 0 } else { hold.count - 1 }, true);
-            }
-        });
-        if was_held {
-            wait(async move { advisory::release_unheld(&server).await })?;
-        }
-        Ok(was_held)
-    }
-
-    fn next_values(&self, count: usize) -> Result<Vec<i64>> {
-        let (server, sequence) = (self.system.server.clone(), self.sequence("USAGE")?);
-        let id = sequence.id;
-        let values = wait(async move { sequences::next(&server, &sequence, count).await })?;
-        self.system
-            .variables
-            .effects
-            .lock()
-            .last_values
-            .extend(values.last().into_iter().flat_map(|last| [(id, *last), (0, *last)]));
-        Ok(values)
-    }
 }
 
 fn parameter_list(list: &[noetl_proto::ObjectColumn]) -> String {
@@ -520,93 +285,4 @@ fn pretty_size(bytes: i64) -> String {
     let rounded = |power: u32| (bytes as f64 / 1024_f64.powi(power as i32)).round() as i64;
     let power = (0..5).find(|power| rounded(*power).abs() < 10 * 1024).unwrap_or(5);
     format!("{} {}", rounded(power), ["bytes", "kB", "MB", "GB", "TB", "PB"][power as usize])
-}
-
-struct SystemFunction {
-    name: &'static str,
-    signature: Signature,
-    result: Type,
-    answer: Answer,
-    system: Arc<System>,
-}
-
-impl SystemFunction {
-    fn invoke(&self, arguments: &[ArrayRef], rows: usize) -> Result<ArrayRef> {
-        let texts = arguments
-            .iter()
-            .map(|values| noetl_types::cast(values, &Type::Text))
-            .collect::<Result<Vec<_>>>()?;
-        let writers = texts
-            .iter()
-            .map(|values| ColumnWriter::new(values.as_ref()))
-            .collect::<Result<Vec<_>>>()?;
-        let call = |row| {
-            let is_null = writers.first().is_some_and(|first| first.is_null(row));
-            (!is_null).then(|| Call {
-                system: &self.system,
-                values: writers.iter().map(|own| own.string(row).unwrap_or_default()).collect(),
-            })
-        };
-        let calls = Vec::from_iter((0..rows).map(call));
-        // A batch takes all its numbers in one trip to meta.
-        if self.name == "nextval"
-            && let Some(Some(first)) = calls.first()
-            && calls.iter().all(|own| own.as_ref().is_some_and(|own| own.values == first.values))
-        {
-            return Ok(Arc::new(arrow::array::Int64Array::from(first.next_values(rows)?)));
-        }
-        let mut builder = ColumnBuilder::new(&self.result, rows);
-        for call in calls {
-            match call.map_or(Ok(None), |call| (self.answer)(&call))? {
-                Some(text) => builder.push_text(&text)?,
-                None => builder.push_null(),
-            }
-        }
-        Ok(builder.finish())
-    }
-}
-
-impl fmt::Debug for SystemFunction {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name)
-    }
-}
-
-impl PartialEq for SystemFunction {
-    fn eq(&self, other: &Self) -> bool {
-        self.name == other.name
-    }
-}
-
-impl Eq for SystemFunction {}
-
-impl Hash for SystemFunction {
-    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        self.name.hash(state);
-    }
-}
-
-impl ScalarUDFImpl for SystemFunction {
-    fn name(&self) -> &str {
-        self.name
-    }
-
-    fn signature(&self) -> &Signature {
-        &self.signature
-    }
-
-    fn return_type(&self, _: &[DataType]) -> Result<DataType, DataFusionError> {
-        Ok(self.result.arrow())
-    }
-
-    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue, DataFusionError> {
-        let arguments = call
-            .args
-            .iter()
-            .map(|values| values.to_array(call.number_rows))
-            .collect::<Result<Vec<_>, _>>()?;
-        self.invoke(&arguments, call.number_rows)
-            .map(ColumnarValue::Array)
-            .map_err(|error| DataFusionError::External(Box::new(error)))
-    }
 }

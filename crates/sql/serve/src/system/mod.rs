@@ -1,6 +1,7 @@
 //! The schemas that describe the system: `noetl`, `pg_catalog` and `information_schema`. Their
 //! tables are made when a query names them.
 
+mod call;
 mod classes;
 mod control;
 mod functions;
@@ -10,6 +11,7 @@ mod pg_types;
 mod references;
 mod steps;
 mod tables;
+mod udf;
 
 use std::{fmt::Display, sync::Arc};
 
@@ -69,9 +71,7 @@ impl<'a> Access<'a> {
         let names = std::mem::take(&mut self.uses.functions);
         names
             .iter()
-            .filter_map(|name| {
-                self.system().map(|system| functions::named(name, system)).transpose()
-            })
+            .filter_map(|name| self.system().map(|system| udf::named(name, system)).transpose())
             .collect()
     }
 

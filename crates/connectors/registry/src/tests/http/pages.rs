@@ -88,8 +88,11 @@ async fn a_page_that_would_lose_rows_or_never_end_is_an_error() {
 
 #[tokio::test]
 async fn no_content_ends_a_read_unless_more_was_promised() {
-    for (paginate, expected) in [("kind: page", "(1)"), ("kind: page, while: more", "promises more")] {
-        let server = Server::start([status(200, r#"{"d":[{"id":1}],"more":true}"#), status(204, "")]).await;
+    for (paginate, expected) in
+        [("kind: page", "(1)"), ("kind: page, while: more", "promises more")]
+    {
+        let server =
+            Server::start([status(200, r#"{"d":[{"id":1}],"more":true}"#), status(204, "")]).await;
         let tool = server.tool(&format!("rows: d, paginate: {{{paginate}}}"));
         assert_has(&Site::new().source(&tool).ids().await, expected);
     }

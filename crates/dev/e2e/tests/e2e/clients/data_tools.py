@@ -22,8 +22,12 @@ ROWS = [(1, "pen"), (2, "ink")]
 def psycopg2_transaction(url: str) -> None:
     connection = psycopg2.connect(url)
     cursor = connection.cursor()
-    cursor.execute("CREATE TABLE orders (id serial PRIMARY KEY, item text UNIQUE, total numeric(8,2))")
-    cursor.executemany("INSERT INTO orders (item, total) VALUES (%s, 2.5)", [("pen",), ("ink",)])
+    cursor.execute(
+        "CREATE TABLE orders (id serial PRIMARY KEY, item text UNIQUE, total numeric(8,2))"
+    )
+    cursor.executemany(
+        "INSERT INTO orders (item, total) VALUES (%s, 2.5)", [("pen",), ("ink",)]
+    )
     connection.commit()
     cursor.execute("DELETE FROM orders")
     connection.rollback()
@@ -35,7 +39,11 @@ def psycopg2_transaction(url: str) -> None:
 def sqlalchemy_reflection(url: str) -> None:
     engine = sqlalchemy.create_engine(url)
     orders = sqlalchemy.Table("orders", sqlalchemy.MetaData(), autoload_with=engine)
-    assert [str(column.type) for column in orders.columns] == ["INTEGER", "TEXT", "NUMERIC(8, 2)"]
+    assert [str(column.type) for column in orders.columns] == [
+        "INTEGER",
+        "TEXT",
+        "NUMERIC(8, 2)",
+    ]
     assert [column.name for column in orders.primary_key] == ["id"]
     [unique] = sqlalchemy.inspect(engine).get_unique_constraints("orders")
     assert unique["column_names"] == ["item"]
@@ -51,8 +59,12 @@ def pandas_round_trip(url: str) -> None:
 def asyncpg_pool(url: str) -> None:
     async def use() -> None:
         async with asyncpg.create_pool(url, min_size=1, max_size=1) as pool:
-            await pool.copy_records_to_table("orders", records=[(3, "cap", Decimal("1.25"))])
-            found = await pool.fetchval("DELETE FROM orders WHERE id = ANY($1) RETURNING total", [3])
+            await pool.copy_records_to_table(
+                "orders", records=[(3, "cap", Decimal("1.25"))]
+            )
+            found = await pool.fetchval(
+                "DELETE FROM orders WHERE id = ANY($1) RETURNING total", [3]
+            )
             assert found == Decimal("1.25")
 
     asyncio.run(use())
@@ -80,6 +92,14 @@ def duckdb_attach(url: str) -> None:
 
 
 if __name__ == "__main__":
-    for job in (psycopg2_transaction, sqlalchemy_reflection, pandas_round_trip, asyncpg_pool, adbc_ingest, polars_read, duckdb_attach):
+    for job in (
+        psycopg2_transaction,
+        sqlalchemy_reflection,
+        pandas_round_trip,
+        asyncpg_pool,
+        adbc_ingest,
+        polars_read,
+        duckdb_attach,
+    ):
         job(sys.argv[1])
         print(job.__name__)
