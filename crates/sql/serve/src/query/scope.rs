@@ -6,9 +6,9 @@ use datafusion::catalog::TableProvider;
 use noetl_catalog::{PUBLIC, by_id, describe};
 use noetl_core::{Error, Result, table_id};
 use noetl_plan::{Names, Query, Use};
-use noetl_proto::{Binding, CatalogObject, ObjectKind, ObjectState};
+use noetl_proto::{Binding, CatalogObject, Expr, ObjectKind, ObjectState, Step, expr, node::Op};
 use noetl_tables::RelationReader;
-use noetl_types::Locale;
+use noetl_types::{Locale, Type};
 
 use super::{Limit, StoredTable};
 use crate::{
@@ -134,19 +134,10 @@ impl<'a> Scope<'a> {
             .flat_map(|own| &own.steps);
         let step = { steps }
             .find(|step| step.relation.as_ref().is_some_and(|rows| rows.node == view.node));
-        let has_history = |node: &noetl_proto::Node| {
-            matches!(
-                node.op,
-                Some(noetl_proto::node::Op::HoldBack(_) | noetl_proto::node::Op::TemporalJoin(_))
-            )
-        };
-        if step.is_some_and(|step| {
-            step.locale().parse() != Ok::<Locale, _>(self.variables.locale)
-                || step.nodes.iter().any(has_history)
-        }) {
+        if step.is_some_and(|step| !can_compute(step, self.variables.locale)) {
             let view = describe(view);
             return Err(unsupported(format!(
-                "reading the {view}, which has its own time zone or uses event time, after an uncommitted write to its input"
+                "reading the {view}, which rests on event time or on another time zone, after an uncommitted write to its input"
             )));
         }
         Ok(true)
@@ -214,5 +205,42 @@ impl<'a> Scope<'a> {
         snapshot
             .map(|kept| RelationReader::new(kept, &stored.relation, version.vnode_count))
             .transpose()
+    }
+}
+
+/// Whether a view's query gives its rows when a session with this locale runs it.
+fn can_compute(view: &Step, session: Locale) -> bool {
+    let own = view.locale().parse().unwrap_or(session);
+    let types: &[Type] = match () {
+        () if own.date_order != session.date_order => {
+            &[Type::TimestampTz, Type::Timestamp, Type::Date]
+        }
+        () if own.zone != session.zone => &[Type::TimestampTz],
+        () => &[],
+    };
+    view.nodes.iter().all(|node| match &node.op {
+        Some(Op::HoldBack(_) | Op::TemporalJoin(_)) => false,
+        Some(Op::Project(project)) => !project.exprs.iter().any(|expr| computes_with(expr, types)),
+        Some(Op::Filter(filter)) => !filter.predicate.iter().any(|expr| computes_with(expr, types)),
+        Some(Op::Join(join)) => !join.condition.iter().any(|expr| computes_with(expr, types)),
+        _ => true,
+    })
+}
+
+/// Whether it does more than pass on a value, or an array, of one of these types.
+fn computes_with(expr: &Expr, types: &[Type]) -> bool {
+    let has_type = |expr: &Expr| {
+        expr.r#type.parse::<Type>().is_ok_and(|own| types.contains(own.element().unwrap_or(&own)))
+    };
+    match &expr.kind {
+        Some(expr::Kind::Call(call)) => {
+            has_type(expr)
+                || call
+                    .arguments
+                    .iter()
+                    .any(|argument| has_type(argument) || computes_with(argument, types))
+        }
+        Some(expr::Kind::Literal(_)) => has_type(expr),
+        _ => false,
     }
 }

@@ -130,6 +130,11 @@ fn definitions_sequences_and_a_views_time_zone_outlast_a_crash() {
          INSERT INTO shop.events (at) VALUES ('1999-01-01') !> 23514
          REFRESH MATERIALIZED VIEW days
          SELECT * FROM days => 2024-01-02|2
+         CREATE MATERIALIZED VIEW latest AS SELECT count(*), max(at) FROM shop.events
+         BEGIN; SET LOCAL timezone = 'Asia/Tokyo'; DELETE FROM shop.events WHERE id = 2
+         SELECT * FROM latest, days => 1|2024-01-02 05:00:00+09|2024-01-02|1
+         SET LOCAL timezone = 'UTC'; SELECT * FROM days !> 0A000 another time zone
+         ROLLBACK
          SELECT count(*), obj_description('shop.v'::regclass) FROM shop.v => 2|all
          CREATE MATERIALIZED VIEW endless AS WITH RECURSIVE r (n) AS (SELECT id FROM shop.v UNION SELECT n + 1 FROM r) SELECT * FROM r !> 54001 64",
     );
