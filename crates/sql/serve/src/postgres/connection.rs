@@ -108,7 +108,7 @@ impl Connection {
     }
 
     async fn next_message(&mut self) -> Result<(u8, Body)> {
-        let limit = self.session.variables.idle_timeout;
+        let limit = self.session.variables.idle_timeout.filter(|_| !self.wire.has_message());
         let Some(limit) = limit.filter(|_| {
             self.session.transaction.is_some()
                 || self.prepared.has_portals()

@@ -126,6 +126,11 @@ impl Wire {
         self.send(ErrorResponse::new(fields))
     }
 
+    /// Whether [`Self::read`] would not wait.
+    pub(super) fn has_message(&self) -> bool {
+        matches!(self.input[..], [_, a, b, c, d, ..] if self.input.len() > u32::from_be_bytes([a, b, c, d]) as usize)
+    }
+
     /// Whether the client has already sent the Sync that ends this request, with at most a Flush before it.
     pub(super) fn is_sync_next(&self) -> bool {
         matches!(self.input[..], [b'S', ..] | [b'H', _, _, _, _, b'S', ..])
