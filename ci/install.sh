@@ -64,6 +64,7 @@ install_promtool() {
 install_node_postgres() {
     command -v node >/dev/null || install_apt nodejs
     [ ! -d "$NODE_PATH/pg" ] && command -v apt-get >/dev/null || return 0
+    apt-cache show node-pg >/dev/null 2>&1 || apt-get update -qq >&2
     local folder package
     folder=$(mktemp -d)
     (cd "$folder" && apt-get download -qq node-pg node-split2 node-xtend node-readable-stream >&2)
