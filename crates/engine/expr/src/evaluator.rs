@@ -15,7 +15,7 @@ use crate::{
     call::Value,
     coerce::Argument,
     foreign::Foreign,
-    functions::COMPARISONS,
+    functions::{COMPARISONS, takes_regex},
     registry::{self, Function},
 };
 
@@ -165,8 +165,14 @@ impl Node {
                     if let Some(shared) = Self::case_of(call, &ty)? {
                         return Ok(shared);
                     }
-                    let operands =
+                    let mut operands: Vec<_> =
                         call.arguments.iter().map(Self::compile).collect::<Result<_>>()?;
+                    if takes_regex(&call.function)
+                        && operands.get(1).is_some_and(|own| own.ty == Type::Text)
+                    {
+                        let pattern = operands.remove(1);
+                        operands.insert(1, Self::call("stored_regex", vec![pattern], &Type::Text)?);
+                    }
                     return Ok(Self::call(&call.function, operands, &ty)?.cast(&ty));
                 }
             };

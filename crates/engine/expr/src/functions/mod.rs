@@ -24,6 +24,7 @@ pub(crate) use compare::COMPARISONS;
 pub(crate) use fields::extract_scale;
 pub use json_order::JSONB_SORT_KEY;
 pub(crate) use json_order::jsonb_sort_keys;
+pub(crate) use regex::{DIRECTOR, needs_director, takes_regex};
 pub(crate) use series::{MAX_GENERATED_VALUES, too_many_values};
 pub use text::{RESERVED_WORDS, quote_identifier, quote_literal};
 

@@ -33,6 +33,9 @@ pub(super) fn register(registry: &mut Registry) {
             );
         }
     }
+    registry.fixed("stored_regex", &[Text], Text, |c| {
+        c.map(|pattern| Ok(super::regex::stored(pattern)))
+    });
     registry.fixed("like_escape", &[Text, Text], Text, |c| c.write(like_escape));
     registry.fixed("similar_to_escape", &[Text, Text], Text, |c| c.write(similar_escape));
 

@@ -1,6 +1,6 @@
 //! Regular expressions with PostgreSQL's meaning. Each is compiled once for each thread.
 
-use std::{cell::RefCell, collections::HashMap, ops::Range, rc::Rc};
+use std::{borrow::Cow, cell::RefCell, collections::HashMap, ops::Range, rc::Rc};
 
 use noetl_core::Result;
 use noetl_types::json;
@@ -15,6 +15,31 @@ use crate::call::{check_text_size, same_text};
 
 const CACHED_PATTERNS: usize = 64;
 const COMPILED_BYTES: usize = 4 << 20;
+
+/// PostgreSQL's prefix for "a regular expression follows". A stored plan has it wherever the meaning
+/// differs from 0.1.0's, since an older view must take its rows back as it computed them.
+pub(crate) const DIRECTOR: &str = "***:";
+/// No text has this. It asks for 0.1.0's meaning: the first alternative, and classes of ASCII.
+const AS_RELEASED: char = '\0';
+
+/// Whether a call's second argument is a regular expression, given that it is text.
+pub(crate) fn takes_regex(function: &str) -> bool {
+    matches!(function, "~" | "~*" | "substring")
+        || function.starts_with("regexp_") && crate::registry::contains(function)
+}
+
+/// Whether the two meanings of a pattern may differ.
+pub(crate) fn needs_director(pattern: &str) -> bool {
+    pattern.contains('|') || pattern.contains("[:")
+}
+
+/// What a pattern in a stored plan means.
+pub(super) fn stored(pattern: &str) -> Cow<'_, str> {
+    match pattern.starts_with(DIRECTOR) || !needs_director(pattern) {
+        true => pattern.into(),
+        false => format!("{AS_RELEASED}{pattern}").into(),
+    }
+}
 
 thread_local! {
     static COMPILED: RefCell<HashMap<(String, String), Rc<Compiled>>> = RefCell::default();
@@ -211,7 +236,11 @@ fn compile(pattern: &str, flags: &str) -> Result<Compiled> {
             }
         };
     }
-    let translated = translate(pattern);
+    let is_released = pattern.starts_with(AS_RELEASED);
+    let translated = translate(
+        pattern.trim_start_matches(AS_RELEASED).trim_start_matches(DIRECTOR),
+        is_released,
+    );
     let build = |kind| {
         let config = Config::new().nfa_size_limit(Some(COMPILED_BYTES)).match_kind(kind);
         Regex::builder().syntax(options).configure(config).build(&translated).map_err(|error| {
@@ -223,12 +252,13 @@ fn compile(pattern: &str, flags: &str) -> Result<Compiled> {
         })
     };
     let is_lazy = ["*?", "+?", "??", "}?"].iter().any(|lazy| pattern.contains(lazy));
-    let longest = (pattern.contains('|') && !is_lazy).then(|| build(MatchKind::All));
+    let longest =
+        (pattern.contains('|') && !is_lazy && !is_released).then(|| build(MatchKind::All));
     Ok(Compiled { regex: build(MatchKind::LeftmostFirst)?, longest: longest.transpose()? })
 }
 
 /// Respells what PostgreSQL and the library read differently.
-fn translate(pattern: &str) -> String {
+fn translate(pattern: &str, is_ascii: bool) -> String {
     let (mut out, mut chars, mut in_class) = (String::new(), pattern.chars(), false);
     while let Some(c) = chars.next() {
         let escaped = if c == '\\' { chars.next() } else { None };
@@ -252,6 +282,7 @@ fn translate(pattern: &str) -> String {
                     }
                 };
                 match &rest[..kept] {
+                    name if is_ascii => out.extend(["[", name]),
                     ":alpha:]" => out.push_str(r"\p{Alphabetic}"),
                     ":alnum:]" => out.push_str(r"\p{Alphabetic}0-9"),
                     ":upper:]" => out.push_str(r"\p{Uppercase}"),

@@ -18,7 +18,11 @@ use super::{
     error::{error, external, too_deep},
     udf::{BoundFunction, CAST, UnboundFunction, implementation},
 };
-use crate::{foreign, registry};
+use crate::{
+    foreign,
+    functions::{DIRECTOR, needs_director, takes_regex},
+    registry,
+};
 
 /// Protocol buffers nest at most 100 messages, and each level of an expression is two.
 const MAX_DEPTH: usize = 42;
@@ -55,6 +59,24 @@ fn literal(ty: &Type, text: Option<&str>) -> Expr {
 }
 
 fn call(function: &str, ty: &Type, mut arguments: Vec<Expr>) -> Expr {
+    if takes_regex(function)
+        && let Some(pattern) =
+            arguments.get_mut(1).filter(|own| own.r#type == Type::Text.to_string())
+    {
+        match &mut pattern.kind {
+            Some(Kind::Literal(Literal { text })) => text
+                .iter_mut()
+                .filter(|text| needs_director(text))
+                .for_each(|text| text.insert_str(0, DIRECTOR)),
+            _ => {
+                *pattern = call(
+                    "||",
+                    &Type::Text,
+                    vec![literal(&Type::Text, Some(DIRECTOR)), pattern.clone()],
+                )
+            }
+        }
+    }
     if registry::is_operator(function)
         && arguments.first().is_some_and(|first| depth(first) >= FLATTENED_DEPTH)
         && let Some(Kind::Call(inner)) = &mut arguments[0].kind

@@ -215,6 +215,31 @@ async fn lenient_evaluation_spoils_only_the_failing_rows() {
 }
 
 #[tokio::test]
+async fn a_pattern_in_a_released_plan_keeps_its_meaning() {
+    use noetl_proto::{Call, Expr, Literal, expr::Kind};
+    let typed = |kind| Expr { r#type: "text".into(), kind: Some(kind) };
+    for (subject, pattern, then, now) in
+        [("https", "http|https", "http", "https"), ("björn", "[[:alpha:]]+", "bj", "björn")]
+    {
+        let arguments = [subject, pattern]
+            .map(|text| typed(Kind::Literal(Literal { text: Some(text.into()) })))
+            .into();
+        let released =
+            Evaluator::new(&typed(Kind::Call(Call { function: "substring".into(), arguments })))
+                .unwrap();
+        assert_eq!(describe(&released.evaluate(&[], 1)), format!("text {then}"));
+        for pattern in [format!("'{pattern}'"), format!("'{pattern}' || left(id::text, 0)")] {
+            let sql = format!("substring('{subject}' || left(id::text, 0) FROM {pattern})");
+            let planned = evaluator(&context(), &sql).await.unwrap();
+            assert_eq!(
+                describe(&planned.evaluate(table().columns(), 5)),
+                format!("text {}", [now; 5].join("|"))
+            );
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_view_refuses_what_it_cannot_keep() {
     let context = context();
     let deep = format!("id{}", " + 1 - 1".repeat(25));

@@ -148,3 +148,5 @@ SELECT kept.*, public.b.* FROM public.kept, b
 -- Expressions
 SELECT -3 ^ 2, 2 ^ -1, -2 * 3 ^ 2, -'1'::int, - -1
 SELECT percentile_cont(0.5) WITHIN GROUP (ORDER BY i) FROM (VALUES (INTERVAL '1 day'), ('2 days')) v (i)
+CREATE MATERIALIZED VIEW longest AS SELECT substring(v FROM 'o|on'), regexp_replace(v, 't|tw' || left(v, 0), ''), v SIMILAR TO '(o|t)%' AS fits FROM b
+SELECT * FROM longest
