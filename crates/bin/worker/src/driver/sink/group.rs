@@ -228,6 +228,8 @@ impl Group {
         let (mut written, mut delivered) = (Vec::new(), Vec::new());
         for &index in members {
             let (runner, mut rows) = (&mut self.runners[index], 0);
+            // A range of one epoch is not recorded, so after a failure it must not grow.
+            runner.may_merge = false;
             let range = match self
                 .loaded
                 .take()

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use async_nats::jetstream::stream::Config;
+use async_nats::jetstream::stream::{Config, DiscardPolicy};
 use noetl_testkit::{Cluster, WORKERS, wait_until};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use serde_json::Value;
@@ -85,4 +85,34 @@ fn each_message_counts_once_through_crashes_of_workers_and_brokers() {
     wait_until("the last counts", || {
         kafka.messages().into_iter().filter_map(pair).collect::<BTreeMap<_, _>>() == expected
     });
+}
+
+#[test]
+fn a_range_that_was_sent_in_part_is_not_merged_with_later_epochs() {
+    let (noetl, nats) = nats::setup(
+        "- {step: n, kind: source, schema: {id: int}, tool: {kind: nats, stream: in}}
+- {step: t, kind: table, upstream: n}
+- {step: once, kind: sink, upstream: t, delivery: exactly_once, tool: {kind: nats, subject: out}}",
+    );
+    let full = Config { max_messages: 15, discard: DiscardPolicy::New, ..Config::default() };
+    nats.create_stream("out", full);
+    let server = noetl.serve();
+    noetl.cli(&[DEPLOY, &["--server", &server.address]].concat());
+    let mut sql = Sql::connect(&server.url());
+    for (first, sent) in [(0, 10), (10, 15), (20, 15)] {
+        nats.publish("in", numbered(first..first + 10));
+        wait_until("the rows", || {
+            sql.try_run("SELECT count(*) FROM p.t").is_ok_and(|n| n == (first + 10).to_string())
+        });
+        wait_until("the messages", || nats.messages("out").len() == sent);
+    }
+    nats.with(async |jetstream| {
+        let own = jetstream.get_stream("out").await.unwrap().cached_info().config.clone();
+        jetstream.update_stream(Config { max_messages: -1, ..own }).await.unwrap();
+    });
+    wait_until("the last row", || {
+        nats.messages("out").iter().any(|own| own.1.contains(r#""id":29"#))
+    });
+    wait_until("every message", || nats.messages("out").len() >= 30);
+    assert_eq!(nats.messages("out").len(), 30);
 }
