@@ -1,29 +1,36 @@
 # One image for every role. From the top of the checkout:
 #   docker build -f deploy/Dockerfile -t localhost/noetl:dev .
 
-FROM docker.io/library/rust:1.95-bookworm AS build
-RUN apt-get update && apt-get install -y --no-install-recommends clang libclang-dev
+ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim
+ARG MAMBA_IMAGE=docker.io/mambaorg/micromamba:2
+ARG RUST_IMAGE=docker.io/library/rust:1.95-bookworm
+
+FROM $MAMBA_IMAGE AS duckdb
+RUN micromamba create -y -q -p /tmp/duckdb -c conda-forge libduckdb=1.5.1 \
+    && mkdir /tmp/lib && cp -L /tmp/duckdb/lib/libduckdb.so /tmp/lib \
+    && ldd /tmp/duckdb/lib/libduckdb.so | grep -o '/tmp/duckdb/[^ ]*' | xargs cp -L -t /tmp/lib
+
+FROM $RUST_IMAGE AS build
+# It fetches RocksDB, which would take longer to compile than all the rest.
+COPY --from=duckdb /bin/micromamba /usr/local/bin/
 WORKDIR /source
 COPY . .
-RUN --mount=type=cache,target=/usr/local/cargo/registry \
-    --mount=type=cache,target=/source/target \
-    cargo build --release --locked -p noetl -p noetl-meta -p noetl-worker -p noetl-compactor \
-    && install -D --strip -t /out target/release/noetl target/release/noetl-meta \
-        target/release/noetl-worker target/release/noetl-compactor
+# A folder in the context that `ci/stage` has filled, to use instead of compiling.
+ARG STAGED
+RUN if [ -n "$STAGED" ]; then cp -r "$STAGED" /out; else ci/stage /out; fi
+# A process has one C++ library, so it must be the one that DuckDB needs, which is the newer.
+COPY --from=duckdb /tmp/lib /out/lib
+RUN strip --strip-debug /out/lib/*
 
-# The library finds the ones that it needs in its own folder.
-FROM docker.io/mambaorg/micromamba:2 AS duckdb
-RUN micromamba create -y -p /tmp/duckdb -c conda-forge libduckdb \
-    && mkdir /tmp/lib && cp -a /tmp/duckdb/lib/*.so* /tmp/lib
-
-FROM docker.io/library/debian:bookworm-slim
+FROM $BASE_IMAGE
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates libssl3 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --home-dir /opt/noetl noetl \
     && install -d -o noetl -g noetl /opt/noetl/data
-COPY --from=duckdb /tmp/lib /opt/noetl/duckdb
-COPY --from=build /out /usr/local/bin
-ENV NOETL_DATA_DIR=/opt/noetl/data NOETL_DUCKDB_LIBRARY=/opt/noetl/duckdb/libduckdb.so
+COPY --from=build /out/bin /usr/local/bin
+COPY --from=build /out/lib /usr/local/lib
+RUN ldconfig
+ENV NOETL_DATA_DIR=/opt/noetl/data NOETL_DUCKDB_LIBRARY=/usr/local/lib/libduckdb.so
 USER 10001:10001
 WORKDIR /opt/noetl
 EXPOSE 4566 5688 5690 8082
