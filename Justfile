@@ -46,4 +46,20 @@ kind *arguments:
 
 # Run the long fault campaign
 chaos faults="200":
-    CHAOS_FAULTS={{faults}} ci/dev test chaos::the_books --nocapture
+    CHAOS_FAULTS={{faults}} ci/dev test chaos::processes --nocapture
+
+# Run the fault campaign on deploy/compose.yaml
+chaos-containers faults="40":
+    CHAOS_FAULTS={{faults}} ci/dev test chaos::containers --nocapture
+
+# Install and operate the chart on a kubelet in a container
+kubernetes:
+    ci/dev test deployment::kubernetes --ignored --nocapture --test-threads 1
+
+# Upgrade a loaded cluster from a release's binaries
+upgrade release="b11f675":
+    NOETL_RELEASED_BIN=$(ci/build-release "{{release}}") ci/dev test chaos::upgrades --ignored --nocapture
+
+# Install the command line with `cargo install`, on a prebuilt RocksDB if micromamba can fetch one
+install *arguments:
+    ci/dev install "$@"

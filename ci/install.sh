@@ -110,9 +110,13 @@ install_for_tests() {
         # Under root the server runs as `nobody`, who cannot enter a home folder.
         NOETL_DEV_HOME=/var/tmp/noetl-$(id -u) install_conda postgres18 postgresql=18
         install_conda mysql mysql-server mysql-client
+        if command -v docker >/dev/null; then
+            install_apt debootstrap
+            install_conda compose docker-compose
+        fi
     else
         echo "ci/dev: without micromamba, the tests that need MinIO, DuckDB, grpcurl, MySQL," \
-            "PostgreSQL 18 or Kubernetes fail unless those are on PATH" >&2
+            "PostgreSQL 18, Kubernetes or containers are skipped unless those are on PATH" >&2
     fi
     install_promtool
     install_for_build

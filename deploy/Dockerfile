@@ -7,8 +7,10 @@ ARG RUST_IMAGE=docker.io/library/rust:1.95-bookworm
 
 FROM $MAMBA_IMAGE AS duckdb
 RUN micromamba create -y -q -p /tmp/duckdb -c conda-forge libduckdb=1.5.1 \
+    && micromamba create -y -q -p /tmp/binutils -c conda-forge binutils \
     && mkdir /tmp/lib && cp -L /tmp/duckdb/lib/libduckdb.so /tmp/lib \
-    && ldd /tmp/duckdb/lib/libduckdb.so | grep -o '/tmp/duckdb/[^ ]*' | xargs cp -L -t /tmp/lib
+    && ldd /tmp/duckdb/lib/libduckdb.so | grep -o '/tmp/duckdb/[^ ]*' | xargs cp -L -t /tmp/lib \
+    && /tmp/binutils/bin/strip --strip-debug /tmp/lib/*
 
 FROM $RUST_IMAGE AS build
 # It fetches RocksDB, which would take longer to compile than all the rest.
@@ -20,7 +22,6 @@ ARG STAGED
 RUN if [ -n "$STAGED" ]; then cp -r "$STAGED" /out; else ci/stage /out; fi
 # A process has one C++ library, so it must be the one that DuckDB needs, which is the newer.
 COPY --from=duckdb /tmp/lib /out/lib
-RUN strip --strip-debug /out/lib/*
 
 FROM $BASE_IMAGE
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates libssl3 \

@@ -1,4 +1,4 @@
-# GKE for development: the caches share one Filestore volume, and the bundled MinIO is the cloud
+# GKE for development: the caches share one Filestore volume, and the bundled store is the cloud
 # tier. Set image.repository to where you pushed the image.
 
 cache:
@@ -8,8 +8,10 @@ cache:
 worker:
   volume:
     shared: true
-    size: 10Gi
+    # Filestore makes none smaller, and on older GKE none under 1Ti.
+    size: 100Gi
     storageClass: standard-rwx
+    setOwner: true
 
 nats:
   enabled: true

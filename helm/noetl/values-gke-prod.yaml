@@ -35,5 +35,5 @@ worker:
 telemetry:
   logJson: true
 
-minio:
+seaweedfs:
   enabled: false

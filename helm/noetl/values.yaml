@@ -23,9 +23,10 @@ storage:
   # `s3` or `gcs`.
   cloudTier: s3
   s3:
-    # `bucket` or `bucket/prefix`. Leave it and the endpoint empty to use the bundled MinIO.
+    # `bucket` or `bucket/prefix`. Leave it and the endpoint empty to use the bundled store.
     bucket: ""
-    region: us-east-1
+    # Empty means AWS_REGION, or else us-east-1.
+    region: ""
     endpoint: ""
   gcs:
     bucket: ""
@@ -74,6 +75,9 @@ worker:
     storageClass: ""
     # With `shared`: a folder on the node to back the claim, for a cluster of one node.
     hostPath: ""
+    # With `shared`: hand the volume to NoETL's user first, for a driver that ignores `fsGroup`, such
+    # as Filestore's. It runs as root, which the restricted Pod Security level forbids.
+    setOwner: false
   # A worker sizes its own memory from the limit.
   resources:
     requests: {cpu: "1", memory: 2Gi}
@@ -109,6 +113,9 @@ telemetry:
     enabled: false
     labels: {}
 
+# Stops every role, and starts an idle pod on each meta member's volume, to restore a backup in.
+maintenance: false
+
 # More variables for every role, by name.
 extraEnv: {}
 
@@ -117,6 +124,7 @@ serviceAccount:
 
 service:
   type: ClusterIP
+  annotations: {}
 
 networkPolicy:
   enabled: true
@@ -125,10 +133,13 @@ networkPolicy:
     - podSelector: {}
 
 # Single pods for trying NoETL out, with no backups.
-minio:
+seaweedfs:
   enabled: true
-  image: quay.io/minio/minio:RELEASE.2025-04-22T22-12-26Z
+  image: docker.io/chrislusf/seaweedfs:4.18
   size: 20Gi
+# Chart 0.1.0 bundled MinIO. A release that has its volume keeps it, and so does one that sets
+# `minio.image`. `minio.enabled` and `minio.size` apply to either store.
+minio: {}
 nats:
   enabled: false
   image: docker.io/library/nats:2.10-alpine

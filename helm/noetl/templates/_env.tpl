@@ -34,12 +34,12 @@
 {{- end -}}
 - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
 - {name: NOETL_API_TOKEN, valueFrom: {secretKeyRef: {name: {{ include "noetl.tokenSecret" . }}, key: api-token}}}
-{{- if $values.minio.enabled }}
+{{- with include "noetl.store" . }}
   {{- $_ := set $env "NOETL_S3_BUCKET" "noetl" }}
-  {{- $_ := set $env "NOETL_S3_ENDPOINT" (printf "http://%s:9000" (include "noetl.domain" (list . "minio"))) }}
+  {{- $_ := set $env "NOETL_S3_ENDPOINT" (printf "http://%s:9000" (include "noetl.domain" (list $ .))) }}
   {{- $_ := set $env "AWS_ACCESS_KEY_ID" "noetl" }}
 - name: AWS_SECRET_ACCESS_KEY
-  {{ include "noetl.generated" (list . "minio-password") }}
+  {{ include "noetl.generated" (list $ (printf "%s-password" .)) }}
 {{- end }}
 {{- if $values.nats.enabled }}
   {{- $_ := set $env "NATS_URL" (printf "nats://%s:4222" (include "noetl.domain" (list . "nats"))) }}

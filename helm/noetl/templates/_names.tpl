@@ -40,6 +40,27 @@ labels:
 {{ .Values.secrets.apiToken | default (printf "%s-generated" (include "noetl.name" .)) }}
 {{- end -}}
 
+{{/*
+The bundled object store: `seaweedfs`, `minio` or nothing. An upgrade with --reuse-values sees no key
+that the installed chart lacked.
+*/}}
+{{- define "noetl.store" -}}
+{{- $minio := .Values.minio | default dict -}}
+{{- if and (dig "enabled" true $minio) (dig "enabled" true (.Values.seaweedfs | default dict)) -}}
+  {{- $claim := printf "data-%s-minio-0" (include "noetl.name" .) -}}
+  {{- if or $minio.image (lookup "v1" "PersistentVolumeClaim" .Release.Namespace $claim) -}}
+    minio
+  {{- else -}}
+    seaweedfs
+  {{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{/* Takes (list $ REPLICAS). */}}
+{{- define "noetl.replicas" -}}
+replicas: {{ if (first .).Values.maintenance }}0{{ else }}{{ last . }}{{ end }}
+{{- end -}}
+
 {{/* Helm reads numbers as floats, and would print a large one as 1e+06. */}}
 {{- define "noetl.text" -}}
 {{ if kindIs "string" . }}{{ . }}{{ else }}{{ toJson . }}{{ end }}

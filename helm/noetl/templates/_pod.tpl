@@ -51,11 +51,15 @@ volumes:
   {{- end }}
 {{- end -}}
 
+{{- define "noetl.image" -}}
+"{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+{{- end -}}
+
 {{/* Ends inside `volumeMounts`, for the caller to add to. */}}
 {{- define "noetl.container" -}}
 {{- $root := first . -}}
 {{- $values := $root.Values -}}
-image: "{{ $values.image.repository }}:{{ $values.image.tag | default $root.Chart.AppVersion }}"
+image: {{ include "noetl.image" $root }}
 imagePullPolicy: {{ $values.image.pullPolicy }}
 {{ include "noetl.containerSecurity" . }}
 resources: {{ toJson (get $values (last .)).resources }}

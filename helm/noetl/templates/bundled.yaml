@@ -1,5 +1,10 @@
-{{- /* MinIO, NATS and PostgreSQL: one pod each, with its data in /data. */ -}}
+{{- /* An object store, NATS and PostgreSQL: one pod each, with its data in /data. */ -}}
 {{- $servers := dict
+  "seaweedfs" (dict "user" 1000 "port" 9000 "password" "AWS_SECRET_ACCESS_KEY"
+    "env" (dict "AWS_ACCESS_KEY_ID" "noetl")
+    "command" (list "weed" "server" "-dir=/data" "-ip=127.0.0.1" "-ip.bind=127.0.0.1" "-master.telemetry=false"
+      "-master.volumeSizeLimitMB=64" "-volume.max=0" "-volume.preStopSeconds=0"
+      "-s3" "-s3.ip.bind=0.0.0.0" "-s3.port=9000" "-s3.port.iceberg=0" "-s3.iam=false"))
   "minio" (dict "user" 1000 "port" 9000 "password" "MINIO_ROOT_PASSWORD"
     "env" (dict "MINIO_ROOT_USER" "noetl" "MINIO_BROWSER" "off" "MINIO_UPDATE" "off" "HOME" "/tmp")
     "command" (list "sh" "-c" "mkdir -p /data/minio/noetl && exec minio server --address=0.0.0.0:9000 /data/minio"))
@@ -9,8 +14,16 @@
     "env" (dict "PGDATA" "/data/postgres")
     "command" (list "docker-entrypoint.sh" "postgres" "-c" "wal_level=logical"))
 -}}
-{{- range $name, $server := $servers }}
-{{- $values := get $.Values $name }}
+{{- $chosen := pick .Values "nats" "postgres" -}}
+{{- with include "noetl.store" . }}
+  {{- $store := deepCopy ($.Values.seaweedfs | default dict) }}
+  {{- if eq . "minio" }}
+    {{- $_ := set $store "image" "quay.io/minio/minio:RELEASE.2025-04-22T22-12-26Z" }}
+  {{- end }}
+  {{- $_ := set $chosen . (mergeOverwrite $store ($.Values.minio | default dict) (dict "enabled" true)) }}
+{{- end }}
+{{- range $name, $values := $chosen }}
+{{- $server := get $servers $name }}
 {{- $role := list $ $name }}
 {{- if $values.enabled }}
 ---

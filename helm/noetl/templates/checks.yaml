@@ -14,15 +14,18 @@
 {{- if lt (mul (regexFind "[0-9]+" $worker.volume.size) $unit) $needed -}}
   {{- fail (printf "worker.volume.size is %s, but %d cache(s) of data + meta + 25 %% need %dMi" $worker.volume.size $caches $needed) -}}
 {{- end -}}
-{{- if and $worker.volume.hostPath (not $worker.volume.shared) -}}
-  {{- fail "worker.volume.hostPath needs worker.volume.shared" -}}
+{{- range list "hostPath" "setOwner" -}}
+  {{- if and (get $worker.volume .) (not $worker.volume.shared) -}}
+    {{- fail (printf "worker.volume.%s needs worker.volume.shared" .) -}}
+  {{- end -}}
 {{- end -}}
 
 {{- $storage := .Values.storage -}}
-{{- if and .Values.minio.enabled (or $storage.s3.bucket $storage.s3.endpoint) -}}
-  {{- fail "storage.s3 names your own bucket: set minio.enabled=false" -}}
+{{- $bundled := include "noetl.store" . -}}
+{{- if and $bundled (or $storage.s3.bucket $storage.s3.endpoint) -}}
+  {{- fail "storage.s3 names your own bucket: set seaweedfs.enabled=false" -}}
 {{- end -}}
-{{- if not (or (get $storage $storage.cloudTier).bucket (and .Values.minio.enabled (eq $storage.cloudTier "s3"))) -}}
+{{- if not (or (get $storage $storage.cloudTier).bucket (and $bundled (eq $storage.cloudTier "s3"))) -}}
   {{- fail (printf "the pods need a cloud tier to share: set storage.%s.bucket" $storage.cloudTier) -}}
 {{- end -}}
 

@@ -3,7 +3,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "noetl.metadata" $role | nindent 2 }}
 spec:
-  replicas: {{ .Values.compactor.replicas }}
+  {{- include "noetl.replicas" (list . .Values.compactor.replicas) | nindent 2 }}
   selector:
     matchLabels: {{- include "noetl.selector" $role | nindent 6 }}
   template:

@@ -13,6 +13,6 @@ metadata:
   # It must last as long as the volumes that were set up with its passwords.
   annotations: {helm.sh/resource-policy: keep}
 data:
-  {{- range list "api-token" "minio-password" "nats-password" "postgres-password" }}
+  {{- range list "api-token" "minio-password" "seaweedfs-password" "nats-password" "postgres-password" }}
   {{ . }}: {{ get $earlier . | default (randAlphaNum 32 | b64enc) | quote }}
   {{- end }}

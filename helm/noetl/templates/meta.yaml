@@ -10,7 +10,7 @@ metadata:
   annotations: {noetl.io/members: {{ quote .Values.meta.replicas }}}
 spec:
   serviceName: {{ include "noetl.name" . }}-meta
-  replicas: {{ .Values.meta.replicas }}
+  {{- include "noetl.replicas" (list . .Values.meta.replicas) | nindent 2 }}
   # A member is ready only once there is a quorum, so they must start together.
   podManagementPolicy: Parallel
   selector:

@@ -7,7 +7,7 @@ data:
   {{ $name }}.yaml: {{ toJson $playbook.text }}
   {{- end }}
 {{- end }}
-{{- range $name, $playbook := .Values.playbooks }}
+{{- range $name, $playbook := ternary dict .Values.playbooks (not (empty .Values.maintenance)) }}
 {{- $job := list $ (printf "run-%s" (replace "_" "-" $name)) }}
 {{- /* It is as small as a meta pod, and runs where those do. */}}
 {{- $like := list $ "meta" }}

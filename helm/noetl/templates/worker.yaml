@@ -6,8 +6,8 @@ kind: StatefulSet
 metadata: {{- include "noetl.metadata" $role | nindent 2 }}
 spec:
   serviceName: {{ $name }}-worker
-  {{- if not $worker.autoscaling.enabled }}
-  replicas: {{ $worker.replicas }}
+  {{- if or .Values.maintenance (not $worker.autoscaling.enabled) }}
+  {{- include "noetl.replicas" (list . $worker.replicas) | nindent 2 }}
   {{- end }}
   podManagementPolicy: Parallel
   selector:
@@ -23,6 +23,20 @@ spec:
         {{- if $worker.volume.shared }}
         - {name: data, persistentVolumeClaim: {claimName: {{ $name }}-data-shared}}
         {{- end }}
+      {{- if $worker.volume.setOwner }}
+      initContainers:
+        - name: set-owner
+          image: {{ include "noetl.image" . }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [chown, "10001:10001", /data]
+          securityContext:
+            runAsNonRoot: false
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL], add: [CHOWN]}
+          volumeMounts: [{name: data, mountPath: /data}]
+      {{- end }}
       containers:
         - name: worker
           command: [noetl-worker]
@@ -53,7 +67,9 @@ spec:
 # For clients: it leads only to workers that are ready.
 apiVersion: v1
 kind: Service
-metadata: {{- include "noetl.metadata" (list . "") | nindent 2 }}
+metadata:
+  {{- include "noetl.metadata" (list . "") | nindent 2 }}
+  annotations: {{ toJson (.Values.service.annotations | default dict) }}
 spec:
   type: {{ .Values.service.type }}
   selector: {{- include "noetl.selector" $role | nindent 4 }}

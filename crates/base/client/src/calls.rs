@@ -78,7 +78,8 @@ calls! {
         pub Quick remove_schedule(RemoveScheduleRequest) -> RemoveScheduleResponse;
     }
     ViewsClient {
-        pub(crate) Quick open_view_deltas = watch_view_deltas(WatchViewRequest) -> Streaming<ViewDelta>;
+        pub(crate) Quick open_view_deltas = watch_view_deltas(WatchViewDeltasRequest) -> Streaming<ViewDelta>;
+        pub Quick catch_up(CatchUpRequest) -> FlushResponse;
     }
     RaftClient {
         pub(crate) LongPoll open_export = export(ExportRequest) -> Streaming<RaftMessage>;

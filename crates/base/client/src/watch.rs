@@ -5,7 +5,10 @@ use std::time::Duration;
 use async_stream::try_stream;
 use futures::{future::BoxFuture, stream::BoxStream};
 use noetl_core::{Error, Result};
-use noetl_proto::{Execution, ExecutionRequest, ExportRequest, View, ViewDelta, WatchViewRequest};
+use noetl_proto::{
+    Execution, ExecutionRequest, ExportRequest, View, ViewDelta, WatchViewDeltasRequest,
+    WatchViewRequest,
+};
 use tonic::Streaming;
 
 use crate::Client;
@@ -28,9 +31,12 @@ impl Client {
 
     /// Like [`Self::watch_view`], with only what has changed. It starts from nothing again whenever
     /// it moves to a new leader.
-    pub async fn watch_view_deltas(&self) -> Result<BoxStream<'static, Result<ViewDelta>>> {
+    pub async fn watch_view_deltas(
+        &self,
+        request: WatchViewDeltasRequest,
+    ) -> Result<BoxStream<'static, Result<ViewDelta>>> {
         let open: OpenStream<_, _> = |client, request| Box::pin(client.open_view_deltas(request));
-        self.follow(WatchViewRequest {}, open, |_| false).await
+        self.follow(request, open, |_| false).await
     }
 
     /// Streams an execution, now and after each change, until its status is final.
@@ -52,14 +58,14 @@ impl Client {
         Ok(image)
     }
 
-    async fn follow<M: Copy + Send + 'static, T: Send + 'static>(
+    async fn follow<M: Clone + Send + 'static, T: Send + 'static>(
         &self,
         request: M,
         open: OpenStream<M, T>,
         is_last: fn(&T) -> bool,
     ) -> Result<BoxStream<'static, Result<T>>> {
         let client = self.clone();
-        let mut stream = open(self, request).await?;
+        let mut stream = open(self, request.clone()).await?;
         let mut leader = self.connections.leader.subscribe();
         Ok(Box::pin(try_stream! {
             loop {
@@ -78,7 +84,7 @@ impl Client {
                     Err(error) if !error.is_transient() => Err(error)?,
                     _ => {
                         tokio::time::sleep(REOPEN_DELAY).await;
-                        stream = open(&client, request).await?;
+                        stream = open(&client, request.clone()).await?;
                         leader.mark_unchanged();
                     }
                 }

@@ -6,6 +6,7 @@ mod lag;
 mod memory;
 pub mod metrics;
 mod settings;
+pub mod version;
 mod warnings;
 
 pub use credentials::{Credential, Credentials, Secret};

@@ -4,7 +4,10 @@ use std::{fs, path::PathBuf, thread, time::Duration};
 
 use clap::{Args, Command, FromArgMatches, ValueEnum, value_parser};
 
-use crate::{Credentials, MB, Secret};
+use crate::{
+    Credentials, MB, Secret,
+    version::{FEATURE_LEVEL, OLDEST_FEATURE_LEVEL},
+};
 
 const STORAGE: &str = "Storage";
 const CACHE: &str = "Disk cache";
@@ -135,6 +138,15 @@ pub struct Settings {
     #[arg(long, env = "NOETL_PARALLELISM", value_parser = value_parser!(u32).range(1..=1024))]
     #[arg(global = true, help_heading = ENGINE)]
     pub parallelism: Option<u32>,
+    /// On meta: the most slots for a pipeline that sets no `parallelism` [default: all]
+    #[arg(long, env = "NOETL_PIPELINE_PARALLELISM", value_parser = value_parser!(u32).range(1..))]
+    #[arg(global = true, help_heading = ENGINE)]
+    pub pipeline_parallelism: Option<u32>,
+    /// The highest feature level that this process offers; a lower one holds an upgrade back
+    #[arg(long, env = "NOETL_FEATURE_LEVEL", default_value_t = FEATURE_LEVEL)]
+    #[arg(value_parser = value_parser!(u32).range(OLDEST_FEATURE_LEVEL as i64..=FEATURE_LEVEL as i64))]
+    #[arg(global = true, help_heading = ENGINE)]
+    pub feature_level: u32,
     /// The longest that an ad-hoc query may run
     #[arg(long, env = "NOETL_QUERY_TIMEOUT_S", default_value_t = 300)]
     #[arg(value_parser = value_parser!(u32).range(1..), global = true, help_heading = ENGINE)]

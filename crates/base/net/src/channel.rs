@@ -3,27 +3,39 @@
 
 use std::time::Duration;
 
-use noetl_core::{Error, ErrorKind, Result};
+use noetl_core::{Error, ErrorKind, Result, version::Version};
+use tokio::time::timeout;
 use tonic::{
     Request, Status,
     metadata::AsciiMetadataValue,
     service::{Interceptor, interceptor::InterceptedService},
     transport::{self, ClientTlsConfig, Endpoint},
 };
+use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
 use crate::{CONNECTION_WINDOW_BYTES, STREAM_WINDOW_BYTES, Security, traceparent};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 const PING_INTERVAL: Duration = Duration::from_secs(3);
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
+
+const VERSION_METADATA: &str = "noetl-version";
 
 /// What a generated client is built on. Clones share one connection.
 pub type Channel = InterceptedService<transport::Channel, CallMetadata>;
 
-/// Adds the token and the current trace to each call.
+/// The version of the process that made a call.
+pub fn version_of<T>(request: &Request<T>) -> Version {
+    let text = request.metadata().get(VERSION_METADATA).and_then(|text| text.to_str().ok());
+    Version::advertised(text.unwrap_or_default())
+}
+
+/// Adds the token, the version and the current trace to each call.
 #[derive(Clone)]
 pub struct CallMetadata {
     authorization: Option<AsciiMetadataValue>,
+    version: AsciiMetadataValue,
 }
 
 impl Interceptor for CallMetadata {
@@ -31,6 +43,7 @@ impl Interceptor for CallMetadata {
         if let Some(authorization) = &self.authorization {
             request.metadata_mut().insert("authorization", authorization.clone());
         }
+        request.metadata_mut().insert(VERSION_METADATA, self.version.clone());
         let parent = traceparent().parse::<AsciiMetadataValue>();
         if let Some(parent) = parent.ok().filter(|parent| !parent.is_empty()) {
             request.metadata_mut().insert("traceparent", parent);
@@ -72,6 +85,17 @@ impl Security {
             value.set_sensitive(true);
             Some(value)
         });
-        Ok(InterceptedService::new(endpoint.connect_lazy(), CallMetadata { authorization }))
+        let version = self.version().to_string().parse().map_err(Error::internal)?;
+        let metadata = CallMetadata { authorization, version };
+        Ok(InterceptedService::new(endpoint.connect_lazy(), metadata))
+    }
+}
+
+/// Fails unless the server at the other end answers soon.
+pub async fn probe(channel: Channel) -> Result<()> {
+    let mut health = HealthClient::new(channel);
+    match timeout(PROBE_TIMEOUT, health.check(HealthCheckRequest::default())).await {
+        Ok(answer) => answer.map(drop).map_err(|status| Error::unavailable(status.message())),
+        Err(_) => Err(Error::unavailable("there was no answer")),
     }
 }

@@ -18,7 +18,9 @@ use crate::{
 const HEALTH: &str = "/grpc.health.v1.Health/";
 
 /// What only another role has reason to call. With TLS on, these need a client certificate.
-const INTERNAL_METHODS: [&str; 11] = [
+const INTERNAL_METHODS: [&str; 13] = [
+    "/noetl.v1.Links/",
+    "/noetl.v1.Views/",
     "/noetl.v1.Raft/",
     "/noetl.v1.Worker/",
     "/noetl.v1.Compaction/",

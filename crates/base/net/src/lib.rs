@@ -10,7 +10,7 @@ mod security;
 mod telemetry;
 mod tls;
 
-pub use channel::{CallMetadata, Channel};
+pub use channel::{CallMetadata, Channel, probe, version_of};
 pub use grpc::serve_grpc;
 pub use http_server::{Ready, serve_http};
 pub use nats::{connect_nats, ensure_stream, nats_of_settings, nats_servers};

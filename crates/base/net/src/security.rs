@@ -1,9 +1,12 @@
-//! One process's token and certificates, and the rule about where it may listen.
+//! One process's token, certificates and version, and the rule about where it may listen.
 
 use std::sync::Arc;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use noetl_core::{Error, Result, Secret, Settings};
+use noetl_core::{
+    Error, Result, Secret, Settings,
+    version::{FEATURE_LEVEL, Version},
+};
 use subtle::ConstantTimeEq;
 use tokio::net::{TcpListener, lookup_host};
 
@@ -32,6 +35,7 @@ pub struct Security {
     insecure: bool,
     roles: Option<Roles>,
     pub(crate) tls: Option<Arc<Tls>>,
+    feature_level: u32,
 }
 
 impl Security {
@@ -43,13 +47,29 @@ impl Security {
             return Err(Error::invalid("NOETL_API_TOKEN must be printable ASCII"));
         }
         let tls = Tls::load(settings)?.map(Arc::new);
-        Ok(Self { token: token.map(Secret::new), insecure: settings.insecure, roles: None, tls })
+        let Settings { insecure, feature_level, .. } = *settings;
+        Ok(Self { token: token.map(Secret::new), insecure, roles: None, tls, feature_level })
     }
 
     /// For roles in one process: a token that nothing else on the machine knows, and no TLS.
     pub fn private() -> Self {
         let token = Secret::new(hex::encode(rand::random::<[u8; 24]>()));
-        Self { token: Some(token), insecure: false, roles: None, tls: None }
+        Self {
+            token: Some(token),
+            insecure: false,
+            roles: None,
+            tls: None,
+            feature_level: FEATURE_LEVEL,
+        }
+    }
+
+    pub fn with_feature_level(self, feature_level: u32) -> Self {
+        Self { feature_level, ..self }
+    }
+
+    /// What every call from this process advertises.
+    pub fn version(&self) -> Version {
+        Version::own(self.feature_level)
     }
 
     /// For a listener that admits roles too.

@@ -111,7 +111,7 @@ impl CompactorState {
     async fn check_store(&self, cluster_id: &str) -> Result<()> {
         if self.cluster.lock().as_deref() != Some(cluster_id) {
             self.ready.store(false, Relaxed);
-            noetl_objects::claim(&*self.objects, cluster_id).await?;
+            noetl_objects::claim_for_catalog(&*self.objects, cluster_id, &self.client).await?;
             *self.cluster.lock() = Some(cluster_id.to_owned());
         }
         self.ready.store(true, Relaxed);

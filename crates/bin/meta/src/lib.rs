@@ -66,6 +66,7 @@ impl Meta {
     pub async fn start(options: MetaOptions) -> Result<Self> {
         let MetaOptions { settings, security, id, listen, mut peers, http_listen, standby } =
             options;
+        let security = security.with_feature_level(settings.feature_level);
         if !peers.is_empty() && !peers.contains_key(&id) {
             return Err(Error::invalid(format!("--peers must name this member, {id}, too")));
         }
@@ -86,6 +87,7 @@ impl Meta {
         let members = Members::new(disk.node(), peers, security.clone());
         let machine = Machine::open(disk.clone())?;
         let replica = machine.replica();
+        replica.read().admit("this member", &security.version())?;
         let raft = raft::start(machine, &members).await?;
         let node = Arc::new(Node::new(settings, security.clone(), raft, replica, members, standby));
         let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());

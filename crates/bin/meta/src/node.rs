@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures::TryFutureExt;
 use noetl_core::{Error, Result, Settings};
 use noetl_net::{LEADER_METADATA, Security};
 use openraft::{BasicNode, RaftMetrics, ServerState};
@@ -12,7 +13,7 @@ use tonic::Status;
 use crate::{
     leader::Leader,
     metrics,
-    raft::{Members, Raft, Replica, member_of},
+    raft::{Members, PreVote, Raft, Replica, member_of},
 };
 
 /// A leader that no majority has answered for this long stops serving.
@@ -27,6 +28,7 @@ pub(crate) struct Node {
     pub raft: Raft,
     pub replica: Arc<Replica>,
     pub members: Members,
+    pub pre_vote: PreVote,
     /// See `MetaOptions::standby`.
     pub standby: bool,
     /// Held while a member is being admitted.
@@ -51,17 +53,20 @@ impl Node {
         members: Members,
         standby: bool,
     ) -> Self {
-        let (admitting, leader) = Default::default();
-        Self { settings, security, raft, replica, members, standby, admitting, leader }
+        let (pre_vote, admitting, leader) = Default::default();
+        Self { settings, security, raft, replica, members, pre_vote, standby, admitting, leader }
     }
 
     pub(crate) async fn supervise(self: Arc<Self>, stop: CancellationToken) {
         let join = async {
-            if !self.members.is_alone()
-                && let Err(error) = self.members.join_group(&self.raft).await
-            {
-                tracing::error!("cannot join the other members: {error}");
+            if self.members.is_alone() {
+                return;
             }
+            let (raft, members) = (&self.raft, &self.members);
+            let joined = members.join_group(raft).inspect_err(|error| {
+                tracing::error!("cannot join the other members: {error}");
+            });
+            _ = tokio::join!(joined, self.pre_vote.run(raft, members));
         };
         let report = metrics::follow_raft(self.raft.metrics());
         stop.run_until_cancelled(async { tokio::join!(join, self.lead_when_elected(), report) })
@@ -106,12 +111,21 @@ impl Node {
         self.members.start_single(&self.raft).await?;
         let mut leader = self.leader.subscribe();
         tokio::select! {
-            _ = async { leader.wait_for(Option::is_some).await.is_ok() } => Ok(()),
+            biased;
             error = self.failed() => Err(error),
+            _ = async { leader.wait_for(Option::is_some).await.is_ok() } => Ok(()),
         }
     }
 
     pub(crate) async fn failed(&self) -> Error {
+        let own = self.security.version();
+        tokio::select! {
+            error = self.replica.until(|state| state.admit("this member", &own).err()) => error,
+            error = self.raft_failed() => error,
+        }
+    }
+
+    async fn raft_failed(&self) -> Error {
         let mut metrics = self.raft.metrics();
         let _ = metrics.wait_for(|now| now.running_state.is_err()).await;
         match metrics.borrow().running_state.clone() {
@@ -149,6 +163,10 @@ impl Node {
         let leader = metrics.current_leader.filter(|leader| *leader != self.members.node)?;
         let stored = metrics.membership_config.membership().get_node(&leader)?;
         Some((member_of(leader), self.members.address(leader, stored).to_owned()))
+    }
+
+    pub(crate) fn is_leaderless(&self) -> bool {
+        leading_term(&self.raft.metrics().borrow()).is_none() && self.pre_vote.misses_leader()
     }
 
     /// Whether this member leads, or is a voter that follows a leader.

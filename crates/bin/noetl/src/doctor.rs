@@ -67,6 +67,11 @@ pub(crate) async fn run(target: &Target) -> Result<()> {
         let advice = "check --server and NOETL_API_TOKEN, and that the roles are running";
         report.check("cluster", advice, cluster(target)).await?;
     }
+    let (memory_mb, slots) =
+        (settings.memory_limit().bytes() / noetl_core::MB, settings.parallelism());
+    report
+        .check("size", "", async { Ok(format!("{memory_mb} MB of memory, {slots} slots")) })
+        .await?;
     let advice = "check the bucket, endpoint and keys, or NOETL_OBJECT_DIR";
     report.check("object store", advice, object_store(settings)).await?;
     match given(&settings.nats_url) {

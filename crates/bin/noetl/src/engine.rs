@@ -53,6 +53,7 @@ pub(crate) fn local_worker(settings: &Settings, security: &Security) -> WorkerOp
         http_listen: None,
         pg_listen: None,
         any_file: true,
+        waits_for_store: false,
         connectors: noetl_connectors::builtin().into(),
     }
 }

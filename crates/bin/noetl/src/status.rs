@@ -207,10 +207,10 @@ fn sinks(status: &ClusterStatus, catalog: &[Pipeline], known: &[StepStatus]) -> 
     sinks.collect()
 }
 
-fn cluster(status: &ClusterStatus) -> [Section; 5] {
+fn cluster(status: &ClusterStatus) -> [Section; 6] {
     let members = status.members.iter().map(|member| {
         let role = if member.leader { "leader" } else { "follower" };
-        json!({"id": member.id, "address": member.address, "role": role, "log_index": member.log_index})
+        json!({"id": member.id, "address": member.address, "role": role, "log_index": member.log_index, "version": member.version})
     });
     let (mut workers, mut caches) = (Vec::new(), Vec::new());
     for worker in &status.workers {
@@ -223,6 +223,7 @@ fn cluster(status: &ClusterStatus) -> [Section; 5] {
         workers.push(json!({
             "name": info.name, "id": info.id, "address": info.address, "slots": info.parallelism,
             "vnodes": shares.max().unwrap_or(0), "memory_bytes": heartbeat.state_memory_bytes,
+            "version": info.version,
         }));
         caches.extend(heartbeat.pools.iter().map(|pool| {
             json!({
@@ -240,12 +241,14 @@ fn cluster(status: &ClusterStatus) -> [Section; 5] {
     });
     let compactors = Some(status.compactors.join(", ")).filter(|names| !names.is_empty());
     let compactors = compactors.unwrap_or_else(|| "none: start noetl-compactor".to_owned());
-    let whole =
-        json!({"id": status.cluster_id, "vnodes": status.vnode_count, "compactors": compactors});
+    let whole = json!({"id": status.cluster_id, "vnodes": status.vnode_count, "compactors": compactors, "feature_level": status.feature_level});
+    let versions = status.compactor_versions.iter();
+    let versions = versions.map(|(name, version)| json!({"name": name, "version": version}));
     [
         ("cluster", vec![whole]),
         ("member", members.collect()),
         ("worker", workers),
+        ("compactor", versions.collect()),
         ("cache", caches),
         ("compaction", compactions.collect()),
     ]

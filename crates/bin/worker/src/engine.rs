@@ -26,6 +26,10 @@ impl Engine for Service {
         self.0.reach(revision).await
     }
 
+    async fn latest(&self) -> Result<Arc<Committed>> {
+        self.0.latest().await
+    }
+
     fn client(&self) -> &Client {
         &self.0.client
     }

@@ -56,6 +56,7 @@ async fn run(arguments: Arguments) -> Result<()> {
         http_listen: Some(http_listen),
         pg_listen: Some(pg_listen),
         any_file: false,
+        waits_for_store: true,
         connectors: noetl_connectors::builtin().into(),
     };
     let worker = tokio::select! {

@@ -3,8 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::StreamExt;
-use noetl_core::{Error, ErrorKind, Result};
-use noetl_proto::{HeartbeatRequest, RegisterRequest, WorkerInfo};
+use noetl_client::Client;
+use noetl_core::{Error, ErrorKind, Result, version::OLDEST_FEATURE_LEVEL};
+use noetl_proto::{
+    ClusterStatus, HeartbeatRequest, RegisterRequest, StatusRequest, WatchViewDeltasRequest,
+    WorkerInfo,
+};
 use tokio::time::{MissedTickBehavior, sleep, timeout};
 
 use crate::state::WorkerState;
@@ -19,13 +23,27 @@ pub(crate) async fn until_reached<T, F>(service: &str, mut call: impl FnMut() ->
 where
     F: Future<Output = Result<T>>,
 {
+    let mut last_error = None;
     loop {
         match call().await {
-            Err(error) if error.is_transient() => tracing::warn!(%error, "waiting for {service}"),
+            Err(error) if error.is_transient() => {
+                if last_error.replace(error.clone()).as_ref() != Some(&error) {
+                    tracing::warn!(%error, "waiting for {service}");
+                }
+            }
             outcome => return outcome,
         }
         sleep(RETRY_PAUSE).await;
     }
+}
+
+/// Meta's status, once its leader is new enough to work with.
+pub(crate) async fn usable_meta(client: &Client) -> Result<ClusterStatus> {
+    let status = client.status(StatusRequest {}).await?;
+    if status.feature_level < OLDEST_FEATURE_LEVEL {
+        return Err(Error::unavailable("its leader is an older NoETL: upgrade meta's members"));
+    }
+    Ok(status)
 }
 
 /// Returns the worker's new id.
@@ -78,15 +96,14 @@ pub(crate) async fn follow_view(role: Arc<WorkerState>) {
 /// Keeps asking meta whether the view is current. A silent stream of views could mean an idle
 /// cluster, a broken connection or a leader that has lost its quorum.
 async fn confirm_view(role: &WorkerState) {
-    let mut was_current = true;
     loop {
-        let is_current = matches!(timeout(META_TIMEOUT, role.latest()).await, Ok(Ok(_)));
-        match (was_current, is_current) {
+        let is_current = role.committed().partial && role.currency.may_rest()
+            || matches!(timeout(META_TIMEOUT, role.latest()).await, Ok(Ok(_)));
+        match (role.currency.set_cut_off(!is_current), is_current) {
             (true, false) => tracing::warn!("cut off from meta; queries here may show old rows"),
-            (false, true) => tracing::info!("in touch with meta again; queries here are current"),
-            _ => {}
+            (true, true) => tracing::info!("in touch with meta again; queries here are current"),
+            (false, _) => {}
         }
-        was_current = is_current;
         sleep(if is_current { CONFIRM_EVERY } else { RETRY_PAUSE }).await;
     }
 }
@@ -94,7 +111,8 @@ async fn confirm_view(role: &WorkerState) {
 async fn receive_views(role: &WorkerState) {
     loop {
         let follow = async {
-            let mut views = role.client.watch_view_deltas().await?;
+            let request = WatchViewDeltasRequest { worker: role.name.clone() };
+            let mut views = role.client.watch_view_deltas(request).await?;
             while let Some(view) = views.next().await {
                 role.accept_view(view?)?;
             }

@@ -1,17 +1,17 @@
-//! The `Worker` gRPC service.
+//! The `Worker` and `Links` gRPC services.
 
 use std::sync::Arc;
 
-use futures::stream::BoxStream;
+use futures::{future::join_all, stream::BoxStream};
 use noetl_core::Error;
 use noetl_proto::{
     BarrierReport, CompactCacheRequest, CompactCacheResponse, DeployRequest, DeployResponse,
-    ExchangeCredit, ExchangeMessage, InjectBarrierRequest, RefillRequest, RefillResponse,
-    UndeployRequest, UndeployResponse, worker_server,
+    ExchangeCredit, ExchangeMessage, InjectBarrierRequest, ProbeRequest, ProbeResponse,
+    RefillRequest, RefillResponse, UndeployRequest, UndeployResponse, links_server, worker_server,
 };
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::{deployment, state::WorkerState};
+use crate::{deployment, exchange, state::WorkerState};
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -45,7 +45,7 @@ impl worker_server::Worker for Service {
         &self,
         request: Request<Streaming<ExchangeMessage>>,
     ) -> Reply<Self::ExchangeStream> {
-        Ok(Response::new(deployment::receive_edge(&self.0, request.into_inner()).await?))
+        Ok(Response::new(exchange::receive_edges(self.0.clone(), request.into_inner())))
     }
 
     async fn compact_cache(
@@ -60,5 +60,17 @@ impl worker_server::Worker for Service {
         let RefillRequest { pipeline, runs } = request.into_inner();
         self.0.state.refill(pipeline, &runs).await?;
         Ok(Response::new(RefillResponse {}))
+    }
+}
+
+#[tonic::async_trait]
+impl links_server::Links for Service {
+    async fn probe(&self, request: Request<ProbeRequest>) -> Reply<ProbeResponse> {
+        let probes = request.into_inner().addresses.into_iter().map(async |address| {
+            let answer = async { noetl_net::probe(self.0.peers.channel(&address)?).await };
+            answer.await.is_err().then_some(address)
+        });
+        let unreachable = join_all(probes).await.into_iter().flatten().collect();
+        Ok(Response::new(ProbeResponse { unreachable }))
     }
 }

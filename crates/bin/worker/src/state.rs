@@ -1,7 +1,7 @@
 //! What every part of a worker uses: its stores, and its copy of meta's committed view.
 
 use std::{
-    collections::{HashMap, HashSet, VecDeque},
+    collections::{HashSet, VecDeque},
     ops::Deref,
     sync::{
         Arc, Weak,
@@ -14,9 +14,8 @@ use noetl_cache::DiskCache;
 use noetl_client::Client;
 use noetl_core::{Error, Result, TableId};
 use noetl_ingest::{Host, Monitor, Receivers};
-use noetl_net::Channel;
 use noetl_objects::FencedStore;
-use noetl_proto::{Execution, GetRevisionRequest, LookupRequest, Record, RunId, ViewDelta};
+use noetl_proto::{CatchUpRequest, Execution, LookupRequest, Record, RunId, ViewDelta};
 use noetl_serve::{Committed, Reads};
 use noetl_state::{Snapshot, StateStore};
 use noetl_store::ResultStore;
@@ -24,12 +23,15 @@ use noetl_stream::MemoryBudget;
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::watch};
 
-use crate::{deployment::Deployments, view};
+use crate::{currency::Currency, deployment::Deployments, exchange::Peers, view};
 
 /// How long something that meta has promised may take to show in the view.
 const VIEW_PATIENCE: Duration = Duration::from_secs(30);
+/// How long a change to its own pipeline may take to show, before the worker asks for the revision.
+const OWN_CHANGE_PATIENCE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Parts {
+    pub(crate) name: String,
     pub(crate) host: Host,
     pub(crate) client: Client,
     pub(crate) objects: FencedStore,
@@ -56,9 +58,8 @@ pub(crate) struct WorkerState {
     pins: Mutex<VecDeque<Weak<u64>>>,
     /// The runs of each table that a query reads, alive for as long as it does.
     run_pins: Mutex<Vec<Weak<Vec<RunId>>>>,
-    /// The view has everything that was committed before this.
-    current_as_of: Mutex<Instant>,
-    peers: Mutex<HashMap<String, Channel>>,
+    pub(crate) currency: Currency,
+    pub(crate) peers: Peers,
     leaving: AtomicBool,
 }
 
@@ -74,6 +75,7 @@ impl WorkerState {
     pub(crate) fn new(parts: Parts) -> Self {
         let nothing = view::empty(parts.vnode_count);
         Self {
+            peers: Peers::new(parts.client.security().clone()),
             parts,
             id: watch::Sender::new(0),
             view: watch::Sender::new(Arc::new(nothing)),
@@ -84,8 +86,7 @@ impl WorkerState {
             catalog_turn: Default::default(),
             pins: Mutex::default(),
             run_pins: Mutex::default(),
-            current_as_of: Mutex::new(Instant::now()),
-            peers: Mutex::default(),
+            currency: Currency::default(),
             leaving: AtomicBool::new(false),
         }
     }
@@ -111,28 +112,31 @@ impl WorkerState {
 
     /// After an error, the stream that the delta came from must be opened again.
     pub(crate) fn accept_view(&self, mut delta: ViewDelta) -> Result<()> {
-        let (last, executions) = (self.committed(), std::mem::take(&mut delta.executions));
-        let mut next = view::after(&last, delta)?;
-        let pin = Arc::new(next.revision);
+        let (last, roster) = (self.committed(), delta.roster.take());
+        let (workers, executions) = roster.map(|own| (own.workers, own.executions)).unzip();
+        workers.iter().for_each(|now| self.peers.forget_departed(&last.workers, now));
+        let mut next = view::after(&last, delta, workers.unwrap_or_else(|| last.workers.clone()))?;
+        let pin = Arc::new(next.complete_revision);
         self.pins.lock().push_back(Arc::downgrade(&pin));
         next.snapshots.extend(next.progress.iter().map(|(pipeline, progress)| {
             let tree = progress.tree.clone().unwrap_or_default();
             (*pipeline, self.state.snapshot(*pipeline, tree, pin.clone()))
         }));
         let committed = Arc::new(next);
-        self.peers
-            .lock()
-            .retain(|address, _| committed.workers.iter().any(|w| w.address == *address));
         // First, so that a write is acknowledged only once queries show it.
         self.view.send_replace(committed.clone());
         self.deployments.catch_up(&committed);
-        self.executions.send_replace(executions);
+        if let Some(executions) = executions {
+            self.executions.send_replace(executions);
+            // A driver that waits for its execution to be resumed looks again at each view.
+            self.view.send_modify(|_| {});
+        }
         Ok(())
     }
 
     /// The oldest view that something here may still read.
     pub(crate) fn pinned_revision(&self) -> u64 {
-        let latest = self.view.borrow().revision;
+        let latest = self.view.borrow().complete_revision;
         let mut pins = self.pins.lock();
         pins.retain(|pin| pin.strong_count() > 0);
         pins.iter().find_map(Weak::upgrade).map_or(latest, |revision| *revision)
@@ -163,28 +167,29 @@ impl WorkerState {
         })
     }
 
+    /// A view with everything up to a revision.
     pub(crate) async fn reach(&self, revision: u64) -> Result<Arc<Committed>> {
-        self.wait_for(|view| view.revision >= revision).await
+        let view = self.wait_for(|view| view.complete_revision >= revision || view.partial).await?;
+        if view.complete_revision >= revision { Ok(view) } else { self.latest().await }
+    }
+
+    /// Like `reach`, for a change to a pipeline that this worker drives. Others may be behind.
+    pub(crate) async fn reach_own(&self, revision: u64) -> Result<()> {
+        let shown = self.until(|view| view.revision >= revision);
+        match tokio::time::timeout(OWN_CHANGE_PATIENCE, shown).await {
+            Ok(_) => Ok(()),
+            Err(_) => self.reach(revision).await.map(drop),
+        }
     }
 
     /// A view with everything that was committed before this call.
     pub(crate) async fn latest(&self) -> Result<Arc<Committed>> {
-        let asked = Instant::now();
-        let view =
-            self.reach(self.client.get_revision(GetRevisionRequest {}).await?.revision).await?;
-        let mut current_as_of = self.current_as_of.lock();
-        *current_as_of = asked.max(*current_as_of);
+        let (asked, everything) = (Instant::now(), self.currency.wants_everything());
+        let request = CatchUpRequest { worker: self.name.clone(), everything };
+        let revision = self.client.catch_up(request).await?.revision;
+        let view = self.wait_for(|view| view.complete_revision >= revision).await?;
+        self.currency.note_current(asked);
         Ok(view)
-    }
-
-    /// One connection to each other worker.
-    pub(crate) fn peer(&self, address: &str) -> Result<Channel> {
-        if let Some(channel) = self.peers.lock().get(address) {
-            return Ok(channel.clone());
-        }
-        let channel = self.client.security().channel(address)?;
-        self.peers.lock().insert(address.to_owned(), channel.clone());
-        Ok(channel)
     }
 
     pub(crate) fn is_joined(&self) -> bool {
@@ -239,7 +244,12 @@ impl Reads for WorkerState {
     }
 
     fn staleness(&self) -> Duration {
-        self.current_as_of.lock().elapsed()
+        self.currency.staleness()
+    }
+
+    fn expect_reads(&self) -> bool {
+        self.currency.note_read();
+        self.currency.should_catch_up(self.view.borrow().partial)
     }
 }
 

@@ -4,12 +4,14 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use noetl_catalog::delta;
 use noetl_core::{Error, Result};
-use noetl_proto::{Pipeline, PlanDelta, ViewDelta};
+use noetl_proto::{Pipeline, PlanDelta, ViewDelta, WorkerInfo};
 use noetl_serve::Committed;
 
 pub(crate) fn empty(vnode_count: u16) -> Committed {
     Committed {
         revision: 0,
+        complete_revision: 0,
+        partial: false,
         catalog: Arc::default(),
         pipelines: Arc::default(),
         progress: BTreeMap::new(),
@@ -20,15 +22,20 @@ pub(crate) fn empty(vnode_count: u16) -> Committed {
 }
 
 /// The next version, with no snapshots yet.
-pub(crate) fn after(last: &Committed, change: ViewDelta) -> Result<Committed> {
-    let ViewDelta { revision, since, catalog, progress, workers, .. } = change;
+pub(crate) fn after(
+    last: &Committed,
+    change: ViewDelta,
+    workers: Vec<WorkerInfo>,
+) -> Result<Committed> {
+    let ViewDelta { revision, since, complete_revision, partial, catalog, progress, .. } = change;
     if revision < last.revision || since.is_some_and(|since| since != last.revision) {
         return Err(Error::unavailable(format!(
             "meta's revision {revision} does not follow this worker's, {}",
             last.revision
         )));
     }
-    let mut next = Committed { revision, workers, ..empty(last.vnode_count) };
+    let mut next =
+        Committed { revision, complete_revision, partial, workers, ..empty(last.vnode_count) };
     if since.is_some() {
         (next.catalog, next.pipelines) = (last.catalog.clone(), last.pipelines.clone());
         next.progress = last.progress.clone();

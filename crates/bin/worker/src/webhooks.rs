@@ -83,7 +83,7 @@ async fn take(front: &Front, playbook: &str, step: &str, request: Request) -> Re
     let unavailable = || {
         Refusal::new(503, "the worker that runs the webhook did not answer; send the rows again")
     };
-    let mut client = WebhooksClient::new(role.peer(&address).map_err(|_| unavailable())?);
+    let mut client = WebhooksClient::new(role.peers.channel(&address).map_err(|_| unavailable())?);
     match client.push(request).await.map_err(|_| unavailable())?.into_inner() {
         PushResponse { status: 200, .. } => Ok(()),
         PushResponse { status, message } => Err(Refusal { status: status as u16, message }),

@@ -9,8 +9,8 @@ use noetl_ingest::Host;
 use noetl_net::{MAX_BATCH_BYTES, Security};
 use noetl_objects::FencedStore;
 use noetl_proto::{
-    ClusterStatus, LeaveRequest, StatusRequest, WorkerInfo, changes_server::ChangesServer,
-    playbooks_server::PlaybooksServer, webhooks_server::WebhooksServer,
+    ClusterStatus, LeaveRequest, WorkerInfo, changes_server::ChangesServer,
+    links_server::LinksServer, playbooks_server::PlaybooksServer, webhooks_server::WebhooksServer,
     worker_server::WorkerServer,
 };
 use noetl_serve::Server;
@@ -46,6 +46,8 @@ pub struct WorkerOptions {
     pub pg_listen: Option<String>,
     /// Whether playbooks may reach files outside `NOETL_FILE_ROOT`.
     pub any_file: bool,
+    /// Whether it waits for an object store that is down when it starts, or fails.
+    pub waits_for_store: bool,
     pub connectors: Arc<noetl_connect::Registry>,
 }
 
@@ -132,6 +134,7 @@ impl Worker {
         let routes = Routes::new(
             WorkerServer::new(service.clone()).max_decoding_message_size(MAX_BATCH_BYTES),
         )
+        .add_service(LinksServer::new(service.clone()))
         .add_service(PlaybooksServer::new(service.clone()))
         .add_service(
             WebhooksServer::new(service.clone()).max_decoding_message_size(MAX_BATCH_BYTES),
@@ -240,7 +243,8 @@ fn identity(options: &WorkerOptions, grpc: &TcpListener) -> Result<WorkerInfo> {
         None => local_address(grpc)?,
     };
     let name = if options.name.is_empty() { address.clone() } else { options.name.clone() };
-    Ok(WorkerInfo { id: 0, name, address, parallelism: options.settings.parallelism() })
+    let parallelism = options.settings.parallelism();
+    Ok(WorkerInfo { name, address, parallelism, ..WorkerInfo::default() })
 }
 
 async fn open(
@@ -248,12 +252,17 @@ async fn open(
     info: &WorkerInfo,
     actors: tokio::runtime::Handle,
 ) -> Result<Parts> {
-    let WorkerOptions { settings, security, meta, any_file, connectors, .. } = options;
+    let WorkerOptions { settings, security, meta, any_file, waits_for_store, connectors, .. } =
+        options;
     let (settings, client) = (Arc::new(settings), Client::new(&meta, security));
     let ClusterStatus { cluster_id, vnode_count, .. } =
-        membership::until_reached("meta", || client.status(StatusRequest {})).await?;
+        membership::until_reached("meta", || membership::usable_meta(&client)).await?;
     let objects = noetl_objects::cloud(&settings)?;
-    noetl_objects::claim(&*objects, &cluster_id).await?;
+    let claim = || noetl_objects::claim_for_catalog(&*objects, &cluster_id, &client);
+    match waits_for_store {
+        true => membership::until_reached("the object store", claim).await?,
+        false => claim().await?,
+    }
     let fenced_store = FencedStore::open(objects, &client).await?;
     let objects = Arc::new(fenced_store.clone());
 
@@ -272,6 +281,7 @@ async fn open(
 
     let (limit, records) = (settings.memory_limit(), Arc::new(MetaRecords(client.clone())));
     Ok(Parts {
+        name: info.name.clone(),
         objects: fenced_store,
         state: StateStore::within(objects, Some(cache.clone()), limit.run_cache(), limit),
         memory: MemoryBudget::within(limit, cache.dir()),

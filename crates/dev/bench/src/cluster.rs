@@ -89,7 +89,7 @@ pub(crate) async fn recovery(options: &Recovery) -> Result<()> {
             let mut seconds = Vec::new();
             for death in 0..usize::from(options.deaths) {
                 let worker = |offset: usize| WORKERS.start + (death + offset) % WORKERS.len();
-                let victim = if leader { cluster.leader() } else { worker(0) };
+                let victim = if leader { cluster.noetl.leader() } else { worker(0) };
                 let (url, write) = (cluster.url(worker(1)), insert("bench", 0, rows.min(100)));
                 execute(&url, write.clone()).await?;
                 let died = Instant::now();
@@ -105,7 +105,11 @@ pub(crate) async fn recovery(options: &Recovery) -> Result<()> {
                 seconds.push(died.elapsed().as_secs_f64());
                 cluster.revive();
                 wait_until("every worker to have its share", || {
-                    cluster.status("pipeline").iter().any(|shown| shown["actors"] == WORKERS.len())
+                    cluster
+                        .noetl
+                        .status("pipeline")
+                        .iter()
+                        .any(|shown| shown["actors"] == WORKERS.len())
                 });
             }
             let mean = seconds.iter().sum::<f64>() / seconds.len() as f64;
@@ -154,7 +158,7 @@ async fn load(
     });
     let rows: u64 = try_join_all(writers).await?.into_iter().sum();
     let reached = rows as f64 / started.elapsed().as_secs_f64();
-    let shown = cluster.status("pipeline").into_iter().find(|shown| shown["name"] == *name);
+    let shown = cluster.noetl.status("pipeline").into_iter().find(|shown| shown["name"] == *name);
     let shown = shown.context("the pipeline is not in the status")?;
     let (p50, p99) = (&shown["barrier_p50_ms"], &shown["barrier_p99_ms"]);
     println!("| {} | {reached:.0} | {p50} | {p99} |", label.replace('_', " "));

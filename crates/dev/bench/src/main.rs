@@ -2,6 +2,7 @@
 
 mod churn;
 mod cluster;
+mod commits;
 mod ddl;
 mod groupby;
 mod growth;
@@ -36,6 +37,7 @@ enum Benchmark {
     Churn(churn::Options),
     Recovery(cluster::Recovery),
     Barriers(cluster::Barriers),
+    Commits(commits::Options),
     Ddl(ddl::Options),
     /// Reads of one key and of a range of ten, over the Postgres protocol, against PostgreSQL
     Lookup(pgbench::Options),
@@ -62,6 +64,7 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Growth(options) => growth::run(&options),
         Benchmark::Recovery(options) => cluster::recovery(&options),
         Benchmark::Barriers(options) => cluster::barriers(&options),
+        Benchmark::Commits(options) => commits::run(&options),
         Benchmark::Churn(options) => churn::run(options),
         Benchmark::Ddl(options) => ddl::run(&options),
         Benchmark::Lookup(options) => lookup::run(&options),

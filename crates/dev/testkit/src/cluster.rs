@@ -71,17 +71,24 @@ impl Cluster {
         self.network.as_ref().expect("the cluster was started with a network")
     }
 
+    /// Starts or thaws a node, and does not wait for it.
+    pub fn launch(&mut self, index: usize) {
+        let log = self.log_path(index);
+        let node = &mut self.nodes[index];
+        let arguments: Vec<_> = node.arguments.iter().map(String::as_str).collect();
+        let start = || Process::start(self.noetl.command(node.program, &arguments), &log);
+        let process = node.process.get_or_insert_with(start);
+        process.signal(libc::SIGCONT);
+        self.network.iter().for_each(|network| network.set_process(index, process.id()));
+    }
+
+    pub fn is_ready(&self, node: usize) -> bool {
+        http_status(self.nodes[node].http_port, "/readyz") == Some(200)
+    }
+
     /// Starts or thaws every node, and waits until each is ready.
     pub fn revive(&mut self) {
-        for index in 0..self.nodes.len() {
-            let log = self.log_path(index);
-            let node = &mut self.nodes[index];
-            let arguments: Vec<_> = node.arguments.iter().map(String::as_str).collect();
-            let start = || Process::start(self.noetl.command(node.program, &arguments), &log);
-            let process = node.process.get_or_insert_with(start);
-            process.signal(libc::SIGCONT);
-            self.network.iter().for_each(|network| network.set_process(index, process.id()));
-        }
+        (0..self.nodes.len()).for_each(|node| self.launch(node));
         for Node { name, http_port, process, .. } in &mut self.nodes {
             let ready = || http_status(*http_port, "/readyz") == Some(200);
             process.as_mut().unwrap().wait_until(&format!("{name} to be ready"), ready);
@@ -110,22 +117,8 @@ impl Cluster {
         format!("postgresql://root@{}/dev", loopback(self.nodes[worker].pg_port))
     }
 
-    /// The lines of `noetl status` of one kind.
-    pub fn status(&self, kind: &str) -> Vec<serde_json::Value> {
-        let lines = self.noetl.try_cli(&["status", "--format", "json"]).stdout;
-        let objects =
-            lines.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
-        objects.filter(|object| object["kind"] == kind).collect()
-    }
-
-    /// The node of meta's leader.
-    pub fn leader(&self) -> usize {
-        let mut leader = None;
-        crate::wait_until("a leader", || {
-            leader = self.status("member").into_iter().find(|member| member["role"] == "leader");
-            leader.is_some()
-        });
-        leader.unwrap()["id"].as_u64().unwrap() as usize - 1
+    pub fn log(&self, node: usize) -> String {
+        fs::read_to_string(self.log_path(node)).unwrap_or_default()
     }
 
     fn log_path(&self, node: usize) -> PathBuf {
@@ -136,7 +129,7 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         for node in (0..self.nodes.len()).filter(|_| std::thread::panicking()) {
-            let log = fs::read_to_string(self.log_path(node)).unwrap_or_default();
+            let log = self.log(node);
             let lines: Vec<_> = log.lines().collect();
             let last = lines[lines.len().saturating_sub(20)..].join("\n");
             eprintln!("the end of {}'s log:\n{last}", self.nodes[node].name);

@@ -4,10 +4,12 @@
 //! Everything here blocks, and panics with the server's log if it cannot do its job.
 
 mod cluster;
+pub mod docker;
 mod gcs;
 mod minio;
 mod mysql;
 mod nats;
+mod needs;
 mod network;
 mod noetl;
 mod pgbouncer;
@@ -20,11 +22,15 @@ pub use gcs::Gcs;
 pub use minio::Minio;
 pub use mysql::{Flavor, Mysql};
 pub use nats::Nats;
+pub use needs::can_run;
 pub use network::{Network, Trouble};
 pub use noetl::{Finished, Noetl, Server, binary, in_repository};
 pub use pgbouncer::PgBouncer;
 pub use postgres::Postgres;
-pub use process::{Process, free_port, http_status, metric, program, spawn, wait_until};
+pub use process::{
+    Process, free_port, http_status, metric, metric_sum, output, program, spawn, try_output,
+    wait_until,
+};
 
 /// The bucket that `Minio` and `Gcs` start with.
 pub const BUCKET: &str = "noetl";

@@ -34,6 +34,8 @@ pub enum Trouble {
 struct Conditions {
     processes: BTreeMap<usize, u32>,
     troubles: BTreeMap<usize, Trouble>,
+    /// Two nodes between which nothing passes, though each reaches the rest.
+    broken_link: Option<[usize; 2]>,
 }
 
 /// Its proxies stop when it is dropped.
@@ -69,8 +71,14 @@ impl Network {
         self.0.lock().unwrap().troubles.insert(node, trouble);
     }
 
+    pub fn break_link(&self, ends: [usize; 2]) {
+        self.0.lock().unwrap().broken_link = Some(ends);
+    }
+
     pub fn heal(&self) {
-        self.0.lock().unwrap().troubles.clear();
+        let mut conditions = self.0.lock().unwrap();
+        conditions.troubles.clear();
+        conditions.broken_link = None;
     }
 }
 
@@ -84,7 +92,10 @@ fn relay(
     let ends = [Some(node), node_holding(&caller, &processes)];
     let trouble = || {
         let conditions = conditions.upgrade()?;
-        let troubles = &conditions.lock().unwrap().troubles;
+        let Conditions { troubles, broken_link, .. } = &*conditions.lock().unwrap();
+        if broken_link.is_some_and(|link| link.iter().all(|end| ends.contains(&Some(*end)))) {
+            return Some(Trouble::Cut);
+        }
         ends.iter().flatten().find_map(|node| troubles.get(node).copied())
     };
     let callee = TcpStream::connect(("127.0.0.1", port)).ok()?;

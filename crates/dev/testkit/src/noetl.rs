@@ -39,6 +39,8 @@ pub struct Noetl {
     dir: TempDir,
     env: Vec<(String, String)>,
     logs: AtomicUsize,
+    /// The folder of another release's binaries, to run in place of this build's.
+    pub release: Option<PathBuf>,
 }
 
 impl Default for Noetl {
@@ -51,7 +53,7 @@ impl Noetl {
     pub fn new() -> Self {
         let dir = TempDir::with_prefix("noetl-").unwrap();
         let env = vec![("NOETL_FILE_ROOT".to_owned(), dir.path().display().to_string())];
-        Self { dir, env, logs: AtomicUsize::new(0) }
+        Self { dir, env, logs: AtomicUsize::new(0), release: None }
     }
 
     /// Sets a variable for every command from now on.
@@ -87,7 +89,8 @@ impl Noetl {
 
     /// None of the caller's own NoETL, NATS or cloud settings reach it.
     pub fn command(&self, program: &str, arguments: &[&str]) -> Command {
-        let mut command = Command::new(binary(program));
+        let released = self.release.as_ref().map(|folder| folder.join(program));
+        let mut command = Command::new(released.unwrap_or_else(|| binary(program)));
         let is_setting = |name: &str| {
             ["NOETL_", "NATS_", "AWS_", "GOOGLE_", "OTEL_"]
                 .iter()
@@ -130,6 +133,24 @@ impl Noetl {
     /// A query's rows as CSV lines, with no header.
     pub fn sql(&self, query: &str) -> Vec<String> {
         self.cli(&["sql", query, "--format", "csv"]).lines().skip(1).map(str::to_owned).collect()
+    }
+
+    /// The lines of `noetl status` of one kind.
+    pub fn status(&self, kind: &str) -> Vec<serde_json::Value> {
+        let lines = self.try_cli(&["status", "--format", "json"]).stdout;
+        let objects =
+            lines.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
+        objects.filter(|object| object["kind"] == kind).collect()
+    }
+
+    /// The place of meta's leader among its members, whose ids start at 1.
+    pub fn leader(&self) -> usize {
+        let mut leader = None;
+        crate::wait_until("a leader", || {
+            leader = self.status("member").into_iter().find(|member| member["role"] == "leader");
+            leader.is_some()
+        });
+        leader.unwrap()["id"].as_u64().unwrap() as usize - 1
     }
 
     /// Starts one of the binaries in the background, with a log file of its own.

@@ -186,6 +186,12 @@ fn default_programs() -> PathBuf {
 
 /// Only the major version that made a data directory can open it.
 fn programs_of(major: &str) -> PathBuf {
+    find_version(major).unwrap_or_else(|| {
+        panic!("PostgreSQL {major} is not installed: put its `postgres` and `psql` on the path")
+    })
+}
+
+pub(crate) fn find_version(major: &str) -> Option<PathBuf> {
     let is_that_version = |folder: &PathBuf| {
         let output = Command::new(folder.join("postgres")).arg("--version").output();
         output.is_ok_and(|output| {
@@ -195,7 +201,5 @@ fn programs_of(major: &str) -> PathBuf {
     let debian = PathBuf::from(format!("/usr/lib/postgresql/{major}/bin"));
     let from_conda = PathBuf::from(format!("/var/tmp/noetl-{}/postgres{major}/bin", user_id()));
     let on_path = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>();
-    [debian, from_conda].into_iter().chain(on_path).find(is_that_version).unwrap_or_else(|| {
-        panic!("PostgreSQL {major} is not installed: put its `postgres` and `psql` on the path")
-    })
+    [debian, from_conda].into_iter().chain(on_path).find(is_that_version)
 }

@@ -74,17 +74,38 @@ pub(crate) fn run_script(mut client: Command, script: &str) -> Result<String, St
     if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
 }
 
+/// Runs a command to its end. Returns its standard output, or the command with its standard error.
+pub fn try_output(mut command: Command) -> Result<String, String> {
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let name = format!("{:?} {:?}", command.get_program(), command.get_args().collect::<Vec<_>>());
+    let output = spawn(command).wait_with_output().unwrap();
+    match output.status.success() {
+        true => Ok(String::from_utf8(output.stdout).unwrap()),
+        false => Err(format!("{name}: {}", String::from_utf8_lossy(&output.stderr))),
+    }
+}
+
+/// The standard output of a command that must succeed.
+pub fn output(command: Command) -> String {
+    try_output(command).unwrap_or_else(|failure| panic!("{failure}"))
+}
+
 /// Finds a program on the path, or where `ci/dev` or Debian puts it.
 pub fn program(name: &str) -> PathBuf {
+    crate::needs::assert_declared(name);
+    let found = find_program(name);
+    found.unwrap_or_else(|| panic!("`{name}` is not installed: `ci/dev test` installs it"))
+}
+
+pub(crate) fn find_program(name: &str) -> Option<PathBuf> {
     let home = dev_home();
     let mut dirs: Vec<_> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
     dirs.extend(["tools/bin", "venv/bin", "clients/bin", "/usr/sbin"].map(|dir| home.join(dir)));
-    // MariaDB puts a `mysqld` of its own on the path.
-    dirs.insert(0, home.join("mysql/bin"));
+    // MariaDB puts a `mysqld` of its own on the path, and Debian an old `docker-compose`.
+    dirs.splice(..0, [home.join("mysql/bin"), home.join("compose/bin")]);
     let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
     dirs.extend(versions.map(|version| version.path().join("bin")));
-    let found = dirs.iter().map(|dir| dir.join(name)).find(|path| path.is_file());
-    found.unwrap_or_else(|| panic!("`{name}` is not installed: `ci/dev test` installs it"))
+    dirs.iter().map(|dir| dir.join(name)).find(|path| path.is_file())
 }
 
 /// Sends a plain GET on loopback, and gives the socket to read the answer from.
@@ -107,6 +128,13 @@ pub fn http_status(port: u16, path: &str) -> Option<u16> {
 pub fn metric(port: u16, name: &str) -> u64 {
     let text = get(port, "/metrics").and_then(io::read_to_string).unwrap();
     text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).expect(name)
+}
+
+/// The sum of a process's metric over all its labels.
+pub fn metric_sum(port: u16, name: &str) -> f64 {
+    let text = get(port, "/metrics").and_then(io::read_to_string).unwrap();
+    let samples = text.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix('{'));
+    samples.filter_map(|rest| rest.rsplit(' ').next()?.parse::<f64>().ok()).sum()
 }
 
 /// Starts a child that Linux kills when this process dies.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::{
     array::{Array, ArrayRef, AsArray, Int64Array, UInt32Array, make_comparator},
-    compute::{SortOptions, concat, take},
+    compute::{SortOptions, take},
 };
 use async_trait::async_trait;
 use noetl_codec::Rows;
@@ -184,17 +184,6 @@ fn clashes_with_parent(
         .collect())
 }
 
-fn join(mut parts: Vec<Change>) -> Result<Change> {
-    if parts.len() == 1 {
-        return Ok(parts.swap_remove(0));
-    }
-    let columns = (0..parts[0].columns.len()).map(|column| {
-        concat(&parts.iter().map(|part| part.columns[column].as_ref()).collect::<Vec<_>>())
-    });
-    let weights = parts.iter().flat_map(|part| (0..part.rows).map(|row| part.weight(row)));
-    Ok(Change::weighted(columns.collect::<Result<_, _>>()?, weights.collect()))
-}
-
 #[async_trait]
 impl Operator for Decode {
     async fn change(&mut self, _input: usize, change: Change, out: &mut dyn Output) -> Result<()> {
@@ -214,7 +203,7 @@ impl Operator for Decode {
             rows += part.rows;
             parts.push(part);
             if rows >= BATCH_ROWS || chunk + 1 == change.rows {
-                let joined = join(std::mem::take(&mut parts))?;
+                let joined = Change::concat(std::mem::take(&mut parts))?;
                 let step = rows.div_ceil(rows.div_ceil(BATCH_ROWS).max(1)).max(1);
                 for offset in (0..rows).step_by(step) {
                     out.emit(joined.slice(offset, step.min(rows - offset))).await?;

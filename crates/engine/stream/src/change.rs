@@ -6,7 +6,7 @@ use arrow::{
         UInt32Array,
     },
     buffer::ScalarBuffer,
-    compute::{FilterBuilder, take},
+    compute::{FilterBuilder, concat, take},
     datatypes::{Int64Type, SchemaRef},
 };
 use noetl_core::Result;
@@ -72,6 +72,18 @@ impl Change {
             rows,
             weights: self.weights.as_ref().map(|weights| weights.slice(offset, rows)),
         }
+    }
+
+    /// The rows of several changes, in order. There must be one at least, and all of the same types.
+    pub fn concat(mut parts: Vec<Self>) -> Result<Self> {
+        if parts.len() == 1 {
+            return Ok(parts.swap_remove(0));
+        }
+        let columns = (0..parts[0].columns.len()).map(|column| {
+            concat(&parts.iter().map(|part| part.columns[column].as_ref()).collect::<Vec<_>>())
+        });
+        let weights = parts.iter().flat_map(|part| (0..part.rows).map(|row| part.weight(row)));
+        Ok(Self::weighted(columns.collect::<Result<_, _>>()?, weights.collect()))
     }
 
     /// Keeps the rows where `keep` is true, and not NULL.

@@ -57,7 +57,7 @@ impl Message {
                 continued_read: frontier.continued_read,
             }),
         };
-        Ok(ExchangeMessage { message: Some(message) })
+        Ok(ExchangeMessage { message: Some(message), edge: 0 })
     }
 
     pub fn from_wire(wire: ExchangeMessage) -> Result<Self> {

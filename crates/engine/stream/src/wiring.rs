@@ -7,7 +7,7 @@ use noetl_proto::{Edge, Input, Node, Placement, Route};
 use tokio::sync::mpsc::{self, Receiver, Sender};
 
 use crate::{
-    Message,
+    Message, OutgoingEdge,
     exchange::{CHANNEL_MESSAGES, Exchange, Routing},
     fragment::Fragments,
 };
@@ -15,7 +15,7 @@ use crate::{
 /// The ends of channels whose other end is on another worker.
 #[derive(Default)]
 pub struct RemoteEdges {
-    pub outgoing: Vec<(Edge, Receiver<Message>)>,
+    pub outgoing: Vec<OutgoingEdge>,
     pub incoming: HashMap<Edge, Sender<Message>>,
 }
 
@@ -110,7 +110,8 @@ impl Wiring {
         if topology.is_here(to_slot) {
             self.receivers.entry((to.id, to_slot)).or_default().push((input, receiver));
         } else {
-            self.remote.outgoing.push((edge, receiver));
+            let is_hashed = to.inputs[input].route() == Route::Hash;
+            self.remote.outgoing.push(OutgoingEdge::new(edge, receiver, is_hashed));
         }
         if topology.is_here(from_slot) {
             return Some(sender);

@@ -57,6 +57,7 @@ fn top_level() -> Shape {
         Key::optional("workload", Data, "Values for templates, which --set overrides"),
         Timetable::key(),
         Key::optional("freshness", Period, "The time between checkpoints while rows arrive"),
+        Key::optional("parallelism", Count(1, 32768), "The most slots that the pipeline runs in"),
         Key::required("workflow", Steps, "The steps"),
         Key::optional("tests", List(Box::new(Test::shape())), "Cases for `noetl test`"),
     ])

@@ -17,6 +17,8 @@ pub struct Playbook {
     pub schedule: Option<Timetable>,
     /// The time between barriers while rows arrive, if it is less than the usual one.
     pub freshness: Option<Duration>,
+    /// The most slots that the pipeline runs in.
+    pub parallelism: Option<u32>,
     /// Plain steps that run before the pipeline, in file order.
     pub before: Vec<PlainStep>,
     /// The pipeline, upstream steps first.

@@ -67,6 +67,7 @@ impl Parser<'_> {
                 let top = top.unwrap_or_default();
                 playbook.workload = top.get("workload").cloned().unwrap_or(json!({}));
                 playbook.freshness = self.typed(&top["freshness"], root).flatten();
+                playbook.parallelism = self.typed(&top["parallelism"], root).flatten();
                 let nodes = root.get("tests").map_or(&[][..], Node::items);
                 for (test, node) in top["tests"].as_array().into_iter().flatten().zip(nodes) {
                     let test = self.typed::<Test>(test, node);

@@ -63,9 +63,10 @@ impl Edit<'_> {
     pub fn switch(&mut self, id: u64) -> Result<()> {
         let live = self.pipeline(id)?.clone();
         let preparation = live.preparation.as_ref();
-        let new = &preparation.ok_or_else(|| Error::internal("nothing is prepared"))?.steps;
+        let preparation = preparation.ok_or_else(|| Error::internal("nothing is prepared"))?;
+        let (new, parallelism) = (&preparation.steps, preparation.parallelism);
         let steps = steps_after_switch(&live, new)?;
-        let next = Pipeline { steps, preparation: None, ..live.clone() };
+        let next = Pipeline { steps, parallelism, preparation: None, ..live.clone() };
         let index = self.pipelines.iter().position(|pipeline| pipeline.id == id).unwrap_or(0);
         self.pipelines[index].preparation = None;
         if next.is_playbook {

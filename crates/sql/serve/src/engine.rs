@@ -23,6 +23,10 @@ use noetl_types::Locale;
 #[derive(Clone)]
 pub struct Committed {
     pub revision: u64,
+    /// Pipelines that this worker has no part in may be shown as they were at this revision.
+    pub complete_revision: u64,
+    /// Whether meta leaves their commits out until it is asked. SQL asks before it reads.
+    pub partial: bool,
     /// This and `pipelines` are the same `Arc`s until the catalog changes.
     pub catalog: Arc<Catalog>,
     pub pipelines: Arc<Vec<Pipeline>>,
@@ -120,6 +124,9 @@ pub trait Engine: Send + Sync {
 
     /// Waits until this worker has seen a revision of meta's state.
     async fn reach(&self, revision: u64) -> Result<Arc<Committed>>;
+
+    /// Waits until this worker shows everything that was committed before the call.
+    async fn latest(&self) -> Result<Arc<Committed>>;
 
     fn client(&self) -> &Client;
 

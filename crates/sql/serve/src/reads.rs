@@ -19,6 +19,9 @@ pub trait Reads: Send + Sync {
     /// The same version, which keeps only its own runs.
     fn pin_version(&self, committed: &Committed) -> Committed;
 
+    /// Says that any pipeline may be read for a while. True if the view must catch up first.
+    fn expect_reads(&self) -> bool;
+
     /// The time since the worker last knew that it showed every commit.
     fn staleness(&self) -> Duration;
 }

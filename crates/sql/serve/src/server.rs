@@ -14,7 +14,7 @@ use datafusion::execution::{
 };
 use noetl_core::{MB, Result, Settings};
 use noetl_net::MAX_MESSAGE_BYTES;
-use noetl_proto::{GetRevisionRequest, forwarding_server::ForwardingServer, sql_server::SqlServer};
+use noetl_proto::{forwarding_server::ForwardingServer, sql_server::SqlServer};
 use parking_lot::Mutex;
 use tokio::{net::TcpListener, runtime::Runtime, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
@@ -160,12 +160,12 @@ impl ServerState {
 
     /// Waits until this worker shows everything that was committed before the call.
     pub(crate) async fn reach_latest(&self) -> Result<()> {
-        let latest = self.engine.client().get_revision(GetRevisionRequest {}).await?;
-        self.engine.reach(latest.revision).await.map(drop)
+        self.engine.latest().await.map(drop)
     }
 
     /// `reach_latest`, given up soon so that queries go on while meta is away. False if it was.
     pub(crate) async fn catch_up(&self) -> bool {
+        self.reads.expect_reads();
         matches!(tokio::time::timeout(CATCH_UP, self.reach_latest()).await, Ok(Ok(())))
     }
 }

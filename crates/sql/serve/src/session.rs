@@ -134,6 +134,9 @@ impl Session {
         if let Kind::SessionCommand(command) = &statement.kind {
             return Box::pin(self.run_command(command)).await;
         }
+        if self.server.reads.expect_reads() {
+            Box::pin(self.server.catch_up()).await;
+        }
         self.start_statement()?;
         if self.server.is_stale() && statement.reads_relations() {
             let warning = Box::pin(self.server.check_staleness(self.variables.max_staleness));

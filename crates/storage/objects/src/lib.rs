@@ -10,7 +10,9 @@ mod tests;
 
 use std::sync::Arc;
 
+use noetl_client::Client;
 use noetl_core::{CloudTier, Context, Error, Result, Settings};
+use noetl_proto::StatusRequest;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode, path::Path};
 
 pub use bucket::{Bucket, gcs, s3};
@@ -57,6 +59,31 @@ fn bucket_name(settings: &Settings, tier: CloudTier) -> Option<&str> {
 pub fn is_claimed_folder(settings: &Settings) -> bool {
     bucket_name(settings, settings.cloud_tier).is_none()
         && settings.object_dir().join(CLAIM_PATH).exists()
+}
+
+/// [`claim`], for a running catalog. If that has state and the store is new, it is the wrong store,
+/// and writing to it would split the state between two.
+pub async fn claim_for_catalog(
+    store: &dyn ObjectStore,
+    cluster_id: &str,
+    meta: &Client,
+) -> Result<()> {
+    let is_new = async || match store.head(&Path::from(CLAIM_PATH)).await {
+        Err(object_store::Error::NotFound { .. }) => Ok(true),
+        found => found.map(|_| false).with_context(|| format!("object store {store}")),
+    };
+    if is_new().await? {
+        let pipelines = meta.status(StatusRequest {}).await?.pipelines;
+        let trees = pipelines.into_iter().filter_map(|pipeline| pipeline.progress?.tree);
+        // Another process may have claimed it, and written the first runs, since the first look.
+        if trees.flat_map(|tree| tree.runs).any(|run| run.inline.is_empty()) && is_new().await? {
+            return Err(Error::failed(format!(
+                "object store {store} has no `{CLAIM_PATH}`, so it is not where this cluster's \
+                 tables are kept: name the bucket, prefix or folder that it had before"
+            )));
+        }
+    }
+    claim(store, cluster_id).await
 }
 
 /// Marks the store as this cluster's on first use, and refuses one that is another's: each

@@ -7,7 +7,7 @@ use std::{
 };
 
 use futures::future::join_all;
-use noetl_core::{Error, Result, now_micros};
+use noetl_core::{Error, Result, now_micros, version::Version};
 use noetl_proto::{
     ClusterStatus, CompactionRecord, CompactionTask, FinishTaskRequest, Merge, RefillRequest, Run,
     RunId, compaction_task::Work,
@@ -37,8 +37,8 @@ pub(super) struct Leases {
     running: BTreeMap<u64, (CompactionTask, Option<Instant>)>,
     /// Finished tasks that are not leased again until the given time.
     cooling_down: Vec<(CompactionTask, Instant)>,
-    /// By name, the time until which `status` lists each compactor.
-    compactors: BTreeMap<String, Instant>,
+    /// By name: each compactor's version, and the time until which it counts as running.
+    compactors: BTreeMap<String, (Version, Instant)>,
     records: VecDeque<CompactionRecord>,
     /// By pipeline: the epoch of its last large write, and when that was first seen.
     large_writes: BTreeMap<u64, (u64, Instant)>,
@@ -49,7 +49,7 @@ impl Leases {
         let now = Instant::now();
         self.running.retain(|_, (_, expiry)| expiry.is_none_or(|at| at > now));
         self.cooling_down.retain(|(_, until)| *until > now);
-        self.compactors.retain(|_, until| *until > now);
+        self.compactors.retain(|_, (_, until)| *until > now);
         self
     }
 
@@ -79,13 +79,17 @@ fn total_bytes(runs: &[Run]) -> u64 {
 }
 
 impl Leader {
-    pub(crate) async fn lease_task(&self, compactor: String) -> Result<Option<CompactionTask>> {
+    pub(crate) async fn lease_task(
+        &self,
+        compactor: String,
+        version: Version,
+    ) -> Result<Option<CompactionTask>> {
         let deadline = Instant::now() + LEASE_WAIT;
         {
             let mut leases = self.leases.lock();
             let present = &mut leases.drop_expired().compactors;
             if present.len() < KEPT_COMPACTORS || present.contains_key(&compactor) {
-                present.insert(compactor, Instant::now() + 2 * LEASE_DURATION);
+                present.insert(compactor, (version, Instant::now() + 2 * LEASE_DURATION));
             }
         }
         let mut changes = self.node.replica.subscribe();
@@ -243,9 +247,17 @@ impl Leader {
         Ok(garbage)
     }
 
-    pub(crate) fn describe_compaction(&self, status: &mut ClusterStatus) {
+    pub(super) fn compactor_versions(&self) -> Vec<(String, Version)> {
         let mut leases = self.leases.lock();
-        status.compactors = leases.drop_expired().compactors.keys().cloned().collect();
-        status.compactions = leases.records.iter().cloned().collect();
+        let compactors = leases.drop_expired().compactors.iter();
+        compactors.map(|(name, (version, _))| (name.clone(), version.clone())).collect()
+    }
+
+    pub(crate) fn describe_compaction(&self, status: &mut ClusterStatus) {
+        for (name, version) in self.compactor_versions() {
+            status.compactors.push(name.clone());
+            status.compactor_versions.insert(name, version.to_string());
+        }
+        status.compactions = self.leases.lock().records.iter().cloned().collect();
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use noetl_proto::PipelineStatus;
@@ -30,6 +30,8 @@ struct Stats {
     barrier_micros: VecDeque<u32>,
     back_pressure: BTreeMap<u64, f32>,
     problem: Option<String>,
+    /// When the first barrier was sent of those that have not finished.
+    trying_since: Option<Instant>,
 }
 
 impl CoordinatorHandle {
@@ -67,6 +69,15 @@ impl CoordinatorHandle {
         self.serve(u64::MAX);
     }
 
+    pub(super) fn note_injection(&self) {
+        self.stats.lock().trying_since.get_or_insert_with(Instant::now);
+    }
+
+    /// How long it has been trying to finish a barrier, over any number of generations.
+    pub(super) fn unfinished_for(&self) -> Duration {
+        self.stats.lock().trying_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
     pub(super) fn note_barrier(&self, latency: Duration, back_pressure: BTreeMap<u64, f32>) {
         let mut stats = self.stats.lock();
         if stats.barrier_micros.len() == KEPT_LATENCIES {
@@ -74,6 +85,7 @@ impl CoordinatorHandle {
         }
         stats.barrier_micros.push_back(latency.as_micros().try_into().unwrap_or(u32::MAX));
         stats.back_pressure = back_pressure;
+        stats.trying_since = None;
     }
 
     /// Why the pipeline is not running as it should.

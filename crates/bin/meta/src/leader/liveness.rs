@@ -9,14 +9,13 @@ use std::{
 
 use futures::future::join_all;
 use noetl_core::{Error, Result};
-use noetl_net::{Channel, MAX_MESSAGE_BYTES, Security};
+use noetl_net::{Channel, MAX_MESSAGE_BYTES, Security, probe};
 use noetl_proto::{HeartbeatRequest, RunId, StepHealth, WorkerInfo, worker_client::WorkerClient};
 use parking_lot::Mutex;
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
 };
-use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
 use super::Leader;
 use crate::{
@@ -32,7 +31,6 @@ const SUSPECT_TICKS: u32 = 3;
 /// More for the only worker, whose work has nowhere else to go.
 const SOLE_WORKER_TICKS: u32 = 60;
 const PROBE_EVERY: Duration = Duration::from_secs(1);
-const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 /// A worker that is heard from, but has not answered this many probes in a row, is given up.
 const UNANSWERED_PROBES: u32 = 3;
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -166,15 +164,6 @@ impl Liveness {
             }
         }
         lost
-    }
-}
-
-async fn probe(channel: Channel) -> Result<()> {
-    match timeout(PROBE_TIMEOUT, HealthClient::new(channel).check(HealthCheckRequest::default()))
-        .await
-    {
-        Ok(answer) => answer.map(drop).map_err(|status| Error::unavailable(status.message())),
-        Err(_) => Err(Error::unavailable("there was no answer")),
     }
 }
 

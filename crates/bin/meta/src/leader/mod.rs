@@ -7,14 +7,17 @@ mod coordinator;
 mod figures;
 mod flush;
 mod handle;
+mod links;
 mod liveness;
 mod placement;
 mod retry;
 mod scheduler;
 mod steps;
+mod versions;
+mod view_deltas;
 
 use std::{
-    collections::{BTreeMap, btree_map::Entry},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     ops::Range,
     sync::Arc,
 };
@@ -23,14 +26,14 @@ use futures::{
     FutureExt,
     future::{BoxFuture, Shared},
 };
-pub(crate) use handle::CoordinatorHandle;
-use noetl_core::{Error, Result, now_micros};
+use noetl_core::{Error, Result, now_micros, version::Version};
 use noetl_net::MAX_MESSAGE_BYTES;
 use parking_lot::{Mutex, RwLockReadGuard};
 use prost::Message;
 use tokio_util::sync::CancellationToken;
 
-use self::{compaction::Leases, coordinator::Coordinator, liveness::Liveness};
+use self::{compaction::Leases, coordinator::Coordinator, liveness::Liveness, view_deltas::Views};
+pub(crate) use self::{handle::CoordinatorHandle, view_deltas::Demand};
 use crate::{
     metrics, mirror,
     node::Node,
@@ -51,7 +54,14 @@ pub(crate) struct Leader {
     /// Cancelled to stop the coordinators while the tenure goes on.
     pub halted: CancellationToken,
     pub liveness: Liveness,
+    pub views: Views,
     tenure: u64,
+    /// By node.
+    member_versions: Mutex<BTreeMap<u64, Version>>,
+    /// The names of workers that were given up for a broken link to another.
+    cut_off: Mutex<BTreeSet<String>>,
+    /// Held while a pipeline that runs on only some workers picks them, so that the next sees its load.
+    placing: tokio::sync::Mutex<()>,
     numbers: tokio::sync::Mutex<Range<u64>>,
     coordinators: Mutex<BTreeMap<u64, Arc<CoordinatorHandle>>>,
     leases: Mutex<Leases>,
@@ -77,13 +87,18 @@ impl Leader {
             node,
             ended: CancellationToken::new(),
             halted: CancellationToken::new(),
+            views: Views::default(),
             tenure: rand::random(),
+            member_versions: Mutex::default(),
+            cut_off: Mutex::default(),
+            placing: Default::default(),
             numbers: Default::default(),
             coordinators: Mutex::default(),
             leases: Mutex::default(),
             pending_calls: Arc::default(),
         });
         leader.propose(Op::Lead(lead)).await?;
+        leader.settle_versions().await?;
         let vnodes = leader.state().vnode_count;
         if vnodes != configured_vnodes {
             tracing::info!(
@@ -93,6 +108,8 @@ impl Leader {
         leader.spawn(leader.clone().start_coordinators());
         leader.spawn(leader.clone().watch_workers());
         leader.spawn(leader.clone().probe_workers());
+        leader.spawn(leader.clone().watch_links());
+        leader.spawn(leader.clone().watch_versions());
         if !leader.node.standby {
             leader.spawn(leader.clone().run_schedules());
         }

@@ -1,6 +1,6 @@
 //! Shares vnodes evenly among actor slots, moving as few as it can. Pure.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::HashMap};
 
 use noetl_proto::{Placement, Slot, WorkerInfo};
 
@@ -8,6 +8,34 @@ use crate::state::SlotAssignment;
 
 /// How many assignments of absent workers are remembered, in case they come back to a warm cache.
 const KEPT_VACANT_ASSIGNMENTS: usize = 256;
+
+/// The workers for a pipeline that may have `limit` slots, each with the number that it gives.
+///
+/// It takes the least loaded first, and fills one before the next, since rows that stay in a worker
+/// are not encoded. Of equally loaded ones it keeps those that it has. `load` is the slots that other
+/// pipelines have on each worker, by name.
+pub(super) fn choose(
+    previous: &[SlotAssignment],
+    workers: &[WorkerInfo],
+    load: &HashMap<&str, u32>,
+    preferred: u64,
+    limit: u32,
+) -> Vec<WorkerInfo> {
+    let rank = |worker: &WorkerInfo| {
+        let taken = load.get(worker.name.as_str()).copied().unwrap_or(0);
+        let share = (u64::from(taken) << 16) / u64::from(worker.parallelism.max(1));
+        let had = previous.iter().position(|slot| slot.worker == worker.name);
+        (share, had.unwrap_or(usize::MAX), worker.id != preferred, worker.id)
+    };
+    let (mut chosen, mut left) = (workers.to_vec(), limit);
+    chosen.sort_by_cached_key(rank);
+    chosen.retain_mut(|worker| {
+        worker.parallelism = worker.parallelism.min(left);
+        left -= worker.parallelism;
+        worker.parallelism > 0
+    });
+    chosen
+}
 
 /// The pipeline's owner is the worker of slot 0. It stays the owner while it lives; after that,
 /// `preferred` is.
@@ -121,7 +149,7 @@ mod tests {
     use super::*;
 
     fn worker(id: u64, parallelism: u32) -> WorkerInfo {
-        WorkerInfo { id, name: format!("w{id}"), address: String::new(), parallelism }
+        WorkerInfo { id, name: format!("w{id}"), parallelism, ..WorkerInfo::default() }
     }
 
     fn holders(assignments: &[SlotAssignment]) -> BTreeMap<u32, (&str, u32)> {
@@ -165,6 +193,21 @@ mod tests {
                 assignments = next;
             }
         }
+    }
+
+    #[test]
+    fn a_limited_pipeline_fills_the_least_loaded_workers_and_moves_only_to_a_better_one() {
+        let all = [worker(1, 4), worker(2, 4), worker(3, 2)];
+        let chosen = |previous: &[SlotAssignment], load: &[(&'static str, u32)], limit| {
+            let chosen = choose(previous, &all, &load.iter().copied().collect(), 0, limit);
+            chosen.iter().map(|worker| (worker.id, worker.parallelism)).collect::<Vec<_>>()
+        };
+        assert_eq!(chosen(&[], &[], 6), [(1, 4), (2, 2)]);
+        assert_eq!(chosen(&[], &[("w1", 4), ("w2", 3), ("w3", 1)], 3), [(3, 2), (2, 1)]);
+        assert_eq!(chosen(&[], &[], 99), [(1, 4), (2, 4), (3, 2)]);
+        let (_, on_second) = place(&[], &all[1..2], 0, 16);
+        assert_eq!(chosen(&on_second, &[], 1), [(2, 1)]);
+        assert_eq!(chosen(&on_second, &[("w2", 1), ("w3", 1)], 1), [(1, 1)]);
     }
 
     #[test]

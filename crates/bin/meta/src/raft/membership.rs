@@ -10,7 +10,11 @@ use std::{
     time::Duration,
 };
 
-use futures::future::join_all;
+use futures::{
+    Stream, StreamExt,
+    future::{join_all, ready},
+    stream::FuturesUnordered,
+};
 use noetl_core::{Error, Result};
 use noetl_net::{Channel, Security};
 use noetl_proto::{GreetRequest, GreetResponse, JoinRequest, raft_client::RaftClient};
@@ -132,6 +136,14 @@ impl Members {
             self.form(raft, nodes.into_iter().chain([self.node])).await?;
         }
         Ok(())
+    }
+
+    /// Greets each other member. The answers come as they arrive, and those that fail are left out.
+    pub(crate) fn greet_all(&self) -> impl Stream<Item = GreetResponse> {
+        let peers = self.addresses.iter().filter(|(member, _)| **member != member_of(self.node));
+        let calls: FuturesUnordered<_> =
+            peers.map(|(member, at)| self.greet(*member, at)).collect();
+        calls.filter_map(|answer| ready(answer.ok()))
     }
 
     async fn greet(&self, member: u16, address: &str) -> Result<GreetResponse> {

@@ -6,6 +6,7 @@ mod log;
 mod machine;
 mod membership;
 mod network;
+mod pre_vote;
 mod write_count;
 
 use std::{io::Cursor, sync::Arc};
@@ -19,10 +20,11 @@ pub(crate) use membership::{Members, member_of};
 pub(crate) use network::{decode, encode};
 use noetl_core::{Error, KB, Result};
 use openraft::{Config, SnapshotPolicy};
+pub(crate) use pre_vote::PreVote;
 use prost::Message;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
-use crate::state::{Outcome, Proposal};
+use crate::state::{Outcome, Proposal, decode_whole};
 
 openraft::declare_raft_types!(pub(crate) Types: D = Proposal, R = ApplyResult);
 
@@ -41,6 +43,8 @@ pub(crate) async fn start(machine: Machine, members: &Members) -> Result<Raft> {
         // a vote that is split once is still over within 3 s.
         election_timeout_min: 400,
         election_timeout_max: 650,
+        // In a group, `PreVote` says when.
+        enable_elect: members.is_alone(),
         install_snapshot_timeout: 30_000,
         // With that timeout, a link of 10 KB/s can still carry a snapshot.
         snapshot_max_chunk_size: 256 * KB,
@@ -64,7 +68,7 @@ impl Serialize for Proposal {
 impl<'de> Deserialize<'de> for Proposal {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let bytes = BASE64_STANDARD.decode(String::deserialize(deserializer)?);
-        Self::decode(bytes.map_err(de::Error::custom)?.as_slice()).map_err(de::Error::custom)
+        decode_whole("a log entry", &bytes.map_err(de::Error::custom)?).map_err(de::Error::custom)
     }
 }
 

@@ -111,7 +111,7 @@ impl PeerConnection {
 }
 
 fn message(node: u64, request: &impl Serialize, data: Vec<u8>) -> RaftMessage {
-    RaftMessage { node, json: encode(request).into(), data: data.into() }
+    RaftMessage { node: 0, target: node, json: encode(request).into(), data: data.into() }
 }
 
 #[allow(clippy::result_large_err)]

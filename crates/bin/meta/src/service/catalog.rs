@@ -1,11 +1,15 @@
 //! The Catalog and Registry services.
 
-use noetl_core::{Error, KB, MB};
+use noetl_core::{
+    Error, KB, MB,
+    version::{OLDEST_FEATURE_LEVEL, PARALLELISM_LEVEL, Version},
+};
+use noetl_net::version_of;
 use noetl_proto::{catalog_server::Catalog, registry_server::Registry, *};
 use prost::Message;
-use tonic::Request;
+use tonic::{Request, Status};
 
-use super::{Reply, Service, reply, within};
+use super::{Reply, Service, reply, settle, within};
 use crate::state::Op;
 
 const MAX_IDS: u32 = 1 << 20;
@@ -14,11 +18,42 @@ const MAX_KEY_BYTES: u64 = 4 * KB;
 const MAX_VALUE_BYTES: u64 = 256 * KB;
 const MAX_TRANSACTION_BYTES: u64 = 8 * MB;
 
-pub(super) fn check_plans(pipelines: &[Pipeline], request_bytes: usize) -> Result<(), Error> {
-    if pipelines.iter().any(|pipeline| pipeline.name.is_empty()) {
-        return Err(Error::invalid("a pipeline needs a name"));
+impl Service {
+    /// `caller` is the version of the process that wrote the plans.
+    pub(super) async fn check_plans(
+        &self,
+        caller: &Version,
+        pipelines: &[Pipeline],
+        request_bytes: usize,
+    ) -> Result<(), Status> {
+        let leader = self.leader()?;
+        within("the plan", request_bytes, MAX_APPLY_BYTES)?;
+        for pipeline in pipelines {
+            if pipeline.name.is_empty() {
+                return Err(Error::invalid("a pipeline needs a name").into());
+            }
+            // The caller has read the stored plan, and dropped whatever in it was too new.
+            let stored =
+                leader.state().pipelines.get(&pipeline.id).map(|r| level_of(&r.definition));
+            if stored.is_some_and(|level| level > caller.feature_level) {
+                let message = format!("NoETL {caller} is too old to change `{}`", pipeline.name);
+                return Err(Error::failed(message).into());
+            }
+            if level_of(pipeline) == PARALLELISM_LEVEL {
+                settle(leader.require_level(PARALLELISM_LEVEL, "`parallelism`").await)?;
+            }
+        }
+        Ok(())
     }
-    within("the plan", request_bytes, MAX_APPLY_BYTES)
+}
+
+/// The feature level of a process that understands all of a plan.
+fn level_of(pipeline: &Pipeline) -> u32 {
+    let prepared = pipeline.preparation.as_ref().map_or(0, |next| next.parallelism);
+    match pipeline.parallelism.max(prepared) {
+        0 => pipeline.format_version.min(OLDEST_FEATURE_LEVEL),
+        _ => PARALLELISM_LEVEL,
+    }
 }
 
 #[tonic::async_trait]
@@ -42,7 +77,8 @@ impl Catalog for Service {
     }
 
     async fn apply(&self, request: Request<ApplyRequest>) -> Reply<ApplyResponse> {
-        check_plans(&request.get_ref().put, request.get_ref().encoded_len())?;
+        let (caller, plans) = (version_of(&request), request.get_ref());
+        self.check_plans(&caller, &plans.put, plans.encoded_len()).await?;
         reply(Ok(ApplyResponse { revision: self.propose(request, Op::Apply).await?.revision }))
     }
 }

@@ -8,8 +8,9 @@ use super::{Reply, Service, call_id, reply, settle};
 #[tonic::async_trait]
 impl Compaction for Service {
     async fn lease_task(&self, request: Request<LeaseTaskRequest>) -> Reply<LeaseTaskResponse> {
-        let leader = self.leader()?;
-        let task = settle(leader.lease_task(request.into_inner().compactor).await)?;
+        let (leader, version) = (self.leader()?, noetl_net::version_of(&request));
+        leader.state().admit("this compactor", &version)?;
+        let task = settle(leader.lease_task(request.into_inner().compactor, version).await)?;
         reply(Ok(LeaseTaskResponse { task, cluster_id: leader.state().cluster_id.clone() }))
     }
 

@@ -5,7 +5,7 @@ use noetl_proto::{objects_server::Objects, *};
 use prost::Message;
 use tonic::Request;
 
-use super::{Reply, Service, catalog::check_plans, reply};
+use super::{Reply, Service, reply};
 use crate::state::Op;
 
 #[tonic::async_trait]
@@ -22,17 +22,16 @@ impl Objects for Service {
     }
 
     async fn change_catalog(&self, request: Request<CatalogChange>) -> Reply<ApplyResponse> {
-        let change = request.get_ref();
-        check_plans(change.plans.as_ref().map_or(&[], |plans| &plans.put), change.encoded_len())?;
+        let (caller, change) = (noetl_net::version_of(&request), request.get_ref());
+        let whole = change.plans.as_ref().map_or(&[][..], |plans| &plans.put);
+        self.check_plans(&caller, whole, change.encoded_len()).await?;
         for delta in &change.plan_deltas {
-            let leader = self.leader()?;
-            let state = leader.state();
             // A worker that starts is sent the whole plan, so that is what must stay within bounds.
-            let kept = delta::kept_steps(state.steps_before(delta), delta);
-            check_plans(
-                delta.pipeline.as_slice(),
-                delta.encoded_len() + kept.map(Message::encoded_len).sum::<usize>(),
-            )?;
+            let kept: usize = delta::kept_steps(self.leader()?.state().steps_before(delta), delta)
+                .map(Message::encoded_len)
+                .sum();
+            self.check_plans(&caller, delta.pipeline.as_slice(), delta.encoded_len() + kept)
+                .await?;
         }
         reply(Ok(ApplyResponse { revision: self.propose(request, Op::Change).await?.revision }))
     }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use noetl_core::{Error, MB, Result};
 use noetl_proto::{raft_server::Raft, *};
-use openraft::raft::InstallSnapshotRequest;
+use openraft::raft::{AppendEntriesResponse, InstallSnapshotRequest};
 use serde::{Serialize, de::DeserializeOwned};
 use tonic::Request;
 
@@ -14,7 +14,7 @@ const EXPORT_CHUNK_BYTES: usize = MB as usize;
 
 impl Service {
     fn decode_request<T: DeserializeOwned>(&self, message: &RaftMessage) -> Result<T> {
-        if message.node != self.0.members.node {
+        if ![message.node, message.target].contains(&self.0.members.node) {
             return Err(Error::unavailable("the node that was at this address is gone"));
         }
         decode(&message.json)
@@ -28,7 +28,11 @@ fn encode_reply(result: &impl Serialize) -> Reply<RaftMessage> {
 #[tonic::async_trait]
 impl Raft for Service {
     async fn append(&self, request: Request<RaftMessage>) -> Reply<RaftMessage> {
-        encode_reply(&self.0.raft.append_entries(self.decode_request(request.get_ref())?).await)
+        let answer = self.0.raft.append_entries(self.decode_request(request.get_ref())?).await;
+        if !matches!(answer, Err(_) | Ok(AppendEntriesResponse::HigherVote(_))) {
+            self.0.pre_vote.hear_leader(&self.0.raft);
+        }
+        encode_reply(&answer)
     }
 
     async fn vote(&self, request: Request<RaftMessage>) -> Reply<RaftMessage> {
@@ -47,7 +51,12 @@ impl Raft for Service {
             .raft
             .with_raft_state(|state| state.membership_state.effective().log_id().is_some());
         let formed = holds_log.await.map_err(Error::unavailable)?;
-        reply(Ok(GreetResponse { node: self.0.members.node, formed }))
+        reply(Ok(GreetResponse {
+            node: self.0.members.node,
+            formed,
+            leaderless: self.0.is_leaderless(),
+            version: self.0.security.version().to_string(),
+        }))
     }
 
     async fn join(&self, request: Request<JoinRequest>) -> Reply<JoinResponse> {

@@ -5,6 +5,7 @@
 
 mod connectors;
 mod executions;
+mod feature_level;
 mod garbage;
 mod history;
 mod objects;
@@ -19,19 +20,18 @@ mod tests;
 mod upgrade;
 #[cfg(test)]
 mod upgrade_tests;
-mod view_deltas;
 mod workers;
 
 use bytes::Bytes;
+pub(crate) use feature_level::decode_whole;
 pub(crate) use garbage::run_id;
-use noetl_core::{Error, Result};
+use noetl_core::{Error, Result, version::Version};
 use noetl_proto::{ListPipelinesResponse, View};
 use prost::Message;
 pub(crate) use schedules::RunSchedule;
 pub(crate) use stored::*;
 
 pub(crate) use upgrade::block_after_restore;
-pub(crate) use view_deltas::SentView;
 
 /// The version of meta's state, in its snapshots and its backups.
 const STATE_VERSION: u32 = 2;
@@ -88,7 +88,14 @@ impl State {
                 self.drive(request, now)?;
                 self.add_sink_errors(&errors, now);
             }
-            Op::Register(worker) => outcome.id = self.register(worker),
+            Op::Register(worker) => {
+                // The leader has checked it, but the level may have been raised since.
+                if self.raised_level > 0 {
+                    self.admit("this worker", &Version::advertised(&worker.version))?;
+                }
+                outcome.id = self.register(worker);
+            }
+            Op::RaiseLevel(level) => self.raise_level(level)?,
             Op::BeginLeave(worker) => self.begin_leave(worker),
             Op::RemoveWorker(worker) => self.remove_worker(worker),
             Op::Transact(request) => outcome.declined = !self.transact(request),
@@ -175,6 +182,6 @@ impl State {
             return Err(damaged());
         }
         // Decoding from a slice copies, so that no small value keeps the whole image alive.
-        Self::decode(&image.state[..]).map_err(|_| damaged())
+        decode_whole("meta's saved state", &image.state[..])
     }
 }

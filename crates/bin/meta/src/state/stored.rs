@@ -27,7 +27,7 @@ pub(crate) struct Proposal {
     pub at_micros: i64,
     #[prost(
         oneof = "Op",
-        tags = "10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 50, 51"
+        tags = "10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 50, 51"
     )]
     pub op: Option<Op>,
 }
@@ -77,6 +77,9 @@ pub(crate) enum Op {
     Change(CatalogChange),
     #[prost(message, tag = "29")]
     Isolate(Isolate),
+    /// To this feature level.
+    #[prost(uint32, tag = "30")]
+    RaiseLevel(u32),
     #[prost(message, tag = "50")]
     RunSchedule(RunSchedule),
     /// By playbook name.
@@ -292,6 +295,9 @@ pub(crate) struct State {
     /// The last block of node ids given out.
     #[prost(uint64, tag = "20")]
     pub last_block: u64,
+    /// The feature level, or 0 if it has never been raised.
+    #[prost(uint32, tag = "21")]
+    pub raised_level: u32,
     /// By playbook name.
     #[prost(btree_map = "string, message", tag = "50")]
     pub schedules: BTreeMap<String, ScheduleRecord>,

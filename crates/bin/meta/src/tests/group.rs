@@ -137,6 +137,22 @@ async fn barriers_survive_the_leader_and_nothing_commits_without_a_quorum() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_member_that_hears_no_leader_calls_no_election_while_the_others_have_one() {
+    let network = Network::default();
+    let mut group = Group::behind(&network);
+    group.start(&[1, 2, 3]).await;
+    let follower = group.leader().await % 3 + 1;
+    let vote = |id| group.members[&id].node.raft.metrics().borrow().vote;
+    let before = vote(follower);
+    // It can call the others, but they cannot call it, as while its new name does not resolve.
+    network.trouble(follower.into(), Trouble::Cut);
+    tokio::time::sleep(Duration::from_secs(4)).await;
+    assert_eq!(vote(follower), before);
+    network.heal();
+    put(&group.client(), "after", "").await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn each_member_in_turn_loses_its_disk_and_is_rebuilt_from_a_snapshot() {
     let mut group = Group::new();
     group.start(&[1, 2, 3]).await;

@@ -5,6 +5,8 @@ mod copies;
 mod damage;
 mod group;
 pub(crate) mod plans;
+mod versions;
+mod views;
 mod worker;
 
 use std::{path::Path, time::Duration};

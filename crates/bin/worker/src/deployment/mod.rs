@@ -3,7 +3,6 @@
 mod handover;
 mod metrics;
 mod registry;
-mod remote;
 mod uploads;
 
 use std::{
@@ -28,11 +27,11 @@ use tokio::{
 };
 use tracing::Instrument;
 
+pub(crate) use self::registry::Deployments;
 use self::{
     handover::{Origin, Predecessor},
     uploads::Uploads,
 };
-pub(crate) use self::{registry::Deployments, remote::receive_edge};
 use crate::{
     nodes::{Factory, Writers},
     state::{WorkerState, snapshot_of},
@@ -168,14 +167,13 @@ impl Deployment {
         pipeline.steps.pop();
 
         let mut tasks = JoinSet::new();
-        for (edge, messages) in edges.outgoing {
-            let channel = role.peer(&placement.slots[edge.to_slot as usize].address)?;
-            tasks.spawn(remote::send_edge(
-                channel,
-                edge,
-                messages,
+        for outgoing in edges.outgoing {
+            let address = &placement.slots[outgoing.edge.to_slot as usize].address;
+            tasks.spawn(role.peers.send_edge(
+                address,
+                outgoing,
                 dataflow.failure_signal().clone(),
-            ));
+            )?);
         }
         tasks.spawn(pass_on_barrier_requests(
             role.client.clone(),
@@ -204,6 +202,12 @@ impl Deployment {
 
     pub(crate) fn failure_signal(&self) -> &FailureSignal {
         self.dataflow.failure_signal()
+    }
+
+    /// The channel to the actor at the end of an edge from another worker.
+    pub(crate) fn take_incoming(&self, edge: &Edge) -> Result<mpsc::Sender<Message>> {
+        let actor = self.incoming.lock().remove(edge);
+        actor.ok_or_else(|| Error::unavailable("that edge is open already, or ends elsewhere"))
     }
 
     /// Takes a barrier through the actors, and uploads what they wrote while they go on.

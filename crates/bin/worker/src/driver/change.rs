@@ -216,7 +216,9 @@ impl Driver {
         }
         let (mut live, id) = (live.clone(), catalog::reserve_block(&role).await?);
         self.update_stored(&mut live);
-        let mut planner = Planner::new(&live, progress, Preparation::default(), id);
+        let parallelism = self.playbook.parallelism.unwrap_or(0);
+        let empty = Preparation { parallelism, ..Preparation::default() };
+        let mut planner = Planner::new(&live, progress, empty, id);
         let read = planner.add_steps(Version { steps, rebuilt: rebuilt.clone() })?;
         planner.add_taps(&view.pipelines)?;
         notices.append(&mut planner.notices);

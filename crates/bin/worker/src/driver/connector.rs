@@ -102,6 +102,7 @@ pub(crate) async fn plan(
         is_playbook: true,
         connector: Some(object),
         preparation: None,
+        parallelism: 0,
     };
     Ok((pipeline, compiled.notices))
 }

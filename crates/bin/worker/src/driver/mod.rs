@@ -167,7 +167,7 @@ impl Driver {
         let state = serde_json::to_vec(&self.state).map_err(Error::internal)?;
         let revision =
             self.link.send(DriveRequest { driver_state: Some(state.into()), ..request }).await?;
-        self.link.role.reach(revision).await.map(drop)
+        self.link.role.reach_own(revision).await
     }
 
     fn pipeline<'a>(&self, view: &'a Committed) -> Option<&'a Pipeline> {

@@ -1,10 +1,7 @@
 //! Reduces changes to their net effect. The result depends only on the log, so a
 //! repeated batch is the same to the byte.
 
-use arrow::{
-    array::{UInt32Array, new_empty_array},
-    compute::concat,
-};
+use arrow::array::{UInt32Array, new_empty_array};
 use hashbrown::{HashMap, HashSet};
 use noetl_codec::{KeyCodec, RowCodec, Rows};
 use noetl_core::Result;
@@ -14,17 +11,12 @@ use noetl_types::types;
 
 /// One change with all the rows of these.
 pub(crate) fn joined(changes: Vec<Change>, columns: &[Column]) -> Result<Change> {
-    let mut arrays = Vec::new();
-    for (index, column_type) in types(columns)?.iter().enumerate() {
-        let parts: Vec<_> = changes.iter().map(|change| change.columns[index].as_ref()).collect();
-        arrays.push(if parts.is_empty() {
-            new_empty_array(&column_type.arrow())
-        } else {
-            concat(&parts)?
-        });
+    if changes.is_empty() {
+        let empty = types(columns)?.into_iter().map(|own| new_empty_array(&own.arrow()));
+        return Ok(Change::inserts(empty.collect(), 0));
     }
-    let weights = changes.iter().flat_map(|change| (0..change.rows).map(|row| change.weight(row)));
-    Ok(Change::weighted(arrays, weights.collect()))
+    let shown = |change: Change| change.with_columns(change.columns[..columns.len()].to_vec());
+    Change::concat(changes.into_iter().map(shown).collect())
 }
 
 /// Rows that cancel out are dropped. Retractions come first, and otherwise the order stays.

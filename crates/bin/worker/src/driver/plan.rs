@@ -165,6 +165,7 @@ impl Driver {
             is_playbook: true,
             preparation: None,
             connector: None,
+            parallelism: self.playbook.parallelism.unwrap_or(0),
         };
 
         let stored = catalog::put_playbook(role, self.link.lease, block, &pipeline, from_nothing);

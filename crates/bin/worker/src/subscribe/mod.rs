@@ -58,6 +58,7 @@ impl Changes for Service {
         let Caller(reader) = Caller::of(&request);
         let SubscribeRequest { relation, after_epoch, subscription } = request.into_inner();
         let role = self.0.clone();
+        role.currency.note_read();
         let id =
             if subscription == 0 { create(&role, &relation, &reader).await? } else { subscription };
         let mut position = after_epoch.filter(|_| subscription != 0).unwrap_or(0);
@@ -68,6 +69,7 @@ impl Changes for Service {
         lease.keep(&tap).await?;
         Ok(Response::new(Box::pin(try_stream! {
             loop {
+                role.currency.note_read();
                 let has_changes = |view: &Committed| find(view, id).map_or(true, |tap| {
                     tap.log.written_epoch > position || position == 0 && tap.is_empty
                 });

@@ -61,6 +61,7 @@ impl Engine {
             http_listen: None,
             pg_listen: None,
             any_file: false,
+            waits_for_store: false,
             connectors: connectors(),
         };
         Self { worker: Some(Worker::start(options).await.unwrap()), ..self }

@@ -35,12 +35,14 @@ async fn round_trip(kind: &str, credential: &str) {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn s3_gives_back_what_the_sinks_wrote() {
+    noetl_testkit::needs!("minio");
     let minio = Minio::start();
     round_trip("s3", &minio.credential()).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_large_batch_is_uploaded_in_parts_and_only_once() {
+    noetl_testkit::needs!("minio");
     let (minio, site) = (Minio::start(), Site::new());
     site.put("cloud", &minio.credential());
     let tool = format!("kind: s3, auth: cloud, bucket: {BUCKET}, prefix: log/, format: ndjson");

@@ -145,17 +145,19 @@ fn campaign(upstream: &Upstream, seed: u64) {
 }
 
 #[test]
-fn from_postgresql_15() {
-    campaign(&Upstream::Postgres(Postgres::start_version("15")), 1);
+fn from_debians_postgresql() {
+    campaign(&Upstream::Postgres(Postgres::start()), 1);
 }
 
 #[test]
 fn from_postgresql_18() {
+    noetl_testkit::needs!("postgres18");
     campaign(&Upstream::Postgres(Postgres::start_version("18")), 2);
 }
 
 #[test]
 fn from_mysql() {
+    noetl_testkit::needs!("mysqld");
     campaign(&Upstream::Mysql(Mysql::start(Flavor::Mysql)), 3);
 }
 

@@ -78,6 +78,7 @@ fn of_copies_that_run_in_turn_on_a_folder_the_stale_one_is_fenced() {
 
 #[test]
 fn of_copies_that_run_in_turn_on_s3_the_stale_one_is_fenced() {
+    noetl_testkit::needs!("minio");
     let minio = Minio::start();
     check_copies_that_run_in_turn(&Noetl::new().with(minio.env()));
 }

@@ -20,6 +20,7 @@ mod lost_services;
 mod manual;
 mod memory;
 mod mysql;
+mod parallelism;
 mod postgres;
 mod results;
 mod runs;

@@ -246,6 +246,7 @@ fn every_case(flavor: Flavor) {
 
 #[test]
 fn mysql_is_read_and_captured() {
+    noetl_testkit::needs!("mysqld");
     every_case(Flavor::Mysql);
 }
 
@@ -256,6 +257,7 @@ fn mariadb_is_read_and_captured() {
 
 #[test]
 fn a_capture_goes_on_from_a_new_primary_unless_that_is_behind() {
+    noetl_testkit::needs!("mysqld");
     for (flavor, replicate) in [
         (
             Flavor::Mysql,

@@ -63,6 +63,7 @@ fn a_command_uploads_before_it_exits() {
 
 #[test]
 fn no_acknowledged_put_is_lost_to_kill_9_or_an_outage() {
+    noetl_testkit::needs!("minio");
     let minio = Minio::start();
     let mut noetl = Noetl::new().with(minio.env());
     noetl.set("NOETL_STORAGE_LOCAL_CACHE_RECOVER_MODE", "None");

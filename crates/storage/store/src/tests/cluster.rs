@@ -8,6 +8,7 @@ use super::*;
 
 #[tokio::test]
 async fn any_worker_resolves_a_result_that_only_one_holds() {
+    noetl_testkit::needs!("libduckdb");
     let site = Site::new();
     // With a file where their folder should be, no upload can succeed.
     let obstacle = site.settings.object_dir().join("blobs");

@@ -126,6 +126,7 @@ async fn disk_and_s3_on_a_directory() {
 
 #[tokio::test]
 async fn disk_and_s3_on_minio() {
+    noetl_testkit::needs!("minio");
     let minio = Minio::start();
     conform(&Site::new().on(&minio), Tier::Disk).await;
     conform(&Site::new().on(&minio), Tier::S3).await;
@@ -165,6 +166,7 @@ async fn postgres() {
 
 #[tokio::test]
 async fn duckdb() {
+    noetl_testkit::needs!("libduckdb");
     let site = Site::new();
     let store = conform(&site, Tier::DuckDb).await;
     store.put(in_tier(Tier::DuckDb), r#"{"n": 7}"#.into()).await.unwrap();

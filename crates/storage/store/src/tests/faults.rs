@@ -10,6 +10,7 @@ use super::*;
 
 #[tokio::test]
 async fn a_full_cache_refuses_clearly_in_an_outage_and_loses_nothing() {
+    noetl_testkit::needs!("minio");
     let minio = Minio::start();
     let site = Site::with(|settings| settings.data_cache_capacity_mb = 1).on(&minio);
     let store = site.worker("w");

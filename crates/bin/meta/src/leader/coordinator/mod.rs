@@ -9,12 +9,16 @@ mod backfill;
 mod recovery;
 mod spec;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use noetl_catalog::delta;
 use noetl_core::{Result, now_micros};
 use noetl_net::traceparent;
-use noetl_proto::{Barrier, BarrierReport, DeployRequest, Placement, node};
+use noetl_proto::{Barrier, BarrierReport, DeployRequest, Pipeline, Placement, node};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{Instrument, info_span};
 
@@ -23,7 +27,7 @@ use self::spec::DeploymentSpec;
 use super::{
     CoordinatorHandle, Leader,
     barrier::{Fault, Generation},
-    placement::place,
+    placement::{choose, place},
     retry::{FailureHistory, PATIENCE},
 };
 use crate::{
@@ -157,12 +161,19 @@ impl Coordinator {
         spec: &DeploymentSpec,
         previous: Option<(&Generation, &DeploymentSpec)>,
     ) -> Result<(Generation, DeployRequest)> {
+        let limit = self.slot_limit(&spec.definition);
+        let _turn = match limit {
+            Some(_) => Some(self.leader.placing.lock().await),
+            None => None,
+        };
         let (placement, assignments) = {
             let state = self.leader.state();
             let assigned =
                 state.pipelines.get(&self.id).map_or(&[][..], |record| &record.assignments);
             let driver = state.execution_of(self.id).map_or(0, |e| e.execution.driver_worker);
-            place(assigned, &spec.workers, driver, state.vnode_count)
+            let chosen = limit
+                .map(|limit| choose(assigned, &spec.workers, &self.load(&state), driver, limit));
+            place(assigned, chosen.as_ref().unwrap_or(&spec.workers), driver, state.vnode_count)
         };
         let mut workers = spec.workers.clone();
         workers.retain(|worker| placement.slots.iter().any(|slot| slot.worker == worker.id));
@@ -184,6 +195,23 @@ impl Coordinator {
             revision: outcome.revision,
         };
         Ok((Generation::new(self.leader.clone(), self.id, generation, workers), request))
+    }
+
+    fn slot_limit(&self, pipeline: &Pipeline) -> Option<u32> {
+        let own = Some(pipeline.parallelism).filter(|slots| *slots > 0);
+        own.or(self.leader.node.settings.pipeline_parallelism)
+    }
+
+    /// The slots that the other limited pipelines have on each worker, by its name.
+    fn load<'a>(&self, state: &'a State) -> HashMap<&'a str, u32> {
+        let others = state.pipelines.values().filter(|other| {
+            other.definition.id != self.id && self.slot_limit(&other.definition).is_some()
+        });
+        let mut load = HashMap::new();
+        for slot in others.flat_map(|other| &other.assignments).filter(|slot| !slot.vacant) {
+            *load.entry(slot.worker.as_str()).or_default() += 1;
+        }
+        load
     }
 
     async fn operate(
@@ -232,6 +260,7 @@ impl Coordinator {
         let ticket = self.handle.last_ticket();
         let barrier = self.compose(spec, epoch, last).ok_or(GenerationEnd::Outdated)?;
         let injected = Instant::now();
+        self.handle.note_injection();
         let execution = self.leader.state().execution_of(self.id).map(|e| e.execution.id);
         let executions: Vec<_> =
             last.and_then(|l| l.execution).into_iter().chain(execution).collect();

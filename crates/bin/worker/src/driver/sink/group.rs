@@ -192,7 +192,7 @@ impl Group {
         if !ranges.is_empty() {
             let revision =
                 self.link.send(DriveRequest { ranges, ..DriveRequest::default() }).await?;
-            self.link.role.reach(revision).await?;
+            self.link.role.reach_own(revision).await?;
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use noetl_testkit::{Cluster, Postgres, Process, WORKERS, wait_until};
+use noetl_testkit::{Noetl, Process, wait_until};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use sqlx::{AssertSqlSafe, Connection, PgConnection, Row};
 
@@ -66,8 +66,8 @@ struct Teller {
 
 impl Teller {
     fn new(urls: &[String], first: u64) -> Self {
-        let mut urls = urls.to_vec();
-        urls.rotate_left(first as usize % WORKERS.len());
+        let (mut urls, first) = (urls.to_vec(), first as usize % urls.len());
+        urls.rotate_left(first);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         Self { connection: None, runtime, urls }
     }
@@ -137,13 +137,13 @@ pub(super) struct Bank {
 }
 
 impl Bank {
-    pub(super) fn deploy(cluster: &Cluster) {
-        cluster.noetl.cli(DEPLOY);
+    pub(super) fn deploy(noetl: &Noetl) {
+        noetl.cli(DEPLOY);
     }
 
     /// Begins an edit that rebuilds a table, the views and the sink, and changes none of their rows.
-    pub(super) fn start_edit(cluster: &Cluster) -> Process {
-        let text = cluster.noetl.read("bank.yaml");
+    pub(super) fn start_edit(noetl: &Noetl) -> Process {
+        let text = noetl.read("bank.yaml");
         let swaps = [
             ("GROUP BY", "group by"),
             ("allow_empty: true", "allow_empty: false"),
@@ -152,15 +152,14 @@ impl Bank {
         let swap = |text: String, (a, b)| {
             if text.contains(a) { text.replace(a, b) } else { text.replace(b, a) }
         };
-        cluster.noetl.write("bank.yaml", swaps.into_iter().fold(text, swap));
-        cluster.noetl.start("noetl", DEPLOY)
+        noetl.write("bank.yaml", swaps.into_iter().fold(text, swap));
+        noetl.start("noetl", DEPLOY)
     }
 
-    pub(super) fn open(cluster: &Cluster, seed: u64) -> Self {
-        cluster.noetl.write("regions.csv", "id,name\n0,north\n1,east\n2,south\n3,west\n");
-        cluster.noetl.write("bank.yaml", playbook());
-        Self::deploy(cluster);
-        let urls: Vec<_> = WORKERS.map(|worker| cluster.url(worker)).collect();
+    pub(super) fn open(noetl: &Noetl, urls: Vec<String>, seed: u64) -> Self {
+        noetl.write("regions.csv", "id,name\n0,north\n1,east\n2,south\n3,west\n");
+        noetl.write("bank.yaml", playbook());
+        Self::deploy(noetl);
         let mut teller = Teller::new(&urls, 0);
         wait_until("the regions", || teller.insist("SELECT count(*) FROM bank.regions") == ["4"]);
         teller.insist(&format!(
@@ -203,15 +202,21 @@ impl Bank {
         })
     }
 
-    pub(super) fn audit(&mut self, cluster: &Cluster, postgres: &Postgres) {
+    pub(super) fn wait_until_served(&self) {
         let receipts = &self.receipts;
         let (made, reads) = (receipts.moves_made.load(Relaxed), receipts.reads.load(Relaxed));
         wait_until("clients to be served again", || {
             assert!(self.clients.iter().all(|client| !client.is_finished()), "a client failed");
             receipts.moves_made.load(Relaxed) > made && receipts.reads.load(Relaxed) > reads
         });
+    }
+
+    /// `target` is the URL of the sink's database.
+    pub(super) fn audit(&mut self, noetl: &Noetl, target: &str) {
+        self.wait_until_served();
+        let receipts = &self.receipts;
         let _closed = receipts.counter.write().unwrap();
-        let mut teller = Teller::new(&self.urls, made);
+        let mut teller = Teller::new(&self.urls, receipts.moves_made.load(Relaxed));
         teller.insist("FLUSH");
 
         let ids =
@@ -236,15 +241,15 @@ impl Bank {
             assert_eq!(teller.sorted(&format!("SELECT * FROM {view}")), expected, "{view}");
         }
 
-        let mut delivered = Vec::new();
+        let (mut ledger, mut delivered) = (Teller::new(&[target.to_owned()], 0), Vec::new());
         wait_until("the sink to catch up", || {
-            let executions = cluster.status("execution");
+            let mut executions = noetl.status("execution");
+            executions.retain(|execution| execution["playbook"] == "bank");
             let mut statuses = executions.iter().map(|one| &one["status"]);
             // Each edit cancels the execution before it.
             let goes_on = statuses.next().is_some_and(|newest| newest == "running");
             assert!(goes_on && statuses.all(|older| older == "cancelled"), "{executions:?}");
-            let rows = postgres.try_psql("SELECT id FROM ledger ORDER BY id").unwrap_or_default();
-            delivered = ids(rows.lines().map(str::to_owned).collect());
+            delivered = ids(ledger.ask("SELECT id FROM ledger ORDER BY id").unwrap_or_default());
             delivered.len() >= stored.len()
         });
         assert!(delivered == stored, "the sink has a gap or a duplicate");

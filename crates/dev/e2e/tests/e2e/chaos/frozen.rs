@@ -29,7 +29,7 @@ fn a_write_to_a_frozen_owner_ends_when_meta_gives_that_worker_up() {
         let counted = ask(&url, "SELECT count(*) FROM t").unwrap();
         assert_eq!(counted[0].get::<i64, _>(0), turn as i64 + 1);
         cluster.revive();
-        wait_until("it to join again", || cluster.status("worker").len() == WORKERS.len());
+        wait_until("it to join again", || cluster.noetl.status("worker").len() == WORKERS.len());
     }
     let given_up = |error: &String| error.contains("unknown") && error.contains("left the cluster");
     assert!(errors.iter().any(given_up), "{errors:?}");

@@ -31,6 +31,7 @@ fn add(noetl: &Noetl, ids: Range<usize>) {
 
 #[test]
 fn any_value_can_name_a_folder_and_comes_back_from_it() {
+    noetl_testkit::needs!("duckdb");
     let upsert = LAKE.replace("append\n  delivery: exactly_once", "upsert");
     let back = "
 - {step: files, kind: source, tool: {kind: file, path: 'lake/**/*.parquet', partitions: true}}
@@ -56,6 +57,7 @@ fn any_value_can_name_a_folder_and_comes_back_from_it() {
 
 #[test]
 fn many_epochs_roll_into_few_files_exactly_once_through_crashes() {
+    noetl_testkit::needs!("duckdb");
     let mut noetl = playbook(LAKE, None);
     add(&noetl, 0..10);
     let mut server = noetl.set("NOETL_BARRIER_INTERVAL_MS", 20).serve();
@@ -92,6 +94,7 @@ fn many_epochs_roll_into_few_files_exactly_once_through_crashes() {
 
 #[test]
 fn dropping_a_sink_says_that_changes_were_waiting() {
+    noetl_testkit::needs!("duckdb");
     let mut noetl = Noetl::new();
     let root = noetl.dir().display().to_string();
     let server = noetl.set("NOETL_FILE_ROOT", root).serve();

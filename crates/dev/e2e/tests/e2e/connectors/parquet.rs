@@ -45,6 +45,7 @@ fn assert_reads(noetl: &Noetl, cases: &[(&str, &str)]) {
 
 #[test]
 fn each_of_duckdbs_types_has_its_value() {
+    noetl_testkit::needs!("duckdb");
     let cases = [
         ("255::utinyint", "smallint 255"),
         ("18446744073709551615::ubigint", "numeric 18446744073709551615"),
@@ -123,6 +124,7 @@ fn a_page_that_fails_its_checksum_is_an_error() {
 
 #[test]
 fn a_column_is_null_in_the_files_that_lack_it_unless_all_do() {
+    noetl_testkit::needs!("duckdb");
     let noetl = playbook(&READ.replace("file}", "file, schema: {id: int, extra: text}}"), None);
     duckdb(&noetl, "COPY (SELECT 1 AS id) TO 'in1.parquet'");
     assert_has(&noetl.fails(1, &RUN), "no column `extra`");
@@ -133,6 +135,7 @@ fn a_column_is_null_in_the_files_that_lack_it_unless_all_do() {
 
 #[test]
 fn what_is_written_reads_back_exactly_in_other_tools() {
+    noetl_testkit::needs!("duckdb");
     let steps = r#"
 - {step: file, kind: source, tool: {kind: file, path: in.csv}}
 - {step: t, kind: table, upstream: file, schema: {n: numeric, u: uuid, j: jsonb, d: date}}

@@ -50,6 +50,7 @@ fn files_hold_the_current_rows_or_every_change() {
 
 #[test]
 fn buckets_hold_the_current_rows_or_every_change() {
+    noetl_testkit::needs!("minio");
     let (minio, gcs) = (Minio::start(), Gcs::start());
     let credentials = vec![
         ("NOETL_CREDENTIAL_S3".to_owned(), minio.credential()),

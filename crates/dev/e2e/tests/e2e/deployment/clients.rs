@@ -28,6 +28,7 @@ fn grpcurl(address: &str, method: &str, request: Value) -> Value {
 
 #[test]
 fn grpcurl_runs_a_playbook_and_keeps_a_result_by_reflection_alone() {
+    noetl_testkit::needs!("grpcurl");
     let noetl = with_example();
     let server = noetl.serve();
     let meta = |method, request| grpcurl(&server.address, method, request);

@@ -1,4 +1,4 @@
-//! A real Kubernetes control plane on loopback, with no nodes.
+//! A real Kubernetes API server on loopback, with no nodes and no controllers.
 
 use std::{path::PathBuf, process::Command};
 
@@ -6,9 +6,6 @@ use noetl_testkit::{Noetl, Process, free_port, in_repository, program};
 use serde_json::{Value, json};
 
 use super::{output, try_output};
-
-const CONTROLLERS: &str =
-    "statefulset,deployment,replicaset,job,garbagecollector,persistentvolume-binder";
 
 pub(super) struct ControlPlane {
     _processes: Vec<Process>,
@@ -63,13 +60,7 @@ impl ControlPlane {
         api.wait_until("kube-apiserver", || {
             try_output(command("kubectl", "--kubeconfig=kubeconfig get --raw=/readyz")).is_ok()
         });
-        let controllers = start(
-            "kube-controller-manager",
-            &format!(
-                "--kubeconfig=kubeconfig --secure-port=0 --leader-elect=false --controllers={CONTROLLERS}"
-            ),
-        );
-        Self { _processes: vec![controllers, api, etcd], config, folder }
+        Self { _processes: vec![api, etcd], config, folder }
     }
 
     /// `kubectl` or `helm`, which can reach no cluster but this one.

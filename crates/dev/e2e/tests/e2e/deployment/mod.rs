@@ -1,27 +1,13 @@
-//! What an operator meets: the chart, the local cluster, the dashboard, and other gRPC clients.
+//! What an operator meets: the image, the chart, the local cluster, the dashboard, and other gRPC clients.
 
 mod chart;
 mod clients;
 mod control_plane;
-mod kubelet;
+mod image;
+mod kubernetes;
 mod local;
 
-use std::process::{Command, Stdio};
-
-/// Standard output, or the failure with standard error.
-fn try_output(mut command: Command) -> Result<String, String> {
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let name = format!("{:?} {:?}", command.get_program(), command.get_args().collect::<Vec<_>>());
-    let output = noetl_testkit::spawn(command).wait_with_output().unwrap();
-    match output.status.success() {
-        true => Ok(String::from_utf8(output.stdout).unwrap()),
-        false => Err(format!("{name}: {}", String::from_utf8_lossy(&output.stderr))),
-    }
-}
-
-fn output(command: Command) -> String {
-    try_output(command).unwrap_or_else(|failure| panic!("{failure}"))
-}
+use noetl_testkit::{output, try_output};
 
 /// Three parts of a loopback address that no other test has, for programs with fixed ports.
 fn private_network() -> String {

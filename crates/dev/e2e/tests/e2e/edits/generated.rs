@@ -98,7 +98,8 @@ impl Site {
             Self::Process(noetl, server) => noetl.restart(server),
             Self::Cluster(cluster) => {
                 let node = random.random_range(0..=COMPACTOR);
-                cluster.stop(if node == COMPACTOR { cluster.leader() } else { node }, SIGKILL);
+                cluster
+                    .stop(if node == COMPACTOR { cluster.noetl.leader() } else { node }, SIGKILL);
                 cluster.revive();
             }
         }

@@ -59,6 +59,7 @@ fn a_fresh_run_leaves_history_in_the_targets_and_says_so() {
 
 #[test]
 fn a_fresh_run_keeps_a_copy_of_a_file_or_an_object_that_has_history() {
+    noetl_testkit::needs!("minio");
     let minio = Minio::start();
     let mut shop = Shop::new(&format!(
         "

@@ -242,6 +242,7 @@ fn the_statements_of_doctor_are_enough_and_a_dbas_publication_and_slot_are_left_
 
 #[test]
 fn postgresql_18_does_not_publish_what_would_make_updates_fail() {
+    noetl_testkit::needs!("postgres18");
     let postgres = Postgres::start_version("18");
     postgres.psql(
         "CREATE TABLE t (id int PRIMARY KEY, twice int GENERATED ALWAYS AS (id * 2) STORED, span interval);

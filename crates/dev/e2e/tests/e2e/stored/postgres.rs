@@ -21,6 +21,7 @@ fn target(postgres: &Postgres, query: &str) -> String {
 
 #[test]
 fn a_capture_of_two_tables_goes_on_from_its_slots() {
+    noetl_testkit::needs!("postgres15");
     let (noetl, postgres) = with_postgres("0.1.0-capture.tar.xz");
     assert_eq!(rows(&noetl, "SELECT * FROM shop.spent"), "Ada,2550.00 Edsger,7.00 Grace,2500.00");
     // The slots carry nothing of this update, so only a second copy of the table could bring it.
@@ -60,6 +61,7 @@ fn a_capture_of_two_tables_goes_on_from_its_slots() {
 
 #[test]
 fn exactly_once_sinks_do_not_repeat_a_batch_that_was_never_acknowledged() {
+    noetl_testkit::needs!("postgres15");
     let (noetl, postgres) = with_postgres("0.1.0-sinks.tar.xz");
     let port = free_port();
     let mut command = Command::new("python3");
@@ -100,6 +102,7 @@ fn exactly_once_sinks_do_not_repeat_a_batch_that_was_never_acknowledged() {
 
 #[test]
 fn a_drain_resumes_in_the_middle_of_a_pass() {
+    noetl_testkit::needs!("postgres15");
     let (noetl, postgres) = with_postgres("0.1.0-queue.tar.xz");
     assert_eq!(target(&postgres, "TABLE jobs"), "3 4 5 6");
     run(&noetl, &["drain.yaml"]);

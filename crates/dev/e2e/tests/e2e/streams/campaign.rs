@@ -50,7 +50,8 @@ fn each_message_counts_once_through_crashes_of_workers_and_brokers() {
                 kafka.cluster.broker_up(1).unwrap();
             }
             fault => {
-                let node = if fault == 2 { cluster.leader() } else { rng.random_range(WORKERS) };
+                let node =
+                    if fault == 2 { cluster.noetl.leader() } else { rng.random_range(WORKERS) };
                 cluster.stop(node, libc::SIGKILL);
                 pause(&mut rng);
                 cluster.revive();

@@ -3,30 +3,30 @@
 use sqlx::{AssertSqlSafe, Connection, PgConnection, Row as _, ValueRef, postgres::PgRow};
 use tokio::runtime::Runtime;
 
-pub(super) type Row = Vec<Option<String>>;
+pub(crate) type Row = Vec<Option<String>>;
 
-pub(super) struct Client {
+pub(crate) struct Client {
     connection: PgConnection,
     runtime: Runtime,
 }
 
 impl Client {
-    pub(super) fn connect(url: &str) -> Self {
+    pub(crate) fn connect(url: &str) -> Self {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         Self { connection: runtime.block_on(PgConnection::connect(url)).unwrap(), runtime }
     }
 
-    pub(super) fn try_run(&mut self, sql: &str) -> Result<Vec<Row>, sqlx::Error> {
+    pub(crate) fn try_run(&mut self, sql: &str) -> Result<Vec<Row>, sqlx::Error> {
         let rows = sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(&mut self.connection);
         Ok(self.runtime.block_on(rows)?.iter().map(texts).collect())
     }
 
-    pub(super) fn run(&mut self, sql: &str) -> Vec<Row> {
+    pub(crate) fn run(&mut self, sql: &str) -> Vec<Row> {
         self.try_run(sql).unwrap_or_else(|error| panic!("{error}\nin: {sql:.2000}"))
     }
 
     /// Loads rows in the text format of COPY, with `|` between values.
-    pub(super) fn copy(&mut self, table: &str, lines: &str) {
+    pub(crate) fn copy(&mut self, table: &str, lines: &str) {
         let statement = format!("COPY {table} FROM STDIN (DELIMITER '|')");
         self.runtime.block_on(async {
             let mut copy = self.connection.copy_in_raw(&statement).await.unwrap();

@@ -1,7 +1,7 @@
 //! Views made over SQL, compared with what PostgreSQL computes from scratch.
 
 mod access;
-mod client;
+pub(crate) mod client;
 mod differential;
 mod event_time;
 mod generate;

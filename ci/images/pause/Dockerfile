@@ -1,0 +1,2 @@
+FROM localhost/noetl-test/debian
+ENTRYPOINT ["sleep", "infinity"]
