@@ -54,11 +54,11 @@ chaos-containers faults="40":
 
 # Install and operate the chart on a kubelet in a container
 kubernetes:
-    ci/dev test deployment::kubernetes --ignored --nocapture --test-threads 1
+    ci/dev test deployment::kubernetes --skip the_release_is_upgraded --ignored --nocapture --test-threads 1
 
 # Upgrade a loaded cluster from a release's binaries
 upgrade release="b11f675":
-    NOETL_RELEASED_BIN=$(ci/build-release "{{release}}") ci/dev test chaos::upgrades --ignored --nocapture
+    NOETL_RELEASED_BIN=$(ci/build-release "{{release}}") ci/dev test the_release_is_upgraded --ignored --nocapture --test-threads 1
 
 # Install the command line with `cargo install`, on a prebuilt RocksDB if micromamba can fetch one
 install *arguments:

@@ -1,4 +1,4 @@
-# A whole Kubernetes cluster, for one privileged container. `boot` starts it.
+# A whole Kubernetes cluster, for one container. `boot` starts it.
 FROM localhost/noetl-test/micromamba
 RUN apt-get update \
     && apt-get install -y --no-install-recommends \

@@ -13,6 +13,8 @@ spec:
   {{- include "noetl.replicas" (list . .Values.meta.replicas) | nindent 2 }}
   # A member is ready only once there is a quorum, so they must start together.
   podManagementPolicy: Parallel
+  # Cluster DNS may give a restarted member's old address for this long, so the next one waits.
+  minReadySeconds: 30
   selector:
     matchLabels: {{- include "noetl.selector" $role | nindent 6 }}
   template:

@@ -54,6 +54,7 @@ calls! {
     }
     MonitorClient {
         pub Quick list_steps(ListStepsRequest) -> StepList;
+        pub Quick list_versions(ListVersionsRequest) -> VersionList;
         pub Quick request_retry(RetryRequest) -> RetryResponse;
     }
     RegistryClient {

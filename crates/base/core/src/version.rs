@@ -14,7 +14,7 @@ pub const FEATURE_LEVEL: u32 = PARALLELISM_LEVEL;
 /// The lowest level at which this build can run: the catalog of objects, and version 2 of plans.
 pub const OLDEST_FEATURE_LEVEL: u32 = 2;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default)]
 pub struct Version {
     pub release: String,
     pub feature_level: u32,

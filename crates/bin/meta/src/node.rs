@@ -169,9 +169,11 @@ impl Node {
         leading_term(&self.raft.metrics().borrow()).is_none() && self.pre_vote.misses_leader()
     }
 
-    /// Whether this member leads, or is a voter that follows a leader.
+    /// Whether this member leads, or is a voter that the leader reaches. A member remembers its
+    /// leader over a restart, so that alone would let a rolling restart go on too soon.
     pub(crate) fn is_ready(&self) -> bool {
         let follows = self.raft.server_metrics().borrow().state == ServerState::Follower;
-        self.leader.borrow().is_some() || follows && self.other_leader().is_some()
+        let is_reached = !self.pre_vote.is_silent_for(Duration::from_millis(QUORUM_TIMEOUT_MS));
+        self.leader.borrow().is_some() || follows && is_reached && self.other_leader().is_some()
     }
 }

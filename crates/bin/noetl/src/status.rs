@@ -5,8 +5,8 @@ use indicatif::HumanBytes;
 use noetl_core::Result;
 use noetl_proto::{
     CatalogObject, ClusterStatus, Execution, ExecutionRequest, ListExecutionsRequest,
-    ListObjectsRequest, ListPipelinesRequest, ListStepsRequest, ObjectState, Pipeline,
-    PipelineStatus, StatusRequest, StepHealth, StepKind, StepStatus,
+    ListObjectsRequest, ListPipelinesRequest, ListStepsRequest, ListVersionsRequest, ObjectState,
+    Pipeline, PipelineStatus, ProcessVersion, StatusRequest, StepHealth, StepKind, StepStatus,
 };
 use serde_json::{Value, json};
 
@@ -101,7 +101,9 @@ async fn gather(engine: &Engine) -> Result<Vec<Section>> {
     ];
     if live {
         sections.push(("step", steps.steps.iter().map(step).collect()));
-        sections.extend(cluster(&status));
+        let versions = engine.client.list_versions(ListVersionsRequest {}).await?;
+        sections.extend(cluster(&status, versions.feature_level));
+        sections.push(("version", versions.processes.iter().map(version).collect()));
     }
     Ok(sections)
 }
@@ -207,10 +209,14 @@ fn sinks(status: &ClusterStatus, catalog: &[Pipeline], known: &[StepStatus]) -> 
     sinks.collect()
 }
 
-fn cluster(status: &ClusterStatus) -> [Section; 6] {
+fn version(own: &ProcessVersion) -> Value {
+    json!({"process": own.process, "release": own.release, "feature_level": own.feature_level})
+}
+
+fn cluster(status: &ClusterStatus, feature_level: u32) -> [Section; 5] {
     let members = status.members.iter().map(|member| {
         let role = if member.leader { "leader" } else { "follower" };
-        json!({"id": member.id, "address": member.address, "role": role, "log_index": member.log_index, "version": member.version})
+        json!({"id": member.id, "address": member.address, "role": role, "log_index": member.log_index})
     });
     let (mut workers, mut caches) = (Vec::new(), Vec::new());
     for worker in &status.workers {
@@ -223,7 +229,6 @@ fn cluster(status: &ClusterStatus) -> [Section; 6] {
         workers.push(json!({
             "name": info.name, "id": info.id, "address": info.address, "slots": info.parallelism,
             "vnodes": shares.max().unwrap_or(0), "memory_bytes": heartbeat.state_memory_bytes,
-            "version": info.version,
         }));
         caches.extend(heartbeat.pools.iter().map(|pool| {
             json!({
@@ -241,14 +246,14 @@ fn cluster(status: &ClusterStatus) -> [Section; 6] {
     });
     let compactors = Some(status.compactors.join(", ")).filter(|names| !names.is_empty());
     let compactors = compactors.unwrap_or_else(|| "none: start noetl-compactor".to_owned());
-    let whole = json!({"id": status.cluster_id, "vnodes": status.vnode_count, "compactors": compactors, "feature_level": status.feature_level});
-    let versions = status.compactor_versions.iter();
-    let versions = versions.map(|(name, version)| json!({"name": name, "version": version}));
+    let whole = json!({
+        "id": status.cluster_id, "vnodes": status.vnode_count, "compactors": compactors,
+        "feature_level": feature_level,
+    });
     [
         ("cluster", vec![whole]),
         ("member", members.collect()),
         ("worker", workers),
-        ("compactor", versions.collect()),
         ("cache", caches),
         ("compaction", compactions.collect()),
     ]

@@ -6,8 +6,8 @@ use futures::StreamExt;
 use noetl_client::Client;
 use noetl_core::{Error, ErrorKind, Result, version::OLDEST_FEATURE_LEVEL};
 use noetl_proto::{
-    ClusterStatus, HeartbeatRequest, RegisterRequest, StatusRequest, WatchViewDeltasRequest,
-    WorkerInfo,
+    ClusterStatus, HeartbeatRequest, ListVersionsRequest, RegisterRequest, StatusRequest,
+    WatchViewDeltasRequest, WorkerInfo,
 };
 use tokio::time::{MissedTickBehavior, sleep, timeout};
 
@@ -39,11 +39,14 @@ where
 
 /// Meta's status, once its leader is new enough to work with.
 pub(crate) async fn usable_meta(client: &Client) -> Result<ClusterStatus> {
-    let status = client.status(StatusRequest {}).await?;
-    if status.feature_level < OLDEST_FEATURE_LEVEL {
-        return Err(Error::unavailable("its leader is an older NoETL: upgrade meta's members"));
+    match client.list_versions(ListVersionsRequest {}).await {
+        Ok(versions) if versions.feature_level >= OLDEST_FEATURE_LEVEL => {
+            client.status(StatusRequest {}).await
+        }
+        // Release 0.1.0 fails the call, which it does not have.
+        Err(error) if error.kind() != ErrorKind::Failed => Err(error),
+        _ => Err(Error::unavailable("its leader is an older NoETL: upgrade meta's members")),
     }
-    Ok(status)
 }
 
 /// Returns the worker's new id.

@@ -243,8 +243,7 @@ fn identity(options: &WorkerOptions, grpc: &TcpListener) -> Result<WorkerInfo> {
         None => local_address(grpc)?,
     };
     let name = if options.name.is_empty() { address.clone() } else { options.name.clone() };
-    let parallelism = options.settings.parallelism();
-    Ok(WorkerInfo { name, address, parallelism, ..WorkerInfo::default() })
+    Ok(WorkerInfo { id: 0, name, address, parallelism: options.settings.parallelism() })
 }
 
 async fn open(

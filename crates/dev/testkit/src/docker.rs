@@ -1,6 +1,6 @@
 //! Containers, and NoETL's image with the binaries of this build in it.
 
-use std::{fs, process::Command, sync::OnceLock};
+use std::{env, fs, path::Path, process::Command, sync::LazyLock};
 
 use tempfile::TempDir;
 
@@ -8,7 +8,6 @@ use crate::{binary, in_repository, output, program, try_output};
 
 /// SeaweedFS, MinIO, NATS and PostgreSQL in one. `ci/images/build` makes it.
 pub const SERVERS: &str = "localhost/noetl-test/servers:latest";
-const IMAGE: &str = "localhost/noetl-test/noetl:latest";
 
 pub fn command(arguments: &[&str]) -> Command {
     let mut command = Command::new(program("docker"));
@@ -27,38 +26,39 @@ pub fn build_images(names: &[&str]) {
     output(build);
 }
 
-/// Builds `deploy/Dockerfile`, and returns the image's name. `NOETL_IMAGE` names one to use instead.
+/// The name of an image with this build's binaries, or else that in `NOETL_IMAGE`.
 pub fn image() -> &'static str {
-    static BUILT: OnceLock<String> = OnceLock::new();
-    BUILT.get_or_init(|| {
-        std::env::var("NOETL_IMAGE").unwrap_or_else(|_| {
-            build_images(&["micromamba"]);
-            let context = TempDir::with_prefix("noetl-image-").unwrap();
-            let mut stage = Command::new(in_repository("ci/stage"));
-            stage
-                .arg(context.path().join("staged"))
-                .env("NOETL_BIN", binary("noetl").parent().unwrap());
-            output(stage);
-            fs::copy(in_repository("deploy/Dockerfile"), context.path().join("Dockerfile"))
-                .unwrap();
-            let last = try_output(command(&["image", "inspect", "--format={{.Id}}", IMAGE]));
-            let mut build = command(&["build", "--quiet", "--force-rm", "--tag", IMAGE]);
-            for argument in [
-                "BASE_IMAGE=localhost/noetl-test/debian",
-                "MAMBA_IMAGE=localhost/noetl-test/micromamba",
-                "RUST_IMAGE=localhost/noetl-test/debian",
-                "STAGED=staged",
-            ] {
-                build.args(["--build-arg", argument]);
-            }
-            build.arg(context.path());
-            let built = output(build);
-            if let Some(last) = last.ok().filter(|last| *last != built) {
-                _ = try_output(command(&["image", "rm", last.trim()]));
-            }
-            IMAGE.to_owned()
-        })
-    })
+    static NAME: LazyLock<String> = LazyLock::new(|| {
+        let own = || build_image(binary("noetl").parent().unwrap(), "latest");
+        env::var("NOETL_IMAGE").unwrap_or_else(|_| own())
+    });
+    &NAME
+}
+
+/// Builds `deploy/Dockerfile` around a folder of binaries, and returns the image's name.
+pub fn build_image(binaries: &Path, tag: &str) -> String {
+    build_images(&["micromamba"]);
+    let (context, name) = (TempDir::new().unwrap(), format!("localhost/noetl-test/noetl:{tag}"));
+    let mut stage = Command::new(in_repository("ci/stage"));
+    stage.arg(context.path().join("staged")).env("NOETL_BIN", binaries);
+    output(stage);
+    fs::copy(in_repository("deploy/Dockerfile"), context.path().join("Dockerfile")).unwrap();
+    let last = try_output(command(&["image", "inspect", "--format={{.Id}}", &name]));
+    let mut build = command(&["build", "--quiet", "--force-rm", "--tag", &name]);
+    for argument in [
+        "BASE_IMAGE=localhost/noetl-test/debian",
+        "MAMBA_IMAGE=localhost/noetl-test/micromamba",
+        "RUST_IMAGE=localhost/noetl-test/debian",
+        "STAGED=staged",
+    ] {
+        build.args(["--build-arg", argument]);
+    }
+    build.arg(context.path());
+    let built = output(build);
+    if let Some(last) = last.ok().filter(|last| *last != built) {
+        _ = try_output(command(&["image", "rm", last.trim()]));
+    }
+    name
 }
 
 /// Dropping it removes it, with its volumes.

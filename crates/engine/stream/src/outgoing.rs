@@ -83,7 +83,7 @@ mod tests {
         for batch in batches {
             let values = Arc::new(Int64Array::from_iter_values(batch.iter().map(|n| n.abs())));
             let change = Change::weighted(vec![values], batch.iter().map(|n| n.signum()).collect());
-            let barrier = Message::Barrier(Arc::default(), Frontier::default());
+            let barrier = Message::Barrier(Arc::default(), Frontier::COMPLETE);
             sender
                 .try_send(if batch.is_empty() { barrier } else { Message::Change(change) })
                 .unwrap();

@@ -254,10 +254,8 @@ impl Leader {
     }
 
     pub(crate) fn describe_compaction(&self, status: &mut ClusterStatus) {
-        for (name, version) in self.compactor_versions() {
-            status.compactors.push(name.clone());
-            status.compactor_versions.insert(name, version.to_string());
-        }
-        status.compactions = self.leases.lock().records.iter().cloned().collect();
+        let mut leases = self.leases.lock();
+        status.compactors = leases.drop_expired().compactors.keys().cloned().collect();
+        status.compactions = leases.records.iter().cloned().collect();
     }
 }

@@ -149,7 +149,7 @@ mod tests {
     use super::*;
 
     fn worker(id: u64, parallelism: u32) -> WorkerInfo {
-        WorkerInfo { id, name: format!("w{id}"), parallelism, ..WorkerInfo::default() }
+        WorkerInfo { id, name: format!("w{id}"), address: String::new(), parallelism }
     }
 
     fn holders(assignments: &[SlotAssignment]) -> BTreeMap<u32, (&str, u32)> {

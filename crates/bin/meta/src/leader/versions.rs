@@ -4,10 +4,11 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::StreamExt;
 use noetl_core::{Error, Result, version::Version};
+use noetl_proto::{ProcessVersion, VersionList};
 use tokio::time::sleep;
 
 use super::Leader;
-use crate::state::Op;
+use crate::{raft::member_of, state::Op};
 
 const ASK_EVERY: Duration = Duration::from_secs(1);
 /// Every compactor that runs has called a new leader after this many rounds.
@@ -19,8 +20,8 @@ impl Leader {
         let outdated: Vec<_> = {
             let state = self.state();
             let is_outdated = |version| state.admit("", &Version::advertised(version)).is_err();
-            let workers = state.workers.values().map(|worker| &worker.info);
-            workers.filter(|info| is_outdated(&info.version)).map(|info| info.id).collect()
+            let outdated = state.workers.iter().filter(|(_, worker)| is_outdated(&worker.version));
+            outdated.map(|(id, _)| *id).collect()
         };
         for worker in outdated {
             self.propose(Op::RemoveWorker(worker)).await?;
@@ -58,31 +59,32 @@ impl Leader {
         *self.member_versions.lock() = versions;
     }
 
-    /// By node. Absent for a member that did not answer when it was last asked.
-    pub(crate) fn member_version(&self, node: u64) -> Option<Version> {
-        self.member_versions.lock().get(&node).cloned()
-    }
-
-    /// Each process, with the level that it offers. A silent member counts as offering none.
-    fn offers(&self) -> Vec<(String, u32)> {
+    pub(crate) fn versions(&self) -> VersionList {
         let membership = self.node.raft.server_metrics().borrow().membership_config.clone();
+        let known = self.member_versions.lock().clone();
         let members = membership.nodes().map(|(node, _)| {
-            let level = self.member_version(*node).map_or(0, |version| version.feature_level);
-            (format!("member {}", crate::raft::member_of(*node)), level)
+            (format!("member {}", member_of(*node)), known.get(node).cloned().unwrap_or_default())
         });
         let compactors = self.compactor_versions().into_iter();
-        let mut offers: Vec<_> = members
-            .chain(compactors.map(|(name, own)| (format!("compactor `{name}`"), own.feature_level)))
-            .collect();
-        offers.extend(self.state().workers.values().map(|worker| {
-            let version = Version::advertised(&worker.info.version);
-            (format!("worker `{}`", worker.info.name), version.feature_level)
-        }));
-        offers
+        let compactors = compactors.map(|(name, own)| (format!("compactor `{name}`"), own));
+        let state = self.state();
+        let workers = state.workers.values().map(|worker| {
+            (format!("worker `{}`", worker.info.name), Version::advertised(&worker.version))
+        });
+        let describe = |(process, Version { release, feature_level })| ProcessVersion {
+            process,
+            release,
+            feature_level,
+        };
+        let mut processes: Vec<_> =
+            members.chain(workers).chain(compactors).map(describe).collect();
+        processes.sort_by(|a, b| a.process.cmp(&b.process));
+        VersionList { feature_level: state.feature_level(), processes }
     }
 
     async fn raise_level(&self) -> Result<()> {
-        let level = self.offers().into_iter().map(|(_, level)| level).min().unwrap_or(0);
+        let level =
+            self.versions().processes.iter().map(|own| own.feature_level).min().unwrap_or(0);
         if level <= self.state().feature_level() {
             return Ok(());
         }
@@ -103,8 +105,8 @@ impl Leader {
         if self.state().feature_level() >= level {
             return Ok(());
         }
-        let behind = self.offers().into_iter().filter(|(_, offered)| *offered < level);
-        let behind: Vec<_> = behind.map(|(who, _)| who).collect();
+        let behind = self.versions().processes.into_iter().filter(|own| own.feature_level < level);
+        let behind: Vec<_> = behind.map(|own| own.process).collect();
         Err(Error::failed(format!(
             "{feature} needs feature level {level}, which these do not offer yet: {}",
             behind.join(", ")

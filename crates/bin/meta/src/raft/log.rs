@@ -54,6 +54,16 @@ impl LogStore {
         Self { disk, snapshot_end }
     }
 
+    /// openraft would let a leader that restarts lead again at once, though it may now be at an
+    /// address that workers cannot resolve yet. This makes it a candidate that has not won.
+    pub(super) async fn give_up_leadership(&mut self, node: u64) -> Result<()> {
+        let vote = self.disk.get::<Vote<u64>>(VOTE)?;
+        let Some(own) = vote.filter(|vote| vote.committed && vote.leader_id.node_id == node) else {
+            return Ok(());
+        };
+        self.save_vote(&Vote::new(own.leader_id.term, node)).await.map_err(Error::failed)
+    }
+
     /// Entries from `start` and below `end`. It stops after the one that passes `max_bytes`.
     fn entries(
         &self,

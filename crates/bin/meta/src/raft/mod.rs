@@ -54,7 +54,11 @@ pub(crate) async fn start(machine: Machine, members: &Members) -> Result<Raft> {
         ..Config::default()
     };
     let config = Arc::new(config.validate().map_err(Error::internal)?);
-    Raft::new(members.node, config, members.clone(), machine.log_store(), machine)
+    let mut log = machine.log_store();
+    if !members.is_alone() {
+        log.give_up_leadership(members.node).await?;
+    }
+    Raft::new(members.node, config, members.clone(), log, machine)
         .await
         .map_err(|error| Error::corrupt(format!("cannot recover meta's log: {error}")))
 }

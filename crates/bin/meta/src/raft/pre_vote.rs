@@ -17,6 +17,9 @@ use super::{Members, Raft};
 const LEADERLESS_AFTER: Duration = Duration::from_millis(500);
 /// Later than the others give the same leader up, and earlier than openraft's election timeout.
 const ASK_AFTER: Duration = Duration::from_millis(700);
+/// A member that has just started may be at an address that workers cannot resolve yet, so it lets
+/// those that stayed up go first.
+const FIRST_ASK_AFTER: Duration = Duration::from_secs(2);
 const ASK_EVERY: Duration = Duration::from_millis(100);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -35,7 +38,7 @@ impl PreVote {
         self.is_silent_for(LEADERLESS_AFTER)
     }
 
-    fn is_silent_for(&self, time: Duration) -> bool {
+    pub(crate) fn is_silent_for(&self, time: Duration) -> bool {
         self.leader_heard.lock().is_none_or(|heard| heard.elapsed() >= time)
     }
 
@@ -46,6 +49,7 @@ impl PreVote {
             matches!(state, ServerState::Follower | ServerState::Candidate)
                 && self.is_silent_for(ASK_AFTER)
         };
+        sleep(FIRST_ASK_AFTER).await;
         loop {
             let agreed = needs_leader()
                 && timeout(ANSWER_TIMEOUT, majority_agrees(raft, members)).await == Ok(true);

@@ -5,7 +5,11 @@ use noetl_proto::{cluster_server::Cluster, *};
 use tonic::Request;
 
 use super::{Replies, Reply, Service, reply, settle};
-use crate::{leader::Leader, raft::member_of, state::Op};
+use crate::{
+    node::Node,
+    raft::member_of,
+    state::{Op, WorkerRecord},
+};
 
 const MAX_PARALLELISM: u32 = 1024;
 
@@ -15,10 +19,7 @@ impl Cluster for Service {
         let leader = self.leader()?;
         let version = noetl_net::version_of(&request);
         leader.state().admit("this worker", &version)?;
-        let request = request.map(|request| WorkerInfo {
-            version: version.to_string(),
-            ..request.worker.unwrap_or_default()
-        });
+        let request = request.map(|request| request.worker.unwrap_or_default());
         let WorkerInfo { name, address, parallelism, .. } = request.get_ref().clone();
         if name.is_empty() || !(1..=MAX_PARALLELISM).contains(&parallelism) {
             let message = format!("a worker needs a name and from 1 to {MAX_PARALLELISM} slots");
@@ -26,7 +27,9 @@ impl Cluster for Service {
         }
         leader.liveness.check_reachable(&address).await?;
         settle(leader.check_links(request.get_ref()).await)?;
-        let worker = self.propose(request, Op::Register).await?.id;
+        let version = version.to_string();
+        let request = request.map(|info| WorkerRecord { info, version, ..WorkerRecord::default() });
+        let worker = self.propose(request, Op::Join).await?.id;
         leader.liveness.hear(HeartbeatRequest { worker, ..HeartbeatRequest::default() });
         tracing::info!(worker = name, address, "a worker has joined");
         let state = leader.state();
@@ -82,12 +85,11 @@ impl Cluster for Service {
 
     async fn status(&self, request: Request<StatusRequest>) -> Reply<ClusterStatus> {
         let leader = self.leader()?;
-        let mut status = ClusterStatus { members: members(&leader), ..ClusterStatus::default() };
+        let mut status = ClusterStatus { members: members(&self.0), ..ClusterStatus::default() };
         {
             let state = leader.state();
             status.cluster_id = state.cluster_id.clone();
             status.vnode_count = state.vnode_count;
-            status.feature_level = state.feature_level();
             status.workers.extend(state.workers.iter().map(|(id, worker)| WorkerStatus {
                 worker: Some(worker.info.clone()),
                 last_heartbeat: leader.liveness.heartbeat(*id),
@@ -115,8 +117,7 @@ impl Cluster for Service {
     }
 }
 
-fn members(leader: &Leader) -> Vec<MetaMember> {
-    let node = &leader.node;
+fn members(node: &Node) -> Vec<MetaMember> {
     let metrics = node.raft.metrics().borrow().clone();
     let voters: Vec<_> = metrics.membership_config.voter_ids().collect();
     let nodes = metrics.membership_config.nodes().filter(|(id, _)| voters.contains(id));
@@ -128,7 +129,6 @@ fn members(leader: &Leader) -> Vec<MetaMember> {
                 address: node.members.address(*id, stored).to_owned(),
                 leader: *id == node.members.node,
                 log_index: held.map_or(0, |held| held.index),
-                version: leader.member_version(*id).map(|own| own.to_string()).unwrap_or_default(),
             }
         })
         .collect();

@@ -16,6 +16,10 @@ impl Monitor for Service {
         reply(Ok(StepList { steps: self.leader()?.describe_steps() }))
     }
 
+    async fn list_versions(&self, _: Request<ListVersionsRequest>) -> Reply<VersionList> {
+        reply(Ok(self.leader()?.versions()))
+    }
+
     async fn request_retry(&self, request: Request<RetryRequest>) -> Reply<RetryResponse> {
         let RetryRequest { pipeline, step } = request.get_ref();
         let exists = (self.leader()?.state().pipeline_named(pipeline))

@@ -41,7 +41,7 @@ impl State {
 
     pub(super) fn raise_level(&mut self, level: u32) -> Result<()> {
         let offered = |version: &str| Version::advertised(version).feature_level;
-        if self.workers.values().any(|worker| offered(&worker.info.version) < level) {
+        if self.workers.values().any(|worker| offered(&worker.version) < level) {
             return Err(Error::conflict("an older worker has joined meanwhile"));
         }
         self.raised_level = level.max(self.raised_level);

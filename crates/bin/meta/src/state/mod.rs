@@ -88,12 +88,10 @@ impl State {
                 self.drive(request, now)?;
                 self.add_sink_errors(&errors, now);
             }
-            Op::Register(worker) => {
-                // The leader has checked it, but the level may have been raised since.
-                if self.raised_level > 0 {
-                    self.admit("this worker", &Version::advertised(&worker.version))?;
-                }
-                outcome.id = self.register(worker);
+            Op::Register(worker) => outcome.id = self.register(worker, String::new()),
+            Op::Join(WorkerRecord { info, version, .. }) => {
+                self.admit("this worker", &Version::advertised(&version))?;
+                outcome.id = self.register(info, version);
             }
             Op::RaiseLevel(level) => self.raise_level(level)?,
             Op::BeginLeave(worker) => self.begin_leave(worker),

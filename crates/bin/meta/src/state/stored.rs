@@ -27,7 +27,7 @@ pub(crate) struct Proposal {
     pub at_micros: i64,
     #[prost(
         oneof = "Op",
-        tags = "10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 50, 51"
+        tags = "10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31, 50, 51"
     )]
     pub op: Option<Op>,
 }
@@ -54,6 +54,7 @@ pub(crate) enum Op {
     SetStatus(SetStatus),
     #[prost(message, tag = "18")]
     Drive(DriveRequest),
+    /// As release 0.1.0 wrote `Join`.
     #[prost(message, tag = "19")]
     Register(WorkerInfo),
     #[prost(uint64, tag = "20")]
@@ -80,6 +81,8 @@ pub(crate) enum Op {
     /// To this feature level.
     #[prost(uint32, tag = "30")]
     RaiseLevel(u32),
+    #[prost(message, tag = "31")]
+    Join(WorkerRecord),
     #[prost(message, tag = "50")]
     RunSchedule(RunSchedule),
     /// By playbook name.
@@ -357,6 +360,9 @@ pub(crate) struct WorkerRecord {
     /// The revision that it joined at, before which it reads nothing.
     #[prost(uint64, tag = "3")]
     pub joined_revision: u64,
+    /// What it advertised.
+    #[prost(string, tag = "4")]
+    pub version: String,
 }
 
 /// What the `noetl` system tables show. Each map is by id, and holds only the latest entries.

@@ -10,7 +10,7 @@ impl State {
         self.workers.values().filter(|worker| !worker.leaving).map(|worker| &worker.info)
     }
 
-    pub(super) fn register(&mut self, info: WorkerInfo) -> u64 {
+    pub(super) fn register(&mut self, info: WorkerInfo, version: String) -> u64 {
         // One address reaches one process, so whoever had it before is gone too.
         let replaced = self.workers.values().map(|worker| &worker.info);
         let replaced = replaced.filter(|old| old.name == info.name || old.address == info.address);
@@ -19,7 +19,7 @@ impl State {
         }
         self.last_worker += 1;
         let info = WorkerInfo { id: self.last_worker, ..info };
-        let record = WorkerRecord { info, leaving: false, joined_revision: self.revision };
+        let record = WorkerRecord { info, leaving: false, joined_revision: self.revision, version };
         self.workers.insert(self.last_worker, record);
         self.grant_drivers();
         self.last_worker

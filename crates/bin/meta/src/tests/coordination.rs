@@ -115,12 +115,7 @@ async fn a_worker_that_is_heard_but_cannot_be_reached_is_given_up_and_kept_out()
     let slots = single.progress("now", |_| true).await.placement.unwrap().slots;
     assert!(slots.iter().all(|slot| slot.worker == a.id));
 
-    let worker = WorkerInfo {
-        name: "b".into(),
-        address: b.address.clone(),
-        parallelism: 2,
-        ..Default::default()
-    };
+    let worker = WorkerInfo { id: 0, name: "b".into(), address: b.address.clone(), parallelism: 2 };
     let client = single.client.with_patience(Duration::from_secs(1));
     let refusal = client.register(RegisterRequest { worker: Some(worker) }).await.unwrap_err();
     assert!(refusal.message().contains("check its --advertise"), "{refusal}");

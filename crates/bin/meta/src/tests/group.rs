@@ -148,8 +148,16 @@ async fn a_member_that_hears_no_leader_calls_no_election_while_the_others_have_o
     network.trouble(follower.into(), Trouble::Cut);
     tokio::time::sleep(Duration::from_secs(4)).await;
     assert_eq!(vote(follower), before);
+    assert!(!group.members[&follower].node.is_ready());
     network.heal();
     put(&group.client(), "after", "").await.unwrap();
+
+    // A leader that comes back at once must win an election like any other member.
+    let leader = group.leader().await;
+    let term = vote(leader).leader_id.term;
+    group.stop(leader).await;
+    group.start(&[leader]).await;
+    assert!(group.members[&leader].node.raft.metrics().borrow().current_term > term);
 }
 
 #[tokio::test(flavor = "multi_thread")]

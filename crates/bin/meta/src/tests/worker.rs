@@ -48,12 +48,8 @@ impl FakeWorker {
             client.security().clone(),
             listening.clone(),
         ));
-        let worker = Some(WorkerInfo {
-            name: name.into(),
-            address: address.clone(),
-            parallelism: 2,
-            ..Default::default()
-        });
+        let worker =
+            Some(WorkerInfo { id: 0, name: name.into(), address: address.clone(), parallelism: 2 });
         let id = client.register(RegisterRequest { worker }).await.unwrap().worker;
 
         let (client, pins) = (client.clone(), calls.clone());

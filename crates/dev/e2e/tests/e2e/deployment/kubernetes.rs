@@ -1,7 +1,13 @@
 //! The chart on a real kubelet, operated with `helm` and `kubectl` alone. The cluster is one
 //! container with no network, which `ci/images/node` describes.
 
-use std::{process::Stdio, thread};
+use std::{
+    env,
+    path::PathBuf,
+    process::Stdio,
+    thread,
+    time::{Duration, Instant},
+};
 
 use noetl_testkit::{
     Noetl,
@@ -15,6 +21,8 @@ use crate::assert_has;
 
 const ADDED_STEP: &str =
     "- {step: top, kind: mv, upstream: events, query: SELECT max(id) AS id FROM events}";
+/// Kubernetes would try to pull an image whose tag is `latest`.
+const LOCAL_SERVERS: &str = "localhost/servers:local";
 
 struct Cluster {
     node: Container,
@@ -27,7 +35,14 @@ impl Cluster {
         docker::build_images(&["node", "pause", "servers"]);
         let folder = Noetl::new();
         let node = Container::run(&[
-            "--privileged",
+            // Less than `--privileged`, which fails on a machine that lacks any one capability.
+            "--cap-add=SYS_ADMIN",
+            "--cap-add=NET_ADMIN",
+            "--cap-add=SYS_PTRACE",
+            "--security-opt=seccomp=unconfined",
+            "--security-opt=apparmor=unconfined",
+            "--security-opt=systempaths=unconfined",
+            "--device-cgroup-rule=c *:* rwm",
             "--cgroupns=private",
             "--network=none",
             "--tmpfs=/run:exec",
@@ -37,19 +52,23 @@ impl Cluster {
         ]);
         let cluster = Self { node, folder };
         wait_until("the node", || cluster.try_run("test -e /etc/node/ready").is_ok());
-        let images = ["save", "localhost/noetl-test/pause:latest", SERVERS, docker::image()];
-        let mut save = docker::command(&images);
-        save.stdout(Stdio::piped());
-        let mut saving = spawn(save);
-        let mut import = docker::command(&["exec", "-i", &cluster.node.0]);
-        import.args("ctr --namespace k8s.io images import -".split(' ')).stdout(Stdio::null());
-        import.stdin(saving.stdout.take().unwrap());
-        assert!(spawn(import).wait().unwrap().success() && saving.wait().unwrap().success());
+        cluster.import(&["localhost/noetl-test/pause:latest", SERVERS, docker::image()]);
+        cluster.run(&format!("ctr --namespace k8s.io images tag {SERVERS} {LOCAL_SERVERS}"));
         cluster.run("kubectl wait --for=condition=Ready node/node --timeout=2m");
         cluster.run(&format!(
             "kubectl label namespace default pod-security.kubernetes.io/enforce={security_level}"
         ));
         cluster
+    }
+
+    fn import(&self, images: &[&str]) {
+        let mut save = docker::command(&[&["save"], images].concat());
+        save.stdout(Stdio::piped());
+        let mut saving = spawn(save);
+        let mut import = docker::command(&["exec", "-i", &self.node.0]);
+        import.args("ctr --namespace k8s.io images import -".split(' ')).stdout(Stdio::null());
+        import.stdin(saving.stdout.take().unwrap());
+        assert!(spawn(import).wait().unwrap().success() && saving.wait().unwrap().success());
     }
 
     fn try_run(&self, script: &str) -> Result<String, String> {
@@ -68,11 +87,11 @@ impl Cluster {
         let values = json!({
             "image": {"repository": repository, "tag": tag, "pullPolicy": "Never"},
             "meta": small, "worker": small, "compactor": small,
-            "seaweedfs": {"image": SERVERS}, "nats": {"image": SERVERS}, "postgres": {"image": SERVERS},
+            "seaweedfs": {"image": LOCAL_SERVERS}, "nats": {"image": LOCAL_SERVERS}, "postgres": {"image": LOCAL_SERVERS},
         });
         self.folder.write("here.json", values.to_string());
         self.run(&format!(
-            "helm upgrade -i noetl /chart {flags} -f /work/here.json --wait --timeout=8m"
+            "helm upgrade -i noetl /chart --force-conflicts {flags} -f /work/here.json --wait --timeout=8m"
         ));
         self.wait_for_pods();
     }
@@ -86,7 +105,10 @@ impl Cluster {
         let mut answer = Err(String::new());
         wait_until(arguments, || {
             answer = self.try_run(&format!("kubectl exec service/noetl -- noetl {arguments}"));
-            answer.as_ref().inspect_err(|failure| eprintln!("{failure}")).is_ok()
+            answer
+                .as_ref()
+                .inspect_err(|said| eprint!("{}", said.rsplit("]: ").next().unwrap()))
+                .is_ok()
         });
         answer.unwrap()
     }
@@ -107,11 +129,15 @@ impl Cluster {
         let mut id: u64 = self.sql("SELECT n FROM demo.total").parse().unwrap();
         thread::scope(|scope| {
             let (changing, mut is_done) = (scope.spawn(change), false);
+            let mut longest = Duration::ZERO;
             while !is_done {
                 is_done = changing.is_finished();
                 id += 1;
+                let started = Instant::now();
                 self.sql(&format!("INSERT INTO demo.events VALUES ({id})"));
+                longest = longest.max(started.elapsed());
             }
+            eprintln!("the slowest write took {longest:.1?}");
         });
         let counts = self.sql("SELECT n, (SELECT count(*) FROM demo.events) FROM demo.total");
         assert_eq!(counts, format!("{id},{id}"));
@@ -126,15 +152,15 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         if thread::panicking() {
-            let script = "tail -n 5 /var/log/*.log; kubectl get pods,pvc; kubectl get events | tail -n 20; \
-                kubectl logs --prefix --tail=15 --max-log-requests=20 -l app.kubernetes.io/name=noetl";
+            let script = "exec 2>&1; tail -n 5 /var/log/*.log; kubectl get pods,pvc; kubectl get events | tail -n 20; \
+                kubectl logs --prefix --tail=15 --max-log-requests=20 -l app.kubernetes.io/name=noetl; true";
             eprintln!("{}", self.node.exec(&["bash", "-c", script]).unwrap_or_else(|said| said));
         }
     }
 }
 
 #[test]
-#[ignore = "it takes about ten minutes: run `just kubernetes`"]
+#[ignore = "it takes a quarter of an hour: run `just kubernetes`"]
 fn a_release_is_installed_scaled_restarted_upgraded_restored_and_uninstalled() {
     needs!("docker");
     let cluster = Cluster::start("restricted");
@@ -184,7 +210,9 @@ fn a_release_is_installed_scaled_restarted_upgraded_restored_and_uninstalled() {
 
     // A changed setting replaces every pod, and the playbook is edited meanwhile.
     cluster.folder.write("demo.yaml", format!("{PLAYBOOK}{ADDED_STEP}"));
-    let values = format!("{values} --set engine.barrierIntervalMs=500 --force-conflicts");
+    cluster.run("kubectl scale statefulset/noetl-worker --replicas=2");
+    cluster.wait_for_pods();
+    let values = format!("{values} --set engine.barrierIntervalMs=500,worker.replicas=2");
     cluster.under_writes(|| cluster.helm(&values));
     let kept = cluster.sql("SELECT n FROM demo.total");
     wait_until("the new view", || cluster.sql("SELECT id FROM demo.top") == kept);
@@ -210,19 +238,34 @@ fn a_release_is_installed_scaled_restarted_upgraded_restored_and_uninstalled() {
 }
 
 #[test]
-#[ignore = "it takes a few minutes: run `just kubernetes`"]
-fn a_shared_volume_that_belongs_to_root_is_handed_over_and_minio_still_serves() {
+#[ignore = "it needs the last release's binaries: run `just upgrade`"]
+fn the_release_is_upgraded_by_helm_and_keeps_minio_and_its_shared_volume() {
     needs!("docker");
+    let released =
+        PathBuf::from(env::var_os("NOETL_RELEASED_BIN").expect("`just upgrade` sets it"));
     let cluster = Cluster::start("baseline");
-    // Kubernetes applies `fsGroup` to a hostPath no more than to Filestore.
-    cluster.run("install -d -m 755 /var/lib/share");
-    let values = "-f /chart/values-gke-dev.yaml --set worker.volume.hostPath=/var/lib/share";
-    cluster.helm(&format!("{values} --set minio.image={SERVERS}"));
+    cluster.import(&[&docker::build_image(&released, "released")]);
+    docker::docker(&[
+        "cp",
+        released.join("chart").to_str().unwrap(),
+        &format!("{}:/released", cluster.node.0),
+    ]);
     cluster.folder.write("demo.yaml", PLAYBOOK);
-    cluster
-        .run("kubectl exec -i noetl-worker-0 -- noetl run /dev/stdin --base-dir= </work/demo.yaml");
-    cluster.sql("INSERT INTO stdin.events SELECT generate_series(1, 20000)");
-    assert_eq!(cluster.sql("SELECT n FROM stdin.total"), "20000");
-    assert_has(&cluster.run("kubectl exec noetl-minio-0 -- ls /data/minio/noetl"), "state");
+    let values = "--set-file playbooks.demo.text=/work/demo.yaml --set playbooks.demo.follow=true \
+        --set worker.volume.shared=true,worker.volume.hostPath=/var/lib/share";
+    cluster.run(&format!(
+        "ctr --namespace k8s.io images tag {SERVERS} quay.io/minio/minio:RELEASE.2025-04-22T22-12-26Z
+         install -d -o 10001 /var/lib/share
+         helm install noetl /released {values} --wait --timeout=8m --set worker.resources.requests.cpu=50m \
+           --set image.repository=localhost/noetl-test/noetl,image.tag=released"
+    ));
+    cluster.sql("INSERT INTO demo.events SELECT generate_series(1, 20000)");
+
+    // Kubernetes applies `fsGroup` to a hostPath no more than to Filestore.
+    cluster.run("chown root:root /var/lib/share");
+    cluster.under_writes(|| cluster.helm(&format!("{values} --set worker.volume.setOwner=true")));
+    wait_until("the level to rise", || cluster.status("cluster")[0]["feature_level"] == 3);
+    assert_eq!(cluster.run("stat -c %u /var/lib/share"), "10001\n");
+    assert!(!cluster.run("kubectl get pods").contains("seaweedfs"));
     cluster.assert_no_restarts();
 }
