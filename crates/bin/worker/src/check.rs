@@ -166,7 +166,7 @@ fn describe(playbook: &Playbook, compiled: &Compiled) -> String {
     for step in &playbook.before {
         _ = writeln!(text, "plain step {}: runs before the pipeline\n", step.name);
     }
-    text.push_str(&noetl_plan::explain_steps(&compiled.steps));
+    text.push_str(&noetl_plan::explain(&compiled.steps, &[], &playbook.places()));
     for step in unplanned(playbook, compiled) {
         let from = match step.upstream() {
             [] => String::new(),

@@ -1,6 +1,6 @@
 //! What the SQL fronts ask of the worker.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
@@ -28,6 +28,17 @@ impl Engine for Service {
 
     async fn latest(&self) -> Result<Arc<Committed>> {
         self.0.latest().await
+    }
+
+    async fn places(&self, pipeline: &Pipeline) -> Result<BTreeMap<String, String>> {
+        let connectors = &self.0.host.connectors;
+        if let Some(object) = &pipeline.connector {
+            return Ok(noetl_playbook::of_connector(&pipeline.name, object, connectors)?.places());
+        }
+        let Some(last) = catalog::last_request(&self.0, pipeline.id).await? else {
+            return Ok(BTreeMap::new());
+        };
+        Ok(crate::check::load(&last.playbook, &last.file_name, &last.set, connectors)?.0.places())
     }
 
     fn client(&self) -> &Client {
@@ -187,7 +198,8 @@ impl Engine for Service {
         let committed = self.0.committed();
         let edit = Edit::new(&committed.catalog, &committed.pipelines, 0);
         let step = ddl::plan_view(&edit, definition(view))?;
-        Ok(noetl_plan::explain(&step.nodes))
+        let around = committed.pipelines.iter().find(|own| own.name == noetl_catalog::PUBLIC);
+        Ok(noetl_plan::explain(&[step], around.map_or(&[], |own| &own.steps), &BTreeMap::new()))
     }
 }
 

@@ -138,6 +138,22 @@ impl SourceStep {
 }
 
 impl ToolSpec {
+    /// Such as `file out.csv`. Of a URL it gives only the server, since the rest may be a secret.
+    pub fn place(&self, workload: &Value) -> String {
+        let text = |key: &str| {
+            let written = self.options.get(key)?;
+            let value = Scope::new(workload).value(written).unwrap_or_else(|_| written.clone());
+            value.as_str().map(str::to_owned)
+        };
+        let server = text("url").and_then(|url| {
+            let url = url::Url::parse(&url).ok()?;
+            Some(url[url::Position::BeforeHost..url::Position::AfterPort].to_owned())
+        });
+        let names = ["bucket", "prefix", "path", "table", "stream", "topic", "subject"].map(text);
+        let words = [Some(self.kind.clone()), server].into_iter().chain(names).flatten();
+        words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ")
+    }
+
     /// Reads the `source_json` of a Decode.
     pub fn parse(json: &str) -> Result<Self> {
         serde_json::from_str(json).map_err(unreadable)

@@ -12,7 +12,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-const PATIENCE: Duration = Duration::from_secs(120);
+static PATIENCE: LazyLock<Duration> = LazyLock::new(|| {
+    Duration::from_secs(env::var("TEST_PATIENCE_S").map_or(120, |text| text.parse().unwrap()))
+});
 /// Below the range that the system takes the ports of outgoing connections from.
 const PORTS: std::ops::Range<u16> = 20000..32000;
 
@@ -38,11 +40,11 @@ pub(crate) fn user_id() -> u32 {
     unsafe { libc::geteuid() }
 }
 
-/// Polls until the condition holds, and panics after two minutes.
+/// Polls until the condition holds, and panics after two minutes, or `TEST_PATIENCE_S`.
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let started = Instant::now();
     while !condition() {
-        assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(started.elapsed() < *PATIENCE, "gave up waiting for {what}");
         thread::sleep((started.elapsed() / 10).clamp(ms(5), ms(200)));
     }
 }

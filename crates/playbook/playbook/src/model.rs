@@ -48,6 +48,19 @@ impl Playbook {
         self.steps.iter().find(|step| step.name == name)
     }
 
+    /// Where each source reads and each sink writes, by step, for people to read.
+    pub fn places(&self) -> BTreeMap<String, String> {
+        let places = self.steps.iter().filter_map(|step| {
+            let tool = match &step.kind {
+                StepKind::Source(source) => source.tool.spec(),
+                StepKind::Sink(sink) => sink.tool.spec(),
+                _ => return None,
+            };
+            Some((step.name.clone(), tool.place(&self.workload)))
+        });
+        places.collect()
+    }
+
     /// The steps that read the named one.
     pub fn consumers<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Step> {
         self.steps.iter().filter(move |step| step.upstream().iter().any(|input| input == name))

@@ -40,12 +40,13 @@ pub use datafusion::sql::sqlparser::ast::Query;
 pub use crate::{
     adhoc::correct_plan,
     builder::{Builder, Staging, route},
-    explain::{explain, explain_steps},
+    explain::explain,
     functions::with_functions,
     syntax::{
-        EMIT_FINAL, Names, Part, Use, call, check_depth, column_name, derived, expand, expr_like,
-        folded, last_part, name_columns, output_name, parse, parser, parser_error, plain_argument,
-        query_like, relations_in, rewrite_statement, strip_emit, table_alias, tokenize, walk,
+        EMIT_FINAL, Names, Part, Use, VOLATILE, call, check_depth, column_name, derived, expand,
+        expr_like, folded, last_part, name_columns, output_name, parse, parser, parser_error,
+        plain_argument, query_like, relations_in, rewrite_statement, strip_emit, table_alias,
+        tokenize, walk,
     },
 };
 

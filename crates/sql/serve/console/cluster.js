@@ -1,22 +1,11 @@
 // The cluster page: members, caches, and each pipeline's placement, barriers and state.
 
+import { HEIGHT, barrierChart, chart } from "./chart.js";
 import { badge, card, h, note, numeric, svg, table } from "./dom.js";
-import { bytes, count, duration, percent, time } from "./format.js";
+import { bytes, count, percent, time } from "./format.js";
 
 const COLOURS = 6;
 const LEVELS = [0, 1, 2, 3, 4, 5, 6];
-const CHART = { width: 300, height: 40 };
-
-/**
- * @param {string} label
- * @param {number} width
- * @param {...Child} shapes
- */
-const chart = (label, width, ...shapes) =>
-  svg("svg", {
-    class: "chart", role: "img", "aria-label": label,
-    viewBox: `0 0 ${width} ${CHART.height}`, preserveAspectRatio: "none",
-  }, shapes);
 
 /**
  * @param {WorkerInfo[]} workers
@@ -77,31 +66,14 @@ function vnodeMap({ slots }, { workers, vnode_count: total }) {
       let end = first;
       while (owned.has(end)) end++;
       shapes.push(svg("rect",
-        { x: first, width: end - first, height: CHART.height, class: colour(workers, worker) },
+        { x: first, width: end - first, height: HEIGHT, class: colour(workers, worker) },
         svg("title", {}, `vnodes ${first} to ${end - 1}`)));
     }
   }
   /** @param {[number, number]} entry */
   const share = ([id, number]) => `${workers.find((worker) => worker.id === id)?.name ?? id}: ${number}`;
   const summary = [...shares].map(share).join(", ") || "not deployed";
-  return [chart(summary, total, shapes), h("small", {}, summary)];
-}
-
-/** @param {Pipeline} pipeline */
-function barrierChart({ barrier_micros: latencies }) {
-  if (latencies.length === 0) return note("none yet");
-  const sorted = latencies.toSorted((a, b) => a - b);
-  const most = Math.max(...latencies, 1);
-  const points = latencies.map((micros, index) => {
-    const x = (index * CHART.width) / Math.max(latencies.length - 1, 1);
-    return `${x},${CHART.height - 1 - (micros / most) * (CHART.height - 2)}`;
-  });
-  const summary = `last ${latencies.length}: median ${duration(sorted[sorted.length >> 1])}, ` +
-    `most ${duration(most)}`;
-  return [
-    chart(summary, CHART.width, svg("polyline", { points: points.join(" ") })),
-    h("small", {}, summary),
-  ];
+  return chart(summary, total, shapes);
 }
 
 /** @param {Overview} overview */

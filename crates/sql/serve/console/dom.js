@@ -3,6 +3,23 @@
 
 import * as format from "./format.js";
 
+/** @param {string} id */
+export const element = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
+
+/** @param {string} id */
+export const field = (id) => /** @type {HTMLInputElement | HTMLTextAreaElement} */ (element(id));
+
+/**
+ * @param {string} id
+ * @param {() => void} action
+ */
+export function onSubmit(id, action) {
+  element(id).addEventListener("submit", (event) => {
+    event.preventDefault();
+    action();
+  });
+}
+
 /**
  * @param {Child} child
  * @returns {(Node | string)[]}
@@ -82,6 +99,21 @@ export const problem = (text) => h("p", { class: "error" }, text);
 /** @param {string} word */
 export const badge = (word) => h("span", { class: `badge ${word}` }, word);
 
+/** @param {([string, Child] | false)[]} pairs */
+export const facts = (pairs) => h("dl", { class: "facts" },
+  pairs.map((pair) => pair && h("div", {}, h("dt", {}, pair[0]), h("dd", {}, pair[1]))));
+
+/**
+ * A button that asks the server for something. `main.js` handles its click.
+ * @param {string} label
+ * @param {{action: string} & Record<string, string | number>} request
+ * @param {string} done What to say once the server has agreed.
+ * @param {string} [question] What to ask first.
+ */
+export const control = (label, request, done, question) => h("button",
+  { type: "button", "data-control": JSON.stringify(request), "data-done": done, "data-question": question },
+  label);
+
 /**
  * Numbers are aligned right.
  * @param {string} label
@@ -118,7 +150,8 @@ export function resultTable(label, result) {
   /** @param {string | null} value */
   const cell = (value) => {
     if (value === null) return h("i", { class: "muted" }, "NULL");
-    return value.length > MAX_CELL_CHARACTERS ? `${value.slice(0, MAX_CELL_CHARACTERS)}…` : value;
+    const shown = value.length > MAX_CELL_CHARACTERS ? `${value.slice(0, MAX_CELL_CHARACTERS)}…` : value;
+    return h("div", { class: "value" }, shown);
   };
   const count = format.rows(result.rows.length);
   return [

@@ -33,3 +33,11 @@ export function duration(micros) {
 
 /** @param {number} micros */
 export const time = (micros) => new Date(micros / 1000).toLocaleString();
+
+/** @param {unknown} error */
+export function message(error) {
+  if (error instanceof DOMException && error.name === "TimeoutError") return "the server does not answer";
+  // What `fetch` throws when the connection fails.
+  if (error instanceof TypeError) return "the server cannot be reached";
+  return error instanceof Error ? error.message : String(error);
+}

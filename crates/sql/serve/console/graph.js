@@ -1,18 +1,38 @@
-// Draws a pipeline from left to right: its steps, and the rows a second between them.
+// Draws steps from left to right, and the rows a second between them.
 
 import { h, svg } from "./dom.js";
-import { bytes, compact, percent, rows } from "./format.js";
+import { bytes, compact, count, duration, percent, rows } from "./format.js";
 
-const WIDTH = 172;
+const LEAST_WIDTH = 196;
+const PADDING = 12;
 const HEIGHT = 74;
 const COLUMN_GAP = 84;
 const ROW_GAP = 22;
 const MARGIN = 6;
-const NAME_CHARACTERS = 19;
 const NOTICEABLE_PRESSURE = 0.05;
+// A sink that keeps up is still about one checkpoint behind.
+const NOTICEABLE_LAG_MICROS = 2e6;
 
-/** @param {...string} names */
-export const stepLink = (...names) => `#/pipelines/${names.map(encodeURIComponent).join("/")}`;
+const ruler = /** @type {CanvasRenderingContext2D} */ (document.createElement("canvas").getContext("2d"));
+ruler.font = "600 13px system-ui, sans-serif";
+
+/** @param {string} label */
+const widthFor = (label) => Math.max(LEAST_WIDTH, Math.ceil(ruler.measureText(label).width) + 2 * PADDING);
+
+/**
+ * Each step after those that it reads.
+ * @param {ShownStep[]} steps
+ */
+function upstreamFirst(steps) {
+  const waiting = new Map(steps.map((step) => [step.link, step]));
+  /** @type {(link: string) => ShownStep[]} */
+  const take = (link) => {
+    const step = waiting.get(link);
+    waiting.delete(link);
+    return step ? [...step.inputs.flatMap(take), step] : [];
+  };
+  return steps.flatMap((step) => take(step.link));
+}
 
 /**
  * Puts each step one column after its last upstream. An edge that skips columns gets a lane in each,
@@ -24,7 +44,7 @@ function layOut(steps) {
   const columns = [];
   /** @type {(column: number, height: number, before: Box[]) => Box} */
   const add = (column, height, before) => {
-    const box = { column, x: 0, y: 0, height, before };
+    const box = { column, x: 0, y: 0, width: 0, height, before };
     (columns[column] ??= []).push(box);
     return box;
   };
@@ -32,10 +52,10 @@ function layOut(steps) {
   const boxes = new Map();
   /** @type {Route[]} */
   const edges = [];
-  for (const step of steps) {
-    const inputs = step.upstream.flatMap((name) => boxes.get(name) ?? []);
+  for (const step of upstreamFirst(steps)) {
+    const inputs = step.inputs.flatMap((link) => boxes.get(link) ?? []);
     const column = Math.max(-1, ...inputs.map((input) => input.column)) + 1;
-    const box = Object.assign(add(column, HEIGHT, []), { step });
+    const box = Object.assign(add(column, HEIGHT, []), { step, width: widthFor(step.label) });
     for (const input of inputs) {
       /** @type {Route} */
       const route = [input];
@@ -45,7 +65,7 @@ function layOut(steps) {
       box.before.push(...route.slice(-1));
       edges.push([...route, box]);
     }
-    boxes.set(step.name, box);
+    boxes.set(step.link, box);
   }
 
   /** @param {Box[]} column */
@@ -53,15 +73,18 @@ function layOut(steps) {
   const height = Math.max(0, ...columns.map(extent));
   /** @param {Box} box */
   const pull = ({ before }) => before.reduce((sum, box) => sum + box.y / before.length, 0);
-  columns.forEach((column, index) => {
+  let left = MARGIN;
+  for (const column of columns) {
+    const width = Math.max(...column.map((box) => box.width));
     let top = MARGIN + (height - extent(column)) / 2;
     for (const box of column.sort((a, b) => pull(a) - pull(b))) {
-      Object.assign(box, { x: MARGIN + index * (WIDTH + COLUMN_GAP), y: top + box.height / 2 });
+      Object.assign(box, { x: left, y: top + box.height / 2, width });
       top += box.height + ROW_GAP;
     }
-  });
-  const width = Math.max(0, columns.length * (WIDTH + COLUMN_GAP) - COLUMN_GAP);
-  return { boxes: [...boxes.values()], edges, width: width + 2 * MARGIN, height: height + 2 * MARGIN };
+    left += width + COLUMN_GAP;
+  }
+  const width = Math.max(left - COLUMN_GAP + MARGIN, 0);
+  return { boxes: [...boxes.values()], edges, width, height: height + 2 * MARGIN };
 }
 
 /** @param {Route} route */
@@ -73,7 +96,7 @@ function edge(route) {
   const { rate, back_pressure: pressure } = from.step;
   const state = pressure >= NOTICEABLE_PRESSURE ? "pressed" : rate > 0 ? "flowing" : "";
   return svg("g", { class: `edge ${state}` },
-    svg("path", { d: `M${from.x + WIDTH},${from.y} ${curves.join(" ")}` }),
+    svg("path", { d: `M${from.x + from.width},${from.y} ${curves.join(" ")}` }),
     rate > 0 && svg("text", { x: next.x - bend, y: (from.y + next.y) / 2 - 7 }, `${compact(rate)}/s`));
 }
 
@@ -82,9 +105,11 @@ function edge(route) {
  * @param {ShownStep} step
  */
 function remark(step) {
-  if (step.failure) return ["bad", "failed"];
-  if (step.rowErrors) return ["warn", `${compact(step.rowErrors)} row errors`];
+  if (step.state === "failed" || step.state === "retrying") return ["bad", step.state];
+  if (step.setAside) return ["warn", `${count(step.setAside)} set aside`];
+  if (step.state === "paused") return ["warn", "paused"];
   if (step.back_pressure >= NOTICEABLE_PRESSURE) return ["warn", `held ${percent(step.back_pressure)}`];
+  if (step.lag_micros >= NOTICEABLE_LAG_MICROS) return ["warn", `lag ${duration(step.lag_micros)}`];
   if (step.lag_bytes) return ["warn", `lag ${bytes(step.lag_bytes)}`];
   return step.lag_bytes === 0 ? ["good", "no lag"] : ["", ""];
 }
@@ -93,33 +118,31 @@ function remark(step) {
  * @param {StepBox} box
  * @param {string | undefined} selected
  */
-function node({ step, x, y }, selected) {
+function node({ step, x, y, width }, selected) {
   const [tone, text] = remark(step);
-  const long = step.name.length > NAME_CHARACTERS;
   const attributes = {
     href: step.link,
-    class: `step ${step.kind}${step.failure ? " failed" : ""}`,
-    "aria-current": step.name === selected && "true",
-    "data-step": step.name,
+    class: `step ${step.kind}${tone === "bad" ? " failed" : ""}`,
+    "aria-current": step.link === selected && "true",
+    "data-step": step.label,
   };
   return svg("a", attributes,
-    svg("title", {}, step.failure ? `${step.name}: ${step.failure}` : step.name),
+    svg("title", {}, tone === "bad" ? `${step.label}: ${step.last_error}` : step.label),
     svg("g", { transform: `translate(${x},${y - HEIGHT / 2})` },
-      svg("rect", { width: WIDTH, height: HEIGHT, rx: 9 }),
-      svg("text", { class: "kind", x: 12, y: 19 }, step.kind),
-      svg("text", { class: `remark ${tone}`, x: WIDTH - 12, y: 19 }, text),
-      svg("text", { class: "name", x: 12, y: 41 },
-        long ? `${step.name.slice(0, NAME_CHARACTERS - 1)}…` : step.name),
-      svg("text", { class: "rows", x: 12, y: 61 }, `${rows(step.rows_out)} out`)));
+      svg("rect", { width, height: HEIGHT, rx: 9 }),
+      svg("text", { class: "kind", x: PADDING, y: 19 }, step.kind),
+      svg("text", { class: `remark ${tone}`, x: width - PADDING, y: 19 }, text),
+      svg("text", { class: "name", x: PADDING, y: 41 }, step.label),
+      svg("text", { class: "rows", x: PADDING, y: 61 }, `${rows(step.rows_out)} out`)));
 }
 
 /**
  * @param {ShownStep[]} steps
- * @param {string | undefined} selected
+ * @param {string} [selected] The link of a step to mark.
  */
 export function graph(steps, selected) {
   const { boxes, edges, width, height } = layOut(steps);
   return h("div", { class: "graph" },
-    svg("svg", { width, height, role: "group", "aria-label": "The pipeline's steps" },
+    svg("svg", { width, height, role: "group", "aria-label": "Steps" },
       edges.map(edge), boxes.map((box) => node(box, selected))));
 }

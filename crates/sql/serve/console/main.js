@@ -1,34 +1,33 @@
-// Routing, the refresh loop, the SQL box, the token and the theme.
+// Routing, the refresh loop, the buttons that act on a pipeline, and the theme.
 
 import * as api from "./api.js";
 import * as cluster from "./cluster.js";
-import { h, note, patch, problem, resultTable } from "./dom.js";
-import { duration } from "./format.js";
+import { element, h, patch } from "./dom.js";
+import { message } from "./format.js";
+import * as health from "./health.js";
+import * as lineage from "./lineage.js";
+import * as login from "./login.js";
 import * as pipelines from "./pipelines.js";
+import { record } from "./samples.js";
+import * as sql from "./sql.js";
 
 const REFRESH_MS = 1000;
-const PAGES = ["pipelines", "sql", "cluster"];
+/** @type {Record<string, Page>} */
+const POLLED = { pipelines, health, lineage, cluster };
+const PAGES = [...Object.keys(POLLED), "sql"];
 const THEME = "noetl-theme";
 
-/** @param {string} id */
-const element = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
-
-/** @param {string} id */
-const field = (id) => /** @type {HTMLInputElement | HTMLTextAreaElement} */ (element(id));
-
-/** @param {unknown} error */
-const messageOf = (error) => error instanceof Error ? error.message : String(error);
-
-const login = /** @type {HTMLDialogElement} */ (element("login"));
 /** @type {Overview | null} */
 let overview = null;
 /** @type {(value?: unknown) => void} */
 let wake = () => {};
-let navigated = false;
+let isLoading = false;
+let loadFailure = "";
 
-// `#/pipelines/<pipeline>/<step>`, `#/sql` or `#/cluster`.
+// `#/pipelines/<pipeline>/<step>`, or `#/<page>`. A role may use only SQL.
 function route() {
   const [page, ...names] = location.hash.split("/").slice(1);
+  if (api.account()?.role) return { page: "sql", names: [] };
   try {
     if (PAGES.includes(page)) return { page, names: names.map(decodeURIComponent) };
   } catch {
@@ -44,86 +43,60 @@ function render() {
     const link = document.querySelector(`header a[href="#/${name}"]`);
     if (link) link.ariaCurrent = name === page ? "page" : null;
   }
-  const view = { pipelines, cluster }[page];
-  if (view && overview) patch(element(page), view.render(overview, names));
+  if (overview && page in POLLED) patch(element(page), POLLED[page].render(overview, names));
 }
 
-/**
- * @param {string} text
- * @param {boolean} good
- */
-function showConnection(text, good) {
-  patch(element("connection"), [h("span", { class: good ? "live" : "lost" }, text)]);
+/** @param {string} failure Empty if the page is current. */
+function showConnection(failure) {
+  document.body.classList.toggle("stale", Boolean(failure));
+  patch(element("connection"), [h("span", { class: failure ? "lost" : "live" }, failure ? `Not updating: ${failure}` : "Live")]);
 }
 
-function askForToken() {
-  element("login-error").hidden = !api.hasToken();
-  login.showModal();
+// Nothing waits for this, so that a slow query does not hide a server that has stopped.
+async function load() {
+  const { page, names } = route();
+  if (isLoading || !overview) return;
+  isLoading = true;
+  loadFailure = await POLLED[page]?.load?.(overview, names).then(() => "", message) ?? "";
+  isLoading = false;
+  render();
 }
 
 async function refresh() {
   try {
-    overview = await api.overview();
-    pipelines.record(overview);
-    showConnection("Live", true);
-    const { page, names } = route();
+    if (api.account()?.role) await api.currentRole();
+    else record(overview = await api.overview());
+    showConnection(loadFailure);
     render();
-    if (page === "pipelines") await pipelines.load(overview, names);
-    render();
+    load();
   } catch (error) {
-    if (error instanceof api.TokenNeeded) askForToken();
-    else showConnection(`Not updating: ${messageOf(error)}`, false);
+    if (error instanceof api.SignInNeeded) login.askAgain();
+    showConnection(message(error) || "sign in");
   }
 }
 
-/** @type {AbortController | null} */
-let running = null;
-
-async function runSql() {
-  if (running) return;
-  running = new AbortController();
-  element("sql-cancel").hidden = false;
-  /** @param {...Child} cards */
-  const show = (...cards) =>
-    element("sql-results").replaceChildren(...cards.map((c) => h("section", { class: "card" }, c)));
-  show(note("Running…"));
-  const started = performance.now();
-  try {
-    const { results = [], error } = await api.sql(field("sql-text").value, { signal: running.signal });
-    const cards = results.map((result) => result.columns ? resultTable("Result", result) : h("p", {}, result.tag));
-    const took = note(`Took ${duration((performance.now() - started) * 1000)}`);
-    show(...cards, error ? problem(error.message) : took);
-  } catch (error) {
-    if (error instanceof api.TokenNeeded) askForToken();
-    const cancelled = "Cancelled. A write that was handed over already still commits.";
-    show(problem(running.signal.aborted ? cancelled : messageOf(error) || "Not run."));
-  }
-  running = null;
-  element("sql-cancel").hidden = true;
+function navigate() {
+  element("outcome").hidden = true;
+  render();
+  if (route().page === "sql" && !login.isOpen()) sql.open();
+  load();
 }
 
-/**
- * @param {string} id
- * @param {() => void} action
- */
-function onSubmit(id, action) {
-  element(id).addEventListener("submit", (event) => {
-    event.preventDefault();
-    action();
-  });
-}
-
-onSubmit("sql-form", runSql);
-element("sql-cancel").addEventListener("click", () => running?.abort());
-element("sql-text").addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) runSql();
-});
-
-onSubmit("login-form", () => {
-  api.setToken(field("token").value.trim());
-  field("token").value = "";
-  login.close();
+/** @param {HTMLButtonElement} button */
+async function act(button) {
+  const { control = "", done, question } = button.dataset;
+  if (question && !confirm(question)) return;
+  const [textContent, className] = await api.control(JSON.parse(control))
+    .then(() => [done, "notice"], (error) => [message(error), "error"]);
+  Object.assign(element("outcome"), { textContent, className, hidden: false });
   wake();
+}
+
+document.addEventListener("click", (event) => {
+  if (!(event.target instanceof HTMLButtonElement)) return;
+  // The first click's work may be over before the second of a double click.
+  if (event.detail > 1) event.preventDefault();
+  else if (event.target.dataset.control) act(event.target);
 });
 
 const root = document.documentElement;
@@ -135,23 +108,17 @@ element("theme").addEventListener("click", () => {
   localStorage.setItem(THEME, root.dataset.theme);
 });
 
-addEventListener("hashchange", () => {
-  render();
-  if (route().page === "sql") element("sql-text").focus();
-  navigated = true;
+addEventListener("hashchange", navigate);
+login.start(() => {
+  navigate();
   wake();
 });
 
-render();
+navigate();
 for (;;) {
-  if (!document.hidden && !login.open) await refresh();
-  if (navigated) {
-    navigated = false;
-    continue;
-  }
+  if (!document.hidden && !login.isOpen()) await refresh();
   await new Promise((resolve) => {
     wake = resolve;
     setTimeout(resolve, REFRESH_MS);
   });
-  navigated = false;
 }

@@ -1,54 +1,31 @@
 // The pipelines page: the list, one pipeline's graph, the chosen step, and the executions.
 
 import * as api from "./api.js";
-import { badge, card, h, note, numeric, problem, resultTable, table } from "./dom.js";
-import { bytes, count, duration, percent, time } from "./format.js";
-import { graph, stepLink } from "./graph.js";
+import { barrierChart, charts, line } from "./chart.js";
+import { badge, card, control, facts, h, note, numeric, problem, table } from "./dom.js";
+import { bytes, compact, count, duration, rows, time } from "./format.js";
+import { graph } from "./graph.js";
+import { shownSteps, stepLink } from "./samples.js";
+import * as stepCard from "./step.js";
 
-const PREVIEW_ROWS = 100;
-// Counts move once a barrier, so a rate is taken over several.
-const RATE_WINDOW_MICROS = 4e6;
+// Counting the rows that are set aside reads them all.
+const RECOUNT_MICROS = 3e6;
 
-/** @type {Overview[]} */
-const samples = [];
-/** @type {{pipeline: string, name: string | null, total: number, message: string | null}[]} */
-let rowErrors = [];
-/** @type {{link: string, version: string, plan: Plan, rows: SqlAnswer | null} | null} */
-let detail = null;
-
-/** @param {Overview} overview */
-export function record(overview) {
-  samples.push(overview);
-  while (samples.length > 2 && overview.now_micros - samples[0].now_micros > RATE_WINDOW_MICROS) {
-    samples.shift();
-  }
-}
-
-/**
- * @template {{name: string}} T
- * @param {T[] | undefined} list
- * @param {string | undefined} name
- */
-const named = (list, name) => list?.find((item) => item.name === name);
-
-/**
- * @param {Pipeline} pipeline
- * @param {Step} step
- */
-function rate(pipeline, step) {
-  const [first, last] = [samples[0], samples[samples.length - 1]];
-  const before = named(named(first.pipelines, pipeline.name)?.steps, step.name)?.rows_out ?? 0;
-  const seconds = (last.now_micros - first.now_micros) / 1e6;
-  return seconds > 0 ? Math.max(step.rows_out - before, 0) / seconds : 0;
-}
+/** @type {{at: number, byStep: Map<string, number>}} */
+let setAside = { at: 0, byStep: new Map() };
 
 /**
  * @param {Overview} overview
- * @param {string | undefined} name
+ * @param {string[]} names
  */
-function chosenPipeline({ pipelines, executions }, name) {
-  if (name) return named(pipelines, name);
-  return named(pipelines, executions[0]?.playbook) ?? pipelines[0];
+function chosen({ pipelines, executions }, [pipelineName, stepName]) {
+  /** @param {string | undefined} name */
+  const named = (name) => pipelines.find((pipeline) => pipeline.name === name);
+  const pipeline = pipelineName ? named(pipelineName) : named(executions[0]?.playbook) ?? pipelines[0];
+  /** @type {ShownStep[]} */
+  const steps = (pipeline ? shownSteps(pipeline) : [])
+    .map((step) => ({ ...step, setAside: setAside.byStep.get(step.link) }));
+  return { pipeline, steps, step: steps.find((step) => step.name === stepName) };
 }
 
 /**
@@ -56,109 +33,95 @@ function chosenPipeline({ pipelines, executions }, name) {
  * @param {Overview} overview
  * @param {string[]} names
  */
-export async function load(overview, [pipelineName, stepName]) {
-  const pipeline = chosenPipeline(overview, pipelineName);
-  if (!pipeline) return;
-  const errors = await api.sql(
-    `SELECT DISTINCT ON (step) step, count(*) OVER (PARTITION BY step), message
-     FROM noetl.errors WHERE pipeline = $1 ORDER BY step, created_at DESC`,
-    { parameters: [pipeline.name] });
-  rowErrors = (errors.results?.[0]?.rows ?? []).map(([name, total, message]) =>
-    ({ pipeline: pipeline.name, name, total: Number(total), message }));
-
-  const step = named(pipeline.steps, stepName);
-  if (!step) return;
-  const link = stepLink(pipeline.name, step.name);
-  const version = `${step.rows_in} ${step.rows_out} ${pipeline.state}`;
-  if (detail?.link === link && detail.version === version && !detail.rows?.error) return;
-  const query = `SELECT * FROM ${api.quoted(pipeline.name)}.${api.quoted(step.name)}`;
-  const [plan, rows] = await Promise.all([
-    api.plan(pipeline.name, step.name),
-    step.stored ? api.sql(query, { maxRows: PREVIEW_ROWS }) : null,
-  ]);
-  detail = { link, version, plan, rows };
+export async function load(overview, names) {
+  if (overview.now_micros - setAside.at > RECOUNT_MICROS) {
+    const found = await api.query("SELECT pipeline, step, rows_set_aside FROM noetl.steps WHERE rows_set_aside > 0");
+    const counts = found.rows.map((row) => row.map(String));
+    setAside = { at: overview.now_micros, byStep: new Map(counts.map(([p, s, n]) => [stepLink(p, s), Number(n)])) };
+  }
+  const { pipeline, step } = chosen(overview, names);
+  if (pipeline && step) await stepCard.load(pipeline, step);
 }
 
 /**
- * @param {Pipeline} pipeline
- * @param {Step} step
- * @returns {ShownStep}
- */
-function describe(pipeline, step) {
-  const errors = rowErrors.find((e) => e.pipeline === pipeline.name && e.name === step.name);
-  return {
-    ...step,
-    link: stepLink(pipeline.name, step.name),
-    rate: rate(pipeline, step),
-    failure: pipeline.failure?.step === step.name && pipeline.failure.message,
-    rowErrors: errors?.total,
-    lastRowError: errors?.message,
-  };
-}
-
-/**
- * The steps of other pipelines that this one reads.
+ * The steps of other pipelines that these read.
  * @param {Overview} overview
  * @param {Pipeline} pipeline
+ * @param {ShownStep[]} steps
  */
-function outsideSteps(overview, pipeline) {
-  const used = new Set(pipeline.steps.flatMap((step) => step.upstream));
-  return overview.pipelines.flatMap((other) => other.steps
-    .map((step) => ({ ...describe(other, step), name: `${other.name}.${step.name}`, upstream: [] }))
-    .filter((step) => used.has(step.name)));
+function outsideSteps({ pipelines }, pipeline, steps) {
+  const used = new Set(steps.flatMap((step) => step.inputs));
+  return pipelines.filter((other) => other !== pipeline).flatMap(shownSteps)
+    .filter((step) => used.has(step.link))
+    .map((step) => ({ ...step, label: step.fullName, inputs: [] }));
 }
 
-/** @param {(string[] | false)[]} pairs */
-const facts = (pairs) => h("dl", { class: "facts" },
-  pairs.map((pair) => pair && h("div", {}, h("dt", {}, pair[0]), h("dd", {}, pair[1]))));
+/** @param {Pipeline} pipeline */
+function pauseOrResume({ name, state, execution }) {
+  if (execution === null) return null;
+  return state === "paused"
+    ? control("Resume", { action: "resume", execution }, `${name} goes on.`)
+    : control("Pause", { action: "pause", execution }, `${name} is paused at a checkpoint.`);
+}
+
+/** @param {Filling} step */
+function filling({ name, rows: read, expected_rows: expected }) {
+  const max = expected && Math.max(expected, read);
+  return h("li", {}, h("progress", { max, value: max && read, "aria-label": name }),
+    ` ${name}: ${rows(read)} read${max ? ` of about ${count(max)}` : ""}`);
+}
+
+/**
+ * @param {ShownStep[]} steps
+ * @param {(samples: Sample[]) => number} combine
+ */
+function together(steps, combine) {
+  const length = Math.max(0, ...steps.map((step) => step.samples.length));
+  return Array.from({ length }, (_, index) => combine(steps.flatMap((step) => step.samples.at(index - length) ?? [])));
+}
+
+/** @type {(start: string, failure: Failure | null) => Child} */
+const failureNote = (start, failure) => failure && problem(`${start}${failure.step && `${failure.step}: `}${failure.message}`);
 
 /**
  * @param {Overview} overview
  * @param {Pipeline} pipeline
  * @param {ShownStep[]} steps
- * @param {string | undefined} selected
+ * @param {ShownStep | undefined} selected
  */
 function pipelineCard(overview, pipeline, steps, selected) {
-  const { failure, throttled, barrier_micros: barriers } = pipeline;
-  return h("section", { class: "card" },
+  const outside = outsideSteps(overview, pipeline, steps);
+  const first = [...outside, ...steps].filter((step) => step.inputs.length === 0);
+  const rates = together(first, (samples) => samples.reduce((sum, sample) => sum + sample.rate, 0));
+  const lags = together(steps, (samples) => Math.max(...samples.map((sample) => sample.lagMicros)));
+  return h("section", { class: "card", id: "pipeline" },
     h("div", { class: "title" },
-      h("h1", {}, pipeline.name), badge(pipeline.state),
+      h("h1", {}, pipeline.name), badge(pipeline.state), pauseOrResume(pipeline),
       facts([
         ["Epoch", count(pipeline.epoch)],
-        barriers.length > 0 && ["Last barrier", duration(barriers[barriers.length - 1])],
         ["State", bytes(pipeline.levels.reduce((sum, level) => sum + level.bytes, 0))],
       ])),
-    graph([...outsideSteps(overview, pipeline), ...steps], selected),
-    failure && problem(failure.step ? `${failure.step}: ${failure.message}` : failure.message),
-    throttled && note(`Sources are held back: ${throttled}`),
+    graph([...outside, ...steps], selected?.link),
+    failureNote("", pipeline.failure),
+    failureNote("The last change failed, and the version before it runs on. ", pipeline.failed_change),
+    pipeline.throttled && note(`Sources are held back: ${pipeline.throttled}`),
+    pipeline.filling.length > 0 && [h("h3", {}, "Being filled"), h("ul", { id: "filling" }, pipeline.filling.map(filling))],
+    charts([
+      ["Rows in a second", line(rates, compact)],
+      ["Longest lag", line(lags, duration)],
+      ["Barrier time", barrierChart(pipeline)],
+    ]),
     !selected && note("Choose a step to see its rows and plan."));
 }
 
-/** @param {SqlAnswer} answer */
-function preview({ results: [result] = [], error }) {
-  return error ? problem(error.message) : result?.columns && resultTable("Rows", result);
-}
-
-/** @param {ShownStep} step */
-function stepCard(step) {
-  const { plan, rows } = detail?.link === step.link ? detail : {};
-  /** @type {(label: string, text: string) => Child} */
-  const code = (label, text) => text && [h("h3", {}, label), h("pre", { tabindex: 0 }, text)];
-  return h("section", { class: "card", id: "step" },
-    h("div", { class: "title" },
-      h("h2", {}, step.name), badge(step.kind),
-      facts([
-        ["Rows in", count(step.rows_in)],
-        ["Rows out", count(step.rows_out)],
-        ["Back-pressure", percent(step.back_pressure)],
-        step.lag_bytes !== null && ["Lag", bytes(step.lag_bytes)],
-      ])),
-    step.failure && problem(step.failure),
-    step.rowErrors && problem(`${count(step.rowErrors)} in noetl.errors. The latest: ${step.lastRowError}`),
-    !plan && note("Loading…"),
-    h("div", { class: "columns" },
-      rows && h("div", {}, h("h3", {}, "Rows"), preview(rows)),
-      plan && h("div", {}, code("Query", plan.query), code("Plan", plan.plan))));
+/** @param {Cluster} cluster */
+function firstSteps({ members }) {
+  // A member that listens on every interface is where this page came from.
+  const server = members.map(({ address }) => address.replace(/^(0\.0\.0\.0|\[::\])/, location.hostname)).join(",");
+  const playbook = "[{step: notes, kind: table, schema: [{id: int}, {note: text}], primary_key: [id]}]";
+  return card("No pipelines yet",
+    note(`Create a table on the SQL page, or run a playbook${api.account() ? ", with NOETL_API_TOKEN set" : ""}:`),
+    h("pre", { tabindex: 0 }, `echo '${playbook}' > hello.yaml\nnoetl run hello.yaml --server ${server}`));
 }
 
 /** @param {Overview} overview */
@@ -173,31 +136,27 @@ function executionsCard({ executions, now_micros: now }) {
     execution.failure?.message ?? execution.notices.join(" "),
   ];
   const columns = [numeric("Id"), "Playbook", "Status", "Started", numeric("Took"), "Message"];
-  return card("Executions", executions.length
-    ? table("Executions", columns, executions.map(row))
-    : note("None yet. Start one with: noetl run PLAYBOOK --server ADDRESS"));
+  return executions.length > 0 && card("Executions", table("Executions", columns, executions.map(row)));
 }
 
 /**
  * @param {Overview} overview
  * @param {string[]} names
  */
-export function render(overview, [pipelineName, stepName]) {
-  const pipeline = chosenPipeline(overview, pipelineName);
-  const steps = pipeline?.steps.map((step) => describe(pipeline, step)) ?? [];
-  const step = named(steps, stepName);
+export function render(overview, names) {
+  const { pipeline, steps, step } = chosen(overview, names);
   /** @param {Pipeline} one */
   const entry = (one) =>
     h("a", { href: stepLink(one.name), "aria-current": one === pipeline && "true" },
       h("span", {}, one.name), badge(one.state));
-  const missing = pipelineName
-    ? `There is no pipeline called ${pipelineName}.`
-    : "Run a playbook, or create a table in the SQL box.";
+  const missing = () => names[0]
+    ? card("No pipeline", note(`There is no pipeline called ${names[0]}. A run that fails before it is planned makes none.`))
+    : firstSteps(overview.cluster);
   return [
     h("nav", { "aria-label": "Pipelines" }, overview.pipelines.map(entry)),
     h("div", {},
-      pipeline ? pipelineCard(overview, pipeline, steps, step?.name) : card("No pipeline", note(missing)),
-      step && stepCard(step),
+      pipeline ? pipelineCard(overview, pipeline, steps, step) : missing(),
+      pipeline && step && stepCard.render(pipeline, step),
       executionsCard(overview)),
   ];
 }

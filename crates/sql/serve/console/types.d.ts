@@ -5,7 +5,16 @@ interface Overview {
   now_micros: number;
   pipelines: Pipeline[];
   executions: Execution[];
+  schedules: Schedule[];
   cluster: Cluster;
+}
+
+interface Schedule {
+  playbook: string;
+  cron: string;
+  timezone: string;
+  next_run_micros: number | null;
+  last_execution: number;
 }
 
 interface Failure {
@@ -25,14 +34,26 @@ interface Execution {
 
 interface Pipeline {
   name: string;
+  schema: string;
   state: string;
+  revision: number;
   epoch: number;
+  /** The one that is unfinished. */
+  execution: number | null;
   failure: Failure | null;
+  failed_change: Failure | null;
+  filling: Filling[];
   throttled: string;
   barrier_micros: number[];
   steps: Step[];
   slots: { worker: number; vnodes: number[] }[];
   levels: Level[];
+}
+
+interface Filling {
+  name: string;
+  rows: number;
+  expected_rows: number | null;
 }
 
 interface Level {
@@ -44,8 +65,16 @@ interface Level {
 interface Step {
   name: string;
   kind: string;
-  upstream: string[];
+  /** Each as its pipeline and its name. */
+  upstream: [string, string][];
   stored: boolean;
+  refreshable: boolean;
+  state: string;
+  last_error: string;
+  last_error_micros: number | null;
+  lag_micros: number;
+  state_bytes: number;
+  cpu_micros: number;
   rows_in: number;
   rows_out: number;
   back_pressure: number;
@@ -89,11 +118,23 @@ interface Pool {
 interface Plan {
   query: string;
   plan: string;
+  place: string | null;
+}
+
+interface SqlRequest {
+  sql: string;
+  session?: string;
+  number?: number;
+  close?: boolean;
 }
 
 interface SqlAnswer {
   results?: SqlResult[];
-  error?: { message: string };
+  error?: { message: string; sqlstate: string; position?: number };
+  notices?: string[];
+  warnings?: string[];
+  session?: string;
+  transaction?: "open" | "failed" | null;
 }
 
 type SqlResult = SqlRows | { tag: string; columns?: undefined; rows?: undefined };
@@ -106,11 +147,48 @@ interface SqlRows {
 
 /** A step with what the page has worked out about it. */
 interface ShownStep extends Step {
+  pipeline: string;
+  /** What the graph calls it. */
+  label: string;
+  fullName: string;
   link: string;
+  /** The links of its upstream steps. */
+  inputs: string[];
+  samples: Sample[];
   rate: number;
-  failure: string | false;
-  rowErrors?: number;
-  lastRowError?: string | null;
+  cores: number;
+  setAside?: number;
+}
+
+interface Sample {
+  at: number;
+  rows: number;
+  cpuMicros: number;
+  lagMicros: number;
+  rate: number;
+  cores: number;
+}
+
+/** What was fetched for the chosen step. A string says why there are no rows. */
+interface Detail {
+  link: string;
+  revision: number;
+  epoch: number;
+  plan: Plan;
+  rows: SqlRows | string | null;
+  setAside: SqlRows | string | null;
+  setAsideCount?: number;
+}
+
+/** An empty role is the administrator, whose secret is the token. */
+interface Account {
+  role: string;
+  secret: string;
+}
+
+interface Page {
+  render(overview: Overview, names: string[]): Node[];
+  load?(overview: Overview, names: string[]): Promise<void>;
 }
 
 /** A place in the graph: a step's, or that of an edge which passes through a column. */
@@ -118,6 +196,7 @@ interface Box {
   column: number;
   x: number;
   y: number;
+  width: number;
   height: number;
   before: Box[];
 }

@@ -96,6 +96,7 @@ pub(crate) async fn drop_abandoned(server: &ServerState) {
     let mut swept = Vec::new();
     loop {
         tokio::time::sleep(SWEEP_INTERVAL).await;
+        server.http_sessions.close_expired();
         let dropped = drop_temporary(server, |schema| is_over(server, schema)).await;
         let dropped = dropped.and(advisory::release_unheld(server).await);
         if let Err(error) = dropped.and(sequences::forget_dropped(server, &mut swept).await) {

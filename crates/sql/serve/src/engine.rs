@@ -128,6 +128,9 @@ pub trait Engine: Send + Sync {
     /// Waits until this worker shows everything that was committed before the call.
     async fn latest(&self) -> Result<Arc<Committed>>;
 
+    /// Where each source reads and each sink writes, by step.
+    async fn places(&self, pipeline: &Pipeline) -> Result<BTreeMap<String, String>>;
+
     fn client(&self) -> &Client;
 
     fn security(&self) -> &Security;

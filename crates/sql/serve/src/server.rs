@@ -74,6 +74,7 @@ impl Server {
             peers: Peers::default(),
             planner: OnceLock::new(),
             activities: Activities::default(),
+            http_sessions: http::Sessions::default(),
             sequence_turn: tokio::sync::Mutex::default(),
             advisory_locks: Default::default(),
             catalog: Mutex::default(),
@@ -126,6 +127,7 @@ pub(crate) struct ServerState {
     pub overlays: Overlays,
     pub peers: Peers,
     pub activities: Activities,
+    pub http_sessions: http::Sessions,
     /// Held while a sequence is advanced, so that this worker's sessions do not race each other.
     pub sequence_turn: tokio::sync::Mutex<()>,
     pub advisory_locks: crate::advisory::AdvisoryLocks,

@@ -21,6 +21,8 @@ struct Context<'a> {
     record: &'a PipelineRecord,
     /// The running one, or else the last.
     execution: Option<Execution>,
+    /// The playbook's newest, if none runs. It may have failed before it had a pipeline.
+    ended: Option<&'a Execution>,
     is_running: bool,
     is_held: bool,
 }
@@ -29,7 +31,7 @@ impl Context<'_> {
     /// Why the pipeline has stopped, if it has.
     fn failure(&self) -> Option<&Failure> {
         // A connector's record outlasts a failure, and has it until the connector recovers.
-        let failed = self.execution.as_ref().filter(|execution| {
+        let failed = self.ended.or(self.execution.as_ref()).filter(|execution| {
             execution.status() == ExecutionStatus::Failed
                 || Execution::is_for_connector(execution.id)
         });
@@ -74,6 +76,11 @@ impl Leader {
             let context = Context {
                 record,
                 execution: state.execution_of(id).or_else(last).map(|e| state.describe(e, false)),
+                ended: (state.executions.values().map(|record| &record.execution))
+                    .rfind(|execution| execution.playbook == record.definition.name)
+                    .filter(|newest| {
+                        newest.status().is_final() && state.execution_of(id).is_none()
+                    }),
                 is_running: state.should_run(id),
                 is_held: self.hold_reason(&state, record).is_some(),
             };
@@ -142,7 +149,8 @@ impl Leader {
         if let Some(failure) = context.failure().filter(|failure| failure.step == step.name) {
             health.set_state(StepState::Failed);
             health.last_error = failure.message.clone();
-            health.last_error_micros = context.execution.as_ref().and_then(|e| e.ended_micros);
+            health.last_error_micros =
+                context.ended.or(context.execution.as_ref()).and_then(|e| e.ended_micros);
         }
         health
     }

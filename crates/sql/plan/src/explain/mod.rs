@@ -2,33 +2,43 @@
 
 mod describe;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
-use noetl_proto::{Column, Input, Node, Route, Step};
+use noetl_proto::{Column, Input, Node, Route, Step, StepKind, node::Op};
 
 use self::describe::{describe, names};
 
-pub fn explain(nodes: &[Node]) -> String {
-    print(nodes, HashSet::new())
+/// `around` are steps that these may read, and `places` says where each sink writes, by its name.
+pub fn explain(steps: &[Step], around: &[Step], places: &BTreeMap<String, String>) -> String {
+    let nodes: Vec<_> = steps.iter().flat_map(|step| &step.nodes).collect();
+    let sinks = steps.iter().filter(|step| step.kind() == StepKind::Sink).filter_map(|step| {
+        let feed = step.sink.as_ref()?;
+        let is_log = step.nodes.iter().any(|node| matches!(node.op, Some(Op::Log(_))));
+        let verb = match (&feed.snapshot, is_log) {
+            (Some(_), _) => "Write all rows",
+            (None, true) => "Send the changes",
+            (None, false) => return None,
+        };
+        let place = places.get(&step.name).map(|place| format!(": {place}")).unwrap_or_default();
+        Some((feed.node, format!("{verb} to the target{place}")))
+    });
+    let known = around.iter().flat_map(|step| &step.nodes).chain(nodes.iter().copied());
+    print(&nodes, known.map(|node| (node.id, node)).collect(), sinks.collect())
 }
 
-/// As [`explain`], and it also knows which sinks write their whole target.
-pub fn explain_steps(steps: &[Step]) -> String {
-    let nodes: Vec<_> = steps.iter().flat_map(|step| step.nodes.clone()).collect();
-    let feeds = steps.iter().filter_map(|step| step.sink.as_ref());
-    print(&nodes, feeds.filter(|feed| feed.snapshot.is_some()).map(|feed| feed.node).collect())
-}
-
-fn print(nodes: &[Node], rewrites: HashSet<u64>) -> String {
+fn print<'a>(
+    nodes: &[&'a Node],
+    by_id: HashMap<u64, &'a Node>,
+    sinks: HashMap<u64, String>,
+) -> String {
     let mut readers: HashMap<u64, Vec<&str>> = HashMap::new();
     for node in nodes {
         node.inputs
             .iter()
             .for_each(|input| readers.entry(input.node).or_default().push(&node.step));
     }
-    let by_id = nodes.iter().map(|node| (node.id, node)).collect();
     let mut printer =
-        Printer { by_id, readers, rewrites, labels: HashMap::new(), text: String::new() };
+        Printer { by_id, readers, sinks, labels: HashMap::new(), text: String::new() };
     let mut steps = HashSet::new();
     for step in nodes.iter().map(|node| &node.step).filter(|step| steps.insert(*step)) {
         if !step.is_empty() {
@@ -48,8 +58,8 @@ struct Printer<'a> {
     by_id: HashMap<u64, &'a Node>,
     /// The step of each node that reads this one.
     readers: HashMap<u64, Vec<&'a str>>,
-    /// The Discard nodes that only tell a sink when to write its target again.
-    rewrites: HashSet<u64>,
+    /// What to say of the last node of each sink.
+    sinks: HashMap<u64, String>,
     /// A node with several readers is printed once, and referred to by a number afterwards.
     labels: HashMap<u64, usize>,
     text: String,
@@ -98,10 +108,7 @@ impl<'a> Printer<'a> {
             self.text += &format!("#{label} ");
         }
         let inputs: Vec<_> = node.inputs.iter().map(|input| self.columns(input)).collect();
-        match self.rewrites.contains(&node.id) {
-            true => self.text += "Write all rows to the target",
-            false => self.text += &describe(node, &inputs),
-        }
+        self.text += &self.sinks.get(&node.id).cloned().unwrap_or_else(|| describe(node, &inputs));
         self.text.push('\n');
         let branch = |(from_last, input)| (input, margin.to_owned(), from_last == 0);
         node.inputs.iter().rev().enumerate().map(branch).collect()

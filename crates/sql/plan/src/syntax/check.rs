@@ -9,7 +9,7 @@ use super::{
 };
 use crate::unmaintainable;
 
-pub(super) const VOLATILE: &[&str] = &[
+pub const VOLATILE: &[&str] = &[
     "random",
     "gen_random_uuid",
     "uuid",

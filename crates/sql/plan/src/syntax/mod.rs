@@ -19,6 +19,7 @@ mod using;
 mod walk;
 mod whole_row;
 
+pub use check::VOLATILE;
 use datafusion::sql::{
     parser::Statement as AnyStatement,
     resolve::resolve_table_references,

@@ -83,7 +83,11 @@ fn try_plan_with(sql: &str, continue_on_error: bool) -> Result<(Stream, Vec<Node
 
 fn plan(sql: &str) -> (Stream, String) {
     let (stream, nodes) = try_plan(sql).unwrap_or_else(|error| panic!("{error}\nin: {sql}"));
-    let text = explain(&nodes);
+    let text = explain(
+        &[noetl_proto::Step { nodes: nodes.clone(), ..Default::default() }],
+        &[],
+        &Default::default(),
+    );
     (stream, text.split_once("view:\n").map_or("", |parts| parts.1).to_owned())
 }
 

@@ -1,11 +1,13 @@
 //! MERGE, as one query for each `WHEN`. All read the table as it was before the statement.
 
+use std::ops::ControlFlow::{self, Break, Continue};
+
 use datafusion::sql::sqlparser::ast::{
     Expr, GroupByExpr, Merge, MergeAction, MergeClauseKind, MergeInsertKind, Query, TableWithJoins,
-    Value,
+    Value, visit_expressions,
 };
 use noetl_core::{Error, Result};
-use noetl_plan::expr_like;
+use noetl_plan::{VOLATILE, expr_like, last_part};
 
 use super::{
     Changes, insert,
@@ -30,11 +32,34 @@ fn source(merge: &Merge) -> [TableWithJoins; 1] {
     [TableWithJoins { relation: merge.source.clone(), joins: Vec::new() }]
 }
 
+/// Each `WHEN` would see other values, so a row could get two actions, or none.
+fn refuse_volatile(merge: &Merge) -> Result<()> {
+    let conditions: Vec<_> = merge.clauses.iter().filter_map(|own| own.predicate.clone()).collect();
+    let find = |expr: &Expr| match expr {
+        Expr::Function(call) if VOLATILE.contains(&last_part(&call.name).as_str()) => {
+            Break(call.name.to_string())
+        }
+        _ => Continue(()),
+    };
+    let found = [
+        visit_expressions(&merge.source, find),
+        visit_expressions(&merge.on, find),
+        visit_expressions(&conditions, find),
+    ];
+    match found.into_iter().find_map(ControlFlow::break_value) {
+        Some(name) if merge.clauses.len() > 1 => Err(unsupported(format!(
+            "{name}() in the source or a condition of a MERGE with several WHEN clauses"
+        ))),
+        _ => Ok(()),
+    }
+}
+
 /// Each `WHEN`, and the condition under which any changes a matched row.
 pub(super) fn actions(target: &mut Target<'_>, merge: &Merge) -> Result<(Vec<When>, Expr)> {
     if merge.output.is_some() {
         return Err(unsupported("MERGE with RETURNING"));
     }
+    refuse_volatile(merge)?;
     target.provide_stored()?;
     let (on, source, truth) =
         ((*merge.on).clone(), source(merge), |value| Expr::value(Value::Boolean(value)));

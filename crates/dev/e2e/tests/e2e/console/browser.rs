@@ -1,4 +1,4 @@
-//! The console, in Chromium, driven over WebDriver.
+//! Chromium, driven over WebDriver.
 
 use std::{net::TcpStream, process::Command};
 
@@ -6,14 +6,12 @@ use noetl_testkit::{Noetl, Process, free_port, program, wait_until};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
-use crate::serving::Sql;
-
 /// WebDriver's names for keys.
 const TAB: &str = "\u{e004}";
-const ENTER: &str = "\u{e007}";
-const CONTROL: &str = "\u{e009}";
+pub(super) const ENTER: &str = "\u{e007}";
+pub(super) const CONTROL: &str = "\u{e009}";
 
-struct Browser {
+pub(super) struct Browser {
     runtime: Runtime,
     client: reqwest::Client,
     session: String,
@@ -21,6 +19,13 @@ struct Browser {
 }
 
 impl Browser {
+    /// On a page of the console that listens at this port.
+    pub(super) fn open(noetl: &Noetl, port: u16, page: &str) -> Self {
+        let browser = Self::start(noetl);
+        browser.post("/url", json!({"url": format!("http://127.0.0.1:{port}/#/{page}")}));
+        browser
+    }
+
     fn start(noetl: &Noetl) -> Self {
         let port = free_port();
         let mut command = Command::new(program("chromedriver"));
@@ -61,7 +66,7 @@ impl Browser {
         browser
     }
 
-    fn post(&self, path: &str, body: Value) -> Value {
+    pub(super) fn post(&self, path: &str, body: Value) -> Value {
         let request = self.client.post(format!("{}{path}", self.session)).json(&body);
         let answer = self.runtime.block_on(async { request.send().await?.json::<Value>().await });
         let value = answer.unwrap()["value"].take();
@@ -69,25 +74,25 @@ impl Browser {
         value
     }
 
-    fn evaluate(&self, expression: &str, argument: &str) -> Value {
+    pub(super) fn evaluate(&self, expression: &str, argument: &str) -> Value {
         self.post(
             "/execute/sync",
             json!({"script": format!("return {expression}"), "args": [argument]}),
         )
     }
 
-    fn text(&self, selector: &str) -> String {
+    pub(super) fn text(&self, selector: &str) -> String {
         let texts =
             "[...document.querySelectorAll(arguments[0])].map(e => e.textContent).join(' ')";
         self.evaluate(texts, selector).as_str().unwrap().to_owned()
     }
 
-    fn wait_for(&self, selector: &str, text: &str) {
+    pub(super) fn wait_for(&self, selector: &str, text: &str) {
         wait_until(&format!("`{text}` in {selector}"), || self.text(selector).contains(text));
     }
 
     /// Presses keys one after another. Control stays down until the end.
-    fn press(&self, keys: &str) {
+    pub(super) fn press(&self, keys: &str) {
         let stroke = |key: char| {
             let up = if CONTROL.contains(key) { "pause" } else { "keyUp" };
             [json!({"type": "keyDown", "value": key}), json!({"type": up, "value": key})]
@@ -100,8 +105,50 @@ impl Browser {
         );
     }
 
+    pub(super) fn go_to(&self, page: &str) {
+        self.evaluate("location.hash = arguments[0]", &format!("#/{page}"));
+    }
+
+    /// With the mouse, once there is such an element.
+    pub(super) fn click(&self, selector: &str, times: usize) {
+        let mut element = Value::Null;
+        wait_until(selector, || {
+            element = self.evaluate("document.querySelector(arguments[0])", selector);
+            !element.is_null()
+        });
+        self.evaluate(
+            "document.querySelector(arguments[0]).scrollIntoView({block: 'center'})",
+            selector,
+        );
+        let mut actions = vec![json!({"type": "pointerMove", "origin": element, "x": 0, "y": 0})];
+        for _ in 0..times {
+            actions.extend(
+                ["pointerDown", "pointerUp"].map(|step| json!({"type": step, "button": 0})),
+            );
+            actions.push(json!({"type": "pause", "duration": 200}));
+        }
+        self.post(
+            "/actions",
+            json!({"actions": [{"type": "pointer", "id": "mouse", "actions": actions}]}),
+        );
+    }
+
+    pub(super) fn type_sql(&self, text: &str) {
+        let fill = "{const box = document.getElementById('sql-text'); box.value = arguments[0]; \
+            box.dispatchEvent(new Event('input')); box.focus()}";
+        self.evaluate(&format!("(() => {fill})()"), text);
+    }
+
+    /// Returns all that the page shows of the outcome.
+    pub(super) fn run_sql(&self, text: &str) -> String {
+        self.type_sql(text);
+        self.press(&format!("{CONTROL}{ENTER}"));
+        wait_until(text, || !self.text("#sql-results").contains("Running…"));
+        self.text("#sql-results")
+    }
+
     /// Tabs to an element and presses Enter on it.
-    fn choose(&self, selector: &str) {
+    pub(super) fn choose(&self, selector: &str) {
         wait_until(&format!("the focus to reach {selector}"), || {
             self.press(TAB);
             self.evaluate("document.activeElement.matches(arguments[0])", selector) == true
@@ -118,74 +165,4 @@ impl Drop for Browser {
         let close = self.client.delete(&self.session);
         let _ = self.runtime.block_on(async { close.send().await });
     }
-}
-
-const SHOP: &str = "
-- {step: orders, kind: table, schema: [{id: int}, {item: text}], primary_key: [id]}
-- {step: clock, kind: source, poll: 1s, tool: {kind: file, path: clock.csv}}
-- {step: ticks, kind: table, upstream: clock}
-- step: per_item
-  kind: mv
-  upstream: orders
-  query: SELECT item, count(*) AS sold, 100 / min(id) AS share FROM orders GROUP BY item
-- {step: out, kind: sink, upstream: per_item, tool: {kind: blackhole}}
-";
-
-const MARKUP: &str = "<img src=x onerror=alert(1)>";
-
-#[test]
-fn the_console_follows_a_running_pipeline_to_its_rows_by_keyboard() {
-    let mut noetl = Noetl::new();
-    noetl.set("NOETL_API_TOKEN", "open-sesame");
-    let server = noetl.serve();
-    noetl.write("clock.csv", "n\n1\n");
-    noetl.write("shop.yaml", SHOP);
-    noetl.cli(&["run", "shop.yaml", "--follow", "--detach", "--server", &server.address]);
-
-    let browser = Browser::start(&noetl);
-    browser.post("/url", json!({"url": format!("http://127.0.0.1:{}/", server.http_port)}));
-    browser.wait_for("dialog[open]", "needs its token");
-    browser.press(&format!("wrong{ENTER}"));
-    browser.wait_for("dialog[open] .error:not([hidden])", "refused");
-    browser.press(&format!("open-sesame{ENTER}"));
-    browser.wait_for("#pipelines .title", "shoprunning");
-    browser.wait_for("[data-step=out]", "no lag");
-
-    browser.choose("[data-step=per_item]");
-    browser.wait_for("#step", "0 rows");
-    browser.wait_for("#step pre", "Aggregate");
-    let mut sql = Sql::connect(&server.url().replace('@', ":open-sesame@"));
-    let mut id = 0;
-    wait_until("a rate on an edge", || {
-        id += 1;
-        sql.run(&format!("INSERT INTO shop.orders VALUES ({id}, '{MARKUP}')"));
-        browser.text(".edge.flowing").contains("/s")
-    });
-    browser.wait_for("#step td", &format!("{MARKUP} {id} 100"));
-    assert_eq!(browser.evaluate("document.querySelector('main img')", ""), Value::Null);
-
-    browser.choose("a[href='#/sql']");
-    wait_until("the SQL box", || browser.evaluate("document.activeElement.id", "") == "sql-text");
-    browser.press(&format!("SELECT 9007199254740993; SELECT nope{CONTROL}{ENTER}"));
-    browser.wait_for("#sql-results td", "9007199254740993");
-    browser.wait_for("#sql-results .error", "nope");
-
-    browser.choose("a[href='#/cluster']");
-    browser.wait_for("#cluster [aria-label=Members]", "leader");
-    browser.wait_for("#cluster [aria-label=Placement]", ": 256");
-    browser.wait_for("#cluster [aria-label=Placement]", "median");
-    browser.wait_for("#cluster [aria-label='Disk cache']", "of 2 GB");
-    browser.wait_for("#cluster [aria-label='LSM levels']", "runs: ");
-
-    let background = || browser.evaluate("getComputedStyle(document.body).backgroundColor", "");
-    let before = background();
-    browser.choose("#theme");
-    assert_ne!(background(), before);
-
-    // This row stops the pipeline, so its statement fails too.
-    let failed = sqlx::raw_sql("INSERT INTO shop.orders VALUES (0, 'free')");
-    assert!(sql.runtime.block_on(failed.execute(&mut sql.connection)).is_err());
-    browser.choose("a[href='#/pipelines']");
-    browser.wait_for(".step.failed", "per_item: ");
-    browser.wait_for("#pipelines .error", "division by zero");
 }
