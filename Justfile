@@ -63,3 +63,7 @@ upgrade release="b11f675":
 # Install the command line with `cargo install`, on a prebuilt RocksDB if micromamba can fetch one
 install *arguments:
     ci/dev install "$@"
+
+# Write the reference pages that come from the code
+docs:
+    UPDATE_DOCS=1 ci/dev test manual::reference

@@ -1,4 +1,4 @@
-# These defaults suit any cluster with a default storage class. docs/kubernetes.md explains them.
+# These defaults suit any cluster with a default storage class. docs/reference/kubernetes.md explains them.
 
 image:
   repository: noetl

@@ -1,4 +1,4 @@
-//! The one place where a process's memory limit is divided. `docs/operations.md` lists the shares.
+//! The one place where a process's memory limit is divided. `docs/reference/operations.md` lists the shares.
 
 use crate::MB;
 

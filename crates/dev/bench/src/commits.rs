@@ -25,7 +25,7 @@ pub(crate) struct Options {
     #[arg(long, value_delimiter = ',', default_value = "10,100")]
     pipelines: Vec<usize>,
     /// Each pipeline's slots, or 0 for one on every worker
-    #[arg(long, value_delimiter = ',', default_value = "2,0")]
+    #[arg(long, value_delimiter = ',', default_value = "2")]
     parallelism: Vec<usize>,
     /// How long each case is measured
     #[arg(long, default_value = "20s", value_parser = humantime::parse_duration)]

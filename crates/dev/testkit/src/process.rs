@@ -141,10 +141,10 @@ pub fn metric_sum(port: u16, name: &str) -> f64 {
 
 /// Starts a child that Linux kills when this process dies.
 pub fn spawn(mut command: Command) -> Child {
-    type Request = (Command, mpsc::Sender<io::Result<Child>>);
+    type Request = (Command, mpsc::SyncSender<io::Result<Child>>);
     // The signal comes when the starting thread ends, so one thread that never ends starts them all.
-    static STARTER: LazyLock<mpsc::Sender<Request>> = LazyLock::new(|| {
-        let (requests, inbox) = mpsc::channel::<Request>();
+    static STARTER: LazyLock<mpsc::SyncSender<Request>> = LazyLock::new(|| {
+        let (requests, inbox) = mpsc::sync_channel::<Request>(1);
         thread::spawn(move || {
             for (mut command, answer) in inbox {
                 let _ = answer.send(command.spawn());
@@ -161,7 +161,7 @@ pub fn spawn(mut command: Command) -> Child {
         });
     }
     let name = command.get_program().to_owned();
-    let (answer, answered) = mpsc::channel();
+    let (answer, answered) = mpsc::sync_channel(1);
     STARTER.send((command, answer)).unwrap();
     answered.recv().unwrap().unwrap_or_else(|error| panic!("cannot start {name:?}: {error}"))
 }

@@ -9,7 +9,7 @@ use crate::{coerce::Argument, registry};
 /// A sum keeps its input's scale where this many digits are left for it to grow into.
 const GROWTH_DIGITS: u8 = 24;
 
-pub(crate) const AGGREGATES: [(&str, Kind); 17] = [
+pub(crate) const AGGREGATES: &[(&str, Kind)] = &[
     ("count", Kind::Count),
     ("sum", Kind::Statistic(Statistic::Sum)),
     ("avg", Kind::Statistic(Statistic::Average)),

@@ -43,6 +43,10 @@ impl PoolHandle {
         settings: PoolSettings,
         memory: PoolMemory,
     ) -> Result<Self> {
+        #[expect(
+            clippy::disallowed_methods,
+            reason = "an insert holds one of `queue_permits`, and a delete is of a stored entry"
+        )]
         let (commands, inbox) = mpsc::channel();
         let contents = PoolContents {
             index: PoolIndex::new(settings.capacity_bytes),

@@ -25,7 +25,7 @@ const MAX_BACKOFF: Duration = Duration::from_secs(2);
 /// How long `flush` waits while uploads fail.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// The files in the spill that await their upload. The spill's capacity bounds their number.
+/// The files in the spill that await their upload.
 pub(crate) struct UploadBacklog {
     files: watch::Sender<BTreeSet<String>>,
     queue: mpsc::UnboundedSender<String>,
@@ -49,6 +49,7 @@ impl Drop for PinnedFile<'_> {
 }
 
 impl UploadBacklog {
+    #[expect(clippy::disallowed_methods, reason = "the spill's capacity bounds the files")]
     pub(crate) fn new(recovered: Vec<String>) -> (Self, mpsc::UnboundedReceiver<String>) {
         let (queue, inbox) = mpsc::unbounded_channel();
         let backlog = Self { files: watch::Sender::default(), queue, failing: Mutex::default() };

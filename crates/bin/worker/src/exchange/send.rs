@@ -96,6 +96,7 @@ struct Edges {
 }
 
 impl Link {
+    #[expect(clippy::disallowed_methods, reason = "each message spends a credit of its edge")]
     fn open(channel: Channel) -> Self {
         let ((wire, outgoing), edges) = (mpsc::unbounded_channel(), Arc::<Mutex<Edges>>::default());
         let shared = edges.clone();
@@ -130,6 +131,7 @@ struct EdgeSender {
 }
 
 impl EdgeSender {
+    #[expect(clippy::disallowed_methods, reason = "an edge has at most `CREDITS` unspent")]
     fn new(link: Arc<Link>) -> Self {
         let (sender, grants) = mpsc::unbounded_channel();
         let mut edges = link.edges.lock();

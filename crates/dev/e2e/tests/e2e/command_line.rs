@@ -6,7 +6,7 @@ use std::{
     process::Stdio,
 };
 
-use noetl_testkit::{Noetl, Postgres, free_port, in_repository, spawn, wait_until};
+use noetl_testkit::{Noetl, Postgres, free_port, spawn, wait_until};
 use serde_json::{Value, json};
 
 /// The starter playbook, in the working folder.
@@ -359,41 +359,4 @@ fn the_schema_and_completions_describe_the_product() {
     let schema: Value = serde_json::from_str(&noetl.cli(&["schema"])).unwrap();
     assert!(schema["$schema"].is_string());
     assert!(noetl.cli(&["completions", "bash"]).contains("--replay"));
-}
-
-#[test]
-fn the_manual_names_every_command_flag_and_setting() {
-    let noetl = Noetl::new();
-    let manual = fs::read_to_string(in_repository("docs/cli.md")).unwrap();
-    let mut commands: Vec<Vec<String>> = ["noetl", "noetl-meta", "noetl-worker", "noetl-compactor"]
-        .map(|name| vec![name.to_owned()])
-        .into();
-    let mut missing = std::collections::BTreeSet::new();
-    while let Some(command) = commands.pop() {
-        let arguments: Vec<_> = command[1..].iter().map(String::as_str).chain(["--help"]).collect();
-        let help =
-            String::from_utf8(noetl.command(&command[0], &arguments).output().unwrap().stdout)
-                .unwrap();
-        let listed = help
-            .split("Commands:\n")
-            .skip(1)
-            .flat_map(|list| list.lines().take_while(|l| !l.is_empty()));
-        let names = listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
-        commands.extend(
-            names
-                .filter(|name| !["", "help"].contains(name))
-                .map(|name| [&command[..], &[name.to_owned()]].concat()),
-        );
-
-        let words = help.split(|c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c));
-        let named = words
-            .filter(|word| ["--", "NOETL_", "NATS_"].iter().any(|start| word.starts_with(start)));
-        missing.extend(
-            named
-                .map(str::to_owned)
-                .chain([command.join(" ")])
-                .filter(|name| !manual.contains(name)),
-        );
-    }
-    assert!(missing.is_empty(), "docs/cli.md leaves out {missing:?}");
 }

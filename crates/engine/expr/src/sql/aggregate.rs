@@ -43,7 +43,7 @@ pub(super) fn functions() -> Vec<Arc<AggregateUDF>> {
         AggregateKind::Concatenation => Some(Arc::new(StringAgg.into())),
         _ => None,
     };
-    AGGREGATES.into_iter().filter_map(own).collect()
+    AGGREGATES.iter().copied().filter_map(own).collect()
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use noetl_core::{Result, table_id};
 use noetl_proto::{
-    ClusterStatus, Execution, ExecutionStatus, Failure, ListExecutionsRequest,
+    CANDIDATE_SUFFIX, ClusterStatus, Execution, ExecutionStatus, Failure, ListExecutionsRequest,
     ListSchedulesRequest, ListStepsRequest, ObjectState, Pipeline, PipelineStatus, PoolStats,
     Progress, Schedule, StatusRequest, Step, StepKind, StepStatus, WorkerStatus,
 };
@@ -168,10 +168,14 @@ impl Shown<'_> {
             step.kind() == StepKind::View
                 && object.is_some_and(|own| own.state() == ObjectState::Creating)
         };
-        let new = self.definition.steps.iter().filter(is_creating);
+        let is_candidate = |step: &&Step| {
+            let mut candidates = self.definition.candidates().iter();
+            candidates.any(|own| own.name.strip_suffix(CANDIDATE_SUFFIX) == Some(&step.name))
+        };
+        let next = self.definition.preparation.iter().flat_map(|preparation| &preparation.steps);
         let steps =
-            new.chain(self.definition.candidates()).filter(|step| step.kind() != StepKind::Tap);
-        steps.map(|step| {
+            self.definition.steps.iter().filter(is_creating).chain(next.filter(is_candidate));
+        steps.filter(|step| matches!(step.kind(), StepKind::Table | StepKind::View)).map(|step| {
             let read = step.rows_in_nodes.iter().filter_map(|node| self.progress.rows.get(node));
             json!({"name": step.name, "rows": read.sum::<u64>(), "expected_rows": self.stored_input(step)})
         })

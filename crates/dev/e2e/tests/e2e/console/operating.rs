@@ -180,7 +180,7 @@ fn an_operator_finds_a_failing_sink_and_pauses_refreshes_and_retries() {
     );
     noetl.write("shop.yaml", following.replace("amount * 2", "amount * 3") + &added);
     let edit = noetl.start("noetl", &["run", "shop.yaml", "--follow", "--detach"]);
-    browser.wait_for("#filling", "total (new): 2 rows read of about");
+    browser.wait_for("#filling", "total: 2 rows read of about");
     drop(edit);
     noetl.cli(&["cancel", &noetl.status("execution")[0]["id"].to_string()]);
     noetl.write("shop.yaml", following.replace("amount * 2", "amount / 0"));

@@ -41,7 +41,9 @@ fn runs_share_a_session_and_say_truly_what_happened() {
     assert_eq!(draft(), "DELETE FROM t");
 
     browser.run_sql("BEGIN");
-    browser.type_sql("INSERT INTO t VALUES (9); SELECT sum(n % 7) FROM generate_series(1, 99999999999) AS n");
+    browser.type_sql(
+        "INSERT INTO t VALUES (9); SELECT sum(n % 7) FROM generate_series(1, 99999999999) AS n",
+    );
     browser.press(&format!("{CONTROL}{ENTER}"));
     browser.wait_for("#sql-results", "Running…");
     server.processes[0].stop(SIGKILL);

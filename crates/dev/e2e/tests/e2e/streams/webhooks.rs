@@ -1,8 +1,6 @@
 //! Webhooks, on one process and on a cluster.
 
-use std::fs;
-
-use noetl_testkit::{Noetl, free_port, http_status, in_repository, wait_until};
+use noetl_testkit::{Noetl, free_port, http_status, wait_until};
 use ring::hmac;
 
 use super::{DEPLOY, deploy, into_table};
@@ -128,24 +126,4 @@ fn sql_makes_a_webhook() {
         r#"[{"id": 1, "v": "a"}, {"id": 1, "v": "b"}]"#,
     );
     assert_eq!(sql.run("FLUSH; SELECT * FROM t"), "1|b");
-}
-
-#[test]
-fn the_alerts_example_gives_what_its_page_shows() {
-    let read =
-        |name: &str| fs::read_to_string(in_repository("examples/alerts").join(name)).unwrap();
-    let mut noetl = Noetl::new();
-    noetl.set("NOETL_CREDENTIAL_LOGINS", "sesame").write("p.yaml", read("alerts.yaml"));
-    let port = free_port();
-    let _run = noetl
-        .set("NOETL_HTTP_LISTEN", format!("127.0.0.1:{port}"))
-        .start("noetl", &["run", "p.yaml", "--follow"]);
-    for _ in 0..2 {
-        deliver(port, "alerts/logins", &[TOKEN], &read("logins.json"));
-    }
-    let written = || fs::read_to_string(noetl.dir().join("alerts.ndjson")).unwrap_or_default();
-    wait_until("the alert", || written().ends_with('\n'));
-    let alert = written();
-    assert_eq!(alert.lines().count(), 1);
-    assert_has(&read("README.md"), alert.split(r#","_epoch""#).next().unwrap());
 }
