@@ -42,6 +42,9 @@ impl HelpEntry {
         };
         let variable = take("env").map(|name| format!("`{}`", name.split('=').next().unwrap()));
         let (default, choices) = (take("default"), take("possible values"));
+        if let Some((meaning, described)) = text.split_once(" Possible values: - ") {
+            text = format!("{meaning}:<br>{}", described.replace(" - ", "<br>"));
+        }
         text.extend(choices.map(|choices| format!(": {choices}")));
         let flag = Vec::from_iter(self.name.split(' ').filter(|word| !word.ends_with(',')));
         let flag = if variable.is_some() { flag[0].to_owned() } else { flag.join(" ") };
@@ -62,7 +65,7 @@ fn help(noetl: &Noetl, command: &str) -> (String, Vec<HelpEntry>) {
     for line in text.lines().skip_while(|line| !line.starts_with("Usage:")) {
         match line.len() - line.trim_start().len() {
             0 => heading = line.strip_suffix(':').unwrap_or(heading),
-            _ if ["", "Examples"].contains(&heading) => {}
+            _ if heading.is_empty() || heading.starts_with("Example") => {}
             1..=6 => {
                 let (name, text) = line.trim().split_once("  ").unwrap_or((line.trim(), ""));
                 entries.push(HelpEntry {
