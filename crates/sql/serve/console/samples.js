@@ -38,7 +38,8 @@ export function record({ pipelines, now_micros: at }) {
  */
 export const shownSteps = (pipeline) => pipeline.steps.map((step) => {
   const link = stepLink(pipeline.name, step.name);
-  const samples = byStep.get(link) ?? [];
+  // The first has nothing before it to give it a rate.
+  const samples = byStep.get(link)?.slice(1) ?? [];
   const { rate = 0, cores = 0 } = samples.at(-1) ?? {};
   const inputs = step.upstream.map((names) => stepLink(...names));
   const fullName = `${pipeline.schema}.${step.name}`;
