@@ -49,6 +49,12 @@ fn is_there(name: &str) -> bool {
         "docker" => {
             answer("docker", "info").is_some() && is_there("debootstrap") && is_there("micromamba")
         }
+        // A container or a distribution's policy may forbid them.
+        "user namespaces" => {
+            let tried =
+                Command::new("unshare").args(["--map-root-user", "--mount", "true"]).output();
+            tried.is_ok_and(|output| output.status.success())
+        }
         "libduckdb" => {
             env::var_os("NOETL_DUCKDB_LIBRARY").is_some_and(|at| Path::new(&at).exists())
         }

@@ -121,6 +121,7 @@ fn block_uploads(noetl: &Noetl) -> PathBuf {
 
 #[test]
 fn a_full_disk_refuses_puts_loses_none_and_recovers() {
+    noetl_testkit::needs!("user namespaces");
     let (noetl, address) = (Noetl::new(), format!("127.0.0.1:{}", free_port()));
     let (obstacle, remote) = (block_uploads(&noetl), ["--server", &address]);
     let process = serve_on_a_small_disk(&noetl, &address);

@@ -42,7 +42,7 @@ fn runs_share_a_session_and_say_truly_what_happened() {
 
     browser.run_sql("BEGIN");
     browser.type_sql(
-        "INSERT INTO t VALUES (9); SELECT sum(n % 7) FROM generate_series(1, 99999999999) AS n",
+        "INSERT INTO t VALUES (9); SELECT sum(a % b) FROM generate_series(1, 999999) AS a, generate_series(1, 999999) AS b",
     );
     browser.press(&format!("{CONTROL}{ENTER}"));
     browser.wait_for("#sql-results", "Running…");
