@@ -6,7 +6,6 @@ use libc::SIGTERM;
 use noetl_testkit::{COMPACTOR, METAS, Network, Noetl, WORKERS, wait_until};
 
 use super::{Campaign, Site, processes::Processes};
-use crate::assert_has;
 
 const LIMITED: &str = "parallelism: 1\nworkflow: [{step: t, kind: table, schema: [{id: int}]}]";
 
@@ -25,8 +24,11 @@ fn a_feature_starts_only_once_every_process_has_been_replaced() {
         let cluster = &mut campaign.site.cluster;
         assert_eq!(feature_level(&cluster.noetl), Some(2));
         if node == last {
-            let refusal = cluster.noetl.fails(1, &["run", "limited.yaml"]);
-            assert_has(&refusal, "needs feature level 3, which these do not offer yet: member 1");
+            // The old compactor counts too, until meta has not heard from it for a while.
+            wait_until("a refusal that names only the last member", || {
+                let refusal = cluster.noetl.fails(1, &["run", "limited.yaml"]);
+                refusal.contains("needs feature level 3, which these do not offer yet: member 1")
+            });
         }
         cluster.stop(node, SIGTERM);
         cluster.revive();
