@@ -51,7 +51,7 @@ pub async fn serve_grpc(
 ) -> Result<()> {
     let reflection = || {
         tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(noetl_proto::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(noetl_pb::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     let (_, health) = tonic_health::server::health_reporter();

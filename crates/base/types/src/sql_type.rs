@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr, sync::Arc};
 
 use arrow::datatypes::{DataType, Field, IntervalUnit, Schema, SchemaRef, TimeUnit};
 use noetl_core::{Context, Error, Result};
-use noetl_proto::Column;
+use noetl_pb::Column;
 
 /// The digits that an unconstrained `numeric` holds.
 pub(crate) const NUMERIC_PRECISION: u8 = 76;

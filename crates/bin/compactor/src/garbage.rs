@@ -5,7 +5,7 @@ use std::{collections::HashMap, future::ready, sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use noetl_core::Result;
-use noetl_proto::{FindGarbageRequest, RunId, StatusRequest};
+use noetl_pb::{FindGarbageRequest, RunId, StatusRequest};
 use noetl_state::{RUN_FOLDER, parse_run_path, run_path};
 use object_store::path::Path;
 use tokio::time::sleep;

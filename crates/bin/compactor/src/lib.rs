@@ -14,8 +14,8 @@ use std::{
 };
 
 use axum::Router;
-use noetl_client::Client;
 use noetl_core::{Error, Result, Settings};
+use noetl_meta_client::Client;
 use noetl_net::{Security, serve_http};
 use noetl_objects::Fence;
 use noetl_state::StateStore;

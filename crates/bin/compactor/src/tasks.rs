@@ -10,7 +10,7 @@ use std::{
 };
 
 use noetl_core::{Error, MB, Result};
-use noetl_proto::{
+use noetl_pb::{
     CompactCacheRequest, CompactionTask, FinishTaskRequest, LeaseTaskRequest, RenewTaskRequest,
     Run, compaction_task::Work, worker_client::WorkerClient,
 };

@@ -5,8 +5,8 @@
 use std::{collections::HashSet, sync::Arc};
 
 use futures::{StreamExt, TryStreamExt, stream};
-use noetl_client::Client;
 use noetl_core::{Context, Error, ErrorKind, Result, Settings};
+use noetl_meta_client::Client;
 use object_store::{ObjectStore, ObjectStoreExt, path::Path};
 
 use crate::{
@@ -78,7 +78,7 @@ impl Backup {
         let value = noetl_objects::take_over(&*self.objects).await?.into();
         self.copy(state, |run| (self.path(&run), run)).await?;
         let (key, revision) = (noetl_objects::CLAIM_KEY.to_owned(), state.revision);
-        state.registry.insert(key.clone(), noetl_proto::Record { key, value, revision });
+        state.registry.insert(key.clone(), noetl_pb::Record { key, value, revision });
         Ok(())
     }
 

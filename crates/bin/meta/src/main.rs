@@ -3,9 +3,9 @@
 use std::{collections::BTreeMap, process::ExitCode};
 
 use clap::{Parser, Subcommand};
-use noetl_client::Client;
 use noetl_core::{ErrorKind, Result, Settings};
 use noetl_meta::{Meta, MetaOptions, backup};
+use noetl_meta_client::Client;
 use noetl_net::{Security, init_telemetry, shutdown_signal};
 
 #[global_allocator]

@@ -1,7 +1,7 @@
 //! `noetl pause`, `resume` and `cancel`.
 
 use noetl_core::Result;
-use noetl_proto::ExecutionRequest;
+use noetl_pb::ExecutionRequest;
 
 use crate::{
     Ending,

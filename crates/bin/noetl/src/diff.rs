@@ -2,7 +2,7 @@
 
 use clap::{Args, ValueEnum};
 use noetl_core::Result;
-use noetl_proto::{DiffRequest, StepDiff, SubmitRequest, playbooks_client::PlaybooksClient};
+use noetl_pb::{DiffRequest, StepDiff, SubmitRequest, playbooks_client::PlaybooksClient};
 use serde_json::{Value, json};
 
 use crate::{

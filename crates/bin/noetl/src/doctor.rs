@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, env, fs, path::Path, sync::Arc, time::Duration}
 use noetl_connect::{Environment, Shared};
 use noetl_core::{Context, Credential, Error, Result, Secret, Settings};
 use noetl_net::Security;
-use noetl_proto::StatusRequest;
+use noetl_pb::StatusRequest;
 use object_store::ObjectStoreExt;
 use sqlx::{Connection, PgConnection};
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use clap::Args;
 use noetl_core::{Error, Result};
-use noetl_proto::{DropPlaybookRequest, playbooks_client::PlaybooksClient};
+use noetl_pb::{DropPlaybookRequest, playbooks_client::PlaybooksClient};
 
 use crate::{
     engine::{Needs, Target},

@@ -2,12 +2,12 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use noetl_client::Client;
 use noetl_compactor::{Compactor, CompactorOptions};
 use noetl_core::{Error, Result, Settings};
 use noetl_meta::{Meta, MetaOptions};
+use noetl_meta_client::Client;
 use noetl_net::{Channel, Security};
-use noetl_proto::{GetRevisionRequest, StatusRequest};
+use noetl_pb::{GetRevisionRequest, StatusRequest};
 use noetl_worker::{Worker, WorkerOptions};
 
 /// The same for every command, so that each finds the last one's cache and vnodes.

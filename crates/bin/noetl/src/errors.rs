@@ -6,11 +6,11 @@ use arrow::{array::AsArray, datatypes::Int64Type};
 use clap::Args;
 use noetl_connect::SourceConfig;
 use noetl_core::{Context, Error, Result};
-use noetl_playbook::{OnError, Playbook};
-use noetl_proto::{
+use noetl_pb::{
     Execution, ExecutionRequest, ListExecutionsRequest, ListPipelinesRequest, LookupRequest,
     Pipeline, RetryRequest, StepKind, SubmitRequest,
 };
+use noetl_playbook::{OnError, Playbook};
 use tokio::time::{Instant, sleep};
 
 use crate::{

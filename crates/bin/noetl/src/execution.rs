@@ -3,8 +3,8 @@
 use futures::StreamExt;
 use noetl_core::{Error, ErrorKind, Result};
 use noetl_net::shutdown_signal;
+use noetl_pb::{Execution, ExecutionRequest, ExecutionStatus, HistoryRequest, StepProgress};
 use noetl_playbook::PlainStep;
-use noetl_proto::{Execution, ExecutionRequest, ExecutionStatus, HistoryRequest, StepProgress};
 use serde_json::json;
 
 use crate::{

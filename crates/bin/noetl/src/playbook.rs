@@ -10,8 +10,8 @@ use std::{
 use clap::Args;
 use noetl_connectors::builtin;
 use noetl_core::{Error, ErrorKind, Result, Settings};
+use noetl_pb::SubmitRequest;
 use noetl_playbook::{MAX_PLAYBOOK_BYTES, Playbook};
-use noetl_proto::SubmitRequest;
 
 use crate::output::{data, say};
 

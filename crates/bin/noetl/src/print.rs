@@ -2,8 +2,8 @@
 
 use datafusion::sql::sqlparser::ast::{Expr, OrderByKind, Statement, Value};
 use noetl_core::{Error, Result};
+use noetl_pb::{Column, Layout, ListPipelinesRequest, Step, StepKind};
 use noetl_playbook::{Playbook, StepKind as Written};
-use noetl_proto::{Column, Layout, ListPipelinesRequest, Step, StepKind};
 
 use crate::{
     engine::Engine,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use noetl_core::now_micros;
-use noetl_proto::Execution;
+use noetl_pb::Execution;
 
 use crate::{errors::Counts, output::say};
 

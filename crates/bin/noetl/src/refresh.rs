@@ -1,7 +1,7 @@
 //! `noetl refresh`: reads one table again.
 
 use noetl_core::{Error, Result};
-use noetl_proto::{ExecutionRequest, RefreshRequest};
+use noetl_pb::{ExecutionRequest, RefreshRequest};
 
 use crate::{
     Ending,

@@ -3,7 +3,7 @@
 use arrow::array::ArrayRef;
 use clap::ValueEnum;
 use noetl_core::Result;
-use noetl_proto::Column;
+use noetl_pb::Column;
 use noetl_types::{ColumnWriter, Type};
 
 use crate::output;

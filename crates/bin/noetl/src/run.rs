@@ -7,7 +7,7 @@ use std::{
 
 use clap::Args;
 use noetl_core::{Context, Error, Result};
-use noetl_proto::{
+use noetl_pb::{
     Execution, ExecutionRequest, ExecutionStatus, ListExecutionsRequest, SubmitRequest,
 };
 

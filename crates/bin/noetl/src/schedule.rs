@@ -1,9 +1,9 @@
 //! What `noetl run` does for a playbook with a `schedule`.
 
 use chrono::{DateTime, SecondsFormat};
-use noetl_client::Client;
 use noetl_core::Result;
-use noetl_proto::{ListSchedulesRequest, SubmitRequest, SubmitResponse};
+use noetl_meta_client::Client;
+use noetl_pb::{ListSchedulesRequest, SubmitRequest, SubmitResponse};
 
 use crate::output::say;
 

@@ -5,7 +5,7 @@ use clap::Args;
 use datafusion::sql::sqlparser::ast::{SetExpr, Statement};
 use noetl_core::{Context, Error, Result};
 use noetl_net::MAX_BATCH_BYTES;
-use noetl_proto::{
+use noetl_pb::{
     ExecuteRequest, ExecuteResponse, ListPipelinesRequest, execute_response::Part,
     sql_client::SqlClient,
 };

@@ -3,7 +3,7 @@
 use clap::{Args, ValueEnum};
 use indicatif::HumanBytes;
 use noetl_core::Result;
-use noetl_proto::{
+use noetl_pb::{
     CatalogObject, ClusterStatus, Execution, ExecutionRequest, ListExecutionsRequest,
     ListObjectsRequest, ListPipelinesRequest, ListStepsRequest, ListVersionsRequest, ObjectState,
     Pipeline, PipelineStatus, ProcessVersion, StatusRequest, StepHealth, StepKind, StepStatus,

@@ -14,10 +14,10 @@ use clap::Args;
 use noetl_core::{Error, Result, Settings};
 use noetl_format::{DecodeOptions, json::Document};
 use noetl_net::MAX_BATCH_BYTES;
-use noetl_playbook::{ColumnSpec, Playbook, Row, Step, StepKind, Test, Watermark};
-use noetl_proto::{
+use noetl_pb::{
     Column, ExecuteRequest, SubmitRequest, execute_response::Part, sql_client::SqlClient,
 };
+use noetl_playbook::{ColumnSpec, Playbook, Row, Step, StepKind, Test, Watermark};
 use noetl_types::ColumnWriter;
 use serde_json::{Value, json};
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::Args;
 use noetl_core::{Error, Result};
 use noetl_net::{MAX_BATCH_BYTES, shutdown_signal};
-use noetl_proto::{ChangeBatch, Column, SubscribeRequest, changes_client::ChangesClient};
+use noetl_pb::{ChangeBatch, Column, SubscribeRequest, changes_client::ChangesClient};
 use noetl_types::ColumnBuilder;
 
 use crate::{

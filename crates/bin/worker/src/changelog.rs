@@ -15,7 +15,7 @@ use async_stream::try_stream;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use noetl_core::{Epoch, Error, RELATION_LOG_SLOT, Result, Vnode, table_id};
-use noetl_proto::{Relation, Switch};
+use noetl_pb::{Relation, Switch};
 use noetl_serve::Committed;
 use noetl_state::Snapshot;
 use noetl_stream::Change;

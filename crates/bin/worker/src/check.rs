@@ -11,12 +11,12 @@ use std::{
 
 use noetl_connect::{Discovery, Host, Registry};
 use noetl_core::{Error, Result, Settings};
-use noetl_pipeline::{Compiled, Inputs, Run, compile, needs_discovery};
-use noetl_playbook::{Diagnostics, Playbook, Step, StepKind, apply_set, template::Scope};
-use noetl_proto::{
+use noetl_pb::{
     CheckResponse, DiffRequest, DiffResponse, DropPlaybookRequest, DropPlaybookResponse,
     SubmitRequest, playbooks_server,
 };
+use noetl_pipeline::{Compiled, Inputs, Run, compile, needs_discovery};
+use noetl_playbook::{Diagnostics, Playbook, Step, StepKind, apply_set, template::Scope};
 use tonic::{Request, Response, Status};
 
 use crate::{

@@ -5,11 +5,11 @@ use std::{collections::BTreeMap, sync::Arc};
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 use noetl_catalog::{Edit, describe};
-use noetl_client::Client;
 use noetl_core::{Epoch, Error, Result};
+use noetl_meta_client::Client;
 use noetl_net::Security;
+use noetl_pb::{ConnectorObject, ObjectKind, ObjectState, Pipeline, Placement};
 use noetl_pipeline::ddl::{self, ViewDefinition, WrittenTable};
-use noetl_proto::{ConnectorObject, ObjectKind, ObjectState, Pipeline, Placement};
 use noetl_serve::{
     CatalogEdit, Committed, Engine, NewTable, NewView, Owner, SetAsideRows, WrittenRows,
 };
@@ -130,7 +130,7 @@ impl Engine for Service {
         name: &str,
         table: u64,
         columns: &[u32],
-        uniqueness: noetl_proto::Uniqueness,
+        uniqueness: noetl_pb::Uniqueness,
         owner: &str,
     ) -> Result<u64> {
         catalog::edit(&self.0, |edit| {

@@ -3,9 +3,9 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::StreamExt;
-use noetl_client::Client;
 use noetl_core::{Error, ErrorKind, Result, version::OLDEST_FEATURE_LEVEL};
-use noetl_proto::{
+use noetl_meta_client::Client;
+use noetl_pb::{
     ClusterStatus, HeartbeatRequest, ListVersionsRequest, RegisterRequest, StatusRequest,
     WatchViewDeltasRequest, WorkerInfo,
 };

@@ -4,10 +4,10 @@ use std::fmt;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use noetl_client::Client;
 use noetl_connect::{Record, Records};
 use noetl_core::Result;
-use noetl_proto::{LookupRequest, TransactRequest};
+use noetl_meta_client::Client;
+use noetl_pb::{LookupRequest, TransactRequest};
 
 const PREFIX: &str = "connector/";
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures::{future::join_all, stream::BoxStream};
 use noetl_core::Error;
-use noetl_proto::{
+use noetl_pb::{
     BarrierReport, CompactCacheRequest, CompactCacheResponse, DeployRequest, DeployResponse,
     ExchangeCredit, ExchangeMessage, InjectBarrierRequest, ProbeRequest, ProbeResponse,
     RefillRequest, RefillResponse, UndeployRequest, UndeployResponse, links_server, worker_server,

@@ -11,11 +11,11 @@ use std::{
 };
 
 use noetl_cache::DiskCache;
-use noetl_client::Client;
 use noetl_core::{Error, Result, TableId};
 use noetl_ingest::{Host, Monitor, Receivers};
+use noetl_meta_client::Client;
 use noetl_objects::FencedStore;
-use noetl_proto::{CatchUpRequest, Execution, LookupRequest, Record, RunId, ViewDelta};
+use noetl_pb::{CatchUpRequest, Execution, LookupRequest, Record, RunId, ViewDelta};
 use noetl_serve::{Committed, Reads};
 use noetl_state::{Snapshot, StateStore};
 use noetl_store::ResultStore;

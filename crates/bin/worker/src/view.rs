@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use noetl_catalog::delta;
 use noetl_core::{Error, Result};
-use noetl_proto::{Pipeline, PlanDelta, ViewDelta, WorkerInfo};
+use noetl_pb::{Pipeline, PlanDelta, ViewDelta, WorkerInfo};
 use noetl_serve::Committed;
 
 pub(crate) fn empty(vnode_count: u16) -> Committed {

@@ -12,7 +12,7 @@ use axum::{
     routing::post,
 };
 use noetl_connect::{MAX_PUSHED_BYTES, Pushed, Refusal, SourceConfig};
-use noetl_proto::{PushRequest, PushResponse, webhooks_client::WebhooksClient, webhooks_server};
+use noetl_pb::{PushRequest, PushResponse, webhooks_client::WebhooksClient, webhooks_server};
 use serde_json::json;
 use tokio::{sync::Semaphore, time::timeout};
 

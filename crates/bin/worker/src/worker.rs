@@ -3,12 +3,12 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use noetl_cache::DiskCache;
-use noetl_client::Client;
 use noetl_core::{Error, Result, Settings};
 use noetl_ingest::Host;
+use noetl_meta_client::Client;
 use noetl_net::{MAX_BATCH_BYTES, Security};
 use noetl_objects::FencedStore;
-use noetl_proto::{
+use noetl_pb::{
     ClusterStatus, LeaveRequest, WorkerInfo, changes_server::ChangesServer,
     links_server::LinksServer, playbooks_server::PlaybooksServer, webhooks_server::WebhooksServer,
     worker_server::WorkerServer,

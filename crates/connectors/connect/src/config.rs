@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use noetl_core::{Error, Result, Settings};
 use noetl_options::template::Scope;
-use noetl_proto::{Column, Node, Step, node::Op};
+use noetl_pb::{Column, Node, Step, node::Op};
 use noetl_types::Type;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

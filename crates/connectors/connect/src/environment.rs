@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc};
 use arrow::{array::ArrayRef, datatypes::DataType};
 use noetl_core::{Credential, Error, Result, Settings};
 use noetl_options::template::Scope;
-use noetl_proto::Column;
+use noetl_pb::Column;
 use noetl_types::ColumnWriter;
 use serde_json::{Map, Value};
 

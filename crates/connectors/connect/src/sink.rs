@@ -34,7 +34,7 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use noetl_core::{Epoch, Error, MB, Result};
 use noetl_options::{Options, Report};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use serde::{Deserialize, Serialize};
 
 use crate::{Delivery, Environment, Mode};

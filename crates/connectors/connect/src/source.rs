@@ -24,7 +24,7 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use noetl_core::{Error, Result};
 use noetl_options::Report;
-use noetl_proto::Column;
+use noetl_pb::Column;
 use serde::{Deserialize, Serialize};
 
 use crate::{

@@ -6,7 +6,7 @@
 use std::{ops::Deref, time::Duration};
 
 use noetl_options::{Options, Report};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use noetl_core::Result;
-use noetl_proto::Column;
+use noetl_pb::Column;
 
 use crate::Chunk;
 

@@ -12,7 +12,7 @@ use arrow::{
 use bytes::{Buf, BufMut, Bytes};
 use noetl_connect::{Chunk, DecodeOptions, Decoded, Decoder, Operation};
 use noetl_core::{Error, Result};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use noetl_types::{ColumnBuilder, Type};
 use serde::{Deserialize, Serialize};
 

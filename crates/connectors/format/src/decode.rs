@@ -8,7 +8,7 @@ use arrow::{
     },
 };
 use noetl_core::{Context, Error, Result, warn_once};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use noetl_types::Type;
 
 use crate::{

@@ -6,7 +6,7 @@ use arrow::{
 };
 use noetl_core::{Context, Error, Result};
 use noetl_options::nearest;
-use noetl_proto::Column;
+use noetl_pb::Column;
 use noetl_types::{Type, literal};
 
 use crate::{DecodeOptions, chunk::Origin, convert::excerpt, folders};

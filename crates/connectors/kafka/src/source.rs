@@ -12,7 +12,7 @@ use noetl_connect::{
 use noetl_core::{Error, Result};
 use noetl_messages::{Reading, Schemas, StartOption};
 use noetl_options::{Options, Report};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use parking_lot::Mutex;
 use rdkafka::{
     Offset, TopicPartitionList,

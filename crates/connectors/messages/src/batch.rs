@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, ops::Range};
 use bytes::Bytes;
 use noetl_connect::Chunk;
 use noetl_core::{Error, Result};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use prost::Message as _;
 
 const FULL_BYTES: usize = 512 << 10;

@@ -6,7 +6,7 @@ use arrow::array::{Int16Array, Int64Array};
 use noetl_connect::{Chunk, DecodeOptions, Decoded, Decoder, Operation};
 use noetl_core::{Error, Result};
 use noetl_format::json::{RecordParser, RecordRows};
-use noetl_proto::Column;
+use noetl_pb::Column;
 
 use crate::{
     Reading, avro,

@@ -242,12 +242,12 @@ fn metadata(
 }
 
 /// The source's columns that a message's own fields fill, in their order.
-fn own_columns(context: &Context) -> Vec<&noetl_proto::Column> {
+fn own_columns(context: &Context) -> Vec<&noetl_pb::Column> {
     context.columns.iter().filter(|column| !METADATA.contains(&column.name.as_str())).collect()
 }
 
 /// Text is parsed as its column's type, so for `jsonb` it is the JSON itself.
-fn text_member(column: &noetl_proto::Column, text: &str) -> Converted {
+fn text_member(column: &noetl_pb::Column, text: &str) -> Converted {
     if column.r#type.parse().ok() != Some(Type::Jsonb) {
         return Ok(member(&column.name, &string(text)));
     }

@@ -9,7 +9,7 @@ use std::{
 use bytes::Bytes;
 use noetl_connect::{Chunk, Environment, guard};
 use noetl_core::{Context, Error, ErrorKind, Result};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use reqwest::{StatusCode, redirect::Policy};
 use serde::Deserialize;
 use url::Url;

@@ -1,7 +1,7 @@
 //! Each format and envelope, from messages to rows.
 
 use noetl_connect::DecodeOptions;
-use noetl_proto::Column;
+use noetl_pb::Column;
 use noetl_types::row_text;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use serde_json::json;

@@ -8,7 +8,7 @@ use noetl_connect::{
 use noetl_core::{Error, Result};
 use noetl_database::rows::RowDecoder;
 use noetl_options::{Options, Report};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use serde::{Deserialize, Serialize};
 
 use crate::{capture::Capture, query::QuerySource, server::Server};

@@ -10,7 +10,7 @@ use noetl_connect::{
 };
 use noetl_core::{Error, Result};
 use noetl_database::rows::Cutter;
-use noetl_proto::Column;
+use noetl_pb::Column;
 
 use crate::{
     server::{Server, failure},

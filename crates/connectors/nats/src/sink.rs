@@ -28,7 +28,7 @@ use noetl_core::{Error, Result};
 use noetl_format::JsonRows;
 use noetl_messages::SinkFormat;
 use noetl_options::{Options, Report, template};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use noetl_types::row_text;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};

@@ -16,7 +16,7 @@ use noetl_connect::{
 use noetl_core::{Error, Result, now_micros};
 use noetl_messages::{Batch, Message, Position, Reading, Schemas, StartOption};
 use noetl_options::{Options, Report};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout, timeout_at};
 

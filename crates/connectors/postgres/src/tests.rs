@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int32Array, RecordBatch};
 use noetl_connect::{Delivery, EpochRange, Mode, Sink, SinkBatch, SinkSetup};
 use noetl_core::{Credential, Result, Secret};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use noetl_testkit::Postgres;
 
 use crate::{names::TableName, sink::TableSink, wire::Target};

@@ -15,7 +15,7 @@ use noetl_core::{Error, Result};
 use noetl_format::json::Document;
 use noetl_messages::Reading;
 use noetl_options::{Options, Path, Rate};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 

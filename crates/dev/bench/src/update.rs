@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use arrow::array::{ArrayRef, Int64Array};
 use clap::Args;
 use noetl_core::MB;
-use noetl_proto::{
+use noetl_pb::{
     Aggregate, AggregateCall, Barrier, Column, Join, Node, SortKey, TopN, Tree, node::Op,
 };
 use noetl_state::{PipelineState, StateStore};

@@ -8,7 +8,7 @@ use arrow::{
     compute,
 };
 use noetl_core::{Error, Result};
-use noetl_proto::{Call, Expr, expr::Kind};
+use noetl_pb::{Call, Expr, expr::Kind};
 use noetl_types::{Locale, Type};
 
 use crate::{

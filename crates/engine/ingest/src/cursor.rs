@@ -12,7 +12,7 @@ use noetl_connect::{
     Chunk, DecodeOptions, Decoder, Lookback, SourceConfig, SourceConnector, row_to_json,
 };
 use noetl_core::{Context, Error, Result};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use noetl_types::{ColumnBuilder, ColumnWriter, Type, cast};
 use serde_json::Value;
 

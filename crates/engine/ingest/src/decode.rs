@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use noetl_codec::Rows;
 use noetl_connect::{DecodeOptions, Decoded, Decoder, Sampled, ToolSpec};
 use noetl_core::{Context, Error, Result};
-use noetl_proto::{Barrier, Column, decode::Control};
+use noetl_pb::{Barrier, Column, decode::Control};
 use noetl_state::WriteBatch;
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
 use noetl_types::{Type, cast, row_text};
@@ -58,7 +58,7 @@ impl Decode {
     pub(crate) fn new(
         ingest: &Ingest,
         context: &OperatorContext,
-        spec: &noetl_proto::Decode,
+        spec: &noetl_pb::Decode,
     ) -> Result<Self> {
         let wanted: Vec<Column> =
             context.node.columns.iter().filter(|c| !c.hidden).cloned().collect();

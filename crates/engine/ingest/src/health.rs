@@ -11,7 +11,7 @@ use std::{
 
 use noetl_connect::Backlog;
 use noetl_core::{Error, ErrorKind, Lag, now_micros};
-use noetl_proto::{StepHealth, StepKind, StepState};
+use noetl_pb::{StepHealth, StepKind, StepState};
 use parking_lot::Mutex;
 
 /// The pause doubles from the first to the longest: for an error that may pass, and for any other.

@@ -16,7 +16,7 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use noetl_connect::{Chunk, Piece, Source, SourceCapabilities, Variables};
 use noetl_core::{Error, Result, Vnode};
-use noetl_proto::Barrier;
+use noetl_pb::Barrier;
 use noetl_state::WriteBatch;
 use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output};
 use prost::Message;
@@ -77,7 +77,7 @@ impl FetchInputs {
     pub(crate) fn new(
         ingest: &Ingest,
         context: &OperatorContext,
-        spec: &noetl_proto::FetchInputs,
+        spec: &noetl_pb::FetchInputs,
     ) -> Result<Self> {
         let config = SourceConfig::parse(&spec.source_json)?;
         Ok(Self {

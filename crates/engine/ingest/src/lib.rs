@@ -29,7 +29,7 @@ use std::{
 
 use noetl_connect::{Envelope, Source, SourceCapabilities};
 use noetl_core::{Error, ErrorKind, Result};
-use noetl_proto::{CANDIDATE_SUFFIX, Pipeline, StepKind, node::Op};
+use noetl_pb::{CANDIDATE_SUFFIX, Pipeline, StepKind, node::Op};
 use noetl_state::Snapshot;
 use noetl_store::ResultStore;
 use noetl_stream::{Operator, OperatorContext};

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashSet};
 use bytes::Bytes;
 use noetl_connect::Chunk;
 use noetl_core::{Context, Epoch, Error, MB, Result, Vnode, table_id};
-use noetl_proto::Recording;
+use noetl_pb::Recording;
 use noetl_state::{StateTable, WriteBatch};
 use noetl_store::{PutOptions, ResultStore, Scope, Tier};
 use noetl_stream::{OperatorContext, Signals};

@@ -17,7 +17,7 @@ use arrow::{
 use noetl_codec::{KeyCodec, Rows};
 use noetl_connect::{Chunk, DecodeOptions, Decoded, Decoder, SourceConfig, SourceConnector};
 use noetl_core::{Error, Result};
-use noetl_proto::{Column, Node, decode::Control, node::Op};
+use noetl_pb::{Column, Node, decode::Control, node::Op};
 use noetl_stream::{
     OperatorContext,
     set_aside::{BadRow, SetAside, row_json},
@@ -59,7 +59,7 @@ impl Rejects {
     pub(crate) fn new(
         ingest: &Ingest,
         context: &OperatorContext,
-        spec: &noetl_proto::Decode,
+        spec: &noetl_pb::Decode,
         tool: &dyn SourceConnector,
     ) -> Result<Self> {
         let nodes = || ingest.pipeline_of(context.node.id).into_iter().flat_map(|p| p.nodes());

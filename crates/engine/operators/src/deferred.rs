@@ -7,7 +7,7 @@ use arrow::array::BooleanArray;
 use async_trait::async_trait;
 use noetl_codec::{RowCodec, Rows};
 use noetl_core::{Epoch, Result};
-use noetl_proto::Barrier;
+use noetl_pb::Barrier;
 use noetl_state::PipelineState;
 use noetl_stream::{Change, Frontier, MemoryBudget, NetRows, Operator, OperatorContext, Output};
 use noetl_types::Type;

@@ -13,7 +13,7 @@ use arrow::{array::BooleanArray, compute::SortOptions};
 use async_trait::async_trait;
 use noetl_codec::{KeyCodec, RowCodec, Rows};
 use noetl_core::{Epoch, Error, Result, Vnode};
-use noetl_proto::Barrier;
+use noetl_pb::Barrier;
 use noetl_state::{StateTable, WriteBatch};
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
 
@@ -48,10 +48,7 @@ pub(crate) struct DynamicFilter {
 }
 
 impl DynamicFilter {
-    pub(crate) fn new(
-        context: &OperatorContext,
-        plan: &noetl_proto::DynamicFilter,
-    ) -> Result<Self> {
+    pub(crate) fn new(context: &OperatorContext, plan: &noetl_pb::DynamicFilter) -> Result<Self> {
         let (descending, inclusive) = match plan.comparison.as_str() {
             "<" => (false, false),
             "<=" => (false, true),

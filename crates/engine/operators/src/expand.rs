@@ -18,13 +18,13 @@ use crate::{
 /// `HOP`: repeats a row for each time window that holds it. Windows start at multiples of the slide
 /// since 1970. A row whose time is NULL is in none.
 pub(crate) struct Hop {
-    plan: noetl_proto::Hop,
+    plan: noetl_pb::Hop,
     time_type: Type,
     on_error: OnError,
 }
 
 impl Hop {
-    pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Hop) -> Result<Self> {
+    pub(crate) fn new(context: &OperatorContext, plan: &noetl_pb::Hop) -> Result<Self> {
         let time_type = crate::input_types(context, 0)?.swap_remove(plan.time_column as usize);
         if !is_timestamp(&time_type) || plan.slide_micros <= 0 || plan.size_micros <= 0 {
             return Err(Error::invalid("HOP needs a timestamp, and a positive slide and size"));
@@ -46,7 +46,7 @@ impl Hop {
 #[async_trait]
 impl Operator for Hop {
     async fn change(&mut self, _: usize, change: Change, out: &mut dyn Output) -> Result<()> {
-        let noetl_proto::Hop { time_column, slide_micros: slide, size_micros: size } = self.plan;
+        let noetl_pb::Hop { time_column, slide_micros: slide, size_micros: size } = self.plan;
         let column = &change.columns[time_column as usize];
         let nulls = column.nulls();
         let margin = size.saturating_add(slide);
@@ -83,7 +83,7 @@ pub(crate) struct Unnest {
 }
 
 impl Unnest {
-    pub(crate) fn new(plan: &noetl_proto::Unnest) -> Self {
+    pub(crate) fn new(plan: &noetl_pb::Unnest) -> Self {
         Self { columns: plan.columns.clone() }
     }
 

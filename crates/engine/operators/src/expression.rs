@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::ArrayRef;
 use noetl_core::{Error, Result};
 use noetl_expr::Evaluator;
-use noetl_proto::{Column, Expr, Node};
+use noetl_pb::{Column, Expr, Node};
 use noetl_stream::{
     Change, Derivation, OperatorContext, Origin, Signals,
     set_aside::{BadRow, SetAside, row_json},

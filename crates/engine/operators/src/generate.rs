@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::TimestampMicrosecondArray;
 use async_trait::async_trait;
 use noetl_core::Result;
-use noetl_proto::{Barrier, Node};
+use noetl_pb::{Barrier, Node};
 use noetl_state::{StateTable, WriteBatch};
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
 
@@ -22,7 +22,7 @@ pub(crate) struct Values {
 }
 
 impl Values {
-    pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Values) -> Result<Self> {
+    pub(crate) fn new(context: &OperatorContext, plan: &noetl_pb::Values) -> Result<Self> {
         let rows = plan.rows.iter().map(|row| Project::new(context, row));
         Ok(Self { rows: rows.collect::<Result<_>>()?, table: context.table(0) })
     }

@@ -23,7 +23,7 @@ mod top_n;
 mod window;
 
 use noetl_core::Result;
-use noetl_proto::{aggregate::Phase, node::Op};
+use noetl_pb::{aggregate::Phase, node::Op};
 use noetl_stream::{Operator, OperatorContext};
 use noetl_types::Type;
 

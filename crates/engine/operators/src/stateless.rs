@@ -3,7 +3,7 @@
 use arrow::{array::AsArray, datatypes::Int64Type};
 use async_trait::async_trait;
 use noetl_core::{Error, Result};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use noetl_stream::{Change, Derivation, Operator, OperatorContext, Origin, Output};
 
 use crate::expression::Expression;
@@ -14,7 +14,7 @@ pub(crate) struct Project {
 }
 
 impl Project {
-    pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Project) -> Result<Self> {
+    pub(crate) fn new(context: &OperatorContext, plan: &noetl_pb::Project) -> Result<Self> {
         let exprs = plan.exprs.iter().map(|expr| Expression::new(context, expr));
         Ok(Self { exprs: exprs.collect::<Result<_>>()?, input_columns: context.inputs.concat() })
     }
@@ -40,7 +40,7 @@ pub(crate) struct Filter {
 }
 
 impl Filter {
-    pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Filter) -> Result<Self> {
+    pub(crate) fn new(context: &OperatorContext, plan: &noetl_pb::Filter) -> Result<Self> {
         let predicate = plan.predicate.as_ref();
         let predicate = predicate.ok_or_else(|| Error::internal("a filter has no predicate"))?;
         let predicate = Expression::new(context, predicate)?;

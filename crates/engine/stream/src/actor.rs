@@ -11,7 +11,7 @@ use std::{
 };
 
 use noetl_core::{Error, Result};
-use noetl_proto::{Barrier, BarrierReport};
+use noetl_pb::{Barrier, BarrierReport};
 use noetl_state::PipelineState;
 use tokio::sync::mpsc::Receiver;
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use noetl_core::{Result, Vnode};
-use noetl_proto::{Node, StepKind};
+use noetl_pb::{Node, StepKind};
 use tokio::sync::{Notify, mpsc};
 
 use crate::{

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use noetl_core::Result;
-use noetl_proto::{Barrier, BarrierReport, Node};
+use noetl_pb::{Barrier, BarrierReport, Node};
 
 use crate::{
     Change, Derivation, Frontier, Message, Operator, Origin, Output, Signals, exchange::Exchange,

@@ -5,7 +5,7 @@ use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use noetl_core::{Error, Result};
-use noetl_proto::{Barrier, BarrierReport, Pipeline, Placement};
+use noetl_pb::{Barrier, BarrierReport, Pipeline, Placement};
 use noetl_state::PipelineState;
 use tokio::{
     runtime::Handle,

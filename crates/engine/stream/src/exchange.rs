@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Instant};
 use arrow::array::UInt32Array;
 use futures::future::select_all;
 use noetl_core::{Error, Result, Vnode};
-use noetl_proto::Barrier;
+use noetl_pb::Barrier;
 use tokio::sync::mpsc::{Sender, error::TrySendError};
 
 use crate::{Change, Frontier};

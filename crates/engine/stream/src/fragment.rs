@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use noetl_core::{Error, Result};
-use noetl_proto::{Input, Node, Route};
+use noetl_pb::{Input, Node, Route};
 
 #[derive(Default)]
 pub(crate) struct Fragments {

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use noetl_proto::{Node, Placement, Slot};
+use noetl_pb::{Node, Placement, Slot};
 
 use crate::{Operator, Signals, actor::Actor, fragment::Fragments};
 

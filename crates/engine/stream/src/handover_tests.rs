@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use noetl_core::{Error, Result};
-use noetl_proto::{node::Op, *};
+use noetl_pb::{node::Op, *};
 use noetl_state::PipelineState;
 use parking_lot::Mutex;
 

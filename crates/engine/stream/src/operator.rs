@@ -14,7 +14,7 @@ use std::{
 
 use async_trait::async_trait;
 use noetl_core::{Error, Result, Vnode, table_id};
-use noetl_proto::{Barrier, Column, Node};
+use noetl_pb::{Barrier, Column, Node};
 use noetl_state::{PipelineState, StateTable};
 
 use crate::{Change, Derivation, MemoryBudget, Origin, Signals};

@@ -2,7 +2,7 @@
 //! fails there can be reported whole. It lives on the call stack, and copies nothing.
 
 use arrow::array::BooleanArray;
-use noetl_proto::Column;
+use noetl_pb::Column;
 
 use crate::Change;
 

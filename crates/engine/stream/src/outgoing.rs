@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use noetl_core::{KB, Result};
-use noetl_proto::Edge;
+use noetl_pb::Edge;
 use tokio::{
     sync::mpsc::Receiver,
     time::{Instant, timeout_at},

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use noetl_proto::BarrierReport;
+use noetl_pb::BarrierReport;
 
 pub(crate) fn merge(into: &mut BarrierReport, other: BarrierReport) {
     into.complete &= other.complete;

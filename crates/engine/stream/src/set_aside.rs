@@ -9,7 +9,7 @@ use std::{collections::HashMap, sync::Arc};
 use arrow::array::ArrayRef;
 use noetl_codec::Rows;
 use noetl_core::{Error, MB, Result, table_id};
-use noetl_proto::{Barrier, Node, SetAsideRow};
+use noetl_pb::{Barrier, Node, SetAsideRow};
 use noetl_state::{Snapshot, StateTable, WriteBatch};
 use noetl_types::ColumnWriter;
 use parking_lot::Mutex;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use noetl_core::Error;
-use noetl_proto::{BarrierReport, Node, RowError};
+use noetl_pb::{BarrierReport, Node, RowError};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::Notify;
 

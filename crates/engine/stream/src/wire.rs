@@ -9,7 +9,7 @@ use arrow::{
 };
 use bytes::Bytes;
 use noetl_core::{Error, Result};
-use noetl_proto::{EdgeBarrier, ExchangeMessage, exchange_message};
+use noetl_pb::{EdgeBarrier, ExchangeMessage, exchange_message};
 use noetl_types::ipc;
 
 use crate::{Change, Frontier, Message};

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use noetl_core::{Error, Result};
-use noetl_proto::{Edge, Input, Node, Placement, Route};
+use noetl_pb::{Edge, Input, Node, Placement, Route};
 use tokio::sync::mpsc::{self, Receiver, Sender};
 
 use crate::{

@@ -15,7 +15,7 @@ use std::{
 use async_trait::async_trait;
 use noetl_codec::Rows;
 use noetl_core::{Result, table_id};
-use noetl_proto::{Barrier, Node};
+use noetl_pb::{Barrier, Node};
 use noetl_state::StateTable;
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output, Signals};
 
@@ -42,7 +42,7 @@ pub(crate) struct Backfill {
 }
 
 impl Backfill {
-    pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Backfill) -> Result<Self> {
+    pub(crate) fn new(context: &OperatorContext, plan: &noetl_pb::Backfill) -> Result<Self> {
         let codec = RelationCodec::new(plan.layout.as_ref(), context.vnode_count)?;
         Ok(Self {
             node: context.node.clone(),

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use noetl_core::Result;
-use noetl_proto::Barrier;
+use noetl_pb::Barrier;
 use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output};
 
 use crate::{layout::RelationCodec, materialize::RowWriter};
@@ -13,7 +13,7 @@ pub(crate) struct Difference {
 }
 
 impl Difference {
-    pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Difference) -> Result<Self> {
+    pub(crate) fn new(context: &OperatorContext, plan: &noetl_pb::Difference) -> Result<Self> {
         let codec = RelationCodec::new(plan.layout.as_ref(), context.vnode_count)?;
         let mut rows = RowWriter::new(codec, context);
         rows.signed = true;

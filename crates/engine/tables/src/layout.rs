@@ -14,7 +14,7 @@ use arrow::{
 };
 use noetl_codec::{Encoder, KeyCodec, RowCodec, Rows, VNODE_BYTES, integer, vnodes};
 use noetl_core::{Error, Result, Vnode};
-use noetl_proto::{Column, Layout};
+use noetl_pb::{Column, Layout};
 use noetl_state::{Entries, prefix_end};
 use noetl_stream::{BATCH_ROWS, Change, OperatorContext};
 use noetl_types::Type;

@@ -17,7 +17,7 @@ mod watermark;
 mod watermarked;
 
 use noetl_core::Result;
-use noetl_proto::node::Op;
+use noetl_pb::node::Op;
 use noetl_stream::{Operator, OperatorContext};
 
 pub use key_range::{KeyRanges, RangeUse};

@@ -4,7 +4,7 @@
 use async_trait::async_trait;
 use noetl_codec::{Rows, integer};
 use noetl_core::{Epoch, Error, Result};
-use noetl_proto::Barrier;
+use noetl_pb::Barrier;
 use noetl_state::{StateTable, WriteBatch};
 use noetl_stream::{
     BATCH_ROWS, Change, Frontier, NetRows, Operator, OperatorContext, Output, WeightedRows,

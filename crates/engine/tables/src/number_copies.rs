@@ -13,7 +13,7 @@ use foldhash::HashMap;
 use noetl_codec::{RowCodec, Rows};
 use noetl_connect::Operation;
 use noetl_core::{Epoch, Error, Result};
-use noetl_proto::Barrier;
+use noetl_pb::Barrier;
 use noetl_state::{StateTable, WriteBatch};
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
 use ring::digest::{SHA256, digest};

@@ -10,7 +10,7 @@ use arrow::{
 use futures::{Stream, TryStreamExt, stream::BoxStream};
 use noetl_codec::Rows;
 use noetl_core::{Result, TableId, table_id};
-use noetl_proto::{Layout, Relation};
+use noetl_pb::{Layout, Relation};
 use noetl_state::{ColumnRequest, ColumnScan, RowDecoder, Scanned, Snapshot, StateTable};
 use noetl_stream::{BATCH_ROWS, Change};
 

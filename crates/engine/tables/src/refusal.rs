@@ -1,7 +1,7 @@
 //! A row that a table or a watermark will not take.
 
 use noetl_core::{Error, Result};
-use noetl_proto::{Column, Node};
+use noetl_pb::{Column, Node};
 use noetl_stream::{
     Change,
     set_aside::{BadRow, SetAside, row_json},

@@ -10,7 +10,7 @@ use arrow::compute::not;
 use async_trait::async_trait;
 use noetl_codec::Rows;
 use noetl_core::{Epoch, Result, table_id};
-use noetl_proto::{Barrier, Node};
+use noetl_pb::{Barrier, Node};
 use noetl_state::{Cursor, Entries, StateTable, WriteBatch};
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output, Signals};
 
@@ -35,7 +35,7 @@ pub(crate) struct Stage {
 }
 
 impl Stage {
-    pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Stage) -> Result<Self> {
+    pub(crate) fn new(context: &OperatorContext, plan: &noetl_pb::Stage) -> Result<Self> {
         let codec = RelationCodec::new(plan.layout.as_ref(), context.vnode_count)?;
         let (staged, target) =
             (context.table(0), context.state.table(table_id(plan.target_node, 0)));

@@ -19,7 +19,7 @@ use arrow::{
 };
 use async_trait::async_trait;
 use noetl_core::{Error, Result};
-use noetl_proto::{Barrier, Node, node::Op};
+use noetl_pb::{Barrier, Node, node::Op};
 use noetl_stream::{
     Change, Frontier, Operator, OperatorContext, Output, Signals, set_aside::SetAside,
 };

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 use noetl_codec::Rows;
 use noetl_core::Result;
-use noetl_proto::Barrier;
+use noetl_pb::Barrier;
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, Output, WeightedRows};
 
 use crate::{layout::StoredRows, materialize::RowWriter, watermark::Watermark};

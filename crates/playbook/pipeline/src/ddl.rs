@@ -5,8 +5,8 @@ mod alter;
 
 use noetl_catalog::{Edit, Name, PUBLIC, describe};
 use noetl_core::{Context, Error, Result};
+use noetl_pb::{Binding, CatalogObject, Indices, Relation, Step, StepKind, Stream};
 use noetl_plan::{Builder, Names, Query, Upstream, Upstreams};
-use noetl_proto::{Binding, CatalogObject, Indices, Relation, Step, StepKind, Stream};
 use noetl_types::Locale;
 
 pub use self::alter::{AlteredTable, Filling, plan_alteration};
@@ -45,7 +45,7 @@ pub fn plan_index(
     name: &str,
     table: u64,
     columns: &[u32],
-    uniqueness: noetl_proto::Uniqueness,
+    uniqueness: noetl_pb::Uniqueness,
 ) -> Result<Step> {
     let table =
         edit.catalog().get(table).ok_or_else(|| Error::not_found("the table has been dropped"))?;

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 pub(crate) use noetl_catalog::tap::{backfill_node, stored};
 use noetl_core::{Error, Result};
-use noetl_plan::{Builder, route};
-use noetl_playbook::nearest;
-use noetl_proto::{
+use noetl_pb::{
     Column, Indices, Layout, Node, Relation, Step, StepKind, Stream, Table, Writes, node::Op,
     table::Feed,
 };
+use noetl_plan::{Builder, route};
+use noetl_playbook::nearest;
 use noetl_types::Type;
 
 pub(crate) fn visible(columns: &[Column]) -> Vec<u32> {
@@ -106,7 +106,7 @@ pub struct WrittenTable {
     pub not_null: Vec<u32>,
     pub defaults: BTreeMap<u32, String>,
     pub append_only: bool,
-    pub rules: Option<noetl_proto::TableRules>,
+    pub rules: Option<noetl_pb::TableRules>,
 }
 
 /// Its nodes are left in the builder.

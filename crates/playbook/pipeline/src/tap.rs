@@ -1,8 +1,8 @@
 //! Taps: change logs that a pipeline keeps of a relation, for a reader outside it.
 
 use noetl_core::Result;
+use noetl_pb::{Column, Follow, Pipeline, Step, StepKind, Stream, TimeBound, node::Op};
 use noetl_plan::Builder;
-use noetl_proto::{Column, Follow, Pipeline, Step, StepKind, Stream, TimeBound, node::Op};
 
 use crate::relation::stored;
 

@@ -6,7 +6,7 @@
 use noetl_connect::{Envelope, Registry};
 use noetl_core::{Error, Result};
 use noetl_options::{Checker, Key, Options, Shape};
-use noetl_proto::{ConnectorObject, StepKind as ObjectKind};
+use noetl_pb::{ConnectorObject, StepKind as ObjectKind};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -112,7 +112,7 @@ fn source_and_table(
         let place = if endless { "to a source that never ends" } else { "with `for_each`" };
         return Err(refused(key, place, "remove it"));
     }
-    let spec = |column: &noetl_proto::Column| ColumnSpec {
+    let spec = |column: &noetl_pb::Column| ColumnSpec {
         name: column.name.clone(),
         r#type: column.r#type.clone(),
     };

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use noetl_core::{Error, Result};
-use noetl_proto::{CatalogObject, ObjectKind, Role};
+use noetl_pb::{CatalogObject, ObjectKind, Role};
 
 use crate::{Catalog, PUBLIC, describe};
 

@@ -4,7 +4,7 @@
 use std::{collections::HashMap, hash::Hash, ops::Range};
 
 use noetl_core::{Error, Result};
-use noetl_proto::{CatalogChange, Pipeline, PlanDelta, Progress, ProgressDelta, Run, Splice, Step};
+use noetl_pb::{CatalogChange, Pipeline, PlanDelta, Progress, ProgressDelta, Run, Splice, Step};
 
 /// The delta that turns a plan with the steps `old` into `new`.
 pub fn of_plan(old: &[Step], new: &Pipeline) -> PlanDelta {
@@ -145,7 +145,7 @@ fn patch<T>(
 
 #[cfg(test)]
 mod tests {
-    use noetl_proto::{Placement, Tree};
+    use noetl_pb::{Placement, Tree};
 
     use super::*;
 

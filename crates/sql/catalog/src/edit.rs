@@ -6,7 +6,7 @@ mod objects;
 use std::collections::BTreeSet;
 
 use noetl_core::{Error, Result};
-use noetl_proto::{
+use noetl_pb::{
     ApplyRequest, CatalogChange, CatalogObject, Follow, ObjectFailure, ObjectKind, ObjectState,
     PLAN_FORMAT_VERSION, Pipeline, Step, StepKind,
 };

@@ -22,7 +22,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 
 use noetl_core::{Error, Result};
-use noetl_proto::{CatalogObject, ObjectKind, ObjectList, ObjectState, Pipeline, Step};
+use noetl_pb::{CatalogObject, ObjectKind, ObjectList, ObjectState, Pipeline, Step};
 
 pub use crate::{
     access::{ADMINISTRATOR, EVERYONE, ROLES},

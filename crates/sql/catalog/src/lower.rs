@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use noetl_proto::{
+use noetl_pb::{
     CatalogObject, Column, Grant, ObjectColumn, ObjectKind, ObjectState, Pipeline, Step, StepKind,
     node::Op,
 };

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use noetl_core::{Error, Result};
-use noetl_proto::{
+use noetl_pb::{
     Follow, ObjectState, PLAN_FORMAT_VERSION, Pipeline, Preparation, PreparationFailure, Step,
     StepKind,
 };

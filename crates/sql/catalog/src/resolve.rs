@@ -3,7 +3,7 @@
 use std::fmt;
 
 use noetl_core::{Error, Result};
-use noetl_proto::{Binding, CatalogObject, ObjectKind};
+use noetl_pb::{Binding, CatalogObject, ObjectKind};
 
 use crate::{Catalog, PUBLIC};
 

@@ -1,7 +1,7 @@
 //! Taps: steps that log a relation's changes, for a reader outside its pipeline.
 
 use noetl_core::{Error, Result};
-use noetl_proto::{
+use noetl_pb::{
     Backfill, Follow, Input, Log, Node, Relation, SinkFeed, Step, StepKind, Stream, node::Op,
 };
 

@@ -1,4 +1,4 @@
-use noetl_proto::{node::Op, *};
+use noetl_pb::{node::Op, *};
 
 use crate::{Catalog, Edit, Name, PUBLIC};
 

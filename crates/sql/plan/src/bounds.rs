@@ -1,6 +1,6 @@
 //! Follows watermarks through a plan, to learn when state can be freed.
 
-use noetl_proto::{Expr, TimeBound};
+use noetl_pb::{Expr, TimeBound};
 use noetl_types::{Locale, Type, Zone};
 
 use crate::scalar::{self, MICROS_PER_DAY, as_call, as_micros};

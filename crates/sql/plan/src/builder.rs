@@ -1,7 +1,7 @@
 //! Collects plan nodes, gives them ids, and works out what is known of each node's output.
 
 use noetl_core::{Error, Result};
-use noetl_proto::{
+use noetl_pb::{
     Column, Expr, Indices, Input, Layout, Materialize, Node, Project, Relation, Route, SortKey,
     Stage, Stream, TopN, node::Op,
 };

@@ -5,7 +5,7 @@
 //! domain), and joined back on those.
 
 use noetl_core::Result;
-use noetl_proto::Expr;
+use noetl_pb::Expr;
 
 use crate::{
     predicate,

@@ -33,7 +33,7 @@ mod syntax;
 mod tests;
 
 use noetl_core::{Error, Result};
-use noetl_proto::{Column, Stream};
+use noetl_pb::{Column, Stream};
 
 pub use datafusion::sql::sqlparser::ast::Query;
 

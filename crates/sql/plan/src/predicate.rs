@@ -1,6 +1,6 @@
 //! Reasoning about predicates, where a NULL rejects a row just as false does.
 
-use noetl_proto::Expr;
+use noetl_pb::Expr;
 
 use crate::{
     rel::Ids,

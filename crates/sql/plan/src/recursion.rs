@@ -3,7 +3,7 @@
 
 use datafusion::logical_expr::{LogicalPlan, RecursiveQuery};
 use noetl_core::{Error, Result};
-use noetl_proto::{Column, Discard, Input, Stream, node::Op};
+use noetl_pb::{Column, Discard, Input, Stream, node::Op};
 
 use crate::{
     Builder, Upstream, Upstreams,

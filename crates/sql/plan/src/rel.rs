@@ -7,7 +7,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use noetl_core::Result;
-use noetl_proto::{AggregateCall, Column, Expr, Hop, SortKey, TopN, WindowCall};
+use noetl_pb::{AggregateCall, Column, Expr, Hop, SortKey, TopN, WindowCall};
 
 use crate::{predicate, scalar, too_complex};
 

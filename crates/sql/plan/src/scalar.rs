@@ -7,7 +7,7 @@ use datafusion::arrow::{
 };
 use noetl_core::{Error, ErrorKind, Result};
 use noetl_expr::Evaluator;
-use noetl_proto::{Call, Expr, Literal, expr::Kind};
+use noetl_pb::{Call, Expr, Literal, expr::Kind};
 use noetl_types::{ColumnWriter, Type};
 
 use crate::rel::{Id, Ids};

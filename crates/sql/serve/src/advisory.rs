@@ -3,7 +3,7 @@
 use std::{collections::HashMap, time::Duration};
 
 use noetl_core::{Error, Result};
-use noetl_proto::{LookupRequest, TransactRequest};
+use noetl_pb::{LookupRequest, TransactRequest};
 use parking_lot::Mutex;
 
 use crate::{activity, server::ServerState};

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use arrow::datatypes::SchemaRef;
 use noetl_catalog::Catalog;
 use noetl_core::{Error, Result};
-use noetl_proto::{
+use noetl_pb::{
     Column, ObjectState, Pipeline, Relation, Step, StepKind, TableRules, Uniqueness, node::Op,
 };
 use noetl_tables::RelationReader;

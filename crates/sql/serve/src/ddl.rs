@@ -16,7 +16,7 @@ use std::time::Duration;
 use datafusion::sql::sqlparser::ast::{self, ObjectName};
 use noetl_catalog::{Catalog, PUBLIC, TEMPORARY, describe, function_name, kind_word, stored_name};
 use noetl_core::{Context, Error, Result};
-use noetl_proto::{CatalogObject, ObjectKind};
+use noetl_pb::{CatalogObject, ObjectKind};
 
 use crate::{
     query::{self, Limit},

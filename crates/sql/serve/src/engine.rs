@@ -9,10 +9,10 @@ use arrow::array::RecordBatch;
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 use noetl_catalog::{Catalog, Edit};
-use noetl_client::Client;
 use noetl_core::{Epoch, Result};
+use noetl_meta_client::Client;
 use noetl_net::Security;
-use noetl_proto::{
+use noetl_pb::{
     Binding, Column, ConnectorObject, Pipeline, Progress, SetAsideRow, TableRules, Uniqueness,
     WorkerInfo,
 };

@@ -9,7 +9,7 @@ use arrow::{
 use futures::{StreamExt, stream::BoxStream};
 use noetl_core::{Error, Result};
 use noetl_net::Caller;
-use noetl_proto::{
+use noetl_pb::{
     Column, CommitPart, CommitResponse, ExecuteRequest, ExecuteResponse, ForwardRequest, Literal,
     ResultColumns, TextRow, TextRows, execute_response::Part, forwarding_server::Forwarding,
     sql_server::Sql,
@@ -115,7 +115,7 @@ fn respond(mut session: Session, request: ExecuteRequest) -> Responses {
 }
 
 async fn execute(session: &mut Session, request: ExecuteRequest, reply: &Reply) -> Result<()> {
-    let parameter = |given: noetl_proto::Parameter| {
+    let parameter = |given: noetl_pb::Parameter| {
         let sql_type = (!given.r#type.is_empty()).then(|| given.r#type.parse()).transpose()?;
         Ok(Parameter { sql_type, text: given.text })
     };

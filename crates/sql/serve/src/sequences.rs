@@ -1,7 +1,7 @@
 //! The values of sequences. Each has a record in meta's registry, so no value is given out twice.
 
 use noetl_core::{Error, Result};
-use noetl_proto::{CatalogObject, LookupRequest, TransactRequest};
+use noetl_pb::{CatalogObject, LookupRequest, TransactRequest};
 
 use crate::server::ServerState;
 

@@ -14,7 +14,7 @@ use datafusion::execution::{
 };
 use noetl_core::{MB, Result, Settings};
 use noetl_net::MAX_MESSAGE_BYTES;
-use noetl_proto::{forwarding_server::ForwardingServer, sql_server::SqlServer};
+use noetl_pb::{forwarding_server::ForwardingServer, sql_server::SqlServer};
 use parking_lot::Mutex;
 use tokio::{net::TcpListener, runtime::Runtime, task::JoinHandle};
 use tokio_util::sync::CancellationToken;

@@ -11,7 +11,7 @@ use futures::FutureExt;
 use noetl_catalog::DEFAULT_OWNER;
 use noetl_core::{Error, Result};
 use noetl_net::Caller;
-use noetl_proto::FlushRequest;
+use noetl_pb::FlushRequest;
 use noetl_types::Type;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;

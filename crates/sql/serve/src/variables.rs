@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use arrow::array::AsArray;
 use noetl_core::{Error, Result};
-use noetl_proto::{SessionContext, SessionSetting};
+use noetl_pb::{SessionContext, SessionSetting};
 use noetl_types::{DateOrder, Locale, Type, Zone};
 use parking_lot::Mutex;
 

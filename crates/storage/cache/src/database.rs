@@ -9,7 +9,7 @@ use std::path::Path;
 use bytes::Bytes;
 use crc32fast::Hasher;
 use noetl_core::{Error, KB, MB, Result};
-use noetl_proto::PoolStats;
+use noetl_pb::PoolStats;
 use rocksdb::{
     BlockBasedOptions, BottommostLevelCompaction, Cache, CompactOptions, DB, DBCompressionType,
     InfoLogger, LogLevel, Options, ReadOptions, WriteBatch, WriteOptions,

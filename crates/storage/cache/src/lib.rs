@@ -23,7 +23,7 @@ use std::{
 
 use bytes::Bytes;
 use noetl_core::{Context, Error, Result, Settings};
-use noetl_proto::PoolStats;
+use noetl_pb::PoolStats;
 
 use pool::PoolHandle;
 pub use spill::{Spill, SpillWriter};

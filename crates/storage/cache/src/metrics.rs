@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 use noetl_core::metrics::{Counter, Family, Gauge, Labels, register};
-use noetl_proto::PoolStats;
+use noetl_pb::PoolStats;
 
 use crate::Pool;
 

@@ -14,7 +14,7 @@ use std::{
 
 use bytes::Bytes;
 use noetl_core::{Context, PoolMemory, PoolSettings, Result};
-use noetl_proto::PoolStats;
+use noetl_pb::PoolStats;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, OnceCell, Semaphore, oneshot, watch};
 

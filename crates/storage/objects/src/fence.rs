@@ -12,9 +12,9 @@
 use std::{cmp::Ordering, sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream};
-use noetl_client::Client;
 use noetl_core::{Context, Error, Result};
-use noetl_proto::{LookupRequest, TransactRequest};
+use noetl_meta_client::Client;
+use noetl_pb::{LookupRequest, TransactRequest};
 use object_store::{ObjectStore, ObjectStoreExt, PutMode, path::Path};
 use parking_lot::Mutex;
 use tokio::sync::watch;

@@ -10,9 +10,9 @@ mod tests;
 
 use std::sync::Arc;
 
-use noetl_client::Client;
 use noetl_core::{CloudTier, Context, Error, Result, Settings};
-use noetl_proto::StatusRequest;
+use noetl_meta_client::Client;
+use noetl_pb::StatusRequest;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode, path::Path};
 
 pub use bucket::{Bucket, gcs, s3};

@@ -11,7 +11,7 @@ use std::{
 use futures::future::try_join_all;
 use noetl_codec::VNODE_BYTES;
 use noetl_core::{Epoch, MB, RELATION_LOG_SLOT, Result, TableId, table_id, table_node};
-use noetl_proto::{Merge, Run, Tree};
+use noetl_pb::{Merge, Run, Tree};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{RowDecoder, Snapshot, StateStore, lookup, run::RunBuilder};

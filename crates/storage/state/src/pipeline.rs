@@ -12,7 +12,7 @@ use std::{
 };
 
 use noetl_core::{Epoch, MB, Result, TableId};
-use noetl_proto::{Run, Tree};
+use noetl_pb::{Run, Tree};
 use object_store::memory::InMemory;
 use parking_lot::RwLock;
 use tokio::sync::{Mutex, Notify};

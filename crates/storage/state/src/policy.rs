@@ -9,7 +9,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use noetl_core::{KB, MB, RELATION_LOG_SLOT, table_id, table_node};
-use noetl_proto::{
+use noetl_pb::{
     CompactPool, CompactionTask, HeartbeatRequest, Layout, Merge, Pipeline, PoolStats, Progress,
     Run, RunTable, Tree, WorkerInfo, compaction_task::Work, node::Op,
 };

@@ -11,7 +11,7 @@ use std::{
 
 use noetl_cache::DiskCache;
 use noetl_core::{MemoryLimit, Result, TableId};
-use noetl_proto::{ReadStats, Run, RunTable, Tree};
+use noetl_pb::{ReadStats, Run, RunTable, Tree};
 use object_store::ObjectStore;
 use parking_lot::Mutex;
 use quick_cache::{DefaultHashBuilder, OptionsBuilder, Weighter, sync::Cache};

@@ -7,7 +7,7 @@ use std::{
 
 use futures::{StreamExt, TryStreamExt, stream};
 use noetl_core::{Epoch, KB, MB, Result, TableId};
-use noetl_proto::Run;
+use noetl_pb::Run;
 use tokio::sync::mpsc;
 
 use crate::{

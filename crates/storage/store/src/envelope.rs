@@ -2,7 +2,7 @@
 
 use chrono::{DateTime, NaiveDateTime, SecondsFormat, Utc};
 use noetl_core::{Error, Result};
-use noetl_proto::ResultEnvelope;
+use noetl_pb::ResultEnvelope;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 

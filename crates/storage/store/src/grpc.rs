@@ -11,7 +11,7 @@ use futures::{
 };
 use noetl_core::{Error, MB, Result};
 use noetl_net::MAX_MESSAGE_BYTES;
-use noetl_proto::{
+use noetl_pb::{
     self as proto, DeletedResults, ResultChunk, ResultEnvelope, ResultRequest,
     results_client::ResultsClient,
     results_server::{Results, ResultsServer},

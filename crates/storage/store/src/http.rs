@@ -168,7 +168,7 @@ impl IntoResponse for HttpError {
 }
 
 /// The store's figures, as `/api/result/stats` and `noetl store stats` give them.
-pub fn stats_json(stats: &noetl_proto::ResultStats) -> Value {
+pub fn stats_json(stats: &noetl_pb::ResultStats) -> Value {
     let tiers = (stats.tiers.iter())
         .map(|(tier, usage)| (tier, json!({"results": usage.results, "bytes": usage.bytes})));
     let pools = stats.pools.iter().map(|pool| {

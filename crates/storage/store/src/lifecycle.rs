@@ -11,7 +11,7 @@ use futures::{
     stream::{self, BoxStream},
 };
 use noetl_core::{Error, Result};
-use noetl_proto::ResultStats;
+use noetl_pb::ResultStats;
 use object_store::{ObjectStore, ObjectStoreExt, path::Path};
 
 use crate::{

@@ -11,7 +11,7 @@ use async_stream::try_stream;
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use noetl_core::{Context, Error, MB, Result};
 use noetl_net::connect_nats;
-use noetl_proto::Migrated;
+use noetl_pb::Migrated;
 use sqlx::{AssertSqlSafe, PgConnection};
 use tokio_util::io::ReaderStream;
 

@@ -14,7 +14,7 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use noetl_cache::{DiskCache, Pool};
 use noetl_core::{Error, Result};
-use noetl_proto::{LookupRequest, Record, TransactRequest};
+use noetl_pb::{LookupRequest, Record, TransactRequest};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{Envelope, Registry, payload::Fingerprint, uri::Uri};

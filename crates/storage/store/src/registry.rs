@@ -4,10 +4,10 @@ use std::{collections::BTreeMap, ops::Bound, time::Duration};
 
 use async_trait::async_trait;
 use futures::future::{BoxFuture, pending};
-use noetl_client::Client;
 use noetl_core::{Error, Result};
+use noetl_meta_client::Client;
 use noetl_net::{Channel, Security};
-use noetl_proto::{
+use noetl_pb::{
     LookupRequest, LookupResponse, Record, StatusRequest, TransactRequest, TransactResponse,
     WorkerInfo,
 };

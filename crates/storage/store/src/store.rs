@@ -4,8 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use noetl_cache::DiskCache;
-use noetl_client::Client;
 use noetl_core::{Context, Error, MB, Result, Settings};
+use noetl_meta_client::Client;
 use object_store::ObjectStore;
 use serde_json::Value;
 use tokio_util::sync::{CancellationToken, DropGuard};

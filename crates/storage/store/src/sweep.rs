@@ -4,7 +4,7 @@ use std::{collections::HashSet, future::ready, sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt};
 use noetl_core::{Result, now_micros};
-use noetl_proto::CollectResultsResponse;
+use noetl_pb::CollectResultsResponse;
 use object_store::ObjectStore;
 
 use crate::{

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::{StreamExt, stream::FuturesUnordered};
 use noetl_core::{Error, ErrorKind};
 use noetl_net::Channel;
-use noetl_proto::{
+use noetl_pb::{
     Barrier, BarrierReport, DeployRequest, Failure, InjectBarrierRequest, UndeployRequest,
     WorkerInfo, worker_client::WorkerClient,
 };

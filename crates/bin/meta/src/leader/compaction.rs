@@ -8,7 +8,7 @@ use std::{
 
 use futures::future::join_all;
 use noetl_core::{Error, Result, now_micros, version::Version};
-use noetl_proto::{
+use noetl_pb::{
     ClusterStatus, CompactionRecord, CompactionTask, FinishTaskRequest, Merge, RefillRequest, Run,
     RunId, compaction_task::Work,
 };

@@ -6,7 +6,7 @@ use std::{
 };
 
 use noetl_core::Lag;
-use noetl_proto::{BarrierReport, Pipeline, Progress, node::Op};
+use noetl_pb::{BarrierReport, Pipeline, Progress, node::Op};
 
 pub(super) struct Figures {
     /// By step.

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use noetl_proto::PipelineStatus;
+use noetl_pb::PipelineStatus;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 

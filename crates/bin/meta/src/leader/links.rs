@@ -12,7 +12,7 @@ use std::{
 
 use futures::future::join_all;
 use noetl_core::{Error, Result};
-use noetl_proto::{ProbeRequest, WorkerInfo, links_client::LinksClient};
+use noetl_pb::{ProbeRequest, WorkerInfo, links_client::LinksClient};
 use tokio::time::{sleep, timeout};
 
 use super::Leader;

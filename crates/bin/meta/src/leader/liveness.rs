@@ -10,7 +10,7 @@ use std::{
 use futures::future::join_all;
 use noetl_core::{Error, Result};
 use noetl_net::{Channel, MAX_MESSAGE_BYTES, Security, probe};
-use noetl_proto::{HeartbeatRequest, RunId, StepHealth, WorkerInfo, worker_client::WorkerClient};
+use noetl_pb::{HeartbeatRequest, RunId, StepHealth, WorkerInfo, worker_client::WorkerClient};
 use parking_lot::Mutex;
 use tokio::{
     sync::watch,

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::HashMap};
 
-use noetl_proto::{Placement, Slot, WorkerInfo};
+use noetl_pb::{Placement, Slot, WorkerInfo};
 
 use crate::state::SlotAssignment;
 

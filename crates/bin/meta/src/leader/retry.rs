@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use noetl_proto::Failure;
+use noetl_pb::Failure;
 use tokio::time::Instant;
 
 /// A transient failure that lasts this long with no progress is treated as permanent, unless

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use noetl_core::table_node;
-use noetl_proto::{
+use noetl_pb::{
     Execution, ExecutionStatus, Failure, Step, StepHealth, StepKind, StepState, StepStatus,
     node::Op,
 };
@@ -127,7 +127,7 @@ impl Leader {
                 }
             }
             (StepKind::Sink, _, Some(feed)) => {
-                let is_log = |node: &noetl_proto::Node| matches!(node.op, Some(Op::Log(_)));
+                let is_log = |node: &noetl_pb::Node| matches!(node.op, Some(Op::Log(_)));
                 // A sink that wants no rows has nothing to deliver, and so no lag.
                 if feed.snapshot.is_some() || step.nodes.iter().any(is_log) {
                     let reported = self.liveness.health(feed.node);

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::StreamExt;
 use noetl_core::{Error, Result, version::Version};
-use noetl_proto::{ProcessVersion, VersionList};
+use noetl_pb::{ProcessVersion, VersionList};
 use tokio::time::sleep;
 
 use super::Leader;

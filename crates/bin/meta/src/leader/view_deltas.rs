@@ -10,7 +10,7 @@ use std::{
 
 use noetl_catalog::delta;
 use noetl_core::Result;
-use noetl_proto::{
+use noetl_pb::{
     CatalogDelta, CatalogObject, Execution, ObjectList, Pipeline, Progress, Roster, ViewDelta,
 };
 use parking_lot::Mutex;

@@ -10,7 +10,7 @@ use std::{
 };
 
 use noetl_core::metrics::{Counter, Family, Gauge, Labels, register};
-use noetl_proto::{StepKind, StepState, StepStatus};
+use noetl_pb::{StepKind, StepState, StepStatus};
 
 use super::{ByLabels, of_pipeline};
 

@@ -17,7 +17,7 @@ use futures::{
 };
 use noetl_core::{Error, Result};
 use noetl_net::{Channel, Security};
-use noetl_proto::{GreetRequest, GreetResponse, JoinRequest, raft_client::RaftClient};
+use noetl_pb::{GreetRequest, GreetResponse, JoinRequest, raft_client::RaftClient};
 use openraft::{BasicNode, ChangeMembers, ServerState};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};

@@ -9,7 +9,7 @@ use std::{iter, mem, time::Duration};
 
 use noetl_core::{Error, Result};
 use noetl_net::Channel;
-use noetl_proto::{RaftMessage, raft_client::RaftClient};
+use noetl_pb::{RaftMessage, raft_client::RaftClient};
 use openraft::{
     BasicNode, LogId, RaftNetwork, RaftNetworkFactory, Vote,
     error::{InstallSnapshotError, RPCError, RaftError, RemoteError, Unreachable},

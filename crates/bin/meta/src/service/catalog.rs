@@ -5,7 +5,7 @@ use noetl_core::{
     version::{OLDEST_FEATURE_LEVEL, PARALLELISM_LEVEL, Version},
 };
 use noetl_net::version_of;
-use noetl_proto::{catalog_server::Catalog, registry_server::Registry, *};
+use noetl_pb::{catalog_server::Catalog, registry_server::Registry, *};
 use prost::Message;
 use tonic::{Request, Status};
 

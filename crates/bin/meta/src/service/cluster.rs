@@ -1,7 +1,7 @@
 //! The Cluster service.
 
 use noetl_core::Error;
-use noetl_proto::{cluster_server::Cluster, *};
+use noetl_pb::{cluster_server::Cluster, *};
 use tonic::Request;
 
 use super::{Replies, Reply, Service, reply, settle};

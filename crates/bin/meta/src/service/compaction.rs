@@ -1,6 +1,6 @@
 //! The Compaction service.
 
-use noetl_proto::{compaction_server::Compaction, *};
+use noetl_pb::{compaction_server::Compaction, *};
 use tonic::Request;
 
 use super::{Reply, Service, call_id, reply, settle};

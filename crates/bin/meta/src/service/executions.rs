@@ -2,7 +2,7 @@
 
 use noetl_core::{Error, MB, Result};
 use noetl_net::{set_parent, traceparent};
-use noetl_proto::{executions_server::Executions, *};
+use noetl_pb::{executions_server::Executions, *};
 use prost::Message;
 use tonic::Request;
 use tracing::{Instrument, info_span};

@@ -17,7 +17,7 @@ use async_stream::stream;
 use futures::stream::BoxStream;
 use noetl_core::{Error, Result};
 use noetl_net::{LEADER_METADATA, MAX_MESSAGE_BYTES, REQUEST_METADATA};
-use noetl_proto::{
+use noetl_pb::{
     catalog_server::CatalogServer, cluster_server::ClusterServer,
     compaction_server::CompactionServer, executions_server::ExecutionsServer,
     monitor_server::MonitorServer, objects_server::ObjectsServer, raft_server::RaftServer,

@@ -1,7 +1,7 @@
 //! The Monitor service.
 
 use noetl_core::{Error, retry_request_key};
-use noetl_proto::{monitor_server::Monitor, *};
+use noetl_pb::{monitor_server::Monitor, *};
 use tonic::Request;
 
 use super::{Reply, Service, reply};

@@ -1,7 +1,7 @@
 //! The Objects service.
 
 use noetl_catalog::delta;
-use noetl_proto::{objects_server::Objects, *};
+use noetl_pb::{objects_server::Objects, *};
 use prost::Message;
 use tonic::Request;
 

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use noetl_core::{Error, MB, Result};
-use noetl_proto::{raft_server::Raft, *};
+use noetl_pb::{raft_server::Raft, *};
 use openraft::raft::{AppendEntriesResponse, InstallSnapshotRequest};
 use serde::{Serialize, de::DeserializeOwned};
 use tonic::Request;

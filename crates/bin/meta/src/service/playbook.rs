@@ -6,7 +6,7 @@ use futures::{FutureExt, future::select_ok};
 use noetl_core::{Error, Result};
 use noetl_net::Security;
 use noetl_options::{Checker, Diagnostics, Shape, yaml};
-use noetl_proto::{SubmitRequest, WorkerInfo, playbooks_client::PlaybooksClient};
+use noetl_pb::{SubmitRequest, WorkerInfo, playbooks_client::PlaybooksClient};
 use noetl_schedule::Timetable;
 
 /// More than one, so that a worker that has just died does not leave the playbook unchecked.

@@ -1,7 +1,7 @@
 //! The Schedules service.
 
 use noetl_core::{Error, Result, now_micros};
-use noetl_proto::{schedules_server::Schedules, *};
+use noetl_pb::{schedules_server::Schedules, *};
 use noetl_schedule::Timetable;
 use tonic::Request;
 

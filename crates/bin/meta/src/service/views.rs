@@ -1,7 +1,7 @@
 //! The Views service.
 
 use async_stream::stream;
-use noetl_proto::{
+use noetl_pb::{
     CatchUpRequest, FlushResponse, ViewDelta, WatchViewDeltasRequest, views_server::Views,
 };
 use tonic::{Request, Response};

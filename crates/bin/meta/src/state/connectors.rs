@@ -5,7 +5,7 @@
 //! failure does not end it: the object shows the error, and the worker gets a new lease.
 
 use noetl_core::{MB, Result};
-use noetl_proto::{CatalogObject, Execution, Failure, ObjectFailure, StepKind, node::Op};
+use noetl_pb::{CatalogObject, Execution, Failure, ObjectFailure, StepKind, node::Op};
 
 use super::{ExecutionRecord, PipelineRecord, State};
 

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use noetl_core::{Error, Result};
-use noetl_proto::{
+use noetl_pb::{
     Delivery, DriveRequest, DriverLease, Event, Execution, ExecutionStatus, Failure, StepKind,
     StepProgress, SubmitRequest, drive_request::End,
 };

@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 
 use noetl_core::{Error, Result};
-use noetl_proto::{CompactionTask, Run, RunId, compaction_task::Work};
+use noetl_pb::{CompactionTask, Run, RunId, compaction_task::Work};
 
 use super::{Retired, State, Swap};
 

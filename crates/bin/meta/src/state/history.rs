@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use noetl_proto::{Command, Event, Execution, Pipeline, Placement, RowError, StepKind};
+use noetl_pb::{Command, Event, Execution, Pipeline, Placement, RowError, StepKind};
 use serde_json::{Value, json};
 
 use super::{History, Mirrored};

@@ -26,7 +26,7 @@ use bytes::Bytes;
 pub(crate) use feature_level::decode_whole;
 pub(crate) use garbage::run_id;
 use noetl_core::{Error, Result, version::Version};
-use noetl_proto::{ListPipelinesResponse, View};
+use noetl_pb::{ListPipelinesResponse, View};
 use prost::Message;
 pub(crate) use schedules::RunSchedule;
 pub(crate) use stored::*;

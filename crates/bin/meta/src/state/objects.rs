@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use noetl_catalog::{Catalog, Edit, PUBLIC, delta, describe, tap::follows};
 use noetl_core::{Error, Result};
-use noetl_proto::{
+use noetl_pb::{
     CatalogChange, CatalogObject, ExecutionStatus, Failure, Follow, ObjectList, ObjectState,
     Pipeline, PlanDelta, Step, StepKind, node::Op,
 };

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use noetl_core::{Error, Result};
-use noetl_proto::{
+use noetl_pb::{
     ApplyRequest, Execution, ExecutionStatus, Follow, ObjectFailure, Pipeline, Placement, Progress,
     Tree, node::Op,
 };

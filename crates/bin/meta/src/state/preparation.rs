@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 
 use noetl_core::Result;
-use noetl_proto::{
+use noetl_pb::{
     CANDIDATE_SUFFIX, ObjectFailure, Preparation, PreparationFailure, Step, StepKind, node::Op,
 };
 

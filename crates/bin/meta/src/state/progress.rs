@@ -1,7 +1,7 @@
 //! Committing an epoch, and how far each change log has been written and read.
 
 use noetl_core::{Error, MB, Result};
-use noetl_proto::{
+use noetl_pb::{
     Execution, ExecutionStatus, LogProgress, LogReference, ReadProgress, RowError, StepKind,
 };
 

@@ -2,7 +2,7 @@
 
 use std::ops::Bound;
 
-use noetl_proto::{LookupRequest, LookupResponse, Record, TransactRequest};
+use noetl_pb::{LookupRequest, LookupResponse, Record, TransactRequest};
 
 use super::State;
 

@@ -4,7 +4,7 @@
 //! no crash or change of leader can lose a run or start it twice.
 
 use noetl_core::{Error, Result};
-use noetl_proto::{Execution, Schedule, SubmitRequest};
+use noetl_pb::{Execution, Schedule, SubmitRequest};
 use prost::Message;
 
 use super::{Outcome, State, Submit};

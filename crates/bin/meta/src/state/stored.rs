@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use noetl_proto::{
+use noetl_pb::{
     ApplyRequest, BarrierReport, CatalogChange, CatalogObject, Command, DriveRequest, Event,
     Execution, Failure, ObjectFailure, Pipeline, Placement, Progress, Record, ReserveBlockRequest,
     RowError, Run, RunId, Schedule, SubmitRequest, TransactRequest, WorkerInfo,
@@ -199,7 +199,7 @@ pub(crate) struct Submit {
 pub(crate) struct SetStatus {
     #[prost(uint64, tag = "1")]
     pub execution: u64,
-    #[prost(enumeration = "noetl_proto::ExecutionStatus", tag = "2")]
+    #[prost(enumeration = "noetl_pb::ExecutionStatus", tag = "2")]
     pub status: i32,
 }
 

@@ -1,7 +1,7 @@
 //! The state machine's rules, with no Raft and no workers.
 
 use noetl_core::{ErrorKind, MB};
-use noetl_proto::{compaction_task::Work, *};
+use noetl_pb::{compaction_task::Work, *};
 
 use super::{Commit, Deploy, Lead, Op, Outcome, Proposal, State, Submit, Swap, run_id};
 use crate::tests::plans::{LOG, PIPELINE, READ, playbook_pipeline, run};
@@ -229,7 +229,7 @@ fn an_object_is_garbage_only_when_nothing_can_need_it() {
 #[test]
 fn an_inline_run_leaves_no_record_once_it_is_merged() {
     let mut subject = Subject::running();
-    let inline = noetl_proto::Run { inline: "its bytes".into(), ..run(subject.generation, 1) };
+    let inline = noetl_pb::Run { inline: "its bytes".into(), ..run(subject.generation, 1) };
     let inputs = vec![run_id(&inline)];
     subject.commit(BarrierReport { runs: vec![inline], ..Default::default() });
     assert_eq!(subject.state.live_runs().count(), 0);

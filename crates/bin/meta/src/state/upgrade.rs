@@ -5,7 +5,7 @@
 
 use noetl_catalog::BLOCK_BITS;
 use noetl_core::Result;
-use noetl_proto::{CatalogObject, ObjectState, Step, StepKind, node::Op};
+use noetl_pb::{CatalogObject, ObjectState, Step, StepKind, node::Op};
 
 use super::{PipelineRecord, STATE_VERSION, State};
 

@@ -1,6 +1,6 @@
 //! The upgrade from version 1 of the state.
 
-use noetl_proto::{ApplyRequest, ReserveBlockRequest};
+use noetl_pb::{ApplyRequest, ReserveBlockRequest};
 
 use super::{Lead, Op, Proposal, State};
 use crate::tests::plans::playbook_pipeline;

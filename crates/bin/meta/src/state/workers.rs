@@ -1,6 +1,6 @@
 //! The workers, and which of them drives each execution.
 
-use noetl_proto::WorkerInfo;
+use noetl_pb::WorkerInfo;
 
 use super::{State, WorkerRecord};
 

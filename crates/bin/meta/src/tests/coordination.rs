@@ -4,7 +4,7 @@ use std::fs;
 
 use futures::StreamExt;
 use noetl_core::ErrorKind;
-use noetl_proto::{compaction_task::Work, drive_request::End, *};
+use noetl_pb::{compaction_task::Work, drive_request::End, *};
 
 use super::{
     plans::*,

@@ -11,10 +11,10 @@ mod worker;
 
 use std::{path::Path, time::Duration};
 
-use noetl_client::Client;
 use noetl_core::Settings;
+use noetl_meta_client::Client;
 use noetl_net::Security;
-use noetl_proto::*;
+use noetl_pb::*;
 use tempfile::TempDir;
 
 use self::plans::{PIPELINE, PLAYBOOK, READ, playbook_pipeline};

@@ -1,6 +1,6 @@
 //! The least that meta needs to know of a pipeline.
 
-use noetl_proto::{node::Op, *};
+use noetl_pb::{node::Op, *};
 
 pub(crate) const PIPELINE: u64 = 100;
 pub(crate) const READ: u64 = 101;

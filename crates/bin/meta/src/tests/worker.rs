@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::stream::BoxStream;
-use noetl_client::Client;
-use noetl_proto::{
+use noetl_meta_client::Client;
+use noetl_pb::{
     worker_server::{Worker, WorkerServer},
     *,
 };

@@ -9,7 +9,7 @@ use std::{
 };
 
 use noetl_core::{Context, Error, Result};
-use noetl_proto::MigrateRequest;
+use noetl_pb::MigrateRequest;
 use noetl_store::{find_legacy_uris, rewrite_legacy_uris};
 
 use super::Results;

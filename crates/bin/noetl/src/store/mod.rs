@@ -11,7 +11,7 @@ use clap::{Args, Subcommand};
 use futures::{StreamExt, stream};
 use noetl_core::{Context, Error, MB, Result};
 use noetl_net::Channel;
-use noetl_proto::{
+use noetl_pb::{
     CollectResultsRequest, ListResultsRequest, PutManifestRequest, PutResultRequest,
     ResultEnvelope, ResultOptions, ResultRequest, ResultStatsRequest,
     results_client::ResultsClient,

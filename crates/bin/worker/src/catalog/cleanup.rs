@@ -11,7 +11,7 @@ use std::{
 
 use futures::{StreamExt, stream};
 use noetl_core::{Error, Result};
-use noetl_proto::{ApplyRequest, Pipeline, Record, TransactRequest};
+use noetl_pb::{ApplyRequest, Pipeline, Record, TransactRequest};
 
 use super::{dropped_sinks, dropped_sources};
 use crate::state::WorkerState;

@@ -2,7 +2,7 @@
 
 use noetl_catalog::{Edit, PUBLIC};
 use noetl_core::{Error, Result};
-use noetl_proto::{
+use noetl_pb::{
     DropPlaybookRequest, DropPlaybookResponse, Execution, ExecutionRequest, ListExecutionsRequest,
     ListSchedulesRequest, RemoveScheduleRequest,
 };

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 
 use noetl_connect::{Delivery, Environment, Mode, SinkSetup, ToolSpec};
 use noetl_core::{Context, Error, Result};
+use noetl_pb::{Column, Pipeline};
 use noetl_pipeline::{db_mirror_name, sink_mode};
 use noetl_playbook::{Playbook, StepKind};
-use noetl_proto::{Column, Pipeline};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

@@ -3,7 +3,7 @@
 use noetl_connect::Envelope;
 use noetl_core::Result;
 use noetl_ingest::SourceConfig;
-use noetl_proto::{ApplyRequest, Node, Pipeline};
+use noetl_pb::{ApplyRequest, Node, Pipeline};
 use prost::Message;
 
 use super::cleanup::unreadable;

@@ -16,7 +16,7 @@ use std::{
 
 use noetl_catalog::{Edit, connector_pipeline, delta};
 use noetl_core::{Error, ErrorKind, Result};
-use noetl_proto::{
+use noetl_pb::{
     CANDIDATE_SUFFIX, DriverLease, Execution, ExecutionRequest, ListExecutionsRequest, Node,
     Pipeline, ReserveBlockRequest, SubmitRequest,
 };

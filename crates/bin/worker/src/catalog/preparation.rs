@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use noetl_catalog::Edit;
 use noetl_core::{Error, Result};
+use noetl_pb::{DriverLease, Pipeline, Preparation};
 use noetl_pipeline::prepare::Planner;
-use noetl_proto::{DriverLease, Pipeline, Preparation};
 use noetl_serve::Committed;
 
 use super::{cleanup, reserve_block, store};

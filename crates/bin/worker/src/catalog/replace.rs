@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use noetl_catalog::{Edit, PUBLIC, describe};
 use noetl_core::{Error, Result};
+use noetl_pb::{CatalogObject, ObjectKind, Preparation};
 use noetl_pipeline::{
     ddl::{self, Filling, WrittenTable},
     prepare::{Planner, Version},
 };
-use noetl_proto::{CatalogObject, ObjectKind, Preparation};
 use noetl_serve::TableChange;
 
 use super::{preparation::Pending, reserve_block};

@@ -1,7 +1,7 @@
 //! What a generation that ended with a committed last barrier leaves to the next one.
 
 use noetl_core::Epoch;
-use noetl_proto::{Pipeline, Progress};
+use noetl_pb::{Pipeline, Progress};
 use noetl_serve::Committed;
 use noetl_state::PipelineState;
 use noetl_stream::Handover;

@@ -8,7 +8,7 @@ use std::{
 
 use noetl_cache::DiskCache;
 use noetl_core::metrics::{Counter, Family, Histogram, Labels, exponential_buckets, register};
-use noetl_proto::{BarrierReport, Pipeline};
+use noetl_pb::{BarrierReport, Pipeline};
 use parking_lot::Mutex;
 
 static ROWS: LazyLock<Family<Labels, Counter>> = LazyLock::new(|| {

@@ -13,7 +13,7 @@ use std::{
 
 use noetl_catalog::delta;
 use noetl_core::{Epoch, Error, ErrorKind, Result, TableId, table_id};
-use noetl_proto::{
+use noetl_pb::{
     Barrier, BarrierReport, DeployRequest, Edge, Failure, PLAN_FORMAT_VERSION, Pipeline, Placement,
     RequestBarrierRequest,
 };
@@ -293,7 +293,7 @@ fn uncached_tables(pipeline: &Pipeline) -> HashSet<TableId> {
 }
 
 async fn pass_on_barrier_requests(
-    client: noetl_client::Client,
+    client: noetl_meta_client::Client,
     pipeline: u64,
     failure_signal: FailureSignal,
 ) {

@@ -7,7 +7,7 @@
 use std::time::{Duration, Instant};
 
 use noetl_core::{Epoch, Result};
-use noetl_proto::{Pipeline, Run, node::Op};
+use noetl_pb::{Pipeline, Run, node::Op};
 use noetl_state::PipelineState;
 use parking_lot::Mutex;
 

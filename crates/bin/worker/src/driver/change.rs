@@ -5,13 +5,13 @@ use std::collections::HashSet;
 
 use backon::BackoffBuilder;
 use noetl_core::{ErrorKind, Result};
+use noetl_pb::{DriveRequest, ExecutionRequest, Pipeline, Preparation};
 use noetl_pipeline::{
     Compiled, carry_over_credentials, describe_sinks,
     prepare::{Planner, Version},
     refuse_loss,
 };
 use noetl_playbook::Step;
-use noetl_proto::{DriveRequest, ExecutionRequest, Pipeline, Preparation};
 use noetl_serve::Committed;
 use serde::{Deserialize, Serialize};
 
@@ -38,7 +38,7 @@ pub(super) struct Prepared {
     is_whole: bool,
 }
 
-fn history_notice(step: &noetl_proto::Step) -> Option<String> {
+fn history_notice(step: &noetl_pb::Step) -> Option<String> {
     let (name, feed) = (&step.name, step.sink.as_ref()?);
     let keeps =
         feed.replaces_history || feed.switches.last().is_some_and(|last| last.keeps_lost_rows);

@@ -12,12 +12,12 @@ use std::{
 use noetl_catalog::{connector_pipeline, describe};
 use noetl_connect::Host;
 use noetl_core::{Error, Result, now_micros};
-use noetl_pipeline::{Compiled, Inputs, Run, Surroundings, needs_discovery};
-use noetl_playbook::{Diagnostics, Playbook, Step};
-use noetl_proto::{
+use noetl_pb::{
     ConnectorObject, DriveRequest, Execution, ListStepsRequest, ObjectState, PLAN_FORMAT_VERSION,
     Pipeline, StepHealth, StepState, SubmitRequest,
 };
+use noetl_pipeline::{Compiled, Inputs, Run, Surroundings, needs_discovery};
+use noetl_playbook::{Diagnostics, Playbook, Step};
 use noetl_serve::Committed;
 
 use super::{

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 use noetl_connect::row_to_json;
 use noetl_core::{Error, Result};
+use noetl_pb::{
+    DiffRequest, DiffResponse, DriverLease, Execution, ListExecutionsRequest, Pipeline,
+    Preparation, Relation, RowsDiff, StepDiff, StepKind,
+};
 use noetl_pipeline::{
     Compiled,
     prepare::{Planner, Version},
 };
 use noetl_playbook::{Playbook, Step};
-use noetl_proto::{
-    DiffRequest, DiffResponse, DriverLease, Execution, ListExecutionsRequest, Pipeline,
-    Preparation, Relation, RowsDiff, StepDiff, StepKind,
-};
 use noetl_serve::Committed;
 use noetl_tables::RelationReader;
 
@@ -88,7 +88,7 @@ fn actions(
         };
         entry(&step.name, "rebuild", reason)
     };
-    let is_dropped = |step: &&noetl_proto::Step| {
+    let is_dropped = |step: &&noetl_pb::Step| {
         let is_mirror =
             step.upstream.iter().any(|of| noetl_pipeline::db_mirror_name(of) == step.name);
         step.kind() != StepKind::Tap && !is_mirror && playbook.step(&step.name).is_none()
@@ -148,7 +148,7 @@ impl Driver {
     async fn check_runs(&self, live: &Pipeline) -> Result<()> {
         let executions = self.link.role.client.list(ListExecutionsRequest {}).await?.executions;
         let is_stopped = |own: &&Execution| {
-            let is_paused = own.status() == noetl_proto::ExecutionStatus::Paused;
+            let is_paused = own.status() == noetl_pb::ExecutionStatus::Paused;
             own.playbook == live.name
                 && !own.status().is_final()
                 && (own.driver_worker == 0 || is_paused)

@@ -8,9 +8,9 @@ use noetl_connect::{
     row_to_json,
 };
 use noetl_core::{Error, Result};
+use noetl_pb::{DriveRequest, Pipeline};
 use noetl_pipeline::{Run, needs_discovery, sticky_columns};
 use noetl_playbook::{OnError, Playbook, Row, Step, external_name};
-use noetl_proto::{DriveRequest, Pipeline};
 use noetl_serve::Committed;
 use noetl_tables::RelationReader;
 

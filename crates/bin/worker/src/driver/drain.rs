@@ -7,7 +7,7 @@ use futures::TryStreamExt;
 use noetl_codec::{RowCodec, Rows};
 use noetl_core::{Epoch, Error, Result};
 use noetl_ingest::{FailedParents, failed_parents};
-use noetl_proto::{Column, Delivery, DriveRequest, Pipeline, SinkFeed, node::Op};
+use noetl_pb::{Column, Delivery, DriveRequest, Pipeline, SinkFeed, node::Op};
 use noetl_serve::Committed;
 use noetl_stream::Change;
 use noetl_types::{ColumnWriter, schema, types};
@@ -66,9 +66,7 @@ impl Driver {
     async fn passes(&self, view: &Committed) -> Result<Vec<Pass>> {
         let mut passes = Vec::new();
         let Some(pipeline) = self.pipeline(view) else { return Ok(passes) };
-        for step in
-            pipeline.steps.iter().filter(|step| step.kind() == noetl_proto::StepKind::Source)
-        {
+        for step in pipeline.steps.iter().filter(|step| step.kind() == noetl_pb::StepKind::Source) {
             let Some(feed) = step.sink.clone() else { continue };
             let log =
                 view.progress.get(&pipeline.id).and_then(|progress| progress.logs.get(&feed.node));

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use noetl_core::{Error, ErrorKind, Result};
-use noetl_proto::{
+use noetl_pb::{
     DriveRequest, DriverLease, Execution, ExecutionRequest, ExecutionStatus, Failure,
     drive_request::End,
 };

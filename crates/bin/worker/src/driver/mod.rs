@@ -27,12 +27,12 @@ use std::{
 use backon::{ExponentialBuilder, Retryable};
 use noetl_connect::{Environment, Host};
 use noetl_core::{Error, ErrorKind, Result};
-use noetl_pipeline::Run;
-use noetl_playbook::{Diagnostics, Playbook};
-use noetl_proto::{
+use noetl_pb::{
     DriveRequest, DriverLease, Event, Execution, ExecutionStatus, ListExecutionsRequest, Pipeline,
     SubmitRequest, drive_request::End,
 };
+use noetl_pipeline::Run;
+use noetl_playbook::{Diagnostics, Playbook};
 use noetl_serve::Committed;
 use serde::{Deserialize, Serialize};
 

@@ -15,7 +15,7 @@ use arrow::array::{BooleanArray, UInt32Array};
 use async_stream::try_stream;
 use futures::{StreamExt, TryStreamExt, stream};
 use noetl_core::{Context, MB, Result};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use noetl_stream::Change;
 use tokio::task::spawn_blocking;
 use xxhash_rust::xxh3::xxh3_64;

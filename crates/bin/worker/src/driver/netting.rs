@@ -5,7 +5,7 @@ use arrow::array::{UInt32Array, new_empty_array};
 use hashbrown::{HashMap, HashSet};
 use noetl_codec::{KeyCodec, RowCodec, Rows};
 use noetl_core::Result;
-use noetl_proto::Column;
+use noetl_pb::Column;
 use noetl_stream::{BATCH_ROWS, Change};
 use noetl_types::types;
 

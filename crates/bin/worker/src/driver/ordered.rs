@@ -6,7 +6,7 @@ use arrow::{
 };
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use noetl_core::{MB, Result};
-use noetl_proto::Relation;
+use noetl_pb::Relation;
 use noetl_tables::RelationReader;
 
 const SORTED_BYTES: u64 = 16 * MB;

@@ -6,8 +6,8 @@
 use std::sync::Arc;
 
 use noetl_core::{Epoch, Error, Result};
+use noetl_pb::{DriveRequest, FlushRequest};
 use noetl_playbook::Step;
-use noetl_proto::{DriveRequest, FlushRequest};
 use noetl_serve::Committed;
 use tokio::{sync::watch, task::JoinSet};
 use tracing::Instrument;

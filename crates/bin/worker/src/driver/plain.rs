@@ -1,8 +1,8 @@
 //! Plain steps. Each runs once and is then marked done, so only a crash between the two repeats it.
 
 use noetl_core::{Error, Result};
+use noetl_pb::DriveRequest;
 use noetl_playbook::{OnError, PlainStep};
-use noetl_proto::DriveRequest;
 use noetl_store::{PutOptions, Tier};
 use serde_json::{Value, json};
 
@@ -47,7 +47,7 @@ impl Driver {
     pub(super) fn is_paused(&self) -> bool {
         let executions = self.link.role.executions.borrow();
         let own = executions.iter().find(|execution| execution.id == self.run.execution);
-        own.is_some_and(|execution| execution.status() == noetl_proto::ExecutionStatus::Paused)
+        own.is_some_and(|execution| execution.status() == noetl_pb::ExecutionStatus::Paused)
     }
 
     /// Returns the envelope of the step's result.

@@ -6,9 +6,9 @@
 use std::collections::{BTreeSet, HashSet};
 
 use noetl_core::{Error, Result, table_id};
+use noetl_pb::{DriveRequest, Node, PLAN_FORMAT_VERSION, Pipeline, node::Op};
 use noetl_pipeline::{Compiled, Inputs, Surroundings, compile};
 use noetl_playbook::{Step, StepKind, Storage};
-use noetl_proto::{DriveRequest, Node, PLAN_FORMAT_VERSION, Pipeline, node::Op};
 use noetl_serve::Committed;
 
 use super::{Driver, discover::Columns};

@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use noetl_core::{Error, Result};
+use noetl_pb::{DriveRequest, Pipeline, Progress, Record, node::Op};
 use noetl_playbook::OnError;
-use noetl_proto::{DriveRequest, Pipeline, Progress, Record, node::Op};
 use noetl_serve::Committed;
 use tokio::time::Instant;
 
@@ -33,12 +33,12 @@ fn reading(pipeline: &Pipeline, progress: &Progress, step: &str) -> Reading {
         return Reading::UnderWay;
     };
     // A table that mirrors the source deletes what the read did not return only after its end.
-    let is_own = |own: &&noetl_proto::Node| {
+    let is_own = |own: &&noetl_pb::Node| {
         own.id == node
             || matches!(&own.op, Some(Op::FetchInputs(fetch)) if fetch.source_node == node)
             || matches!(&own.op, Some(Op::Table(table)) if table.source_node == node)
     };
-    let is_busy = |own: &noetl_proto::Node| seen.unfinished_nodes.contains(&own.id);
+    let is_busy = |own: &noetl_pb::Node| seen.unfinished_nodes.contains(&own.id);
     match () {
         () if seen.reads.get(&node) != progress.reads.get(&node) => Reading::UnderWay,
         () if seen.abandoned_nodes.contains(&node) => Reading::Abandoned,

@@ -11,12 +11,12 @@ use noetl_catalog::{
     tap::{feeds, follows, is_frozen},
 };
 use noetl_core::{Context, Result};
+use noetl_pb::{DriverLease, Pipeline, Preparation, Progress, StepKind, node::Op};
 use noetl_pipeline::{
     Surroundings,
     prepare::{Planner, Version},
     tap::shown_shape,
 };
-use noetl_proto::{DriverLease, Pipeline, Preparation, Progress, StepKind, node::Op};
 use noetl_serve::Committed;
 
 use super::{Driver, Link, connector, discover::Columns};

@@ -8,9 +8,9 @@ use std::{convert::Infallible, time::Duration};
 use noetl_catalog::Edit;
 use noetl_connect::OnSchemaChange;
 use noetl_core::{Error, Result};
+use noetl_pb::{DriveRequest, Node, Preparation, SubmitRequest};
 use noetl_pipeline::prepare::{Planner, Version};
 use noetl_playbook::{SourceStep, Step};
-use noetl_proto::{DriveRequest, Node, Preparation, SubmitRequest};
 use noetl_serve::Committed;
 
 use super::{Driver, DriverState, reshape::check_sql_sinks};

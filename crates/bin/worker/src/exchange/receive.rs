@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use async_stream::try_stream;
 use futures::stream::BoxStream;
 use noetl_core::{Error, Result};
-use noetl_proto::{Edge, ExchangeCredit, ExchangeMessage, exchange_message};
+use noetl_pb::{Edge, ExchangeCredit, ExchangeMessage, exchange_message};
 use noetl_stream::Message;
 use tokio::sync::mpsc::{self, Receiver, Sender, error::TrySendError};
 use tokio_util::task::AbortOnDropHandle;

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use noetl_core::{Error, KB, MB, Result};
 use noetl_net::{Channel, MAX_BATCH_BYTES, Security};
-use noetl_proto::{
+use noetl_pb::{
     ExchangeCredit, ExchangeMessage, WorkerInfo, exchange_message, worker_client::WorkerClient,
 };
 use noetl_stream::{FailureSignal, Message, OutgoingEdge};

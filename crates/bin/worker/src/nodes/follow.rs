@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures::TryStreamExt;
 use noetl_catalog::tap::feeds;
 use noetl_core::{Epoch, Error, Result};
-use noetl_proto::{Barrier, Progress};
+use noetl_pb::{Barrier, Progress};
 use noetl_serve::Committed;
 use noetl_state::WriteBatch;
 use noetl_stream::{Frontier, Operator, OperatorContext, Output};
@@ -43,7 +43,7 @@ impl UpstreamView {
 
 pub(super) struct Follow {
     context: OperatorContext,
-    spec: noetl_proto::Follow,
+    spec: noetl_pb::Follow,
     upstream: Arc<UpstreamView>,
     /// The last upstream epoch emitted; absent before the first barrier.
     position: Option<Epoch>,
@@ -56,7 +56,7 @@ pub(super) struct Follow {
 impl Follow {
     pub(super) fn new(
         context: &OperatorContext,
-        spec: noetl_proto::Follow,
+        spec: noetl_pb::Follow,
         upstream: Arc<UpstreamView>,
     ) -> Self {
         Self {
@@ -82,7 +82,7 @@ impl Follow {
     /// Emits all that the log has in this view.
     async fn emit(&mut self, view: &Committed, epoch: Epoch, out: &mut dyn Output) -> Result<()> {
         let mut position = self.load().await?;
-        let noetl_proto::Follow { pipeline, log_node, .. } = self.spec;
+        let noetl_pb::Follow { pipeline, log_node, .. } = self.spec;
         let log = view.progress.get(&pipeline).and_then(|progress| progress.logs.get(&log_node));
         if log.is_none_or(|log| log.written_epoch <= position) {
             return Ok(());

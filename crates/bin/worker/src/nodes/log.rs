@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use async_trait::async_trait;
 use noetl_core::{MB, RELATION_LOG_SLOT, Result, table_id};
-use noetl_proto::{Barrier, Node};
+use noetl_pb::{Barrier, Node};
 use noetl_state::{StateTable, WriteBatch};
 use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output, SpillFile};
 use prost::Message;

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 
 use noetl_core::{Error, Result};
 use noetl_ingest::{Ingest, Services};
-use noetl_proto::{Pipeline, Placement, node::Op};
+use noetl_pb::{Pipeline, Placement, node::Op};
 use noetl_stream::{Handover, Operator, OperatorContext};
 use noetl_tables::Watermarks;
 use parking_lot::Mutex;

@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use noetl_proto::{Input, Log, Node, Pipeline, Step, expr::Kind, node::Op};
+use noetl_pb::{Input, Log, Node, Pipeline, Step, expr::Kind, node::Op};
 
 use crate::changelog::Reference;
 

@@ -11,7 +11,7 @@ use arrow::{array::RecordBatch, compute::concat_batches};
 use async_trait::async_trait;
 use futures::{FutureExt, future::BoxFuture};
 use noetl_core::{Epoch, Error, ErrorKind, Result};
-use noetl_proto::{Barrier, Node, Pipeline};
+use noetl_pb::{Barrier, Node, Pipeline};
 use noetl_serve::WrittenRows;
 use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output, Signals};
 use tokio::{

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use noetl_connect::{Refusals, SinkBatch};
 use noetl_core::{Epoch, Error, MB, Result, now_micros};
-use noetl_proto::SetAsideRow;
+use noetl_pb::SetAsideRow;
 use noetl_stream::set_aside::row_json;
 
 use super::{

@@ -16,7 +16,7 @@ use std::{
 };
 
 use noetl_core::{MB, RETRY_REQUEST_PREFIX, Result, retry_request_key};
-use noetl_proto::{LookupRequest, Pipeline, Record, SetAsideRow, Step, TransactRequest};
+use noetl_pb::{LookupRequest, Pipeline, Record, SetAsideRow, Step, TransactRequest};
 use noetl_serve::{Committed, SetAsideRows};
 use serde_json::{Value, value::RawValue};
 

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt, future, stream};
 use noetl_connect::{Committable, EpochRange, Sink, SinkBatches, SinkSetup, is_refusal};
 use noetl_core::{Epoch, Result};
-use noetl_proto::{DriveRequest, RowError};
+use noetl_pb::{DriveRequest, RowError};
 use parking_lot::Mutex;
 
 use super::{

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use noetl_connect::{Mode, SinkSetup};
 use noetl_core::{Epoch, Error, ErrorKind, Result};
-use noetl_proto::{Indices, LookupRequest, Record, SetAsideRow, Shape, TransactRequest};
+use noetl_pb::{Indices, LookupRequest, Record, SetAsideRow, Shape, TransactRequest};
 use noetl_store::{PutOptions, Scope};
 use prost::Message;
 

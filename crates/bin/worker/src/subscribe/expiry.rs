@@ -4,8 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use noetl_core::{Error, MB, Result, now_micros};
+use noetl_pb::{LookupRequest, Record, TransactRequest};
 use noetl_pipeline::tap;
-use noetl_proto::{LookupRequest, Record, TransactRequest};
 
 use super::{RENEWAL, Tap, taps};
 use crate::{catalog, state::WorkerState};

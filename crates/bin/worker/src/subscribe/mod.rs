@@ -19,11 +19,11 @@ use futures::{
 use noetl_catalog::Name;
 use noetl_core::{Epoch, Error, MB, Result};
 use noetl_net::Caller;
-use noetl_pipeline::tap;
-use noetl_proto::{
+use noetl_pb::{
     ChangeBatch, Column, Delivery, DriveRequest, Literal, LogProgress, SinkFeed, SubscribeRequest,
     TextRow, changes_server::Changes,
 };
+use noetl_pipeline::tap;
 use noetl_serve::Committed;
 use noetl_stream::Change;
 use noetl_types::ColumnWriter;

@@ -4,12 +4,12 @@ mod numbers;
 
 use std::{sync::Arc, time::Duration};
 
-use noetl_client::Client;
 use noetl_connect::Registry;
 use noetl_core::{ErrorKind, Settings};
 use noetl_meta::{Meta, MetaOptions};
+use noetl_meta_client::Client;
 use noetl_net::Security;
-use noetl_proto::{Execution, ExecutionRequest, ExecutionStatus, SubmitRequest};
+use noetl_pb::{Execution, ExecutionRequest, ExecutionStatus, SubmitRequest};
 use noetl_worker::{Worker, WorkerOptions};
 use tempfile::TempDir;
 

@@ -11,7 +11,7 @@ use noetl_connect::*;
 use noetl_core::{Error, Result};
 use noetl_format::json::Document;
 use noetl_options::{Options, Report};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 

@@ -11,7 +11,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use noetl_connect::{Discovered, Environment, Piece, Pieces, Source, Split, Variables};
 use noetl_core::{CloudTier, Error, ErrorKind, Result};
 use noetl_format::{Input, json::Document};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use object_store::{GetOptions, ObjectMeta, path::Path};
 use serde_json::{Value, json};
 use tokio::runtime::Handle;

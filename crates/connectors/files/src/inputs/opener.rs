@@ -5,7 +5,7 @@ use std::sync::Arc;
 use noetl_connect::Environment;
 use noetl_core::{Error, MemoryLimit, Result};
 use noetl_format::{Chunker, Format, Place, Reading};
-use noetl_proto::Column;
+use noetl_pb::Column;
 
 use super::Versioned;
 

@@ -6,7 +6,7 @@ mod values;
 use std::collections::HashMap;
 
 use noetl_core::{Error, Result, warn_once};
-use noetl_proto::Column;
+use noetl_pb::Column;
 
 use self::tally::{Spelling, Tally};
 pub(crate) use self::values::{fits, may_mean_null};

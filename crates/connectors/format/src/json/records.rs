@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use arrow::array::ArrayRef;
 use noetl_core::Result;
-use noetl_proto::Column;
+use noetl_pb::Column;
 
 use super::members::cells_of;
 use crate::{

@@ -74,7 +74,7 @@ fn parsed_length(text: &str) -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
-    use noetl_proto::Column;
+    use noetl_pb::Column;
     use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
     use crate::{DecodeOptions, json::RecordParser};

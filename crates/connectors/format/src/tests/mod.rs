@@ -9,7 +9,7 @@ use std::{
 use arrow::array::RecordBatch;
 use bytes::Bytes;
 use noetl_core::Result;
-use noetl_proto::Column;
+use noetl_pb::Column;
 use noetl_types::{ColumnBuilder, ColumnWriter, Type, row_text};
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 

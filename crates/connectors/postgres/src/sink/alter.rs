@@ -3,7 +3,7 @@
 
 use noetl_connect::{Mode, SinkSetup};
 use noetl_core::{Context, Error, Result};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use noetl_types::Type;
 
 use super::destination::{

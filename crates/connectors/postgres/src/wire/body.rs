@@ -39,8 +39,8 @@ impl Field {
         self.oid == 1042
     }
 
-    pub(crate) fn column(&self) -> noetl_proto::Column {
-        noetl_proto::Column::new(&self.name, self.sql_type())
+    pub(crate) fn column(&self) -> noetl_pb::Column {
+        noetl_pb::Column::new(&self.name, self.sql_type())
     }
 }
 

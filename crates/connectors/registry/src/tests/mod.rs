@@ -11,7 +11,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use noetl_connect::*;
 use noetl_core::{ErrorKind, Result, Settings};
 use noetl_options::{Checker, Diagnostics, yaml};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use serde_json::json;
 use tempfile::TempDir;
 

@@ -10,7 +10,7 @@ use arrow::{
     json::ReaderBuilder,
 };
 use noetl_format::{DecodeOptions, json::RecordParser};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use simd_json::{Node, StaticNode};
 
 use super::{COLUMNS, bids};

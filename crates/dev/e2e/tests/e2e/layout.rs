@@ -57,6 +57,8 @@ fn a_crate_uses_only_its_own_area_and_those_above() {
         for (used, for_tests) in uses {
             let is_testkit = *for_tests && used == "noetl-testkit";
             assert!(is_testkit || rank(used) <= rank(name), "{name} uses {used}");
+            let is_for_users = |name: &str| ["noetl-client", "noetl-proto"].contains(&name);
+            assert!(*for_tests || !is_for_users(used) || is_for_users(name), "{name} uses {used}");
         }
     }
     assert!(linked(&crates, "noetl-worker").contains("noetl-options-derive"));

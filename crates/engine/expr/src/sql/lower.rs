@@ -10,7 +10,7 @@ use datafusion::{
     },
 };
 use noetl_core::{Error, Result};
-use noetl_proto::{Call, Expr, Literal, expr::Kind};
+use noetl_pb::{Call, Expr, Literal, expr::Kind};
 use noetl_types::{ColumnWriter, Type};
 
 use super::{

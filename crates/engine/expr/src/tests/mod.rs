@@ -17,7 +17,7 @@ use datafusion::{
     },
 };
 use noetl_core::{Error, Result};
-use noetl_proto::Column;
+use noetl_pb::Column;
 use noetl_testkit::{Postgres, in_repository};
 use noetl_types::{ColumnBuilder, ColumnWriter, Type};
 
@@ -216,7 +216,7 @@ async fn lenient_evaluation_spoils_only_the_failing_rows() {
 
 #[tokio::test]
 async fn a_pattern_in_a_released_plan_keeps_its_meaning() {
-    use noetl_proto::{Call, Expr, Literal, expr::Kind};
+    use noetl_pb::{Call, Expr, Literal, expr::Kind};
     let typed = |kind| Expr { r#type: "text".into(), kind: Some(kind) };
     for (subject, pattern, then, now) in
         [("https", "http|https", "http", "https"), ("björn", "[[:alpha:]]+", "bj", "björn")]

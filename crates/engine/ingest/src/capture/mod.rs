@@ -14,7 +14,7 @@ use std::{
 use async_trait::async_trait;
 use noetl_connect::{CapturedTable, Changes, Chunk, Source};
 use noetl_core::{Error, ErrorKind, Result, table_id};
-use noetl_proto::{Barrier, CANDIDATE_SUFFIX, Node};
+use noetl_pb::{Barrier, CANDIDATE_SUFFIX, Node};
 use noetl_state::WriteBatch;
 use noetl_stream::{Frontier, Operator, OperatorContext, Output};
 use prost::Message;
@@ -298,8 +298,7 @@ impl Operator for Capture {
             return true;
         }
         let Ok(Some(config)) = SourceConfig::of(node) else { return false };
-        let is_retired =
-            matches!(&node.op, Some(noetl_proto::node::Op::Read(read)) if read.retired);
+        let is_retired = matches!(&node.op, Some(noetl_pb::node::Op::Read(read)) if read.retired);
         let joins = config.follow && !is_retired && self.config.is_same_but_for_execution(&config);
         if joins {
             (self.config, self.joined) = (config, Some(Instant::now()));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use noetl_connect::{CapturedTable, FormerReader, Host, SourceConfig};
 use noetl_core::{Error, Result};
-use noetl_proto::{CANDIDATE_SUFFIX, Decode, Node, Pipeline, node::Op};
+use noetl_pb::{CANDIDATE_SUFFIX, Decode, Node, Pipeline, node::Op};
 
 /// A table, and the Read whose checkpoint it may have to start from.
 #[derive(Clone)]

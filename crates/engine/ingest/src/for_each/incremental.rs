@@ -3,7 +3,7 @@
 
 use noetl_connect::Chunk;
 use noetl_core::Result;
-use noetl_proto::{Column, Node, Pipeline, node::Op};
+use noetl_pb::{Column, Node, Pipeline, node::Op};
 use noetl_stream::Output;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 

@@ -22,7 +22,7 @@ use bytes::Bytes;
 use noetl_codec::{KeyCodec, RowCodec, Rows, VNODE_BYTES};
 use noetl_connect::{Chunk, Replay, Variables, row_to_json};
 use noetl_core::{Error, Result, Vnode};
-use noetl_proto::Barrier;
+use noetl_pb::Barrier;
 use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output};
 use noetl_types::types;
 use tokio::task::JoinSet;
@@ -80,7 +80,7 @@ impl ForEach {
     pub(crate) fn new(
         ingest: &Ingest,
         context: &OperatorContext,
-        spec: &noetl_proto::ForEach,
+        spec: &noetl_pb::ForEach,
     ) -> Result<Self> {
         let config = SourceConfig::parse(&spec.source_json)?;
         let row_types = types(&context.inputs[0])?;

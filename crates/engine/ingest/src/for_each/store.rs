@@ -8,7 +8,7 @@ use bytes::Bytes;
 use noetl_codec::{RowCodec, Rows};
 use noetl_connect::Chunk;
 use noetl_core::{Epoch, Result, Vnode, table_id};
-use noetl_proto::{Column, Node};
+use noetl_pb::{Column, Node};
 use noetl_state::{Snapshot, StateTable, WriteBatch};
 use noetl_stream::{OperatorContext, set_aside};
 use noetl_types::types;

@@ -17,7 +17,7 @@ use std::{
 use async_trait::async_trait;
 use noetl_connect::{Chunk, Piece, Replay, Source, SourceCapabilities, Spooling, Variables};
 use noetl_core::{Epoch, Error, Result};
-use noetl_proto::Barrier;
+use noetl_pb::Barrier;
 use noetl_state::WriteBatch;
 use noetl_stream::{Frontier, Operator, OperatorContext, Output};
 use prost::Message;
@@ -64,7 +64,7 @@ impl Read {
     pub(crate) fn new(
         ingest: &Ingest,
         context: &OperatorContext,
-        spec: &noetl_proto::Read,
+        spec: &noetl_pb::Read,
         config: SourceConfig,
     ) -> Result<Self> {
         let source = match &spec.replay {

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use noetl_connect::{Discovered, Piece, Pieces, Source, Split, Variables};
 use noetl_core::{Error, Result, table_id};
-use noetl_proto::Recording;
+use noetl_pb::Recording;
 use noetl_state::StateTable;
 
 use super::{CHECKPOINT_KEY, CHECKPOINT_SLOT, Checkpoint};

@@ -19,7 +19,7 @@ use noetl_connect::{
     Chunk, ColumnSpec, DecodeOptions, Decoder, Fetched, Source, StreamConfig, Subscription,
 };
 use noetl_core::{Error, Result, now_micros};
-use noetl_proto::{Barrier, Column};
+use noetl_pb::{Barrier, Column};
 use noetl_stream::{Frontier, Operator, OperatorContext, Output};
 use noetl_types::Type;
 

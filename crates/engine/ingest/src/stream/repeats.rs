@@ -6,7 +6,7 @@ use std::collections::HashSet;
 
 use noetl_codec::Rows;
 use noetl_core::{Result, now_micros};
-use noetl_proto::Barrier;
+use noetl_pb::Barrier;
 use noetl_state::{StateTable, WriteBatch};
 use noetl_stream::OperatorContext;
 use xxhash_rust::xxh3::xxh3_128;

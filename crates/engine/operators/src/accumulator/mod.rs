@@ -16,7 +16,7 @@ use arrow::{
 };
 use noetl_core::{Error, Result};
 use noetl_expr::{AggregateKind as Kind, Combine, Statistic};
-use noetl_proto::AggregateCall;
+use noetl_pb::AggregateCall;
 use noetl_types::Type;
 
 pub(crate) use extreme::{ExtremeCodec, decode_optional};

@@ -3,7 +3,7 @@
 
 use arrow::array::ArrayRef;
 use noetl_core::{Epoch, Result};
-use noetl_proto::AggregateCall;
+use noetl_pb::AggregateCall;
 use noetl_state::BATCH_BYTES;
 use noetl_stream::{BATCH_ROWS, Change, OperatorContext};
 use noetl_types::Type;

@@ -3,7 +3,7 @@
 use arrow::array::{ArrayRef, UInt32Array};
 use noetl_codec::RowCodec;
 use noetl_core::{Error, MB, Result};
-use noetl_proto::{AggregateCall, SortKey};
+use noetl_pb::{AggregateCall, SortKey};
 use noetl_state::BATCH_BYTES;
 use noetl_stream::BATCH_ROWS;
 use noetl_types::Type;

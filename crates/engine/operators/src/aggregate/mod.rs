@@ -13,7 +13,7 @@ use arrow::array::{ArrayRef, UInt32Array};
 use async_trait::async_trait;
 use noetl_codec::{RowCodec, Rows};
 use noetl_core::{Epoch, Result};
-use noetl_proto::{Barrier, aggregate::Phase};
+use noetl_pb::{Barrier, aggregate::Phase};
 use noetl_state::{StateTable, WriteBatch};
 use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output};
 
@@ -49,7 +49,7 @@ pub(crate) struct Aggregate {
 }
 
 impl Aggregate {
-    pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Aggregate) -> Result<Self> {
+    pub(crate) fn new(context: &OperatorContext, plan: &noetl_pb::Aggregate) -> Result<Self> {
         let input = input_types(context, 0)?;
         let table = context.table(0);
         let group_types = pick(&input, &plan.group);

@@ -6,7 +6,7 @@
 
 use arrow::array::ArrayRef;
 use noetl_core::{Epoch, Error, Result};
-use noetl_proto::AggregateCall;
+use noetl_pb::AggregateCall;
 use noetl_state::{BATCH_BYTES, StateTable};
 use noetl_stream::OperatorContext;
 use noetl_types::Type;

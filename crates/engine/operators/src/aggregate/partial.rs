@@ -13,7 +13,7 @@ use arrow::{
 use async_trait::async_trait;
 use noetl_codec::RowCodec;
 use noetl_core::{Error, Result};
-use noetl_proto::{AggregateCall, Barrier};
+use noetl_pb::{AggregateCall, Barrier};
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
 use noetl_types::Type;
 
@@ -45,7 +45,7 @@ pub(super) struct RawRows {
 }
 
 impl RawRows {
-    pub(super) fn new(plan: &noetl_proto::Aggregate) -> Result<Self> {
+    pub(super) fn new(plan: &noetl_pb::Aggregate) -> Result<Self> {
         let (mut columns, mut types, mut calls) = (Vec::new(), Vec::new(), plan.calls.clone());
         for call in &mut calls {
             let argument_types = argument_types(call)?;
@@ -93,7 +93,7 @@ pub(crate) struct Partial {
 }
 
 impl Partial {
-    pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Aggregate) -> Result<Self> {
+    pub(crate) fn new(context: &OperatorContext, plan: &noetl_pb::Aggregate) -> Result<Self> {
         let input = input_types(context, 0)?;
         Ok(Self {
             group_columns: plan.group.clone(),

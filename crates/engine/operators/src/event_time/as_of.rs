@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use async_trait::async_trait;
 use noetl_core::{Epoch, Result};
-use noetl_proto::{Barrier, TemporalJoin, temporal_join::AsOf};
+use noetl_pb::{Barrier, TemporalJoin, temporal_join::AsOf};
 use noetl_state::WriteBatch;
 use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output};
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 use noetl_codec::RowCodec;
 use noetl_core::{Epoch, Error, Result, Vnode};
-use noetl_proto::Barrier;
+use noetl_pb::Barrier;
 use noetl_state::StateTable;
 use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output, Signals};
 
@@ -33,7 +33,7 @@ pub(crate) struct HoldBack {
 }
 
 impl HoldBack {
-    pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::HoldBack) -> Result<Self> {
+    pub(crate) fn new(context: &OperatorContext, plan: &noetl_pb::HoldBack) -> Result<Self> {
         let bound = plan
             .closed
             .as_ref()

@@ -5,7 +5,7 @@
 
 use async_trait::async_trait;
 use noetl_core::{Epoch, Result, Vnode};
-use noetl_proto::{Barrier, TemporalJoin};
+use noetl_pb::{Barrier, TemporalJoin};
 use noetl_state::WriteBatch;
 use noetl_stream::{Change, Frontier, Operator, OperatorContext, Output};
 

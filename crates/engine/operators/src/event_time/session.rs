@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, ops::RangeInclusive};
 use arrow::array::{ArrayRef, Int64Array, new_null_array};
 use async_trait::async_trait;
 use noetl_core::{Epoch, Result};
-use noetl_proto::Barrier;
+use noetl_pb::Barrier;
 use noetl_state::WriteBatch;
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
 use noetl_types::Type;
@@ -40,7 +40,7 @@ fn sessions(entries: &Entries, gap: i64) -> Vec<RangeInclusive<i64>> {
 }
 
 impl Session {
-    pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Session) -> Result<Self> {
+    pub(crate) fn new(context: &OperatorContext, plan: &noetl_pb::Session) -> Result<Self> {
         Ok(Self {
             rows: Timeline::new(context, 0, &plan.partition)?,
             time_column: plan.time_column,

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use noetl_core::{Epoch, Result, Vnode};
-use noetl_proto::{Barrier, TimeBound};
+use noetl_pb::{Barrier, TimeBound};
 use noetl_state::{StateTable, WriteBatch};
 use noetl_stream::{Frontier, OperatorContext};
 

@@ -17,7 +17,7 @@ use arrow::{
 };
 use async_trait::async_trait;
 use noetl_core::{Epoch, Result};
-use noetl_proto::Barrier;
+use noetl_pb::Barrier;
 use noetl_state::{StateTable, WriteBatch};
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
 
@@ -69,7 +69,7 @@ struct ProbeBatch {
 }
 
 impl Join {
-    pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Join) -> Result<Self> {
+    pub(crate) fn new(context: &OperatorContext, plan: &noetl_pb::Join) -> Result<Self> {
         let types = [input_types(context, LEFT)?, input_types(context, RIGHT)?];
         let layout = JoinLayout::new(context, plan, &types)?;
         let totals = context.table(2);

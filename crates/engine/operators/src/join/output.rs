@@ -7,7 +7,7 @@ use arrow::{
     buffer::BooleanBuffer,
 };
 use noetl_core::Result;
-use noetl_proto::{Expr, expr, join::Kind};
+use noetl_pb::{Expr, expr, join::Kind};
 use noetl_stream::{Change, OperatorContext, Output};
 use noetl_types::Type;
 
@@ -36,7 +36,7 @@ pub(super) struct JoinLayout {
 impl JoinLayout {
     pub(super) fn new(
         context: &OperatorContext,
-        plan: &noetl_proto::Join,
+        plan: &noetl_pb::Join,
         types: &[Vec<Type>; 2],
     ) -> Result<Self> {
         let kind = plan.kind();

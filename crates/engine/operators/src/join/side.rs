@@ -134,7 +134,7 @@ impl RowStore {
 impl JoinSide {
     pub(super) fn new(
         context: &OperatorContext,
-        plan: &noetl_proto::Join,
+        plan: &noetl_pb::Join,
         layout: &JoinLayout,
         side: usize,
     ) -> Self {

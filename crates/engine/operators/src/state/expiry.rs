@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc};
 
 use noetl_core::{Epoch, Result, Vnode};
-use noetl_proto::{Barrier, TimeBound};
+use noetl_pb::{Barrier, TimeBound};
 use noetl_state::{BATCH_BYTES, Cursor, Entries, StateTable, WriteBatch};
 use noetl_stream::{Frontier, OperatorContext};
 

@@ -10,7 +10,7 @@ use arrow::array::{ArrayRef, Int64Array, UInt32Array};
 use bytes::Bytes;
 use noetl_codec::{KeyCodec, Rows, VNODE_BYTES};
 use noetl_core::{Epoch, Result, Vnode};
-use noetl_proto::{Barrier, TimeBound};
+use noetl_pb::{Barrier, TimeBound};
 use noetl_state::{StateTable, prefetch};
 use noetl_stream::{Frontier, OperatorContext};
 use noetl_types::Type;

@@ -4,7 +4,7 @@
 use arrow::{array::ArrayRef, compute::SortOptions};
 use noetl_codec::{Encoder, KeyCodec, RowCodec, Rows};
 use noetl_core::Result;
-use noetl_proto::SortKey;
+use noetl_pb::SortKey;
 use noetl_types::Type;
 
 use crate::pick;

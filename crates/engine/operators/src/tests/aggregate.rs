@@ -1,6 +1,6 @@
 //! GROUP BY, in one phase and in two.
 
-use noetl_proto::{Aggregate, AggregateCall, Node, SortKey, aggregate::Phase, node::Op};
+use noetl_pb::{Aggregate, AggregateCall, Node, SortKey, aggregate::Phase, node::Op};
 
 use super::{
     Row, call, fold,

@@ -1,6 +1,6 @@
 //! Event-time operators keep only what the watermark has left open, also when they spill.
 
-use noetl_proto::{HoldBack, Session, TemporalJoin, node::Op, temporal_join::AsOf};
+use noetl_pb::{HoldBack, Session, TemporalJoin, node::Op, temporal_join::AsOf};
 
 use super::{
     harness::{Harness, bound},

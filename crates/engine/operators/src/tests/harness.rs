@@ -10,7 +10,7 @@ use arrow::{
     datatypes::DataType,
 };
 use noetl_core::{MB, MemoryLimit, Result, table_id};
-use noetl_proto::{Barrier, Column, Node, TimeBound, Tree, node::Op};
+use noetl_pb::{Barrier, Column, Node, TimeBound, Tree, node::Op};
 use noetl_state::{PipelineState, StateStore};
 use noetl_stream::{
     BATCH_ROWS, Change, Frontier, MemoryBudget, Operator, OperatorContext, Signals,

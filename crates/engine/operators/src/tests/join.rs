@@ -1,6 +1,6 @@
 //! Every kind of join, with and without a condition, keys and expiry.
 
-use noetl_proto::{Join, join::Kind, node::Op};
+use noetl_pb::{Join, join::Kind, node::Op};
 
 use super::{
     Row, TextRow, apply, column,

@@ -12,7 +12,7 @@ mod window;
 
 use std::{cmp::Ordering, collections::BTreeMap};
 
-use noetl_proto::{AggregateCall, Call, Expr, SortKey, expr::Kind};
+use noetl_pb::{AggregateCall, Call, Expr, SortKey, expr::Kind};
 
 /// Input rows are numbers, whatever their columns' types.
 type Row = Vec<Option<i64>>;

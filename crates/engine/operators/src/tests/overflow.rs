@@ -1,6 +1,6 @@
 //! Counts past 2^63, which a few joins of repeated rows can reach.
 
-use noetl_proto::{Aggregate, Join, Node, SortKey, TopN, aggregate::Phase, node::Op};
+use noetl_pb::{Aggregate, Join, Node, SortKey, TopN, aggregate::Phase, node::Op};
 
 use super::{call, harness::Harness};
 
@@ -26,7 +26,7 @@ async fn a_count_that_overflows_is_an_error() {
         right_keys: vec![0],
         nulls_equal: vec![false],
         output: vec![0, 1],
-        kind: noetl_proto::join::Kind::Inner.into(),
+        kind: noetl_pb::join::Kind::Inner.into(),
         ..Join::default()
     };
     let phase = |phase: Phase| {

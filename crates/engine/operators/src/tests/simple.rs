@@ -1,6 +1,6 @@
 //! The operators with little or no state.
 
-use noetl_proto::{
+use noetl_pb::{
     DynamicFilter, Expr, Filter, Hop, Literal, Node, Now, Project, Repeat, Unnest, Values,
     expr::Kind, node::Op,
 };

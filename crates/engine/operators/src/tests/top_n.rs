@@ -1,6 +1,6 @@
 //! Top-N, with offsets, ties and ranks.
 
-use noetl_proto::{SortKey, TopN, node::Op};
+use noetl_pb::{SortKey, TopN, node::Op};
 
 use super::{
     Row, compare,

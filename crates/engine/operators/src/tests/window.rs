@@ -1,6 +1,6 @@
 //! Window functions, over every kind of frame.
 
-use noetl_proto::{AggregateCall, SortKey, Window, WindowCall, node::Op, window_call::Units};
+use noetl_pb::{AggregateCall, SortKey, Window, WindowCall, node::Op, window_call::Units};
 
 use super::{
     Row, call, compare, fold,

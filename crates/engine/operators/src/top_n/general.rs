@@ -6,7 +6,7 @@
 
 use async_trait::async_trait;
 use noetl_core::Result;
-use noetl_proto::Barrier;
+use noetl_pb::Barrier;
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
 
 use super::ranks::{Difference, RankRange};
@@ -36,7 +36,7 @@ pub(super) struct GeneralTopN {
 impl GeneralTopN {
     pub(super) fn new(
         context: &OperatorContext,
-        plan: &noetl_proto::TopN,
+        plan: &noetl_pb::TopN,
         ranks: RankRange,
     ) -> Result<Self> {
         let (types, table) = (input_types(context, 0)?, context.table(0));

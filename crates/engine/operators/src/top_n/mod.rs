@@ -13,10 +13,7 @@ use crate::deferred::{Deferred, Spilling};
 impl Deferred for AppendOnlyTopN {}
 impl Deferred for GeneralTopN {}
 
-pub(crate) fn build(
-    context: &OperatorContext,
-    plan: &noetl_proto::TopN,
-) -> Result<Box<dyn Operator>> {
+pub(crate) fn build(context: &OperatorContext, plan: &noetl_pb::TopN) -> Result<Box<dyn Operator>> {
     let ranks = RankRange::new(plan);
     if plan.append_only && !plan.with_ties && (1..=append_only::MAX_ROWS).contains(&ranks.end) {
         return Ok(Spilling::boxed(context, AppendOnlyTopN::new(context, plan, ranks)?));

@@ -27,7 +27,7 @@ pub(super) struct Difference<'a> {
 type OldAndNew<T> = [T; 2];
 
 impl RankRange {
-    pub(super) fn new(plan: &noetl_proto::TopN) -> Self {
+    pub(super) fn new(plan: &noetl_pb::TopN) -> Self {
         let signed = |value: u64| i64::try_from(value).unwrap_or(i64::MAX);
         let end = plan.limit.map_or(i64::MAX, |limit| signed(plan.offset.saturating_add(limit)));
         Self {

@@ -9,7 +9,7 @@ use arrow::{
 };
 use noetl_codec::Rows;
 use noetl_core::{Error, Result};
-use noetl_proto::{AggregateCall, SortKey, WindowCall, window_call};
+use noetl_pb::{AggregateCall, SortKey, WindowCall, window_call};
 use noetl_types::Type;
 
 use super::frames::{Frame, PrefixSummary, RangeBatch, RangeColumn, SummaryPoint, Units};

@@ -7,7 +7,7 @@ use arrow::{
     array::{Array, ArrayRef, AsArray},
     datatypes::{Decimal128Type, Decimal256Type, i256},
 };
-use noetl_proto::SortKey;
+use noetl_pb::SortKey;
 use noetl_types::{Type, numeric};
 
 use crate::{

@@ -21,7 +21,7 @@ use arrow::array::ArrayRef;
 use async_trait::async_trait;
 use noetl_codec::{RowCodec, Rows};
 use noetl_core::{Error, MB, Result};
-use noetl_proto::Barrier;
+use noetl_pb::Barrier;
 use noetl_stream::{BATCH_ROWS, Change, Frontier, Operator, OperatorContext, Output};
 
 use self::{
@@ -73,7 +73,7 @@ struct PartitionRange<'a> {
 }
 
 impl Window {
-    pub(crate) fn new(context: &OperatorContext, plan: &noetl_proto::Window) -> Result<Self> {
+    pub(crate) fn new(context: &OperatorContext, plan: &noetl_pb::Window) -> Result<Self> {
         let (types, table) = (input_types(context, 0)?, context.table(0));
         let calls = plan
             .calls

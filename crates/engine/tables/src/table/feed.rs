@@ -6,7 +6,7 @@ use arrow::{
 };
 use noetl_connect::Operation;
 use noetl_core::{Error, Result};
-use noetl_proto::table::Feed;
+use noetl_pb::table::Feed;
 
 use crate::layout::{RelationCodec, RowOrigin};
 

@@ -5,7 +5,7 @@
 
 use noetl_codec::Encoder;
 use noetl_core::Result;
-use noetl_proto::table::Feed;
+use noetl_pb::table::Feed;
 use noetl_stream::Change;
 
 use super::{KeyLookup, Table, pending::PendingChanges};

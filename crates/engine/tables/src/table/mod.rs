@@ -16,7 +16,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use noetl_codec::{Encoder, Rows};
 use noetl_core::{Epoch, Error, Result};
-use noetl_proto::{Barrier, Node};
+use noetl_pb::{Barrier, Node};
 use noetl_state::StateTable;
 use noetl_stream::{
     Change, Frontier, Operator, OperatorContext, Output, Signals, set_aside::SetAside,
@@ -42,7 +42,7 @@ const NOT_NULL_VIOLATION: &str = "23502";
 
 pub(crate) struct Table {
     node: Arc<Node>,
-    plan: noetl_proto::Table,
+    plan: noetl_pb::Table,
     signals: Signals,
     set_aside: SetAside,
     codec: RelationCodec,
@@ -76,7 +76,7 @@ struct KeyLookup<'a> {
 impl Table {
     pub(crate) fn new(
         context: &OperatorContext,
-        plan: &noetl_proto::Table,
+        plan: &noetl_pb::Table,
         watermark: Option<Watermark>,
     ) -> Result<Self> {
         let codec = RelationCodec::new(plan.layout.as_ref(), context.vnode_count)?;

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use noetl_core::{Error, Result};
-use noetl_proto::Barrier;
+use noetl_pb::Barrier;
 use noetl_stream::{BATCH_ROWS, Frontier, Operator, Output};
 
 use super::{KeyLookup, Table};

@@ -12,7 +12,7 @@ use std::{
 use arrow::array::ArrayRef;
 use futures::TryStreamExt;
 use noetl_core::{MB, Result};
-use noetl_proto::{Barrier, Column, Layout, Node, Relation, Run, Tree, node::Op};
+use noetl_pb::{Barrier, Column, Layout, Node, Relation, Run, Tree, node::Op};
 use noetl_state::{PipelineState, Snapshot, StateStore};
 use noetl_stream::{Change, Frontier, MemoryBudget, Operator, OperatorContext, Signals};
 use noetl_types::{ColumnBuilder, row_text};

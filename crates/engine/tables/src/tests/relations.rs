@@ -6,7 +6,7 @@ use arrow::{
     array::{AsArray, Int64Array},
     datatypes::Int64Type,
 };
-use noetl_proto::{Backfill, Layout, Materialize, Node, Stage, node::Op};
+use noetl_pb::{Backfill, Layout, Materialize, Node, Stage, node::Op};
 use noetl_stream::Change;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use noetl_core::Result;
-use noetl_proto::{Layout, Node, Table, node::Op, table::Feed};
+use noetl_pb::{Layout, Node, Table, node::Op, table::Feed};
 use noetl_stream::{Change, Frontier};
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
 

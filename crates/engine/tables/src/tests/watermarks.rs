@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use noetl_proto::{Input, Layout, Materialize, Node, Table, Watermark, node::Op, table::Feed};
+use noetl_pb::{Input, Layout, Materialize, Node, Table, Watermark, node::Op, table::Feed};
 use noetl_stream::{Change, Frontier};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 

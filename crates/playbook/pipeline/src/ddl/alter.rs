@@ -5,11 +5,11 @@
 
 use noetl_catalog::{Edit, PUBLIC, describe};
 use noetl_core::{Error, Result};
-use noetl_plan::{Builder, route};
-use noetl_proto::{
+use noetl_pb::{
     CatalogObject, Column, Expr, Input, Literal, Materialize, Node, Project, Step, StepKind,
     expr::Kind, node::Op,
 };
+use noetl_plan::{Builder, route};
 
 use super::WrittenTable;
 use crate::relation::{backfill, stored, written_table};
@@ -72,7 +72,7 @@ pub fn plan_alteration(
     filling.push(Node {
         id: relation.node,
         step: step.name.clone(),
-        inputs: vec![route(&noetl_proto::Stream { node, ..new.clone() }, key)],
+        inputs: vec![route(&noetl_pb::Stream { node, ..new.clone() }, key)],
         columns: new.columns.clone(),
         op: Some(Op::Materialize(Materialize { layout: relation.layout.clone() })),
         ..Node::default()

@@ -3,11 +3,11 @@
 
 use noetl_connect::{Discovered, ToolSpec, chunk_columns};
 use noetl_core::{Error, Result};
-use noetl_plan::Builder;
-use noetl_playbook::{self as yaml, SourceStep, template::Scope};
-use noetl_proto::{
+use noetl_pb::{
     Column, Input, Node, NumberCopies, Read, Relation, Step, Stream, Table, node::Op, table::Feed,
 };
+use noetl_plan::Builder;
+use noetl_playbook::{self as yaml, SourceStep, template::Scope};
 use noetl_types::Type;
 use serde_json::Value;
 

@@ -1,8 +1,8 @@
 //! Where a source's columns come from: its own `schema`, its tables' schemas, or the source itself.
 
 use noetl_connect::{Discovered, Discovery, OnSchemaChange};
+use noetl_pb::{Column, Pipeline};
 use noetl_playbook::{ColumnSpec, Playbook, SourceStep, Step, StepKind};
-use noetl_proto::{Column, Pipeline};
 use noetl_types::Type;
 
 use super::{fingerprint::is_edited, rebuild::config_of};

@@ -4,8 +4,8 @@
 //! sink's rows. So the stored plan is made to look as if it had been planned with the new one.
 
 use noetl_connect::{Environment, Tool};
+use noetl_pb::Pipeline;
 use noetl_playbook::{Playbook, SinkStep, SourceStep, StepKind};
-use noetl_proto::Pipeline;
 
 use super::{
     fingerprint::{CREDENTIAL_KEY, fingerprint, is_edited},

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use noetl_catalog::{Catalog, Name, describe};
 use noetl_core::{Error, Result};
+use noetl_pb::{ObjectKind, Pipeline, Step};
 use noetl_playbook::{self as yaml, Diagnostics, external_name};
-use noetl_proto::{ObjectKind, Pipeline, Step};
 
 use super::Inputs;
 

@@ -2,8 +2,8 @@
 
 use noetl_connect::{SourceOptions, ToolSpec};
 use noetl_options::Options;
+use noetl_pb::Pipeline;
 use noetl_playbook::{Mode, OnError, Playbook, SourceStep, Step, StepKind, template::Scope};
-use noetl_proto::Pipeline;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -32,7 +32,7 @@ pub(super) fn fingerprint(playbook: &Playbook, step: &Step) -> String {
 }
 
 /// Gives every node its step's `on_error`, those that were kept from the last plan too.
-pub(super) fn apply_on_error(playbook: &Playbook, planned: &mut [noetl_proto::Step]) {
+pub(super) fn apply_on_error(playbook: &Playbook, planned: &mut [noetl_pb::Step]) {
     let goes_on = |name: &str| playbook.step(name).map(|step| step.on_error == OnError::Continue);
     for step in planned {
         let Some(own) = goes_on(&step.name) else { continue };

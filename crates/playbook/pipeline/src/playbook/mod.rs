@@ -19,9 +19,9 @@ use std::{
 
 use noetl_connect::{Discovered, Replay};
 use noetl_core::{Error, Result};
+use noetl_pb::{Pipeline, Step, StepKind, node::Op};
 use noetl_plan::Builder;
 use noetl_playbook::{self as yaml, Diagnostics, OnError, Playbook, Storage};
-use noetl_proto::{Pipeline, Step, StepKind, node::Op};
 
 pub use self::{
     columns::{needs_discovery, sticky_columns},

@@ -8,8 +8,8 @@ use std::collections::HashSet;
 
 use noetl_connect::SourceConfig;
 use noetl_core::{Error, Result};
+use noetl_pb as proto;
 use noetl_playbook::{Playbook, SourceStep, Step, StepKind};
-use noetl_proto as proto;
 
 use super::{Inputs, fingerprint::is_edited};
 

@@ -2,11 +2,11 @@
 
 use noetl_connect::{DefaultMode, Delivery, Roll, ToolSpec};
 use noetl_core::{Error, Result};
-use noetl_plan::Builder;
-use noetl_playbook::{self as yaml, Mode, Playbook, SinkStep, template::Scope};
-use noetl_proto::{
+use noetl_pb::{
     Discard, Indices, Input, Log, Pipeline, SinkFeed, Step, StepKind, Stream, node::Op,
 };
+use noetl_plan::Builder;
+use noetl_playbook::{self as yaml, Mode, Playbook, SinkStep, template::Scope};
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_128;
 

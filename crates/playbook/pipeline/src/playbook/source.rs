@@ -2,12 +2,12 @@
 
 use noetl_connect::{Replay, SourceConfig, Spooling, chunk_columns};
 use noetl_core::{Error, Result};
-use noetl_plan::{Builder, route};
-use noetl_playbook::{self as yaml, OnError, SourceStep};
-use noetl_proto::{
+use noetl_pb::{
     Column, Decode, FetchInputs, ForEach, Input, Log, Node, Read, Recording, Route, SinkFeed, Step,
     Stream, TimeBound, Watermark, decode::Control, node::Op,
 };
+use noetl_plan::{Builder, route};
+use noetl_playbook::{self as yaml, OnError, SourceStep};
 use noetl_types::Type;
 
 use super::{

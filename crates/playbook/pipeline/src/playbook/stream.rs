@@ -2,9 +2,9 @@
 
 use noetl_connect::{Discovered, StreamConfig};
 use noetl_core::Result;
+use noetl_pb::{Column, Relation, Stream, Table, decode::Control, table::Feed};
 use noetl_plan::Builder;
 use noetl_playbook::{self as yaml, OnError, Playbook, SourceStep};
-use noetl_proto::{Column, Relation, Stream, Table, decode::Control, table::Feed};
 
 use super::Planner;
 use crate::relation::add_table;

@@ -1,9 +1,9 @@
 //! Table steps. How a table is stored depends on what feeds it.
 
 use noetl_core::{Error, Result};
+use noetl_pb::{Column, Relation, Step, Stream, Table, decode::Control, table::Feed};
 use noetl_plan::Builder;
 use noetl_playbook::{self as yaml, ColumnSpec, Load, SourceStep, Storage, TableStep};
-use noetl_proto::{Column, Relation, Step, Stream, Table, decode::Control, table::Feed};
 
 use super::{Planner, capture::captured_table, rebuild::is_touched, source::add_watermark};
 use crate::relation::{WrittenTable, add_table, positions, visible, written_table};

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use noetl_catalog::PUBLIC;
 use noetl_core::{Error, Result};
+use noetl_pb::{Step, StepKind, Stream, Table, decode::Control};
 use noetl_plan::{Builder, Staging, Upstream, Upstreams};
 use noetl_playbook::{self as yaml, Playbook, SourceStep, ViewStep, external_name, nearest};
-use noetl_proto::{Step, StepKind, Stream, Table, decode::Control};
 
 use super::{
     Planner,

@@ -12,10 +12,8 @@ mod sources;
 use std::collections::HashSet;
 
 use noetl_core::Result;
+use noetl_pb::{CANDIDATE_SUFFIX, Node, Pipeline, Preparation, Progress, Relation, Step, StepKind};
 use noetl_plan::Builder;
-use noetl_proto::{
-    CANDIDATE_SUFFIX, Node, Pipeline, Preparation, Progress, Relation, Step, StepKind,
-};
 
 use crate::ddl::AlteredTable;
 

@@ -4,11 +4,11 @@ use std::collections::HashSet;
 
 use noetl_catalog::tap::{feeds, follows, is_frozen};
 use noetl_core::{Error, Result};
-use noetl_plan::{Builder, route};
-use noetl_proto::{
+use noetl_pb::{
     Column, Difference, Expr, Indices, Input, Layout, Literal, Log, Node, Pipeline, Project,
     Relation, SinkFeed, Step, StepKind, Stream, Switch, expr::Kind, node::Op,
 };
+use noetl_plan::{Builder, route};
 
 use super::{Planner, recompute};
 use crate::{

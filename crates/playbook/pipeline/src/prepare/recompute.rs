@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
+use noetl_pb::{Backfill, Input, Node, Pipeline, Stream, node::Op};
 use noetl_plan::Builder;
-use noetl_proto::{Backfill, Input, Node, Pipeline, Stream, node::Op};
 
 /// A stream of the node's rows, and then of its changes. `None` if they come from a source or a
 /// lookup join with nothing stored between. The builder must go on past errors, as the live nodes may have.

@@ -7,8 +7,8 @@
 
 use std::collections::HashSet;
 
+use noetl_pb::{Node, Step, StepKind, decode::Control, node::Op};
 use noetl_plan::Builder;
-use noetl_proto::{Node, Step, StepKind, decode::Control, node::Op};
 
 /// The copy of a source that stays.
 struct SourceCopy {

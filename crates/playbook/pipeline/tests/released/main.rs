@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use noetl_catalog::BLOCK_BITS;
 use noetl_connect::SourceConfig;
+use noetl_pb::Pipeline;
 use noetl_pipeline::{Inputs, Run, compile};
-use noetl_proto::Pipeline;
 use serde_json::{Map, Value};
 
 const PLAYBOOK: &str = include_str!("tools.yaml");
@@ -40,7 +40,7 @@ fn plan(text: &str, previous: Option<&Pipeline>) -> Pipeline {
 /// The steps that keep none of the previous plan's nodes, or that have none and a new fingerprint.
 fn rebuilt(text: &str, previous: &Pipeline) -> Vec<String> {
     let steps = plan(text, Some(previous)).steps.into_iter();
-    let is_new = |step: &noetl_proto::Step| match step.nodes.first() {
+    let is_new = |step: &noetl_pb::Step| match step.nodes.first() {
         Some(node) => node.id >> BLOCK_BITS == 2,
         None => step.fingerprint != previous.step(&step.name).unwrap().fingerprint,
     };

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use noetl_core::{Error, Result};
-use noetl_proto::{CANDIDATE_SUFFIX, CatalogObject, Pipeline, Step};
+use noetl_pb::{CANDIDATE_SUFFIX, CatalogObject, Pipeline, Step};
 
 use super::Edit;
 use crate::{

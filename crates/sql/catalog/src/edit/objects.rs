@@ -1,7 +1,7 @@
 //! The edits that need no new plan node: objects that have no plan, names, and rules.
 
 use noetl_core::{Error, Result};
-use noetl_proto::{CatalogObject, Pipeline, Relation};
+use noetl_pb::{CatalogObject, Pipeline, Relation};
 
 use super::Edit;
 use crate::{Catalog, PUBLIC, describe, is_hidden};

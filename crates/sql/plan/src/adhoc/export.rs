@@ -16,7 +16,7 @@ use datafusion::{
         utils::conjunction,
     },
 };
-use noetl_proto::{AggregateCall, Expr, SortKey, TopN};
+use noetl_pb::{AggregateCall, Expr, SortKey, TopN};
 
 use super::{OPAQUE, OPERATORS, Opaque, single_value::single_value};
 use crate::{

@@ -17,7 +17,7 @@ use datafusion::{
     },
 };
 use noetl_core::Result;
-use noetl_proto::Expr;
+use noetl_pb::Expr;
 use noetl_types::Type;
 
 use crate::{

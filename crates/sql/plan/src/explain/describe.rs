@@ -1,6 +1,6 @@
 //! One line for each node, with expressions written much as in SQL.
 
-use noetl_proto::{
+use noetl_pb::{
     Aggregate, AggregateCall, Column, Expr, Join, Layout, Node, SortKey, TemporalJoin, TimeBound,
     TopN, aggregate::Phase, expr::Kind, join, node::Op,
 };

@@ -4,7 +4,7 @@ mod describe;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use noetl_proto::{Column, Input, Node, Route, Step, StepKind, node::Op};
+use noetl_pb::{Column, Input, Node, Route, Step, StepKind, node::Op};
 
 use self::describe::{describe, names};
 

@@ -7,7 +7,7 @@ use datafusion::logical_expr::{
 };
 use noetl_core::{Error, Result};
 use noetl_expr::AggregateKind;
-use noetl_proto::{AggregateCall, Expr};
+use noetl_pb::{AggregateCall, Expr};
 use noetl_types::Type;
 
 use super::{Imported, Importer, order::aggregate_inherits_order};

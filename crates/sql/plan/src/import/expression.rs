@@ -12,7 +12,7 @@ use datafusion::{
     },
 };
 use noetl_core::{Error, Result};
-use noetl_proto::Expr;
+use noetl_pb::Expr;
 use noetl_types::Type;
 
 use super::{FieldIds, Imported, Importer};

@@ -7,7 +7,7 @@ use datafusion::{
     logical_expr::{self as df, Distinct, LogicalPlan, utils::split_conjunction},
 };
 use noetl_core::Result;
-use noetl_proto::Expr;
+use noetl_pb::Expr;
 
 use super::{
     FieldIds, Imported, Importer, expression::needs_join, order::keeps_order, temporal::marker_of,

@@ -15,7 +15,7 @@ use datafusion::{
     logical_expr::{self as df, Distinct, LogicalPlan},
 };
 use noetl_core::{Error, Result};
-use noetl_proto::{Expr, SortKey, TopN};
+use noetl_pb::{Expr, SortKey, TopN};
 use noetl_types::Type;
 
 use crate::{

@@ -10,7 +10,7 @@ use datafusion::{
     },
 };
 use noetl_core::Result;
-use noetl_proto::{Expr, SortKey};
+use noetl_pb::{Expr, SortKey};
 use noetl_types::Type;
 
 use super::{Imported, Importer, join::is_lateral};

@@ -5,7 +5,7 @@ use datafusion::{
     logical_expr::{self as df, utils::split_conjunction},
 };
 use noetl_core::{Error, Result};
-use noetl_proto::{Expr, SortKey, TopN};
+use noetl_pb::{Expr, SortKey, TopN};
 use noetl_types::Type;
 
 use super::{Imported, Importer, expression::needs_join};

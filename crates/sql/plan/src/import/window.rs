@@ -8,7 +8,7 @@ use datafusion::{
     },
 };
 use noetl_core::{Error, Result};
-use noetl_proto::{Hop, WindowCall, window_call::Units};
+use noetl_pb::{Hop, WindowCall, window_call::Units};
 use noetl_types::Type;
 
 use super::{

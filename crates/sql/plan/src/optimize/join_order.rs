@@ -3,7 +3,7 @@
 //! A view outlives the sizes of its inputs, so the order goes by their keys. A join that cannot
 //! multiply rows goes first, and otherwise the order is the written one.
 
-use noetl_proto::Expr;
+use noetl_pb::Expr;
 
 use super::pushdown::{narrow_join, push, take_within};
 use crate::{

@@ -1,7 +1,7 @@
 //! Moves predicates towards the scans. On the way they turn outer joins into inner ones, marks into
 //! semi and anti joins, and ranking windows into top-N.
 
-use noetl_proto::{Expr, TopN};
+use noetl_pb::{Expr, TopN};
 
 use super::join_order;
 use crate::{

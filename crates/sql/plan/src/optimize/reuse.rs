@@ -2,7 +2,7 @@
 //!
 //! Only one that every row reaches anyway is taken out, so that nothing new can fail.
 
-use noetl_proto::{Expr, expr::Kind};
+use noetl_pb::{Expr, expr::Kind};
 
 use crate::{
     rel::{Columns, Op, Rel},

@@ -1,7 +1,7 @@
 //! Emits the operators that work on groups of rows: Aggregate, TopN and Window.
 
 use noetl_core::{Error, Result};
-use noetl_proto::{
+use noetl_pb::{
     self as proto, AggregateCall, Column, SortKey, Stream, WindowCall, aggregate::Phase,
     node::Op as NodeOp,
 };

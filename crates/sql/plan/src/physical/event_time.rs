@@ -1,7 +1,7 @@
 //! Emits the operators that go by the time of rows: HoldBack, Session and TemporalJoin.
 
 use noetl_core::{Error, Result};
-use noetl_proto::{
+use noetl_pb::{
     self as proto, Column, Stream, WindowCall, node::Op as NodeOp, temporal_join::AsOf,
 };
 

@@ -1,9 +1,7 @@
 //! Emits joins, and the DynamicFilters that stand in for a comparison with a single row.
 
 use noetl_core::Result;
-use noetl_proto::{
-    self as proto, Expr, Indices, Input, Route, Stream, TimeBound, node::Op as NodeOp,
-};
+use noetl_pb::{self as proto, Expr, Indices, Input, Route, Stream, TimeBound, node::Op as NodeOp};
 
 use super::{Emitter, LazyProjection};
 use crate::{

@@ -7,7 +7,7 @@ mod join;
 use std::collections::BTreeSet;
 
 use noetl_core::{Error, Result};
-use noetl_proto::{self as proto, Column, Expr, Input, Route, Stream, node::Op as NodeOp};
+use noetl_pb::{self as proto, Column, Expr, Input, Route, Stream, node::Op as NodeOp};
 
 pub(crate) use self::event_time::hold_back;
 use crate::{

@@ -8,7 +8,7 @@ use datafusion::sql::sqlparser::ast::{
 };
 use noetl_catalog::{Catalog, Name, by_id, describe, function_name, is_plain_view};
 use noetl_core::{Error, Result};
-use noetl_proto::{Binding, CatalogObject, Function};
+use noetl_pb::{Binding, CatalogObject, Function};
 
 use super::{
     check::VOLATILE,

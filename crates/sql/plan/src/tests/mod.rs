@@ -5,7 +5,7 @@ mod refusals;
 mod shapes;
 
 use noetl_core::{Error, Result};
-use noetl_proto::{Column, Node, Stream, TimeBound, Writes, node::Op};
+use noetl_pb::{Column, Node, Stream, TimeBound, Writes, node::Op};
 
 use crate::{Builder, Upstream, Upstreams, builder::indices, builder::placed, explain, plan_view};
 
@@ -84,7 +84,7 @@ fn try_plan_with(sql: &str, continue_on_error: bool) -> Result<(Stream, Vec<Node
 fn plan(sql: &str) -> (Stream, String) {
     let (stream, nodes) = try_plan(sql).unwrap_or_else(|error| panic!("{error}\nin: {sql}"));
     let text = explain(
-        &[noetl_proto::Step { nodes: nodes.clone(), ..Default::default() }],
+        &[noetl_pb::Step { nodes: nodes.clone(), ..Default::default() }],
         &[],
         &Default::default(),
     );

@@ -1,4 +1,4 @@
-use noetl_proto::node::Op;
+use noetl_pb::node::Op;
 
 use super::{Tables, assert_plan, plan, try_plan, try_plan_with};
 use crate::{Builder, Staging, plan_view};

@@ -1,8 +1,8 @@
 //! The console's buttons. Each does what the command of its name does.
 
-use noetl_client::Client;
 use noetl_core::Result;
-use noetl_proto::{ExecutionRequest, RefreshRequest, RetryRequest};
+use noetl_meta_client::Client;
+use noetl_pb::{ExecutionRequest, RefreshRequest, RetryRequest};
 use serde::Deserialize;
 
 #[derive(Deserialize)]

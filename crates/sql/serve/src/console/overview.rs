@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use noetl_core::{Result, table_id};
-use noetl_proto::{
+use noetl_pb::{
     CANDIDATE_SUFFIX, ClusterStatus, Execution, ExecutionStatus, Failure, ListExecutionsRequest,
     ListSchedulesRequest, ListStepsRequest, ObjectState, Pipeline, PipelineStatus, PoolStats,
     Progress, Schedule, StatusRequest, Step, StepKind, StepStatus, WorkerStatus,

@@ -11,7 +11,7 @@ use datafusion::sql::sqlparser::{
 };
 use noetl_catalog::{Edit, PUBLIC, describe};
 use noetl_core::{Context, Error, Result};
-use noetl_proto::{ObjectKind, Uniqueness};
+use noetl_pb::{ObjectKind, Uniqueness};
 use noetl_types::{ColumnWriter, Type};
 
 use super::{

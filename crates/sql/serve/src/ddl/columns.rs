@@ -5,7 +5,7 @@ use datafusion::sql::sqlparser::ast::{
     NullsDistinctOption, SequenceOptions, TableConstraint, UniqueConstraint,
 };
 use noetl_core::{Context, Error, Result};
-use noetl_proto::{Column, ColumnSequence, Sequence};
+use noetl_pb::{Column, ColumnSequence, Sequence};
 use noetl_types::Type;
 
 use super::objects::sequence;

@@ -5,7 +5,7 @@ use datafusion::sql::sqlparser::ast::{
     self, BinaryOperator, DataType, Expr, Ident, ObjectName, TableConstraint, UnaryOperator,
 };
 use noetl_core::{Error, Result};
-use noetl_proto::{ConnectorObject, ConnectorOption, StepKind};
+use noetl_pb::{ConnectorObject, ConnectorOption, StepKind};
 use noetl_types::{ColumnWriter, Locale};
 use serde_json::{Value, json};
 

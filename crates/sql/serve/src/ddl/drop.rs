@@ -3,7 +3,7 @@
 use datafusion::sql::sqlparser::ast::ObjectName;
 use noetl_catalog::PUBLIC;
 use noetl_core::Result;
-use noetl_proto::ObjectKind;
+use noetl_pb::ObjectKind;
 
 use super::{of_another_kind, owned, roles};
 use crate::{

@@ -3,7 +3,7 @@
 use datafusion::sql::sqlparser::ast::DataType;
 use noetl_catalog::{PUBLIC, function_name};
 use noetl_core::{Context, Error, Result};
-use noetl_proto::{CatalogObject, Function, ObjectColumn, ObjectKind};
+use noetl_pb::{CatalogObject, Function, ObjectColumn, ObjectKind};
 use noetl_types::Type;
 
 use super::{catalog, name_for, view};

@@ -3,7 +3,7 @@
 use datafusion::sql::sqlparser::ast::{CreateIndex, Expr, IndexType};
 use noetl_catalog::{PUBLIC, stored_name};
 use noetl_core::{Error, Result};
-use noetl_proto::Uniqueness;
+use noetl_pb::Uniqueness;
 
 use super::{catalog, free_name, keep_if, skip, until_filled};
 use crate::{

@@ -3,7 +3,7 @@
 use datafusion::sql::sqlparser::ast::{DataType, Expr, ObjectName, SequenceOptions};
 use noetl_catalog::{Edit, PUBLIC, describe, function_name, stored_name};
 use noetl_core::{Error, Result};
-use noetl_proto::{CatalogObject, ObjectKind, Sequence};
+use noetl_pb::{CatalogObject, ObjectKind, Sequence};
 use noetl_types::Type;
 
 use super::{catalog, create_object, name_for, new_name, owned, roles, skip};

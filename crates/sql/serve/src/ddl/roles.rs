@@ -3,7 +3,7 @@
 use noetl_catalog::{Catalog, DEFAULT_OWNER, EVERYONE, Edit, PUBLIC, ROLES, describe, is_relation};
 use noetl_core::{Error, Result};
 use noetl_net::scram::Verifier;
-use noetl_proto::{CatalogObject, Grant, ObjectKind, Role};
+use noetl_pb::{CatalogObject, Grant, ObjectKind, Role};
 
 use super::{catalog, objects::update, owned};
 use crate::{

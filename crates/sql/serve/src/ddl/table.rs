@@ -7,7 +7,7 @@ use datafusion::sql::sqlparser::ast::{
     visit_relations,
 };
 use noetl_core::{Context, Error, Result};
-use noetl_proto::{CatalogObject, Column, ObjectKind, Uniqueness};
+use noetl_pb::{CatalogObject, Column, ObjectKind, Uniqueness};
 use noetl_types::Type;
 
 use super::{catalog, columns::Definition, create_object, free_name, index, new_name};

@@ -3,7 +3,7 @@
 use datafusion::sql::sqlparser::ast::{CreateTableOptions, CreateView, Query};
 use noetl_catalog::{Catalog, Edit, PUBLIC, TEMPORARY, describe, is_plain_view};
 use noetl_core::{Error, Result};
-use noetl_proto::{Binding, CatalogObject, HistoryRequest, ObjectColumn, ObjectKind};
+use noetl_pb::{Binding, CatalogObject, HistoryRequest, ObjectColumn, ObjectKind};
 
 use super::{
     catalog, committed_name, create_object, keep_if, name_for, new_name, own_limit,

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use datafusion::catalog::TableProvider;
 use noetl_catalog::{PUBLIC, by_id, describe};
 use noetl_core::{Error, Result, table_id};
+use noetl_pb::{Binding, CatalogObject, Expr, ObjectKind, ObjectState, Step, expr, node::Op};
 use noetl_plan::{Names, Query, Use};
-use noetl_proto::{Binding, CatalogObject, Expr, ObjectKind, ObjectState, Step, expr, node::Op};
 use noetl_tables::RelationReader;
 use noetl_types::{Locale, Type};
 

@@ -7,7 +7,7 @@ use datafusion::sql::sqlparser::{
     tokenizer::{Token, TokenWithSpan},
 };
 use noetl_core::Result;
-use noetl_proto::StepKind;
+use noetl_pb::StepKind;
 
 use super::{
     Kind,

@@ -6,7 +6,7 @@ use datafusion::sql::sqlparser::{
     parser::Parser,
     tokenizer::Token,
 };
-use noetl_proto::ObjectKind;
+use noetl_pb::ObjectKind;
 
 use super::{
     Granting, Kind, RoleOption,

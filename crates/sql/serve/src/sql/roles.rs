@@ -2,7 +2,7 @@
 
 use datafusion::sql::sqlparser::{ast::ObjectName, parser::Parser, tokenizer::Token};
 use noetl_core::Secret;
-use noetl_proto::ObjectKind;
+use noetl_pb::ObjectKind;
 
 use super::{
     Ddl, Kind,

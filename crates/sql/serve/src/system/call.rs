@@ -2,7 +2,7 @@
 
 use noetl_core::{Error, Result};
 use noetl_expr::quote_identifier;
-use noetl_proto::CatalogObject;
+use noetl_pb::CatalogObject;
 
 use super::{
     classes::{ADMINISTRATOR_OID, System, oid_of},

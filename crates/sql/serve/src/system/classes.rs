@@ -6,7 +6,7 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use noetl_catalog::{Catalog, DEFAULT_OWNER, PUBLIC, TEMPORARY, is_relation};
 use noetl_core::Result;
 use noetl_expr::quote_identifier;
-use noetl_proto::{CatalogObject, ObjectColumn, ObjectKind, ObjectState, Uniqueness};
+use noetl_pb::{CatalogObject, ObjectColumn, ObjectKind, ObjectState, Uniqueness};
 use noetl_types::Type;
 
 use super::{
@@ -320,7 +320,7 @@ impl System {
         if self.variables.login_role.is_empty() { &self.variables.user } else { DEFAULT_OWNER }
     }
 
-    pub(super) fn roles(&self) -> impl Iterator<Item = (&CatalogObject, &noetl_proto::Role)> {
+    pub(super) fn roles(&self) -> impl Iterator<Item = (&CatalogObject, &noetl_pb::Role)> {
         self.catalog().objects().filter_map(|object| Some((object, object.role.as_ref()?)))
     }
 
@@ -398,7 +398,7 @@ impl System {
 
     /// A view's query, with the present names of what has been renamed.
     pub(super) fn definition(&self, view: &CatalogObject) -> String {
-        let renamed = |binding: &noetl_proto::Binding| {
+        let renamed = |binding: &noetl_pb::Binding| {
             let (schema, name) = self.catalog().name_of(self.catalog().get(binding.object)?);
             let is_same =
                 name == binding.name && ["", schema, "pg_temp"].contains(&binding.schema.as_str());
@@ -411,7 +411,7 @@ impl System {
         let (mut text, mut path, mut start) = (String::new(), Vec::new(), 0);
         for token in tokens.iter().map(|token| &token.token).chain([&Token::EOF]) {
             if !matches!(token, Token::Word(_) | Token::Period) {
-                let is_it = |name: &&noetl_proto::Binding| {
+                let is_it = |name: &&noetl_pb::Binding| {
                     path.last() == Some(&name.name)
                         && path.iter().rev().nth(1).map_or("", String::as_str) == name.schema
                 };

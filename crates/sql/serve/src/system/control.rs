@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::catalog::TableProvider;
 use noetl_core::Result;
-use noetl_proto::{CatalogObject, HistoryRequest, ListExecutionsRequest, ListSchedulesRequest};
+use noetl_pb::{CatalogObject, HistoryRequest, ListExecutionsRequest, ListSchedulesRequest};
 use serde_json::{Value, json};
 
 use super::{NULL, Row, build, row, steps};
@@ -111,7 +111,7 @@ fn object(catalog: &noetl_catalog::Catalog, object: &CatalogObject, role: &str) 
     ])
 }
 
-fn execution(e: &noetl_proto::Execution) -> Row {
+fn execution(e: &noetl_pb::Execution) -> Row {
     let failure = e.failure.clone().unwrap_or_default();
     row(&[
         &e.id,
@@ -127,8 +127,8 @@ fn execution(e: &noetl_proto::Execution) -> Row {
     ])
 }
 
-fn history(table: &str, history: &noetl_proto::HistoryResponse) -> Vec<Row> {
-    let command = |c: &noetl_proto::Command| {
+fn history(table: &str, history: &noetl_pb::HistoryResponse) -> Vec<Row> {
+    let command = |c: &noetl_pb::Command| {
         let (issued, ended) = (time(Some(c.issued_micros)), time(c.ended_micros));
         row(&[
             &c.id,
@@ -142,11 +142,11 @@ fn history(table: &str, history: &noetl_proto::HistoryResponse) -> Vec<Row> {
             &ended,
         ])
     };
-    let event = |e: &noetl_proto::Event| {
+    let event = |e: &noetl_pb::Event| {
         let (step, payload) = (unless_empty(&e.step), unless_empty(&e.payload_json));
         row(&[&e.id, &e.execution, &e.r#type, &step, &time(Some(e.at_micros)), &payload])
     };
-    let error = |e: &noetl_proto::RowError| {
+    let error = |e: &noetl_pb::RowError| {
         let execution = if e.execution == 0 { NULL.to_owned() } else { e.execution.to_string() };
         row(&[
             &e.pipeline,

@@ -2,7 +2,7 @@
 
 use noetl_core::{Error, Result};
 use noetl_expr::quote_identifier;
-use noetl_proto::CatalogObject;
+use noetl_pb::CatalogObject;
 
 use super::{
     PG_CATALOG,
@@ -247,8 +247,8 @@ pub(crate) fn is_function(name: &str) -> bool {
     find(name).is_some()
 }
 
-fn parameter_list(list: &[noetl_proto::ObjectColumn]) -> String {
-    let shown = |own: &noetl_proto::ObjectColumn| {
+fn parameter_list(list: &[noetl_pb::ObjectColumn]) -> String {
+    let shown = |own: &noetl_pb::ObjectColumn| {
         if own.name.is_empty() {
             own.r#type.clone()
         } else {

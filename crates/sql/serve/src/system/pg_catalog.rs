@@ -1,6 +1,6 @@
 //! The rows of `pg_catalog`. A table of things that NoETL does not have, such as triggers, is empty.
 
-use noetl_proto::{CatalogObject, Uniqueness};
+use noetl_pb::{CatalogObject, Uniqueness};
 
 use super::{
     NULL,
@@ -31,7 +31,7 @@ pub(super) fn attributes(system: &System) -> impl Iterator<Item = (&Class, usize
 
 pub(super) fn functions(
     system: &System,
-) -> impl Iterator<Item = (&CatalogObject, &noetl_proto::Function, (&str, &str))> {
+) -> impl Iterator<Item = (&CatalogObject, &noetl_pb::Function, (&str, &str))> {
     system.catalog().objects().filter_map(|object| {
         let (schema, name) = system.catalog().name_of(object);
         system.namespace(schema)?;

@@ -1,7 +1,7 @@
 //! The tables of the `noetl` schema that say how each step is doing.
 
 use noetl_core::Result;
-use noetl_proto::{ListStepsRequest, StepKind, StepStatus};
+use noetl_pb::{ListStepsRequest, StepKind, StepStatus};
 
 use super::{
     NULL, Row,

@@ -11,7 +11,7 @@ use std::{
 use futures::{FutureExt, TryStreamExt};
 use noetl_codec::RowCodec;
 use noetl_core::{Error, ErrorKind, Result};
-use noetl_proto::CommitPart;
+use noetl_pb::CommitPart;
 use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 

@@ -5,7 +5,7 @@ use std::{collections::HashMap, time::Duration};
 use futures::{StreamExt, stream};
 use noetl_core::{Error, Result};
 use noetl_net::{Channel, MAX_BATCH_BYTES, MAX_MESSAGE_BYTES, Security};
-use noetl_proto::{
+use noetl_pb::{
     CommitPart, ExecuteRequest, ForwardRequest, execute_response::Part,
     forwarding_client::ForwardingClient,
 };
@@ -164,7 +164,7 @@ async fn call(
     while let Some(response) = responses.message().await.map_err(failed)? {
         match response.part {
             Some(Part::Columns(given)) => {
-                let output = |column: noetl_proto::Column| {
+                let output = |column: noetl_pb::Column| {
                     Ok(Output {
                         sql_type: column.r#type.parse()?,
                         name: column.name,
@@ -187,7 +187,7 @@ async fn call(
 }
 
 fn statement(text: &str, write: Write<'_>, parameters: &[Parameter]) -> Result<ExecuteRequest> {
-    let parameters = parameters.iter().map(|parameter| noetl_proto::Parameter {
+    let parameters = parameters.iter().map(|parameter| noetl_pb::Parameter {
         r#type: parameter.sql_type.as_ref().map(ToString::to_string).unwrap_or_default(),
         text: parameter.text.clone(),
     });

@@ -8,7 +8,7 @@ use arrow::{
 };
 use noetl_core::{Error, Result};
 use noetl_expr::Evaluator;
-use noetl_proto::{Call, Expr, Literal, expr::Kind};
+use noetl_pb::{Call, Expr, Literal, expr::Kind};
 use noetl_types::Type;
 
 use super::{Changes, returning, target::Target};

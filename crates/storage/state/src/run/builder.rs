@@ -5,7 +5,7 @@ use std::{mem::take, ops::Range};
 use bytes::Bytes;
 use noetl_cache::Pool;
 use noetl_core::{Epoch, TableId};
-use noetl_proto::{Run, RunTable};
+use noetl_pb::{Run, RunTable};
 use prost::Message;
 
 use super::{

@@ -19,7 +19,7 @@ mod reader;
 mod sketch;
 mod upload;
 
-use noetl_proto::{Run, RunId};
+use noetl_pb::{Run, RunId};
 use object_store::path::Path;
 
 pub(crate) use block::Block;

@@ -11,7 +11,7 @@ use std::{
 use bytes::Bytes;
 use noetl_cache::{DiskCache, Pool};
 use noetl_core::{Error, ErrorKind, Result};
-use noetl_proto::Run;
+use noetl_pb::Run;
 use prost::Message;
 
 use super::{Block, Directory, RunIndex, Section, chunk::Chunk, frame, path_of};

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use noetl_cache::Pool;
 use noetl_core::{Error, Result};
-use noetl_proto::Run;
+use noetl_pb::Run;
 use object_store::{ObjectStoreExt, PutPayload};
 
 use super::{

@@ -13,7 +13,7 @@ use std::{
 
 use noetl_cache::DiskCache;
 use noetl_core::{Epoch, MB, MemoryLimit, Result, TableId};
-use noetl_proto::{Merge, Run, Tree};
+use noetl_pb::{Merge, Run, Tree};
 use object_store::memory::InMemory;
 
 use crate::{Cursor, PipelineState, RowDecoder, Snapshot, StateStore, WriteBatch};

@@ -1,7 +1,7 @@
 //! The policy on single trees, and over simulated workloads.
 
 use noetl_core::{KB, MB};
-use noetl_proto::{
+use noetl_pb::{
     Backfill, CompactionTask, HeartbeatRequest, Layout, LogProgress, LogReference, Merge, Node,
     Pipeline, Placement, PoolStats, Progress, ReadStats, Relation, Run, RunTable, Step, Tree,
     WorkerInfo, compaction_task::Work, node::Op,

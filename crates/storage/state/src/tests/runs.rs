@@ -6,7 +6,7 @@ use bytes::Bytes;
 use noetl_cache::{DiskCache, Pool};
 use noetl_codec::Rows;
 use noetl_core::{ErrorKind, MB, Settings};
-use noetl_proto::{Merge, Run, Tree};
+use noetl_pb::{Merge, Run, Tree};
 use object_store::{ObjectStoreExt, path::Path};
 use rand::{RngCore, SeedableRng, rngs::StdRng};
 

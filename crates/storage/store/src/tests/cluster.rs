@@ -2,7 +2,7 @@
 
 use futures::future::try_join_all;
 use noetl_core::Result;
-use noetl_proto::{LookupRequest, LookupResponse, TransactRequest, TransactResponse};
+use noetl_pb::{LookupRequest, LookupResponse, TransactRequest, TransactResponse};
 
 use super::*;
 

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use futures::{StreamExt, stream};
 use noetl_core::{Error, RecoverMode, Result};
-use noetl_proto::{LookupRequest, LookupResponse, TransactRequest, TransactResponse};
+use noetl_pb::{LookupRequest, LookupResponse, TransactRequest, TransactResponse};
 
 use super::*;
 

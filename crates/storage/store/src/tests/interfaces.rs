@@ -1,6 +1,6 @@
 //! The gRPC service and the HTTP routes.
 
-use noetl_proto::{PutResultRequest, ResultOptions, ResultRequest, results_client::ResultsClient};
+use noetl_pb::{PutResultRequest, ResultOptions, ResultRequest, results_client::ResultsClient};
 use reqwest::Method;
 use serde_json::{Value, json};
 

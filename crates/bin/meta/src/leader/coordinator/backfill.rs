@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use noetl_proto::{BarrierReport, Node, Pipeline, Step, StepKind, node::Op};
+use noetl_pb::{BarrierReport, Node, Pipeline, Step, StepKind, node::Op};
 
 use crate::state::{PipelineRecord, State};
 

@@ -18,7 +18,7 @@ use std::{
 use noetl_catalog::delta;
 use noetl_core::{Result, now_micros};
 use noetl_net::traceparent;
-use noetl_proto::{Barrier, BarrierReport, DeployRequest, Pipeline, Placement, node};
+use noetl_pb::{Barrier, BarrierReport, DeployRequest, Pipeline, Placement, node};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{Instrument, info_span};
 

@@ -1,6 +1,6 @@
 //! What follows a generation's failure: the smallest thing is stopped, and the rest deployed again.
 
-use noetl_proto::{ObjectFailure, Pipeline, Step, StepKind};
+use noetl_pb::{ObjectFailure, Pipeline, Step, StepKind};
 use tokio::time::{Instant, sleep};
 
 use super::{Coordinator, DeploymentSpec, Fault, Generation};

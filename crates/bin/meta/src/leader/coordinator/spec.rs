@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use noetl_proto::{ExecutionStatus, Pipeline, StepKind, WorkerInfo};
+use noetl_pb::{ExecutionStatus, Pipeline, StepKind, WorkerInfo};
 
 use crate::state::State;
 

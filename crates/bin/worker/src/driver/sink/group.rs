@@ -7,7 +7,7 @@
 use arrow::array::RecordBatch;
 use noetl_connect::Sink;
 use noetl_core::{Epoch, Error, ErrorKind, Result};
-use noetl_proto::{Delivery, DriveRequest, Node};
+use noetl_pb::{Delivery, DriveRequest, Node};
 use noetl_serve::Committed;
 use tokio::{
     sync::watch,

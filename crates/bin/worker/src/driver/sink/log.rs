@@ -11,7 +11,7 @@ use std::sync::{
 use futures::{StreamExt, TryStreamExt};
 use noetl_connect::{Committable, Mode, Sink, SinkBatches, SinkSetup};
 use noetl_core::{Epoch, Error, Result};
-use noetl_proto::Switch;
+use noetl_pb::Switch;
 use noetl_serve::Committed;
 
 use super::{

@@ -12,7 +12,7 @@ mod roll;
 use noetl_connect::{EpochRange, Sink, SinkSetup};
 use noetl_core::{Epoch, Result};
 use noetl_ingest::Health;
-use noetl_proto::{DriveRequest, LogProgress, SinkFeed};
+use noetl_pb::{DriveRequest, LogProgress, SinkFeed};
 use noetl_serve::Committed;
 
 pub(super) use self::{group::Group, open::check_target};

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use noetl_connect::{Delivery, Environment, Host, Mode, Shared, SinkSetup};
 use noetl_core::{Error, Result};
+use noetl_pb::{Column, SinkFeed, Step};
 use noetl_pipeline::{db_mirror_name, sink_mode};
 use noetl_playbook::{OnError, StepKind};
-use noetl_proto::{Column, SinkFeed, Step};
 
 use super::{Group, SinkRunner, roll::Rolling};
 use crate::{
@@ -94,7 +94,7 @@ impl SinkRunner {
         let goes_on = step.on_error == OnError::Continue && matches!(step.kind, StepKind::Sink(_));
         let (name, node) = (step.name.clone(), feed.node);
         let place = SinkPlace { pipeline: driver.name.clone(), step: name.clone(), node, goes_on };
-        let health = role.monitor.step(node, noetl_proto::StepKind::Sink, &driver.name, &name);
+        let health = role.monitor.step(node, noetl_pb::StepKind::Sink, &driver.name, &name);
         let roll = if let StepKind::Sink(spec) = &step.kind { spec.tool.roll() } else { None };
         Ok(Self {
             rolling: roll.map(|roll| Rolling::new(roll, driver.has_passes())),

@@ -10,7 +10,7 @@ use async_stream::try_stream;
 use futures::{StreamExt, TryStreamExt, stream};
 use noetl_connect::{Mode, SinkBatch, SinkBatches, SinkSetup};
 use noetl_core::{Epoch, Result};
-use noetl_proto::{Column, Shape};
+use noetl_pb::{Column, Shape};
 use noetl_stream::Change;
 use noetl_types::{schema, types};
 

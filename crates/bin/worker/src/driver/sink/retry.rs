@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use noetl_core::{Error, Result};
-use noetl_proto::DriveRequest;
+use noetl_pb::DriveRequest;
 use noetl_serve::Committed;
 use tokio::time::Instant;
 

@@ -8,7 +8,7 @@ use std::sync::{
 use futures::{StreamExt, TryStreamExt, future};
 use noetl_connect::{Sink, SinkBatch};
 use noetl_core::{Epoch, Result};
-use noetl_proto::{Delivery, DriveRequest, Relation};
+use noetl_pb::{Delivery, DriveRequest, Relation};
 use noetl_tables::RelationReader;
 use tokio::{sync::watch, time::sleep_until};
 

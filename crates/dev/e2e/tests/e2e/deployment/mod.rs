@@ -6,6 +6,7 @@ mod control_plane;
 mod image;
 mod kubernetes;
 mod local;
+mod rust_client;
 
 use noetl_testkit::{output, try_output};
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use async_stream::try_stream;
 use futures::{future::BoxFuture, stream::BoxStream};
 use noetl_core::{Error, Result};
-use noetl_proto::{
+use noetl_pb::{
     Execution, ExecutionRequest, ExportRequest, View, ViewDelta, WatchViewDeltasRequest,
     WatchViewRequest,
 };

@@ -2,7 +2,7 @@
 
 use noetl_core::Result;
 use noetl_net::MAX_MESSAGE_BYTES;
-use noetl_proto::{
+use noetl_pb::{
     catalog_client::CatalogClient, cluster_client::ClusterClient,
     compaction_client::CompactionClient, executions_client::ExecutionsClient,
     monitor_client::MonitorClient, objects_client::ObjectsClient, raft_client::RaftClient,
