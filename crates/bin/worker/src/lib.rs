@@ -14,6 +14,7 @@ mod exit;
 mod membership;
 mod memory;
 mod nodes;
+mod probes;
 mod records;
 mod service;
 mod set_aside;

@@ -54,13 +54,14 @@ pub(crate) async fn join(role: &WorkerState, info: &WorkerInfo) -> Result<u64> {
     let request = || role.client.register(RegisterRequest { worker: Some(info.clone()) });
     let joined = until_reached("meta", request).await?;
     if joined.cluster_id != role.host.cluster_id {
-        return Err(Error::failed("meta now belongs to another cluster; restart this worker"));
+        return Err(Error::failed("meta now belongs to another cluster"));
     }
     role.id.send_replace(joined.worker);
     Ok(joined.worker)
 }
 
-pub(crate) async fn stay_joined(role: Arc<WorkerState>, info: WorkerInfo) {
+/// Returns only if meta gives the worker up and refuses to take it back.
+pub(crate) async fn stay_joined(role: Arc<WorkerState>, info: WorkerInfo) -> Error {
     let client = role.client.with_patience(META_TIMEOUT);
     let mut ticks = tokio::time::interval(HEARTBEAT_INTERVAL);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -82,8 +83,7 @@ pub(crate) async fn stay_joined(role: Arc<WorkerState>, info: WorkerInfo) {
                 role.id.send_replace(0);
                 role.deployments.retain(|_| false);
                 if let Err(error) = join(&role, &info).await {
-                    tracing::error!(%error, "the worker could not join");
-                    return;
+                    return error.context("the worker could not join again");
                 }
             }
             Err(error) if !role.is_leaving() => tracing::warn!(%error, "a heartbeat failed"),

@@ -17,12 +17,12 @@ use noetl_serve::Server;
 use noetl_state::StateStore;
 use noetl_store::{ResultStore, StoreOptions};
 use noetl_stream::MemoryBudget;
-use tokio::{net::TcpListener, runtime::Runtime, task::JoinSet};
+use tokio::{net::TcpListener, runtime::Runtime, sync::SetOnce, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 
 use crate::{
-    driver, membership, memory,
+    driver, membership, memory, probes,
     records::MetaRecords,
     service::Service,
     set_aside,
@@ -56,6 +56,8 @@ pub struct Worker {
     address: String,
     http_address: Option<String>,
     pg_address: Option<String>,
+    /// Why meta would not take the worker back.
+    refusal: Arc<SetOnce<Error>>,
     stop: CancellationToken,
     tasks: JoinSet<()>,
     _actors: ActorThreads,
@@ -91,12 +93,17 @@ impl Worker {
             .build()?;
         let handle = runtime.handle().clone();
         let actors = ActorThreads(Some(runtime));
-        let role = Arc::new(WorkerState::new(open(options, &info, handle).await?));
+        let parts = tokio::select! {
+            parts = open(options, &info, handle) => parts?,
+            Err(error) = probes::answer_while_starting(http.as_ref(), security) => return Err(error),
+        };
+        let role = Arc::new(WorkerState::new(parts));
         let mut worker = Self {
             role: role.clone(),
             address: info.address.clone(),
             http_address: http.as_ref().map(local_address).transpose()?,
             pg_address: postgres.as_ref().map(local_address).transpose()?,
+            refusal: Arc::default(),
             stop: CancellationToken::new(),
             tasks: JoinSet::new(),
             _actors: actors,
@@ -106,7 +113,9 @@ impl Worker {
         worker.spawn(role.objects.clone().maintain_claim());
         worker.spawn(membership::follow_view(role.clone()));
         let joined = membership::join(&role, &info).await?;
-        worker.spawn(membership::stay_joined(role.clone(), info));
+        let (membership, refusal) =
+            (membership::stay_joined(role.clone(), info), worker.refusal.clone());
+        worker.spawn(async move { _ = refusal.set(membership.await) });
         worker.spawn(driver::supervise(role.clone()));
         worker.spawn(crate::catalog::release_leftovers(role.clone()));
         worker.spawn(set_aside::remove_those_of_dropped_sinks(role.clone()));
@@ -190,9 +199,13 @@ impl Worker {
         self.pg_address.as_deref()
     }
 
-    /// Resolves if another copy of the catalog has taken the object store over.
+    /// Resolves if another copy of the catalog has taken the object store over, or meta refuses
+    /// the worker.
     pub async fn failed(&self) -> Error {
-        self.role.objects.fence().fenced().await
+        tokio::select! {
+            error = self.role.objects.fence().fenced() => error,
+            error = self.refusal.wait() => error.clone(),
+        }
     }
 
     /// Finishes pending uploads and stops. With `hand_over`, its pipelines first take a checkpoint

@@ -30,6 +30,7 @@ use noetl_core::{Error, Result, now_micros, version::Version};
 use noetl_net::MAX_MESSAGE_BYTES;
 use parking_lot::{Mutex, RwLockReadGuard};
 use prost::Message;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use self::{compaction::Leases, coordinator::Coordinator, liveness::Liveness, view_deltas::Views};
@@ -56,6 +57,7 @@ pub(crate) struct Leader {
     pub liveness: Liveness,
     pub views: Views,
     tenure: u64,
+    began: Instant,
     /// By node.
     member_versions: Mutex<BTreeMap<u64, Version>>,
     /// The names of workers that were given up for a broken link to another.
@@ -89,6 +91,7 @@ impl Leader {
             halted: CancellationToken::new(),
             views: Views::default(),
             tenure: rand::random(),
+            began: Instant::now(),
             member_versions: Mutex::default(),
             cut_off: Mutex::default(),
             placing: Default::default(),

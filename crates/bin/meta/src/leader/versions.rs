@@ -5,14 +5,14 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use futures::StreamExt;
 use noetl_core::{Error, Result, version::Version};
 use noetl_pb::{ProcessVersion, VersionList};
-use tokio::time::sleep;
+use tokio::time::{sleep, sleep_until};
 
 use super::Leader;
 use crate::{raft::member_of, state::Op};
 
 const ASK_EVERY: Duration = Duration::from_secs(1);
-/// Every compactor that runs has called a new leader after this many rounds.
-const COMPACTORS_KNOWN_AFTER: u64 = 5;
+/// Every compactor that runs has called a new leader after this long.
+const COMPACTORS_KNOWN_AFTER: Duration = Duration::from_secs(5);
 
 impl Leader {
     /// Gives up the workers of an earlier leader that are too old to work with this one.
@@ -36,14 +36,13 @@ impl Leader {
     }
 
     pub(super) async fn watch_versions(self: Arc<Self>) -> Result<()> {
-        for round in 0u64.. {
+        loop {
             self.ask_members().await;
-            if round >= COMPACTORS_KNOWN_AFTER {
+            if self.began.elapsed() >= COMPACTORS_KNOWN_AFTER {
                 self.raise_level().await?;
             }
             sleep(ASK_EVERY).await;
         }
-        Ok(())
     }
 
     fn is_below_own_level(&self) -> bool {
@@ -99,6 +98,7 @@ impl Leader {
     /// Refuses a feature until the cluster has its level, and says who is behind.
     pub(crate) async fn require_level(&self, level: u32, feature: &str) -> Result<()> {
         if self.state().feature_level() < level {
+            sleep_until(self.began + COMPACTORS_KNOWN_AFTER).await;
             self.ask_members().await;
             self.raise_level().await?;
         }

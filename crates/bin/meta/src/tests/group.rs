@@ -90,6 +90,33 @@ impl Group {
     }
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_new_leader_hears_from_an_old_compactor_before_it_starts_a_feature() {
+    let mut group = Group::new();
+    let new = group.security.clone();
+    group.security = new.clone().with_feature_level(2);
+    group.start(&[1, 2, 3]).await;
+    let old = group.client();
+    let apply = |pipeline| ApplyRequest { put: vec![pipeline], ..Default::default() };
+    let revision = old.apply(apply(playbook_pipeline())).await.unwrap().revision;
+    for id in 1..=3 {
+        group.stop(id).await;
+    }
+    group.security = new;
+    group.start(&[1, 2, 3]).await;
+
+    let client = group.client();
+    let limited = client.apply(apply(Pipeline { revision, parallelism: 1, ..playbook_pipeline() }));
+    let compactor = async {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        while old.lease_task(LeaseTaskRequest { compactor: "old".into() }).await.is_ok() {}
+    };
+    tokio::select! {
+        outcome = limited => assert!(outcome.unwrap_err().message().ends_with("compactor `old`")),
+        () = compactor => panic!("the compactor was refused"),
+    }
+}
+
 #[test]
 fn the_store_passes_openrafts_suite() {
     struct Builder;

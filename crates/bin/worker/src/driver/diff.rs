@@ -43,6 +43,11 @@ pub(crate) async fn diff(role: &Arc<WorkerState>, request: DiffRequest) -> Resul
         steps: actions(&driver.playbook, &compiled, live.as_ref(), driver.last_playbook.as_ref()),
         notices: compiled.notices.clone(),
     };
+    let slots = driver.playbook.parallelism;
+    if live.as_ref().is_some_and(|live| live.parallelism != slots.unwrap_or(0)) {
+        let slots = slots.map_or("the default".to_owned(), |slots| slots.to_string());
+        response.notices.push(format!("`parallelism` becomes {slots}, which rebuilds nothing"));
+    }
     match live {
         Some(live) => driver.try_change(view, live, compiled, request.rows, &mut response).await?,
         None if request.rows => {

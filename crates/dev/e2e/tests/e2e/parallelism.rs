@@ -47,6 +47,9 @@ fn each_pipeline_has_its_own_slots_and_every_worker_shows_them_all() {
         assert_eq!(noetl.sql("TABLE both_totals"), [(200 * (turn + 1)).to_string()]);
     }
 
+    noetl.write("a.yaml", playbook("parallelism: 2", "count(*)"));
+    crate::assert_has(&noetl.try_cli(&["diff", "a.yaml"]).stderr, "`parallelism` becomes 2");
+
     // Alone, and together with an edit that rebuilds a view.
     for (slots, total, expected) in
         [(2, "count(*)", "300"), (3, "sum(id)", "45150"), (1, "sum(id)", "45150")]

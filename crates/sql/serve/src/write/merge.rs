@@ -1,6 +1,6 @@
 //! MERGE, as one query for each `WHEN`. All read the table as it was before the statement.
 
-use std::ops::ControlFlow::{self, Break, Continue};
+use std::ops::ControlFlow::{Break, Continue};
 
 use datafusion::sql::sqlparser::ast::{
     Expr, GroupByExpr, Merge, MergeAction, MergeClauseKind, MergeInsertKind, Query, TableWithJoins,
@@ -33,24 +33,28 @@ fn source(merge: &Merge) -> [TableWithJoins; 1] {
 }
 
 /// Each `WHEN` would see other values, so a row could get two actions, or none.
-fn refuse_volatile(merge: &Merge) -> Result<()> {
-    let conditions: Vec<_> = merge.clauses.iter().filter_map(|own| own.predicate.clone()).collect();
-    let find = |expr: &Expr| match expr {
+fn refuse_volatile(target: &Target<'_>, merge: &Merge) -> Result<()> {
+    if merge.clauses.len() == 1 {
+        return Ok(());
+    }
+    let conditions = merge.clauses.iter().filter_map(|own| own.predicate.clone());
+    let mut read = sql::select_from_template("SELECT 1", |select| {
+        select.projection =
+            conditions.zip(0..).map(|(own, at)| sql::select_item(own, at)).collect();
+        (select.from, select.selection) = (source(merge).to_vec(), Some((*merge.on).clone()));
+    })?;
+    target.scope.expand(&mut read)?;
+    let found = visit_expressions(&read, |expr| match expr {
         Expr::Function(call) if VOLATILE.contains(&last_part(&call.name).as_str()) => {
             Break(call.name.to_string())
         }
         _ => Continue(()),
-    };
-    let found = [
-        visit_expressions(&merge.source, find),
-        visit_expressions(&merge.on, find),
-        visit_expressions(&conditions, find),
-    ];
-    match found.into_iter().find_map(ControlFlow::break_value) {
-        Some(name) if merge.clauses.len() > 1 => Err(unsupported(format!(
+    });
+    match found {
+        Break(name) => Err(unsupported(format!(
             "{name}() in the source or a condition of a MERGE with several WHEN clauses"
         ))),
-        _ => Ok(()),
+        Continue(()) => Ok(()),
     }
 }
 
@@ -59,7 +63,7 @@ pub(super) fn actions(target: &mut Target<'_>, merge: &Merge) -> Result<(Vec<Whe
     if merge.output.is_some() {
         return Err(unsupported("MERGE with RETURNING"));
     }
-    refuse_volatile(merge)?;
+    refuse_volatile(target, merge)?;
     target.provide_stored()?;
     let (on, source, truth) =
         ((*merge.on).clone(), source(merge), |value| Expr::value(Value::Boolean(value)));

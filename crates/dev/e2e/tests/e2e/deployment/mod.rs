@@ -5,6 +5,7 @@ mod clients;
 mod control_plane;
 mod image;
 mod kubernetes;
+mod lifecycle;
 mod local;
 mod rust_client;
 

@@ -79,6 +79,8 @@ fn the_second_of_two_conflicting_commits_fails_whole() {
         "SELECT count(*) FROM log => 0
          INSERT INTO t VALUES (5, 9) !> 23505
          MERGE INTO t USING (SELECT random() AS r) s ON r < 0.5 WHEN MATCHED THEN DELETE WHEN NOT MATCHED THEN INSERT VALUES (7, 7) !> 0A000 random()
+         CREATE VIEW dice AS SELECT random() AS r
+         MERGE INTO t USING dice ON r < 0.5 WHEN MATCHED THEN DELETE WHEN NOT MATCHED THEN INSERT VALUES (7, 7) !> 0A000 random()
          SELECT * FROM t ORDER BY id => 5|5; 7|7
          SELECT pg_try_advisory_lock(1) => t",
     );
