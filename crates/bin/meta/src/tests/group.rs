@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, fs};
 
 use futures::{StreamExt, stream};
+use noetl_core::version::FEATURE_LEVEL;
 use noetl_state::run_path;
 use noetl_testkit::{Network, Trouble};
 use object_store::ObjectStoreExt;
@@ -26,6 +27,7 @@ use crate::{
 struct Group {
     dir: TempDir,
     security: Security,
+    feature_level: u32,
     peers: BTreeMap<u16, String>,
     /// Where each member listens, which is its address in `peers` unless that is a proxy's.
     listeners: BTreeMap<u16, String>,
@@ -37,7 +39,8 @@ impl Group {
         let peers = (1..=3).map(|id| (id, format!("localhost:{}", noetl_testkit::free_port())));
         let (dir, security) = (TempDir::new().unwrap(), Security::private());
         let peers: BTreeMap<_, _> = peers.collect();
-        Self { dir, security, listeners: peers.clone(), peers, members: BTreeMap::new() }
+        let (listeners, members) = (peers.clone(), BTreeMap::new());
+        Self { dir, security, feature_level: FEATURE_LEVEL, peers, listeners, members }
     }
 
     /// Members reach each other through the network's proxies.
@@ -53,7 +56,11 @@ impl Group {
 
     fn settings(&self, id: u16) -> Settings {
         let object_dir = Some(self.dir.path().join("objects"));
-        Settings { object_dir, ..settings(&self.dir.path().join(id.to_string())) }
+        Settings {
+            object_dir,
+            feature_level: self.feature_level,
+            ..settings(&self.dir.path().join(id.to_string()))
+        }
     }
 
     async fn start(&mut self, ids: &[u16]) {
@@ -92,17 +99,16 @@ impl Group {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_new_leader_hears_from_an_old_compactor_before_it_starts_a_feature() {
-    let mut group = Group::new();
-    let new = group.security.clone();
-    group.security = new.clone().with_feature_level(2);
+    let mut group = Group { feature_level: 2, ..Group::new() };
     group.start(&[1, 2, 3]).await;
-    let old = group.client();
+    let addresses: Vec<_> = group.peers.values().cloned().collect();
+    let old = Client::new(&addresses, group.security.clone().with_feature_level(2));
     let apply = |pipeline| ApplyRequest { put: vec![pipeline], ..Default::default() };
     let revision = old.apply(apply(playbook_pipeline())).await.unwrap().revision;
     for id in 1..=3 {
         group.stop(id).await;
     }
-    group.security = new;
+    group.feature_level = FEATURE_LEVEL;
     group.start(&[1, 2, 3]).await;
 
     let client = group.client();

@@ -1,5 +1,7 @@
 //! Pipelines that run on only some of a cluster's workers.
 
+use std::time::Duration;
+
 use noetl_testkit::{Cluster, Noetl, WORKERS, wait_until};
 
 use crate::views::client::Client;
@@ -64,4 +66,21 @@ fn each_pipeline_has_its_own_slots_and_every_worker_shows_them_all() {
         wait_until("a write", || cluster.noetl.try_cli(&insert).code == 0);
     }
     assert_eq!(cluster.noetl.sql("FLUSH; TABLE both_totals"), ["45451"]);
+}
+
+#[test]
+fn an_idle_session_sees_what_a_pipeline_on_another_worker_has_committed_since() {
+    let mut noetl = Noetl::new();
+    noetl.set("NOETL_PARALLELISM", 1);
+    let cluster = Cluster::start(noetl, None);
+    cluster.noetl.write("a.yaml", playbook("parallelism: 1", "count(*)"));
+    cluster.noetl.cli(&["run", "a.yaml"]);
+    let mut sessions = Vec::from_iter(WORKERS.map(|worker| Client::connect(&cluster.url(worker))));
+    let count = |session: &mut Client| session.run("SELECT count(*) FROM a.events")[0][0].clone();
+    sessions.iter_mut().for_each(|session| assert_eq!(count(session).unwrap(), "0"));
+
+    // After 30 s with no read, a worker is no longer sent the commits of other workers' pipelines.
+    std::thread::sleep(Duration::from_secs(33));
+    sessions[0].run("INSERT INTO a.events VALUES (1)");
+    sessions.iter_mut().for_each(|session| assert_eq!(count(session).unwrap(), "1"));
 }
