@@ -2,6 +2,7 @@
 
 mod chart;
 mod clients;
+mod compose;
 mod control_plane;
 mod image;
 mod kubernetes;
