@@ -114,7 +114,7 @@ pub async fn create(settings: &Settings, meta: &Client, name: Option<&str>) -> R
     loop {
         let image = meta.export().await?;
         let state = State::from_image(&image)?;
-        noetl_objects::claim(&*backup.objects, &state.cluster_id).await?;
+        noetl_objects::claim_for_catalog(&*backup.objects, &state.cluster_id, meta).await?;
         attempts += 1;
         match backup.copy(&state, |run| (run.clone(), backup.path(run))).await {
             Err(error) if error.kind() == ErrorKind::NotFound && attempts < ATTEMPTS => continue,

@@ -234,6 +234,8 @@ async fn a_backup_brings_back_the_catalog_and_the_runs_that_were_collected_since
     worker
         .script(move |_, _| Some(BarrierReport { runs: std::mem::take(&mut runs), ..complete() }));
     let (objects, path) = (noetl_objects::cloud(&group.settings(1)).unwrap(), run_path(5, 1));
+    let cluster_id = client.status(StatusRequest {}).await.unwrap().cluster_id;
+    noetl_objects::claim(&*objects, &cluster_id).await.unwrap();
     objects.put(&path, "rows".into()).await.unwrap();
     start_execution(&client).await;
     client.flush(FlushRequest {}).await.unwrap();

@@ -200,6 +200,13 @@ fn after_kill_9_a_damaged_log_or_a_missing_catalog_is_refused() {
 fn an_empty_store_is_refused_once_tables_are_stored_in_another() {
     let noetl = on_folder();
     noetl.sql("CREATE TABLE t AS SELECT n AS id, 1 AS v FROM generate_series(1, 50000) AS s(n)");
+    // A backup that is given that store must not make it pass for the cluster's.
+    let server = noetl.serve();
+    let mut backup = noetl.command("noetl-meta", &["backup", "--server", &server.address]);
+    backup.env("NOETL_OBJECT_DIR", "mistyped");
+    let backup = noetl_testkit::try_output(backup).unwrap_err();
+    crate::assert_has(&backup, "is not where this cluster's tables are kept");
+    drop(server);
     let error = noetl.fails(1, &["sql", "INSERT INTO t VALUES (0, 1)", "--object-dir", "mistyped"]);
     crate::assert_has(&error, "is not where this cluster's tables are kept");
     assert_eq!(noetl.sql(SUM), ["50000,50000"]);
