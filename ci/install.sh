@@ -98,7 +98,7 @@ install_for_lint() {
 
 install_for_tests() {
     install_apt postgresql nats-server chromium chromium-driver default-jdk-headless libpostgresql-jdbc-java \
-        mariadb-server-core mariadb-client-core pgbouncer iproute2
+        mariadb-server-core mariadb-client-core pgbouncer iproute2 curl
     install_python gcp-storage-emulator 'psycopg[binary]' diskcache grpcio grpcio-tools pyarrow
     # dbt pins libraries that the tools above need later versions of.
     venv=clients install_python dbt-postgres==1.9.1 dbt-core==1.10.23 sqlalchemy 'psycopg[binary]' pandas pyarrow asyncpg \
