@@ -80,6 +80,7 @@ fn an_envelope_keeps_fields_that_it_does_not_know() {
 
 #[tokio::test]
 async fn a_duckdb_script_answers_with_its_last_statement() {
+    noetl_testkit::needs!("libduckdb");
     let site = Site::new();
     let run = async |sql: &str| noetl_libduckdb::query(&site.settings, None, sql, false).await;
     let script =
